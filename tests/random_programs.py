@@ -13,13 +13,13 @@ from typing import NamedTuple
 import numpy as np
 from error_bounds import Bounded, IllConditioned, step
 from oracle import assert_within
-from random_recipes import FLOATS, INTEGERS, RECIPES
+from random_recipes import RECIPES
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.ir import Computation, Module, post_order
 from hlow.hlo.shapes import ArrayShape
 
-_TYPES = {
+_COMMON_TYPES = {
     dtypes.F32: 12,
     dtypes.F64: 2,
     dtypes.BF16: 2,
@@ -30,38 +30,14 @@ _TYPES = {
     dtypes.PRED: 0.5,
     dtypes.C64: 1,
 }
-_SIZES = [
-    1,
-    1,
-    2,
-    2,
-    3,
-    3,
-    3,
-    4,
-    4,
-    5,
-    6,
-    7,
-    8,
-    8,
-    9,
-    12,
-    13,
-    15,
-    16,
-    17,
-    24,
-    31,
-    32,
-    33,
-    48,
-    64,
-    65,
-    100,
-    129,
-    257,
-]
+# Every type that has a zero and a sign, or is unsigned, at about equal odds.
+_EVERY_TYPE = {
+    dtype: 1 if dtype.bits >= 16 or dtype in (dtypes.S8, dtypes.U8, dtypes.PRED) else 0.4
+    for dtype in dtypes.BY_NAME.values()
+    if dtype not in (dtypes.TOKEN, dtypes.F8E8M0FNU)
+}
+_SIZES = [1, 1, 2, 2, 3, 3, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12, 13, 15, 16, 17]
+_SIZES += [24, 31, 32, 33, 48, 64, 65, 100, 129, 257]
 
 
 class Case(NamedTuple):
@@ -78,9 +54,9 @@ def random_program(seed, large=False):
     return random_case(seed, large)[:2]
 
 
-def random_case(seed, large=False):
+def random_case(seed, large=False, every_type=False):
     """With `large`, the main arrays hold 100,000 to 1,000,000 elements."""
-    scope = Scope(np.random.default_rng([seed, large]), large)
+    scope = Scope(np.random.default_rng([seed, large]), large, _EVERY_TYPE if every_type else _COMMON_TYPES)
     scope.pool.append(scope.fresh(scope.main_dims(), scope.dtype()))
     scope.grow(scope.between(3, 12 if large or scope.chance(0.6) else 25))
     read = {operand for node in post_order(scope.pool) for operand in node.operands}
@@ -102,8 +78,8 @@ def random_case(seed, large=False):
 class Scope:
     """A computation being grown: the arrays so far with their values, and the choices that recipes make."""
 
-    def __init__(self, rng, large, depth=0):
-        self.rng, self.large, self.depth = rng, large, depth
+    def __init__(self, rng, large, types, depth=0):
+        self.rng, self.large, self.types, self.depth = rng, large, types, depth
         self.limit = 1_300_000 if large else 30_000
         self.pool = []
         self._known = {}
@@ -111,7 +87,8 @@ class Scope:
 
     def inner(self, operand):
         """The scope of a loop body or a branch that takes this tuple, and its parameter."""
-        scope, parameter = Scope(self.rng, self.large, self.depth + 1), build.parameter(0, operand.shape)
+        scope = Scope(self.rng, self.large, self.types, self.depth + 1)
+        parameter = build.parameter(0, operand.shape)
         scope._learn(parameter, self.track(operand))
         scope.pool = build.elements(parameter)
         return scope, parameter
@@ -164,7 +141,7 @@ class Scope:
         return tuple(sorted(items[: self.between(min(least, len(items)), len(items))]))
 
     def dtype(self):
-        return self.weighted(_TYPES)
+        return self.weighted(self.types)
 
     def size(self, most=math.inf):
         return 0 if self.chance(0.008) else self.choice([size for size in _SIZES if size <= max(most, 1)])
@@ -195,12 +172,12 @@ class Scope:
         """Floats are mostly eighths, which sum exactly and tie often."""
         if dtype.is_complex:
             return np.asarray(self.data(dims, dtype.real) + 1j * self.data(dims, dtype.real), dtype.numpy)
-        if dtype in FLOATS:
+        if dtype.is_float:
             values = (
                 self.rng.uniform(-2, 2, dims) if self.chance(0.2) else self.rng.integers(-16, 17, dims) / 8
             )
             return np.asarray(values, np.float32).astype(dtype.numpy)
-        if dtype in INTEGERS:
+        if dtype.is_integer:
             reach = self.choice([4, 40, 40, 2**62])
             return np.asarray(self.rng.integers(-reach, reach, dims)).astype(dtype.numpy)
         return np.asarray(self.rng.random(dims) < 0.5)

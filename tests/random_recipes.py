@@ -5,6 +5,7 @@ A recipe gives None if the array does not suit it. It need not care for conditio
 
 import math
 
+import ml_dtypes
 import numpy as np
 
 from hlow.hlo import build, dtypes, ops
@@ -12,9 +13,6 @@ from hlow.hlo.attributes import ConvDims, DotDims, IndexingDims, Padding, Window
 from hlow.hlo.build import make
 from hlow.hlo.ir import Computation
 from hlow.hlo.shapes import ArrayShape
-
-FLOATS = (dtypes.F32, dtypes.F64, dtypes.BF16, dtypes.F16)
-INTEGERS = (dtypes.S32, dtypes.U8, dtypes.S64)
 
 RECIPES = {}
 
@@ -54,12 +52,16 @@ def _at_least_one(x):
     return make(ops.ADD, make(ops.ABS, x), build.full_like(x, 1))
 
 
+def _is_ordered(x):
+    return x.dtype.is_float or x.dtype.is_integer
+
+
 def _ordered(s, x):
-    return x if x.dtype in FLOATS + INTEGERS else s.cast(x, dtypes.F32)
+    return x if _is_ordered(x) else s.cast(x, dtypes.F32)
 
 
 def _as_float(s, x):
-    return x if x.dtype in FLOATS else s.cast(x, dtypes.F32)
+    return x if x.dtype.is_float else s.cast(x, dtypes.F32)
 
 
 def _axis(s, x):
@@ -101,7 +103,7 @@ def _condition(s, x):
 def select(s, x):
     if s.chance(0.25):
         return _condition(s, x)
-    if s.chance(0.15) and x.dtype in FLOATS + INTEGERS:
+    if s.chance(0.15) and _is_ordered(x):
         return make(ops.CLAMP, build.full_like(x, 0), x, build.full_like(x, s.between(1, 6)))
     tested = x if s.chance(0.5) else s.operand(x.dims, s.dtype())
     return build.select(tested if tested.dtype is dtypes.PRED else _condition(s, tested), x, s.like(x))
@@ -198,10 +200,10 @@ def _identity(op, dtype):
         return op is ops.AND
     if op not in _ORDER:
         return int(op is ops.MULTIPLY)
-    low, high = (
-        (-np.inf, np.inf) if dtype.is_float else (np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)
-    )
-    return low if op is ops.MAXIMUM else high
+    if dtype.is_float and np.isinf(np.float32(np.inf).astype(dtype.numpy)):
+        return -np.inf if op is ops.MAXIMUM else np.inf
+    info = ml_dtypes.finfo(dtype.numpy) if dtype.is_float else ml_dtypes.iinfo(dtype.numpy)
+    return info.min if op is ops.MAXIMUM else info.max
 
 
 def _monoid(s, dtype):

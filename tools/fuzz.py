@@ -1,7 +1,7 @@
 """Compiles random programs and compares them with the reference evaluator. Prints each seed that fails.
 
-Seeds take turns through the stand-in machines, 1 to 4 threads, donation and guard pages. A crash or a hang
-fails its seed alone.
+Seeds take turns through the stand-in machines, 1 to 4 threads, donation, guard pages and the rarer types. A
+crash or a hang fails its seed alone.
 """
 
 import argparse
@@ -24,7 +24,7 @@ SECONDS_FOR_A_SEED = 120
 
 
 def check(seed, large, target):
-    case, machine = random_case(seed, large), MACHINES[seed % len(MACHINES)]
+    case, machine = random_case(seed, large, every_type=seed % 7 < 3), MACHINES[seed % len(MACHINES)]
     arguments = [argument.copy() for argument in case.arguments]
     donate = range(len(arguments) * (seed % 3 == 0))
     if target:

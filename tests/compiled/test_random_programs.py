@@ -28,6 +28,12 @@ def test_compiled_code_agrees_with_the_reference(seed, large):
         case.check(hlow.compile(case.module, target, donate=range(len(copies)))(*copies))
 
 
+@pytest.mark.parametrize("seed", range(400, 440))
+def test_programs_of_every_type_agree_with_the_reference(seed):
+    case = random_case(seed, every_type=True)
+    case.check(compile_for(MACHINES[seed % 4], case.module)(*case.arguments))
+
+
 @pytest.mark.parametrize("seed", [2508, 3522])
 def test_programs_that_llvm_has_miscompiled(seed):
     case = random_case(seed)

@@ -6,12 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gpu_programs
 import pytest
 from plugins import environment_with
 
+from hlow.backends.gpu import tools
 from hlow.cli import main
 from hlow.cli.porting import scaffold, worker
 from hlow.cli.porting.cases import CASES, TYPES
+from hlow.target.gpu import nvidia
 
 ROOT = Path(__file__).parents[2]
 SAMPLE = [f"--only={name}" for name in ("copy", "divide", "gather", "scatter", "while", "attention")]
@@ -48,6 +51,16 @@ def test_a_template_works_unedited(kind, new):
     else:
         files = scaffold.files("chip", kind)
         assert sum(text.count("\n") for text in files.values()) < 200
+
+
+def test_llvm_takes_what_the_gpu_template_renders(new, tmp_path):
+    """The simulator ignores a kernel's attributes. A long sum uses every part of the dialect."""
+    environment = new("gpu", "has_cooperative_launch=False", "has_cooperative_launch=True")
+    (tmp_path / "total.hlo").write_text(gpu_programs.TOTAL)
+    command = [sys.executable, "-m", "hlow", "compile", "total.hlo", "--target=my-chip", "--emit=llvm"]
+    text = subprocess.check_output(command, env=environment, cwd=tmp_path, text=True)
+    ptx = tools.llvm("assembly", nvidia("sm_90"), text=text).decode()
+    assert re.search(r"\.reqntid 256\b", ptx) and "nanosleep" in ptx
 
 
 RUN = "        return self.program.run("

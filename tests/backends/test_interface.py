@@ -13,10 +13,12 @@ from plugins import install
 
 import hlow
 from hlow import backends
-from hlow.backends import Target, registry
+from hlow.backends import registry
 from hlow.backends.cpu.backend import CpuBackend
+from hlow.backends.interface import Options
 from hlow.cli import main
 from hlow.compiler import pipeline
+from hlow.target.names import Target
 
 X = np.arange(2048, dtype=np.float32)
 NEGATE = "x = f32[2048] parameter(0)\nROOT y = f32[2048] negate(x)"
@@ -94,7 +96,7 @@ def test_the_cache_tells_a_back_ends_options_apart(tmp_path, monkeypatch):
 def test_a_back_end_can_keep_buffers_apart(allowed, monkeypatch):
     install(monkeypatch, "apart", type("Apart", (CpuBackend,), {"may_share": lambda *_: allowed}))
     backend, plans = registry.find("apart"), []
-    options = backends.Options(observe=lambda stage, make: stage == "plan" and plans.append(make()))
+    options = Options(observe=lambda stage, make: stage == "plan" and plans.append(make()))
     pipeline.build(NEGATE, backend, options, [0])
     run = plans[0].thunks[0]
     assert (run.results[0] is run.operands[0]) == allowed
@@ -127,7 +129,7 @@ def test_a_claimed_op_goes_to_the_routine_but_a_reducer_does_not(monkeypatch):
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 def test_generated_c_leaves_a_claimed_op_to_the_linker(tmp_path):
-    backend, options = Claiming(Target("claiming")), backends.Options()
+    backend, options = Claiming(Target("claiming")), Options()
     machine = backends.Machine("portable", "", frozenset(), 8, 16)
     program = backends.CProgram.of(
         pipeline.optimise(hlow.parse(ADD_THEN_SUM), backend, options), machine, options

@@ -10,7 +10,7 @@ from random_programs import random_case
 from shipping_tools import CROSS_TARGETS, need_target
 
 import hlow
-from hlow.backends import Options
+from hlow.backends.interface import Options
 from hlow.compiler import pipeline
 
 RANDOM = np.random.default_rng(0)

@@ -51,9 +51,8 @@ class Options:
     """What the user asked for, and what the compiler lends a back end."""
 
     donated: Sequence[int] = ()  # the arguments that a run may overwrite
-    threads: int = (
-        1  # of the host. Not in the cache's key unless `tune` is set: only `load` may depend on it.
-    )
+    # The host's threads. They are in the cache's key only with `tune`; without it, only `load` may use them.
+    threads: int = 1
     tune: bool = False  # `compile` may time alternatives on the device
     # observe(stage, make) offers one of `Backend.stages` for dumping.
     observe: Observer = lambda stage, make: None

@@ -14,26 +14,18 @@ from typing import Any
 
 import numpy as np
 
-from hlow.backends import (
-    Artifact,
-    Availability,
-    Backend,
-    Export,
-    Machine,
-    Options,
-    Runner,
-    Signature,
-    Target,
-    as_blob,
-)
+from hlow.backends.artifact import Array, Artifact, as_blob
 from hlow.backends.cpu.memory import check_fits
 from hlow.backends.cpu.standalone import linking
 from hlow.backends.cross import driver
+from hlow.backends.interface import Availability, Backend, Export, Options, Runner, Signature
 from hlow.errors import HlowError
 from hlow.hlo import ops
 from hlow.hlo.custom_calls import UNINITIALISED
 from hlow.hlo.ir import Module, Node
 from hlow.target.cross import MACHINES
+from hlow.target.machine import Machine
+from hlow.target.names import Target
 
 _VECTOR_UNITS = {"aarch64": "NEON", "riscv64": "RVV", "hexagon": "HVX", "wasm32": "SIMD128"}
 _EMULATOR_OPTIONS = {
@@ -65,7 +57,7 @@ class Emulated(Runner):
         self._command, self._program, self._signature = command, artifact.blobs[0], signature
         self.temp_bytes = artifact.header["temp_bytes"]
 
-    def run(self, arguments: tuple[Any, ...]) -> list[np.ndarray[Any, Any]]:
+    def run(self, arguments: tuple[Any, ...]) -> list[Array]:
         shapes = self._signature.results
         (*inputs, length), (*outputs, expected) = map(driver.offsets, (self._signature.parameters, shapes))
         check_fits(self.temp_bytes + 2 * (length + expected), "its arrays and scratch in the emulator")

@@ -43,12 +43,12 @@ class CudaBackend(LlvmGpuBackend):
     )
 
     def open_hardware(self) -> Device:
-        return opened(CudaDevice, self.number)
+        return opened(CudaDevice, self.device_number)
 
     def describe(self, chip: str) -> Gpu:
         if chip:
             return nvidia(chip)
-        device = opened(CudaDevice, self.number)
+        device = opened(CudaDevice, self.device_number)
         known = [chip for chip in CHIPS["cuda"] if self.preference(chip, device) is not None]
         if not known:
             raise HlowError(f"{device.name} is {device.chip}, and hlow knows {', '.join(CHIPS['cuda'])}")

@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from hlow.backends.artifact import Artifact
-from hlow.backends.gpu import program as programs
 from hlow.backends.gpu.device import Device
 from hlow.backends.gpu.executor import Executor
-from hlow.backends.gpu.program import Program
+from hlow.backends.gpu.program import Program, pack, unpack
 from hlow.backends.interface import Availability, Backend, Observer, Options, Runner, Signature
 from hlow.errors import HlowError
 from hlow.hlo.ir import Module, Node
@@ -45,7 +44,7 @@ class GpuBackend(Backend):
         super().__init__(target)
         if type(device) is not int or not 0 <= device < 1 << 31:
             raise HlowError(f"the option device must be a number from 0 on, not {device!r}")
-        self.number = device
+        self.device_number = device
 
     # What a kind of GPU supplies
 
@@ -58,12 +57,15 @@ class GpuBackend(Backend):
         """With no chip, the device that is here."""
 
     @abstractmethod
-    def render(self, launches: Sequence[GridLaunch], gpu: Gpu) -> str: ...
+    def render(self, launches: Sequence[GridLaunch], gpu: Gpu) -> str:
+        """Source that defines each launch's function."""
 
     def link(self, module: DeviceModule) -> DeviceModule:
+        """The module with the library functions that it calls."""
         return module
 
     def assembly(self, module: DeviceModule) -> str:
+        """The text of the stage "asm"."""
         return str(module)
 
     def serialise(self, module: DeviceModule) -> bytes:
@@ -74,12 +76,12 @@ class GpuBackend(Backend):
         """The higher, the better code for `chip` suits the device. None if it cannot run there."""
         return 0 if chip == device.chip else None
 
-    def generator(self, unit: Unit) -> GridGenerator:
+    # The rest is shared
+
+    def _generator(self, unit: Unit) -> GridGenerator:
         from hlow.codegen.simt.generator import GridGenerator
 
         return GridGenerator(unit)
-
-    # The rest is shared
 
     @classmethod
     def survey(cls, kind: str) -> Iterator[Availability]:
@@ -89,7 +91,7 @@ class GpuBackend(Backend):
             yield Availability(kind, False, str(error))
 
     @functools.cached_property
-    def gpus(self) -> list[Gpu]:
+    def _gpus(self) -> list[Gpu]:
         chips = self.target.chip.split(",")
         if len(chips) > 1 and not all(chips):
             raise HlowError(f"unknown target {str(self.target)!r}: a chip's name is missing")
@@ -98,7 +100,7 @@ class GpuBackend(Backend):
     @property
     def machine(self) -> Gpu:
         """The passes run once, for the least able chip."""
-        return min(self.gpus, key=lambda gpu: (gpu.has_tensor_cores, gpu.shared_bytes, -gpu.warp))
+        return min(self._gpus, key=lambda gpu: (gpu.has_tensor_cores, gpu.shared_bytes, -gpu.warp))
 
     def passes(self, standard: list[Pass]) -> list[Pass]:
         from hlow.passes.grid import grid_passes
@@ -111,9 +113,9 @@ class GpuBackend(Backend):
         return supports(node, self.machine)
 
     def compile(self, module: Module, options: Options) -> Artifact:
-        return programs.pack(self.programs(module, options))
+        return pack(self._programs(module, options))
 
-    def programs(self, module: Module, options: Options) -> list[Program]:
+    def _programs(self, module: Module, options: Options) -> list[Program]:
         """One for each chip."""
         from hlow.backends.gpu.launches import launches_of, lower_launches
         from hlow.kernel.ir import Unit
@@ -121,7 +123,7 @@ class GpuBackend(Backend):
         from hlow.plan.planner import make_plan
 
         signature, show = Signature.of(module), functools.partial(self._show, options.observe)
-        generators = [self.generator(Unit(gpu)) for gpu in self.gpus]
+        generators = [self._generator(Unit(gpu)) for gpu in self._gpus]
         plans = [
             make_plan(module, generator.needs, options.donated, options.may_share) for generator in generators
         ]
@@ -130,7 +132,7 @@ class GpuBackend(Backend):
         coded = [[launch for launch in each if launch.threads] for each in launches]
         show("kernels", lambda n: Listing([launch.function for launch in coded[n]]))
 
-        modules = [DeviceModule(gpu, self.render(each, gpu)) for gpu, each in zip(self.gpus, coded)]
+        modules = [DeviceModule(gpu, self.render(each, gpu)) for gpu, each in zip(self._gpus, coded)]
         show("llvm", lambda n: modules[n])
         linked = list(map(self.link, modules))
         show("linked", lambda n: linked[n])
@@ -140,20 +142,20 @@ class GpuBackend(Backend):
 
         lowered = [
             lower_launches(plan, generator.kernel, each, signature, gpu.chip, binary)
-            for plan, generator, each, gpu, binary in zip(plans, generators, launches, self.gpus, binaries)
+            for plan, generator, each, gpu, binary in zip(plans, generators, launches, self._gpus, binaries)
         ]
         show("launches", lambda n: lowered[n].listing(len(signature.parameters), len(signature.results)))
         return lowered
 
     def _show(self, observe: Observer, stage: str, make: Callable[[int], object]) -> None:
         def every_chip() -> str:
-            return "\n".join(f"==== {gpu.chip}\n{make(n)}" for n, gpu in enumerate(self.gpus))
+            return "\n".join(f"==== {gpu.chip}\n{make(n)}" for n, gpu in enumerate(self._gpus))
 
         if stage in self.stages:
-            observe(stage, every_chip if len(self.gpus) > 1 else lambda: make(0))
+            observe(stage, every_chip if len(self._gpus) > 1 else lambda: make(0))
 
     def load(self, artifact: Artifact, signature: Signature, options: Options) -> Runner:
-        device, choices = self.open_device(), programs.unpack(artifact)
+        device, choices = self.open_device(), unpack(artifact)
         ranks = {each: rank for each in choices if (rank := self.preference(each.chip, device)) is not None}
         if not ranks:
             chips = ", ".join(each.chip for each in choices)

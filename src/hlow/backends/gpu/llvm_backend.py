@@ -44,7 +44,9 @@ class LlvmGpuBackend(GpuBackend):
 
     def __init__(self, target: Target, device: int = 0, link_bitcode: File | Iterable[File] = ()) -> None:
         self.is_simulated = "sim" in target.features
-        super().__init__(target._replace(chip=target.chip or self.simulated_chip * self.is_simulated), device)
+        if self.is_simulated and not target.chip:
+            target = target._replace(chip=self.simulated_chip)
+        super().__init__(target, device)
         if "check" in target.features and not self.is_simulated:
             raise HlowError(f"+check is a mode of the simulator: add +sim to {str(target)!r}")
         files = [link_bitcode] if isinstance(link_bitcode, str | os.PathLike) else link_bitcode
@@ -79,7 +81,7 @@ class LlvmGpuBackend(GpuBackend):
             return self.open_hardware()
         from hlow.backends.simulator.device import Simulator
 
-        return opened(Simulator, self.gpus[-1], "check" in self.target.features)
+        return opened(Simulator, self._gpus[-1], "check" in self.target.features)
 
     def serialise(self, module: DeviceModule) -> bytes:
         return str(module).encode() if self.is_simulated else self.binary(module)
@@ -93,7 +95,7 @@ class LlvmGpuBackend(GpuBackend):
                 "freestanding or WebAssembly"
             )
         newest_first = CHIPS[self.target.kind][::-1]
-        programs = sorted(self.programs(module, options), key=lambda each: newest_first.index(each.chip))
+        programs = sorted(self._programs(module, options), key=lambda each: newest_first.index(each.chip))
         return library_files(programs, Signature.of(module), self.machine, self.driver_names, request)
 
     def fingerprint(self) -> str:
@@ -115,7 +117,7 @@ class LlvmGpuBackend(GpuBackend):
     def supports(self, node: Node) -> bool:
         return self._is_device_function(node) or super().supports(node)
 
-    def generator(self, unit: Unit) -> GridGenerator:
+    def _generator(self, unit: Unit) -> GridGenerator:
         from hlow.backends.gpu.device_functions import GeneratorWithFunctions
 
         return GeneratorWithFunctions(unit, self._is_device_function)

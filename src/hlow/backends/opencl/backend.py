@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from hlow.backends.gpu.backend import GpuBackend
 from hlow.backends.gpu.device import opened
-from hlow.backends.opencl.device import OpenClDevice, devices
+from hlow.backends.opencl.device import OpenClDevice, devices, full_name
 from hlow.errors import HlowError
 from hlow.target.gpu import Gpu, opencl
 
@@ -24,12 +24,12 @@ class OpenClBackend(GpuBackend):
     stages = ("plan", "kernels", "asm", "embedded", "launches")
 
     def open_device(self) -> OpenClDevice:
-        wanted, present = self.target.chip.lower().replace(_GENERIC, ""), devices()
-        names = [f"{device.name.strip()} ({device.platform.name.strip()})" for device in present]
-        matches = [device for device, name in zip(present, names) if wanted in name.lower()]
-        if self.number >= len(matches):
-            raise HlowError(f"{self.target} has no device {self.number}; the devices are {', '.join(names)}")
-        return opened(OpenClDevice, matches[self.number])
+        chip, present = self.target.chip, devices()
+        matches = [x for x in present if chip == _GENERIC or chip.lower() in full_name(x).lower()]
+        if self.device_number >= len(matches):
+            names = ", ".join(map(full_name, present))
+            raise HlowError(f"{self.target} has no device {self.device_number}; the devices are {names}")
+        return opened(OpenClDevice, matches[self.device_number])
 
     def describe(self, chip: str) -> Gpu:
         """Code is never shaped for more than the modest device, since every kernel must fit."""

@@ -36,12 +36,16 @@ def devices() -> list[Any]:
     return sorted(found, key=lambda device: not device.type & cl.device_type.GPU)
 
 
+def full_name(device: Any) -> str:
+    return f"{device.name.strip()} ({device.platform.name.strip()})"
+
+
 class OpenClDevice(Device):
     chip = "generic"
 
     def __init__(self, device: Any) -> None:
-        self.info, self.name = device, f"{device.name.strip()} ({device.platform.name.strip()})"
-        self.is_pooled = "Oclgrind" not in self.name
+        self.info, self.name = device, full_name(device)
+        self.is_pooled = "Oclgrind" not in self.name  # It finds stray accesses by the sizes of buffers.
         self._cl = cl = _pyopencl()
         with self.current():
             self._context = cl.Context([device])

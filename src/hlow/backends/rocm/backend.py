@@ -42,12 +42,12 @@ class RocmBackend(LlvmGpuBackend):
     )
 
     def open_hardware(self) -> Device:
-        return opened(HipDevice, self.number)
+        return opened(HipDevice, self.device_number)
 
     def describe(self, chip: str) -> Gpu:
         if chip:
             return amd(chip)
-        device = opened(HipDevice, self.number)
+        device = opened(HipDevice, self.device_number)
         return replace(amd(device.chip), multiprocessors=device.multiprocessors)
 
     def vendor_bitcode(self, gpu: Gpu) -> list[Path]:

@@ -201,6 +201,18 @@ def test_names_stay_text_in_the_header(cli):
     tool("cc", "-std=c99", *STRICT, "-fsyntax-only", "2é;.h")
 
 
+def test_a_custom_call_may_be_named_like_a_keyword(cli):
+    Path("p.hlo").write_text(CUSTOM.replace("my.twice", "double"))
+    assert cli("compile p.hlo -o p.o")[0] == 0
+    assert "hlow_double" in undefined_symbols("p.o")
+    tool("cc", "-std=c99", *STRICT, "-fsyntax-only", "p.h")
+
+
+def test_hlow_knows_its_own_header_wherever_lines_break(cli):
+    Path("p.hlo").write_text(f"HloModule {'m' * 73}\n{CUSTOM}")
+    assert [cli("compile p.hlo -o p.o")[0] for _ in range(2)] == [0, 0]
+
+
 @pytest.mark.parametrize(
     "options, message",
     [

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hlow.backends.artifact import Array, as_blob
+from hlow.backends.artifact import Array
+from hlow.backends.c_library.data import Data
+from hlow.backends.c_library.names import custom_call_symbol
 from hlow.backends.cpu.build import lower
 from hlow.backends.cpu.runtime.interpreter import Context, Header, interpreter
-from hlow.backends.cpu.standalone.names import c_identifier
 from hlow.backends.interface import Options
 from hlow.codegen.kernels import External
 from hlow.codegen.library.custom_call import REPORT_FAILURE
@@ -21,12 +22,10 @@ from hlow.kernel.ir import I32, I64, POINTER, Function, Unit
 from hlow.kernel.printer import Listing
 from hlow.target.machine import Machine
 
-_ALIGNMENT = 64
 
-
-def _external(external: External, unit: Unit) -> Function | str:
+def _external(external: External, unit: Unit, symbols: dict[str, str]) -> Function | str:
     if external.provider == "user":
-        return c_identifier(external.name)
+        return custom_call_symbol(external.name, symbols)
     if external == REPORT_FAILURE:  # The status says enough.
         return Builder(unit, "ignore_failure", [POINTER, I32]).function
     raise HlowError(
@@ -61,28 +60,22 @@ class CProgram(NamedTuple):
         b = Builder(unit, "run", [POINTER] * 4, I32)
         b.function.name = "hlow_run"
         arguments, results, data, workspace = b.parameters
-        pieces, size = [], 0
-
-        def place(array: Array) -> int:
-            nonlocal size
-            pieces.extend([as_blob(array), np.zeros(-array.nbytes % _ALIGNMENT, np.uint8)])
-            start, size = size, size + array.nbytes + pieces[-1].size
-            return start
-
-        table, statics = b.offset(data, place(image.table)), b.local(POINTER, len(image.statics) + 1)
+        constants = Data()
+        table = b.offset(data, constants.place(image.table))
+        statics = b.local(POINTER, len(image.statics) + 1)
+        symbols: dict[str, str] = {}
         for n, static in enumerate(image.statics):
             if isinstance(static, np.ndarray):
-                b.store(b.offset(data, place(static)), statics, n)
+                address = b.offset(data, constants.place(static))
+            elif isinstance(static, str):
+                address = b.address_of(functions[static])
             else:
-                b.store(
-                    b.address_of(functions[static] if isinstance(static, str) else _external(static, unit)),
-                    statics,
-                    n,
-                )
+                address = b.address_of(_external(static, unit, symbols))
+            b.store(address, statics, n)
         context = b.local(I64, len(Context))
         b.store(b.constant(0, I64.times(len(Context))), context)
         b.return_(b.call(interpreter(unit), table, arguments, results, statics, workspace, context))
         source = c.render([b.function], machine)
         options.observe("c", lambda: source)
         workspace_bytes = int(image.table[Header.SCRATCH] + image.table[Header.SCRATCH_STEP])
-        return CProgram(source, np.concatenate(pieces), workspace_bytes)
+        return CProgram(source, constants.joined(), workspace_bytes)

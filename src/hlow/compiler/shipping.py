@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from hlow.backends.cpu.standalone.names import c_identifier
+from hlow.backends.c_library.names import c_identifier
 from hlow.backends.interface import Backend, Export, Options, Signature
 from hlow.compiler import pipeline, saved
 from hlow.compiler.arguments import prepared

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from hlow.backends.artifact import Array, Artifact, as_blob
+from hlow.backends.c_library import linking
 from hlow.backends.cpu.memory import check_fits
-from hlow.backends.cpu.standalone import linking
 from hlow.backends.cross import driver
 from hlow.backends.interface import Availability, Backend, Export, Options, Runner, Signature
 from hlow.errors import HlowError

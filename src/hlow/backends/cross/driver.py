@@ -9,7 +9,8 @@ import itertools
 import struct
 from collections.abc import Sequence
 
-from hlow.backends.cpu.standalone import builtins, linking
+from hlow.backends.c_library import linking
+from hlow.backends.cpu.standalone import builtins
 from hlow.backends.cpu.standalone.program import Standalone
 from hlow.backends.interface import Signature
 from hlow.hlo.shapes import ArrayShape

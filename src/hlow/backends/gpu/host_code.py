@@ -8,7 +8,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from hlow.backends.cpu.standalone import data
+from hlow.backends.c_library import data
 from hlow.backends.gpu.module_api import DriverNames
 from hlow.backends.gpu.program import Place, Program, Step, is_straight
 from hlow.kernel.builder import Builder

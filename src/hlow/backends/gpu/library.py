@@ -4,15 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from hlow.backends.c_library import data, linking
+from hlow.backends.c_library.header import array_parameters, comment, header_file
 from hlow.backends.cpu import native
-from hlow.backends.cpu.standalone import data, linking
-from hlow.backends.cpu.standalone.header import (
-    array_parameters,
-    comment,
-    comment_text,
-    opening,
-    shape_constants,
-)
 from hlow.backends.gpu.host_code import HostCode
 from hlow.backends.gpu.module_api import DriverNames
 from hlow.backends.gpu.program import Program
@@ -43,28 +37,34 @@ def library_files(
         code = linking.archive(code, *entries)
     elif request.suffix == ".so":
         code = linking.shared_library(machine, [code], *entries)
-    return {request.suffix: code, ".h": _header(request.name, signature, host).encode()}
+    return {request.suffix: code, ".h": _header(request.name, signature, host)}
 
 
-def _header(name: str, signature: Signature, host: HostCode) -> str:
+def _header(name: str, signature: Signature, host: HostCode) -> bytes:
     upper, names = name.upper(), host.names
-    chips = ", ".join(program.chip for program in host.programs)
-    lines = [
-        *comment(
-            f"The program {comment_text(signature.name)}, compiled by hlow for {chips}.",
-            f"Link with: {names.link_flags}",
+    workspace_bytes = max(program.arena_bytes for program in host.programs)
+    return header_file(
+        name,
+        signature,
+        processor=", ".join(program.chip for program in host.programs),
+        link_flags=names.link_flags,
+        notes=[
             f"Each function returns 0, or the {names.status_type} of the first call that failed. They "
-            f"work on {names.where}. Arrays are in device memory of yours. A stream may be NULL.",
-        ),
-        *opening(upper, names.link_flags),
-        *shape_constants(name, signature),
-        f"#define {upper}_CONSTANT_BYTES ((size_t){host.constant_bytes})",
-        f"#define {upper}_WORKSPACE_BYTES ((size_t){max(program.arena_bytes for program in host.programs)})",
-        "",
-        f"typedef struct {{ uint64_t opaque[{host.state_words}]; }} {name}_program;",
-        "",
-        '#ifdef __cplusplus\nextern "C" {\n#endif',
-        "",
+            f"work on {names.where}. Arrays are in device memory of yours. A stream may be NULL."
+        ],
+        definitions=[
+            f"#define {upper}_CONSTANT_BYTES ((size_t){host.constant_bytes})",
+            f"#define {upper}_WORKSPACE_BYTES ((size_t){workspace_bytes})",
+            "",
+            f"typedef struct {{ uint64_t opaque[{host.state_words}]; }} {name}_program;",
+        ],
+        declarations=_declarations(name, signature),
+    )
+
+
+def _declarations(name: str, signature: Signature) -> list[str]:
+    upper = name.upper()
+    return [
         *comment(
             f"Loads the kernels that suit the device best, and fills `constants`: {upper}_CONSTANT_BYTES "
             "bytes that belong to the program until it is unloaded. Waits for the stream."
@@ -80,11 +80,9 @@ def _header(name: str, signature: Signature, host: HostCode) -> str:
         ),
         f"int {name}_run(",
         f"    const {name}_program *program,",
-        *(f"    {parameter}," for parameter in array_parameters(signature)),
+        *array_parameters(signature),
         "    void *workspace,\n    void *stream);",
         "",
         "/* Call this when all runs have finished, and also after a load that failed. */",
         f"int {name}_unload({name}_program *program);",
-        "",
     ]
-    return "\n".join([*lines, "#ifdef __cplusplus\n}\n#endif", "", "#endif", ""])

@@ -64,7 +64,7 @@ class RocmBackend(LlvmGpuBackend):
         return [folder / "ocml.bc", *filter(Path.is_file, settings)]  # Each release has fewer settings.
 
     def binary(self, module: DeviceModule) -> bytes:
-        from hlow.backends.cpu.standalone.linking import find_lld
+        from hlow.backends.c_library.linking import find_lld
 
         lld = find_lld(module.gpu) or shutil.which("ld.lld", path=f"{rocm_path()}/llvm/bin")
         if lld is None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from hlow.backends.cpu.standalone import builtins, linking
+from hlow.backends.c_library import linking
+from hlow.backends.cpu.standalone import builtins
 from hlow.backends.cpu.standalone.header import header
 from hlow.backends.cpu.standalone.program import Standalone
 from hlow.backends.interface import Export, Options, Signature
@@ -77,4 +78,4 @@ def library_files(module: Module, machine: Machine, options: Options, request: E
         code = linking.shared_library(machine, [code, *support], entries[0].name)
     elif suffix == ".wasm":
         code = linking.executable(machine, [code, builtins.object_file(machine)], [x.name for x in entries])
-    return {suffix: code, ".h": header(name, signature, program).encode()}
+    return {suffix: code, ".h": header(name, signature, program)}

@@ -6,19 +6,20 @@ import re
 
 import numpy as np
 
+from hlow.backends.c_library import data
+from hlow.backends.c_library.names import custom_call_symbol
 from hlow.backends.cpu import native
 from hlow.backends.cpu.build import lower
 from hlow.backends.cpu.image import Static
 from hlow.backends.cpu.runtime.interpreter import Context, Header, interpreter
-from hlow.backends.cpu.standalone import data, hexagon, isolated, libm, shared_pool
-from hlow.backends.cpu.standalone.names import c_identifier
+from hlow.backends.cpu.standalone import hexagon, isolated, libm, shared_pool
 from hlow.backends.interface import Options
 from hlow.codegen.kernels import External
 from hlow.errors import HlowError
 from hlow.hlo.ir import Module
 from hlow.kernel import llvm
 from hlow.kernel.builder import Builder
-from hlow.kernel.ir import I32, I64, POINTER, VOID, Function, Value
+from hlow.kernel.ir import I32, I64, POINTER, Function, Value
 from hlow.kernel.printer import Listing
 from hlow.target.machine import Machine
 
@@ -59,23 +60,26 @@ class Standalone:
             return f"getelementptr (i8, ptr @{data.SYMBOL}, i64 {self._data.place(static)})"
         return f"@{static if isinstance(static, str) else self._external(static)}"
 
+    def _include(self, function: Function) -> str:
+        self._functions[function] = None
+        return function.name
+
     def _external(self, external: External) -> str:
         match external:
             case ("lapack", name):
                 self.lapack_symbols.append(symbol := f"{name}_")
                 self._definitions[symbol] = f"declare void @{symbol}()"
             case ("user", name):
-                symbol = c_identifier(name)
-                if (other := self.user_symbols.setdefault(symbol, name)) != name:
-                    raise HlowError(f"the custom calls {other!r} and {name!r} would both be {symbol} in C")
+                symbol = custom_call_symbol(name, self.user_symbols)
                 self._definitions[symbol] = f'declare i32 @{symbol}(ptr, ptr) "wasm-import-name"="{symbol}"'
-            case ("lapack-threads", name):  # The library that the user links manages its own threads.
-                b = Builder(self.unit, name, *(([], I32) if name == "get" else ([I32], VOID)))
-                b.return_(*([1] if name == "get" else []))
-                self._functions[b.function], symbol = None, b.function.name
+            case ("lapack-threads", "get"):  # The library that the user links manages its own threads.
+                b = Builder(self.unit, "get", [], I32)
+                b.return_(1)
+                symbol = self._include(b.function)
+            case ("lapack-threads", name):
+                symbol = self._include(Builder(self.unit, name, [I32]).function)
             case ("user-failure", _):  # A failed custom call shows in the status alone.
-                b = Builder(self.unit, "ignore_failure", [POINTER, I32])
-                self._functions[b.function], symbol = None, b.function.name
+                symbol = self._include(Builder(self.unit, "ignore_failure", [POINTER, I32]).function)
             case (provider, name):
                 raise HlowError(f"this program calls {provider} ({name}), which a library cannot reach")
         return symbol

@@ -34,7 +34,7 @@ def linker(machine: Machine, suffix: str) -> str:
     is_native = suffix == ".so" and machine.triple == cpu.host().triple
     if found := is_native and shutil.which("cc") or find_lld(machine):
         return found
-    wanted = "cc (a C compiler) or " * is_native + lld_name(machine)
+    wanted = f"cc (a C compiler) or {lld_name(machine)}" if is_native else lld_name(machine)
     raise HlowError(f"a {suffix} file needs the linker {wanted}, which is not on PATH: install lld")
 
 

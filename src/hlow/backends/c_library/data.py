@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from typing import Any
+
+import numpy as np
 
 from hlow.backends.artifact import Array, as_blob
 from hlow.errors import HlowError
@@ -17,16 +18,19 @@ _PLACEHOLDER = hashlib.sha256(SYMBOL.encode()).digest()
 
 class Data:
     def __init__(self) -> None:
-        self._pieces: list[Any] = []
+        self._pieces: list[Array] = []
         self.nbytes = 0
 
     def place(self, content: bytes | Array) -> int:
         """Its offset from `SYMBOL`."""
         start, blob = self.nbytes, as_blob(content)
-        padding = bytes(-blob.size % ALIGNMENT)
-        self._pieces += [blob.data, padding]
-        self.nbytes += blob.size + len(padding)
+        padding = np.zeros(-blob.size % ALIGNMENT, np.uint8)
+        self._pieces += [blob, padding]
+        self.nbytes += blob.size + padding.size
         return start
+
+    def joined(self) -> Array:
+        return np.concatenate(self._pieces)
 
     def definition(self) -> str:
         """For LLVM, once everything has been placed."""
@@ -43,4 +47,4 @@ class Data:
 
     def filled_in(self, code: bytes) -> bytes:
         start, view = code.index(_PLACEHOLDER), memoryview(code)
-        return b"".join([view[:start], *self._pieces, view[start + self.nbytes :]])
+        return b"".join([view[:start], *(x.data for x in self._pieces), view[start + self.nbytes :]])

@@ -1,0 +1,33 @@
+"""Users' names and text, made safe for C."""
+
+from __future__ import annotations
+
+import re
+
+from hlow.errors import HlowError
+
+# Of C and of C++, since a header serves both.
+_KEYWORDS = """alignas alignof and and_eq asm auto bitand bitor bool break case catch char class compl
+    concept const constexpr continue decltype default delete do double else enum explicit export extern
+    false float for friend goto if inline int long mutable namespace new noexcept not not_eq nullptr
+    operator or or_eq private protected public register requires restrict return short signed sizeof static
+    struct switch template this throw true try typedef typeid typename typeof union unsigned using virtual
+    void volatile while xor xor_eq"""
+
+
+def c_identifier(text: str) -> str:
+    name = re.sub(r"[^A-Za-z0-9_]", "_", text)
+    return name if re.match("[A-Za-z]", name) else f"hlow_{name}"
+
+
+def custom_call_symbol(target: str, taken: dict[str, str]) -> str:
+    """The function that the user defines for a custom call. Adds it to `taken`, as symbol -> target."""
+    symbol = f"hlow_{target}" if target in _KEYWORDS.split() else c_identifier(target)
+    if (other := taken.setdefault(symbol, target)) != target:
+        raise HlowError(f"the custom calls {other!r} and {target!r} would both be {symbol} in C")
+    return symbol
+
+
+def comment_text(text: str) -> str:
+    """Nothing is left that could end a comment, start one, or be a trigraph."""
+    return re.sub(r"[^\w .,:+\[\]()<>'=-]", "_", text[:80], flags=re.ASCII)

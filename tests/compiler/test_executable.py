@@ -1,4 +1,6 @@
+import copy
 import gc
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -36,12 +38,29 @@ def small(request):
         ([np.zeros(4, np.int32)], r"\(right\).*s32\[4\]"),
         ([None], r"\(right\).*NoneType"),
         (["four"], r"\(right\).*str"),
+        ([np.array(["four"], np.dtypes.StringDType())], r"\(right\).*String"),
         ([[[1], [2, 3]]], r"\(right\)"),
     ],
 )
 def test_a_wrong_argument_is_named(small, rest, message):
     with pytest.raises(hlow.HlowError, match=message):
         small(normal(4), *rest)
+
+
+@pytest.mark.parametrize("type, fitting, too_large", [("s4", -8, 8), ("u4", 15, -1), ("s8", 127, 128)])
+def test_a_python_number_must_fit_its_type(type, fitting, too_large):
+    run = hlow.compile(f"x = {type}[] parameter(0)\nROOT y = s32[] convert(x)", "reference")
+    assert run(fitting) == fitting
+    with pytest.raises(hlow.HlowError, match=rf"is {type}\[\], and cannot take"):
+        run(too_large)
+
+
+def test_an_executable_is_saved_to_a_path_and_not_pickled(small):
+    with pytest.raises(hlow.HlowError, match="hlow.load"):
+        pickle.dumps(small)
+    with pytest.raises(hlow.HlowError, match="takes the path"):
+        small.save(None)
+    assert copy.copy(small)(normal(4), normal(4)).tolist() == [0] * 4
 
 
 class OnlyDLPack:
@@ -135,6 +154,7 @@ def test_a_read_only_donation_is_left_alone():
         {"donate": [-1]},
         {"donate": 1.5},
         {"donate": "0"},
+        {"donate": [False, True]},
         {"threads": 0},
         {"target": "abacus"},
     ],

@@ -47,6 +47,46 @@ def test_threads_start_only_when_asked_for_and_again_after_a_fork():
     assert output_of(script) == ["0", "2", "2", "0", "0"]
 
 
+def test_workers_are_few_for_each_core_and_sleep_when_idle():
+    script = """
+        import time
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        run, before = hlow.compile(SQUARE, threads=256), set(os.listdir("/proc/self/task"))
+        assert (run(ones) == 300).all()
+        workers = set(os.listdir("/proc/self/task")) - before
+        while any(") S " not in open(f"/proc/self/task/{worker}/stat").read() for worker in workers):
+            time.sleep(0.01)
+        print(len(workers), run(ones).min())
+    """
+    assert output_of(script) == ["3", "300.0"]
+
+
+def test_ctrl_c_is_not_lost_as_a_python_custom_call_starts():
+    script = """
+        from hlow.backends.cpu import native
+        from hlow.kernel import llvm
+        from hlow.kernel.builder import Builder
+        from hlow.kernel.ir import I32, Unit
+        from hlow.target import cpu
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        # It is native, so Python first sees the signal as the next call starts.
+        b = Builder(Unit(cpu.host()), "interrupt", [], I32)
+        b.return_(b.call_pointer(b.address_of("raise"), I32, b.constant(signal.SIGINT, I32)))
+        code = native.to_object(llvm.render([b.function], cpu.host()), cpu.host())
+        library = native.Library(code, [b.function.name])
+        hlow.register_custom_call("interrupt", library.address(b.function.name))
+        hlow.register_custom_call("same", lambda x: x)
+        run = hlow.compile('''x = f32[] custom-call(), custom_call_target="interrupt"
+                              ROOT y = f32[] custom-call(x), custom_call_target="same" ''')
+        try:
+            run()
+        except KeyboardInterrupt:
+            print("stopped")
+    """
+    assert output_of(script) == ["stopped"]
+
+
 @pytest.mark.parametrize("size", [1, 500_000])
 def test_ctrl_c_stops_an_endless_loop(size):
     script = """

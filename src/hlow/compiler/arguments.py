@@ -15,6 +15,14 @@ from hlow.hlo.shapes import ArrayShape
 Array = np.ndarray[Any, Any]
 Adopt = Callable[[Any, ArrayShape], Any]
 
+# A Python number has a kind, but no width of its own.
+_KINDS_OF_NUMBERS: dict[type, tuple[str, ...]] = {
+    bool: ("pred",),
+    int: ("signed", "unsigned", "float", "complex"),
+    float: ("float", "complex"),
+    complex: ("complex",),
+}
+
 
 def flatten(values: Sequence[Any]) -> Iterator[Any]:
     for value in values:
@@ -24,11 +32,11 @@ def flatten(values: Sequence[Any]) -> Iterator[Any]:
 def _as_array(value: Any, shape: ArrayShape) -> Array:
     if shape.dtype is dtypes.TOKEN:
         return np.zeros((), shape.dtype.numpy)
-    if type(value) in (bool, int, float, complex):  # A Python number has a kind, but no width of its own.
-        kinds = {bool: ["pred"], int: ["signed", "unsigned", "float", "complex"], float: ["float", "complex"]}
-        return np.asarray(
-            value, shape.dtype.numpy if shape.dtype.kind in kinds.get(type(value), ["complex"]) else None
-        )
+    if shape.dtype.kind in _KINDS_OF_NUMBERS.get(type(value), ()):
+        array = np.asarray(value, shape.dtype.numpy)
+        if shape.dtype.is_integer and int(array) != value:  # The types narrower than a byte wrap round.
+            raise OverflowError(f"{value} is out of its range")
+        return array
     if hasattr(value, "__array__") or not hasattr(value, "__dlpack__"):
         return np.asarray(value)
     return np.from_dlpack(value)
@@ -44,7 +52,7 @@ def prepared(value: Any, signature: Signature, number: int, adopt: Adopt | None)
         raise HlowError(
             f"{signature.describe(number)} is {shape}, and cannot take this value: {error}"
         ) from None
-    dtype = array.dtype.newbyteorder("=")
+    dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
     if array.shape != shape.dims or dtype != shape.dtype.numpy:
         known = next((each for each in dtypes.BY_NAME.values() if each.numpy == dtype), None)
         given = ArrayShape(known, array.shape) if known else f"a {type(value).__name__} of {dtype}"

@@ -44,7 +44,7 @@ def source_digest(package: str) -> str:
             folders[:] = sorted(set(folders) - {"__pycache__"})
             paths += [os.path.join(folder, name) for name in sorted(names)]
     for path in filter(os.path.isfile, paths):
-        with open(path, "rb", buffering=0) as file:
+        with suppress(OSError), open(path, "rb", buffering=0) as file:
             digest.update(os.fsencode(os.path.basename(path)) + file.read())
     return digest.hexdigest()
 
@@ -62,22 +62,31 @@ def _key(options: object, content: str | bytes) -> str:
 
 def fetch(options: object, content: str | bytes, build: Callable[[], Artifact]) -> Artifact:
     """What `build` gives, or gave before. The `repr` of `options` is part of the key."""
-    folder, path = directory(), None
-    if folder:
-        with suppress(OSError, HlowError):
-            path = os.path.join(folder, f"{_key(options, content)}.hlow-cache")
-            found = artifact.read(path)
-            with suppress(OSError):
-                os.utime(path)
-            return found
+    if (folder := directory()) is None:
+        return build()
+    key = _key(options, content)
+    path = os.path.join(folder, f"{key}.hlow-cache")
+    if found := _read(path, key):
+        return found
     built = build()
-    if folder and path and sum(blob.size for blob in built.blobs) <= LIMIT_BYTES // 2:
+    if sum(blob.size for blob in built.blobs) <= LIMIT_BYTES // 2:
         with suppress(OSError):
             os.makedirs(folder, 0o700, exist_ok=True)
             with replacing(path) as file:
-                artifact.write(file, built)
+                artifact.write(file, Artifact({"key": key, "header": built.header}, built.blobs))
             _note_written(folder, os.path.getsize(path))
     return built
+
+
+def _read(path: str, key: str) -> Artifact | None:
+    """An entry holds its key, since a checksum cannot tell that a whole file is under the wrong name."""
+    try:
+        header, blobs = artifact.read(path)
+    except (OSError, HlowError):
+        return None
+    with suppress(OSError):
+        os.utime(path)
+    return Artifact(header["header"], blobs) if header.get("key") == key else None
 
 
 _bytes_until_trim: dict[str, int] = {}

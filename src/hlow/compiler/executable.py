@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from hlow.backends.interface import Runner, Signature
+from hlow.compiler import forks
 from hlow.compiler.arguments import prepare
 from hlow.compiler.compiled import Origin
 from hlow.errors import HlowError
@@ -39,13 +40,20 @@ class Executable:
             f"<hlow executable {name}({', '.join(map(str, parameters))}) -> {', '.join(map(str, results))}>"
         )
 
+    def __copy__(self) -> Executable:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise HlowError("an executable cannot be pickled: use its `save`, then `hlow.load`")
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a file for `hlow.load`, whole or not at all. It holds the code and the program's HLO."""
         from hlow.compiler import saved
 
         if self._origin is None:
             raise HlowError("a program that runs on several ranks, or reads live variables, cannot be saved")
-        saved.save(path, self._origin)
+        with forks.held_back():
+            saved.save(path, self._origin)
 
     def __call__(self, *arguments: Any) -> Any:
         """One array, or a flat tuple if the program has several results."""

@@ -34,10 +34,8 @@ class Lowering:
 
     def __init__(self, backend: Backend, options: Options) -> None:
         vetoes = type(backend).may_share is not Backend.may_share
-        self.backend, self.options = (
-            backend,
-            replace(options, may_share=backend.may_share if vetoes else None),
-        )
+        self.backend = backend
+        self.options = replace(options, may_share=backend.may_share if vetoes else None)
         self.table = enabled_passes(backend.passes(list(PASSES)))
         if type(backend).claim is not Backend.claim:
             self.table.insert(self._position("expand", 0), Pass("claim", self._claim))
@@ -92,11 +90,12 @@ class Lowering:
         self.options.observe("optimised", lambda: result)
         return result
 
-    def _before_fusion(self, module: Module) -> tuple[Module, list[Node]]:
+    def _before_fusion(self, given: Module) -> tuple[Module, list[Node]]:
         """The module so far, and what the back end does not take of it."""
-        self.options.observe("input", lambda given=module: given)  # type: ignore[misc]
-        module = self._run(module, self._early)
-        if any(map(_is_blank, refused := self._refused(module))):
+        self.options.observe("input", lambda: given)
+        module = self._run(given, self._early)
+        refused = self._refused(module)
+        if any(map(_is_blank, refused)):  # Zeros will do where the back end has no uninitialised arrays.
             module = rewrite_module(
                 module, lambda node: build.full_like(node, 0) if _is_blank(node) else None
             )

@@ -7,7 +7,7 @@ import hashlib
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -18,7 +18,7 @@ from hlow.backends.artifact import Artifact
 from hlow.backends.cpu import mpi
 from hlow.backends.cpu.threads import thread_count
 from hlow.backends.interface import Backend, Options
-from hlow.compiler import adapters, cache
+from hlow.compiler import adapters, cache, forks
 from hlow.compiler.compiled import Compiled, Origin
 from hlow.compiler.dump import request
 from hlow.compiler.executable import Executable
@@ -56,13 +56,13 @@ def compile(
     `dump` names a folder in which to write every stage; the default is `HLOW_DUMP`.
     Any other keyword is an option of the target's back end.
     """
-    backend = backend_for(target, **settings)
     if comm is not None:
         from hlow.compiler import distributed
 
         threads = distributed.threads_for(comm, threads)
         source = distributed.for_ranks(parse(source), comm)
-    with request.asking({"dump": dump}), _collector_paused(), mpi.using(comm):
+    with forks.held_back(), request.asking({"dump": dump}), _collector_paused(), mpi.using(comm):
+        backend = backend_for(target, **settings)
         options, donate = options_for(backend, threads, tune), _donation(donate)
         source = source if isinstance(source, Module | Source) else load(source)
         if isinstance(source, Source) and source.form == "symbolic":
@@ -116,9 +116,8 @@ def _cached_or_built(
         or cache.directory() is None
         or not backend.storable
         or request.bypasses_cache()
+        or sum(constant.nbytes for constant in source.constants) > _CACHED_CONSTANT_BYTES
     ):
-        return build(source, backend, options, donate)
-    if sum(constant.nbytes for constant in source.constants) > _CACHED_CONSTANT_BYTES:
         return build(source, backend, options, donate)
     digests = [hashlib.sha256(np.ascontiguousarray(x).tobytes()).hexdigest() for x in source.constants]
     key = (
@@ -173,13 +172,14 @@ def optimise(module: Module, backend: Backend, options: Options) -> Module:
 @contextmanager
 def _collector_paused() -> Iterator[None]:
     """Compiling makes many objects that live until it ends, which the collector would scan in vain."""
-    was_enabled = gc.isenabled()
+    if not gc.isenabled():  # Another thread may be about to enable it, and must not be undone.
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
 
 
 def _donation(donate: bool | Iterable[int]) -> Donation:
@@ -187,10 +187,11 @@ def _donation(donate: bool | Iterable[int]) -> Donation:
         return True
     if donate is False or donate is None:
         return []
-    try:
-        return sorted(set(map(operator.index, donate if isinstance(donate, Iterable) else [donate])))
-    except TypeError:
-        raise HlowError(f"donate must be True, False or the numbers of arguments, not {donate!r}") from None
+    with suppress(TypeError):
+        numbers = list(donate) if isinstance(donate, Iterable) else [donate]
+        if not any(isinstance(number, bool) for number in numbers):  # A mask would read as arguments 0 and 1.
+            return sorted(set(map(operator.index, numbers)))
+    raise HlowError(f"donate must be True, False or the numbers of arguments, not {donate!r}")
 
 
 def _donated(module: Module, donate: Donation) -> list[int]:

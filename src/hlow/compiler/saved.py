@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from hlow.backends import artifact
 from hlow.backends.artifact import Artifact, as_blob
 from hlow.backends.interface import Backend
-from hlow.compiler import cache, pipeline
+from hlow.compiler import cache, forks, pipeline
 from hlow.compiler.compiled import Compiled, Origin
 from hlow.compiler.executable import Executable
 from hlow.compiler.files import replacing
@@ -33,9 +33,16 @@ def _made_for(backend: Backend, uses_host: bool) -> list[Any]:
     return [str(backend.target), *processors, backend.fingerprint(), *code]
 
 
+def _checked_path(path: object, function: str) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise HlowError(f"{function} takes the path of a {SUFFIX} file, not a {type(path).__name__}")
+    return os.fsdecode(path)
+
+
 def save(path: str | os.PathLike[str], origin: Origin) -> None:
     from hlow.readers.proto.write import write_proto
 
+    path = _checked_path(path, "save")
     source, backend, settings, compiled = origin
     try:
         settings = json.loads(json.dumps(settings, default=os.fspath))
@@ -54,14 +61,12 @@ def save(path: str | os.PathLike[str], origin: Origin) -> None:
     program = source.content.blobs[0] if isinstance(source, Saved) else as_blob(write_proto(parse(source)))
     content = Artifact(header, [program, *code.blobs])
     if os.path.exists(path) and not os.path.isfile(path):
-        raise HlowError(f"cannot write {os.fsdecode(path)}: it is not a regular file")
+        raise HlowError(f"cannot write {path}: it is not a regular file")
     try:
         with replacing(os.path.realpath(path)) as file:
             artifact.write(file, content)
     except (OSError, ValueError) as error:
-        raise HlowError(
-            f"cannot write {os.fsdecode(path)}: {getattr(error, 'strerror', None) or error}"
-        ) from None
+        raise HlowError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
 class Saved(NamedTuple):
@@ -70,9 +75,7 @@ class Saved(NamedTuple):
 
     @staticmethod
     def read(path: str | os.PathLike[str]) -> Saved:
-        if not isinstance(path, str | os.PathLike):
-            raise HlowError(f"hlow.load takes the path of a {SUFFIX} file, not a {type(path).__name__}")
-        path = os.fsdecode(path)
+        path = _checked_path(path, "hlow.load")
         try:
             content = artifact.read(path)
         except (OSError, ValueError) as error:
@@ -130,4 +133,5 @@ def load(
 
     It compiles only if the file is from another hlow or for another chip, or if `target` names another.
     """
-    return Saved.read(path).load(target, threads)
+    with forks.held_back():
+        return Saved.read(path).load(target, threads)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -21,10 +22,21 @@ Recipe = tuple[int, int]
 _WORKSPACE, _ARENA, _NULL = (4 * index + Base.OWN for index in range(3))
 _COPY_TASK_BYTES = 1 << 16
 _STEP_CYCLES = 20
+_ALIGNMENT = 128  # so that no two threads' scratch shares a pair of cache lines
+
+
+@dataclass
+class _Row:
+    """A step's words. `first` is set late where it is the number of a step that is still to come."""
+
+    kind: Step
+    pointer: int
+    first: int
+    second: int
 
 
 def _round_up(nbytes: int) -> int:
-    return -(-nbytes // 128) * 128
+    return nbytes + -nbytes % _ALIGNMENT
 
 
 def _copy_function(unit: Unit) -> Function:
@@ -42,12 +54,12 @@ class Assembler:
     def __init__(self, plan: Plan, generator: Generator) -> None:
         self.plan, self.generator = plan, generator
         self.functions: dict[Function, None] = {}
-        self._steps: list[list[int]] = []
+        self._steps: list[_Row] = []
         self._recipes: list[Recipe] = []
         self._statics: list[Static] = []
         self._static_numbers: dict[Hashable, int] = {}
         self._infos: dict[int, StepInfo] = {}
-        self._calls: list[list[int]] = []
+        self._calls: list[_Row] = []
         self._scratch_bytes = 0
         self._cycles = 0
         starts = []
@@ -56,7 +68,7 @@ class Assembler:
             self._sequence(thunks)
             self._add(Step.RETURN)
         for call in self._calls:
-            call[2] = starts[1 + call[2]]
+            call.first = starts[1 + call.first]
 
     def image(self, code: bytes) -> Image:
         arena = _round_up(POINTERS_OFFSET + 8 * len(self._recipes))
@@ -67,9 +79,10 @@ class Assembler:
             Header.SCRATCH: arena + _round_up(self.plan.arena_bytes),
             Header.SCRATCH_STEP: _round_up(MEMO_BYTES + self._scratch_bytes),
         }
-        rows: list[Sequence[int]] = [[header[name] for name in Header], *self._steps, *self._recipes]
+        steps = [(step.kind, step.pointer, step.first, step.second) for step in self._steps]
+        rows: list[Sequence[int]] = [[header[name] for name in Header], *steps, *self._recipes]
         table = np.array([word for row in rows for word in row], np.int64)
-        is_parallel = any(step[0] == Step.PARALLEL for step in self._steps)
+        is_parallel = any(step.kind == Step.PARALLEL for step in self._steps)
         donations = {
             n: buffer.number for n, buffer in enumerate(self.plan.results) if buffer.kind == "argument"
         }
@@ -89,8 +102,8 @@ class Assembler:
             return _ARENA, buffer.number
         return 4 * buffer.number + (Base.ARGUMENT if buffer.kind == "argument" else Base.RESULT), 0
 
-    def _add(self, kind: Step, recipes: Sequence[Recipe] = (), first: int = 0, second: int = 0) -> list[int]:
-        self._steps.append([kind, len(self._recipes), first, second])
+    def _add(self, kind: Step, recipes: Sequence[Recipe] = (), first: int = 0, second: int = 0) -> _Row:
+        self._steps.append(_Row(kind, len(self._recipes), first, second))
         self._recipes += recipes
         self._cycles += _STEP_CYCLES
         return self._steps[-1]
@@ -154,11 +167,11 @@ class Assembler:
         leave = self._add(Step.BRANCH, [self._recipe(loop.predicate)])
         self._sequence([] if whole else loop.body)
         self._add(Step.JUMP, (), start, self._cycles - cycles)
-        leave[2] = len(self._steps)
+        leave.first = len(self._steps)
 
     def _conditional(self, choice: Conditional) -> None:
         selector, exits = [self._recipe(choice.selector)], []
-        entries: list[list[int] | None]
+        entries: list[_Row | None]
         if choice.selector.nbytes == 1:
             entries = [None, self._add(Step.BRANCH, selector)]
         else:
@@ -166,8 +179,8 @@ class Assembler:
             entries = [self._add(Step.JUMP) for _ in choice.branches]
         for entry, branch in zip(entries, choice.branches):
             if entry:
-                entry[2] = len(self._steps)
+                entry.first = len(self._steps)
             self._sequence(branch)
             exits.append(self._add(Step.JUMP))
         for jump in exits:
-            jump[2] = len(self._steps)
+            jump.first = len(self._steps)

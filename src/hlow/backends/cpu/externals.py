@@ -13,7 +13,7 @@ import threading
 from pathlib import Path
 from types import ModuleType
 
-from hlow.backends.cpu import mpi, user_calls
+from hlow.backends.cpu import callbacks, mpi, user_calls
 from hlow.codegen.kernels import External
 from hlow.errors import HlowError
 
@@ -36,7 +36,7 @@ def resolve(external: External) -> int:
         case "user":
             return user_calls.address_of(external.name)
         case "user-failure":
-            return user_calls.REPORT_ADDRESS
+            return callbacks.address_of(user_calls.report_failure)
     raise HlowError(f"nothing provides the external function {external.provider}:{external.name}")
 
 

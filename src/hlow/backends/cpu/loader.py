@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hlow.backends.cpu import externals, memory, native, threads, user_calls
+from hlow.backends.cpu import externals, memory, native, threads
 from hlow.backends.cpu.image import Image, Static
 from hlow.backends.cpu.runtime import python_entry
 from hlow.backends.cpu.runtime.interpreter import Header, interpreter
@@ -58,13 +58,14 @@ class LoadedImage(Runner):
         thread_count: int,
     ) -> None:
         self.image, self._enter = image, enter
-        thread_count = thread_count if image.is_parallel else 1
+        thread_count = threads.worth_starting(thread_count) if image.is_parallel else 1
         scratch_bytes = thread_count * int(image.table[Header.SCRATCH_STEP])
         self.temp_bytes = image.arena_bytes + scratch_bytes
         addresses = int(image.table[Header.SCRATCH]) + scratch_bytes
         self._workspace_bytes = addresses + 8 * (len(arguments) + len(results))
         self._needed_bytes = self._workspace_bytes + sum(shape.nbytes for shape in results)
         self._fits = self._needed_bytes <= memory.physical_bytes()
+        # A donated argument takes its result's place in each call, so any cheap object will hold that.
         self._allocators = [
             tuple if n in image.donations else _allocator(shape) for n, shape in enumerate(results)
         ]
@@ -116,7 +117,7 @@ class LoadedImage(Runner):
             return results
         if status == UNFIT_ARGUMENT:
             return None
-        raise user_calls.take_failure() or HlowError(f"the program stopped with status {status}")
+        raise HlowError(f"the program stopped with status {status}")
 
     def profile(self, arguments: tuple[Array, ...]) -> Array:
         """For each step, the nanoseconds that it took in one run of the program, and how often it ran."""

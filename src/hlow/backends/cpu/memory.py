@@ -43,7 +43,7 @@ class _Spares:
         self.limit = min(physical_bytes() // 16, 1 << 32)
 
     def take(self, nbytes: int) -> Block:
-        grain = 1 << max(nbytes.bit_length() - 4, 0)
+        grain = 1 << max(nbytes.bit_length() - 4, 0)  # Sizes within an eighth of each other share blocks.
         nbytes = -(-nbytes // grain) * grain
         try:
             block = self.by_size[nbytes].pop()
@@ -90,9 +90,9 @@ def large_array(shape: ArrayShape) -> np.ndarray[Any, Any]:
 
 def aligned(data: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     """Dense, and on a cache line if it is large."""
-    if data.nbytes < LARGE_BYTES or data.flags.c_contiguous and data.ctypes.data % 64 == 0:
+    if data.nbytes < LARGE_BYTES or data.flags.c_contiguous and data.ctypes.data % _ALIGNMENT == 0:
         return np.require(data, requirements=["C", "A"])
-    owner = np.empty(data.nbytes + 64, np.uint8)
-    copy = np.ndarray(data.shape, data.dtype, owner, -owner.ctypes.data % 64)
+    owner = np.empty(data.nbytes + _ALIGNMENT, np.uint8)
+    copy = np.ndarray(data.shape, data.dtype, owner, -owner.ctypes.data % _ALIGNMENT)
     copy[...] = data
     return copy

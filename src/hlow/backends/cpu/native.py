@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
@@ -12,7 +11,8 @@ import llvmlite.binding as llvm
 
 from hlow.target.machine import Machine
 
-_LOCK = threading.RLock()
+# llvmlite's own, so that none of its other users sees our options, and a fork has one lock to take.
+LOCK = llvm.ffi.lib._lock
 _LIBRARY_NUMBERS = itertools.count()
 
 
@@ -52,7 +52,7 @@ def _lean_code_generation() -> Iterator[None]:
 
     Its schedulers undo our interleaving, and strength reduction takes a third of the time for no gain.
     """
-    with _LOCK:
+    with LOCK:
         for option in ("-disable-lsr=true", "-disable-post-ra=true", "-enable-misched=false"):
             llvm.set_option("hlow", option)
         try:
@@ -68,7 +68,7 @@ def to_object(text: str, machine: Machine) -> bytes:
 
 
 def to_optimised_text(text: str, machine: Machine) -> str:
-    with _LOCK:
+    with LOCK:
         return str(_optimised(text, machine))
 
 
@@ -94,7 +94,7 @@ class Library:
             builder.import_symbol(symbol, address)
         for symbol in symbols:
             builder.export_symbol(symbol)
-        with _LOCK:
+        with LOCK:
             self._tracker = builder.link(_jit(), f"hlow{next(_LIBRARY_NUMBERS)}")
 
     def address(self, symbol: str) -> int:

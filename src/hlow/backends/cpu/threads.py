@@ -13,13 +13,16 @@ from hlow.errors import HlowError
 
 POOL_ADDRESS = ctypes.c_void_p()
 
+_POOL_ALIGNMENT = 128  # a pair of cache lines, which processors fetch together
+_MOST_THREADS_A_CORE = 4
+
 
 def _new_pool() -> None:
     """Never freed, since workers outlive the interpreter. A forked child has none, so it starts anew."""
-    calloc = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t, ctypes.c_size_t)(
-        ("calloc", ctypes.CDLL(None))
-    )
-    POOL_ADDRESS.value = (calloc(1, POOL_BYTES + 128) + 127) & -128
+    calloc = ctypes.CDLL(None).calloc
+    calloc.restype = ctypes.c_size_t
+    start = calloc(ctypes.c_size_t(1), ctypes.c_size_t(POOL_BYTES + _POOL_ALIGNMENT))
+    POOL_ADDRESS.value = start + -start % _POOL_ALIGNMENT
 
 
 _new_pool()
@@ -41,13 +44,21 @@ def _quota() -> float:
     return math.inf
 
 
+def _usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return int(min(cores, _quota(), MAX_THREADS))
+
+
+def worth_starting(threads: int) -> int:
+    """Each launch wakes every worker, so far more workers than cores would spend its time on switching."""
+    return min(threads, _MOST_THREADS_A_CORE * _usable_cores())
+
+
 def thread_count(requested: int | None) -> int:
-    name, wanted = (
-        ("threads", requested) if requested is not None else ("HLOW_THREADS", os.environ.get("HLOW_THREADS"))
-    )
+    name = "HLOW_THREADS" if requested is None else "threads"
+    wanted = os.environ.get(name) if requested is None else requested
     if wanted is None or wanted == "":
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return int(min(cores, _quota(), MAX_THREADS))
+        return _usable_cores()
     if not str(wanted).strip().isdecimal() or not 1 <= int(wanted) <= MAX_THREADS:
         raise HlowError(f"{name} must be a whole number from 1 to {MAX_THREADS}, not {wanted!r}")
     return int(wanted)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import threading
 from _ctypes import CFuncPtr
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from hlow.backends.cpu import callbacks
 from hlow.codegen.library.custom_call import BUILT_IN_TARGETS, CallSite, aliased_results
 from hlow.errors import HlowError
 from hlow.hlo import dtypes
@@ -24,14 +24,13 @@ _Signature = ctypes.CFUNCTYPE(ctypes.c_int, _Addresses, _Addresses)
 
 class _Registration(NamedTuple):
     function: object
-    native: Any  # a _Signature
+    entry: Callable[..., Any]  # a `_Signature`, or for a Python function a `callbacks.Callback`
     is_python: bool
 
 
 _CURRENT: dict[str, _Registration] = {}
 # A program that is already loaded still calls the function that its target had then.
 _EVER_REGISTERED: list[_Registration] = []
-_THREAD = threading.local()
 
 
 def register_custom_call(name: str, function: Callable[..., Any] | int) -> None:
@@ -52,9 +51,7 @@ def register_custom_call(name: str, function: Callable[..., Any] | int) -> None:
             raise HlowError(f"the custom call {name!r} cannot have the address {address}")
         registration = _Registration(function, _Signature(address), is_python=False)
     elif callable(function):
-        registration = _Registration(
-            function, _Signature(functools.partial(_enter, function)), is_python=True
-        )
+        registration = _Registration(function, functools.partial(_enter, function), is_python=True)
     else:
         raise HlowError(f"the custom call {name!r} needs a function or an address, not {function!r}")
     _EVER_REGISTERED.append(registration)
@@ -75,36 +72,26 @@ def pointer_value(function: Any) -> int:
 def address_of(target: str) -> int:
     if target not in _CURRENT:
         raise HlowError(f"the custom call {target!r} is unknown: see hlow.register_custom_call")
-    return pointer_value(_CURRENT[target].native)
+    _, entry, is_python = _CURRENT[target]
+    return callbacks.address_of(entry) if is_python else pointer_value(entry)
 
 
-def take_failure() -> BaseException | None:
-    """What to raise for the custom call that stopped this thread's last program, if one did."""
-    return vars(_THREAD).pop("failure", None)
+def _enter(function: Callable[..., Any], operand_list: int, result_list: int) -> None:
+    """Compiled code calls a Python function through this."""
+    operands, results = ctypes.cast(operand_list, _Addresses), ctypes.cast(result_list, _Addresses)
+    site = _site_at(operands[-1])
+    shapes = [leaf for shape in site.operands for leaf in leaves(shape)]
+    # The function gets copies, since it may keep them after the program has reused the memory.
+    arrays = (_array_at(operands[n], shape).copy() for n, shape in enumerate(shapes))
+    values = _call_python(function, site, [_nest(arrays, shape) for shape in site.operands])
+    for n, (shape, value) in enumerate(zip(leaves(site.result), values)):
+        _array_at(results[n], shape)[...] = value
 
 
-def _enter(function: Callable[..., Any], operands: Any, results: Any) -> int:
-    """Compiled code calls a Python function through this, which must let nothing escape."""
-    try:
-        site = _site_at(operands[-1])
-        shapes = [leaf for shape in site.operands for leaf in leaves(shape)]
-        # The function gets copies, since it may keep them after the program has reused the memory.
-        arrays = (_array_at(operands[n], shape).copy() for n, shape in enumerate(shapes))
-        values = _call_python(function, site, [_nest(arrays, shape) for shape in site.operands])
-        for n, (shape, value) in enumerate(zip(leaves(site.result), values)):
-            _array_at(results[n], shape)[...] = value
-    except BaseException as failure:
-        _THREAD.raised = failure
-        return 1
-    return 0
+def report_failure(site: int, status: int) -> None:
+    """Compiled code calls this for a C function's nonzero status, which is the low half of its word."""
+    raise _status_error(_site_at(site), ctypes.c_int(status).value)
 
-
-@ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)
-def _report(site: int, status: int) -> None:
-    _THREAD.failure = vars(_THREAD).pop("raised", None) or _status_error(_site_at(site), status)
-
-
-REPORT_ADDRESS = pointer_value(_report)
 
 _decode_site = functools.lru_cache(maxsize=1024)(CallSite.decode)
 
@@ -136,7 +123,7 @@ def _evaluate(registration: _Registration, node: Node, *operands: Value) -> Valu
     results = [np.zeros(shape.dims, shape.dtype.numpy) for shape in leaves(site.result)]
     for result, operand in aliased_results(node).items():
         results[result] = arrays[operand]
-    if status := registration.native(_addresses(arrays), _addresses(results)):
+    if status := registration.entry(_addresses(arrays), _addresses(results)):
         raise _status_error(site, status)
     return _nest(iter(results), site.result)
 

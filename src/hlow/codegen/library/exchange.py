@@ -8,15 +8,13 @@ from hlow.codegen.kernels import External, Kernel, Status, Task
 from hlow.hlo.ir import Node
 from hlow.kernel.ir import I8, I32, I64, Unit, Value
 
+_STATUS_WORDS = 16  # room for any library's MPI_Status
+
 
 def exchange_kernel(unit: Unit, node: Node) -> Kernel:
     config, kernel = json.loads(node.attrs["backend_config"]), Kernel()
-    b, kind, groups, nbytes = (
-        Task(unit, "exchange", node, kernel),
-        config["kind"],
-        config["groups"],
-        node.array.nbytes,
-    )
+    kind, groups, nbytes = config["kind"], config["groups"], node.array.nbytes
+    b = Task(unit, "exchange", node, kernel)
 
     def ask(*question: object) -> Value:
         return b.resource(External("mpi", json.dumps(question)))
@@ -48,7 +46,7 @@ def exchange_kernel(unit: Unit, node: Node) -> Kernel:
         message = nbytes, ask("handle", "BYTE")
         sent = b.operand(0), *message, number("peer", groups), 0
         received = b.result(), *message, number("peer", [pair[::-1] for pair in groups]), 0
-        call("MPI_Sendrecv", *sent, *received, ask("everyone"), b.local(I64, 16))
+        call("MPI_Sendrecv", *sent, *received, ask("everyone"), b.local(I64, _STATUS_WORDS))
         clear_unless(number("is-among", [target for _, target in groups]))
     else:
         block = nbytes // len(groups[0]), ask("handle", "BYTE")

@@ -125,10 +125,8 @@ def twist(unit: Unit, vector: Type) -> Function:
     b = Builder(unit, "fft_twist", [POINTER, POINTER, POINTER, POINTER, I64])
     panel, order, common, by_lane, count = b.parameters
     with b.loop(0, count) as k:
-        slot, factor = (
-            _slot(b, order, k),
-            _load(b, vector, by_lane, k).times(_load(b, vector.scalar, common, k)),
-        )
+        slot = _slot(b, order, k)
+        factor = _load(b, vector, by_lane, k).times(_load(b, vector.scalar, common, k))
         _store(b, _load(b, vector, panel, slot).times(factor), panel, slot)
     return b.function
 

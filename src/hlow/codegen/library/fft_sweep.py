@@ -153,18 +153,10 @@ class _Panel:
             (chirp, spectrum), second = tables.bluestein(length, padded), self._place(2 * padded)
             self._call(butterflies.weigh, (), self.panel, self.panel, natural, chirp, length)
             self._clear(2 * length, 2 * padded)
-            self._call(
-                butterflies.weigh, (), second, self.panel, self._passes(self.panel, padded), spectrum, padded
-            )
-            self._call(
-                butterflies.weigh,
-                (),
-                self.panel,
-                second,
-                self._passes(second, padded)[-natural],
-                chirp,
-                length,
-            )
+            forwards = self._passes(self.panel, padded)
+            self._call(butterflies.weigh, (), second, self.panel, forwards, spectrum, padded)
+            backwards = self._passes(second, padded)[-natural]
+            self._call(butterflies.weigh, (), self.panel, second, backwards, chirp, length)
         return order[-natural] if self.sweep.inverse else order
 
     def _fold(self, order: Array) -> None:
@@ -250,10 +242,8 @@ class _Panel:
             self._move(sweep.target, panel, self._to_reals(), sweep.scale)
 
     def launch(self) -> None:
-        panels, cycles = (
-            ceil_div(self.sweep.lines, self.vector.lanes),
-            3 * self.slots * self.slots.bit_length(),
-        )
+        panels = ceil_div(self.sweep.lines, self.vector.lanes)
+        cycles = 3 * self.slots * self.slots.bit_length()
         with launch_each(self.b, self.sweep.outer * panels, cycles) as piece:
             outer, panel = divide(piece, panels) if self.sweep.outer > 1 else (0, piece)
             self._work(_Position(panel * self.vector.lanes, outer))

@@ -26,4 +26,4 @@ def sort_kernel(unit: Unit, node: Node) -> Kernel:
     rows = rows_to_sort(node)
     if rows.orders and key_sort_cycles(unit, rows) < float("inf"):
         return key_sort_kernel(unit, rows)
-    return merge_kernel(unit, rows, rows.precedes)
+    return merge_kernel(unit, rows)

@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from hlow.codegen.kernels import Kernel, Task
 from hlow.codegen.library.sort_rows import Rows
 from hlow.codegen.library.tasks import launch_each
 from hlow.kernel.ir import I32, I64, Unit, Value
 
-# (row, one position, another) -> whether the element at the first must come before that at the second.
-Precedes = Callable[[Task, Value, Value, Value], Value]
+_STEP_CYCLES = 25  # to place one element at one level
 
 
-def merge_cycles(rows: Rows) -> float:
-    return 25.0 * rows.count * rows.length * rows.length.bit_length()
-
-
-def merge_kernel(unit: Unit, rows: Rows, precedes: Precedes) -> Kernel:
+def merge_kernel(unit: Unit, rows: Rows) -> Kernel:
     b = Task(unit, "sort_merge", rows.node, Kernel())
     length = rows.length
     type = I32 if length < 2**31 else I64
@@ -26,7 +19,7 @@ def merge_kernel(unit: Unit, rows: Rows, precedes: Precedes) -> Kernel:
     def position_at(positions: Value, at: Value) -> Value:
         return b.resize(b.load(type, positions, at), I64, False)
 
-    with launch_each(b, rows.count, merge_cycles(rows) / rows.count) as row:
+    with launch_each(b, rows.count, _STEP_CYCLES * length * length.bit_length()) as row:
         with b.loop(0, length) as at:
             b.store(b.resize(at, type, False), first, at)
         filled, spare = b.variable(first), b.variable(second)
@@ -39,7 +32,7 @@ def merge_kernel(unit: Unit, rows: Rows, precedes: Precedes) -> Kernel:
                     left = taken_left.get()
                     right = at - left + middle
                     x, y = (position_at(source, b.op("smin", head, stop - 1)) for head in (left, right))
-                    from_right = (left >= middle) | (right < stop) & precedes(b, row, y, x)
+                    from_right = (left >= middle) | (right < stop) & rows.precedes(b, row, y, x)
                     b.store(b.resize(b.select(from_right, y, x), type, False), target, at)
                     taken_left.set(left + b.cast("zext", ~from_right, I64))
             filled.set(target)

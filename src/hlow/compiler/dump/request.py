@@ -58,12 +58,13 @@ def split_flags(words: Iterable[str]) -> tuple[dict[str, str], list[str]]:
 @contextmanager
 def asking(flags: Mapping[str, object]) -> Iterator[None]:
     """Besides XLA's flags, "dump" names a folder, and "fresh" only keeps the cache out."""
-    given = {
-        key: os.fsdecode(x) if isinstance(x, os.PathLike) else x for key, x in flags.items() if x is not None
-    }
-    if not all(isinstance(value, str) for value in given.values()):
-        raise HlowError(f"dump must be the path of a folder, not {flags.get('dump')!r}")
-    token = _asked.set({**(_asked.get() or {}), **given})  # type: ignore[dict-item]
+    asked = dict(_asked.get() or {})
+    for name, value in flags.items():
+        if isinstance(value, str | os.PathLike):
+            asked[name] = os.fsdecode(value)
+        elif value is not None:
+            raise HlowError(f"dump must be the path of a folder, not {value!r}")
+    token = _asked.set(asked)
     try:
         yield
     finally:

@@ -160,13 +160,8 @@ class Dumper:
                 return
             if is_unchanged:
                 return folder.note(f"({name})", UNCHANGED) if folder else None
-        if (
-            stage != "optimised"
-            and "passes" in kinds
-            and "text" in kinds
-            or stage == "input"
-            and kinds == {"proto"}
-        ):
+        # Where every pass is dumped as text, or only the optimised proto is wanted, that is the one proto.
+        if stage != "optimised" and ({"passes", "text"} <= kinds or stage == "input" and kinds == {"proto"}):
             kinds -= {"proto"}
         for file in files_of(stage, make):
             if folder and file.kind in kinds:

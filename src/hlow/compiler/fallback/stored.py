@@ -27,7 +27,8 @@ def load(compiled: Compiled, backend: Backend, options: Options) -> SplitRunner:
     (header, blobs), options = compiled.artifact, replace(options, donated=())
     host, pieces, start = registry.find("cpu"), [], 0
     for entry, count, on_cpu in header["pieces"]:
-        piece = Compiled.unpack(Artifact(entry, blobs[start : (start := start + count)]))
+        piece = Compiled.unpack(Artifact(entry, blobs[start : start + count]))
+        start += count
         runner = (host if on_cpu else backend).load(piece.artifact, piece.signature, options)
         pieces.append(LoadedPiece(piece.signature, runner, on_cpu))
     report(compiled, backend)

@@ -66,10 +66,8 @@ def _make_pointers(b: Builder, table: Value, bases: list[Value], workspace: Valu
     for array, values in ((own, [workspace, arena, b.constant(0, POINTER)]), (lists, [*bases, own])):
         for index, value in enumerate(values):
             b.store(value, array, index)
-    recipes, pointers = (
-        b.offset(table, b.load(I64, table, Header.RECIPES), I64),
-        b.offset(workspace, POINTERS_OFFSET),
-    )
+    recipes = b.offset(table, b.load(I64, table, Header.RECIPES), I64)
+    pointers = b.offset(workspace, POINTERS_OFFSET)
     with b.loop(0, b.load(I64, table, Header.POINTER_COUNT)) as n:
         source, offset = b.load(I64, recipes, 2 * n), b.load(I64, recipes, 2 * n + 1)
         b.store(
@@ -102,10 +100,8 @@ def interpreter(unit: Unit) -> Function:
     b = Builder(unit, "run", [POINTER] * 6, I32)
     table, *bases, workspace, context = b.parameters
     pointers = _make_pointers(b, table, bases, workspace)
-    scratch, scratch_step = (
-        b.offset(workspace, b.load(I64, table, Header.SCRATCH)),
-        b.load(I64, table, Header.SCRATCH_STEP),
-    )
+    scratch = b.offset(workspace, b.load(I64, table, Header.SCRATCH))
+    scratch_step = b.load(I64, table, Header.SCRATCH_STEP)
     is_cancelled, after_step = (_lent(b, context, n) for n in (Context.IS_CANCELLED, Context.AFTER_STEP))
     stack, depth = b.local(I64, 2 * MAX_CALL_DEPTH), b.variable(0)
     position, unpolled = b.variable(0), b.variable(0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from enum import IntEnum
+from time import CLOCK_MONOTONIC
 
 import numpy as np
 
@@ -17,7 +18,7 @@ STACK_BYTES = 1 << 15  # a workspace this small need not be allocated
 
 
 class Program(IntEnum):
-    """The words that describe a loaded program. A `signature` follows them."""
+    """The words that describe a loaded program. Each argument's dtype, rank and dimensions follow them."""
 
     TABLE = 0
     STATICS = 1
@@ -35,16 +36,15 @@ _TYPE = object.__basicsize__ - 8
 _DENSE_AND_ALIGNED = 0x101
 
 _THREAD_STATE, _TIMES, _LAST_TIME = range(len(Context), len(Context) + 3)
-_MONOTONIC_CLOCK = 1
 
 
-def signature(shapes: Sequence[ArrayShape]) -> list[int]:
+def _signature(shapes: Sequence[ArrayShape]) -> list[int]:
     return [word for shape in shapes for word in (id(shape.dtype.numpy), shape.rank, *shape.dims)]
 
 
 def describe(words: dict[Program, int], shapes: Sequence[ArrayShape]) -> np.ndarray:
     words = {**words, Program.ARGUMENT_COUNT: len(shapes), Program.ARRAY_TYPE: id(np.ndarray)}
-    return np.array([*(words[name] for name in Program), *signature(shapes)], np.int64)
+    return np.array([*(words[name] for name in Program), *_signature(shapes)], np.int64)
 
 
 def _is_cancelled(unit: Unit) -> Function:
@@ -61,7 +61,7 @@ def _is_cancelled(unit: Unit) -> Function:
 
 def _nanoseconds(b: Builder) -> Value:
     time = b.local(I64, 2)
-    b.call_pointer(b.address_of("clock_gettime"), I32, b.constant(_MONOTONIC_CLOCK, I32), time)
+    b.call_pointer(b.address_of("clock_gettime"), I32, b.constant(CLOCK_MONOTONIC, I32), time)
     return b.load(I64, time) * 10**9 + b.load(I64, time, 1)
 
 
@@ -109,7 +109,10 @@ def _take_arguments(b: Builder, program: Value, arguments: Value, addresses: Val
 
 
 def python_entry(unit: Unit, run: Function, parallel_for: Function) -> Function:
-    """i32 f(program, argument tuple, result tuple, workspace or null, times or null). It needs the GIL."""
+    """i32 f(program, argument tuple, result tuple, workspace or null, times or null). It needs the GIL.
+
+    It leaves set what a signal handler or a custom call raised.
+    """
     b = Builder(unit, "enter", [POINTER] * 5, I32)
     program, arguments, results, given, times = b.parameters
     stack = b.local(I8, STACK_BYTES + 64)

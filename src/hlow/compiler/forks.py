@@ -1,0 +1,64 @@
+"""Makes `fork` wait for other threads to finish compiling.
+
+A child has only the thread that forked, so it would wait for ever for any lock that another one held: LLVM's,
+or that of a module which was being imported.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from hlow.backends.cpu import native
+
+# A compilation may itself be waiting for the thread that forks, or for another rank.
+_LONGEST_WAIT_SECONDS = 60
+
+_CHANGE = threading.Condition()
+_busy: list[int] = []  # a thread's number for each block that it is in
+_forking: set[int] = set()
+
+
+@contextmanager
+def held_back() -> Iterator[None]:
+    """No other thread forks during this block."""
+    thread = threading.get_ident()
+    with _CHANGE:
+        _CHANGE.wait_for(lambda: thread in _busy or _forking <= {thread})
+        _busy.append(thread)
+    try:
+        yield
+    finally:
+        with _CHANGE:
+            _busy.remove(thread)
+            _CHANGE.notify_all()
+
+
+def _before() -> None:
+    thread = threading.get_ident()
+    _CHANGE.acquire()
+    _forking.add(thread)
+    _CHANGE.wait_for(lambda: set(_busy) <= {thread}, _LONGEST_WAIT_SECONDS)
+
+
+def _in_parent() -> None:
+    _forking.discard(threading.get_ident())
+    _CHANGE.notify_all()
+    _CHANGE.release()
+
+
+def _in_child() -> None:
+    _busy[:] = [thread for thread in _busy if thread == threading.get_ident()]
+    _forking.clear()
+    _CHANGE.release()
+
+
+def _release_llvm() -> None:
+    native.LOCK.__exit__()
+
+
+# Dropping an executable takes LLVM's lock too. Hooks run last to first, so this is taken after the wait.
+os.register_at_fork(before=native.LOCK.__enter__, after_in_parent=_release_llvm, after_in_child=_release_llvm)
+os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)

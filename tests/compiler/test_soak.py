@@ -1,0 +1,15 @@
+"""A short run of those checks in tools/soak.py that no other test covers. They judge no timings."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SOAK = Path(__file__).parents[2] / "tools" / "soak.py"
+
+
+@pytest.mark.parametrize("check", ["fork", "calls", "cycles", "read_only", "damage", "kills", "sharing"])
+def test_a_short_soak(check):
+    done = subprocess.run([sys.executable, SOAK, check, "--share", "0.01"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 from hlow.kernel import index as ix
 from hlow.kernel.grid import ALIGNMENT, Grid
@@ -47,10 +47,9 @@ def integer(b: Grid, index: Index) -> Value:
         if isinstance(atom, Quotient):
             lift = max(-atom.low, 0)  # Keeps the dividend positive.
             dividend = integer(b, atom.dividend + lift * atom.divisor)
-            x = (
-                b.op("udiv", b.resize(dividend, I64, True) if atom.divisor >> 31 else dividend, atom.divisor)
-                - lift
-            )
+            if atom.divisor >= 2**31:
+                dividend = b.resize(dividend, I64, True)
+            x = b.op("udiv", dividend, atom.divisor) - lift
         else:
             assert isinstance(atom, RunTime), atom
             x = atom.value
@@ -73,9 +72,10 @@ def holds(b: Grid, tests: Iterable[Index]) -> Guard:
 
 @contextmanager
 def under(b: Grid, guard: Guard) -> Iterator[None]:
-    with (
-        nullcontext() if guard is True else b.if_(guard if isinstance(guard, Value) else b.constant(0, BOOL))
-    ):
+    if guard is True:
+        yield
+        return
+    with b.if_(guard if isinstance(guard, Value) else b.constant(0, BOOL)):
         yield
 
 

@@ -5,10 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from hlow.codegen.kernels import Table, Workspace
+from hlow.errors import HlowError
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import leaves
 from hlow.kernel.grid import Grid, GridLaunch
 from hlow.kernel.ir import VOID, Block, Function, Unit, Value
+
+_MOST_BLOCKS = 2**31 - 1
 
 
 @dataclass(eq=False)
@@ -56,4 +59,8 @@ class GridTask(Grid):
 
     def launch(self, blocks: int, resident: int = 1) -> None:
         """Adds the finished function to the kernel."""
+        if blocks > _MOST_BLOCKS:
+            raise HlowError(
+                f"kernel {self.function.name} needs {blocks:,} blocks, and a launch takes {_MOST_BLOCKS:,}"
+            )
         self.kernel.launches.append(self.finish(blocks, resident))

@@ -53,7 +53,8 @@ def step(load: Load, variable: Var) -> float:
     address = load.array.address(load.indices)
     if any(isinstance(atom, Clamped) and variable in atom.variables for atom in address.terms):
         return math.inf
-    first, second = (address.map_atoms(lambda atom, n=n: ix.constant(n * (atom is variable))) for n in (0, 1))  # type: ignore[misc]
+    first = address.map_atoms(lambda atom: ix.constant(0))
+    second = address.map_atoms(lambda atom: ix.constant(1 if atom is variable else 0))
     return abs(second.offset - first.offset) or math.inf
 
 

@@ -35,7 +35,8 @@ _LAUNCH_CYCLES = 5000
 _BYTES_A_CYCLE = 8  # that memory delivers to each multiprocessor
 _MOST_SUM_BYTES = 256  # of one thread's registers
 _MOST_LOADED = 32  # elements that one thread holds for the next step
-_LEAN_EPILOGUE = 6
+_LEAST_CHUNK_STEPS = 4
+_LEAN_EPILOGUE = 6  # the most work in an epilogue that leaves registers for a second block
 _ZERO = ix.constant(0)
 
 
@@ -100,30 +101,39 @@ class _Schedule(NamedTuple):
     steps: int  # in each of them
 
 
+def _fits(core: Core, gpu: Gpu) -> bool:
+    sum_bytes = core.rows * core.columns * max(core.dtype.itemsize, 4) // core.threads
+    return (
+        sum_bytes <= min(_MOST_SUM_BYTES, 2 * gpu.vector_registers)  # half of a thread's registers
+        and (core.rows + core.columns) * core.depth <= _MOST_LOADED * core.threads
+        and core.threads <= gpu.max_threads
+        and core.most_shared_bytes <= gpu.shared_bytes
+    )
+
+
+def _cycles(schedule: _Schedule, roles: _Roles, gpu: Gpu) -> float:
+    """A rough model, which weighs reuse within a tile against keeping the device busy."""
+    core, chunks, steps = schedule
+    batch, rows, columns = map(volume, (roles.batch, roles.rows, roles.columns))
+    tiles = batch * math.ceil(rows / core.rows) * math.ceil(columns / core.columns)
+    turns = math.ceil(tiles * chunks / gpu.multiprocessors)
+    products = core.rows * core.columns + core.LOAD_COST * (core.rows + core.columns)
+    busy = products * core.depth / core.PRODUCTS_A_CYCLE
+    step = max(turns * busy, math.ceil(turns / _RESIDENT_BLOCKS) * _LATENCY_CYCLES + busy)
+    # Each chunk writes four bytes for each result, which a second launch reads.
+    moving_shares = 8 * chunks * batch * rows * columns / (_BYTES_A_CYCLE * gpu.multiprocessors)
+    return (steps + 1) * step + (_LAUNCH_CYCLES + moving_shares if chunks > 1 else 0)
+
+
 def _schedule(roles: _Roles, kind: type[Core], dtype: DType, gpu: Gpu) -> _Schedule | None:
-    """The quickest by a rough model, which weighs reuse within a tile against keeping the device busy."""
-    batch, rows, columns, depth = map(volume, (roles.batch, roles.rows, roles.columns, roles.depth))
-    cycles: dict[_Schedule, float] = {}
+    depth, schedules = volume(roles.depth), []
     for height, width in itertools.product(kind.ROW_SPLITS, kind.COLUMN_SPLITS):
         core = kind(dtype, height, width)
-        sum_bytes = height * width * max(dtype.itemsize, 4) // core.threads
-        is_light = sum_bytes <= min(_MOST_SUM_BYTES, 2 * gpu.vector_registers)
-        is_light &= (height + width) * core.depth <= _MOST_LOADED * core.threads
-        if not is_light or core.threads > gpu.max_threads or core.most_shared_bytes > gpu.shared_bytes:
-            continue
-        tiles = batch * math.ceil(rows / height) * math.ceil(columns / width)
-        busy = (height * width + kind.LOAD_COST * (height + width)) * core.depth / kind.PRODUCTS_A_CYCLE
-        for chunks in (1 << n for n in range(max(depth // (4 * core.depth), 1).bit_length())):
-            steps, turns = (
-                math.ceil(depth / core.depth / chunks),
-                math.ceil(tiles * chunks / gpu.multiprocessors),
-            )
-            step = max(turns * busy, math.ceil(turns / _RESIDENT_BLOCKS) * _LATENCY_CYCLES + busy)
-            shares = 8 * chunks * batch * rows * columns / (_BYTES_A_CYCLE * gpu.multiprocessors)
-            cycles[_Schedule(core, chunks, steps)] = (steps + 1) * step + (chunks > 1) * (
-                _LAUNCH_CYCLES + shares
-            )
-    return min(cycles, key=cycles.__getitem__, default=None)
+        if _fits(core, gpu):
+            most_chunks = max(depth // (_LEAST_CHUNK_STEPS * core.depth), 1)
+            for chunks in (1 << n for n in range(most_chunks.bit_length())):
+                schedules.append(_Schedule(core, chunks, math.ceil(depth / core.depth / chunks)))
+    return min(schedules, key=lambda schedule: _cycles(schedule, roles, gpu), default=None)
 
 
 class _Loader:
@@ -142,9 +152,8 @@ class _Loader:
         self.run = math.gcd(ALIGNMENT // core.element.nbytes, count, extent)
         positions = [(site.thread + n * core.threads) * self.run for n in range(count // self.run)]
         pairs = [(position // fast, position % fast) for position in positions]
-        self.places = (
-            pairs if self.is_depth_minor else [pair[::-1] for pair in pairs]
-        )  # (line, k) of each run
+        # The line and the k at which each of this thread's runs starts.
+        self.places = pairs if self.is_depth_minor else [pair[::-1] for pair in pairs]
 
     @property
     def is_lean(self) -> bool:

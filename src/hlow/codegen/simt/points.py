@@ -38,10 +38,11 @@ class Points:
 
     def resolve(self, index: Index) -> list[Index]:
         """An index over the nest's variables, as one over run-time values."""
-        return [
-            index.map_atoms(lambda atom, n=n, at=at: at.get(atom) or self._clamped(atom, n))  # type: ignore[misc]
-            for n, at in enumerate(self.environments)
-        ]
+        return [self._resolve_at(index, point) for point in range(len(self.environments))]
+
+    def _resolve_at(self, index: Index, point: int) -> Index:
+        known = self.environments[point]
+        return index.map_atoms(lambda atom: known.get(atom) or self._clamped(atom, point))
 
     def _clamped(self, atom: Atom, point: int) -> Index:
         assert isinstance(atom, Clamped), atom
@@ -105,6 +106,7 @@ class Points:
     def _arguments(self, expr: Expr) -> Sequence[Expr]:
         if isinstance(expr, Choose):
             guards = self.guards(expr.tests)
+            # A choice that no point can take is not evaluated.
             return [
                 arg for arg, never in zip(expr.args, (False, True)) if any(g is not never for g in guards)
             ]

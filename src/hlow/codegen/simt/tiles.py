@@ -33,10 +33,8 @@ _WIDE_TILE = 32
 def in_chunks(nest: Nest, chunks: Var) -> tuple[Nest, Nest]:
     """A nest that leaves each chunk's share of the totals in new arrays, and one that adds those up."""
     kept = [variable for variable in nest.variables if variable not in nest.reduced]
-    partial, final = (
-        replace(nest, reductions=[]),
-        Nest([chunks, *kept], frozenset({chunks}), tiled=nest.tiled),
-    )
+    partial = replace(nest, reductions=[])
+    final = Nest([chunks, *kept], frozenset({chunks}), tiled=nest.tiled)
     for reduction in nest.reductions:
         shares = [Array(ArrayShape(x.shape.dtype, (chunks.extent, *x.shape.dims))) for x in reduction.arrays]
         indices = (ix.of(chunks), *reduction.indices)
@@ -59,9 +57,9 @@ class _Kept:
     def strides(self, rows: int) -> tuple[int, ...]:
         inner = [0 if cut else stride for cut, stride in zip(self.is_cut, row_major_strides(self.dims))]
         wide = [cut for cut, size in zip(self.is_cut, self.array.shape.dims) if size > 1]
-        return (
-            (1, *(stride * rows for stride in inner)) if wide and wide[-1] else (math.prod(self.dims), *inner)
-        )
+        if wide and wide[-1]:  # Rows are neighbours in memory, so they stay neighbours here.
+            return (1, *(stride * rows for stride in inner))
+        return (math.prod(self.dims), *inner)
 
 
 class Tiling:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from hlow.codegen.expressions import Load, Nest
 from hlow.codegen.simt.accesses import assumed_below, below, holds, read, under, write
 from hlow.codegen.simt.layout import block_threads, digits, heaviest_loads, step, volume
-from hlow.codegen.simt.points import Points
+from hlow.codegen.simt.points import Environment, Points
 from hlow.codegen.simt.site import Fusion, Site
 from hlow.kernel import formats
 from hlow.kernel import index as ix
@@ -53,12 +53,12 @@ class _Transpose:
         lines = [thread // _SIDE + n for n in range(0, _SIDE, b.threads // _SIDE)]
         for batch in [lines] if slow.extent % _SIDE == 0 else [[line] for line in lines]:
             offsets = [{fast: thread % _SIDE, slow: line} for line in batch]
-            points = [
+            points: list[Environment] = [
                 {v: assumed_below(corner[v] + at.get(v, 0), v.extent) for v in corner} for at in offsets
             ]
             with under(b, holds(b, [v.high - (corner[v] + offset) for v, offset in offsets[0].items()])):
                 places = [ix.combine([at[v] for v in self.cut], (1, _PITCH)) for at in offsets]
-                yield Points(self.site, points), places  # type: ignore[arg-type]
+                yield Points(self.site, points), places
 
     def launch(self, loads: list[Load]) -> None:
         b, (along, across) = self.site.b, self.cut

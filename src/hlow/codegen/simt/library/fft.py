@@ -51,6 +51,7 @@ class _Planner:
         self.unit, self.node, self.gpu = unit, node, unit.machine
         self.kernel = GridKernel()
         self.part = storage_type(node.dtype.real)
+        # The most numbers in a block. `skewed` leaves one slot in 33 empty, and each plane is rounded up.
         self.capacity = (self.gpu.shared_bytes - 64) // (2 * self.part.nbytes) * 32 // 33
 
     def table(self, numbers: fft_tables.Array) -> Array:

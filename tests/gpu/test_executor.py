@@ -1,7 +1,9 @@
 """Running plans: on OpenCL for real, and on the simulator."""
 
+import copy
 import ctypes
 import gc
+import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -44,6 +46,27 @@ def test_results_stay_on_the_device_from_call_to_call(target, monkeypatch):
     np.testing.assert_array_equal(second, (x * x) * (x * x))
     np.testing.assert_array_equal(first, x * x)
     np.testing.assert_array_equal(np.from_dlpack(first, device="cpu"), x * x)
+
+
+@both
+def test_a_copy_of_a_result_outlives_it(target):
+    square, x = hlow.compile(programs.SQUARE, target), normal(1000)
+    copies = [copy.deepcopy(square(x)), copy.copy(square(x))]
+    square(x + 1)
+    np.testing.assert_array_equal(copies, [x * x] * 2)
+
+
+def test_a_forked_child_is_refused_the_driver(monkeypatch):
+    square, x = hlow.compile(programs.SQUARE, OPENCL), normal(1000)
+    child = os.getpid() + 1
+    monkeypatch.setattr(os, "getpid", lambda: child)
+    with pytest.raises(hlow.HlowError, match="before this process forked"):
+        square(x)
+
+
+def test_a_grid_that_no_device_can_launch_is_refused():
+    with pytest.raises(hlow.HlowError, match="blocks, and a launch takes 2,147,483,647"):
+        hlow.compile(f"ROOT y = f32[{1 << 42}] iota(), iota_dimension=0", SIMULATED)
 
 
 @both

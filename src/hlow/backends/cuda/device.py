@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from hlow.backends.gpu import dlpack
-from hlow.backends.gpu.device import Address, Bytes, OutOfDeviceMemory
+from hlow.backends.gpu.device import Address, OutOfDeviceMemory
 from hlow.backends.gpu.module_api import Handle, ModuleApiDevice
 from hlow.errors import HlowError
 
@@ -48,6 +48,9 @@ def _call(name: str, *arguments: Any) -> Any:
 class CudaDevice(ModuleApiDevice):
     """Works in the primary context, which the runtime API uses too, on a stream of its own."""
 
+    WRITE, READ, COPY = "cuMemcpyHtoDAsync", "cuMemcpyDtoHAsync", "cuMemcpyDtoDAsync"
+    WAIT = "cuStreamSynchronize"
+
     def __init__(self, number: int) -> None:
         super().__init__()
         if number >= (count := _call("cuDeviceGetCount")):
@@ -72,33 +75,21 @@ class CudaDevice(ModuleApiDevice):
 
     @contextmanager
     def current(self) -> Iterator[None]:
+        self.check_process()
         _call("cuCtxPushCurrent", self._context)
         try:
             yield
         finally:
             _driver().cuCtxPopCurrent()
 
-    def allocate(self, nbytes: int) -> Address:
-        try:
-            return int(_call("cuMemAlloc", nbytes))
-        except (OutOfDeviceMemory, OverflowError):
-            raise OutOfDeviceMemory(
-                f"out of memory on {self.name}: cannot allocate {nbytes:,} bytes"
-            ) from None
+    def on_stream(self, function: str, *arguments: int) -> None:
+        _call(function, *arguments, self._stream)
+
+    def reserve(self, nbytes: int) -> Address:
+        return int(_call("cuMemAlloc", nbytes))
 
     def free(self, address: Address) -> None:
         _call("cuMemFree", address)
-
-    def write(self, target: Address, data: Bytes) -> None:
-        _call("cuMemcpyHtoDAsync", target, data.ctypes.data, data.size, self._stream)
-        self.wait()
-
-    def read(self, source: Address, data: Bytes) -> None:
-        _call("cuMemcpyDtoHAsync", data.ctypes.data, source, data.size, self._stream)
-        self.wait()
-
-    def copy(self, target: Address, source: Address, nbytes: int) -> None:
-        _call("cuMemcpyDtoDAsync", target, source, nbytes, self._stream)
 
     def load_module(self, binary: bytes) -> Handle:
         """PTX must end in a zero."""
@@ -115,9 +106,6 @@ class CudaDevice(ModuleApiDevice):
             _call("cuLaunchCooperativeKernel", function, *shape, 0, self._stream, parameters)
         else:
             _call("cuLaunchKernel", function, *shape, 0, self._stream, parameters, 0)
-
-    def wait(self) -> None:
-        _call("cuStreamSynchronize", self._stream)
 
     def synchronise_others(self) -> None:
         _call("cuCtxSynchronize")

@@ -16,7 +16,9 @@ def find(relative: str) -> Path:
     folders = wheels and wheels.submodule_search_locations or ()
     roots = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
     roots += [os.path.join(folder, name) for folder in folders for name in ("cu13", "cuda_nvcc")]
-    roots += [(ptxas := shutil.which("ptxas")) and str(Path(ptxas).resolve().parents[1]), "/usr/local/cuda"]
+    if ptxas := shutil.which("ptxas"):
+        roots.append(str(Path(ptxas).resolve().parent.parent))
+    roots.append("/usr/local/cuda")
     for root in filter(None, roots):
         if Path(root, relative).is_file():
             return Path(root, relative)

@@ -24,6 +24,10 @@ class DeviceArray:
     def __repr__(self) -> str:
         return f"<hlow array {self.array_shape} on {self.on.name}>"
 
+    def __reduce__(self) -> Any:
+        """Pickling and the module `copy` give a NumPy array: a copy of the address would own no memory."""
+        return np.asarray, (np.asarray(self),)
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("an array on a device cannot be read without a copy")
@@ -53,9 +57,7 @@ class DeviceArray:
             return dlpack.export(array, array.ctypes.data, self.array_shape, (dlpack.CPU, 0))
         if wanted != self.on.dlpack:
             raise BufferError(f"an array on {self.on.name} cannot move to DLPack's device {wanted}")
-        lent = self
-        if copy:
-            lent = self.copy()
+        lent = self.copy() if copy else self
         if isinstance(lent.owner, Allocation):
             lent.owner.is_lent = True
         return dlpack.export(lent, lent.address, self.array_shape, self.__dlpack_device__())

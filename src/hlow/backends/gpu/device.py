@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -86,6 +87,21 @@ class Device(ABC):
     def record(self, work: Callable[[], None]) -> Callable[[], None] | None:
         """A faster way to do `work`, if there is one. It only launches and copies, and is not done now."""
         return None
+
+
+class DriverDevice(Device):
+    """One behind a vendor's driver, whose threads and contexts a forked child does not get."""
+
+    def __init__(self) -> None:
+        self._process = os.getpid()
+
+    def check_process(self) -> None:
+        """For the start of `current`. The driver would hang or fail."""
+        if self._process != os.getpid():
+            raise HlowError(
+                f"the driver of {self.name} was started before this process forked, and does not work in a "
+                'child: use multiprocessing\'s start method "spawn"'
+            )
 
 
 _Kind = TypeVar("_Kind", bound=Device)

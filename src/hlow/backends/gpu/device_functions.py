@@ -17,8 +17,8 @@ _THREADS = 256
 
 def _elementwise_kernel(unit: Unit, node: Node) -> GridKernel:
     name, arrays = node.attrs["target"], (*node.operands, node)
-    if any(
-        x.is_tuple or x.dims != node.dims or x.dtype.bits < 32 or x.dtype.is_complex for x in reversed(arrays)
+    if any(x.is_tuple for x in arrays) or any(
+        x.dims != node.dims or x.dtype.bits < 32 or x.dtype.is_complex for x in arrays
     ):
         raise HlowError(
             f"the device function {name} is applied to each element: its operands and its one result must "

@@ -39,9 +39,9 @@ def _unrolled(steps: list[Step]) -> Iterator[Step]:
         if step[0] != "repeat":
             yield step
             continue
-        body = list(_unrolled(step[2]))
-        if all(map(is_straight, body)) and step[1] * len(body) <= _UNROLLED_STEPS:
-            yield from body * step[1] if body else ()
+        trips, body = step[1], list(_unrolled(step[2]))
+        if all(map(is_straight, body)) and trips * len(body) <= _UNROLLED_STEPS:
+            yield from body * trips if body else ()
         else:
             yield step
 
@@ -162,6 +162,7 @@ class Executor(Runner):
                         self._execute(body + condition)
                 case ["switch", selector, nbytes, branches]:
                     choice = self._read(selector, nbytes)
+                    # True takes the first branch. An index is unsigned, so a negative one takes the last.
                     self._execute(branches[not choice if nbytes == 1 else min(choice, len(branches) - 1)])
                 case ["call", routine]:
                     self._execute(self._routines[routine])
@@ -181,9 +182,10 @@ class Executor(Runner):
 
     def _issue(self, steps: list[Step]) -> None:
         device, bases = self.device, self._bases
-        for kind, first, second, *rest in steps:
-            if kind == "launch":
-                addresses = [bases[base] + offset for base, offset in second]
-                device.launch_within(self._kernels[first], self._entries[first], addresses, *rest)
-            else:
-                device.copy(self._at(first), self._at(second), *rest)
+        for step in steps:
+            match step:
+                case ["launch", number, places, sizes]:
+                    addresses = [bases[base] + offset for base, offset in places]
+                    device.launch_within(self._kernels[number], self._entries[number], addresses, sizes)
+                case ["copy", target, source, nbytes]:
+                    device.copy(self._at(target), self._at(source), nbytes)

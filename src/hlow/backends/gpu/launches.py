@@ -61,7 +61,8 @@ class _Lowering:
         self.barrier_word = np.zeros(1, np.uint32)
 
     def constant(self, data: Array) -> Place:
-        return [self.first_constant + self.constants.setdefault(id(data), (len(self.constants), data))[0], 0]
+        number, _ = self.constants.setdefault(id(data), (len(self.constants), data))
+        return [self.first_constant + number, 0]
 
     def place(self, buffer: Buffer) -> Place:
         if buffer.data is not None:
@@ -93,7 +94,9 @@ class _Lowering:
         for resource in kernel.resources:
             buffers.append(next(workspaces) if isinstance(resource, Workspace) else _holding(resource[0]))
         for launch in kernel.launches:
-            used = [buffers[n] for n in launch.buffers] + [_holding(self.barrier_word)] * launch.cooperative
+            used = [buffers[n] for n in launch.buffers]
+            if launch.cooperative:
+                used.append(_holding(self.barrier_word))
             yield ["launch", self.numbers[launch], list(map(self.place, used)), [int(x.nbytes) for x in used]]
 
     def loop(self, loop: While) -> Iterator[Step]:

@@ -83,6 +83,9 @@ def _optimised(machine: llvm.TargetMachine, text: str) -> llvm.ModuleRef:
     return module
 
 
+_TASKS: dict[str, Any] = {task.__name__: task for task in (functions, link, assembly, object_file)}
+
+
 def _serve(task: str, triple: str, chip: str, features: str, **arguments: Any) -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
@@ -90,7 +93,7 @@ def _serve(task: str, triple: str, chip: str, features: str, **arguments: Any) -
         chip, features, opt=2, reloc="pic", codemodel="small"
     )
     try:
-        result = globals()[task](machine, **arguments)
+        result = _TASKS[task](machine, **arguments)
     except (RuntimeError, OSError) as error:
         sys.exit(str(error))
     sys.stdout.buffer.write(result.encode() if isinstance(result, str) else result)

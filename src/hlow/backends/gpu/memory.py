@@ -13,6 +13,12 @@ from hlow.backends.gpu.device import Address, Device, OutOfDeviceMemory
 _SPARE_BYTES = 1 << 30
 
 
+def _size_class(nbytes: int) -> int:
+    """Rounded up by at most an eighth, and to a multiple of 256, so that near sizes share their spares."""
+    grain = max(2 ** nbytes.bit_length() // 16, 256)
+    return max(-(-nbytes // grain), 1) * grain
+
+
 class Allocation:
     """Goes back to its pool when nothing refers to it."""
 
@@ -40,10 +46,9 @@ class Pool:
             yield
 
     def take(self, nbytes: int) -> Allocation:
-        grain = 1 << max(nbytes.bit_length() - 4, 8)
         self._collect()
         if self._device.is_pooled:
-            nbytes = max(-(-nbytes // grain), 1) * grain
+            nbytes = _size_class(nbytes)
         else:
             nbytes = max(nbytes, 1)
             self._release_spares()

@@ -7,11 +7,12 @@ import functools
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from hlow.backends.gpu.device import Address, Device, Entry
+from hlow.backends.gpu.device import Address, Bytes, DriverDevice, Entry, OutOfDeviceMemory
 from hlow.errors import HlowError
 
 
@@ -50,11 +51,25 @@ class _Kernel:
         self.module, self.function, self.blocks = module, function, blocks
 
 
-class ModuleApiDevice(Device):
+class ModuleApiDevice(DriverDevice):
+    # The functions that queue a copy to the device, from it and within it, and that wait for the stream.
+    WRITE: ClassVar[str]
+    READ: ClassVar[str]
+    COPY: ClassVar[str]
+    WAIT: ClassVar[str]
     multiprocessors: int
 
     def __init__(self) -> None:
+        super().__init__()
         self.garbage: list[Callable[[], object]] = []
+
+    @abstractmethod
+    def on_stream(self, function: str, *arguments: int) -> None:
+        """Calls a function of the driver whose last parameter is the stream."""
+
+    @abstractmethod
+    def reserve(self, nbytes: int) -> Address:
+        """`allocate`, for a size that fits the driver's integers."""
 
     @abstractmethod
     def load_module(self, binary: bytes) -> Handle: ...
@@ -70,8 +85,22 @@ class ModuleApiDevice(Device):
     def start(self, function: Any, shape: Sequence[int], parameters: int, cooperative: bool) -> None:
         """`shape` is the grid's three sizes and the block's. `parameters` is the address of a void **."""
 
-    @abstractmethod
-    def wait(self) -> None: ...
+    def allocate(self, nbytes: int) -> Address:
+        with suppress(OutOfDeviceMemory):
+            if nbytes < 1 << 63:
+                return self.reserve(nbytes)
+        raise OutOfDeviceMemory(f"out of memory on {self.name}: cannot allocate {nbytes:,} bytes")
+
+    def write(self, target: Address, data: Bytes) -> None:
+        self.on_stream(self.WRITE, target, data.ctypes.data, data.size)
+        self.on_stream(self.WAIT)
+
+    def read(self, source: Address, data: Bytes) -> None:
+        self.on_stream(self.READ, data.ctypes.data, source, data.size)
+        self.on_stream(self.WAIT)
+
+    def copy(self, target: Address, source: Address, nbytes: int) -> None:
+        self.on_stream(self.COPY, target, source, nbytes)
 
     def load(self, binary: bytes, entries: Sequence[Entry]) -> list[_Kernel]:
         self.synchronise()
@@ -92,6 +121,6 @@ class ModuleApiDevice(Device):
         self.start(kernel.function, shape, pointers.ctypes.data, entry.cooperative)
 
     def synchronise(self) -> None:
-        self.wait()
+        self.on_stream(self.WAIT)
         while self.garbage:
             self.garbage.pop()()

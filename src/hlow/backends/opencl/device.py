@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hlow.backends.gpu.device import Address, Bytes, Device, Entry, OutOfDeviceMemory
+from hlow.backends.gpu.device import Address, Bytes, DriverDevice, Entry, OutOfDeviceMemory
 from hlow.errors import HlowError
 
 _OFFSET_BITS = 48  # OpenCL has no addresses, so ours are a memory object's number and an offset.
@@ -40,10 +40,11 @@ def full_name(device: Any) -> str:
     return f"{device.name.strip()} ({device.platform.name.strip()})"
 
 
-class OpenClDevice(Device):
+class OpenClDevice(DriverDevice):
     chip = "generic"
 
     def __init__(self, device: Any) -> None:
+        super().__init__()
         self.info, self.name = device, full_name(device)
         self.is_pooled = "Oclgrind" not in self.name  # It finds stray accesses by the sizes of buffers.
         self._cl = cl = _pyopencl()
@@ -55,6 +56,7 @@ class OpenClDevice(Device):
 
     @contextmanager
     def current(self) -> Iterator[None]:
+        self.check_process()
         try:
             yield
         except self._cl.MemoryError as error:
@@ -73,10 +75,9 @@ class OpenClDevice(Device):
             raise OutOfDeviceMemory(
                 f"out of memory on {self.name}: cannot allocate {nbytes:,} bytes, only {max(room, 0):,}"
             )
-        with self.current():
-            self._buffers[number := next(self._numbers)] = cl.Buffer(
-                self._context, cl.mem_flags.READ_WRITE, nbytes
-            )
+        number = next(self._numbers)
+        with self.current():  # which turns the driver's refusal into OutOfDeviceMemory
+            self._buffers[number] = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
         return number << _OFFSET_BITS
 
     def free(self, address: Address) -> None:

@@ -12,7 +12,7 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
 from hlow.backends.gpu import dlpack
-from hlow.backends.gpu.device import Address, Bytes, OutOfDeviceMemory
+from hlow.backends.gpu.device import Address, OutOfDeviceMemory
 from hlow.backends.gpu.module_api import Handle, ModuleApiDevice
 from hlow.errors import HlowError
 
@@ -87,6 +87,9 @@ def _get(name: str, type: Any, *arguments: Any) -> int:
 
 
 class HipDevice(ModuleApiDevice):
+    WRITE, READ, COPY = "hipMemcpyHtoDAsync", "hipMemcpyDtoHAsync", "hipMemcpyDtoDAsync"
+    WAIT = "hipStreamSynchronize"
+
     def __init__(self, number: int) -> None:
         super().__init__()
         _call("hipInit", 0)
@@ -105,6 +108,7 @@ class HipDevice(ModuleApiDevice):
 
     @contextmanager
     def current(self) -> Iterator[None]:
+        self.check_process()
         before = _get("hipGetDevice", c_int)
         _call("hipSetDevice", self._number)
         try:
@@ -112,25 +116,14 @@ class HipDevice(ModuleApiDevice):
         finally:
             _function("hipSetDevice")(before)
 
-    def allocate(self, nbytes: int) -> Address:
-        with suppress(OutOfDeviceMemory):
-            if nbytes < 1 << 63:
-                return _get("hipMalloc", c_void_p, nbytes)
-        raise OutOfDeviceMemory(f"out of memory on {self.name}: cannot allocate {nbytes:,} bytes")
+    def on_stream(self, function: str, *arguments: int) -> None:
+        _call(function, *arguments, self.stream)
+
+    def reserve(self, nbytes: int) -> Address:
+        return _get("hipMalloc", c_void_p, nbytes)
 
     def free(self, address: Address) -> None:
         _call("hipFree", address)
-
-    def write(self, target: Address, data: Bytes) -> None:
-        _call("hipMemcpyHtoDAsync", target, data.ctypes.data, data.size, self.stream)
-        self.wait()
-
-    def read(self, source: Address, data: Bytes) -> None:
-        _call("hipMemcpyDtoHAsync", data.ctypes.data, source, data.size, self.stream)
-        self.wait()
-
-    def copy(self, target: Address, source: Address, nbytes: int) -> None:
-        _call("hipMemcpyDtoDAsync", target, source, nbytes, self.stream)
 
     def load_module(self, binary: bytes) -> Handle:
         def unload(module: int, image: bytes = binary) -> None:
@@ -154,9 +147,6 @@ class HipDevice(ModuleApiDevice):
             _call("hipModuleLaunchCooperativeKernel", function, *shape, 0, self.stream, parameters)
         else:
             _call("hipModuleLaunchKernel", function, *shape, 0, self.stream, parameters, None)
-
-    def wait(self) -> None:
-        _call("hipStreamSynchronize", self.stream)
 
     def synchronise_others(self) -> None:
         _call("hipDeviceSynchronize")

@@ -37,9 +37,10 @@ def test_a_bad_target_is_refused(name):
         hlow.compile(NEGATE, name)
 
 
-def test_an_unknown_option_is_refused():
-    with pytest.raises(hlow.HlowError, match="options for the target cpu.*'colour'"):
-        hlow.compile(NEGATE, "cpu", colour=1)
+@pytest.mark.parametrize("option", ["colour", "name"])
+def test_an_unknown_option_is_refused(option):
+    with pytest.raises(hlow.HlowError, match=f"options for the target cpu.*'{option}'"):
+        hlow.compile(NEGATE, "cpu", **{option: 1})
 
 
 def test_the_default_is_found_quickly_and_is_an_entry_point_too():

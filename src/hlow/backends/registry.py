@@ -36,7 +36,8 @@ def _of_checkout() -> dict[str, str]:
     project = Path(__file__).parents[3] / "pyproject.toml"
     if Path(__file__).parents[2].name != "src" or not project.is_file():
         return {}
-    return tomllib.loads(project.read_text())["project"]["entry-points"][GROUP]
+    fields = tomllib.loads(project.read_text("utf-8")).get("project", {})
+    return fields.get("entry-points", {}).get(GROUP, {})  # It may be a project that holds a copy of hlow.
 
 
 def backend_class(kind: str) -> type[Backend]:
@@ -55,7 +56,7 @@ def backend_class(kind: str) -> type[Backend]:
     return found
 
 
-def find(name: str, **settings: Any) -> Backend:
+def find(name: str, /, **settings: Any) -> Backend:
     """The back end for a target's name, with its own options."""
     target = Target.parse(name)
     found = backend_class(target.kind)

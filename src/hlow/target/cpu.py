@@ -45,7 +45,9 @@ def _describe(chip: str, features: frozenset[str]) -> Machine:
     else:
         width, registers = 16, 32
     l1, l2 = _cache_bytes(1, 32 << 10), min(_cache_bytes(2, 512 << 10), 2 << 20)
-    return Machine(triple, chip, features, width, registers, l1, l2, min(max(os.cpu_count() or 1, 2), 64))
+    # The machine's cores and not the process's, so that affinity changes no result.
+    cores = min(max(os.cpu_count() or 1, 2), 64)
+    return Machine(triple, chip, features, width, registers, l1, l2, cores)
 
 
 @functools.cache

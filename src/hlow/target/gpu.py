@@ -20,7 +20,6 @@ class Gpu(Machine):
     warp: int  # threads to a warp or wavefront
     multiprocessors: int
     shared_bytes: int  # that a block may declare
-    block_registers: int = 64 << 10  # 32-bit registers for all threads of a block
     max_threads: int = 1024  # in a block
     max_buffers: int = 256  # that one launch can be given
     has_shuffles: bool = True

@@ -118,10 +118,8 @@ class Program:
             memories = [*self._variables[kernel], *buffers, amd_packets]
         regions = np.array([(x.start, x.nbytes, x.space, x.shadow.ctypes.data) for x in memories], np.int64)
         with _LAUNCH_LOCK:
-            state[State.REGIONS], state[State.REGION_COUNT] = (
-                regions.ctypes.data * self._checked,
-                len(regions),
-            )
+            state[State.REGIONS] = regions.ctypes.data if self._checked else 0
+            state[State.REGION_COUNT] = len(regions)
             if fault := self._runtime.launch(record, pointers, blocks, threads, cooperative):
                 raise HlowError(f"kernel {kernel}: {self._describe(Fault(fault), memories, cooperative)}")
 
@@ -133,10 +131,8 @@ class Program:
 
     def _describe(self, fault: Fault, memories: list[Memory], cooperative: bool) -> str:
         state = self._runtime.state
-        thread, other = (
-            f"thread {state[State.THREAD_ID]} of block {state[State.BLOCK_ID]}",
-            state[State.FAULT_OTHER],
-        )
+        thread = f"thread {state[State.THREAD_ID]} of block {state[State.BLOCK_ID]}"
+        other = state[State.FAULT_OTHER]
         if fault == Fault.OUT_OF_MEMORY:
             return "the simulator has no memory left for its threads' stacks"
         where = self._quote(state[State.LINE])

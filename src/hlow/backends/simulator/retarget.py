@@ -92,14 +92,8 @@ class _Rewriter:
     def variable(self, name: str, linkage: str, kind: str, type: str, rest: str) -> None:
         if "external" in linkage.split():
             raise HlowError(f"the GPU simulator cannot run a module that leaves {name} undefined")
-        space = (
-            Space.SHARED
-            if "addrspace(3)" in linkage
-            else Space.CONSTANT
-            if kind == "constant"
-            else Space.GLOBAL
-        )
-        self.variables[name] = type, space
+        space = Space.CONSTANT if kind == "constant" else Space.GLOBAL
+        self.variables[name] = type, Space.SHARED if "addrspace(3)" in linkage else space
         if not name.startswith("@llvm."):
             self.output.append(f"{name} = internal {kind} {type}{_ADDRESS_SPACE.sub('', rest)}")
 

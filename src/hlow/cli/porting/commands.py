@@ -32,7 +32,7 @@ def new(name: str, kind: str) -> None:
     click.echo(f"Wrote {folder}. Next:\n  pip install -e {folder}\n  hlow backend test {target}")
 
 
-def _chosen(words: list[str], known: list[str], what: str) -> None:
+def _check_known(words: list[str], known: list[str], what: str) -> None:
     if unknown := [word for word in words if word not in known]:
         raise HlowError(f"the kit has no {what} {unknown[0]!r}; it has: {'; '.join(known)}")
 
@@ -55,8 +55,8 @@ def test(name: str, only: tuple[str, ...], types: str | None, timeout: int) -> i
 
     registry.find(name)
     columns = list(TYPES) if types is None else list(dict.fromkeys(types.replace(",", " ").split()))
-    _chosen(columns, list(TYPES), "type")
-    _chosen(list(only), [*STAGES, *(case.name for case in CASES)], "case")
+    _check_known(columns, list(TYPES), "type")
+    _check_known(list(only), [*STAGES, *(case.name for case in CASES)], "case")
     cases = [
         x for x in CASES if (not only or x.name in only or x.stage in only) and any(map(x.applies, columns))
     ]
@@ -71,8 +71,10 @@ def test(name: str, only: tuple[str, ...], types: str | None, timeout: int) -> i
     with closing(kit.Worker(name, timeout)) as worker:
         for case in cases:
             if case.stage != stage:
-                show(stage := case.stage, columns)
-            outcomes += (row := worker.run(case, list(filter(case.applies, columns))))
+                stage = case.stage
+                show(stage, columns)
+            row = worker.run(case, list(filter(case.applies, columns)))
+            outcomes += row
             verdicts = {x.type: x.verdict.upper() if x.verdict in kit.FAILURES else x.verdict for x in row}
             show(f"  {case.name}", [verdicts.get(type, ".") for type in columns])
             if case is CASES[0] and all(x.verdict in kit.FAILURES for x in row):

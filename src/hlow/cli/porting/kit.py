@@ -57,10 +57,8 @@ class Worker:
             return json.loads(reply)
         status = process.wait()
         self.close()
-        return (
-            "crash",
-            f"the process ended with {signal.strsignal(-status) if status < 0 else f'status {status}'}",
-        )
+        cause = signal.strsignal(-status) if status < 0 else f"status {status}"
+        return "crash", f"the process ended with {cause}"
 
     def run(self, case: Case, types: Sequence[str]) -> list[Outcome]:
         """All types in one program, and one by one only if that does not simply pass."""

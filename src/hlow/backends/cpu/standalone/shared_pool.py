@@ -29,10 +29,8 @@ def lend(b: Builder, context: Value, threads: Value) -> dict[str, str]:
     pool = b.address_of(_symbol())
     with b.if_(threads > 1):
         # A forked child has none of the workers, so it starts anew.
-        process, ready = (
-            b.resize(b.call_pointer(b.address_of("getpid"), I32), I64, True),
-            b.offset(pool, _READY),
-        )
+        process = b.resize(b.call_pointer(b.address_of("getpid"), I32), I64, True)
+        ready = b.offset(pool, _READY)
         with b.if_(b.atomic_load(I64, ready).ne(process), unlikely=True):  # noqa: SIM117
             with b.if_(b.atomic("xchg", b.offset(pool, _CLAIMED), process).ne(process)):
                 with b.loop(0, POOL_BYTES // 8) as word:

@@ -71,3 +71,12 @@ def test_errors_name_the_instruction(change, message):
 def test_a_truncated_proto():
     with pytest.raises(HlowError, match="cut short"):
         hlow.parse(xla_proto(SAMPLES["windows"])[:300])
+
+
+def test_the_number_of_devices_is_kept():
+    body = "x = f32[4] parameter(0)\nr = f32[4] all-reduce(x), replica_groups={}, to_apply=add"
+    data = write_proto(hlow.parse(module_of(body, "HloModule m, replica_count=2, num_partitions=3")))
+    xla_fingerprint(data)
+    module = read_proto(data)
+    assert module.devices == (2, 3)
+    assert module.entry.root.op.name == "all-reduce"

@@ -265,3 +265,10 @@ def test_refusals(root, argument, message):
             argument,
             custom_calls={"wrong": lambda node, x: [x, x]},
         )
+
+
+def test_select_and_scatter_gives_the_type_of_its_source():
+    greater = "ge { a = s32[] parameter(0)  b = s32[] parameter(1)  c = pred[] compare(a, b), direction=GE }"
+    body = """r = f32[2] select-and-scatter(s32[2] constant({1, 2}), f32[1] constant({0.5}),
+        f32[] constant(0.25)), window={size=2}, select=ge, scatter=sum"""
+    assert_identical(run(body, helpers=f"{ADD}\n{greater}"), np.float32([0.25, 0.75]))

@@ -11,6 +11,11 @@ FFT_KINDS = ("FFT", "IFFT", "RFFT", "IRFFT")
 TRANSPOSES = ("NO_TRANSPOSE", "TRANSPOSE", "ADJOINT")
 DISTRIBUTIONS = ("uniform", "normal")
 ALGORITHMS = ("default", "three_fry", "philox")
+# Of a custom call, by number. XLA once wrote 0, "unspecified", for the original one, and now refuses it.
+API_VERSIONS = tuple(
+    f"API_VERSION_{name}"
+    for name in ("ORIGINAL", "ORIGINAL", "STATUS_RETURNING", "STATUS_RETURNING_UNIFIED", "TYPED_FFI")
+)
 
 
 class Padding(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 from hlow.errors import HlowError
 from hlow.hlo.ir import Node
 from hlow.hlo.limits import MAX_TUPLE_DEPTH
-from hlow.hlo.notation import STRING_PATTERN, from_bytes, to_bytes
+from hlow.hlo.notation import STRING_PATTERN, unquote_mlir
 
 EXCHANGE = "hlow_exchange"  # the target that collectives are lowered to
 CLAIMED = "hlow_claimed"  # the backend_config of a call to one of a back end's own routines
@@ -29,7 +29,6 @@ ANNOTATIONS = (
 )
 
 _TOKEN = re.compile(rf"{STRING_PATTERN}|[-+]?\d[\w.]*(?:(?<=[eE])[-+]\d+)?|[\w.$#!]+|\S")
-_ESCAPE = re.compile(rb"\\([0-9a-fA-F]{2}|[\s\S])")
 _WORDS = {"true": True, "false": False, "unit": True}
 _FLOAT_FORMATS = {"f16": ">e", "f32": ">f", "f64": ">d"}
 
@@ -77,7 +76,7 @@ class _Reader:
         entries: dict[str, Any] = {}
         while not self.accept("}"):
             key = self.take()
-            name = _unquote(key) if key.startswith('"') else key
+            name = unquote_mlir(key) if key.startswith('"') else key
             entries[name] = self.value(depth + 1) if self.accept("=") or self.accept(":") else True
             self.accept(",")
         return entries
@@ -105,7 +104,7 @@ class _Reader:
         if token == "dense":
             return self.dense(depth)
         if token.startswith('"'):
-            return _unquote(token)
+            return unquote_mlir(token)
         if token in _WORDS:
             return _WORDS[token]
         if token[0] in "+-0123456789":
@@ -136,11 +135,3 @@ def _number(token: str, type_name: str) -> int | float:
         return int(token, 16)
     layout = _FLOAT_FORMATS[type_name]
     return struct.unpack(layout, int(token, 16).to_bytes(struct.calcsize(layout)))[0]
-
-
-def _unquote(token: str) -> str:
-    def unescape(match: re.Match[bytes]) -> bytes:
-        code = match[1]
-        return bytes([int(code, 16)]) if len(code) == 2 else {b"n": b"\n", b"t": b"\t"}.get(code, code)
-
-    return from_bytes(_ESCAPE.sub(unescape, to_bytes(token[1:-1])))

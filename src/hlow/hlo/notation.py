@@ -61,6 +61,7 @@ def words(*names: str, prefix: str = "") -> Notation:
 _ESCAPES = {"\n": r"\n", "\r": r"\r", "\t": r"\t", '"': r"\"", "\\": "\\\\"}
 _UNESCAPES = {b"n": b"\n", b"r": b"\r", b"t": b"\t", b"a": b"\a", b"b": b"\b", b"f": b"\f", b"v": b"\v"}
 _ESCAPE = re.compile(rb"\\(?:([0-7]{1,3})|[xX]([0-9a-fA-F]{1,2})|([\s\S]))")
+_MLIR_ESCAPE = re.compile(rb"\\([0-9a-fA-F]{2}|[\s\S])")
 _UNPRINTABLE = re.compile(r"[^ !#-\[\]-~]")
 
 
@@ -89,6 +90,17 @@ def unquote(text: str) -> str:
     if len(text) < 2 or text[0] + text[-1] != '""':
         raise ValueError("expected a string in double quotes")
     return from_bytes(_ESCAPE.sub(unescape, to_bytes(text[1:-1]))) if "\\" in text else text[1:-1]
+
+
+def unquote_mlir(literal: str) -> str:
+    """The text of an MLIR string, whose escapes are two hexadecimal digits where HLO's are octal."""
+
+    def unescape(match: re.Match[bytes]) -> bytes:
+        code = match[1]
+        return bytes([int(code, 16)]) if len(code) == 2 else _UNESCAPES.get(code, code)
+
+    text = literal[1:-1]
+    return from_bytes(_MLIR_ESCAPE.sub(unescape, to_bytes(text))) if "\\" in text else text
 
 
 def _read_slice(text: str) -> tuple[Dims, Dims, Dims]:

@@ -9,6 +9,7 @@ from hlow.errors import HlowError
 from hlow.hlo import notation, ops
 from hlow.hlo.attributes import (
     ALGORITHMS,
+    API_VERSIONS,
     DIRECTIONS,
     DISTRIBUTIONS,
     FFT_KINDS,
@@ -51,11 +52,6 @@ def _dot(message: str) -> list[Field]:
     return [Field(f"{p}_dims", f"dims.{p}", INTS, f"{message}.{p}_dimensions", ()) for p in DotDims._fields]
 
 
-API_VERSIONS = tuple(
-    f"API_VERSION_{name}"
-    for name in ("UNSPECIFIED", "ORIGINAL", "STATUS_RETURNING", "STATUS_RETURNING_UNIFIED", "TYPED_FFI")
-)
-
 _DIMENSIONS = _plain("dimensions", INTS)
 _AXIS = Field("dimensions", "dimension", AXIS, "dimensions")
 _WINDOW = Field("window", "window", notation.WINDOW, "window.dimensions", ())
@@ -64,8 +60,7 @@ _SORTED = _plain("indices_are_sorted", BOOL, False)
 _CONFIG = _plain("backend_config", CONFIG, "")
 _BATCH_NORM = [_plain("epsilon", FLOAT), _plain("feature_index", INT)]
 _COMPARISON = notation.choice({"SIGNED": False, "UNSIGNED": False, "FLOAT": False, "TOTALORDER": True})
-# XLA once printed the unspecified version, and now refuses it.
-_API_VERSION = notation.choice({API_VERSIONS[0]: API_VERSIONS[1]} | {name: name for name in API_VERSIONS[1:]})
+_API_VERSION = notation.choice({"API_VERSION_UNSPECIFIED": API_VERSIONS[0]} | {v: v for v in API_VERSIONS})
 _SOLVE = "triangular_solve_options."
 
 # By opcode. Callees stand in the order of the proto's `called_computation_ids`.

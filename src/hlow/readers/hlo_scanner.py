@@ -8,6 +8,7 @@ from typing import NamedTuple
 from hlow.errors import HlowError
 from hlow.hlo.limits import MAX_CALL_DEPTH
 from hlow.hlo.notation import STRING_PATTERN
+from hlow.readers.places import error_at
 
 NAME = r"[A-Za-z_][\w.-]*+"
 _ARRAY = r"\w++\[[^\[\]]*+\](?:\{[^{}]*+\}|\s++\{[\d,\s]*+(?::[^{}]*+)?\}(?=\s*+[\w{]))?"
@@ -32,7 +33,7 @@ _BRACKETS = {
     pair[0]: re.compile(rf'(?:[^\{pair[0]}\{pair[1]}"]++|{STRING_PATTERN})*+([\{pair[0]}\{pair[1]}])')
     for pair in ("()", "{}", "[]")
 }
-_OPEN, _CLOSE, _SPACE = re.compile(r"\s*+\{"), re.compile(r"\s*+\}"), re.compile(r"\s*+")
+_OPEN, _CLOSE, _NOT_SPACE = re.compile(r"\s*+\{"), re.compile(r"\s*+\}"), re.compile(r"\S")
 _MORE_PROGRAM = re.compile(rf"^[ \t]*(?:ENTRY\b|ROOT\b|%?{NAME} = \(*\w+\[)", re.MULTILINE)
 _CALLEE_KEYS = {
     "to_apply",
@@ -72,19 +73,10 @@ class Scanner:
         self.depth = 0
         self._scan()
 
-    def place(self, position: int) -> tuple[int, int]:
-        return self.text.count("\n", 0, position) + 1, position - self.text.rfind("\n", 0, position)
-
     def error(self, position: int, problem: str) -> HlowError:
-        """The problem, with its line and column, over the source line and a caret."""
-        position = _SPACE.match(self.text, position).end()  # type: ignore[union-attr]
-        if position == len(self.text):
-            position = len(self.text.rstrip())
-            problem += ", but the text ends here"
-        line, column = self.place(position)
-        lead = min(column - 1, 80)
-        excerpt = self.original[position - lead : position + 160].partition("\n")[0].replace("\t", " ")
-        return HlowError(f"{self.origin}:{line}:{column}: {problem}\n  {excerpt}\n  {' ' * lead}^")
+        """An error at the first token from this position on."""
+        token = _NOT_SPACE.search(self.text, position)
+        return error_at(self.original, self.origin, token.start() if token else len(self.text), problem)
 
     def _scan(self) -> None:
         text, position = self.text, 0

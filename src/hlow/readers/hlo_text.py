@@ -18,6 +18,7 @@ from hlow.hlo.syntax import FIELDS, Field, read_attrs, wrapped_opcode
 from hlow.hlo.verifier import check_shape
 from hlow.readers.assembly import ELEMENT_TYPES, Assembler, Body, Instruction
 from hlow.readers.hlo_scanner import NAME, Scanner, Statement
+from hlow.readers.places import line_number
 
 _SHAPE_TOKEN = re.compile(r"(\w++)\[([^\[\]]*+)\]\s*+(?:\{([^{}:]*+)[^{}]*+\})?|[^\s,]")
 _BUFFER = re.compile(r"\bb\((\w++\[[^\[\]]*+\](?:\{[^{}]*+\})?)\)")  # b(f32[4]) is a pinned f32[4]
@@ -206,7 +207,7 @@ class _TextReader(Assembler):
         return self.scanner.error(place or 0, problem)
 
     def describe(self, place: Any) -> str:
-        return f"line {self.scanner.place(place)[0]}"
+        return f"line {line_number(self.scanner.text, place)}"
 
     def body(self, key: Any) -> Body | None:
         if key not in self.scanner.blocks:

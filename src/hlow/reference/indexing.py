@@ -91,7 +91,7 @@ def _turns(places: Array) -> list[Array]:
 
 def select_and_scatter(apply: Apply, node: Node, x: Array, source: Array, initial: Array) -> Array:
     """Padding is never selected."""
-    result, window = np.full(x.shape, initial, x.dtype), node.attrs["window"]
+    result, window = np.full(x.shape, initial, source.dtype), node.attrs["window"]
     if not x.size or not source.size:
         return result
     flat = x.reshape(-1)

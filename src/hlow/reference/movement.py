@@ -10,7 +10,6 @@ from hlow.errors import HlowError
 from hlow.hlo import ops
 from hlow.hlo.attributes import Padding
 from hlow.hlo.ir import Node, Op
-from hlow.hlo.shapes import ArrayShape
 from hlow.reference.values import Array, Value, convert, reinterpret, type_of
 
 
@@ -77,13 +76,9 @@ def _bitcast_convert(node: Node, x: Array) -> Array:
     return reinterpret(x, node.dtype).reshape(dims)
 
 
-def _major_to_minor(shape: ArrayShape) -> list[int]:
-    return list(range(shape.rank) if shape.layout is None else reversed(shape.layout))
-
-
 def _bitcast(node: Node, x: Array) -> Array:
-    memory = reinterpret(x.transpose(_major_to_minor(node.operands[0].array)), node.dtype)
-    order = _major_to_minor(node.array)
+    memory = reinterpret(x.transpose(node.operands[0].array.minor_to_major[::-1]), node.dtype)
+    order = node.array.minor_to_major[::-1]
     return memory.reshape([node.dims[d] for d in order]).transpose([order.index(d) for d in range(node.rank)])
 
 

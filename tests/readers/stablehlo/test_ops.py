@@ -127,3 +127,9 @@ def test_tuples_tokens_aliases_and_comments():
     assert (module.name, module.aliases, module.donors) == ("m", (Alias((), 0),), (1,))
     assert len(module.computations) == 2
     assert run(text, np.float32(2), np.float32(0)) == 4
+
+
+def test_an_unspecified_api_version_is_the_original_one():
+    module = read(one_op("s.custom_call @f(%a) {api_version = 0 : i32} : (<f32>) -> <f32>", "<f32>"))
+    assert module.entry.root.attrs["api_version"] == "API_VERSION_ORIGINAL"
+    assert 'custom-call(%a), custom_call_target="f"\n' in str(module)

@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from hlow.errors import HlowError
+from hlow.hlo.collectives import show_groups
 from hlow.hlo.ir import Node
 from hlow.hlo.notation import BOOL, INT, INTS, STRING, read_ints, show_ints
 from hlow.hlo.printer import show_shape
@@ -40,15 +41,14 @@ def read_attributes(instruction: Any) -> tuple[tuple[str, str], ...]:
         raise HlowError("replica groups over the axes of a mesh are not supported in a proto")
     devices = instruction.collective_device_list
     if groups := instruction.replica_groups or devices.replica_groups:
-        found["replica_groups"] = "{" + ",".join(show_ints(group.replica_ids) for group in groups) + "}"
+        found["replica_groups"] = show_groups([group.replica_ids for group in groups])
     for iota in (instruction.iota_collective_device_list, devices.iota_replica_group_list):
         count, size, dims, order = read_row(iota)
         if count:
             transposed = f"T({show_ints(order)[1:-1]})" if len(order) > 1 else ""
             found["replica_groups"] = f"[{count},{size}]<=[{show_ints(dims)[1:-1]}]{transposed}"
     if instruction.opcode.startswith("collective-permute"):
-        pairs = (show_ints(read_row(pair)) for pair in instruction.source_target_pairs)
-        found["source_target_pairs"] = "{" + ",".join(pairs) + "}"
+        found["source_target_pairs"] = show_groups(list(map(read_row, instruction.source_target_pairs)))
     if instruction.HasField("outfeed_shape"):
         found["outfeed_shape"] = show_shape(read_shape(instruction.outfeed_shape))
     return tuple(found.items())

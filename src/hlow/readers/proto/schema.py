@@ -113,7 +113,7 @@ _MESSAGES = {
     "Precision": "operand_precision=1:*",
     "Solve": "left_side=1:bool lower=2:bool unit_diagonal=3:bool transpose_a=4",
     "Cholesky": "lower=1:bool",
-    "DeviceAssignment": "replica_count=1 computation_count=2",
+    "DeviceAssignment": "replica_count=1 computation_count=2 computation_devices=3:*Group",
     "DeviceList": "replica_groups=1:*Group iota_replica_group_list=2:IotaGroups",
     "IotaGroups": """num_replica_groups=1 num_devices_per_group=2 iota_reshape_dims=3:*
         iota_transpose_perm=4:*""",

@@ -13,7 +13,7 @@ from hlow.hlo import attributes, dtypes, notation
 from hlow.hlo.attributes import ConvDims, Padding, WindowDim
 from hlow.hlo.ir import Alias
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
-from hlow.hlo.syntax import API_VERSIONS, Field
+from hlow.hlo.syntax import Field
 from hlow.hlo.verifier import check_shape
 from hlow.readers.assembly import ELEMENT_TYPES
 from hlow.readers.proto import schema
@@ -21,12 +21,13 @@ from hlow.readers.proto import schema
 _DTYPES = {number: ELEMENT_TYPES[name] for name, (number, _) in schema.ELEMENT_TYPES.items()}
 _DTYPES[schema.OPAQUE] = ELEMENT_TYPES["opaque"]
 
+# Where 0 is "unset" and stands for the same as 1, the higher number is written.
 _ENUMERATIONS: dict[str, dict[int, str]] = {
     "fft_type": dict(enumerate(attributes.FFT_KINDS)),
     "distribution": dict(enumerate(attributes.DISTRIBUTIONS, 1)),
     "algorithm": dict(enumerate(attributes.ALGORITHMS)),
-    "transpose_a": dict(enumerate(attributes.TRANSPOSES, 1)) | {0: attributes.TRANSPOSES[0]},
-    "api_version": dict(enumerate(API_VERSIONS[1:], 1)) | {0: API_VERSIONS[1]},
+    "transpose_a": {0: attributes.TRANSPOSES[0]} | dict(enumerate(attributes.TRANSPOSES, 1)),
+    "api_version": dict(enumerate(attributes.API_VERSIONS)),
 }
 _ROWS: dict[notation.Notation, Any] = {
     notation.PADDING: Padding,
@@ -156,7 +157,7 @@ def write_field(instruction: Any, field: Field, value: Any) -> None:
         message.SetInParent()
     target = getattr(message, name)
     if field.key in _ENUMERATIONS:
-        setattr(message, name, next(n for n, word in _ENUMERATIONS[field.key].items() if word == value))
+        setattr(message, name, max(n for n, word in _ENUMERATIONS[field.key].items() if word == value))
     elif spelling in _ROWS or spelling is notation.SLICE:
         for row in zip(*value) if spelling is notation.SLICE else value:
             write_row(target.add(), row)

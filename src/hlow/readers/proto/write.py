@@ -7,7 +7,7 @@ from typing import Any
 
 from hlow.errors import HlowError
 from hlow.hlo import dtypes, limits, notation, ops
-from hlow.hlo.ir import Computation, Module, Node
+from hlow.hlo.ir import Computation, Devices, Module, Node
 from hlow.hlo.printer import Names, constrained_operands, donated
 from hlow.hlo.syntax import field_values
 from hlow.readers.proto import opaque
@@ -35,7 +35,16 @@ def write_proto(module: Module, *, as_hlo_proto: bool = False) -> bytes:
         write_row(message.input_output_alias.entries.add(), (*alias, _MAY_ALIAS))
     for donor in donated(module):
         write_row(message.buffer_donor.entries.add(), donor)
+    if module.devices.count > 1:
+        _assign_devices(message.device_assignment, module.devices)
     return (wrapper if as_hlo_proto else message).SerializeToString()
+
+
+def _assign_devices(message: Any, devices: Devices) -> None:
+    """A proto has no other place for the number of devices. Each partition lists its replicas' ranks."""
+    message.replica_count, message.computation_count = devices
+    for partition in range(devices.partitions):
+        message.computation_devices.add(replica_ids=range(partition, devices.count, devices.partitions))
 
 
 class _Writer:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from hlow.hlo import build, ops
-from hlow.hlo.attributes import ConvDims, DotDims, WindowDim
+from hlow.hlo.attributes import DIRECTIONS, FFT_KINDS, TRANSPOSES, ConvDims, DotDims, WindowDim
 from hlow.hlo.inference import ShapeError, check_axes, require
 from hlow.hlo.ir import Node, Op
 from hlow.readers.stablehlo.attributes import Attributes
@@ -50,8 +50,8 @@ def _clamp(site: Site) -> Node:
 @HANDLERS.of("compare")
 def compare(site: Site) -> Node:
     x, y = site.arrays(2)
-    direction = site.attrs.choice("comparison_direction", "0", among="EQ NE LT LE GT GE")
-    kinds = "NOTYPE FLOAT TOTALORDER SIGNED UNSIGNED"
+    direction = site.attrs.choice("comparison_direction", "0", among=DIRECTIONS)
+    kinds = ("NOTYPE", "FLOAT", "TOTALORDER", "SIGNED", "UNSIGNED")
     kind = site.attrs.choice("compare_type", "1", among=kinds, default="NOTYPE")
     total_order = kind == "TOTALORDER" and x.dtype.is_float
     return site.node(ops.COMPARE, x, y, direction=direction, total_order=total_order)
@@ -190,7 +190,7 @@ def _dynamic_conv(site: Site) -> Node:
 
 @HANDLERS.of("fft")
 def _fft(site: Site) -> Node:
-    kind = site.attrs.choice("fft_type", "type", among="FFT IFFT RFFT IRFFT")
+    kind = site.attrs.choice("fft_type", "type", among=FFT_KINDS)
     return site.node(ops.FFT, *site.arrays(1), kind=kind, lengths=site.attrs.integers("fft_length", "length"))
 
 
@@ -202,7 +202,7 @@ def _cholesky(site: Site) -> Node:
 @HANDLERS.of("triangular_solve")
 def _triangular_solve(site: Site) -> Node:
     flags = {key: site.attrs.flag(key) for key in ("left_side", "lower", "unit_diagonal")}
-    transpose = site.attrs.choice("transpose_a", among="NO_TRANSPOSE TRANSPOSE ADJOINT")
+    transpose = site.attrs.choice("transpose_a", among=TRANSPOSES)
     return site.node(ops.TRIANGULAR_SOLVE, *site.arrays(2), transpose_a=transpose, **flags)
 
 
@@ -218,11 +218,11 @@ for _op in (ops.BATCH_NORM_INFERENCE, ops.BATCH_NORM_TRAINING, ops.BATCH_NORM_GR
 @HANDLERS.of("rng")
 def _rng(site: Site) -> Node:
     a, b, _ = site.arrays(3)
-    distribution = site.attrs.choice("rng_distribution", "distribution", among="UNIFORM NORMAL")
+    distribution = site.attrs.choice("rng_distribution", "distribution", among=("UNIFORM", "NORMAL"))
     return site.node(ops.RNG, a, b, distribution=distribution.lower())
 
 
 @HANDLERS.of("rng_bit_generator")
 def _rng_bit_generator(site: Site) -> Node:
-    algorithm = site.attrs.choice("rng_algorithm", "algorithm", among="DEFAULT THREE_FRY PHILOX")
+    algorithm = site.attrs.choice("rng_algorithm", "algorithm", among=("DEFAULT", "THREE_FRY", "PHILOX"))
     return site.node(ops.RNG_BIT_GENERATOR, *site.arrays(1), algorithm=algorithm.lower())

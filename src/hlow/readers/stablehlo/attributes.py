@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from hlow.hlo.dtypes import DType
 from hlow.hlo.inference import ShapeError, require
+from hlow.hlo.notation import unquote_mlir
 from hlow.hlo.shapes import ArrayShape
 from hlow.readers.stablehlo.literals import Dense
-from hlow.readers.stablehlo.scanner import ALIAS, STRING, WORD, Scanner, unquote
+from hlow.readers.stablehlo.scanner import ALIAS, STRING, WORD, Scanner
 
 _MAX_LIST_LENGTH = 1 << 20
 
@@ -58,9 +60,9 @@ class Attributes(dict[str, Any]):
     def string(self, *keys: str, default: str | None = None) -> str:
         return str(self._get(keys, default, str, "a name or a string"))
 
-    def choice(self, *keys: str, among: str, default: str | None = None) -> str:
+    def choice(self, *keys: str, among: Sequence[str], default: str | None = None) -> str:
         value = self.string(*keys, default=default)
-        require(value in among.split(), f"attribute '{keys[0]}' must be one of {among.replace(' ', ', ')}")
+        require(value in among, f"attribute '{keys[0]}' must be one of {', '.join(among)}")
         return value
 
     def record(self, *keys: str) -> Attributes:
@@ -107,7 +109,7 @@ class AttributeParser(Scanner):
 
     def symbol(self) -> Symbol:
         name = self.take(SYMBOL, "a name that starts with '@'")[1]
-        return Symbol(unquote(name) if name.startswith('"') else name)
+        return Symbol(unquote_mlir(name) if name.startswith('"') else name)
 
     def dictionary(self) -> Attributes:
         start = self.position

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from hlow.hlo import ops
+from hlow.hlo.attributes import API_VERSIONS
+from hlow.hlo.custom_calls import ANNOTATIONS
 from hlow.hlo.inference import ShapeError, require
 from hlow.hlo.ir import Alias, Computation, Node
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
@@ -13,25 +15,6 @@ from hlow.readers.stablehlo.translate import Handlers, Site, checked
 
 HANDLERS = Handlers()
 
-_TYPED_FFI = "API_VERSION_TYPED_FFI"
-_API_VERSIONS = (
-    "API_VERSION_UNSPECIFIED",
-    "API_VERSION_ORIGINAL",
-    "API_VERSION_STATUS_RETURNING",
-    "API_VERSION_STATUS_RETURNING_UNIFIED",
-    _TYPED_FFI,
-)
-# Custom calls that only say where or how their operands are stored.
-_ANNOTATIONS = {
-    "Sharding",
-    "SPMDFullToShardShape",
-    "SPMDShardToFullShape",
-    "LayoutConstraint",
-    "annotate_device_placement",
-    "xla.sdy.FuncResultSharding",
-    "xla.sdy.GlobalToLocalShape",
-    "xla.sdy.LocalToGlobalShape",
-}
 _FFI_FUNCTIONS = {"cpu_lgamma_ffi": "chlo.lgamma", "cpu_digamma_ffi": "chlo.digamma"}
 
 
@@ -86,17 +69,17 @@ def _shape_with_layouts(site: Site) -> Shape:
 def _config_and_api_version(attrs: Attributes) -> tuple[str, str]:
     for key in ("mhlo.backend_config", "backend_config"):
         if isinstance(attrs.get(key), Attributes):
-            return attrs[key].text, _TYPED_FFI
+            return attrs[key].text, "API_VERSION_TYPED_FFI"
     version = attrs.integer("api_version", default=1)
-    require(0 <= version < len(_API_VERSIONS), f"API version {version} is unknown")
-    return attrs.string("backend_config", default=""), _API_VERSIONS[version]
+    require(0 <= version < len(API_VERSIONS), f"API version {version} is unknown")
+    return attrs.string("backend_config", default=""), API_VERSIONS[version]
 
 
 @HANDLERS.of("custom_call")
 def _custom_call(site: Site) -> Node | list[Node]:
     attrs = site.attrs
     target = attrs.string("call_target_name", "0")
-    if target in _ANNOTATIONS:
+    if target in ANNOTATIONS:
         return _unchanged(site)
     if unwrapped := _as_op(site, _FFI_FUNCTIONS.get(target, target), attrs.record("mhlo.attributes")):
         return unwrapped

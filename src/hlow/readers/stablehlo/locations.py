@@ -6,7 +6,8 @@ import re
 from collections.abc import Mapping
 
 from hlow.hlo.ir import Metadata
-from hlow.readers.stablehlo.scanner import STRING, unquote
+from hlow.hlo.notation import unquote_mlir
+from hlow.readers.stablehlo.scanner import STRING
 
 _PART = re.compile(rf"(#[\w$.-]+)|({STRING})(?::([0-9]{{1,9}}))?|(callsite)|<[^<>]*>")
 _LIBRARY_FILE = re.compile(r"(?:site|dist)-packages|(?:^|/)(?:jax/_src|tensorflow/python)/")
@@ -48,11 +49,11 @@ class Locations:
             if alias:
                 part = self._known[self._aliases.get(alias, "")]
             elif number:
-                part = Metadata(source_file=unquote(string), source_line=int(number))
+                part = Metadata(source_file=unquote_mlir(string), source_line=int(number))
             elif string.endswith(':"'):
-                part = Metadata(op_type=unquote(string)[:-1])
+                part = Metadata(op_type=unquote_mlir(string)[:-1])
             else:
-                part = Metadata(op_name=unquote(string))
+                part = Metadata(op_name=unquote_mlir(string))
             if not in_traceback:  # there, names are those of Python functions
                 op_name, op_type = op_name or part.op_name, op_type or part.op_type
             if part.source_file and (

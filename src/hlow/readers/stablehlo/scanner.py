@@ -11,20 +11,20 @@ from hlow.errors import HlowError
 from hlow.hlo import dtypes
 from hlow.hlo.dtypes import DType
 from hlow.hlo.inference import ShapeError
+from hlow.hlo.notation import unquote_mlir
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
 from hlow.hlo.verifier import check_shape
+from hlow.readers.places import error_at
 
 T = TypeVar("T")
 
 MAX_NESTING = 64
-_EXCERPT_WIDTH = 160
 
 STRING = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"'
 WORD = re.compile(r"[A-Za-z_][\w$.]*")
 ALIAS = re.compile(r"[#!][A-Za-z_][\w$.-]*")
 _SPACE = re.compile(r"\s*+(?://[^\n]*+\s*+)*+")
 _STRING = re.compile(STRING)
-_ESCAPE = re.compile(rb"\\([0-9A-Fa-f]{2}|.)")
 _BRACKET = re.compile(STRING + r'|->|[][(){}<>"]')
 _PLAIN_TENSOR = re.compile(r"tensor<\w+(?:<\w+>)?>")
 _TENSOR_BODY = re.compile(r"\s*((?:[0-9]{1,19}\s*x\s*)*+)(complex<\s*\w+\s*>|!?[\w.]+)\s*(,.*)?", re.DOTALL)
@@ -45,18 +45,6 @@ _ELEMENT_TYPES = {
 }
 
 
-def unquote(literal: str) -> str:
-    """The text of a string literal. Bytes that are not UTF-8 become lone surrogates."""
-    if "\\" not in literal:
-        return literal[1:-1]
-
-    def unescape(match: re.Match[bytes]) -> bytes:
-        code = match[1]
-        return bytes([int(code, 16)]) if len(code) == 2 else {b"n": b"\n", b"t": b"\t"}.get(code, code)
-
-    return _ESCAPE.sub(unescape, literal[1:-1].encode(errors="replace")).decode(errors="surrogateescape")
-
-
 class Scanner:
     """Between calls, `position` rests on the next token and `end` just after the last one."""
 
@@ -68,23 +56,12 @@ class Scanner:
         self.types: dict[str, Shape] = {}  # by spelling, aliases included
         self.advance(0)
 
-    def line_number(self, position: int) -> int:
-        return self.text.count("\n", 0, position) + 1
-
     def error(self, cause: str, position: int | None = None) -> HlowError:
-        at = self.position if position is None else position
-        if at >= len(self.text):
-            at, cause = len(self.text.rstrip()), f"{cause}, but the text ends here"
-        start = self.text.rfind("\n", 0, at) + 1
-        left = max(start, at - _EXCERPT_WIDTH // 2)
-        excerpt = self.text[left : left + _EXCERPT_WIDTH].partition("\n")[0]
-        excerpt = "".join(c if c.isprintable() else " " for c in excerpt).rstrip()
-        place = f"{self.origin}:{self.line_number(at)}:{at - start + 1}"
-        return HlowError(f"{place}: {cause}\n  {excerpt}\n  {' ' * (at - left)}^")
+        return error_at(self.text, self.origin, self.position if position is None else position, cause)
 
     def advance(self, end: int) -> None:
-        self.end = end
-        self.position = _SPACE.match(self.text, end).end()  # type: ignore[union-attr]
+        space = _SPACE.match(self.text, end)
+        self.end, self.position = end, space.end() if space else end
 
     def peek(self) -> str:
         return self.text[self.position : self.position + 1]
@@ -115,7 +92,7 @@ class Scanner:
         return found
 
     def string(self) -> str:
-        return unquote(self.take(_STRING, "a string")[0])
+        return unquote_mlir(self.take(_STRING, "a string")[0])
 
     def name(self) -> str:
         return self.string() if self.at('"') else self.take(WORD, "a name")[0]

@@ -17,7 +17,7 @@ from hlow.hlo.iteration import VIEWS
 from hlow.hlo.rewrite import rewrite_nodes
 from hlow.passes import unfused
 from hlow.passes.grouping import Group, OpenGroup, group_stages
-from hlow.passes.stages import Axes, Cone, Stage, Stages, Use, is_scalar_constant
+from hlow.passes.stages import Axes, Cone, Stage, Stages, Uses, is_scalar_constant
 from hlow.target.machine import Machine
 
 
@@ -43,15 +43,15 @@ class _Body:
     """Copies a group's stages, and what they recompute, onto parameters."""
 
     def __init__(self, group: Group, found: Stages) -> None:
+        self.group = group
         self.loaded = found.loaded
         self.inputs: dict[Node, Node] = {}
         self.copies: dict[Node, Node] = {}
         self.stages: dict[Node, Node] = {}
         for stage in group:
-            node = stage.node
-            targets = len(build.elements(node)) if stage.loops.result is None else 0
-            operands = [*map(self._input, node.operands[:targets]), *map(self._copy, node.operands[targets:])]
-            self.stages[node] = node.with_operands(operands)
+            others = stage.node.operands[len(stage.targets) :]
+            operands = [*map(self._input, stage.targets), *map(self._copy, others)]
+            self.stages[stage.node] = stage.node.with_operands(operands)
 
     def _input(self, node: Node) -> Node:
         if node not in self.inputs:
@@ -66,6 +66,20 @@ class _Body:
             else:
                 self.copies[node] = node.with_operands([self._copy(operand) for operand in node.operands])
         return self.copies[node]
+
+    def fusion(self, kept: list[Node], operands: list[Node]) -> Node:
+        """The fusion that gives the arrays of the stages in `kept`, in turn."""
+        results = [part for node in kept for part in build.elements(self.stages[node])]
+        body = Computation(
+            "fused", list(self.inputs.values()), build.one_or_tuple(results), self.stages.values()
+        )
+        position = {node: n for n, node in enumerate(body.nodes)}
+        stages = [[position[self.stages[stage.node]], axes] for stage, axes in self.group.items()]
+        config = json.dumps({"stages": stages})
+        fusion = build.make(ops.FUSION, *operands, to_apply=body, kind="kCustom", backend_config=config)
+        heaviest = max(self.group, key=lambda stage: stage.cycles).node
+        fusion.name, fusion.metadata = f"{heaviest.op.name}_fusion", heaviest.metadata
+        return fusion
 
 
 def _fuse(computation: Computation, found: Stages, open_group: Callable[[Stage], OpenGroup]) -> Computation:
@@ -96,20 +110,8 @@ def _fuse(computation: Computation, found: Stages, open_group: Callable[[Stage],
         body = _Body(item, found)
         if log:
             log.add_group(body.stages)
-        kept = [stage.node for stage in item if stage.node in needed or stage.loops.result is None]
-        results = [part for node in kept for part in build.elements(body.stages[node])]
-        fused = Computation(
-            "fused", list(body.inputs.values()), build.one_or_tuple(results), body.stages.values()
-        )
-        position = {node: n for n, node in enumerate(fused.nodes)}
-        config = json.dumps(
-            {"stages": [[position[body.stages[stage.node]], axes] for stage, axes in item.items()]}
-        )
-        operands = [outside(node) for node in body.inputs]
-        fusion = build.make(ops.FUSION, *operands, to_apply=fused, kind="kCustom", backend_config=config)
-        heaviest = max(item, key=lambda stage: stage.cycles).node
-        fusion.name, fusion.metadata = f"{heaviest.op.name}_fusion", heaviest.metadata
-        parts = iter(build.elements(fusion))
+        kept = [stage.node for stage in item if stage.node in needed or stage.targets]
+        parts = iter(build.elements(body.fusion(kept, [outside(node) for node in body.inputs])))
         for node in kept:
             new[node] = (
                 build.tuple_([next(parts) for _ in build.elements(node)]) if node.is_tuple else next(parts)
@@ -127,8 +129,8 @@ def fuse(module: Module, machine: Machine) -> Module:
 
 
 class _EveryValue(Stages):
-    def is_worth_storing(self, node: Node, cone: Cone, uses: dict[tuple[Stage, Axes], Use]) -> str | bool:
-        return node.op not in VIEWS and "fusion is disabled" or super().is_worth_storing(node, cone, uses)
+    def reason_to_store(self, node: Node, cone: Cone, uses: Uses) -> str | None:
+        return super().reason_to_store(node, cone, uses) if node.op in VIEWS else "fusion is disabled"
 
 
 class _Alone(OpenGroup):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from hlow.hlo import ops
 from hlow.hlo.combiners import can_reorder
@@ -24,8 +24,10 @@ Group = dict[Stage, Axes]
 _SMALL_CYCLES = 8_000  # a stage this small need not be cut into tiles
 _ENOUGH_TILES = 8
 _LONG_RUN = 1024  # elements in a row that memory delivers at full speed
-_MAX_GROUP_COST = 1200
-_MAX_SIBLINGS = 24
+_MAX_GROUP_COST = 1200  # roughly, in instructions; LLVM is slow on long functions
+_MAX_SIBLINGS = 24  # stages that are tried for sharing no more than an input
+_TINY = 16  # elements
+FAR_MORE_WORK = 50  # times
 _DEEP = 64  # times its result's side; such a matmul is also cut along its depth
 _LAUNCH_ELEMENTS = 4_000  # a launch takes as long as packing this many
 
@@ -104,9 +106,8 @@ class OpenGroup:
         self._is_chain = bool(made)
         if not made and shared:
             node, read = max(shared, key=lambda pair: leaves(pair[0].shape)[0].size)
-            if 2 * leaves(node.shape)[0].size >= (
-                stage.matmul.rows * stage.matmul.depth if stage.matmul else stage.size
-            ):
+            swept = stage.matmul.rows * stage.matmul.depth if stage.matmul else stage.size
+            if 2 * leaves(node.shape)[0].size >= swept:
                 made = [(*self.readers[node], read)]
         return [
             [dict(zip(theirs or (), ours)).get(a) for a in self.members[other]]
@@ -124,26 +125,27 @@ class OpenGroup:
         if len(axes) == len(everything):
             return True
         repeated = _repeated_elements(stage, axes) - _repeated_elements(stage, everything)
-        if (
-            repeated
-            > _LAUNCH_ELEMENTS + 2 * sum(leaf.size for leaf in leaves(stage.node.shape)) * self._is_chain
-        ):
+        saved = 2 * sum(leaf.size for leaf in leaves(stage.node.shape)) if self._is_chain else 0
+        if repeated > _LAUNCH_ELEMENTS + saved:
             return self.refuse("with shared tiles, every core would have to pack a matmul's whole operand")
         tiles = _tile_count(stage, axes)
-        if tiles < min(
-            max(_ENOUGH_TILES, 2 * self.machine.cores),
-            _tile_count(stage, everything),
-            stage.cycles / _SMALL_CYCLES,
-        ):
+        enough = max(_ENOUGH_TILES, 2 * self.machine.cores)
+        if tiles < min(enough, _tile_count(stage, everything), stage.cycles / _SMALL_CYCLES):
             return self.refuse("the loops that they share give too few tiles to keep the cores busy")
         shares_rows = stage.matmul and set(axes) & set(stage.matmul.row_axes)
         rows_in_a_tile = min(24, tiles / 4) if shares_rows else 1
         result_bytes = sum(leaf.nbytes for leaf in leaves(stage.node.shape))
-        return result_bytes / tiles * rows_in_a_tile <= max(
-            self.machine.l2_bytes / 2, min(result_bytes / 64, 2**20)
-        ) or self.refuse("a tile along the loops that they share would not fit in the cache")
+        room = max(self.machine.l2_bytes / 2, min(result_bytes / 64, 2**20))
+        if result_bytes / tiles * rows_in_a_tile > room:
+            return self.refuse("a tile along the loops that they share would not fit in the cache")
+        return True
+
+    def _updates_in_place(self, stage: Stage) -> bool:
+        return bool(stage.targets or next(iter(self.members)).targets)
 
     def add(self, stage: Stage) -> bool:
+        if any(target in self.by_node for target in stage.targets):
+            return self.refuse("an update in place must start from an array that is in memory")
         if self.cost > _MAX_GROUP_COST:
             return self.refuse("the fusion has reached its largest size")
         links, tileable = self._links(stage), self.tileable_axes(stage)
@@ -152,8 +154,7 @@ class OpenGroup:
         chosen = {
             n: axis for n, axes in enumerate(ours) if len(axes) == 1 for axis in tileable if axis in axes
         }
-        changes_memory = stage.loops.result is None or next(iter(self.members)).loops.result is None
-        if changes_memory or len(set(chosen.values())) < len(chosen):
+        if self._updates_in_place(stage) or len(set(chosen.values())) < len(chosen):
             chosen = {}
         trial = {stage: tuple(chosen.values())}
         if len(chosen) < count or stage.matmul:
@@ -167,15 +168,16 @@ class OpenGroup:
 
     def pays(self, stage: Stage, trial: Group) -> bool:
         """`trial` has the shared axes of the new stage, and of every member whose axes would change."""
-        if len(trial[stage]) < len(_tileable_axes(stage)) and stage.cycles > max(
-            _SMALL_CYCLES, 50 * sum(m.cycles for m in self.members)
+        loses_axes = len(trial[stage]) < len(_tileable_axes(stage))
+        if loses_axes and stage.cycles > max(
+            _SMALL_CYCLES, FAR_MORE_WORK * sum(m.cycles for m in self.members)
         ):
             return self.refuse(
                 "the reader does far more work, and a little preparation must not set its tiles"
             )
         if not trial[stage]:
             is_small = max(member.cycles for member in (stage, *self.members)) <= _SMALL_CYCLES
-            if stage.loops.result is None or next(iter(self.members)).loops.result is None:
+            if self._updates_in_place(stage):
                 return is_small or self.refuse("a large update in place shares its loops with nothing")
             return is_small or self.refuse(
                 "they have no outer loop in common, and are too large for one tile"
@@ -193,6 +195,64 @@ class OpenGroup:
         )
 
 
+class _Schedule:
+    """Which of the stages, and of the nodes that stay outside them, have all their inputs."""
+
+    def __init__(self, computation: Computation, found: Stages) -> None:
+        stages = self._stages = found.stages
+        nodes = [node for node in computation.nodes if node in stages or node in found.exposed]
+        self.position = {node: n for n, node in enumerate(nodes)}
+        self.needs: dict[Node, list[Node]] = {}
+        self.followers: dict[Node, list[Node]] = {node: [] for node in nodes}
+        self._depth: dict[Node, int] = {}
+        previous_effect = dict(zip(computation.effects[1:], computation.effects))
+        for node in nodes:
+            inputs = [*(stages[node].inputs if node in stages else node.operands), previous_effect.get(node)]
+            needs = self.needs[node] = [x for x in dict.fromkeys(inputs) if x in self.followers]
+            for earlier in needs:
+                self.followers[earlier].append(node)
+            self._depth[node] = max((self._depth[earlier] for earlier in needs), default=0) + (node in stages)
+        self.waiting = {node: len(needs) for node, needs in self.needs.items()}
+        self.done: set[Node] = set()
+        self._ready: list[tuple[bool, int, int, Node]] = []
+        self._release(nodes)
+
+    def _release(self, candidates: Iterable[Node]) -> list[Node]:
+        released = [node for node in candidates if not self.waiting[node]]
+        for node in released:
+            # Shallow work goes first, so that the side inputs of a chain are ready when its group is open.
+            heapq.heappush(self._ready, (node in self._stages, self._depth[node], self.position[node], node))
+        return released
+
+    def __iter__(self) -> Iterator[Node]:
+        """The next node that is ready, until all are finished."""
+        while self._ready:
+            node = heapq.heappop(self._ready)[-1]
+            if node not in self.done:
+                yield node
+
+    def finish(self, node: Node) -> list[Node]:
+        """Gives the nodes that were waiting only for this one."""
+        self.done.add(node)
+        for follower in self.followers[node]:
+            self.waiting[follower] -= 1
+        return self._release(self.followers[node])
+
+    def finish_stage(self, stage: Stage) -> list[Node]:
+        """Gives the stages that are ready and read either this one or one of its inputs."""
+        nearby = self.finish(stage.node)
+        for read, _ in stage.reads:
+            if len(self.followers[read]) <= _MAX_SIBLINGS:
+                nearby += self.followers[read]
+        return [node for node in nearby if node in self._stages and not self.waiting[node]]
+
+    def tiny_stages(self) -> list[Node]:
+        """Those that are ready, unless there is much to search."""
+        if len(self._ready) > _MAX_SIBLINGS:
+            return []
+        return [node for *_, node in self._ready if node in self._stages and self._stages[node].size <= _TINY]
+
+
 def group_stages(
     computation: Computation,
     found: Stages,
@@ -200,81 +260,32 @@ def group_stages(
     refusals: Refusals | None = None,
 ) -> list[Group | Node]:
     """The groups, and the nodes that stay outside them, in an order in which they can run."""
-    stages, position = found.stages, {node: n for n, node in enumerate(computation.nodes)}
-    nodes = [node for node in computation.nodes if node in stages or node in found.exposed]
-    previous_effect = dict(zip(computation.effects[1:], computation.effects))
-    followers: dict[Node, list[Node]] = {node: [] for node in nodes}
-    waiting: dict[Node, int] = {}
-    needs: dict[Node, list[Node]] = {}
-    depth: dict[Node, int] = {}
-    for node in nodes:
-        inputs = list(node.operands)
-        if stage := stages.get(node):
-            inputs = [read for read, _ in stage.reads] + inputs[: len(leaves(node.shape))] * (
-                stage.loops.result is None
-            )
-        inputs = [x for x in dict.fromkeys([*inputs, previous_effect.get(node)]) if x in followers]
-        for earlier in inputs:
-            followers[earlier].append(node)
-        needs[node], waiting[node] = inputs, len(inputs)
-        depth[node] = max((depth[earlier] for earlier in inputs), default=0) + (node in stages)
-
-    # Shallow work goes first, so that the side inputs of a chain are ready when its group is open.
-    ready: list[tuple[bool, int, int, Node]] = []
+    stages, schedule = found.stages, _Schedule(computation, found)
     order: list[Group | Node] = []
-    done: set[Node] = set()
-
-    def release(candidates: Iterable[Node]) -> list[Node]:
-        now = [node for node in candidates if not waiting[node]]
-        for node in now:
-            heapq.heappush(ready, (node in stages, depth[node], position[node], node))
-        return now
-
-    def finish(node: Node) -> list[Node]:
-        done.add(node)
-        for follower in followers[node]:
-            waiting[follower] -= 1
-        return release(followers[node])
-
-    def neighbours(stage: Stage) -> list[Node]:
-        siblings = [
-            x for read, _ in stage.reads if len(followers[read]) <= _MAX_SIBLINGS for x in followers[read]
-        ]
-        return [node for node in finish(stage.node) + siblings if node in stages and not waiting[node]]
-
-    release(nodes)
-    while ready:
-        node = heapq.heappop(ready)[-1]
-        if node in done:
+    for seed in schedule:
+        if seed not in stages:
+            order.append(seed)
+            schedule.finish(seed)
             continue
-        if node not in stages:
-            order.append(node)
-            finish(node)
-            continue
-        group = open_group(stages[node])
+        group = open_group(stages[seed])
+        fresh = schedule.finish_stage(stages[seed])
+        if computation.root.is_tuple and stages[seed].size <= _TINY:
+            fresh += schedule.tiny_stages()  # Unrelated ones share a launch too, as in a loop's body.
         candidates: list[tuple[bool, int, Node]] = []
-        fresh = neighbours(stages[node])
-        if (
-            computation.root.is_tuple and len(ready) <= _MAX_SIBLINGS
-        ):  # Unrelated small stages, as in a loop body.
-            fresh += [x for *_, x in ready if x in stages and stages[x].size <= 16 >= stages[node].size]
         while fresh or candidates:
-            for other in fresh:
-                heapq.heappush(candidates, (stages[other].loops.result is None, position[other], other))
-            other = heapq.heappop(candidates)[-1]
-            has_joined = other not in done and _may_follow(stages[other], group) and group.add(stages[other])
-            fresh = neighbours(stages[other]) if has_joined else []
-            if refusals is not None and other not in done:
-                refusals[other, node] = group.refusal
+            for node in fresh:
+                heapq.heappush(candidates, (bool(stages[node].targets), schedule.position[node], node))
+            node, fresh = heapq.heappop(candidates)[-1], []
+            if node in schedule.done:
+                continue
+            if group.add(stages[node]):
+                fresh = schedule.finish_stage(stages[node])
+            elif refusals is not None:
+                refusals[node, seed] = group.refusal
         if refusals is not None:
-            for late in (x for member in group.by_node for x in followers[member] if waiting[x]):
-                refusals[late, node] = next(x for x in needs[late] if x not in done)
+            for late in (
+                x for member in group.by_node for x in schedule.followers[member] if schedule.waiting[x]
+            ):
+                refusals[late, seed] = next(x for x in schedule.needs[late] if x not in schedule.done)
         order.append(group.members)
     return order
-
-
-def _may_follow(stage: Stage, group: OpenGroup) -> bool:
-    """An update in place starts from an operand of the fusion, not from something made inside it."""
-    targets = stage.node.operands[: len(leaves(stage.node.shape))] if stage.loops.result is None else ()
-    is_inside = any(target in group.by_node for target in targets)
-    return not is_inside or group.refuse("an update in place must start from an array that is in memory")

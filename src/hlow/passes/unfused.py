@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from hlow.hlo import ops
 from hlow.hlo.ir import Node
-from hlow.hlo.shapes import leaves
 from hlow.passes.stages import Stages
 
 # For (a stage's node, the first node of a group): why the group closed without it, or what it still lacked.
@@ -74,13 +73,8 @@ class Log:
         assert edges is not None
         for reader, seed in self._seeds.items():
             stage = found.stages.get(reader)
-            inputs = (
-                [node for node, _ in stage.reads] if stage else reader.operands * (reader.op not in _FREE)
-            )
-            targets = (
-                reader.operands[: len(leaves(reader.shape))] if stage and stage.loops.result is None else ()
-            )
-            for maker, reshape in dict(pair for x in (*inputs, *targets) for pair in _makers(x)).items():
+            inputs = stage.inputs if stage else () if reader.op in _FREE else reader.operands
+            for maker, reshape in dict(pair for x in inputs for pair in _makers(x)).items():
                 if self._seeds.get(maker, seed) is not seed:
                     reasons = self._reason(found, maker, reshape, reader), found.reasons.get(maker, "")
                     edges.append(Edge(self._copies[maker], self._copies[reader], *reasons))

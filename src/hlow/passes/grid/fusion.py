@@ -11,8 +11,8 @@ from hlow.hlo.rewrite import rewrite_module
 from hlow.hlo.shapes import leaves
 from hlow.passes.fusion import fuse_with
 from hlow.passes.grid.scatters import FEW_UPDATES, ordered_updates
-from hlow.passes.grouping import Group, OpenGroup
-from hlow.passes.stages import Axes, Cone, Stage, Stages, Use, is_scalar_constant
+from hlow.passes.grouping import FAR_MORE_WORK, Group, OpenGroup
+from hlow.passes.stages import Axes, Cone, Stage, Stages, Use, Uses, is_scalar_constant
 from hlow.target.gpu import Gpu
 
 NARROWEST_TILE = 8  # neighbouring elements; memory is fetched in pieces of 32 bytes
@@ -31,15 +31,15 @@ class _GridStages(Stages):
         self._inputs: dict[Stage, set[Node]] = {}  # what each stage would read, if it recomputed no more
         super().__init__(computation)
 
-    def is_worth_storing(self, node: Node, cone: Cone, uses: dict[tuple[Stage, Axes], Use]) -> str | bool:
+    def reason_to_store(self, node: Node, cone: Cone, uses: Uses) -> str | None:
         if any(len(self._inputs[stage].union(node.operands)) > self._most_inputs for stage, _ in uses):
             return "the reader would need more buffers than a launch takes"
         # A matmul pads and widens its operands as it loads them, and tensor cores want them narrow.
         in_matmul = [stage.matmul is not None for stage, _ in uses]
         is_widening = node.op is ops.CONVERT and node.dtype.bits > node.operands[0].dtype.bits
-        if any(in_matmul) and (is_widening or all(in_matmul) and node.op in _REARRANGING):
-            return False
-        return super().is_worth_storing(node, cone, uses)
+        if any(in_matmul) and (is_widening or (all(in_matmul) and node.op in _REARRANGING)):
+            return None
+        return super().reason_to_store(node, cone, uses)
 
     def _reach_operands(self, stage: Stage, node: Node, axes: Axes, use: Use, is_own: bool) -> None:
         inputs = self._inputs.setdefault(stage, set())
@@ -104,9 +104,8 @@ class _GridGroup(OpenGroup):
         large = [read for node, read in largest.reads if 2 * leaves(node.shape)[0].size >= largest.size]
         minor = {read[-1] for read in large if read}
         if set(axes) & (minor or set(_wide_axes(largest)[-1:])):
-            if len(axes) < len(self.tileable_axes(stage)) and stage.size > 50 * sum(
-                m.size for m in self.members
-            ):
+            dwarfs_the_rest = stage.size > FAR_MORE_WORK * sum(member.size for member in self.members)
+            if dwarfs_the_rest and len(axes) < len(self.tileable_axes(stage)):
                 return self.refuse("a little preparation must not cut what follows into narrow strips")
             tiles = max(tiles / NARROWEST_TILE, 1)
         return largest.size / tiles <= BLOCK_ELEMENTS or 4 * tiles >= 3 * self.machine.multiprocessors

@@ -8,18 +8,22 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import gpu_programs as programs
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
 from gpu_programs import module, normal
 from gpu_targets import OPENCL, UNCHECKED
+from grid_devices import lowered
 
 import hlow
 from hlow.backends import registry
 from hlow.backends.gpu import dlpack
 from hlow.backends.gpu.device import OutOfDeviceMemory
 from hlow.backends.gpu.memory import Pool
+from hlow.backends.interface import Options
 from hlow.backends.simulator.device import Simulator
+from hlow.compiler import pipeline
 from hlow.hlo import dtypes
 from hlow.hlo.shapes import ArrayShape
 from hlow.target.gpu import nvidia
@@ -62,6 +66,13 @@ def test_a_forked_child_is_refused_the_driver(monkeypatch):
     monkeypatch.setattr(os, "getpid", lambda: child)
     with pytest.raises(hlow.HlowError, match="before this process forked"):
         square(x)
+
+
+@pytest.mark.parametrize("count, is_on_cpu", [(28, False), (29, True)])
+def test_a_long_sort_of_many_arrays_leaves_buffers_for_its_workspaces(count, is_on_cpu):
+    rows = [jax.ShapeDtypeStruct((4200,), np.int64)] * count
+    backend, program = registry.find("opencl:generic"), lowered(lambda *x: jax.lax.sort(x, num_keys=3), *rows)
+    assert bool(pipeline.build(program, backend, Options()).fallbacks) == is_on_cpu
 
 
 def test_a_grid_that_no_device_can_launch_is_refused():

@@ -21,13 +21,15 @@ from hlow.passes.fusion import stages_of
 from hlow.target.gpu import Gpu
 
 _LIBRARY = {ops.SORT: "sort", ops.TOPK: "topk", ops.FFT: "fft"}
+_MOST_WORKSPACES = 4  # of a sort, which has one for each word of its widest items
 
 
 def supports(node: Node, gpu: Gpu) -> bool:
     """Of an instruction that has been expanded, and not yet fused."""
     if not gpu.has_f64 and _needs_f64(node):
         return False
-    if node.op in COMBINING and 2 * len(node.operands) > gpu.max_buffers:  # Results take as many again.
+    # Results take as many buffers again as operands.
+    if node.op in COMBINING and 2 * len(node.operands) + _MOST_WORKSPACES > gpu.max_buffers:
         return False
     if node.op is not ops.CUSTOM_CALL or node.attrs["target"] == UNINITIALISED:
         return True

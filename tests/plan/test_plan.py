@@ -1,7 +1,13 @@
+import numpy as np
 import pytest
 
 import hlow
 from hlow.backends.cpu.build import lower
+from hlow.hlo import build, dtypes, ops
+from hlow.hlo.expression import Expr
+from hlow.hlo.ir import Module
+from hlow.hlo.rewrite import instantiate
+from hlow.hlo.shapes import ArrayShape, TupleShape
 from hlow.passes.pipeline import run_passes
 from hlow.plan.thunks import Buffer, Copy, Plan, While, walk
 from hlow.plan.verifier import verify_plan
@@ -64,3 +70,44 @@ def test_the_verifier_sees_live_buffers_overlap():
     result = Buffer(64, "result")
     with pytest.raises(AssertionError, match="holds no value"):
         verify_plan(Plan([Copy(source, first), Copy(source, second), Copy(first, result)], [result]))
+
+
+def nest_of_shared_computations(depth, kind):
+    """Each level names the one below twice. A run takes one path down, and adds the step to x at its end."""
+    state = TupleShape(
+        (ArrayShape(dtypes.S32), ArrayShape(dtypes.S32, (2000,)), ArrayShape(dtypes.S32, (2000,)))
+    )
+
+    def leaf(state):
+        turns, x, step = build.elements(state)
+        return build.tuple_([(Expr(turns) - 1).node, (Expr(x) + Expr(step)).node, step])
+
+    def twice(state):
+        if kind == "while":
+            first = build.make(ops.WHILE, state, condition=goes_on, body=level)
+            return build.make(ops.WHILE, first, condition=goes_on, body=level)
+        is_odd = (Expr(build.element(state, 0)) & 1).equals(1).node
+        return build.make(ops.CONDITIONAL, is_odd, state, state, branches=(level, level))
+
+    goes_on = build.computation("goes_on", [state], lambda state: (Expr(build.element(state, 0)) > 0).node)
+    level = build.computation("leaf", [state], leaf)
+    for _ in range(depth):
+        level = build.computation("level", [state], twice)
+
+    def main(*arrays):
+        return instantiate(level, [build.tuple_(arrays)])[level.root]
+
+    return Module("m", build.computation("main", state.elements, main))
+
+
+@pytest.mark.parametrize(
+    ("kind", "turns", "added"), [("while", 3, 3), ("conditional", 3, 1), ("conditional", 2, 1)]
+)
+def test_a_nest_of_shared_computations_does_not_explode(kind, turns, added, monkeypatch):
+    monkeypatch.setattr("hlow.plan.planner._REPEATED_STEPS", 20)
+    module = nest_of_shared_computations(24, kind)
+    x, step = np.arange(4000, dtype=np.int32).reshape(2, -1)
+    left, total, same = hlow.compile(module)(np.int32(turns), x, step)
+    assert left == turns - added
+    np.testing.assert_array_equal([total, same], [x + added * step, step])
+    verify_plan(plan_of(str(nest_of_shared_computations(5, kind))))

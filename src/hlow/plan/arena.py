@@ -11,7 +11,14 @@ from hlow.plan.thunks import Buffer, Conditional, Plan, Thunk, While, buffers_of
 ALIGNMENT = 64
 
 
+def _touched(thunk: Thunk) -> list[Buffer]:
+    reads, writes = buffers_of(thunk)
+    return reads + writes
+
+
 class Lifetimes:
+    """When each buffer is first and last needed, in thunks since the start. A routine's always are."""
+
     def __init__(self, plan: Plan) -> None:
         self.first: dict[Buffer, int] = {}
         self.last: dict[Buffer, int] = {}
@@ -19,12 +26,12 @@ class Lifetimes:
         self.now = 0
         self.visit(plan.thunks)
         for thunk in walk([thunk for routine in plan.routines for thunk in routine]):
-            for buffer in sum(buffers_of(thunk), []):
+            for buffer in _touched(thunk):
                 self.first[buffer], self.last[buffer] = 0, self.now
 
     def touch(self, thunk: Thunk) -> None:
         self.times[thunk] = self.now = self.now + 1
-        for buffer in sum(buffers_of(thunk), []):
+        for buffer in _touched(thunk):
             self.first.setdefault(buffer, self.now)
             self.last[buffer] = self.now
 
@@ -37,9 +44,7 @@ class Lifetimes:
                 self.visit(thunk.body)
                 # What enters a loop is needed until its last iteration ends.
                 for inner in walk([thunk]):
-                    self.last.update(
-                        (b, self.now) for b in sum(buffers_of(inner), []) if self.first[b] <= start
-                    )
+                    self.last.update((b, self.now) for b in _touched(inner) if self.first[b] <= start)
             else:
                 self.touch(thunk)
                 for branch in thunk.branches if isinstance(thunk, Conditional) else ():
@@ -58,6 +63,7 @@ def assign_offsets(plan: Plan) -> int:
         if len(rivals):
             rivals = rivals[np.argsort(start[rivals])]
             floors = np.concatenate(([0], np.maximum.accumulate(end[rivals])))
-            buffer.number = int(floors[np.argmax(np.append(start[rivals] - floors[:-1] >= size, True))])
+            fits_below = np.append(start[rivals] - floors[:-1] >= size, True)  # There is room above them all.
+            buffer.number = int(floors[np.argmax(fits_below)])
         start[n], end[n] = buffer.number, buffer.number + size
     return int(end.max(initial=0))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from hlow.hlo import ops
 from hlow.hlo.ir import Computation, Node
-from hlow.hlo.shapes import ArrayShape, leaves
+from hlow.hlo.shapes import ArrayShape, Shape, TupleShape, leaves
 from hlow.plan.thunks import Needs
 
 _SAME_MEMORY = (ops.RESHAPE, ops.COPY, ops.OPT_BARRIER, ops.ADD_DEPENDENCY)
@@ -32,6 +33,12 @@ class Step:
     updates: dict[int, int] = field(default_factory=dict)
 
 
+def _element_starts(shape: Shape) -> list[int]:
+    """Where each element of a tuple begins among its arrays, and where the last one ends."""
+    assert isinstance(shape, TupleShape)
+    return [0, *itertools.accumulate(len(leaves(element)) for element in shape.elements)]
+
+
 class Flow:
     inputs: list[Value]
     results: list[Value]
@@ -49,9 +56,7 @@ class Flow:
             if node.op is ops.GET_TUPLE_ELEMENT:
                 source, index = node.operands[0], node.attrs["index"]
                 if source not in starts:
-                    starts[source] = [0]
-                    for element in source.shape.elements:  # type: ignore[union-attr]
-                        starts[source].append(starts[source][-1] + len(leaves(element)))
+                    starts[source] = _element_starts(source.shape)
                 values[node] = values[source][starts[source][index] : starts[source][index + 1]]
             elif node.op is ops.TUPLE:
                 values[node] = [value for operand in node.operands for value in values[operand]]
@@ -107,9 +112,7 @@ class Flow:
 
         def offer(step: Step) -> None:
             if not before[step]:
-                spoiled = [
-                    v for v in overwrites[step] if len(unread.get(v, ())) > (step in unread.get(v, ()))
-                ]
+                spoiled = [v for v in overwrites[step] if any(x is not step for x in unread.get(v, ()))]
                 freed = {v for v in step.operands if v.maker and len(unread[v]) == 1 and not v.is_result}
                 made = [v for v in step.results if v.maker is step and not v.is_result]
                 grows = sum(v.shape.nbytes for v in made) > sum(v.shape.nbytes for v in freed)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +17,36 @@ from hlow.plan.flow import Flow, Step, Value
 from hlow.plan.thunks import Buffer, Call, Conditional, Copy, MayShare, Needs, Plan, Run, Thunk, While, walk
 
 _LARGE_BYTES = 4096
+# A computation is planned afresh for each user, so that it can work in place. A nest of shared ones would
+# grow exponentially, so after this many repeated steps those with control flow become routines.
+_REPEATED_STEPS = 10_000
+
+
+class _Routine(NamedTuple):
+    call: Call
+    inputs: list[Buffer]
+    results: list[Buffer]
+
+
+def _copies(moves: Iterable[tuple[Buffer, Buffer]]) -> list[Thunk]:
+    """Copies from each source to its target, which take effect as if all at once."""
+    pending = {target: source for source, target in moves if source is not target and target.nbytes}
+    readers = Counter(pending.values())
+    free = [target for target in pending if not readers[target]]
+    copies: list[Thunk] = []
+    while pending:
+        if not free:  # Only cycles are left.
+            target, source = next(iter(pending.items()))
+            pending[target] = Buffer(source.nbytes)
+            copies.append(Copy(source, pending[target]))
+            free.append(source)
+        target = free.pop()
+        source = pending.pop(target)
+        copies.append(Copy(source, target))
+        readers[source] -= 1
+        if source in pending and not readers[source]:
+            free.append(source)
+    return copies
 
 
 class _Planner:
@@ -22,32 +54,50 @@ class _Planner:
         self.needs_of = needs_of
         self.routines: list[list[Thunk]] = []
         self._flows: dict[Computation, Flow] = {}
-        self._signatures: dict[Computation, tuple[Call, list[Buffer], list[Buffer]]] = {}
+        self._routine_of: dict[Computation, _Routine] = {}
+        self._planned: set[Computation] = set()
+        self._repeated_steps = 0
 
     def flow(self, computation: Computation) -> Flow:
         if computation not in self._flows:
             self._flows[computation] = Flow(computation, self.needs_of, self.flow)
         return self._flows[computation]
 
-    def routine(self, computation: Computation) -> tuple[Call, list[Buffer], list[Buffer]]:
-        if computation not in self._signatures:
-            flow = self.flow(computation)
-            inputs, results = (
-                [Buffer(v.shape.nbytes) for v in values] for values in (flow.inputs, flow.results)
-            )
-            self.routines.append(_Scope(self, flow, inputs, inputs, results).thunks)
-            self._signatures[computation] = Call(len(self.routines) - 1), inputs, results
-        return self._signatures[computation]
+    def plan(
+        self, computation: Computation, inputs: list[Buffer], owned: Collection[Buffer], targets: list[Buffer]
+    ) -> list[Thunk]:
+        """Thunks that leave the computation's results in `targets`. They may overwrite the `owned` inputs."""
+        flow = self.flow(computation)
+        if computation in self._planned and any(step.node.op in _RULES for step in flow.steps):
+            self._repeated_steps += len(flow.steps)
+            if self._repeated_steps > _REPEATED_STEPS:
+                return self.call(computation, inputs, targets)
+        self._planned.add(computation)
+        return _Scope(self, flow, inputs, owned, targets).thunks
+
+    def call(self, computation: Computation, inputs: list[Buffer], targets: list[Buffer]) -> list[Thunk]:
+        """The same through the computation's routine, at the price of copying what goes in and out."""
+        flow = self.flow(computation)
+        if computation not in self._routine_of:
+            own_inputs = [Buffer(value.shape.nbytes) for value in flow.inputs]
+            results = [Buffer(value.shape.nbytes) for value in flow.results]
+            self.routines.append(_Scope(self, flow, own_inputs, own_inputs, results).thunks)
+            self._routine_of[computation] = _Routine(Call(len(self.routines) - 1), own_inputs, results)
+        routine = self._routine_of[computation]
+        # What a loop only passes on is already in its target, which may be read-only.
+        unchanged = dict(zip(flow.inputs, inputs))
+        sources = [unchanged.get(value, buffer) for value, buffer in zip(flow.results, routine.results)]
+        return [*_copies(zip(inputs, routine.inputs)), routine.call, *_copies(zip(sources, targets))]
 
     def loop(self, step: Step, state: list[Buffer]) -> While:
         """Large state that a trip cannot update in place goes to a twin buffer, and back in the next trip."""
         test, body = step.node.attrs["condition"], step.node.attrs["body"]
 
         def check(buffers: list[Buffer], predicate: Buffer) -> list[Thunk]:
-            return _Scope(self, self.flow(test), buffers, (), [predicate]).thunks
+            return self.plan(test, buffers, (), [predicate])
 
         def trip(before: list[Buffer], after: list[Buffer]) -> list[Thunk]:
-            return _Scope(self, self.flow(body), before, [before[n] for n in step.updates], after).thunks
+            return self.plan(body, before, [before[n] for n in step.updates], after)
 
         predicate, thunks = Buffer(1), trip(state, state)
         copied = {thunk.target for thunk in thunks if isinstance(thunk, Copy)}
@@ -95,7 +145,7 @@ class _Scope:
             for value in dict.fromkeys(step.operands):
                 self.unread[value] = self.unread.get(value, len(value.readers)) - 1
             _RULES.get(step.node.op, _Scope.run)(self, step)
-        self.move([(self.buffer(value), target) for value, target in zip(flow.results, targets)])
+        self.thunks += _copies(zip(map(self.buffer, flow.results), targets))
 
     def _best_reused(self, step: Step, last_reader: dict[Value, Step]) -> dict[int, int]:
         """Result -> an operand that could be made in the result's memory, and so take none of the arena."""
@@ -143,75 +193,61 @@ class _Scope:
         self.buffers[value], self.tenant[buffer] = buffer, value
         return buffer
 
-    def move(self, moves: Sequence[tuple[Buffer, Buffer]]) -> None:
-        """Copies that take effect as if all at once."""
-        pending = {target: source for source, target in moves if source is not target and target.nbytes}
-        readers = Counter(pending.values())
-        free = [target for target in pending if not readers[target]]
-        while pending:
-            if not free:  # Only cycles are left.
-                target, source = next(iter(pending.items()))
-                pending[target] = Buffer(source.nbytes)
-                self.thunks.append(Copy(source, pending[target]))
-                free.append(source)
-            target = free.pop()
-            source = pending.pop(target)
-            self.thunks.append(Copy(source, target))
-            readers[source] -= 1
-            if source in pending and not readers[source]:
-                free.append(source)
-
     def run(self, step: Step) -> None:
         needs = self.planner.needs_of(step.node)
+
+        def may_share(result: int, old: Value) -> bool:
+            places = [n for n, operand in enumerate(step.operands) if operand is old]
+            if result in step.updates and places != [step.updates[result]]:
+                return False
+            return set(places) <= set(needs.may_overwrite.get(result, ()))
+
         operands, results = [self.buffer(value) for value in step.operands], []
         for result, value in enumerate(step.results):
-            allowed = needs.may_overwrite.get(result, ())
-
-            def shareable(old: Value, allowed: Sequence[int] = allowed, result: int = result) -> bool:
-                places = [n for n, operand in enumerate(step.operands) if operand is old]
-                return set(places) <= set(allowed) and (
-                    result not in step.updates or places == [step.updates[result]]
-                )
-
-            choices = [
-                step.operands[n] for n in allowed if step.operands[n].shape.nbytes == value.shape.nbytes
-            ]
-            results.append(self.place(step, result, shareable, choices))
-        self.move([(operands[operand], results[result]) for result, operand in step.updates.items()])
+            allowed = (step.operands[n] for n in needs.may_overwrite.get(result, ()))
+            choices = [old for old in allowed if old.shape.nbytes == value.shape.nbytes]
+            results.append(self.place(step, result, partial(may_share, result), choices))
+        self.thunks += _copies(
+            (operands[operand], results[result]) for result, operand in step.updates.items()
+        )
         self.thunks.append(Run(step.node, operands, results, [Buffer(nbytes) for nbytes in needs.workspaces]))
 
     def loop(self, step: Step) -> None:
         initial, uses = [self.buffer(value) for value in step.operands], Counter(step.operands)
+
+        def starts_only(place: int, old: Value) -> bool:
+            return uses[old] == 1 and old is step.operands[place]
+
         state = list(initial)
         for n in step.updates:
-            state[n] = self.place(step, n, lambda old, n=n: uses[old] == 1 and old is step.operands[n])  # type: ignore[misc]
-        self.move([(initial[n], state[n]) for n in step.updates])
+            state[n] = self.place(step, n, partial(starts_only, n))
+        self.thunks += _copies((initial[n], state[n]) for n in step.updates)
         self.thunks.append(self.planner.loop(step, state))
 
     def conditional(self, step: Step) -> None:
-        if len(step.node.attrs["branches"]) == 1:
+        branches = step.node.attrs["branches"]
+        if len(branches) == 1:
             return self.call(step)
         selector, *rest = step.operands
-        flows = [self.planner.flow(branch) for branch in step.node.attrs["branches"]]
         given = []
-        for flow in flows:
-            given.append(rest[: len(flow.inputs)])
-            rest = rest[len(flow.inputs) :]
+        for branch in branches:
+            count = len(self.planner.flow(branch).inputs)
+            given.append(rest[:count])
+            rest = rest[count:]
         repeated = {value for values in given for value, count in Counter(values).items() if count > 1}
         owned = [self.buffer(v) for v in step.operands[1:] if v not in repeated and self.is_spent(v)]
         results = [self.place(step, n, lambda old: old not in repeated) for n in range(len(step.results))]
-        scopes = [
-            _Scope(self.planner, flow, [self.buffer(v) for v in values], owned, results)
-            for flow, values in zip(flows, given)
+        plans = [
+            self.planner.plan(branch, [self.buffer(value) for value in values], owned, results)
+            for branch, values in zip(branches, given)
         ]
-        self.thunks.append(Conditional(step.node, self.buffer(selector), [scope.thunks for scope in scopes]))
+        self.thunks.append(Conditional(step.node, self.buffer(selector), plans))
 
     def call(self, step: Step) -> None:
         """A conditional of one branch is a call that was too large to inline."""
-        call, inputs, results = self.planner.routine(step.node.attrs["branches"][0])
-        self.move([(self.buffer(value), buffer) for value, buffer in zip(step.operands[1:], inputs)])
-        self.thunks.append(call)
-        self.move([(buffer, self.place(step, n, lambda old: True)) for n, buffer in enumerate(results)])
+        inputs = [self.buffer(value) for value in step.operands[1:]]
+        results = [self.place(step, n, lambda old: True) for n in range(len(step.results))]
+        self.thunks += self.planner.call(step.node.attrs["branches"][0], inputs, results)
 
 
 _RULES = {ops.WHILE: _Scope.loop, ops.CONDITIONAL: _Scope.conditional}

@@ -63,6 +63,11 @@ def test_llvm_takes_what_the_gpu_template_renders(new, tmp_path):
     assert re.search(r"\.reqntid 256\b", ptx) and "nanosleep" in ptx
 
 
+def test_the_simulator_refuses_a_shuffle_that_is_narrower_than_the_warp(new):
+    done = kit(new("gpu", "warp=32", "warp=64"), "my-chip", "--only=reduce, rows", "--types=f32")
+    assert done.returncode == 1 and "reaches 32 lanes, and this GPU's warps have 64" in done.stdout
+
+
 RUN = "        return self.program.run("
 
 

@@ -6,12 +6,13 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hlow.backends.simulator.state import STATE_SYMBOL, Access, State
+from hlow.backends.simulator.state import STATE_SYMBOL, WIDEST_WARP, Access, State
 
 
 class Emulation(NamedTuple):
     body: str
     waits: bool = False
+    lanes: int = 0  # that it reaches, if it works on a whole warp
 
 
 class Signature(NamedTuple):
@@ -67,13 +68,13 @@ def _nvidia_shuffle(signature: Signature, mode: str) -> Emulation:
         %moved = call i32 @hlow_sim_shuffle(i32 %word, i32 %chosen)
         %x = bitcast i32 %moved to {signature.result}
         ret {signature.result} %x"""
-    return Emulation(body, waits=True)
+    return Emulation(body, waits=True, lanes=32)
 
 
 def _amd_permute(signature: Signature) -> Emulation:
     """ds_bpermute_b32 names a lane by four times its number."""
     body = "%lane = lshr i32 %a0, 2\n%x = call i32 @hlow_sim_shuffle(i32 %a1, i32 %lane)\nret i32 %x"
-    return Emulation(body, waits=True)
+    return Emulation(body, waits=True, lanes=WIDEST_WARP)
 
 
 def _amd_lower_lanes(signature: Signature, half: str) -> Emulation:
@@ -112,7 +113,7 @@ def _load_matrices(signature: Signature, transposed: str | None) -> Emulation:
         "load:",
         f"call void @hlow_sim_load_matrices(ptr %a0, i64 {int(bool(transposed))}, ptr %words)",
     ]
-    return Emulation("\n".join(lines + _return_four(signature.result, "i32", 0)), waits=True)
+    return Emulation("\n".join(lines + _return_four(signature.result, "i32", 0)), waits=True, lanes=32)
 
 
 def _mma(signature: Signature, element: str) -> Emulation:
@@ -135,7 +136,7 @@ def _mma(signature: Signature, element: str) -> Emulation:
             f"store {value}, ptr %at{n}, align 4",
         ]
     lines.append("call void @hlow_sim_mma(ptr %words)")
-    return Emulation("\n".join(lines + _return_four(signature.result, "float", 12)), waits=True)
+    return Emulation("\n".join(lines + _return_four(signature.result, "float", 12)), waits=True, lanes=32)
 
 
 def _fixed(body: str, waits: bool = False) -> Callable[..., Emulation]:

@@ -81,8 +81,8 @@ def _parameter_types(text: str) -> list[str]:
 
 
 class _Rewriter:
-    def __init__(self, checked: bool) -> None:
-        self.checked = checked
+    def __init__(self, warp: int, checked: bool) -> None:
+        self.warp, self.checked = warp, checked
         self.output = [_PRELUDE]
         self.functions: dict[str, _Function] = {}
         self.variables: dict[str, tuple[str, Space]] = {}
@@ -106,6 +106,10 @@ class _Rewriter:
         emulation = emulate(intrinsic[1], Signature(result, parameters)) if intrinsic else None
         if intrinsic is None or emulation is None:
             raise HlowError(f"the GPU simulator cannot run {name[1:]}")
+        if 0 < emulation.lanes < self.warp:
+            raise HlowError(
+                f"{name[1:]} reaches {emulation.lanes} lanes, and this GPU's warps have {self.warp}"
+            )
         self.functions[name] = _Function(line, parameters, waits=emulation.waits)
         listed = ", ".join(f"{type} %a{n}" for n, type in enumerate(parameters))
         self.output.append(
@@ -178,7 +182,7 @@ class _Rewriter:
         elif not line.startswith(("target ", "source_filename")):
             self.output.append(line)
 
-    def record(self, name: str, kernel: _Function, warp: int) -> list[str]:
+    def record(self, name: str, kernel: _Function) -> list[str]:
         reached = [name]
         for user in reached:
             reached += sorted(self.functions[user].uses.difference(reached)) if user in self.functions else []
@@ -197,7 +201,7 @@ class _Rewriter:
             f"ptr {name}.entry",
             f"i64 {int(self.checked or any(function.waits for function in functions))}",
             f"i64 {stack_bytes}",
-            f"i64 {warp}",
+            f"i64 {self.warp}",
             f"ptr {name}.variables",
             f"i64 {len(variables)}",
             f"i64 {len(kernel.parameters)}",
@@ -232,9 +236,9 @@ def _closing(text: str) -> int:
 
 def retarget(ir: str, warp: int, checked: bool) -> Retargeted:
     """Takes one instruction to a line. Faults name a line by its number in `ir`, counted from 1."""
-    rewriter = _Rewriter(checked)
+    rewriter = _Rewriter(warp, checked)
     for number, line in enumerate(ir.split("\n"), 1):
         rewriter.line(line.strip(), number)
     kernels = {name: function for name, function in rewriter.functions.items() if function.is_kernel}
-    variables = {name[1:]: rewriter.record(name, kernel, warp) for name, kernel in kernels.items()}
+    variables = {name[1:]: rewriter.record(name, kernel) for name, kernel in kernels.items()}
     return Retargeted("\n".join(rewriter.output), variables)

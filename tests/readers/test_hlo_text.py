@@ -168,6 +168,7 @@ def test_an_error_shows_its_place():
         ("a = f32[3] constant({1, 2})", "needs 3 numbers"),
         ("a = f32[2,3] constant({{1, 2}, {3, 4}, {5, 6}})", "braces"),
         ("a = s4[] constant(8)", "not a s4"),
+        ("a = f16[2] constant({inf, 70000})", "70000 is out of range"),
         ("a = f16[] constant(nan(0x400))", "not a f16"),
         ("a = rng(x, x), distribution=rng_normal", "must be an array"),
         (f"a = f32[{2**40},{2**40}] parameter(1)", "too large"),

@@ -33,6 +33,7 @@ WRAPPINGS = {
     "fence": lambda text: f"This HloModule fails, I don't know why:\n```mlir\n{text}\n```\nx = f32[] oops\n",
     "log": lambda text: f'WARNING: no "GPU found\nsizes = [1]\n{text}\nDone (100%) in 3 s\n',
     "glog": lambda text: "".join(f"I0102 03:04:05.6   78 dump.cc:9] {line}\n" for line in text.split("\n")),
+    "log with braces": lambda text: f'{text}\nresult: {{"loss": 1}}\n# 5%d\n',
     "colour": lambda text: f"\x1b[32m{text}\x1b[0m",
     "ctrl-z": lambda text: text + "\r\n\x1a",
 }
@@ -56,6 +57,44 @@ def test_untidy_text(form, wrapping):
 
 def test_the_first_of_two_modules_is_read():
     check(f"Compiling {TEXTS['hlo']}\nThen HloModule other\nENTRY e {{\n c = f32[] constant(1)\n}}")
+
+
+def test_the_first_of_two_mlir_modules_is_read():
+    other = jax.jit(lambda x: -x).lower(X).as_text(debug_info=True)
+    for between in ("// -----", "and then:"):
+        text = f"{TEXTS['stablehlo']}\n{between}\n{other}"
+        check(text)
+        assert str(hlow.parse(text)) == str(hlow.parse(TEXTS["stablehlo"]))
+
+
+def test_mlir_may_start_with_a_type_alias():
+    check(f"!vector = tensor<3xf32>\n{LOWERED.as_text().replace('tensor<3xf32>', '!vector')}")
+
+
+def test_computations_may_follow_the_entry():
+    check("""ENTRY e { x = f32[3] parameter(0)  r = f32[3] call(x), to_apply=f }
+    f (x: f32[3]) -> f32[3] { x = f32[3] parameter(0)  r = f32[3] subtract(multiply(x, x), x) }
+    Done (time: 3 s)""")
+
+
+def test_a_label_before_an_mlir_module_leaves_its_header_whole():
+    text = LOWERED.as_text().replace("num_replicas = 1", "num_replicas = 2")
+    module = hlow.parse(f"INFO:absl:lowered to {text}")
+    assert (module.name, module.devices.replicas) == ("jit__lambda", 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("HloModule jit(f), replica_count=2\nENTRY e {\n c = f32[] constant(1)\n}", 1),
+        ("HloModule m\nf {\n c = f32[] constant(1)\n}\nentry e { ROOT c = f32[] constant(2) }", 5),
+        ("func.func @f() { return }\nfnuc @main(%x: tensor<f32>) { return }", 2),
+        ("module { func.func @f() { return } }\nfunc.func @main() { return }", 1),
+    ],
+)
+def test_a_mistyped_part_does_not_pass_for_a_log(text, line):
+    with pytest.raises(HlowError, match=f"^<text>:{line}:"):
+        hlow.parse(text)
 
 
 def test_files_are_told_by_content(tmp_path):
@@ -94,10 +133,10 @@ def test_damaged_bytecode():
         hlow.parse(data[:40] + b"\xff" * 20 + data[60:])
 
 
-def test_bytecode_without_jaxlib(monkeypatch):
+def test_bytecode_without_jax(monkeypatch):
     data = bytecode()
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(HlowError, match="pip install jaxlib"):
+    with pytest.raises(HlowError, match="pip install jax"):
         hlow.parse(data)
 
 

@@ -53,6 +53,7 @@ def check_signature(callee: Computation, parameters: Sequence[Shape], result: Sh
 
 
 def as_array(shape: Shape | None) -> ArrayShape:
+    require(shape is not None, "the result must be an array whose shape is written before the op")
     if not isinstance(shape, ArrayShape) or shape.dtype is dtypes.TOKEN:
         raise ShapeError(f"the result must be an array, not {shape}")
     return shape

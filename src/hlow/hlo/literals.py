@@ -116,7 +116,7 @@ def _read_integers(words: list[str], dtype: DType) -> np.ndarray:
         numbers = [number + 2**64 if -(2**63) <= number < 0 else number for number in numbers]
     for number in (min(numbers, default=0), max(numbers, default=0)):
         if not low <= number < low + (1 << dtype.bits):
-            raise ValueError(number)
+            raise ValueError(f"{number} is out of range")
     return np.array(numbers, dtype.numpy)
 
 
@@ -125,8 +125,12 @@ def _read_floats(words: list[str], dtype: DType, has_payloads: bool) -> np.ndarr
     if has_payloads:
         payloads = {index: match for index, word in enumerate(words) if (match := _NAN.fullmatch(word))}
         words = ["nan" if index in payloads else word for index, word in enumerate(words)]
+    wide = np.array(list(map(float, words)))
     with np.errstate(all="ignore"):
-        flat = np.array(list(map(float, words))).astype(dtype.numpy)
+        flat = wide.astype(dtype.numpy)
+        overflowed = np.flatnonzero(np.isfinite(wide) & ~np.isfinite(flat))
+    if overflowed.size:
+        raise ValueError(f"{words[overflowed[0]]} is out of range")
     for index, match in payloads.items():
         mantissa, payload = ml_dtypes.finfo(dtype.numpy).nmant, int(match[2], 16)
         if dtype.name not in _WITH_PAYLOAD or not 0 < payload < 1 << mantissa:

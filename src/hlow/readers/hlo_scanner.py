@@ -35,6 +35,8 @@ _BRACKETS = {
 }
 _OPEN, _CLOSE, _NOT_SPACE = re.compile(r"\s*+\{"), re.compile(r"\s*+\}"), re.compile(r"\S")
 _MORE_PROGRAM = re.compile(rf"^[ \t]*(?:ENTRY\b|ROOT\b|%?{NAME} = \(*\w+\[)", re.MULTILINE)
+_SIGNATURE_OR_BODY = re.compile(rf"\(\s*+(?:%?{NAME}\s*+:[\s(]*+\w++\[|\)\s*+->)|\{{")
+_ANY_INSTRUCTION = re.compile(r"=[\s(]*+\w++\[[\d,\s]*+\]")
 _CALLEE_KEYS = {
     "to_apply",
     "calls",
@@ -98,10 +100,12 @@ class Scanner:
     def _is_over(self, position: int) -> bool:
         """Whether all that follows is a log or another module."""
         start = _COMPUTATION.match(self.text, position)
-        if start and (self.entry is None or _OPEN.match(self.text, start.end())):
+        if start and (self.entry is None or _SIGNATURE_OR_BODY.match(self.text, start.end())):
             return False
         more = _MORE_PROGRAM.search(self.text, position)
-        return not more or (self.entry is not None and "HloModule" in self.text[position : more.start()])
+        if self.entry is None:  # To stop early would make some other computation the entry.
+            return not more and not _ANY_INSTRUCTION.search(self.text, position)
+        return not more or "HloModule" in self.text[position : more.start()]
 
     def _computation(self, position: int) -> int:
         text = self.text

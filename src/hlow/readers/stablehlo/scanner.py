@@ -148,7 +148,7 @@ class Scanner:
             return ArrayShape(dtypes.TOKEN)
         if name == "!stablehlo.future":  # an asynchronous op runs at its start
             parts = self.sequence("<", self.type, ">")
-            return parts[0] if len(parts) == 1 else TupleShape(tuple(parts))
+            return parts[0] if len(parts) == 1 else self._within_limits(TupleShape(tuple(parts)), start)
         if name not in self.types:
             raise self.error(f"type {name} is not supported", start)
         return self.types[name]

@@ -23,6 +23,8 @@ _LAYOUTS = re.compile(r"\[[^][]*\]\s*x\s*\[[^][]*\]\s*->\s*\[[^][]*\]")
 _CROSS = re.compile(r"x\s*(?=\[)")
 _ALIAS_LOCATION = re.compile(r"loc\((#[\w$.-]+)\)")
 _LOCATION_DEFINITION = re.compile(rf'(#[\w$.-]+) = loc\(((?:[^"\n/]++|{STRING})*+)(?<=\))(?=\n)')
+_ALIAS_DEFINITION = re.compile(rf"{ALIAS.pattern}\s*+=")
+_MORE_PROGRAM = re.compile(r'(?P<module>\bmodule(?:"\(|\s*+(?:[@{]|attributes\b)))|\bfunc\.func\b|\btensor<')
 _RESOURCE = re.compile(r'(?<![\w$.-])([\w$.-]++|"[^"\n]*+")\s*+:\s*+("0x[^"]*+")')
 _BLOCK_ARGUMENTS = re.compile(r"\(\s*%[\w$.-]+\s*:|\(\s*\)\s*\{")
 # A short line that starts with a result, and after which another operation surely starts.
@@ -61,17 +63,25 @@ class Parser(AttributeParser):
         }
 
     def file(self) -> list[Operation]:
-        operations = []
+        operations: list[Operation] = []
         while self.peek():
             if location := self.match(_LOCATION_DEFINITION):
-                self.locations[location[1]] = location[2][:-1]
-            elif self.at(("#", "!")):
+                # The next module in a log may define the same names before it starts.
+                self.locations.setdefault(location[1], location[2][:-1])
+            elif _ALIAS_DEFINITION.match(self.text, self.position):
                 self._alias_definition()
             elif self.at("{-#"):
                 self._resources()
+            elif operations and self._is_over():
+                break
             else:
                 operations.append(self._operation())
         return operations
+
+    def _is_over(self) -> bool:
+        """Whether all that follows is a log or another module."""
+        more = _MORE_PROGRAM.search(self.text, self.position)
+        return not self.at("}") and (more is None or more["module"] is not None)
 
     def _alias_definition(self) -> None:
         name = self.take(ALIAS, "the name of an alias")[0]
@@ -79,7 +89,7 @@ class Parser(AttributeParser):
         if name.startswith("!"):
             self.types[name] = self.type()
         elif self.at("loc("):
-            self.locations[name] = self._location()
+            self.locations.setdefault(name, self._location())
         else:
             self.aliases[name] = self.attribute()
 
@@ -310,7 +320,8 @@ class Parser(AttributeParser):
         """reduce(%x init: %a), (%y init: %b) [applies OP] across dimensions = [..] : TYPE [reducer ...]"""
         pairs = self._loose(form)
         if form.attrs.get("0") == "applies":
-            form.attrs["applies"] = _canonical(str(form.attrs.get("1")))
+            applied = form.attrs.get("1")
+            form.attrs["applies"] = _canonical(applied) if isinstance(applied, str) else applied
         else:
             self.expect("reducer")
             arguments = []

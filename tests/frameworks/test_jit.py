@@ -1,4 +1,10 @@
+import copy
+import re
+import runpy
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -55,6 +61,12 @@ def test_static_arguments_by_position_and_keyword(options):
     agrees(lambda x, axis: x.sum(axis), X, axis=1, options=options)
 
 
+def test_a_negative_number_counts_from_the_last_parameter():
+    total = hlow.jit(lambda x, axis=0: x.sum(axis), static_argnums=-1)
+    np.testing.assert_array_equal(total(X), X.sum(0))
+    np.testing.assert_array_equal(total(X, axis=1), X.sum(1))
+
+
 def test_equal_static_values_of_different_types_are_told_apart():
     f = hlow.jit(lambda x, value: jnp.asarray(value), static_argnums=-1)
     assert [f(X, value).dtype for value in (1, 1.0, True)] == [np.int32, np.float32, bool]
@@ -74,6 +86,28 @@ def test_decorators_methods_and_nesting():
 
     np.testing.assert_array_equal(Model().slope(X), 6 * X)
     assert inner.__name__ == "inner"
+
+
+def test_a_nested_function_sees_numpy_arguments_as_jax_arrays():
+    clear = hlow.jit(lambda table, row: table.at[row].set(0))
+    np.testing.assert_array_equal(hlow.jit(lambda row: clear(X, row))(1), clear(X, 1))
+
+
+def test_a_model_that_holds_a_compiled_function_can_be_copied():
+    model = {"step": hlow.jit(jnp.negative)}
+    model["step"](X)
+    np.testing.assert_array_equal(copy.deepcopy(model)["step"](X), -X)
+
+
+def test_an_error_in_tracing_names_the_users_file():
+    with pytest.raises(jax.errors.TracerBoolConversionError, match=r"<lambda> at \S*test_jit.py"):
+        hlow.jit(lambda x, flag: x if flag else -x)(X, True)
+
+
+def test_jax_is_not_needed_until_jit_is_called():
+    script = "import sys; sys.modules['jax'] = None; from hlow import *; print('imported'); jit(abs)"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "imported\n" and done.stderr.endswith("install hlow[jax]\n")
 
 
 def test_typed_keys_go_in_and_come_out():
@@ -135,9 +169,20 @@ def test_outer_transformations_are_refused(transform):
         (lambda: hlow.jit(lambda x: x, donate_argnames="y"), "no parameter 'y'"),
         (lambda: hlow.jit(lambda x: x, static_argnums=0, donate_argnums=0), "both"),
         (lambda: hlow.jit(lambda x: jax.debug.print("{}", x))(X), "side effects"),
+        (lambda: hlow.jit(lambda x: jax.pure_callback(np.sin, x, x))(X), "callbacks"),
+        (lambda: hlow.jit(lambda x: x[...])(jax.new_ref(jnp.ones(2))), "a Ref is not one"),
+        (lambda: hlow.jit(lambda x: x)(jax.ShapeDtypeStruct((), "f")), "a ShapeDtypeStruct is not one"),
         (lambda: hlow.jit(lambda x: x, target="abacus")(X), "unknown target"),
     ],
 )
 def test_mistakes_are_named(action, message):
     with pytest.raises(hlow.HlowError, match=message):
         action()
+
+
+def test_the_examples_of_the_jax_page_run(tmp_path):
+    page = (Path(__file__).parents[2] / "docs/jax.md").read_text()
+    (tmp_path / "page.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
+    names = runpy.run_path(str(tmp_path / "page.py"))
+    np.testing.assert_allclose(names["softmax"](np.ones((3, 4), np.float32)), 0.25)
+    np.testing.assert_allclose(names["weights"]["matrix"], 1 / 8, rtol=1e-3)

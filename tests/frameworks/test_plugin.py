@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import checkify, io_callback
+from jax.experimental import checkify, io_callback, sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 from hlow.frameworks import jax_internals
@@ -158,6 +158,13 @@ def test_a_failed_callback_reaches_the_caller(function, message):
     with pytest.raises(jax.errors.JaxRuntimeError, match=message):
         jax.jit(lambda x: jax.pure_callback(function, x, x))(x)
     assert_array_equal(x + 1, 2)
+
+
+def test_sparse_products_and_solves():
+    matrix, vector = np.float32([[2, 0, 1], [0, 3, 0], [0, 0, 4]]), np.float32([1, 2, 3])
+    rows = sparse.BCSR.fromdense(matrix)
+    assert_array_equal(rows @ vector, matrix @ vector)
+    assert_allclose(sparse.linalg.spsolve(rows.data, rows.indices, rows.indptr, matrix @ vector), vector)
 
 
 def test_checkify():

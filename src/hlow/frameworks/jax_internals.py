@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -76,6 +77,11 @@ def closed_over(traced: Any) -> list[Any]:
 
 
 @_private()
+def calls_python(lowered: Any) -> bool:
+    return bool(lowered._lowering.compile_args.get("host_callbacks"))
+
+
+@_private()
 def key_implementation(dtype: Any) -> Any:
     return dtype._impl
 
@@ -114,13 +120,18 @@ def start_platform(api: Any, emit_callback: Callable[..., Any]) -> Any:
     return client
 
 
-def _lower_as_for_cpu() -> None:
-    from collections import ChainMap
+class _Rules(ChainMap[Any, Any]):
+    """Lowering rules by primitive, less the CPU's sparse product, which calls into jaxlib."""
 
+    def __contains__(self, primitive: Any) -> bool:
+        return primitive.name != "bcsr_dot_general" and super().__contains__(primitive)
+
+
+def _lower_as_for_cpu() -> None:
     from jax._src.interpreters import mlir
 
     rules: Any = mlir._platform_specific_lowerings
-    rules[PLATFORM] = ChainMap(rules[PLATFORM], rules["cpu"])  # Modules that load later add rules too.
+    rules[PLATFORM] = _Rules(rules[PLATFORM], rules["cpu"])  # Modules that load later add rules too.
     mlir._platforms_with_donation.append(PLATFORM)
 
 

@@ -16,9 +16,9 @@ from hlow.errors import HlowError
 from hlow.frameworks import jax_internals
 
 jax = jax_internals.checked_jax()
-DeviceArray, trace_settings = jax_internals.array_type(), jax_internals.trace_settings()
+JaxArray, trace_settings = jax_internals.array_type(), jax_internals.trace_settings()
 
-__all__ = ["TRACING", "DeviceArray", "LeafType", "Program", "jax", "trace_settings"]
+__all__ = ["TRACING", "JaxArray", "LeafType", "Program", "jax", "trace_settings"]
 
 TRACING = ContextVar("hlow is tracing a function", default=False)
 
@@ -51,6 +51,8 @@ class LeafType(NamedTuple):
             return LeafType(value.shape, jax.dtypes.canonicalize_dtype(value.dtype), False)
         try:
             aval = jax.typeof(value)
+            if isinstance(value, jax.ShapeDtypeStruct) or not isinstance(aval, jax.core.ShapedArray):
+                raise HlowError(f"hlow.jit takes arrays, and a {type(value).__name__} is not one")
             dtype = jax.dtypes.canonicalize_dtype(aval.dtype, allow_extended_dtype=True)
         except (TypeError, ValueError, OverflowError, AttributeError) as error:
             raise HlowError(
@@ -88,12 +90,12 @@ class Program:
         finally:
             TRACING.reset(token)
         _refuse_tracers(jax_internals.closed_over(traced))
-        if traced.jaxpr.effects:
-            raise HlowError(
-                f"hlow.jit cannot compile {function.__name__}: it has side effects, "
-                "such as jax.debug.print or io_callback"
-            )
         lowered = traced.lower(lowering_platforms=("cpu",))
+        if traced.jaxpr.effects or jax_internals.calls_python(lowered):
+            raise HlowError(
+                f"hlow.jit cannot compile {function.__name__}: it has side effects or callbacks, "
+                "such as jax.debug.print or pure_callback; use jax.jit with JAX_PLATFORMS=hlow"
+            )
         self._donated = donated
         self._executable = pipeline.compile(lowered, donate=donated, **options)
 

@@ -63,7 +63,7 @@ def _from_host(address: int) -> None:
     is_borrowed = may_borrow and array.flags.c_contiguous
     record = blank(element_type, dims, is_borrowed)
     buffer = buffer_maker()(record.address, array if is_borrowed else array.copy())
-    args[13:15] = buffer if is_borrowed else READY_EVENT, buffer
+    args[13:15] = buffer if is_borrowed else READY_EVENT, buffer  # the event of its release, and the result
 
 
 def _from_dlpack(address: int) -> None:

@@ -14,6 +14,7 @@ from hlow.frameworks.pjrt import buffers, programs, table
 from hlow.frameworks.pjrt.abi import ANSWER, HANDLE
 from hlow.frameworks.pjrt.table import READY_EVENT, Replies, constant, forever
 
+_NAMED_VALUE_BYTES = 56
 _INTEGER_LIST = 2  # a PJRT_NamedValue_Type
 _CREATED_CLIENT = 8  # the word of PJRT_Client_Create_Args
 _ONE_DEVICE_ASSIGNED = b"\x08\x01\x10\x01\x1a\x03\x0a\x01\x00"  # a DeviceAssignmentProto
@@ -29,7 +30,7 @@ def _attributes() -> tuple[int, int]:
     """Without our version of StableHLO, JAX would write an old one, which lacks some of its ops."""
     version = [int(part) for part in stablehlo.get_current_version().split(".")]
     name = _text("stablehlo_current_version")
-    return constant(56, 0, *name, _INTEGER_LIST, constant(*version), len(version)), 1
+    return constant(_NAMED_VALUE_BYTES, 0, *name, _INTEGER_LIST, constant(*version), len(version)), 1
 
 
 def _replies(target: str) -> Replies:

@@ -127,6 +127,7 @@ def fill(replies: Replies, handlers: Mapping[str, Handler]) -> int:
     for name, (position, values) in replies.items():
         _state.values[len(State) + 2 * SLOTS[name]] = constant(position, len(values), *values)
 
+    # Like every structure of PJRT, both start with their size in bytes and a null list of extensions.
     version = [24, 0, VERSION[0] | VERSION[1] << 32]
     slots = [_library().address(slot_symbol(slot)) for slot in range(SLOT_COUNT)]
     return constant(8 * (2 + len(version) + SLOT_COUNT), 0, *version, *slots)

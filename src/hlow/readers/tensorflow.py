@@ -26,10 +26,10 @@ class Captures:
             raise HlowError(f"{ORIGIN}: a tensor sets a shape or an axis; make it a Python value")
         if any(value.dtype.name == "resource" for value in self._values):
             raise HlowError(f"{ORIGIN}: the function captures a resource that is not a plain tf.Variable")
-        self._updates = {
-            alias.output_path[0] if alias.output_path else 0: self._values[alias[1] - self.argument_count]
-            for alias in module.aliases
-        }
+        self._updates = {}  # TensorFlow marks a variable's new value as an alias of the old
+        for alias in module.aliases:
+            result = alias.output_path[0] if alias.output_path else 0
+            self._updates[result] = self._values[alias.parameter - self.argument_count]
         results = module.entry.root.shape
         if len(getattr(results, "elements", [results])) != self.result_count + len(self._updates):
             raise HlowError(f"{ORIGIN}: cannot tell which variables the function updates")

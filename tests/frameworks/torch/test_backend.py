@@ -176,6 +176,14 @@ def test_random_numbers_have_their_distributions():
     assert kstest(uniform.numpy(), "uniform").pvalue > 0.01 and kstest(normal.numpy(), "norm").pvalue > 0.01
 
 
+def test_tensors_filled_at_random_in_place():
+    from scipy.stats import kstest
+
+    uniform, normal = compiled(lambda x: (x.clone().uniform_(2, 5), x.clone().normal_(1, 3)))(random(5000))
+    assert kstest(uniform.numpy(), "uniform", (2, 3)).pvalue > 0.01
+    assert kstest(normal.numpy(), "norm", (1, 3)).pvalue > 0.01
+
+
 def test_checkpointing_and_autocast():
     def function(x, w):
         with torch.autocast("cpu", torch.bfloat16):

@@ -212,6 +212,20 @@ def test_attention():
     check(function, variable(2, 4, 5, 8), variable(2, 4, 6, 8), variable(2, 4, 6, 8), mask)
 
 
+def test_a_remainder_rounds_its_scalar_to_a_narrow_float():
+    check(lambda x: (x % 0.3, x.fmod(0.3), 100.1 % x), random(9, dtype=torch.float16) * 50, rtol=0, atol=0)
+
+
+def test_gradients_through_updates_of_views():
+    def function(x):
+        y = x.sin()
+        y[:, 1:3] += x[:, :2]
+        y.t()[0].zero_()
+        return y.fill_diagonal_(3)
+
+    check(function, variable(4, 6))
+
+
 def test_narrow_floats_add_up_in_f32():
     x = torch.ones(3, 1000, dtype=torch.bfloat16)
     check(lambda x: (x.sum(1), x.mean(), x @ x.T, x.softmax(1), x.cumsum(1)), x)

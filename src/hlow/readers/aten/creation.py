@@ -20,7 +20,7 @@ def _full(call: Call, value: Operand) -> Expr:
 
 rule("full full_like fill.Scalar fill.Tensor")(lambda call, size, value, *_: _full(call, value))
 rule("scalar_tensor")(lambda call, value, *_: _full(call, value))
-rule("empty.memory_format empty_strided empty_permuted")(lambda call, *_: _full(call, 0))
+rule("empty.memory_format empty_strided empty_permuted new_empty_strided")(lambda call, *_: _full(call, 0))
 
 
 @rule("arange.start_step")
@@ -49,7 +49,21 @@ def _normal(call: Call, *_: Any) -> Expr:
     return radius * apply(ops.COSINE, _uniform(call, call.wide) * math.tau)
 
 
-@rule("bernoulli.p", unless=lambda x, chance, generator: generator is not None)
+def _has_generator(*arguments: Any) -> bool:
+    return arguments[-1] is not None
+
+
+@rule("uniform", unless=_has_generator)
+def _uniform_between(call: Call, x: Expr, low: float, high: float, *_: Any) -> Expr:
+    return _uniform(call, call.dtype) * (high - low) + low
+
+
+@rule("normal_functional", unless=_has_generator)
+def _scaled_normal(call: Call, x: Expr, mean: float, deviation: float, *_: Any) -> Expr:
+    return _normal(call) * deviation + mean
+
+
+@rule("bernoulli.p", unless=_has_generator)
 def _bernoulli(call: Call, x: Expr, chance: float, *_: Any) -> Expr:
     return _uniform(call, dtypes.F32) < chance
 

@@ -45,7 +45,7 @@ def read_exported(program: Any) -> tuple[str, tuple[Any, ...]]:
         translation.receive(node)
 
     for node in graph.nodes:
-        if node.op != "call_function" or name_of(node) == "aten::_assert_tensor_metadata":
+        if node.op != "call_function" or name_of(node).startswith("aten::_assert_"):
             continue
         if not is_selection(node) and (reason := obstacle(node)):
             raise _refusal(f"{describe(node)}: {reason}")

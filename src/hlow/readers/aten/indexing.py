@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -100,7 +101,7 @@ def _put_along(call: Call, x: Expr, dim: int, indices: Expr, updates: Operand, o
     return scatter_along(op, x, axis, indices, filled(updates, indices.dims, x.dtype))
 
 
-rule("scatter_add")(lambda call, x, *args: _put_along(call, x, *args, ops.ADD))  # type: ignore[call-arg]
+rule("scatter_add")(partial(_put_along, op=ops.ADD))
 
 _COMBINERS = {"sum": ops.ADD, "prod": ops.MULTIPLY, "amax": ops.MAXIMUM, "amin": ops.MINIMUM}
 

@@ -163,6 +163,11 @@ def _dividing(call: Call, dividend: Operand, divisor: Operand) -> list[Expr]:
     return [x, y]
 
 
+def _remainder_operands(call: Call, *operands: Operand) -> list[Expr]:
+    """Here torch rounds scalars to a narrow float too."""
+    return _dividing(call, *(cast(x, call.dtype) if call.dtype.is_narrow_float else x for x in operands))
+
+
 def _rounds_up(remainder: Expr, divisor: Expr) -> Expr:
     """Whether truncating this division gave more than its floor."""
     return remainder.differs(0) & ((remainder < 0) ^ (divisor < 0))
@@ -170,13 +175,13 @@ def _rounds_up(remainder: Expr, divisor: Expr) -> Expr:
 
 @rule("fmod.Tensor fmod.Scalar")
 def _fmod(call: Call, *operands: Operand) -> Expr:
-    x, y = _dividing(call, *operands)
+    x, y = _remainder_operands(call, *operands)
     return x % y
 
 
 @rule("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")
 def _remainder(call: Call, *operands: Operand) -> Expr:
-    x, y = _dividing(call, *operands)
+    x, y = _remainder_operands(call, *operands)
     rest = x % y
     return where(_rounds_up(rest, y), rest + y, rest)
 

@@ -114,6 +114,9 @@ def test_every_part_of_an_instruction_of_xla_is_explained():
         ("'a = f32[2] frobnicate(x)'", "no op named 'frobnicate'"),
         ("'a = add(x, y)'", "expected a shape"),
         ("add --instruction a", "needs a program"),
+        ("add --module a", "needs a folder"),
+        ("p.hlo --diff fuse --html page.html", "only one of"),
+        ("x = 'f32[] parameter(0)'", "needs quotes"),
         (".", "holds no HLO text"),
     ],
 )

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import io
 import math
-import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from typing import Any
 
 import click
 import ml_dtypes
 import numpy as np
 
 from hlow.backends.cpu.memory import check_fits
+from hlow.cli.outputs import writing
 from hlow.compiler.arguments import Array, Signature, prepare
-from hlow.compiler.files import replacing
 from hlow.errors import HlowError
 from hlow.hlo import dtypes
 from hlow.hlo.shapes import ArrayShape
@@ -147,25 +146,9 @@ def _random(generator: np.random.Generator, shape: ArrayShape) -> Array:
     return (np.abs(values) if dtype is dtypes.F8E8M0FNU else values).astype(dtype.numpy, copy=False)
 
 
-def check_output(path: str, program: str) -> None:
-    """Refuses before the work is done, not after it."""
-    if path in ("", "-") or os.path.isdir(path):
-        raise HlowError(f"cannot write {path!r}: -o needs the name of a file")
-    if not Path(path).parent.is_dir():
-        raise HlowError(f"cannot write {path}: there is no directory {Path(path).parent}")
-    if os.path.realpath(path) == os.path.realpath(program):
-        raise HlowError(f"cannot write {path}: it is the program")
-
-
 def save(path: str, values: Sequence[Array]) -> None:
-    keyed = {f"out{n}": x.view(f"V{x.itemsize}") if _is_foreign(x.dtype) else x for n, x in enumerate(values)}
-    is_stream = os.path.exists(path) and not os.path.isfile(path)
-    try:
-        if is_stream:  # A device or a pipe must not be replaced, and may not seek.
-            np.savez(buffer := io.BytesIO(), **keyed)  # type: ignore[arg-type]
-            Path(path).write_bytes(buffer.getbuffer())
-        else:
-            with replacing(os.path.realpath(path)) as file:
-                np.savez(file, **keyed)  # type: ignore[arg-type]
-    except OSError as error:
-        raise HlowError(f"cannot write {path}: {error.strerror or error}") from None
+    keyed: dict[str, Any] = {
+        f"out{n}": x.view(f"V{x.itemsize}") if _is_foreign(x.dtype) else x for n, x in enumerate(values)
+    }
+    with writing(path) as file:
+        np.savez(file, **keyed)

@@ -45,7 +45,7 @@ def compile_command(
     PROGRAM is a file, or - for standard input. Without -o, it is only checked to compile.
     """
     from hlow.backends.interface import Signature
-    from hlow.cli import arrays
+    from hlow.cli import arrays, outputs
     from hlow.compiler import pipeline, saved, shipping
     from hlow.compiler.compiled import Origin
     from hlow.compiler.fallback import stored
@@ -54,7 +54,7 @@ def compile_command(
         raise click.UsageError("--emit prints to standard output, and cannot be used with -o")
     suffix = ""
     if output is not None:
-        arrays.check_output(output, program)
+        outputs.check_output(output, program)
         suffix = shipping.suffix_of(output)
     if freestanding and suffix not in shipping.LIBRARY_SUFFIXES:
         raise click.UsageError("--freestanding needs -o with the name of a library, such as model.o")

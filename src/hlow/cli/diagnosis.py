@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import click
-import numpy as np
 
 from hlow.cli import results
 from hlow.cli.common import print_lines, progress
@@ -27,18 +26,23 @@ def examine(
     find_nan: bool,
 ) -> int:
     """Prints the findings, and gives the exit status."""
-    case, failed = Case.of(module, arguments), False
+    case = Case.of(module, arguments)
+    found_nan = find_nan and any(map(nans.has_nan, values))
     with quietly():
-        if find_nan and (failed := any(nans.has_nan(np.asarray(x)) for x in values)):
-            with progress("Looking for the NaN"):
-                lines = nans.find_nan(case)
-            print_lines(
-                lines or ["the reference evaluator makes no NaN, so the compiled code differs from it"]
-            )
-            check |= not lines
+        if found_nan:
+            check |= not _explain_nan(case)
         elif find_nan:
             click.echo("no result has a NaN")
-        return int(check and _differs(case, values, target) or failed)
+        differs = check and _differs(case, values, target)
+    return int(found_nan or differs)
+
+
+def _explain_nan(case: Case) -> bool:
+    """Whether the reference evaluator makes one too."""
+    with progress("Looking for the NaN"):
+        lines = nans.find_nan(case)
+    print_lines(lines or ["the reference evaluator makes no NaN, so the compiled code differs from it"])
+    return bool(lines)
 
 
 def _differs(case: Case, values: Sequence[Array], target: str | None) -> bool:

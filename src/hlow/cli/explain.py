@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from hlow.explain.program import Program
 
 _WIDTH, _LABEL_WIDTH, _PROFILE_RUNS = 110, 26, 5
+_LIKE_A_PATH = re.compile(r"[^=(]*[./][^=(]*")
 
 
 @click.command()
@@ -53,17 +54,25 @@ def explain(
     The inputs, as for `hlow run`, serve the page's profile.
     """
     is_program = subject == "-" or os.path.exists(subject) and not os.path.isdir(subject)
-    if instruction is not None and not is_program or module is not None and not os.path.isdir(subject):
-        raise click.UsageError("--instruction needs a program's file, and --module a folder of dumps")
+    if instruction is not None and not is_program:
+        raise click.UsageError("--instruction needs a program's file")
+    if module is not None and not os.path.isdir(subject):
+        raise click.UsageError("--module needs a folder of dumps")
+    if sum(option is not None for option in (instruction, diff, html)) > 1:
+        raise click.UsageError("use only one of --instruction, --diff and --html")
+    if inputs and html is None:
+        raise click.UsageError(
+            f"unexpected argument {inputs[0]!r}: inputs serve only --html, and an instruction needs quotes"
+        )
     if html is not None:
-        from hlow.cli.arrays import check_output
+        from hlow.cli.outputs import check_output
 
         check_output(html, subject)
     if os.path.isdir(subject):
         print_lines(_folder(Path(subject), module, diff, html))
     elif is_program and instruction is not None:
         print_lines(_named_instruction(subject, instruction.lstrip("%"), target))
-    elif is_program or html is not None or diff is not None or re.fullmatch(r"[^=(]*[./][^=(]*", subject):
+    elif is_program or html is not None or diff is not None or _LIKE_A_PATH.fullmatch(subject):
         print_lines(_program(subject, None if no_run else inputs, target, top, diff, html))
     elif "(" in subject:
         from hlow.explain.instruction import explain_text
@@ -114,11 +123,8 @@ def _named_instruction(path: str, name: str, target: str | None) -> Iterator[str
     found = Instructions(source.content if source.form == "hlo" else short_text(parse(source)), source.origin)
     known = [key for block in found.blocks.values() for key in block]
     if not found.named(name):
-        found = Instructions(
-            short_text(
-                Record(with_stand_ins(parse(source)), backend_for(target), stops=True).stages["optimised"]
-            )
-        )
+        record = Record(with_stand_ins(parse(source)), backend_for(target), stops=True)
+        found = Instructions(short_text(record.stages["optimised"]))
     if not found.named(name):
         known += [key for block in found.blocks.values() for key in block]
         raise HlowError(
@@ -200,11 +206,8 @@ def _profile(program: Program, inputs: tuple[str, ...] | None) -> Profile | str:
 
 
 def _save(path: str, page: str) -> list[str]:
-    from hlow.compiler.files import replacing
+    from hlow.cli.outputs import writing
 
-    if os.path.exists(path) and not os.path.isfile(path):  # A device or a pipe must not be replaced.
-        Path(path).write_bytes(page.encode())
-        return []
-    with replacing(os.path.realpath(path)) as file:
+    with writing(path) as file:
         file.write(page.encode())
-    return [f"wrote {path}"]
+    return [f"wrote {path}"] if os.path.isfile(path) else []  # A device may be standard output itself.

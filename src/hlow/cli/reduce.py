@@ -36,7 +36,7 @@ def reduce(
     import os
 
     from hlow.backends.interface import Signature
-    from hlow.cli import arrays, trials
+    from hlow.cli import arrays, outputs, trials
     from hlow.compiler.dump.request import quietly
     from hlow.errors import HlowError
     from hlow.explain.cases import Case
@@ -51,7 +51,7 @@ def reduce(
             raise click.BadParameter("it names the module; the inputs go beside it", param_hint="-o")
         data = os.path.splitext(output)[0] + ".npz"
         for path in (output, data):
-            arrays.check_output(path, program)
+            outputs.check_output(path, program)
             if os.path.realpath(path) in map(os.path.realpath, inputs):
                 raise HlowError(f"cannot write {path}: it is an input")
     module = parse(load_program(program))

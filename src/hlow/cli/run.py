@@ -34,7 +34,7 @@ def run(
     PROGRAM is a file, a .hlow file too, or - for standard input. The inputs are .npy files in order, or one
     .npz or .safetensors file keyed in0..., arr_0... or by parameter name. With none, they are random.
     """
-    from hlow.cli import arrays, results
+    from hlow.cli import arrays, outputs, results
     from hlow.compiler import saved
     from hlow.compiler.pipeline import compile
     from hlow.readers import parse
@@ -46,7 +46,7 @@ def run(
         inputs = tuple(path.replace("{rank}", rank) for path in inputs)
         output = output.replace("{rank}", rank) if output and (rank == "0" or "{rank}" in output) else None
     if output is not None:
-        arrays.check_output(output, program)
+        outputs.check_output(output, program)
     stored = saved.Saved.read(program) if saved.is_saved(program) else None
     source = stored.source() if stored else load_program(program)
     with progress("Compiling"):

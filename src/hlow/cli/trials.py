@@ -10,11 +10,8 @@ import subprocess
 import tempfile
 from collections.abc import Callable
 
-import numpy as np
-
-from hlow.cli import arrays, results
+from hlow.cli import arrays, outputs, results
 from hlow.compiler import pipeline
-from hlow.compiler.files import replacing
 from hlow.errors import HlowError
 from hlow.explain.cases import Case
 from hlow.explain.nans import has_nan
@@ -31,7 +28,7 @@ def kind(failure: str) -> str:
 
 
 def save(case: Case, module_path: str, data_path: str) -> None:
-    with replacing(os.path.realpath(module_path)) as file:
+    with outputs.writing(module_path) as file:
         file.write(str(case.module).encode(errors="backslashreplace"))
     arrays.save(data_path, case.arrays)
 
@@ -62,17 +59,15 @@ def external(command: str, seconds: int) -> Trial:
 
 def built_in(target: str | None, wants_nan: bool, seconds: int) -> Trial:
     backend = pipeline.backend_for(target)
-    if (
-        backend.target.kind == "cpu"
-    ):  # Once here, rather than in each child. A GPU's driver would not bear it.
+    if backend.target.kind == "cpu":
+        # Loads the compiler once, rather than in each child. A GPU's driver would not survive the fork.
         compiled(parse("x = f32[] parameter(0)\nROOT y = f32[] negate(x)"), backend)
 
     def failure(case: Case) -> str:
         values = results_of(compiled(case.module, backend), case)
         if wants_nan:
-            with np.errstate(all="ignore"):
-                is_new = not any(map(has_nan, case.arrays)) and any(map(has_nan, values))
-            return "a result has a NaN, and no input has" * is_new
+            is_new = not any(map(has_nan, case.arrays)) and any(map(has_nan, values))
+            return "a result has a NaN, and no input has" if is_new else ""
         return "".join(results.differences(case.module, values, case.reference_results())[:1])
 
     return lambda case: _in_child(lambda: failure(case), seconds, only_answers=wants_nan)

@@ -7,9 +7,11 @@ import tokenize
 from collections.abc import Sequence
 from contextlib import suppress
 
+from hlow.explain.words import some
 from hlow.hlo.ir import Node
 
 _MOST_SOURCE_BYTES = 1 << 21
+_MOST_OPERANDS = 8
 
 
 def source_lines(path: str) -> list[str]:
@@ -23,9 +25,7 @@ def source_lines(path: str) -> list[str]:
 
 
 def located(node: Node, within: Sequence[str] = ()) -> list[str]:
-    operands = ", ".join(f"%{operand.name}" for operand in node.operands[:8]) + ", ..." * (
-        len(node.operands) > 8
-    )
+    operands = some([f"%{operand.name}" for operand in node.operands], _MOST_OPERANDS)
     lines = [f"  %{node.name} = {node.shape} {node.op.name}({node.attrs.get('number', operands)})"]
     if within:
         lines.append(f"  {', '.join(within)}")

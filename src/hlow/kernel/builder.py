@@ -27,20 +27,8 @@ from hlow.kernel.ir import (
 # For `Builder.op`. All operands and the result have one type. Shifts by the width or more, and integer
 # division by zero or with overflow, are undefined. `fma` rounds once; `muladd` does where that is fast.
 # `fmin` and `fmax` give their second operand if either is NaN or both are zero.
-FLOAT_OPS = {
-    "fdiv",
-    "fneg",
-    "fabs",
-    "sqrt",
-    "floor",
-    "ceil",
-    "ftrunc",
-    "roundeven",
-    "copysign",
-    "fma",
-    "muladd",
-}
-FLOAT_OPS |= {"fmin", "fmax"}
+FLOAT_OPS = {"fdiv", "fneg", "fabs", "sqrt", "copysign", "fma", "muladd", "fmin", "fmax"}
+FLOAT_OPS |= {"floor", "ceil", "ftrunc", "roundeven"}
 INTEGER_OPS = {"sdiv", "udiv", "srem", "urem", "and", "or", "xor", "shl", "lshr", "ashr", "ctpop", "ctlz"}
 INTEGER_OPS |= {"smin", "smax", "umin", "umax"}
 NUMBER_OPS = {"add", "sub", "mul"}
@@ -163,10 +151,8 @@ class Builder:
     def op(self, name: str, *operands: Operand) -> Value:
         args = self._unify(operands)
         type = args[0].type
-        assert name in NUMBER_OPS or name in (FLOAT_OPS if type.kind == "float" else INTEGER_OPS), (
-            name,
-            type,
-        )
+        own_ops = FLOAT_OPS if type.kind == "float" else INTEGER_OPS
+        assert name in NUMBER_OPS or name in own_ops, f"there is no {name} on {type}"
         if type.kind == "int" and len(args) == 2 and args[1].op == "constant":
             if _RIGHT_IDENTITY.get(name) == args[1].detail:
                 return args[0]

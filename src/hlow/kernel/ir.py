@@ -6,7 +6,7 @@ operation says how to read them. `builder.Builder` makes all of these.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -196,6 +196,16 @@ class Function:
         from hlow.kernel.printer import Listing
 
         return str(Listing([self]))
+
+
+def with_callees(functions: Iterable[Function]) -> list[Function]:
+    """These functions, then all that they call, each once."""
+    found = dict.fromkeys(functions)
+    pending = list(found)
+    for function in pending:
+        pending += [callee for callee in function.callees if callee not in found]
+        found.update(function.callees)
+    return pending
 
 
 class Unit:

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 from hlow.kernel.ir import VOID, Block, Function, Loop, Value
 
+_RESULTS_WITH_EFFECTS = ("call", "call_pointer", "atomic", "compare_exchange")
 
-def mark_needed(block: Block, live: set[Value]) -> None:
-    """Marks the values that an effect depends on; the others are not rendered."""
+
+def live_values(function: Function) -> set[Value]:
+    """The values that an effect depends on."""
+    live: set[Value] = set()
+    _mark(function.body, live)
+    return live
+
+
+def _mark(block: Block, live: set[Value]) -> None:
     for statement in reversed(block.statements):
         if isinstance(statement, Value):
-            if (
-                statement in live
-                or statement.type is VOID
-                or statement.op in ("call", "call_pointer", "atomic", "compare_exchange")
-            ):
+            if statement in live or statement.type is VOID or statement.op in _RESULTS_WITH_EFFECTS:
                 live.add(statement)
                 live.update(statement.args)
         elif isinstance(statement, Loop):
-            mark_needed(statement.body, live)
+            _mark(statement.body, live)
             live.update(
                 bound for bound in (statement.start, statement.stop, statement.step) if bound is not None
             )
@@ -25,10 +29,4 @@ def mark_needed(block: Block, live: set[Value]) -> None:
             live.add(statement.condition)
             for branch in (statement.then, statement.otherwise):
                 if branch:
-                    mark_needed(branch, live)
-
-
-def live_values(function: Function) -> set[Value]:
-    live: set[Value] = set()
-    mark_needed(function.body, live)
-    return live
+                    _mark(branch, live)

@@ -8,21 +8,18 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from hlow.kernel.ir import BOOL, POINTER, VOID, Block, Function, If, Loop, Type, Value
-from hlow.kernel.liveness import mark_needed
+from hlow.kernel.ir import BOOL, POINTER, VOID, Block, Function, If, Loop, Type, Value, with_callees
+from hlow.kernel.liveness import live_values
 from hlow.target.machine import Machine
 
 LINE_MARK = "; kernel line "
+UNLIKELY_WEIGHTS = '!0 = !{!"branch_weights", i32 1, i32 2000}'
 
 _FLOAT_NAMES = {16: "half", 32: "float", 64: "double"}
 _INSTRUCTIONS = {"fdiv", "sdiv", "udiv", "srem", "urem", "and", "or", "xor", "shl", "lshr", "ashr"}
-_INTRINSICS = {
-    name: name for name in ("fabs", "sqrt", "floor", "ceil", "roundeven", "copysign", "fma", "ctpop")
-}
-_INTRINSICS |= {name: name for name in ("smin", "smax", "umin", "umax")} | {
-    "ftrunc": "trunc",
-    "muladd": "fmuladd",
-}
+_FLOAT_INTRINSICS = ("fabs", "sqrt", "floor", "ceil", "roundeven", "copysign", "fma")
+_INTRINSICS = {name: name for name in (*_FLOAT_INTRINSICS, "ctpop", "smin", "smax", "umin", "umax")}
+_INTRINSICS |= {"ftrunc": "trunc", "muladd": "fmuladd"}
 
 
 @functools.cache
@@ -108,11 +105,22 @@ class Renderer:
     def pair(self, x: Value) -> tuple[str, str]:
         return type_text(x.type), self.name(x)
 
-    def function(self, function: Function, exported: bool) -> None:
-        self.live = set()
-        mark_needed(function.body, self.live)
+    def enter(self, function: Function) -> None:
+        self.live = live_values(function)
         for value in (*function.parameters, *function.locals):
             value.text = "%" + self.fresh()
+
+    def table_definitions(self, qualifier: str = "") -> list[str]:
+        definitions = []
+        for data, name in self.tables.items():
+            escaped = "\\" + data.hex("\\")
+            definitions.append(
+                f'{name} = private {qualifier}constant [{len(data)} x i8] c"{escaped}", align 64'
+            )
+        return definitions
+
+    def function(self, function: Function, exported: bool) -> None:
+        self.enter(function)
         parameters = ", ".join(self.typed(parameter) for parameter in function.parameters)
         linkage, inlining = "" if exported else "internal ", " alwaysinline" if function.inline else ""
         self.lines.append(
@@ -276,10 +284,8 @@ def _addresses(r: Renderer, type: Type, pointer: Value, indices: Value) -> tuple
 
 
 def _gather(r: Renderer, v: Value, pointer: Value, indices: Value, mask: Value, *since: Value) -> str:
-    name, fill = (
-        f"llvm.masked.gather.{_suffix(v.type)}.v{v.type.lanes}p0",
-        (type_text(v.type), "zeroinitializer"),
-    )
+    name = f"llvm.masked.gather.{_suffix(v.type)}.v{v.type.lanes}p0"
+    fill = type_text(v.type), "zeroinitializer"
     return r.intrinsic(name, v.type, _addresses(r, v.type, pointer, indices), r.pair(mask), fill)
 
 
@@ -350,21 +356,15 @@ RULES: dict[str, Callable[..., str]] = {
 def render(exported: Sequence[Function], machine: Machine, definitions: dict[str, str] | None = None) -> str:
     """A module of these functions and all that they call. `definitions` has LLVM text for outside names."""
     renderer = Renderer(machine)
-    pending, public = list(dict.fromkeys(exported)), set(exported)
-    seen = set(pending)
-    for function in pending:
+    public = set(exported)
+    for function in with_callees(exported):
         renderer.function(function, function in public)
-        pending += [callee for callee in function.callees if callee not in seen]
-        seen.update(function.callees)
     renderer.declarations |= definitions or {}
-    tables = [
-        f'{name} = private constant [{len(data)} x i8] c"\\{data.hex(chr(92))}", align 64'
-        for data, name in renderer.tables.items()
-    ]
+    tables = renderer.table_definitions()
     width = machine.vector_bytes * 8
     trailer = [
         f'attributes #0 = {{ nounwind "no-builtins" "prefer-vector-width"="{width}" }}',
-        '!0 = !{!"branch_weights", i32 1, i32 2000}',
+        UNLIKELY_WEIGHTS,
     ]
     header = f'target triple = "{machine.triple}"'
     return "\n".join([header, *tables, *renderer.lines, *renderer.declarations.values(), *trailer])

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 from hlow.kernel.grid import ALIGNMENT, GridLaunch, space
-from hlow.kernel.ir import I32, POINTER, VOID, Function, Type, Value
-from hlow.kernel.llvm import RULES, Renderer, mark_needed, type_text
+from hlow.kernel.ir import I32, POINTER, VOID, Function, Type, Value, with_callees
+from hlow.kernel.llvm import RULES, UNLIKELY_WEIGHTS, Renderer, type_text
 from hlow.target.gpu import Gpu
 
 GRID_BARRIER = "hlow_grid_barrier"
@@ -102,10 +102,8 @@ class LlvmDialect(Renderer):
         return " ".join(self.pair(x))
 
     def define(self, function: Function, launch: GridLaunch | None) -> None:
-        self.launch, self.live = launch, set()
-        mark_needed(function.body, self.live)
-        for value in (*function.parameters, *function.locals):
-            value.text = "%" + self.fresh()
+        self.launch = launch
+        self.enter(function)
         if launch:
             names = [x.text for x in function.parameters] + ["%barrier_word"] * launch.cooperative
             parameters = ", ".join(f"ptr addrspace(1) align {ALIGNMENT} {name}" for name in names)
@@ -268,17 +266,11 @@ def render(launches: Sequence[GridLaunch], gpu: Gpu, dialect: type[LlvmDialect] 
     """A module with a kernel for each launch, and all that they call."""
     renderer = (dialect or (_Nvptx if gpu.kind == "cuda" else _Amdgpu))(gpu)
     kernels = {launch.function: launch for launch in launches}
-    pending = list(kernels)
-    for function in pending:
+    for function in with_callees(kernels):
         renderer.define(function, kernels.get(function))
-        pending += [callee for callee in function.callees if callee not in pending]
     if any(launch.cooperative for launch in launches):
         renderer.define_grid_barrier()
-    tables = [
-        f"{name} = private addrspace({renderer.SPACES['constant']}) constant "
-        f'[{len(data)} x i8] c"\\{data.hex(chr(92))}", align 64'
-        for data, name in renderer.tables.items()
-    ]
+    tables = renderer.table_definitions(f"addrspace({renderer.SPACES['constant']}) ")
     return "\n".join(
         [
             f'target triple = "{gpu.triple}"',
@@ -286,7 +278,7 @@ def render(launches: Sequence[GridLaunch], gpu: Gpu, dialect: type[LlvmDialect] 
             *renderer.globals,
             *renderer.lines,
             *renderer.declarations.values(),
-            '!0 = !{!"branch_weights", i32 1, i32 2000}',
+            UNLIKELY_WEIGHTS,
             *renderer.TRAILER,
             "",
         ]

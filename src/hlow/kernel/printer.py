@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from hlow.kernel.ir import VOID, Block, Function, If, Loop, Type, Value
-from hlow.kernel.llvm import mark_needed
+from hlow.kernel.ir import VOID, Block, Function, If, Loop, Type, Value, with_callees
+from hlow.kernel.liveness import live_values
 
 _LANES_SHOWN = 16
 
@@ -15,15 +15,6 @@ class Line(NamedTuple):
     text: str
     function: Function
     statement: Value | Loop | If | None = None
-
-
-def with_callees(functions: Iterable[Function]) -> list[Function]:
-    found = dict.fromkeys(functions)
-    pending = list(found)
-    for function in pending:
-        pending += [callee for callee in function.callees if callee not in found]
-        found.update(function.callees)
-    return pending
 
 
 def _type(type: Type) -> str:
@@ -52,7 +43,7 @@ class Listing:
         for function in self.functions:
             self._function = function
             self._names: dict[Value, str] = {}
-            self._live: set[Value] = set()
+            self._live = live_values(function)
             self._define(function)
 
     def __str__(self) -> str:
@@ -79,7 +70,6 @@ class Listing:
         return self._names.setdefault(x, f"{prefix}{len(self._names)}")
 
     def _define(self, function: Function) -> None:
-        mark_needed(function.body, self._live)
         parameters = ", ".join(f"{self._name(x)}: {_type(x.type)}" for x in function.parameters)
         result = "" if function.result is VOID else f" -> {_type(function.result)}"
         head = self._add(0, f"function @{function.name}({parameters}){result}:")

@@ -13,23 +13,13 @@ from collections.abc import Iterable
 
 from hlow.errors import HlowError
 from hlow.kernel.builder import FLOAT_OPS, INTEGER_OPS, NUMBER_OPS
-from hlow.kernel.ir import BOOL, I64, POINTER, VOID, Block, Function, If, Loop, Value
-from hlow.kernel.printer import with_callees
+from hlow.kernel.ir import BOOL, I64, POINTER, VOID, Block, Function, If, Loop, Value, with_callees
 
 _ALWAYS_VISIBLE = {"constant", "vector", "table", "address", "mark"}
 _THROUGH_A_POINTER = {
-    "offset",
-    "load",
-    "store",
-    "get",
-    "set",
-    "gather",
-    "scatter",
-    "copy",
-    "prefetch",
-    "atomic",
+    *("offset", "load", "store", "get", "set", "copy", "prefetch"),
+    *("atomic", "atomic_load", "call_pointer"),
 }
-_THROUGH_A_POINTER |= {"masked_load", "masked_store", "atomic_load", "call_pointer"}
 _MASK_PLACES = {"masked_load": 1, "masked_store": 2, "gather": 2, "scatter": 2}
 
 
@@ -88,8 +78,9 @@ class _Verifier:
         if op == "select":
             return types[0] in (BOOL, BOOL.times(x.type.lanes)) and types[1] == types[2] == x.type
         if op == "cast":
-            is_bitcast = x.detail == "bitcast"
-            return x.type.lanes * x.type.bits**is_bitcast == types[0].lanes * types[0].bits ** is_bitcast
+            if x.detail == "bitcast":
+                return x.type.lanes * x.type.bits == types[0].lanes * types[0].bits
+            return x.type.lanes == types[0].lanes
         if op == "shuffle":
             return types[0] == types[1] and max(x.detail) < 2 * types[0].lanes
         if op == "call":

@@ -44,9 +44,7 @@ def _exchange(kind: str, groups: Groups, dims: Sequence[int], x: Node | None = N
 
 def _combined(stack: Node, combiner: Computation | None) -> Node:
     """In the order of the ranks, so that each gets the same bits."""
-    parts = [
-        build.reshape(build.slice_along(stack, 0, n, n + 1), stack.dims[1:]) for n in range(stack.dims[0])
-    ]
+    parts = _unstacked(stack)
     while len(parts) > 1:
         pairs = [map_over(combiner, pair) if combiner else None for pair in zip(parts[::2], parts[1::2])]
         require(all(pairs), "it needs an elementwise combiner of its operand's type")
@@ -68,6 +66,12 @@ def _joined(stack: Node, axis: int) -> Node:
 
 def _stacked(parts: Sequence[Node]) -> Node:
     return build.concatenate([build.reshape(x, (1, *x.dims)) for x in parts], 0)
+
+
+def _unstacked(stack: Node) -> list[Node]:
+    return [
+        build.reshape(build.slice_along(stack, 0, n, n + 1), stack.dims[1:]) for n in range(stack.dims[0])
+    ]
 
 
 class _Lowering:
@@ -99,8 +103,9 @@ class _Lowering:
             flat = build.concatenate([build.reshape(arrays[n], (arrays[n].array.size,)) for n in message], 0)
             total, start = _exchange("sum", groups, flat.dims, flat), 0
             for n in message:
-                start, stop = start + arrays[n].array.size, start
-                results[n] = build.reshape(build.slice_along(total, 0, stop, start), arrays[n].dims)
+                stop = start + arrays[n].array.size
+                results[n] = build.reshape(build.slice_along(total, 0, start, stop), arrays[n].dims)
+                start = stop
         return [results[n] for n in range(len(arrays))]
 
     def device_number(self, node: Node) -> Node:
@@ -111,20 +116,15 @@ class _Lowering:
         name, groups, stated = node.op.name, self.groups(node), dict(node.attrs["attributes"])
         if name in ("collective-permute", "collective-broadcast"):
             return [_exchange(name.removeprefix("collective-"), groups, x.dims, x) for x in node.operands]
-        count, axes, combiner = (
-            len(groups[0]),
-            read_ints(stated.get("dimensions", "{}")),
-            node.attrs["to_apply"],
-        )
+        count, combiner = len(groups[0]), node.attrs["to_apply"]
+        axes = read_ints(stated.get("dimensions", "{}"))
         if name == "all-to-all" and not axes:
             require(
                 len(node.operands) == count and len({x.shape for x in node.operands}) == 1,
                 "it needs one equal operand for each device",
             )
             stack = _exchange("all-to-all", groups, (count, *node.operands[0].dims), _stacked(node.operands))
-            return [
-                build.reshape(build.slice_along(stack, 0, n, n + 1), stack.dims[1:]) for n in range(count)
-            ]
+            return _unstacked(stack)
         require(len(axes) == 1 or name == "all-reduce", "it needs one dimension")
         if name in ("all-gather", "all-reduce"):
             stacks = [_exchange("all-gather", groups, (count, *x.dims), x) for x in node.operands]

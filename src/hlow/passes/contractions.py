@@ -9,10 +9,7 @@ from hlow.hlo.ir import Module, Node
 from hlow.hlo.rewrite import rewrite_module
 from hlow.passes.dilated_inputs import in_phases
 from hlow.passes.dot_transposes import absorb_transposes
-
-
-def _inverse(permutation: tuple[int, ...]) -> list[int]:
-    return [permutation.index(d) for d in range(len(permutation))]
+from hlow.passes.simplify.views import argsort
 
 
 def _padded(x: Node, edges: list[Padding]) -> Node:
@@ -42,7 +39,7 @@ def _channels_last(node: Node) -> Node | None:
         result = build.make(
             ops.CONVOLUTION, image, kernel, **{**node.attrs, "dims": wanted, "window": unpadded}
         )
-    return build.transpose(result, _inverse((dims.output_batch, *dims.output_spatial, dims.output_feature)))
+    return build.transpose(result, argsort((dims.output_batch, *dims.output_spatial, dims.output_feature)))
 
 
 def _neutral_start(node: Node) -> Node | None:
@@ -50,12 +47,12 @@ def _neutral_start(node: Node) -> Node | None:
     found = plain_ops(node.attrs["to_apply"])
     if not found or len(found) > 1 or is_neutral(found[0], node.operands[1]):
         return None
-    x, initial = node.operands
-    identity = -0.0 if x.dtype.is_float and found[0] is ops.ADD else IDENTITY[found[0]]
+    (op,), (x, initial) = found, node.operands
+    if x.dtype.is_complex:
+        return None
+    identity = -0.0 if x.dtype.is_float and op is ops.ADD else IDENTITY[op]
     total = node.with_operands([x, build.constant(identity, x.dtype)])
-    return (
-        None if x.dtype.is_complex else build.make(found[0], build.broadcast(initial, node.dims, ()), total)
-    )
+    return build.make(op, build.broadcast(initial, node.dims, ()), total)
 
 
 def canonicalise_contractions(module: Module) -> Module:

@@ -10,6 +10,7 @@ from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.rewrite import rewrite_computations, rewrite_nodes
 
 _SHORT_RUN = 4
+_LONG_RUN = 16
 
 
 def absorb_transposes(module: Module) -> Module:
@@ -50,11 +51,10 @@ def _reordered_dot(node: Node) -> Node | None:
     batches = [tuple(axes[d] for d in batch) for axes in (dims.lhs_batch, dims.rhs_batch)]
     inner, order = [dims.lhs_contracting, dims.rhs_contracting], batch + left + right
     runs = [_minor_run(x, free) for x, free in zip(operands, frees)]
+    # The operand that has the minor dimension of the result goes second.
     swaps = next((d for d in reversed(permutation) if d >= count and dot.dims[d] > 1), None) in left
-    if (
-        runs[not swaps] < _SHORT_RUN <= runs[swaps] // 4
-        and math.prod(dot.dims[d] for d in (right, left)[swaps]) > 16
-    ):
+    minor_size = math.prod(dot.dims[d] for d in (left if swaps else right))
+    if runs[not swaps] < _SHORT_RUN and runs[swaps] >= _LONG_RUN and minor_size > _LONG_RUN:
         swaps = not swaps  # Vectors along so short a run would be mostly empty.
     if right and swaps:
         operands, batches, inner, order = operands[::-1], batches[::-1], inner[::-1], batch + right + left

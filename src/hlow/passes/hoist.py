@@ -24,7 +24,7 @@ def hoist_invariants(module: Module) -> Module:
 
 def _hoist(node: Node, read: set[int] | None) -> Code | None:
     loop = Loop(node)
-    roots = [loop.test.value, *loop.test.effects, *loop.body_effects, *loop.updates.values()]
+    roots = loop.roots()
     nodes = post_order(roots)
     invariant = _invariants(loop, nodes)
     # Walk down from what stays in the loop to the first nodes that are worth a variable.

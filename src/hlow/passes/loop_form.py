@@ -33,6 +33,10 @@ class Loop:
     def is_invariant(self, variable: Node) -> bool:
         return self.updates[variable] is variable
 
+    def roots(self) -> list[Node]:
+        """What a trip must compute, in its test and its body."""
+        return [self.test.value, *self.test.effects, *self.body_effects, *self.updates.values()]
+
     def body_nodes(self) -> list[Node]:
         return post_order([*self.body_effects, *self.updates.values()])
 

@@ -14,6 +14,7 @@ from hlow.target.machine import Machine
 
 _LEAST_UPDATES = 1 << 15
 _UPDATES_FOR_EACH_ELEMENT = 4  # of each copy
+_LEAST_RUN = 16
 
 
 def _identity(op: Op, x: Node) -> float | None:
@@ -36,9 +37,11 @@ def _privatised(node: Node, machine: Machine) -> Node | None:
     (target, starts, updates), dims = node.operands, node.attrs["dims"]
     count = min(machine.cores, updates.array.size // (_UPDATES_FOR_EACH_ELEMENT * target.array.size))
     leads = updates.rank and 0 not in dims.window and dims.index_vector_dim > 0 and not dims.operand_batch
-    (op,) = plain_ops(node.attrs["to_apply"]) or [ops.COPY]
-    identity = _identity(op, target)
-    if count < 2 or not leads or updates.dims[0] < 16 * count or identity is None:
+    found = plain_ops(node.attrs["to_apply"])
+    if count < 2 or not leads or updates.dims[0] < _LEAST_RUN * count or not found:
+        return None
+    (op,) = found
+    if (identity := _identity(op, target)) is None:
         return None
     window, collapsed, index_map = (
         tuple(d + 1 for d in each) for each in (dims.window, dims.collapsed, dims.index_map)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from hlow.hlo import build, ops
 from hlow.hlo.custom_calls import UNINITIALISED
 from hlow.hlo.ir import Module, Node, post_order
-from hlow.passes.control import Code, rewrite_control
+from hlow.passes.control import Code, code_of, rewrite_control
 from hlow.passes.loop_form import Loop
 from hlow.passes.simplify.arithmetic import number
 
@@ -41,20 +43,17 @@ def _is_covered(loop: Loop, variable: Node, trips: int) -> bool:
 
 def _skip(node: Node, read: set[int] | None) -> Code | None:
     loop = Loop(node)
-    trips, roots = loop.trip_count(), [loop.test.value, *loop.test.effects, *loop.body_effects]
-    reads = [operand for each in post_order([*roots, *loop.updates.values()]) for operand in each.operands]
-    reads += loop.updates.values()
-    covered = [v for v in loop.variables if trips and _is_covered(loop, v, trips)]
-    unread = {
-        n
-        for n, v in enumerate(loop.variables)
-        if v in covered and reads.count(v) == reads.count(loop.updates[v]) == 1
-    }
-    start = node.operands[0]
-    if not unread or start.op is not ops.TUPLE or any(x.is_tuple for x in start.operands):
+    start, trips = node.operands[0], loop.trip_count()
+    if not trips or start.op is not ops.TUPLE or any(x.is_tuple for x in start.operands):
         return None
+    reads = Counter(operand for each in post_order(loop.roots()) for operand in each.operands)
+    reads.update(loop.updates.values())
     blanks = {
-        n: build.make(ops.CUSTOM_CALL, shape=start.operands[n].shape, target=UNINITIALISED) for n in unread
+        n: build.make(ops.CUSTOM_CALL, shape=start.operands[n].shape, target=UNINITIALISED)
+        for n, variable in enumerate(loop.variables)
+        if reads[variable] == reads[loop.updates[variable]] == 1 and _is_covered(loop, variable, trips)
     }
+    if not blanks:
+        return None
     result = node.with_operands([build.tuple_(blanks.get(n, x) for n, x in enumerate(start.operands))])
-    return Code(result, (result,) if result.has_effect else ())
+    return code_of(result)

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 from hlow.hlo import build, dtypes, ops
+from hlow.hlo.combiners import plain_ops
 from hlow.hlo.expression import Expr
-from hlow.hlo.ir import Computation, Node, Op
+from hlow.hlo.ir import Node, Op
 from hlow.hlo.rewrite import Rule
 from hlow.passes.expand.complex_numbers import join, split
-
-
-def _plain_op(combiner: Computation) -> Op | None:
-    root = combiner.root
-    return root.op if len(root.operands) == 2 and set(root.operands) == set(combiner.parameters) else None
 
 
 def _reduce_with(node: Node, op: Op, x: Node, initial: Node) -> Node:
@@ -19,9 +15,10 @@ def _reduce_with(node: Node, op: Op, x: Node, initial: Node) -> Node:
 
 
 def _reduction(node: Node) -> Node | None:
-    if node.is_tuple:
+    found = None if node.is_tuple else plain_ops(node.attrs["to_apply"])
+    if not found:
         return None
-    op = _plain_op(node.attrs["to_apply"])
+    (op,) = found
     if node.dtype.is_narrow_float and op in (ops.ADD, ops.MULTIPLY):
         wide = [build.convert(operand, dtypes.F32) for operand in node.operands]
         return build.convert(_reduce_with(node, op, *wide), node.dtype)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from hlow.errors import HlowError
 from hlow.hlo import ops
 from hlow.hlo.ir import Computation, Module, Node, Op, post_order
-from hlow.hlo.rewrite import Rule, rewrite_nodes
+from hlow.hlo.rewrite import Rule, relinked, rewrite_nodes
 from hlow.passes.expand.core import COMBINING
 from hlow.passes.expand.scalar_functions import straighten
 
@@ -49,11 +49,11 @@ class Sweep:
         try:
             replacement = rule(node) if rule else None
             if replacement is None and node.op in COMBINING:
-                return self._with_callees(node, to_apply=straighten(self._computation(node.called[0])))
+                return self._calling(node, {c: straighten(self._computation(c)) for c in node.called})
         except HlowError as error:
             raise HlowError(f"{_place(node)}: {error}") from None
         if replacement is None:
-            return self._relink(node) if node.called else None
+            return self._calling(node, {callee: self._computation(callee) for callee in node.called})
         if replacement.shape != node.shape:
             raise HlowError(f"{_place(node)}: it gives {replacement.shape}, not {node.shape}")
         return self._finish(replacement)
@@ -66,18 +66,9 @@ class Sweep:
             new[fresh] = self._node(node) or node
         return new.get(replacement, replacement)
 
-    def _relink(self, node: Node) -> Node | None:
-        callees: dict[str, object] = {}
-        for key, value in node.attrs.items():
-            if isinstance(value, Computation):
-                callees[key] = self._computation(value)
-            elif isinstance(value, tuple) and value and isinstance(value[0], Computation):
-                callees[key] = tuple([self._computation(callee) for callee in value])
-        return self._with_callees(node, **callees)
-
-    def _with_callees(self, node: Node, **callees: object) -> Node | None:
-        if all(node.attrs[key] == value for key, value in callees.items()):
+    def _calling(self, node: Node, callees: dict[Computation, Computation]) -> Node | None:
+        if all(old is new for old, new in callees.items()):
             return None
-        relinked = node.with_attrs(**callees)
-        self._finished.add(relinked)
-        return relinked
+        result = relinked(node, callees)
+        self._finished.add(result)
+        return result

@@ -7,12 +7,13 @@ One that only adds or moves dimensions of size 1 is a reshape.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from hlow.hlo import build, ops
 from hlow.hlo.attributes import Dims
 from hlow.hlo.ir import Node
+from hlow.hlo.iteration import reshape_groups
 from hlow.passes.simplify.registry import rewrite
 
 
@@ -56,25 +57,6 @@ def restrict(spread: Spread, dims: Dims, axes: Sequence[int]) -> Node:
 def argsort(values: Sequence[int]) -> Dims:
     """Of a permutation, this is the inverse."""
     return tuple(sorted(range(len(values)), key=values.__getitem__))
-
-
-def reshape_groups(before: Dims, after: Dims) -> Iterator[tuple[list[int], list[int]]]:
-    """The shortest runs of axes that a reshape maps onto each other, leaving out those of size 1."""
-    targets = (axis for axis, size in enumerate(after) if size != 1)
-    old: list[int] = []
-    new: list[int] = []
-    taken = given = 1
-    for axis, size in enumerate(before):
-        if size == 1:
-            continue
-        old.append(axis)
-        taken *= size
-        while given < taken:
-            new.append(next(targets))
-            given *= after[new[-1]]
-        if given == taken:
-            yield old, new
-            old, new = [], []
 
 
 def reshaped_spread(node: Node, dims: Dims) -> Node | None:

@@ -17,10 +17,6 @@ from hlow.kernel.ir import Unit
 from hlow.passes.cse import structure
 from hlow.plan.thunks import Needs
 
-# Imported on first use, as most programs need none of them.
-_LIBRARY = {ops.SORT: "sort", ops.TOPK: "topk", ops.FFT: "fft", ops.CUSTOM_CALL: "custom_call"}
-
-
 K = TypeVar("K", Kernel, GridKernel)
 
 
@@ -51,9 +47,27 @@ class BaseGenerator(ABC, Generic[K]):
 
 class Generator(BaseGenerator[Kernel]):
     def _generate(self, node: Node) -> Kernel:
-        if node.op is ops.FUSION:
-            return fusion_kernel(self.unit, node)
-        return library_function("hlow.codegen.library", _LIBRARY, node)(self.unit, node)
+        # The library is imported on first use, as most programs need none of it.
+        match node.op:
+            case ops.FUSION:
+                return fusion_kernel(self.unit, node)
+            case ops.SORT:
+                from hlow.codegen.library.sort import sort_kernel
+
+                return sort_kernel(self.unit, node)
+            case ops.TOPK:
+                from hlow.codegen.library.topk import topk_kernel
+
+                return topk_kernel(self.unit, node)
+            case ops.FFT:
+                from hlow.codegen.library.fft import fft_kernel
+
+                return fft_kernel(self.unit, node)
+            case ops.CUSTOM_CALL:
+                from hlow.codegen.library.custom_call import custom_call_kernel
+
+                return custom_call_kernel(self.unit, node)
+        raise HlowError(f"no kernel for {node!r}")
 
 
 def library_function(package: str, modules: Mapping[Op, str], node: Node) -> Callable[[Unit, Node], Any]:
@@ -64,6 +78,7 @@ def library_function(package: str, modules: Mapping[Op, str], node: Node) -> Cal
 
 
 def identity(node: Node) -> Hashable:
+    """Equal for the nodes that one kernel serves."""
     if node.op is ops.FUSION:
         return structure(node.attrs["to_apply"]), node.attrs["backend_config"]
     if node.op is ops.CUSTOM_CALL:

@@ -105,6 +105,7 @@ def nest_of_shared_computations(depth, kind):
 )
 def test_a_nest_of_shared_computations_does_not_explode(kind, turns, added, monkeypatch):
     monkeypatch.setattr("hlow.plan.planner._REPEATED_STEPS", 20)
+    monkeypatch.setattr("hlow.passes.loops._ALLOWANCE", 0)  # Unrolling would only make the test slow.
     module = nest_of_shared_computations(24, kind)
     x, step = np.arange(4000, dtype=np.int32).reshape(2, -1)
     left, total, same = hlow.compile(module)(np.int32(turns), x, step)

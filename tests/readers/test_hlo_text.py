@@ -83,6 +83,10 @@ def test_spellings(body, expected):
     assert_identical(run(module_of(f"x = f32[4] parameter(0)\n{body}"), X), expected)
 
 
+def test_an_old_header_ends_with_a_colon():
+    assert hlow.parse("HloModule old.1:\nENTRY e {\n c = f32[] constant(1)\n}").name == "old.1"
+
+
 def test_bare_instructions_keep_dead_ones():
     module = hlow.parse("x = f32[] parameter(0)\nROOT y = f32[] negate(x)\ndead = f32[] abs(y)")
     assert [node.name for node in module.entry.nodes] == ["x", "y", "dead"]
@@ -161,6 +165,7 @@ def test_an_error_shows_its_place():
         ("a = f32[4] reverse(x), dimensions={a}", "cannot read dimensions"),
         ("a = f32[4] reverse(x), dimensions={0}, dimensions={}", "given twice"),
         ("a = f32[4] negate(x), colour=red", "no attribute colour"),
+        ("a = f32[4] all-reduce(x), channel_id=one, to_apply=add", "cannot read channel_id=one"),
         ("a = f32[4]{1} negate(x)", "layout"),
         ("a = f32[?] negate(x)", "must be static"),
         ("a = q8[4] negate(x)", "type q8 is not supported"),

@@ -71,6 +71,15 @@ class ConvDims(NamedTuple):
     output_feature: int
     output_spatial: Dims
 
+    @property
+    def by_array(self) -> tuple[Dims, Dims, Dims]:
+        """The axes of the input, the kernel and the output: the two named ones, then the spatial ones."""
+        return (
+            (self.input_batch, self.input_feature, *self.input_spatial),
+            (self.kernel_input, self.kernel_output, *self.kernel_spatial),
+            (self.output_batch, self.output_feature, *self.output_spatial),
+        )
+
 
 class IndexingDims(NamedTuple):
     """The dimension numbers of gather and of scatter, which mirror each other."""

@@ -14,7 +14,9 @@ import numpy as np
 from hlow.hlo.inference import ShapeError, require
 from hlow.hlo.ir import Devices
 
-GROUPED = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-broadcast")
+# Given a channel, a group of these spans all partitions of its replicas; the others' groups list partitions.
+_SPANNING = ("all-reduce", "all-gather", "reduce-scatter")
+GROUPED = (*_SPANNING, "all-to-all", "collective-broadcast")
 COLLECTIVES = (*GROUPED, "collective-permute")
 DEVICE_NUMBERS = ("replica-id", "partition-id")
 MAX_DEVICES = 1 << 20
@@ -96,15 +98,23 @@ def written_groups(attributes: Sequence[tuple[str, str]]) -> Groups:
     raise ShapeError(f"cannot read the groups {text[:100]}")
 
 
+def has_channel(attributes: Sequence[tuple[str, str]]) -> bool:
+    """Whether the collective crosses partitions, and not only replicas."""
+    text = dict(attributes).get("channel_id", "0")
+    require(re.fullmatch(r"-?[0-9]{1,19}", text), f"cannot read channel_id={text[:100]}")
+    return int(text) > 0
+
+
 def rank_groups(opcode: str, attributes: Sequence[tuple[str, str]], devices: Devices) -> Groups:
     """The same, as ranks."""
     stated, groups = dict(attributes), written_groups(attributes)
     ranks = np.arange(devices.count).reshape(devices)
+    # Each view is a set of devices that talk only to each other, with a row of ranks for each written number.
     if stated.get("use_global_device_ids") == "true":
         views = [ranks.reshape(-1, 1)]
-    elif int(stated.get("channel_id", "0")) <= 0:
+    elif not has_channel(attributes):
         views = [column[:, None] for column in ranks.T]
-    elif opcode in GROUPED[:3]:
+    elif opcode in _SPANNING:
         views = [ranks]
     else:
         views = [row[:, None] for row in ranks]

@@ -162,9 +162,8 @@ def convolution(operands: Arrays, attrs: Attrs, given: Shape | None) -> Shape:
     require(
         image.rank == kernel.rank <= 12, "the operands must have one rank, with at most 10 spatial dimensions"
     )
-    for start in (0, 3, 6):
-        axes = sorted((dims[start], dims[start + 1], *dims[start + 2]))
-        require(axes == list(range(image.rank)), "the labels must name each dimension once")
+    for axes in dims.by_array:
+        require(sorted(axes) == list(range(image.rank)), "the labels must name each dimension once")
     if [dim.size for dim in window] != [kernel.dims[d] for d in dims.kernel_spatial]:
         raise ShapeError(f"the window's size must be that of the kernel, {kernel}")
     feature_groups, batch_groups = attrs["feature_group_count"], attrs["batch_group_count"]

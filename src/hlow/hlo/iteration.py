@@ -9,13 +9,24 @@ from hlow.hlo import ops
 from hlow.hlo.attributes import Dims
 from hlow.hlo.combiners import cumulative_axis
 from hlow.hlo.ir import Node
+from hlow.hlo.shapes import leaves
 
 CONTRACTIONS = (ops.DOT, ops.CONVOLUTION)
 UPDATES = (ops.DYNAMIC_UPDATE_SLICE, ops.SCATTER)
 
-_UNROLLED_REDUCTION = 4
-_SMALL_ARRAY = 64
-_LARGE_IMAGE_BYTES = 3 << 19
+VIEWS = frozenset({ops.BROADCAST, ops.RESHAPE, ops.TRANSPOSE, ops.SLICE, ops.REVERSE, ops.DYNAMIC_SLICE})
+_POINTWISE = VIEWS | {ops.IOTA, ops.PAD, ops.CONCATENATE, ops.GATHER, ops.BITCAST_CONVERT}
+
+_UNROLLED_REDUCTION = 4  # elements for each result
+_SMALL_ARRAY = 64  # elements
+
+# The least that pays for register tiles. A long, ungrouped sum pays with a column fewer.
+_MIN_ROWS, _MIN_COLUMNS, _MIN_DEPTH, _MIN_PRODUCTS = 2, 4, 6, 1024
+_LONG_SUM = 32
+
+# The least that pays for padding an image tile by tile.
+_MIN_IMAGE_BYTES, _MIN_CHANNELS = 1536 * 1024, 16
+_MIN_WINDOWS_ACROSS = 4  # a filter's gradient has a window about as large as its image
 
 
 class Iteration(NamedTuple):
@@ -38,14 +49,9 @@ def has_loops(node: Node) -> bool:
     return is_pointwise(node) or node.op in (ops.REDUCE, ops.REDUCE_WINDOW, *CONTRACTIONS, *UPDATES)
 
 
-VIEWS = frozenset({ops.BROADCAST, ops.RESHAPE, ops.TRANSPOSE, ops.SLICE, ops.REVERSE, ops.DYNAMIC_SLICE})
-_POINTWISE = VIEWS | {ops.IOTA, ops.PAD, ops.CONCATENATE, ops.GATHER, ops.BITCAST_CONVERT}
-
-
 def result_dims(node: Node) -> Dims:
     """The dimensions of the node, or of each array in it."""
-    shape = node.shape
-    return (shape.elements[0] if node.is_tuple else shape).dims  # type: ignore[union-attr]
+    return leaves(node.shape)[0].dims
 
 
 def iteration(node: Node) -> Iteration:
@@ -96,10 +102,12 @@ def as_matmul(node: Node) -> Matmul | None:
     else:
         row_axes, column_axes = (numbers.output_batch, *numbers.output_spatial), (numbers.output_feature,)
     rows, columns = (math.prod(sizes[axis] for axis in axes) for axes in (row_axes, column_axes))
-    columns //= node.attrs.get("feature_group_count", 1)
+    groups = node.attrs.get("feature_group_count", 1)
+    columns //= groups
     depth = math.prod(sizes[rank:])
-    is_narrow = columns < (3 if depth >= 32 and node.attrs.get("feature_group_count", 1) == 1 else 4)
-    if rows < 2 or is_narrow or depth < 6 or rows * columns * depth < 1024:
+    min_columns = _MIN_COLUMNS - 1 if depth >= _LONG_SUM and groups == 1 else _MIN_COLUMNS
+    is_thin = rows < _MIN_ROWS or columns < min_columns or depth < _MIN_DEPTH
+    if is_thin or rows * columns * depth < _MIN_PRODUCTS:
         return None
     return Matmul(rows, columns, depth, row_axes, column_axes)
 
@@ -109,11 +117,12 @@ def pads_its_input(node: Node) -> bool:
     if node.op is not ops.CONVOLUTION or node.attrs["feature_group_count"] > 1 or not node.dtype.is_float:
         return False
     image = node.operands[0]
-    if image.op is not ops.PAD or image.array.nbytes < _LARGE_IMAGE_BYTES or image.dims[-1] < 16:
+    if image.op is not ops.PAD or image.array.nbytes < _MIN_IMAGE_BYTES or image.dims[-1] < _MIN_CHANNELS:
         return False
     edges, taps = image.attrs["padding"], node.operands[1].dims[:-2]
-    is_forward = all(4 * size <= extent for size, extent in zip(taps, image.dims[1:]))
-    return is_forward and not any(edges[-1]) and all(edge.interior == 0 <= min(edge) for edge in edges)
+    is_forward = all(_MIN_WINDOWS_ACROSS * size <= extent for size, extent in zip(taps, image.dims[1:]))
+    adds_borders = all(edge.interior == 0 and min(edge.low, edge.high) >= 0 for edge in edges)
+    return is_forward and adds_borders and not any(edges[-1])
 
 
 def reshape_groups(source: Dims, target: Dims) -> list[tuple[list[int], list[int]]]:

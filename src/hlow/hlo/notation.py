@@ -178,10 +178,9 @@ def _read_labels(text: str) -> ConvDims:
     return ConvDims(*fields)
 
 
-def _show_labels(dims: Any) -> str:
+def _show_labels(dims: ConvDims) -> str:
     groups = []
-    for start, letters in zip((0, 3, 6), _LABEL_LETTERS):
-        axes = (dims[start], dims[start + 1], *dims[start + 2])
+    for axes, letters in zip(dims.by_array, _LABEL_LETTERS):
         groups.append("".join(label for _, label in sorted(zip(axes, letters + "0123456789"))))
     return "{}_{}->{}".format(*groups)
 

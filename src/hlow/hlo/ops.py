@@ -177,9 +177,8 @@ BATCH_NORM_INFERENCE = _op(
 BATCH_NORM_TRAINING = _op("batch-norm-training", 3, algorithms.batch_norm_training, "epsilon feature_index")
 BATCH_NORM_GRAD = _op("batch-norm-grad", 5, algorithms.batch_norm_grad, "epsilon feature_index")
 RNG = _op("rng", 2, algorithms.rng, "distribution", (EFFECT,))  # uniform or normal
-RNG_BIT_GENERATOR = _op(
-    "rng-bit-generator", 1, algorithms.rng_bit_generator, "algorithm"
-)  # default, three_fry or philox
+# algorithm: default, three_fry or philox
+RNG_BIT_GENERATOR = _op("rng-bit-generator", 1, algorithms.rng_bit_generator, "algorithm")
 
 # Structure and control
 TUPLE = _op("tuple", None, control.tuple_, "", (TUPLES,))

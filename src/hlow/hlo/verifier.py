@@ -121,7 +121,8 @@ def _check_aliases(module: Module) -> None:
                 f"result {list(alias.output_path)} ({result or 'missing'}) cannot alias parameter "
                 f"{alias.parameter} {list(alias.parameter_path)} ({argument or 'missing'})"
             )
-    outputs, inputs = {alias[0] for alias in module.aliases}, {alias[1:] for alias in module.aliases}
+    outputs = {alias.output_path for alias in module.aliases}
+    inputs = {(alias.parameter, alias.parameter_path) for alias in module.aliases}
     if not len(outputs) == len(inputs) == len(module.aliases):
         raise HlowError("a result or a parameter is in two aliases")
 

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 from hlow.errors import HlowError
 from hlow.hlo import dtypes, limits, notation, ops
-from hlow.hlo.collectives import COLLECTIVES, MAX_DEVICES, written_groups
+from hlow.hlo.collectives import COLLECTIVES, MAX_DEVICES, has_channel, written_groups
 from hlow.hlo.ir import Alias, Computation, Devices, Metadata, Module, Node, post_order
 from hlow.hlo.shapes import Shape, leaf_paths
 from hlow.hlo.syntax import FIELDS
 from hlow.hlo.verifier import check_module, check_node, infer_shape
 from hlow.readers.normalise import Written, is_supported, normalise
+
+Donor = tuple[int, tuple[int, ...]]  # a parameter, and the path to an array in it
 
 
 class Instruction(NamedTuple):
@@ -66,12 +68,11 @@ class Assembler(ABC):
     def describe(self, place: Any) -> str:
         """A place in a few words."""
 
-    def module(self, name: str, entry: Any, aliases: Sequence[Alias], donors: Iterable[Any]) -> Module:
-        """`donors` holds (parameter, path) pairs."""
+    def module(self, name: str, entry: Any, aliases: Sequence[Alias], donors: Iterable[Donor]) -> Module:
         self._load(entry, None, [])
         self._refuse_unsupported()
         if self.devices == (1, 1):
-            self._count_devices()
+            self.devices = self._devices_named()
         if not 0 < min(self.devices) <= self.devices.count <= MAX_DEVICES:
             raise self.error(None, f"a module must be for 1 to {MAX_DEVICES} devices")
         for key, body in self._bodies.items():
@@ -101,25 +102,30 @@ class Assembler(ABC):
                         self._load(callee, instruction.place, [*callers, key])
         self._bodies[key] = body
 
-    def _count_devices(self) -> None:
+    def _instructions(self) -> Iterator[Instruction]:
+        return (instruction for body in self._bodies.values() for instruction in body.instructions)
+
+    def _devices_named(self) -> Devices:
         """Old text and most protos do not say how many there are, but their collectives name them."""
-        counts = [1, 1]
-        for instruction in (each for body in self._bodies.values() for each in body.instructions):
-            if instruction.opcode.removesuffix("-start") in COLLECTIVES:
-                attributes = instruction.attrs.get("attributes", ())
-                try:
-                    highest = max((max(group, default=0) for group in written_groups(attributes)), default=0)
-                except HlowError as error:
-                    raise self.error(instruction.place, str(error)) from None
-                kind = "channel_id" in dict(attributes)
-                counts[kind] = max(counts[kind], highest + 1)
-        self.devices = Devices(*counts)
+        replicas = partitions = 1
+        for instruction in self._instructions():
+            if instruction.opcode.removesuffix("-start") not in COLLECTIVES:
+                continue
+            attributes = instruction.attrs.get("attributes", ())
+            try:
+                count = 1 + max((n for group in written_groups(attributes) for n in group), default=0)
+                if has_channel(attributes):
+                    partitions = max(partitions, count)
+                else:
+                    replicas = max(replicas, count)
+            except HlowError as error:
+                raise self.error(instruction.place, str(error)) from None
+        return Devices(replicas, partitions)
 
     def _refuse_unsupported(self) -> None:
         firsts: dict[str, Instruction] = {}
-        for _, instructions, _ in self._bodies.values():
-            for instruction in instructions:
-                firsts.setdefault(instruction.opcode, instruction)
+        for instruction in self._instructions():
+            firsts.setdefault(instruction.opcode, instruction)
         if lacking := [first for opcode, first in firsts.items() if not is_supported(opcode)]:
             listed = ", ".join(f"{each.opcode[:60]} ({self.describe(each.place)})" for each in lacking[:50])
             raise self.error(lacking[0].place, f"unsupported op{'s' * (len(lacking) > 1)}: {listed}")
@@ -174,8 +180,9 @@ class Assembler(ABC):
                         stack.append(by_key[key])
 
     def _node(self, instruction: Instruction, operands: list[Node], checked: set[Node]) -> Node:
-        _, _, name, opcode, shape, _, attrs, metadata, _, operand_shapes = instruction
-        for operand, stated in zip(operands, operand_shapes):
+        opcode, shape, attrs = instruction.opcode, instruction.shape, instruction.attrs
+        name, metadata = instruction.name, instruction.metadata
+        for operand, stated in zip(operands, instruction.operand_shapes):
             if stated is not None and stated != operand.shape:
                 raise HlowError(f"operand {operand.name} is {operand.shape}, not {stated}")
         for field in _CALLEE_FIELDS.get(opcode, ()):
@@ -202,9 +209,9 @@ class Assembler(ABC):
         return node
 
 
-def _whole_donors(entry: Computation, donors: set[Any], aliases: Sequence[Alias]) -> tuple[int, ...]:
+def _whole_donors(entry: Computation, donors: set[Donor], aliases: Sequence[Alias]) -> tuple[int, ...]:
     """A parameter counts as donated only if the caller gives up every array in it."""
-    given = donors | {alias[1:] for alias in aliases}
+    given = donors | {(alias.parameter, alias.parameter_path) for alias in aliases}
     named = {number for number, _ in donors}
     return tuple(
         number

@@ -16,7 +16,7 @@ _BRACES = rf'\{{(?:[^{{}}"]++|{STRING_PATTERN}|\{{[^{{}}"]*+\}})*+\}}'
 _WORD = r'[^\s,"\'{}()\[\]]++'
 
 _COMMENT = re.compile(rf'((?:[^"/]++|{STRING_PATTERN}?|/(?![/*]))*+)(//[^\n]*|/\*[\s\S]*?(?:\*/|\Z)|\Z)')
-_HEADER = re.compile(r"\s*HloModule\s+%?([\w.-]+)")
+_HEADER = re.compile(r"\s*HloModule\s+%?([\w.-]+):?")  # the oldest dumps have the colon
 _TABLE = re.compile(
     r"\s*(FileNames|FunctionNames|FileLocations|StackFrames)((?:[ \t]*+\n[ \t]*+\d++ [^\n]*+)*+)[ \t]*+\n"
 )

@@ -269,8 +269,7 @@ class _TextReader(Assembler):
                 location = self._row("FileLocations", frame.get("file_location_id"))
                 file = self.tables.get("FileNames", {}).get(location.get("file_name_id"), "")
                 pairs = {"source_file": file.strip(), "source_line": location.get("line", "0"), **pairs}
-            strings = [pairs.get(key, "") for key in Metadata._fields[:3]]
-            op_name, op_type, file = (unquote(s) if s[:1] == s[1:][-1:] == '"' else "" for s in strings)
+            op_name, op_type, file = (_string(pairs, key) for key in ("op_name", "op_type", "source_file"))
             line = pairs.get("source_line", "")
             self.metadata[text] = Metadata(op_name, op_type, file, int(line) if line.isdecimal() else 0)
         return self.metadata[text]
@@ -311,6 +310,14 @@ def _with_tuple_elements(instructions: list[Instruction]) -> list[Instruction]:
                 source = key
         spelt.append(user)
     return spelt
+
+
+def _string(pairs: dict[str, str], key: str) -> str:
+    """Metadata cannot change a result, so what is malformed in it is left out."""
+    try:
+        return unquote(pairs.get(key, '""'))
+    except ValueError:
+        return ""
 
 
 def _read_names(text: str) -> tuple[str, ...]:

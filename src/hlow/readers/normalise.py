@@ -117,18 +117,11 @@ def _dimension_size(written: Written) -> Node:
     return build.constant(np.int32(size).astype(written.array.dtype.numpy))
 
 
-@_rule("exp2")
-def _exp2(written: Written) -> Node:
+@_rule("exp2", "log2")
+def _base_two(written: Written) -> Node:
     (x,) = written.arrays(1)
-    require(x.dtype.is_float or x.dtype.is_complex, f"exp2 does not take elements of type {x.dtype}")
-    return special.exp2(x)
-
-
-@_rule("log2")
-def _log2(written: Written) -> Node:
-    (x,) = written.arrays(1)
-    require(x.dtype.is_float or x.dtype.is_complex, f"log2 does not take elements of type {x.dtype}")
-    return special.log2(x)
+    require(x.dtype.real.is_float, f"{written.opcode} does not take elements of type {x.dtype}")
+    return special.exp2(x) if written.opcode == "exp2" else special.log2(x)
 
 
 @_rule("ragged-dot")
@@ -167,11 +160,12 @@ def _domain(written: Written) -> Node:
 
 @_rule(*COLLECTIVES)
 def _collective(written: Written) -> Node | None:
-    """On one device, each collective returns its operands."""
-    is_heard = written.opcode != "collective-permute" or written_groups(written.attrs.get("attributes", ()))
+    """On one device, each collective returns its operands. A permute that sends nothing gives zeros."""
+    attributes = written.attrs.get("attributes", ())
+    is_unpaired = written.opcode == "collective-permute" and not written_groups(attributes)
     for same in (build.tuple_(written.operands), *written.operands[:1]):
         if written.devices.count == 1 and same.shape == written.shape:
-            return written.node(ops.COPY, same if is_heard else _zeros(same.shape))
+            return written.node(ops.COPY, _zeros(same.shape) if is_unpaired else same)
     return None
 
 

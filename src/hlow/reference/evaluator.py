@@ -93,10 +93,9 @@ def evaluate_node(node: Node, operand_values: Sequence[Value]) -> Value:
 
 
 def branch_taken(conditional: Node, selector: Any) -> int:
-    taken, count = (
-        int(not selector if selector.dtype == np.bool_ else selector),
-        len(conditional.operands) - 1,
-    )
+    """True takes the first branch, and an index out of range the last."""
+    taken = int(not selector if selector.dtype == np.bool_ else selector)
+    count = len(conditional.attrs["branches"])
     return taken if 0 <= taken < count else count - 1
 
 

@@ -51,7 +51,7 @@ class _ProtoReader(Assembler):
         assignment = message.device_assignment
         self.devices = Devices(assignment.replica_count or 1, assignment.computation_count or 1)
         aliases = [Alias(*read_row(entry)[:3]) for entry in message.input_output_alias.entries]
-        donors = [tuple(read_row(entry)) for entry in message.buffer_donor.entries]
+        donors = [(number, path) for number, path in map(read_row, message.buffer_donor.entries)]
         return self.module(message.name or "module", message.entry_computation_id, aliases, donors)
 
     def error(self, place: Any, problem: str) -> HlowError:

@@ -146,7 +146,7 @@ def read_field(instruction: Any, field: Field) -> Any:
             return spelling.read(value) if value else field.absent
         except ValueError as error:
             raise HlowError(f"cannot read {field.key}={value[:100]}: {error}") from None
-    return value or 1 if field.key.endswith("group_count") else value
+    return (value or 1) if field.key.endswith("group_count") else value  # 0 is unset
 
 
 def write_field(instruction: Any, field: Field, value: Any) -> None:

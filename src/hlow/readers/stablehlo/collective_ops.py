@@ -15,7 +15,7 @@ from hlow.hlo import build, dtypes, ops
 from hlow.hlo.collectives import Groups, Mesh, show_groups
 from hlow.hlo.inference import ShapeError, require
 from hlow.hlo.ir import Node
-from hlow.hlo.shapes import ArrayShape
+from hlow.hlo.shapes import ArrayShape, Shape
 from hlow.readers.stablehlo.attributes import Attributes
 from hlow.readers.stablehlo.region_ops import combiner_of, run_region
 from hlow.readers.stablehlo.translate import Handlers, Site, checked
@@ -62,18 +62,21 @@ def _groups(site: Site, key: str) -> Groups:
         axes = [(name, p.integer("pre_size", default=1), p.integer("size", default=0)) for name, p in parts]
         return _mesh(site, value.string("mesh")).groups(axes)
     flat = site.attrs.integers(key, default=())
-    height = (
-        len(value) if isinstance(value, list) else (*site.attrs.literal(key).shape.dims, 1)[0] if flat else 0
-    )
-    require(not flat or len(flat) % height == 0, f"the rows of '{key}' differ in length")
-    rows = np.reshape(flat, (height, -1)).tolist() if flat else []
+    if not flat:
+        return []
+    height = len(value) if isinstance(value, list) else (site.attrs.literal(key).shape.dims or (1,))[0]
+    require(len(flat) % height == 0, f"the rows of '{key}' differ in length")
+    rows = np.reshape(flat, (height, -1)).tolist()
     return [[number for number in row if number >= 0] for row in rows]  # Short groups are padded with -1.
 
 
-def _collective(site: Site, opcode: str, x: Node, shape: Any, axis: int | None = None, **attrs: Any) -> Node:
+def _collective(
+    site: Site, opcode: str, x: Node, shape: Shape, axis: int | None = None, **attrs: Any
+) -> Node:
     key = "source_target_pairs" if opcode == "collective-permute" else "replica_groups"
     groups = _groups(site, key)
-    require(isinstance(shape, ArrayShape), "its results must be tensors")
+    if not isinstance(shape, ArrayShape):
+        raise ShapeError("its results must be tensors")
     if site.block.context.devices.count == 1:
         require(all(not any(group) for group in groups), "it names other devices, but the module has one")
         return build.convert(x, shape.dtype) if groups or key == "replica_groups" else build.full_like(x, 0)
@@ -152,34 +155,32 @@ def _all_to_all(site: Site) -> list[Node]:
 def _shardings(site: Site, key: str, count: int) -> list[tuple[Mesh, list[Axes]]]:
     """For each array, its mesh and the manual axes that cut each of its dimensions."""
     value, manual = site.attrs.get(key, []), site.attrs.get("manual_axes", "")
-    names = (
-        list(manual) if isinstance(manual, Attributes) else [use[0] for use in _AXIS_USE.findall(str(manual))]
-    )
-    found = []
-    for mesh, dimensions in _SHARDING.findall(
-        " ".join(map(str, value)) if isinstance(value, list) else str(value)
-    ):
-        uses = map(_AXIS_USE.findall, _DIMENSION.findall(dimensions))
-        axes = [
-            [(n, int(before or 1), int(size or 0)) for n, before, size in use if n in names] for use in uses
-        ]
-        found.append((_mesh(site, mesh), axes))
+    if isinstance(manual, Attributes):  # the pretty form, {"x", "y"}, parses as a dictionary
+        names = list(manual)
+    else:
+        names = [name for name, _, _ in _AXIS_USE.findall(str(manual))]
+
+    def manual_axes(dimension: str) -> Axes:
+        uses = _AXIS_USE.findall(dimension)
+        return [(name, int(before or 1), int(size or 0)) for name, before, size in uses if name in names]
+
+    text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
+    found = [
+        (_mesh(site, mesh), [manual_axes(dimension) for dimension in _DIMENSION.findall(dimensions)])
+        for mesh, dimensions in _SHARDING.findall(text)
+    ]
     require(len(found) == count, f"'{key}' must have one sharding for each array")
     return found
 
 
-def _shard(x: Node, shape: Any, mesh: Mesh, axes: list[Axes], device: Node) -> Node:
+def _shard(x: Node, shape: Shape, mesh: Mesh, axes: list[Axes], device: Node) -> Node:
     if x.shape == shape:
         return x
     places = [mesh.coordinates(each) for each in axes]
-    require(
-        not x.is_tuple and isinstance(shape, ArrayShape) and len(axes) == shape.rank,
-        "a sharding does not fit",
-    )
-    require(
-        x.dims == tuple(size * count for size, (_, count) in zip(shape.dims, places)),
-        "a sharding does not fit",
-    )
+    if x.is_tuple or not isinstance(shape, ArrayShape) or len(axes) != shape.rank:
+        raise ShapeError("a sharding does not fit")
+    whole = tuple(size * count for size, (_, count) in zip(shape.dims, places))
+    require(x.dims == whole, "a sharding does not fit")
     tables = (build.constant(place * size, dtypes.S64) for size, (place, _) in zip(shape.dims, places))
     starts = [build.reshape(build.make(ops.DYNAMIC_SLICE, table, device, sizes=(1,)), ()) for table in tables]
     return checked(ops.DYNAMIC_SLICE, shape, x, *starts, sizes=shape.dims)

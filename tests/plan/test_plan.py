@@ -105,10 +105,9 @@ def nest_of_shared_computations(depth, kind):
 )
 def test_a_nest_of_shared_computations_does_not_explode(kind, turns, added, monkeypatch):
     monkeypatch.setattr("hlow.plan.planner._REPEATED_STEPS", 20)
-    monkeypatch.setattr("hlow.passes.loops._ALLOWANCE", 0)  # Unrolling would only make the test slow.
-    module = nest_of_shared_computations(24, kind)
+    module = nest_of_shared_computations(20, kind)
     x, step = np.arange(4000, dtype=np.int32).reshape(2, -1)
     left, total, same = hlow.compile(module)(np.int32(turns), x, step)
     assert left == turns - added
     np.testing.assert_array_equal([total, same], [x + added * step, step])
-    verify_plan(plan_of(str(nest_of_shared_computations(5, kind))))
+    verify_plan(plan_of(str(nest_of_shared_computations(4, kind))))

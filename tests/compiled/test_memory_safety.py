@@ -34,9 +34,14 @@ def test_no_index_reaches_outside_a_buffer(seed):
     check_guarded(seed, large=seed % 8 == 0)
 
 
-def test_a_masked_off_register_of_a_wide_load_is_not_read():
-    case = random_case(6745)
-    case.check(run_guarded(case.module, MACHINES[1], case.arguments, at_end=True))
+@pytest.mark.parametrize(
+    "seed, every_type, machine",
+    [(6745, False, 1), (2000265, True, 1), (2001600, False, 0), (2002065, True, 1)],
+)
+@pytest.mark.parametrize("at_end", [False, True])
+def test_a_register_whose_lanes_are_all_off_is_not_read(seed, every_type, machine, at_end):
+    case = random_case(seed, every_type=every_type)
+    case.check(run_guarded(case.module, MACHINES[machine], case.arguments, at_end))
 
 
 def resident_bytes():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,6 +23,7 @@ from hlow.kernel.ir import (
     Unit,
     Value,
 )
+from hlow.kernel.lanes import Lanes, leading_lanes, literal_lanes, mask_lanes, wrapped
 
 # For `Builder.op`. All operands and the result have one type. Shifts by the width or more, and integer
 # division by zero or with overflow, are undefined. `fma` rounds once; `muladd` does where that is fast.
@@ -35,12 +36,14 @@ NUMBER_OPS = {"add", "sub", "mul"}
 
 _RIGHT_IDENTITY = {"add": 0, "sub": 0, "mul": 1, "or": 0, "xor": 0, "shl": 0, "lshr": 0, "ashr": 0, "udiv": 1}
 _FOLD = {"add": int.__add__, "sub": int.__sub__, "mul": int.__mul__, "and": int.__and__, "or": int.__or__}
+_FOLD_COMPARISON = {"lt": int.__lt__, "le": int.__le__, "gt": int.__gt__, "ge": int.__ge__}
 
 
-def _leading_lanes(mask: Value) -> int:
-    """How many lanes a constant mask keeps, if they come first. Plain moves of those beat masked ones."""
-    count = sum(mask.detail) if mask.op == "vector" else 0
-    return count if count and all(mask.detail[:count]) else 0
+def _folded(function: Callable[[int, int], int], x: Value, y: Value) -> list[int] | None:
+    """The function of each pair of lanes, if these are constant vectors of integers."""
+    if "vector" in (x.op, y.op) and (left := literal_lanes(x)) and (right := literal_lanes(y)):
+        return [int(function(*pair)) for pair in zip(left, right)]
+    return None
 
 
 class Variable:
@@ -110,8 +113,7 @@ class Builder:
         """`number` in every lane. Integers wrap, and are kept signed; floats round to the type."""
         if type.kind == "float":
             return self._literal("constant", type, float(number), float(number).hex())
-        half = 1 << type.bits - 1
-        number = int(number) & 1 if type.bits == 1 else (int(number) + half) % (2 * half) - half
+        number = wrapped(int(number), type)
         return self._literal("constant", type, number, number)
 
     def vector(self, numbers: Sequence[int | float], element: Type) -> Value:
@@ -158,6 +160,8 @@ class Builder:
                 return args[0]
             if args[0].op == "constant" and name in _FOLD:
                 return self.constant(_FOLD[name](args[0].detail, args[1].detail), type)
+        if name in _FOLD and (numbers := _folded(_FOLD[name], *args)):
+            return self.vector([wrapped(number, type) for number in numbers], type)
         if name == "ftrunc" and self._avoids_truncating(type):
             return self.op("copysign", self.op("floor", self.op("fabs", args[0])), args[0])
         return self.pure(name, type, args)
@@ -169,6 +173,8 @@ class Builder:
     def compare(self, relation: str, x: Operand, y: Operand) -> Value:
         """eq, ne, lt, le, gt or ge. With `u` before the last four: unsigned, or true on NaN."""
         args = self._unify((x, y))
+        if relation in _FOLD_COMPARISON and (truths := _folded(_FOLD_COMPARISON[relation], *args)):
+            return self.vector(truths, BOOL)
         return self.pure("compare", BOOL.times(args[0].type.lanes), args, relation)
 
     def select(self, condition: Value, x: Operand, y: Operand) -> Value:
@@ -228,6 +234,8 @@ class Builder:
             for position, lane in enumerate(lanes):
                 result = self.insert(result, y, position) if lane == 1 else result
             return result
+        if x.type.scalar == BOOL and (first := literal_lanes(x)) and (second := literal_lanes(y)):
+            return self.vector([(first + second)[lane] for lane in lanes], BOOL)
         return self.pure("shuffle", x.type.times(len(lanes)), (x, y), tuple(lanes))
 
     def extract(self, x: Value, lane: Value | int) -> Value:
@@ -276,47 +284,44 @@ class Builder:
     ) -> Value:
         """Lanes outside the mask touch no memory and read as zero."""
         address = self.offset(pointer, index, type)
-        if mask is None:
+        known = [] if mask is None else mask_lanes(mask)
+        if mask is None or all(known):
             return self._read("load", type, (address,), since)
-        if mask.op == "vector" and not any(mask.detail):
+        if set(known) == {0}:
             return self.constant(0, type)
-        if halves := self._halves(mask, type):
+        if halves := self._halves(mask, known, type):
             half = type.times(type.lanes // 2)
-            low, high = (self._load_known(half, address, start, lanes, since) for start, lanes in halves)
+            low, high = (self.load(half, address, start, part, since) for start, part in halves)
             return self.shuffle(low, high, range(type.lanes))
-        if (count := _leading_lanes(mask)).bit_count() in (1, 2):
+        if (count := leading_lanes(known)).bit_count() in (1, 2):  # Plain moves beat masked ones.
             part = self._read("load", type.times(count), (address,), since)
             return self.shuffle(part, self.constant(0, part.type), [min(n, count) for n in range(type.lanes)])
         return self._read("masked_load", type, (address, self.splat(mask, type.lanes)), since)
 
-    def _halves(self, mask: Value, type: Type) -> list[tuple[int, tuple[int, ...]]]:
-        """A constant mask wider than a register, in two. LLVM's own split may load a half that is off."""
-        half = type.lanes // 2
-        is_wide = (
-            mask.op == "vector"
-            and half > 1
-            and not type.lanes % 2
-            and type.lanes > self.machine.lanes(type.scalar.nbytes, not type.is_float)
-        )
-        return [(start, mask.detail[start : start + half]) for start in (0, half) if is_wide]
+    def _halves(self, mask: Value, known: Lanes, type: Type) -> list[tuple[int, Value]]:
+        """A partly known mask that is wider than a register, in two.
 
-    def _load_known(
-        self, type: Type, pointer: Value, index: int, lanes: Sequence[int], since: Value | None
-    ) -> Value:
-        return self.load(type, pointer, index, None if all(lanes) else self.vector(lanes, BOOL), since)
+        LLVM must never find that a register's lanes are all off: it may then load them all, or abort.
+        """
+        half, register = type.lanes // 2, self.machine.lanes(type.scalar.nbytes, not type.is_float)
+        if 0 not in known or half < 2 or type.lanes % 2 or type.lanes <= register:
+            return []
+        return [(start, self.shuffle(mask, mask, range(start, start + half))) for start in (0, half)]
 
     def store(self, x: Value, pointer: Value, index: Value | int = 0, mask: Value | None = None) -> None:
         address = self.offset(pointer, index, x.type)
-        if mask is None:
+        known = [] if mask is None else mask_lanes(mask)
+        if mask is None or all(known):
             self.effect("store", VOID, address, x)
+        elif set(known) == {0}:
+            return
         elif mask.type.lanes == 1:
             with self.if_(mask):
                 self.effect("store", VOID, address, x)
-        elif halves := self._halves(mask, x.type):
-            for start, lanes in (half for half in halves if any(half[1])):
-                part = self.shuffle(x, x, range(start, start + len(lanes)))
-                self.store(part, address, start, None if all(lanes) else self.vector(lanes, BOOL))
-        elif (count := _leading_lanes(mask)) and (count.bit_count() <= 2 or not self.machine.has("avx512f")):
+        elif halves := self._halves(mask, known, x.type):
+            for start, part in halves:
+                self.store(self.shuffle(x, x, range(start, start + part.type.lanes)), address, start, part)
+        elif (count := leading_lanes(known)) and (count.bit_count() <= 2 or not self.machine.has("avx512f")):
             self.effect("store", VOID, address, self.shuffle(x, x, range(count)))
         else:
             self.effect("masked_store", VOID, address, x, mask)

@@ -26,9 +26,7 @@ def _pieces(step: int, lanes: int) -> list[tuple[int, list[int]]]:
 
 def _spread_mask(b: Builder, mask: Value | None, owners: list[int]) -> Value:
     lanes = len(owners)
-    if mask is None or mask.op == "vector":
-        return b.vector([int(owner >= 0 and (mask is None or mask.detail[owner])) for owner in owners], BOOL)
-    full = b.splat(mask, lanes)
+    full = b.coerce(1 if mask is None else mask, BOOL.times(lanes))
     return b.shuffle(full, b.constant(0, full.type), [lanes if owner < 0 else owner for owner in owners])
 
 
@@ -64,10 +62,7 @@ def store(b: Builder, x: Value, pointer: Value, spacing: int | Value, mask: Valu
         b.scatter(x, pointer, _offsets(b, spacing, lanes), mask)
     else:
         for start, owners in _pieces(spacing, lanes):
-            is_full = mask is None and -1 not in owners
-            b.store(
-                b.shuffle(x, x, owners), pointer, start, None if is_full else _spread_mask(b, mask, owners)
-            )
+            b.store(b.shuffle(x, x, owners), pointer, start, _spread_mask(b, mask, owners))
 
 
 def interleave(b: Builder, parts: list[Value], pointer: Value, mask: Value | None) -> None:
@@ -75,8 +70,6 @@ def interleave(b: Builder, parts: list[Value], pointer: Value, mask: Value | Non
     count, lanes = len(parts), parts[0].type.lanes
     low, high = (b.shuffle(pair[0], pair[-1], range(2 * lanes)) for pair in (parts[:2], parts[2:] or parts))
     woven = b.shuffle(low, high, [part * lanes + lane for lane in range(lanes) for part in range(count)])
-    if mask is not None and mask.op == "vector":
-        mask = b.first_lanes(count * sum(mask.detail), count * lanes)
-    elif mask is not None:
+    if mask is not None:
         mask = b.shuffle(mask, mask, [lane for lane in range(lanes) for _ in range(count)])
     b.store(woven, pointer, 0, mask)

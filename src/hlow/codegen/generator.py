@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, Generic, TypeVar
+from collections.abc import Hashable
+from typing import Generic, TypeVar
 
 from hlow.codegen.kernels import Kernel, Workspace
 from hlow.codegen.simd.fusion import fusion_kernel
 from hlow.codegen.simt.kernels import GridKernel
 from hlow.errors import HlowError
 from hlow.hlo import ops
-from hlow.hlo.ir import Node, Op
+from hlow.hlo.ir import Node
 from hlow.kernel.ir import Unit
 from hlow.passes.cse import structure
 from hlow.plan.thunks import Needs
@@ -68,13 +67,6 @@ class Generator(BaseGenerator[Kernel]):
 
                 return custom_call_kernel(self.unit, node)
         raise HlowError(f"no kernel for {node!r}")
-
-
-def library_function(package: str, modules: Mapping[Op, str], node: Node) -> Callable[[Unit, Node], Any]:
-    if node.op not in modules:
-        raise HlowError(f"no kernel for {node!r}")
-    name = modules[node.op]
-    return getattr(importlib.import_module(f"{package}.{name}"), f"{name}_kernel")
 
 
 def identity(node: Node) -> Hashable:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hlow.codegen.expressions import Load, Nest
-from hlow.codegen.generator import BaseGenerator, library_function
+from hlow.codegen.generator import BaseGenerator
 from hlow.codegen.nests import Nests, build_nests, overwritable
 from hlow.codegen.simt.kernels import GridKernel, routine_kernel
 from hlow.codegen.simt.matmul import launch_matmul
@@ -11,6 +11,7 @@ from hlow.codegen.simt.scatter import launch_scatter
 from hlow.codegen.simt.site import Fusion
 from hlow.codegen.simt.tiles import launch_tiles
 from hlow.codegen.simt.transpose import launch_transposed
+from hlow.errors import HlowError
 from hlow.hlo import dtypes, ops
 from hlow.hlo.custom_calls import CLAIMED, UNINITIALISED
 from hlow.hlo.ir import Node
@@ -20,7 +21,6 @@ from hlow.passes.expand.core import COMBINING
 from hlow.passes.fusion import stages_of
 from hlow.target.gpu import Gpu
 
-_LIBRARY = {ops.SORT: "sort", ops.TOPK: "topk", ops.FFT: "fft"}
 _MOST_WORKSPACES = 4  # of a sort, which has one for each word of its widest items
 
 
@@ -52,17 +52,31 @@ class GridGenerator(BaseGenerator[GridKernel]):
     """For a unit whose machine is a `Gpu`, and a module that has been through `passes.grid.grid_passes`."""
 
     def _generate(self, node: Node) -> GridKernel:
-        if node.op is ops.FUSION:
-            return fusion_kernel(self.unit, node)
-        if node.op is ops.CUSTOM_CALL and node.attrs["target"] == UNINITIALISED:
-            return GridKernel()
-        if node.op is ops.CUSTOM_CALL and node.attrs["backend_config"] == CLAIMED:
-            return routine_kernel(node)
-        if node.op is ops.CUSTOM_CALL:
-            from hlow.codegen.simt.library.factors import factors_kernel
+        # The library is imported on first use, as most programs need none of it.
+        match node.op:
+            case ops.FUSION:
+                return fusion_kernel(self.unit, node)
+            case ops.CUSTOM_CALL if node.attrs["target"] == UNINITIALISED:
+                return GridKernel()
+            case ops.CUSTOM_CALL if node.attrs["backend_config"] == CLAIMED:
+                return routine_kernel(node)
+            case ops.CUSTOM_CALL:
+                from hlow.codegen.simt.library.factors import factors_kernel
 
-            return factors_kernel(self.unit, node)
-        return library_function("hlow.codegen.simt.library", _LIBRARY, node)(self.unit, node)
+                return factors_kernel(self.unit, node)
+            case ops.SORT:
+                from hlow.codegen.simt.library.sort import sort_kernel
+
+                return sort_kernel(self.unit, node)
+            case ops.TOPK:
+                from hlow.codegen.simt.library.topk import topk_kernel
+
+                return topk_kernel(self.unit, node)
+            case ops.FFT:
+                from hlow.codegen.simt.library.fft import fft_kernel
+
+                return fft_kernel(self.unit, node)
+        raise HlowError(f"no kernel for {node!r}")
 
 
 def fusion_kernel(unit: Unit, node: Node) -> GridKernel:

@@ -15,19 +15,15 @@ from hlow.hlo.shapes import ArrayShape
 from hlow.passes.expand.complex_numbers import join, split
 
 
-def _major_to_minor(shape: ArrayShape) -> tuple[int, ...]:
-    return tuple(range(shape.rank)) if shape.layout is None else shape.layout[::-1]
-
-
 def resolve_layouts(node: Node) -> Node | None:
     """Rewrites a bitcast. It must run before any rule that replaces the operand, and with it its layout."""
     if node.op is not ops.BITCAST:
         return None
     (x,) = node.operands
-    stored = build.transpose(x, _major_to_minor(x.array))
+    stored = build.transpose(x, x.array.minor_to_major[::-1])
     if x.dtype.bits < node.dtype.bits:
         stored = build.reshape(stored, (node.array.size, node.dtype.bits // x.dtype.bits))
-    order = _major_to_minor(node.array)
+    order = node.array.minor_to_major[::-1]
     stored = build.reshape(build.bitcast_convert(stored, node.dtype), (node.dims[axis] for axis in order))
     logical = build.transpose(stored, (order.index(axis) for axis in range(node.rank)))
     # The copy carries the layout on to a bitcast of this one.

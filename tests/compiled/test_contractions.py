@@ -70,3 +70,13 @@ def test_large_images_are_padded_tile_by_tile(seed):
 @pytest.mark.parametrize("seed", range(72))
 def test_random_contractions(seed):
     check(seed)
+
+
+@pytest.mark.parametrize("rows", [2, 9, 33, 56])
+@pytest.mark.parametrize("machine", range(len(MACHINES)))
+def test_a_few_rows_stream_past_a_large_factor(rows, machine):
+    rng = np.random.default_rng(rows)
+    x, w = whole(rng, (rows, 701), np.float32), whole(rng, (701, 1000 + rows), np.float32)
+    module = hlow.parse(jax.jit(jnp.matmul).lower(x, w))
+    (got,) = run_guarded(module, MACHINES[machine], [x, w], at_end=rows % 2)
+    assert_identical(got + 0, (x.astype(np.float64) @ w).astype(np.float32) + 0)

@@ -36,7 +36,8 @@ from hlow.target.register_tiles import (
 
 BLOCK_DEPTH = 256
 # With this few rows, memory sets the pace, and it is quickest over a few long rows of the right factor.
-_STREAMED_ROWS, _STREAMED_DEPTH = 12, 8
+STREAMED_ROWS = 56
+_STREAMED_DEPTHS = 12, 48  # More rows leave more time to fetch the next block, so it can be deeper.
 _PACKED_PANELS = 3  # with fewer, packing the left factor costs more than it saves
 _NEAR_BYTES = 256  # a longer step along the depth defeats the caches
 
@@ -149,7 +150,8 @@ class MatmulEmitter:
 
     def _arrange_left(self, sizes: Sequence[int]) -> None:
         self.packed_left: tuple[Array, Value] | None = None
-        address = self._left_in_place(math.prod(sizes))
+        stays_in_l1 = self.streams and self.all_rows > MAX_ROWS
+        address = None if stays_in_l1 else self._left_in_place(math.prod(sizes))
         if address is None:
             row_sizes, depth = tuple(axis.size for axis in self.rows), math.prod(sizes)
             line = LINE_BYTES // self.element.nbytes
@@ -173,11 +175,12 @@ class MatmulEmitter:
         self.right_step = depth_step if column_step == 1 and (is_cheap or is_panel) else None
         self.packing_step = depth_step if column_step == 1 and self.right_step is None else None
         is_far = column_step == 1 and span > machine.l2_bytes and self.column.size >= 8 * self.width
-        self.streams = is_far and self.all_rows <= _STREAMED_ROWS
+        self.streams = is_far and self.all_rows <= STREAMED_ROWS
         kept_bytes = volume([*self.batch, *self.outer_columns, *self.depths, self.column]) * itemsize
         is_kept = memory.is_stale is not None and kept_bytes <= self.room
         is_deep = is_kept and self._left_in_place(BLOCK_DEPTH) is not None or self.right_step is not None
-        sizes = self._depth_block_sizes(_STREAMED_DEPTH if self.streams else BLOCK_DEPTH * (1 + is_deep))
+        shallow = min(max(self.all_rows * 3 // 2, _STREAMED_DEPTHS[0]), _STREAMED_DEPTHS[1])
+        sizes = self._depth_block_sizes(shallow if self.streams else BLOCK_DEPTH * (1 + is_deep))
         self.panel_bytes, self.is_stale = math.prod(sizes) * self.width * itemsize, None
         if self.right_step is None:
             panels = volume(self.batch + self.outer_columns) * math.ceil(self.column.size / self.width)
@@ -226,10 +229,9 @@ class MatmulEmitter:
             done = (b.coerce(panel.start, I64) - column.start) * depth
             row, across = b.op("udiv", done, column.size), b.op("urem", done, column.size)
             origin = self._locate(load.array, address, [*depths, column], environment)
-            nbytes = math.ceil(depth / tiles) * self.width * itemsize
-            return Prefetch(
-                b.offset(origin, (row + depth) * depth_step + across, self.element), nbytes, nbytes, 1
-            )
+            start, step = b.offset(origin, (row + depth) * depth_step * itemsize), depth_step * itemsize
+            lines = math.ceil(depth * self.width * itemsize / LINE_BYTES / tiles)
+            return Prefetch(start, step, column.size * itemsize, lines, across * itemsize)
         following = b.constant(self.width * column_step)
         if self.outer_columns and column.size <= self.width:
             following = b.constant(address.terms.get(self.outer_columns[-1].variable, 0))
@@ -246,7 +248,7 @@ class MatmulEmitter:
         step, run, runs = (
             (depth_step, self.width, depth) if column_step == 1 else (column_step, depth, self.width)
         )
-        share = b.constant(math.ceil(runs / tiles))
+        share = b.constant(math.ceil(runs * math.ceil(run * itemsize / LINE_BYTES) / tiles))
         share = share if self.is_stale is None else b.select(self.is_stale, share, 0)
         # A run that starts within a line shares that line with the current panel.
         start = b.offset(start, min(run * itemsize, LINE_BYTES) - 1 if column_step == 1 else 0)

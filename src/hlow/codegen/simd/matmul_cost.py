@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 
 from hlow.codegen.expressions import Array, Expr, Load, Nest, variables_of
-from hlow.codegen.simd.matmul import BLOCK_DEPTH, room_to_keep
+from hlow.codegen.simd.matmul import BLOCK_DEPTH, STREAMED_ROWS, room_to_keep
 from hlow.kernel.index import Var
 from hlow.target.machine import Machine
 from hlow.target.register_tiles import panel_width
@@ -14,7 +14,8 @@ from hlow.target.register_tiles import panel_width
 # Cycles for each vector of a factor that a tile takes in.
 _STREAMED, _FETCHED, _PACKED, _TRANSPOSED = 0.4, 1.2, 3.5, 7.0
 _CALL_CYCLES = 60
-_PAGE_CYCLES = 40  # to start on another row of a factor that comes from memory
+# To start on another row of a factor that comes from memory. A few rows have too little work to hide the wait.
+_PAGE_CYCLES, _STREAMED_PAGE_CYCLES = 40, 300
 
 
 def _runs_along(factor: Expr, variables: Collection[Var]) -> bool:
@@ -70,7 +71,8 @@ class MatmulCost:
         cost = 0.5 * min(padded) / all_rows
         cost += self.right_cost / reuse + right_cost + self.left_cost / columns
         if self.is_right_far:
-            cost += _PAGE_CYCLES / (reuse * min(sizes.get(self.minor, self.minor.extent) / self.lanes, 128))
+            page_cycles = _STREAMED_PAGE_CYCLES if all_rows <= STREAMED_ROWS else _PAGE_CYCLES
+            cost += page_cycles / (reuse * min(sizes.get(self.minor, self.minor.extent) / self.lanes, 128))
         cost += _CALL_CYCLES / (rows * self.block_depth * self.width / self.lanes)
         if rows * self.block_depth * self.itemsize > 0.6 * machine.l2_bytes:
             cost += _STREAMED / self.width

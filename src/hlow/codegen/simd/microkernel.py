@@ -36,12 +36,13 @@ class Arguments(NamedTuple):
 
 
 class Prefetch(NamedTuple):
-    """Runs of memory to fetch meanwhile. Each tile asks for a few, since a burst would stall it."""
+    """Runs of memory to fetch meanwhile. Each tile asks for a few lines, since a burst would stall it."""
 
     start: Operand
     step_bytes: Operand
     run_bytes: Operand
-    runs_for_each_tile: Operand
+    lines_for_each_tile: Operand
+    skipped_bytes: Operand = 0  # of the first run
 
 
 class Unpacked(NamedTuple):
@@ -68,14 +69,14 @@ def multiply_add(b: Builder, x: Value, y: Value, total: Value, is_paired: bool) 
 
 class _Microkernel:
     def __init__(self, unit: Unit, tile: Tile) -> None:
-        types = [POINTER] * 6 + [I64] * 5 + [BOOL], [POINTER, I64, I64, I64], [POINTER, I64]
+        types = [POINTER] * 6 + [I64] * 5 + [BOOL], [POINTER] + [I64] * 4, [POINTER, I64]
         self.b = b = Builder(unit, f"matmul{tile.rows}x{tile.columns}{tile.vector}", sum(types, []))
         self.tile, self.type, lanes = tile, tile.vector, tile.vector.lanes
         given: Any = Arguments(*b.parameters[:12])
         self.given = given
-        self.upcoming: Any = Prefetch(*b.parameters[12:16])
-        self.unpacked: Any = Unpacked(*b.parameters[16:])
-        self.ahead = b.variable(self.upcoming.start)
+        self.upcoming: Any = Prefetch(*b.parameters[12:17])
+        self.unpacked: Any = Unpacked(*b.parameters[17:])
+        self.run, self.fetched = b.variable(self.upcoming.start), b.variable(self.upcoming.skipped_bytes)
         self.vectors = [
             (n, b.first_lanes(tile.columns - n, lanes) if n + lanes > tile.columns else None)
             for n in range(0, tile.columns, lanes)
@@ -91,13 +92,18 @@ class _Microkernel:
             self.b.offset(base, self.b.load(I64, table, first + r), self.type) for r in range(self.tile.rows)
         ]
 
+    def _fetch_ahead(self) -> None:
+        b = self.b
+        with b.loop(0, self.upcoming.lines_for_each_tile):
+            run, fetched = self.run.get(), self.fetched.get()
+            b.prefetch(b.offset(run, fetched), cache_level=2)
+            goes_on = fetched + LINE_BYTES < self.upcoming.run_bytes
+            self.run.set(b.select(goes_on, run, b.offset(run, self.upcoming.step_bytes)))
+            self.fetched.set(b.select(goes_on, fetched + LINE_BYTES, 0))
+
     def _one_tile(self, first: Value) -> None:
         b, given, type = self.b, self.given, self.type
-        with b.loop(0, self.upcoming.runs_for_each_tile):
-            start = self.ahead.get()
-            with b.loop(0, self.upcoming.run_bytes, LINE_BYTES) as offset:
-                b.prefetch(b.offset(start, offset), cache_level=2)
-            self.ahead.set(b.offset(start, self.upcoming.step_bytes))
+        self._fetch_ahead()
         for target in self._rows(given.c, given.c_rows, first):
             for position in range(self.tile.columns * type.scalar.nbytes - 1, -1, -LINE_BYTES):
                 b.prefetch(b.offset(target, position))

@@ -1,10 +1,12 @@
 import gc
 import os
 
+import jax
 import numpy as np
 import pytest
 from cpu_targets import MACHINES
 from guard_pages import run_guarded
+from random_contractions import whole
 from random_programs import random_case
 
 import hlow
@@ -77,3 +79,19 @@ def test_compiling_and_dropping_keeps_little():
         )
 
     assert growth(cycle, 200) < 200 * 200_000
+
+
+@pytest.mark.parametrize("machine", MACHINES[:2])
+@pytest.mark.parametrize("at_end", [False, True])
+def test_looking_ahead_stops_at_the_last_index(machine, at_end):
+    rng = np.random.default_rng(0)
+    table, (sources, targets) = whole(rng, (9000, 40), np.float32), rng.integers(0, 9000, (2, 5003), np.int32)
+
+    def picks(table, sources, targets):
+        return table.at[targets].add(table[sources]), (table[sources] * table[targets]).sum(1)
+
+    module = hlow.parse(jax.jit(picks).lower(table, sources, targets))
+    added, products = run_guarded(module, machine, [table, sources, targets], at_end)
+    np.testing.assert_array_equal(products, (table[sources] * table[targets]).sum(1))
+    np.add.at(table, targets, table[sources])
+    np.testing.assert_array_equal(added, table)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from hlow.codegen.expressions import Apply, Nest, Reduction
 from hlow.codegen.simd.axes import Axis, blocks, volume
+from hlow.codegen.simd.lookahead import picked_rows
 from hlow.codegen.simd.microkernel import multiply_add
 from hlow.codegen.simd.points import Environment, Known, Place, Point, Site
 from hlow.codegen.simd.transpose import emit_transpose, exchange
@@ -33,7 +34,7 @@ class NestEmitter:
 
     def __init__(self, site: Site, nest: Nest, axes: Sequence[Axis], resume: Value | None = None) -> None:
         self.site, self.b, self.nest, self.axes, self.resume = site, site.b, nest, list(axes), resume
-        expressions = nest.expressions()
+        self.expressions = expressions = nest.expressions()
         self.vector, self.lanes, self.registers = choose_vectors(
             nest, expressions, site.loops, axes, self.b.machine
         )
@@ -53,9 +54,12 @@ class NestEmitter:
         trips = math.ceil(volume(self.axes) / volume(outer) / self.lanes)
         has_short_rows = vector and vector.role == "reduced" and trips <= _SHORT_ROW
         is_many = math.prod(axis.variable.extent for axis in outer) >= _MANY_ROWS
+        self.picked = picked_rows(self.site, self.expressions, outer, vector) if vector else []
         rows = outer.pop() if has_short_rows and is_many and outer[-1].size >= self.lanes else None
 
         def one_row(environment: Environment) -> None:
+            if not rows:
+                self._look_ahead(environment)
             if vector is None:
                 self._along(inner, Place(environment))
             elif parts:
@@ -75,6 +79,10 @@ class NestEmitter:
                     self._write(Point(self.site, Place(environment)), reduction, values)
 
         walker.scalar(outer, environment, one_row, trips * (rows.size if rows else 1))
+
+    def _look_ahead(self, environment: Environment) -> None:
+        for rows in self.picked:
+            rows.fetch(self.site, environment)
 
     def _interleave(self, parts: Axis, place: Place) -> None:
         """Computes every component, and stores them together."""
@@ -229,6 +237,7 @@ class NestEmitter:
             count = lanes if is_even else b.op("smin", rows.stop - first, lanes)
             with b.loop(0, count) as n:
                 place = {**environment, rows.variable: ix.of(Known(first + n, 0, high))}
+                self._look_ahead(place)
                 totals = self._across(inner, place, lanes)
                 slots = [[b.local(I8, pitch * lanes) for _ in values] for values in totals]
                 for value, slot in zip(sum(totals, []), sum(slots, [])):

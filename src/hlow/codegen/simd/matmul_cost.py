@@ -14,7 +14,7 @@ from hlow.target.register_tiles import panel_width
 # Cycles for each vector of a factor that a tile takes in.
 _STREAMED, _FETCHED, _PACKED, _TRANSPOSED = 0.4, 1.2, 3.5, 7.0
 _CALL_CYCLES = 60
-# To start on another row of a factor that comes from memory. A few rows have too little work to hide the wait.
+# To start on another row of a factor that comes from memory. A few rows are too little work to hide it.
 _PAGE_CYCLES, _STREAMED_PAGE_CYCLES = 40, 300
 
 

@@ -92,6 +92,8 @@ class _Tiler:
                     self.least[axis], self.multiple[axis] = _SHORTEST_RUN, math.lcm(self.multiple[axis], 16)
                 elif step == 1 and array.is_updated:  # Threads must not write to one cache line.
                     self.multiple[axis] = math.lcm(self.multiple[axis], 64 // array.shape.dtype.itemsize)
+                    if math.prod(self.tiling.extents) >= self.machine.cores * self.tiling.extents[axis]:
+                        self.least[axis] = _SHORTEST_RUN  # Each part of a row would read the indices again.
 
     def footprint(self, arrays: Collection[Array]) -> float:
         tiling = self.tiling

@@ -47,10 +47,13 @@ def test_subnormals_survive_arithmetic_beside_a_contraction():
     assert (doubled == np.float32(2.0**-139)).all()
 
 
-@pytest.mark.parametrize("shape, axis", [((4_000_000,), 0), ((2_000_000, 2), 0), ((3, 1_500_000), 1)])
+@pytest.mark.parametrize(
+    "shape, axis",
+    [((4_000_000,), 0), ((2_000_000, 2), 0), ((3, 1_500_000), 1), ((900, 40), 0), ((300, 301, 33), (0, 1))],
+)
 def test_long_sums_do_not_drift(shape, axis):
     x = np.full(shape, 0.1, np.float32)
-    np.testing.assert_allclose(compiled(lambda x: x.sum(axis), x), x.sum(axis, float), rtol=2e-5)
+    np.testing.assert_allclose(compiled(lambda x: x.sum(axis), x), x.sum(axis, float), rtol=2e-6)
 
 
 def test_long_dot_products_do_not_drift():

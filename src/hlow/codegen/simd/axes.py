@@ -27,6 +27,7 @@ class Axis:
     stop: Value | int
     size: int
     role: Role = "parallel"
+    is_ragged: bool = False  # Then it may start anywhere, and any part may be shorter.
 
     @staticmethod
     def whole(variable: Var, role: Role = "parallel") -> Axis:
@@ -37,22 +38,22 @@ class Axis:
         return self.size == self.variable.extent
 
     @property
+    def is_even(self) -> bool:
+        return not self.is_ragged and self.variable.extent % self.size == 0
+
+    @property
     def count(self) -> Value | int:
-        return self.size if self.variable.extent % self.size == 0 else self.stop - self.start
+        return self.size if self.is_even else self.stop - self.start
 
     def part(self, b: Builder, start: Value, size: int) -> Axis:
-        stop = start + size
-        return replace(
-            self,
-            start=start,
-            stop=b.op("smin", stop, self.stop) if self.variable.extent % size else stop,
-            size=size,
-        )
+        is_ragged = self.is_ragged or not self.is_whole and self.size % size != 0
+        part = replace(self, start=start, stop=start + size, size=size, is_ragged=is_ragged)
+        return part if part.is_even else replace(part, stop=b.op("smin", part.stop, self.stop))
 
 
 @contextmanager
 def blocks(b: Builder, axis: Axis, size: int) -> Iterator[Axis]:
-    """Loops over parts of an axis. Unless the axis is whole, `size` must divide its size."""
+    """Loops over parts of an axis."""
     if size >= axis.size:
         yield axis
     else:

@@ -21,8 +21,8 @@ from hlow.kernel.ir import I8, Value
 from hlow.kernel.scalar import call_computation
 
 # The error of a sum grows with its longest chain of additions, so longer chains are summed in blocks.
-_LONGEST_CHAIN = 1024
-_BLOCK_CHAIN = 256
+_LONGEST_CHAIN = 128
+_BLOCK_CHAIN = 32
 _SHORT_ROW = 16  # vectors; adding up the lanes of each such row by itself would take a large part of the time
 _MANY_ROWS = 64
 
@@ -141,12 +141,18 @@ class NestEmitter:
         is_sum = any(
             r.values[0].dtype.is_float and ops.ADD in (plain_ops(r.combiner) or ()) for r in reductions
         )
-        if is_sum and not self.nest.is_running and all(reduction.can_reorder for reduction in reductions):
-            for position, axis in reversed(list(enumerate(axes))):
-                step = lanes if axis is self.vector else 1
-                if axis.is_whole and chain * axis.size > _LONGEST_CHAIN * step:
-                    return position, max(_BLOCK_CHAIN // chain, 1) * step
-                chain *= math.ceil(axis.size / step)
+        if not is_sum or self.nest.is_running or not all(reduction.can_reorder for reduction in reductions):
+            return None
+        steps = [lanes if axis is self.vector else 1 for axis in axes]
+        trips = [math.ceil(axis.size / step) for axis, step in zip(axes, steps)]
+        if math.prod(trips) <= _LONGEST_CHAIN * (1 if self.vector in axes else self._turns(axes)):
+            return None
+        # The blocks' totals are a chain too.
+        block_chain = max(_BLOCK_CHAIN, 1 << math.isqrt(math.prod(trips)).bit_length() - 1)
+        for position in reversed(range(len(axes))):
+            if chain * trips[position] > max(_LONGEST_CHAIN, block_chain):
+                return position, max(block_chain // chain, 1) * steps[position]
+            chain *= trips[position]
         return None
 
     def _accumulate(

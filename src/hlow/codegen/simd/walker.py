@@ -117,7 +117,7 @@ class Walker:
             body(Place({**environment, axis.variable: ramp}, width, mask))
 
         for low, high, start, stop in self._segments(axis):
-            grain = high - low if axis.is_whole else math.gcd(axis.size, low, high)
+            grain = high - low if axis.is_whole else 1 if axis.is_ragged else math.gcd(axis.size, low, high)
             most = min(axis.size, high - low)
             if (
                 grain % step

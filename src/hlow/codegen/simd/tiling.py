@@ -21,6 +21,7 @@ _TASKS_FOR_EACH_CORE = 16
 _CHUNKS_FOR_EACH_CORE = 8
 _SHARE_CYCLES_FOR_A_BYTE = 3  # of work for each byte of partial results, so that those stay a small part
 _SUMMED_ROWS = 8
+_LONG_ROW = 256  # elements; each such row is a stream of its own, and a prefetcher follows only a few
 _SHORTEST_RUN = 64
 _TILE_CYCLES = 400
 
@@ -142,9 +143,13 @@ class _Tiler:
     def for_loops(self) -> None:
         tiling = self.tiling
         tiling.order.sort(key=lambda axis: -self.weight[axis][1])
-        room = self.machine.l1_bytes * (1 if len(self.nests) > 1 else 4)
+        axes = self.cuttable(tiling.order)
+        is_revisited = len(self.nests) > 1 or tiling.summed is not None
+        room = self.machine.l1_bytes * (1 if is_revisited else 4)
         tasks = min(_TASKS_FOR_EACH_CORE * self.machine.cores, tiling.cycles / _TASK_CYCLES)
-        self.shrink(self.cuttable(tiling.order), max(tasks, self.footprint(self.touched) / room))
+        self.shrink(axes, max(tasks, self.footprint(self.touched) / room))
+        if (axis := tiling.summed) is not None and self.weight[axis][1] >= _LONG_ROW:
+            self.shrink([axis], tiling.sizes[axis] / self.least[axis])
 
     def _matmul_time(self, matmuls: Sequence[MatmulCost], other_cycles: float) -> float:
         tiling, machine = self.tiling, self.machine

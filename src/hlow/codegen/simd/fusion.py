@@ -130,17 +130,17 @@ class _Launch:
                 is_large = array in self.locators and array.shape.nbytes > 2 * machine.l2_bytes
                 if is_large and array.address(indices) == _position(nest):
                     first_use.setdefault(array, n)
-        elements = {
-            array: formats.storage_type(array.shape.dtype) for array, n in first_use.items() if n != number
-        }
         site.position = _position(busiest)
-        site.upcoming = [
-            (
-                self.b.offset(self.locators[array](self.b), tile * (first_use[array] < number), element),
-                element,
-            )
-            for array, element in elements.items()
-        ]
+        fastest = busiest.tiled[[axis for axis in self.tiling.order if self.tiling.tiles(axis) > 1][-1]]
+        following = sizes[fastest] * site.position.terms[fastest]
+        # Then the hardware cannot fetch ahead even for the busiest nest.
+        is_strided = following != tile and len(self.nests) > 1
+        site.upcoming = []
+        for array, n in first_use.items():
+            if n != number or is_strided:
+                element = formats.storage_type(array.shape.dtype)
+                start = self.b.offset(self.locators[array](self.b), following * (n <= number), element)
+                site.upcoming.append((start, element))
 
     def _allocate(
         self,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from hlow.codegen.expressions import Load, Nest
 from hlow.codegen.simd.axes import Axis
+from hlow.codegen.simd.microkernel import LINE_BYTES
 from hlow.codegen.simd.points import Environment, Place, Point, Site, corner
 from hlow.codegen.simd.walker import Walker
 from hlow.kernel import formats
@@ -39,15 +40,18 @@ def _build(unit: Unit, type: Type) -> Function:
                 b.load(type.scalar, source, row * source_step + column), target, column * target_step + row
             )
         b.return_()
-    with b.loop(0, rows, size) as row, b.loop(0, columns, size) as column:
-        row, column = (
-            b.op("smin", row, rows - size),
-            b.op("smin", column, columns - size),
-        )  # The last ones overlap.
+    band = max(LINE_BYTES // type.scalar.nbytes, size)  # so that each line of the target is filled at one go
+    with (
+        b.loop(0, rows, band) as first,
+        b.loop(0, columns, size) as column,
+        b.loop(first, b.op("smin", first + band, rows), size) as row,
+    ):
+        # The last blocks overlap.
+        row, column = b.op("smin", row, rows - size), b.op("smin", column, columns - size)
         here, lines = b.offset(source, row * source_step + column, type), []
         for _ in range(size):
             lines.append(b.load(type, here))
-            b.prefetch(b.offset(here, source_step * size, type))
+            b.prefetch(b.offset(here, source_step * band, type))
             here = b.offset(here, source_step, type)
         there = b.offset(target, column * target_step + row, type)
         for line in _transposed(b, lines):

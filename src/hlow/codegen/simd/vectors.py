@@ -14,6 +14,7 @@ from hlow.kernel import formats
 from hlow.target.machine import Machine
 
 _LIGHT_WORK = 16
+_TRIP_WORK = 2  # to count and to branch
 _MOST_COMPONENTS = 4
 _HEAVY_WORK = 600
 _LONG_NEST = 1 << 13  # elements; a shorter one does not repay compiling its body several times over
@@ -95,6 +96,7 @@ def choose_vectors(
     widest = max(formats.compute_type(dtype).nbytes for dtype in types)
     is_plain = work <= _LIGHT_WORK and not any(isinstance(expr, Choose) or expr.tests for expr in expressions)
     is_plain_integer = is_plain and all(dtype.is_integer for dtype in types)
+    work += _TRIP_WORK * (volume(axes) >= _LONG_NEST // 8)  # A short nest is unrolled.
     least, best = float(work), Vectors(None)
     for axis in axes:
         is_integer = is_plain_integer and all(form.stride(axis.variable) in (0, 1) for form in reads + writes)

@@ -22,7 +22,7 @@ _CHUNKS_FOR_EACH_CORE = 8
 _SHARE_CYCLES_FOR_A_BYTE = 3  # of work for each byte of partial results, so that those stay a small part
 _SUMMED_ROWS = 8
 _LONG_ROW = 256  # elements; each such row is a stream of its own, and a prefetcher follows only a few
-_SHORTEST_RUN = 64
+_SHORTEST_RUN = 128
 _TILE_CYCLES = 400
 
 

@@ -5,11 +5,15 @@ from __future__ import annotations
 from hlow.hlo import build, ops
 from hlow.hlo.attributes import ConvDims, Padding
 from hlow.hlo.combiners import IDENTITY, is_neutral, plain_ops
-from hlow.hlo.ir import Module, Node
-from hlow.hlo.rewrite import rewrite_module
+from hlow.hlo.ir import Module, Node, Op
+from hlow.hlo.iteration import is_pointwise, iteration
+from hlow.hlo.rewrite import Rule, rewrite_module
 from hlow.passes.dilated_inputs import in_phases
 from hlow.passes.dot_transposes import absorb_transposes
 from hlow.passes.simplify.views import argsort
+from hlow.passes.windows import in_smaller_windows
+
+_LARGE_RESULT = 1 << 12
 
 
 def _padded(x: Node, edges: list[Padding]) -> Node:
@@ -42,6 +46,28 @@ def _channels_last(node: Node) -> Node | None:
     return build.transpose(result, argsort((dims.output_batch, *dims.output_spatial, dims.output_feature)))
 
 
+def _spelled_out(node: Node) -> Node | None:
+    """dot(x, y) -> reduce(x * y), where a few terms make that a map.
+
+    A reader can recompute a map, which suits all pairs of points, and a map can interleave three components.
+    """
+    (lhs, rhs), dims, loops = node.operands, node.attrs["dims"], iteration(node)
+    if dims.lhs_batch or node.array.size < _LARGE_RESULT or not lhs.dtype is rhs.dtype is node.dtype:
+        return None
+    if node.dims[-1] != 3 and node.array.size < 8 * max(lhs.array.size, rhs.array.size):
+        return None
+    left, right = dims.lhs_free(lhs.rank), dims.rhs_free(rhs.rank)
+    factors = []
+    for x, order, first in (
+        (lhs, left + dims.lhs_contracting, 0),
+        (rhs, right + dims.rhs_contracting, len(left)),
+    ):
+        free = range(first, first + x.rank - len(loops.reduced))
+        factors.append(build.broadcast(build.transpose(x, order), loops.sizes, [*free, *loops.reduced]))
+    total = build.reduce(ops.ADD, build.make(ops.MULTIPLY, *factors), 0, loops.reduced)
+    return total if is_pointwise(total) else None
+
+
 def _neutral_start(node: Node) -> Node | None:
     """reduce(x, c) -> c + reduce(x, 0), as partial sums must not each count c."""
     found = plain_ops(node.attrs["to_apply"])
@@ -55,10 +81,15 @@ def _neutral_start(node: Node) -> Node | None:
     return build.make(op, build.broadcast(initial, node.dims, ()), total)
 
 
-def canonicalise_contractions(module: Module) -> Module:
-    def rule(node: Node) -> Node | None:
-        if node.op is ops.CONVOLUTION:
-            return _channels_last(node)
-        return _neutral_start(node) if node.op is ops.REDUCE else None
+_RULES: dict[Op, Rule] = {
+    ops.CONVOLUTION: _channels_last,
+    ops.DOT: _spelled_out,
+    ops.REDUCE: _neutral_start,
+    ops.REDUCE_WINDOW: in_smaller_windows,
+}
 
-    return rewrite_module(absorb_transposes(module), rule)
+
+def canonicalise_contractions(module: Module) -> Module:
+    return rewrite_module(
+        absorb_transposes(module), lambda node: (rule := _RULES.get(node.op)) and rule(node)
+    )

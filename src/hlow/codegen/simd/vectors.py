@@ -66,6 +66,8 @@ def _registers(nest: Nest, axis: Axis, lanes: int, work: int, machine: Machine) 
     )
     totals = sum(len(reduction.values) for reduction in nest.reductions)
     most = axis.size // lanes if axis.role == "reduced" else 2 * math.ceil(axis.size / lanes) - 1
+    if any(value.dtype.kind == "pred" for reduction in nest.reductions for value in reduction.values):
+        most = min(most, machine.vector_bytes // lanes)  # LLVM carries a longer mask round a loop bit by bit.
     return 1 << max(min(wanted, most, machine.vector_registers // max(2 * totals, 1)), 1).bit_length() - 1
 
 

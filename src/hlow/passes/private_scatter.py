@@ -13,7 +13,8 @@ from hlow.hlo.rewrite import rewrite_module
 from hlow.target.machine import Machine
 
 _LEAST_UPDATES = 1 << 15
-_UPDATES_FOR_EACH_ELEMENT = 4  # of each copy
+# For each element of each copy. Single elements are updated without vectors, so fewer of them repay a copy.
+_ROW_UPDATES, _ELEMENT_UPDATES = 4, 1
 _LEAST_RUN = 16
 
 
@@ -35,7 +36,8 @@ def _in_runs(x: Node, count: int, fill: float) -> Node:
 
 def _privatised(node: Node, machine: Machine) -> Node | None:
     (target, starts, updates), dims = node.operands, node.attrs["dims"]
-    count = min(machine.cores, updates.array.size // (_UPDATES_FOR_EACH_ELEMENT * target.array.size))
+    needed = _ROW_UPDATES if any(updates.dims[d] > 1 for d in dims.window) else _ELEMENT_UPDATES
+    count = min(machine.cores, updates.array.size // (needed * target.array.size))
     leads = updates.rank and 0 not in dims.window and dims.index_vector_dim > 0 and not dims.operand_batch
     found = plain_ops(node.attrs["to_apply"])
     if count < 2 or not leads or updates.dims[0] < _LEAST_RUN * count or not found:

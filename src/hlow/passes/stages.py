@@ -49,8 +49,6 @@ class Stage:
         self.targets = node.operands[: len(leaves(node.shape))] if self.loops.result is None else ()
         self.reads: list[tuple[Node, Axes]] = []
         self.cost = 1 + rough_cost(node)
-        window = node.attrs["dims"].window if node.op is ops.SCATTER else None
-        self.is_scalar = window is not None and all(self.loops.sizes[axis] == 1 for axis in window)
 
     @property
     def inputs(self) -> list[Node]:
@@ -150,8 +148,6 @@ def _reason_in_its_cost(node: Node, cone: Cone, uses: Uses) -> str | None:
     if _moves_minor_axis(node):
         is_read = any(stage.node.op not in CONTRACTIONS and 2 * stage.size >= size for stage, _ in uses)
         return "a transpose of the last dimension is quicker in blocks" if is_read else None
-    if cone.cost > _CHEAP and size > 1 and any(stage.is_scalar for stage, _ in uses):
-        return "a scatter would compute it without vectors"
     if _pads_minor_axis(node) and any(stage.size >= 8 * size for stage, _ in uses):
         return "every tap of a window would test its bounds lane by lane"
     if node.op in VIEWS:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from hlow.codegen.expressions import Apply, Nest, Reduction
 from hlow.codegen.simd.axes import Axis, blocks, volume
+from hlow.codegen.simd.element_scatter import emit_element_scatter
 from hlow.codegen.simd.lookahead import picked_rows
 from hlow.codegen.simd.microkernel import multiply_add
 from hlow.codegen.simd.points import Environment, Known, Place, Point, Site
@@ -46,6 +47,8 @@ class NestEmitter:
         if emit_transpose(self.site, self.nest, self.axes, environment):
             return
         vector, walker, is_running = self.vector, self.walker, self.nest.is_running
+        if vector is None and emit_element_scatter(self.site, self.nest, self.axes, walker, environment):
+            return
         inner = [a for a in self.axes if a.role == "reduced" or is_running and a.role == "serial"]
         outer = [axis for axis in self.axes if axis not in inner and axis is not vector]
         parts = vector and components(self.nest, self.site.loops, self.axes, vector)

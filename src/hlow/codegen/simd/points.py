@@ -203,6 +203,9 @@ class Point:
 
     # Expressions
 
+    def assume(self, expr: Expr, value: Value) -> None:
+        self._values[expr] = value
+
     def value(self, root: Expr) -> Value:
         values, pending, outer = self._values, [root], self.b.origin
         while pending:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from hlow.codegen.generator import Generator
 from hlow.codegen.kernels import Launch, clear_memo
 from hlow.kernel.builder import Builder
-from hlow.kernel.ir import I8, I64, POINTER
-from hlow.plan.thunks import Buffer, Copy, Run, Thunk, While, buffers_of
+from hlow.kernel.ir import I8, I32, I64, POINTER, Value
+from hlow.plan.thunks import Buffer, Conditional, Copy, Run, Thunk, While, buffers_of, walk
 
 _SHORT_TRIP_CYCLES = 4_000
 _MOST_THUNKS = 64
@@ -30,6 +31,11 @@ def _trip_cycles(thunks: Sequence[Thunk], generator: Generator) -> float | None:
     for thunk in thunks:
         if isinstance(thunk, Copy):
             cycles += thunk.target.nbytes / 16
+        elif isinstance(thunk, Conditional):
+            branches = [_trip_cycles(branch, generator) for branch in thunk.branches]
+            if None in branches:
+                return None
+            cycles += max(filter(None, branches))
         elif isinstance(thunk, Run) and not (kernel := generator.kernel(thunk.node)).resources:
             cycles += sum(launch.cycles for launch in kernel.launches)
         else:
@@ -37,10 +43,17 @@ def _trip_cycles(thunks: Sequence[Thunk], generator: Generator) -> float | None:
     return cycles
 
 
+def _branch_taken(b: Builder, choice: Conditional, selector: Value) -> Value:
+    if choice.selector.nbytes == 1:
+        return b.cast("zext", b.load(I8, selector).eq(0), I32)
+    return b.op("umin", b.load(I32, selector), len(choice.branches) - 1)
+
+
 def loop_kernel(loop: While, generator: Generator) -> LoopKernel | None:
-    thunks = loop.condition + loop.body
-    cycles = _trip_cycles(thunks, generator)
-    if cycles is None or cycles > _SHORT_TRIP_CYCLES or len(thunks) > _MOST_THUNKS:
+    trip = loop.condition + loop.body
+    thunks = list(itertools.islice(walk(trip), _MOST_THUNKS + 1))
+    cycles = _trip_cycles(trip, generator) if len(thunks) <= _MOST_THUNKS else None
+    if cycles is None or cycles > _SHORT_TRIP_CYCLES:
         return None
     b = Builder(generator.unit, "loop", [POINTER, I64, POINTER])
     table, _, scratch = b.parameters
@@ -54,6 +67,12 @@ def loop_kernel(loop: While, generator: Generator) -> LoopKernel | None:
         for thunk in thunks:
             if isinstance(thunk, Copy):
                 b.copy(pointers[thunk.target], pointers[thunk.source], thunk.target.nbytes)
+                continue
+            if isinstance(thunk, Conditional):
+                taken = _branch_taken(b, thunk, pointers[thunk.selector])
+                for number, branch in enumerate(thunk.branches):
+                    with b.if_(taken.eq(number)):
+                        run(branch)
                 continue
             assert isinstance(thunk, Run)
             own = b.local(POINTER, len(thunk.operands + thunk.results))

@@ -1,0 +1,86 @@
+"""A scatter of single elements: vectors work out a batch of places and values, and scalars apply them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hlow.codegen.expressions import Constant, Expr, Load, Nest, Store, reachable
+from hlow.codegen.simd.axes import Axis
+from hlow.codegen.simd.points import Environment, Place, Point, Site
+from hlow.codegen.simd.walker import Walker
+from hlow.kernel import formats
+from hlow.kernel.ir import I64, Value
+
+_REGISTERS = 4  # in a batch
+
+
+def emit_element_scatter(
+    site: Site, nest: Nest, axes: Sequence[Axis], walker: Walker, environment: Environment
+) -> bool:
+    """Emits the nest if it is a long scatter whose innermost loop picks the elements."""
+    if len(nest.stores) != 1 or not axes or not nest.stores[0].array.is_updated:
+        return False
+    (store,), (*outer, picks), lanes = nest.stores, axes, site.b.machine.lanes(4)
+    address = site.loops.address(store.array, store.indices)
+    if lanes == 1 or picks.size < 4 * _REGISTERS * lanes or address.stride(picks.variable) is not None:
+        return False
+
+    def batches(environment: Environment) -> None:
+        walker.vector(picks, environment, lanes, _REGISTERS, lambda place: _batch(site, store, place))
+
+    walker.scalar(outer, environment, batches, picks.size)
+    return True
+
+
+def _inputs(store: Store) -> tuple[list[Expr], list[Expr]]:
+    """The loads of the old value, and the largest expressions that the combiner takes besides."""
+
+    def is_old(expr: Expr) -> bool:
+        return isinstance(expr, Load) and expr.array is store.array
+
+    parts, olds, others = [store.value], [], []
+    for expr in parts:
+        if is_old(expr):
+            olds.append(expr)
+        elif any(map(is_old, reachable([expr]))):
+            parts += [arg for arg in dict.fromkeys(expr.args) if arg not in parts]
+        elif not isinstance(expr, Constant):
+            others.append(expr)
+    return olds, others
+
+
+def _batch(site: Site, store: Store, place: Place) -> None:
+    b, point, dtype = site.b, Point(site, place), store.array.shape.dtype
+    element, (olds, others) = formats.storage_type(dtype), _inputs(store)
+
+    def spilled(x: Value) -> Value:
+        room = b.local(x.type.scalar, place.lanes)
+        b.store(b.splat(x, place.lanes), room)
+        return room
+
+    fits = point.test(store.tests)
+    if fits is False:
+        return
+    base, offsets = point.locate(
+        site.pointers[store.array], site.loops.address(store.array, store.indices), element
+    )
+    if isinstance(offsets, int):  # The indices turned out to be the same for the whole batch.
+        offsets = b.vector([lane * offsets for lane in range(place.lanes)], I64)
+    skipped = -(1 << offsets.type.bits - 1)
+    for condition in (fits, place.mask):
+        offsets = b.select(condition, offsets, skipped) if isinstance(condition, Value) else offsets
+    places = spilled(offsets)
+    values = {expr: spilled(formats.encode(b, point.value(expr), expr.dtype)) for expr in others}
+
+    with b.loop(0, place.lanes) as lane:
+        offset = b.load(offsets.type.scalar, places, lane)
+        with b.if_(offset.ne(skipped)):
+            target, scalar = b.offset(base, offset, element), Point(site, Place({}))
+            sources = {
+                expr: b.offset(room, lane, formats.storage_type(expr.dtype)) for expr, room in values.items()
+            }
+            for expr, source in (sources | dict.fromkeys(olds, target)).items():
+                scalar.assume(
+                    expr, formats.decode(b, b.load(formats.storage_type(expr.dtype), source), expr.dtype)
+                )
+            b.store(formats.encode(b, scalar.value(store.value), dtype), target)

@@ -130,3 +130,32 @@ def test_indices_past_two_to_the_31():
         return jnp.where(position >= 2**16, x, 0).reshape(-1)[2**31 - 5 :].sum()
 
     assert compiled(far_sum, np.int32(1)) == 3 * 2**15
+
+
+def test_loops_and_branches_inside_a_short_loop():
+    def steps_to_one(total, start):
+        def step(state):
+            n, count = state
+            return lax.cond(n % 2 == 0, lambda: n // 2, lambda: 3 * n + 1), count + 1
+
+        count = lax.while_loop(lambda state: state[0] > 1, step, (start, 0))[1]
+        return lax.switch(start - 2, [lambda: total, lambda: -total, lambda: total + count]), count
+
+    total, counts = compiled(lambda x: lax.scan(steps_to_one, 0, x), np.int32([27, 1, 3, 6, 2, 7]))
+    assert list(counts) == [111, 0, 7, 8, 1, 16] and total == -111 + 8 + 16
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int16, np.int8, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("count", [700, 40_003])
+def test_long_scatters_of_single_elements(dtype, count):
+    rng = np.random.default_rng(count)
+    x, updates = integers(30, 11).astype(dtype), integers(count, seed=1).astype(dtype)
+    rows, columns = rng.integers(0, 33, count, np.int32), rng.integers(0, 11, count, np.int32)
+    last, largest = compiled(
+        lambda x, i, j, u: (x.at[i, j].set(-u), x.at[i, j].max(u)), x, rows, columns, updates
+    )
+    fits, want_last, want_largest = rows < 30, x.copy(), x.copy()
+    for i, j, update in zip(rows[fits], columns[fits], updates[fits]):
+        want_last[i, j], want_largest[i, j] = -update, max(want_largest[i, j], update)
+    np.testing.assert_array_equal(last, want_last)
+    np.testing.assert_array_equal(largest, want_largest)

@@ -110,6 +110,27 @@ def test_ctrl_c_stops_an_endless_loop(size):
     assert output_of(script.replace("SIZE", str(size))) == ["stopped", "0.0", "300.0"]
 
 
+def test_ctrl_c_stops_an_endless_loop_inside_another():
+    script = """
+        run = hlow.compile('''
+            test { x = f32[] parameter(0)
+                   ROOT more = pred[] compare(x, f32[] constant(0)), direction=NE }
+            flip { x = f32[] parameter(0)
+                   ROOT y = f32[] negate(x) }
+            body { x = f32[] parameter(0)
+                   ROOT y = f32[] while(f32[] floor(x)), condition=test, body=flip }
+            ENTRY e { x = f32[] parameter(0)
+                      ROOT y = f32[] while(x), condition=test, body=body }''')
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+            run(np.float32(1))
+        except KeyboardInterrupt:
+            print("stopped", run(np.float32(0.5)))
+    """
+    assert output_of(script) == ["stopped", "0.0"]
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="knows x86's control register")
 def test_the_callers_floating_point_mode_is_kept_and_not_used():
     script = """

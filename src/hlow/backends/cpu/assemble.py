@@ -157,15 +157,15 @@ class Assembler:
         self._launch(launch, recipes, StepInfo("copy", 0, 2 * nbytes, ()))
 
     def _loop(self, loop: While) -> None:
-        start, cycles = len(self._steps), self._cycles
         if whole := loop_kernel(loop, self.generator):
             self._scratch_bytes = max(self._scratch_bytes, whole.scratch_bytes)
             info = StepInfo(f"{loop.node.name or 'while'} (whole loop)", 0, 0, costs.sources(loop.node))
-            self._launch(whole.launch, [self._recipe(buffer) for buffer in whole.buffers], info)
-        else:
-            self._sequence(loop.condition)
+            self._launch(whole.launch, [*map(self._recipe, whole.buffers), (_WORKSPACE, 0)], info)
+            return
+        start, cycles = len(self._steps), self._cycles
+        self._sequence(loop.condition)
         leave = self._add(Step.BRANCH, [self._recipe(loop.predicate)])
-        self._sequence([] if whole else loop.body)
+        self._sequence(loop.body)
         self._add(Step.JUMP, (), start, self._cycles - cycles)
         leave.first = len(self._steps)
 

@@ -207,7 +207,8 @@ class Point:
         self._values[expr] = value
 
     def value(self, root: Expr) -> Value:
-        values, pending, outer = self._values, [root], self.b.origin
+        values, outer = self._values, self.b.origin
+        pending = [] if root in values else [root]
         while pending:
             expr = pending[-1]
             args = expr.args

@@ -1,7 +1,7 @@
 """Runs a plan from a table of 64-bit words. LLVM would take far longer over one call for each step.
 
 The table holds no address: a header, the steps, then a recipe for each pointer that a step uses.
-The workspace holds the status, those pointers, the arena, then each thread's scratch.
+The workspace holds the run's record, those pointers, the arena, then each thread's scratch.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 from enum import IntEnum
 
 from hlow.codegen.kernels import clear_memo
+from hlow.codegen.stopwatch import Stopwatch, start_record
 from hlow.hlo.limits import MAX_CALL_DEPTH
 from hlow.kernel import float_mode
 from hlow.kernel.builder import Builder
@@ -56,8 +57,6 @@ class Context(IntEnum):
 
 STEP_WORDS = 4
 POINTERS_OFFSET = 64
-FAILED, CANCELLED = 1, 2
-_CYCLES_BETWEEN_POLLS = 1 << 25
 
 
 def _make_pointers(b: Builder, table: Value, bases: list[Value], workspace: Value) -> Value:
@@ -96,7 +95,7 @@ def _launch(
 
 
 def interpreter(unit: Unit) -> Function:
-    """i32 f(table, arguments, results, statics, workspace, context): zero, FAILED or CANCELLED."""
+    """i32 f(table, arguments, results, statics, workspace, context): the status, zero for success."""
     b = Builder(unit, "run", [POINTER] * 6, I32)
     table, *bases, workspace, context = b.parameters
     pointers = _make_pointers(b, table, bases, workspace)
@@ -104,8 +103,8 @@ def interpreter(unit: Unit) -> Function:
     scratch_step = b.load(I64, table, Header.SCRATCH_STEP)
     is_cancelled, after_step = (_lent(b, context, n) for n in (Context.IS_CANCELLED, Context.AFTER_STEP))
     stack, depth = b.local(I64, 2 * MAX_CALL_DEPTH), b.variable(0)
-    position, unpolled = b.variable(0), b.variable(0)
-    b.store(b.constant(0, I32), workspace)
+    position = b.variable(0)
+    start_record(b, workspace, is_cancelled, context)
     with float_mode.standard(b), b.forever():
         here = position.get()
         step = b.offset(table, here * STEP_WORDS + len(Header), I64)
@@ -121,10 +120,9 @@ def interpreter(unit: Unit) -> Function:
                 position.set(b.select(b.load(I8, b.load(POINTER, slot)).eq(0), first, here + 1))
             with b.if_(kind.eq(Step.JUMP)):
                 position.set(first)
-                unpolled.set(unpolled.get() + second)
-                with b.if_((unpolled.get() > _CYCLES_BETWEEN_POLLS) & is_cancelled.ne(0), unlikely=True):
-                    unpolled.set(0)
-                    b.store(b.call_pointer(is_cancelled, I32, context) * CANCELLED, workspace)
+                stopwatch = Stopwatch(b, workspace)
+                stopwatch.spend(second)
+                stopwatch.close()
             with b.if_(kind.eq(Step.SWITCH)):
                 chosen = b.resize(b.load(I32, b.load(POINTER, slot)), I64, True)
                 position.set(here + 1 + b.op("umin", chosen, first))

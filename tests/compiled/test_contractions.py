@@ -80,3 +80,20 @@ def test_a_few_rows_stream_past_a_large_factor(rows, machine):
     module = hlow.parse(jax.jit(jnp.matmul).lower(x, w))
     (got,) = run_guarded(module, MACHINES[machine], [x, w], at_end=rows % 2)
     assert_identical(got + 0, (x.astype(np.float64) @ w).astype(np.float32) + 0)
+
+
+@pytest.mark.parametrize(
+    "size, taps, dilation, padding",
+    [
+        ((20, 17), (2, 2), (2, 2), [(1, 1), (1, 1)]),
+        ((20, 17), (4, 3), (2, 2), [(2, 2), (1, 2)]),
+        ((9, 7), (10, 4), (5, 4), [(0, 3), (13, 0)]),
+        ((9, 7), (5, 8), (5, 4), [(4, 11), (2, 7)]),
+        ((150,), (40,), (20,), [(29, 29)]),
+    ],
+)
+def test_transposed_convolutions(size, taps, dilation, padding):
+    rng = np.random.default_rng(0)
+    x, w = whole(rng, (3, 24, *size), np.float32), whole(rng, (19, 24, *taps), np.float32)
+    spread = jax.jit(lambda x, w: lax.conv_general_dilated(x, w, [1] * len(size), padding, dilation))
+    assert_identical(hlow.compile(spread.lower(x, w))(x, w) + 0, np.asarray(spread(x, w)) + 0)

@@ -33,17 +33,57 @@ def _phase(node: Node, padded: Node, margins: list[int], counts: list[int], phas
 
 def in_phases(node: Node) -> Node | None:
     """For a convolution that is channels-last."""
-    image, windows = node.operands[0], node.attrs["window"]
-    steps = [along.base_dilation for along in windows]
+    windows = node.attrs["window"]
+    phases = math.prod(along.base_dilation for along in windows)
     is_plain = all(
         along.stride == along.dilation == 1 and min(along.low, along.high) >= 0 for along in windows
     )
-    if (
-        not is_plain
-        or not 1 < math.prod(steps) <= _MOST_PHASES
-        or math.prod(iteration(node).sizes) < _LEAST_PRODUCTS
-    ):
+    if not is_plain or phases == 1 or math.prod(iteration(node).sizes) < _LEAST_PRODUCTS:
         return None
+    has_equal_phases = all(along.size % along.base_dilation == 0 for along in windows)
+    # Otherwise some phases of the border are computed in vain.
+    is_aligned = all((along.low + 1) % along.base_dilation == 0 for along in windows)
+    if has_equal_phases and node.attrs["feature_group_count"] == 1 and (is_aligned or phases > _MOST_PHASES):
+        return _phases_as_features(node)
+    return _phase_by_phase(node) if phases <= _MOST_PHASES else None
+
+
+def _phases_as_features(node: Node) -> Node:
+    """One convolution for all phases, whose features are then spread out in space."""
+    (image, kernel), windows = node.operands, node.attrs["window"]
+    steps, spatial = [along.base_dilation for along in windows], range(len(windows))
+    taps = [along.size // along.base_dilation for along in windows]
+    *_, inputs, outputs = kernel.dims
+    # Tap t serves the phase step - 1 - t % step.
+    kernel = build.reshape(kernel, (*itertools.chain(*zip(taps, steps)), inputs, outputs))
+    kernel = build.reverse(kernel, [2 * axis + 1 for axis in spatial])
+    kernel = build.transpose(kernel, [*range(0, kernel.rank, 2), *range(1, kernel.rank, 2)])
+    kernel = build.reshape(kernel, (*taps, inputs, math.prod(steps) * outputs))
+
+    edges, starts = [], []
+    for along, count, size, extent in zip(windows, taps, image.dims[1:], node.dims[1:]):
+        step = along.base_dilation
+        first, start = divmod(step - 1 - along.low, step)
+        edges.append(Padding(-first, first + (start + extent - 1) // step + count - size))
+        starts.append(start)
+    image = build.pad(image, build.constant(0, image.dtype), [Padding(), *edges, Padding()])
+    dense = build.make(
+        ops.CONVOLUTION, image, kernel, **{**node.attrs, "window": tuple(map(WindowDim, taps))}
+    )
+
+    batch, *counts, _ = dense.dims
+    woven = [d for axis in spatial for d in (1 + axis, 1 + len(steps) + axis)]
+    whole = build.transpose(
+        build.reshape(dense, (batch, *counts, *steps, outputs)), [0, *woven, len(woven) + 1]
+    )
+    whole = build.reshape(whole, (batch, *map(int.__mul__, counts, steps), outputs))
+    corner = [0, *starts, 0]
+    return build.slice_(whole, corner, list(map(int.__add__, corner, node.dims)))
+
+
+def _phase_by_phase(node: Node) -> Node:
+    image, windows = node.operands[0], node.attrs["window"]
+    steps = [along.base_dilation for along in windows]
     counts = [-(-size // step) for size, step in zip(node.dims[1:], steps)]
     margins = [along.low // along.base_dilation for along in windows]
     ends = [

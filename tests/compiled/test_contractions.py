@@ -97,3 +97,36 @@ def test_transposed_convolutions(size, taps, dilation, padding):
     x, w = whole(rng, (3, 24, *size), np.float32), whole(rng, (19, 24, *taps), np.float32)
     spread = jax.jit(lambda x, w: lax.conv_general_dilated(x, w, [1] * len(size), padding, dilation))
     assert_identical(hlow.compile(spread.lower(x, w))(x, w) + 0, np.asarray(spread(x, w)) + 0)
+
+
+@pytest.mark.parametrize(
+    "layout", [("NHWC", "HWIO", "NHWC"), ("NCHW", "OIHW", "NCHW")], ids=["channels last", "planes"]
+)
+@pytest.mark.parametrize(
+    "inputs, outputs, groups, stride",
+    [(3, 3, 1, 1), (3, 3, 3, 1), (9, 2, 1, 1), (20, 20, 20, 2), (40, 36, 2, 2), (32, 32, 8, 1)],
+)
+def test_few_and_grouped_features_with_their_gradients(layout, inputs, outputs, groups, stride):
+    rng = np.random.default_rng(inputs)
+    sizes = {"N": 5, "C": inputs, "H": 13, "W": 37}, {"O": outputs, "I": inputs // groups, "H": 3, "W": 2}
+    x, w = (whole(rng, [size[axis] for axis in order], np.float32) for size, order in zip(sizes, layout))
+
+    def convolve(x, w):
+        return lax.conv_general_dilated(x, w, (stride, stride), "SAME", None, None, layout, groups)
+
+    def with_gradients(x, w):
+        y, pull_back = jax.vjp(convolve, x, w)
+        return y, *pull_back(jnp.sign(y))
+
+    lowered = jax.jit(with_gradients).lower(x, w)
+    got = run_guarded(hlow.parse(lowered), MACHINES[outputs % 4], [x, w], at_end=stride % 2)
+    assert_identical([each + 0 for each in got], [np.asarray(each) + 0 for each in lowered.compile()(x, w)])
+
+
+def test_a_grouped_convolution_runs_in_register_tiles(tmp_path):
+    x, w = np.ones((2, 9, 9, 64), np.float32), np.ones((3, 3, 32, 64), np.float32)
+    grouped = jax.jit(
+        lambda x, w: lax.conv_general_dilated(x, w, (1, 1), "VALID", None, None, ("NHWC", "HWIO", "NHWC"), 2)
+    )
+    assert (hlow.compile(grouped.lower(x, w), dump=tmp_path)(x, w) == 288).all()
+    assert "call @matmul" in next(tmp_path.rglob("*kernels.txt")).read_text()

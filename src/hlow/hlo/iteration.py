@@ -99,6 +99,8 @@ def as_matmul(node: Node) -> Matmul | None:
         batch = len(numbers.lhs_batch)
         split = batch + len(numbers.lhs_free(node.operands[0].rank))
         row_axes, column_axes = tuple(range(batch, split)), tuple(range(split, rank))
+    elif numbers.output_feature != rank - 1:  # Its vectors run along the rows of the image.
+        return None
     else:
         row_axes, column_axes = (numbers.output_batch, *numbers.output_spatial), (numbers.output_feature,)
     rows, columns = (math.prod(sizes[axis] for axis in axes) for axes in (row_axes, column_axes))

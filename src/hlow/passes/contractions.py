@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hlow.hlo import build, ops
-from hlow.hlo.attributes import ConvDims, Padding
+from hlow.hlo.attributes import ConvDims, Dims, Padding, WindowDim
 from hlow.hlo.combiners import IDENTITY, is_neutral, plain_ops
 from hlow.hlo.ir import Module, Node, Op
 from hlow.hlo.iteration import is_pointwise, iteration
@@ -14,6 +14,8 @@ from hlow.passes.simplify.views import argsort
 from hlow.passes.windows import in_smaller_windows
 
 _LARGE_RESULT = 1 << 12
+_FEW_FEATURES, _LONG_ROW = 4, 24
+_MANY_GROUPS = 8
 
 
 def _padded(x: Node, edges: list[Padding]) -> Node:
@@ -24,26 +26,80 @@ def _padded(x: Node, edges: list[Padding]) -> Node:
     return build.pad(x, build.constant(0, x.dtype), edges)
 
 
-def _channels_last(node: Node) -> Node | None:
-    """Vectors run along the output features, and padding is explicit, so the inner loops test no bounds."""
-    image, kernel = node.operands
-    dims, windows = node.attrs["dims"], node.attrs["window"]
-    last = node.rank - 1
-    spatial = tuple(range(1, last))
-    wanted = ConvDims(0, last, spatial, last - 1, last, tuple(range(last - 1)), 0, last, spatial)
+def _best_order(node: Node) -> ConvDims:
+    """Vectors run along the output features or, if those are too few, along the rows of an image's planes."""
+    dims, windows, last = node.attrs["dims"], node.attrs["window"], node.rank - 1
+    kernel, spatial = (last - 1, last, tuple(range(last - 1))), tuple(range(1, last))
+    has_long_rows = (
+        windows
+        and windows[-1].stride == 1
+        and all(along.base_dilation == 1 for along in windows)
+        and node.dims[dims.output_spatial[-1]] >= _LONG_ROW
+    )
+    inputs, outputs = node.operands[0].dims[dims.input_feature], node.dims[dims.output_feature]
+    is_planar = dims.input_feature != last != dims.output_feature
+    # Other numbers of features fill a short vector, and many inputs are a vector's worth themselves.
+    is_colour = outputs == 3 and inputs <= _LONG_ROW
+    if has_long_rows and (is_colour or is_planar and outputs <= _FEW_FEATURES):
+        planes = 0, 1, tuple(range(2, node.rank))
+        return ConvDims(*planes, *kernel, *planes)
+    return ConvDims(0, last, spatial, *kernel, 0, last, spatial)
+
+
+def _axes(dims: ConvDims) -> list[Dims]:
+    """Of the image, the kernel and the result, by what they mean."""
+    return [
+        (dims.input_batch, dims.input_feature, *dims.input_spatial),
+        (dims.kernel_input, dims.kernel_output, *dims.kernel_spatial),
+        (dims.output_batch, dims.output_feature, *dims.output_spatial),
+    ]
+
+
+def _reordered(x: Node, now: Dims, wanted: Dims) -> Node:
+    return build.transpose(x, [now[place] for place in argsort(wanted)])
+
+
+def _in_best_order(node: Node) -> Node | None:
+    """Padding becomes explicit too, so the inner loops test no bounds."""
+    dims, windows, wanted = node.attrs["dims"], node.attrs["window"], _best_order(node)
     if dims == wanted and not any(any(window.padding) for window in windows):
         return None
-    image = build.transpose(image, (dims.input_batch, *dims.input_spatial, dims.input_feature))
-    kernel = build.transpose(kernel, (*dims.kernel_spatial, dims.kernel_input, dims.kernel_output))
+    now, then = _axes(dims), _axes(wanted)
+    image, kernel = map(_reordered, node.operands, now, then)
     result = in_phases(build.make(ops.CONVOLUTION, image, kernel, **{**node.attrs, "dims": wanted}))
     if result is None:
-        edges = [Padding(), *(window.padding for window in windows), Padding()]
-        image = _padded(image, edges)
+        edges = dict(zip(wanted.input_spatial, (window.padding for window in windows)))
+        image = _padded(image, [edges.get(axis, Padding()) for axis in range(image.rank)])
         unpadded = tuple(window._replace(low=0, high=0, base_dilation=1) for window in windows)
         result = build.make(
             ops.CONVOLUTION, image, kernel, **{**node.attrs, "dims": wanted, "window": unpadded}
         )
-    return build.transpose(result, argsort((dims.output_batch, *dims.output_spatial, dims.output_feature)))
+    return _reordered(result, then[2], now[2])
+
+
+def _as_depthwise(node: Node) -> Node | None:
+    """Where each group has one output, its inputs become an axis of space, and vectors run across the groups.
+
+    The gradient of a depthwise filter is such a convolution.
+    """
+    (image, kernel), dims, groups = node.operands, node.attrs["dims"], node.attrs["feature_group_count"]
+    inputs = kernel.dims[dims.kernel_input]
+    if groups < _MANY_GROUPS or inputs <= 2 or node.dims[dims.output_feature] != groups:
+        return None
+    image_axes, kernel_axes, result_axes = _axes(dims)
+    image, kernel = build.transpose(image, image_axes), build.transpose(kernel, kernel_axes)
+    image = build.reshape(image, (image.dims[0], groups, inputs, *image.dims[2:]))
+    kernel = build.reshape(kernel, (1, *kernel.dims))
+    space = tuple(range(2, image.rank))
+    attrs = {
+        "dims": ConvDims(
+            0, 1, space, 0, 2, (1, *space[1:]), 0, image.rank - 1, tuple(range(1, image.rank - 1))
+        ),
+        "window": (WindowDim(inputs), *node.attrs["window"]),
+    }
+    deeper = build.make(ops.CONVOLUTION, image, kernel, **{**node.attrs, **attrs})
+    result = build.reshape(_in_best_order(deeper) or deeper, (deeper.dims[0], *deeper.dims[2:]))
+    return _reordered(result, (0, node.rank - 1, *range(1, node.rank - 1)), result_axes)
 
 
 def _spelled_out(node: Node) -> Node | None:
@@ -82,7 +138,7 @@ def _neutral_start(node: Node) -> Node | None:
 
 
 _RULES: dict[Op, Rule] = {
-    ops.CONVOLUTION: _channels_last,
+    ops.CONVOLUTION: lambda node: _as_depthwise(node) or _in_best_order(node),
     ops.DOT: _spelled_out,
     ops.REDUCE: _neutral_start,
     ops.REDUCE_WINDOW: in_smaller_windows,

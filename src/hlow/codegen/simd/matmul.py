@@ -13,7 +13,8 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
-from hlow.codegen.expressions import Array, Expr, Load, Nest, Store, reachable, variables_of
+from hlow.codegen.expressions import Array, Expr, Load, Nest, Store, reachable
+from hlow.codegen.forms import forms_of
 from hlow.codegen.simd import microkernel
 from hlow.codegen.simd.axes import Axis, blocks, volume
 from hlow.codegen.simd.loops import NestEmitter
@@ -88,7 +89,9 @@ class MatmulEmitter:
         self.is_possible = has_panels and is_minor
 
     def _variables(self, expr: Expr) -> frozenset[Var]:
-        return frozenset().union(*(self.site.loops.bound(ix.of(v)).variables for v in variables_of(expr)))
+        return frozenset().union(
+            *(self.site.loops.bound(form).variables for form in forms_of(reachable([expr])))
+        )
 
     def _address(self, expr: Expr) -> Index | None:
         is_plain = isinstance(expr, Load) and not expr.tests

@@ -86,15 +86,17 @@ class _Tiler:
             size = min(math.prod(variable.extent for variable in address.variables), array.shape.size)
             along = [axis for axis, variable in enumerate(nest.tiled) if variable in address.variables]
             self.touched[array] = size * array.shape.dtype.itemsize, along
+            is_far = not nest.is_matmul and self.touched[array][0] > self.machine.l2_bytes
             for axis in along:
                 step = abs(address.terms.get(nest.tiled[axis], array.shape.size))
                 self.weight[axis] = max(self.weight[axis], (size, step), key=lambda pair: pair[0])
                 if step == 1 and 4 * size >= max(map(_volume, self.nests)):
                     self.least[axis], self.multiple[axis] = _SHORTEST_RUN, math.lcm(self.multiple[axis], 16)
-                elif step == 1 and array.is_updated:  # Threads must not write to one cache line.
+                elif step == 1 and (array.is_updated or is_far):
+                    # Threads must not share a cache line. Rows stay whole if other axes give enough tasks.
                     self.multiple[axis] = math.lcm(self.multiple[axis], 64 // array.shape.dtype.itemsize)
                     if math.prod(self.tiling.extents) >= self.machine.cores * self.tiling.extents[axis]:
-                        self.least[axis] = _SHORTEST_RUN  # Each part of a row would read the indices again.
+                        self.least[axis] = _SHORTEST_RUN
 
     def footprint(self, arrays: Collection[Array]) -> float:
         tiling = self.tiling

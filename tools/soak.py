@@ -183,7 +183,7 @@ def calls(share):
 
 
 def cycles(share):
-    count = int(2000 * share)
+    count = max(int(2000 * share), 100)  # With fewer, the heap's first few megabytes look like a leak.
 
     def resident_after(numbers):
         for number in numbers:

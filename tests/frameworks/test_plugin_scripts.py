@@ -49,7 +49,8 @@ print(*sorted(name for name in sys.modules if name.startswith(("hlow", "llvmlite
 """
     refusal, loaded = output("-c", script, platform="cpu").splitlines()
     assert "JAX_PLATFORMS=hlow" in refusal
-    assert loaded == "hlow hlow.errors hlow.frameworks hlow.frameworks.jax_internals hlow.frameworks.pjrt"
+    light = ["errors", "frameworks", "frameworks.jax_internals", "frameworks.pjrt", "lazy"]
+    assert loaded.split() == ["hlow", *(f"hlow.{name}" for name in light)]
 
 
 WHOLE_LIFE = """

@@ -1,6 +1,7 @@
 import copy
 import gc
 import pickle
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -206,3 +207,22 @@ def test_eight_threads_compile_and_call_at_once(tmp_path, monkeypatch):
 def test_an_impossible_allocation_is_refused(target):
     with pytest.raises(hlow.HlowError, match="bytes"):
         hlow.compile("ROOT x = f32[1000000,10000000] iota(), iota_dimension=1", target)()
+
+
+@pytest.mark.parametrize("donate", [False, [1]])
+def test_unaligned_weights_are_read_in_place(donate):
+    product = hlow.compile(
+        """
+        w = f32[600,500] parameter(0)
+        x = f32[7,600] parameter(1)
+        ROOT y = f32[7,500] dot(x, w), lhs_contracting_dims={1}, rhs_contracting_dims={0}""",
+        donate=donate,
+    )
+    w, x = FORMS["unaligned"](normal(600, 500)), normal(7, 600, seed=1)
+    product(w, x.copy())
+    tracemalloc.start()
+    result = product(w, x.copy())
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_allclose(result, x.astype(np.float64) @ w, atol=1e-3)
+    assert peak < w.nbytes / 2

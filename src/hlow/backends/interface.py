@@ -81,6 +81,7 @@ class Runner(ABC):
     """A loaded program. Several threads may call it at once."""
 
     temp_bytes: int = 0  # all the scratch that one run takes
+    _reads_unaligned: bool = False
 
     @abstractmethod
     def run(self, arguments: tuple[Any, ...]) -> Sequence[Any]:

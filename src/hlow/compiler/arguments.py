@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from hlow.backends.interface import Signature
+from hlow.backends.interface import Runner, Signature
 from hlow.errors import HlowError
 from hlow.hlo import dtypes
 from hlow.hlo.shapes import ArrayShape
 
 Array = np.ndarray[Any, Any]
-Adopt = Callable[[Any, ArrayShape], Any]
 
 # A Python number has a kind, but no width of its own.
 _KINDS_OF_NUMBERS: dict[type, tuple[str, ...]] = {
@@ -42,10 +41,11 @@ def _as_array(value: Any, shape: ArrayShape) -> Array:
     return np.from_dlpack(value)
 
 
-def prepared(value: Any, signature: Signature, number: int, adopt: Adopt | None) -> Any:
+def prepared(value: Any, signature: Signature, number: int, runner: Runner | None = None) -> Any:
     shape = signature.parameters[number]
     try:
-        if adopt and not isinstance(value, np.ndarray) and (adopted := adopt(value, shape)) is not None:
+        is_foreign = not isinstance(value, np.ndarray)
+        if runner and is_foreign and (adopted := runner.adopt(value, shape)) is not None:
             return adopted
         array = _as_array(value, shape)
     except (TypeError, ValueError, RuntimeError, OverflowError, BufferError) as error:
@@ -57,7 +57,8 @@ def prepared(value: Any, signature: Signature, number: int, adopt: Adopt | None)
         known = next((each for each in dtypes.BY_NAME.values() if each.numpy == dtype), None)
         given = ArrayShape(known, array.shape) if known else f"a {type(value).__name__} of {dtype}"
         raise HlowError(f"{signature.describe(number)} is {shape}, but the argument is {given}")
-    if not (array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative):
+    is_readable = array.flags.aligned or runner and runner._reads_unaligned
+    if not (array.flags.c_contiguous and is_readable and array.dtype.isnative):
         array = array.astype(dtype, order="C")
     return array if array.dtype is shape.dtype.numpy else array.view(shape.dtype.numpy)
 
@@ -74,19 +75,19 @@ def _shared(arrays: dict[int, Array]) -> set[int]:
 
 
 def prepare(
-    values: Sequence[Any], signature: Signature, donated: Collection[int] = (), adopt: Adopt | None = None
+    values: Sequence[Any], signature: Signature, donated: Collection[int] = (), runner: Runner | None = None
 ) -> tuple[Any, ...]:
-    """Dense, aligned arrays, or what `adopt` gives. Donated arrays are writeable and overlap no other."""
+    """Arguments as `Runner.run` takes them. Donated arrays are writeable, aligned and overlap no other."""
     flat, count = list(flatten(values)), len(signature.parameters)
     if len(flat) != count:
         missing = f": {signature.describe(len(flat))} is missing" if len(flat) < count else ""
         raise HlowError(
             f"{signature.name} takes {count} argument{'s' * (count != 1)}, not {len(flat)}{missing}"
         )
-    arrays = [prepared(value, signature, number, adopt) for number, value in enumerate(flat)]
+    arrays = [prepared(value, signature, number, runner) for number, value in enumerate(flat)]
     on_host = {n: x for n, x in enumerate(arrays) if isinstance(x, np.ndarray)} if donated else {}
     shared = _shared(on_host)
     for number in donated:
-        if number in on_host and (number in shared or not arrays[number].flags.writeable):
+        if number in on_host and (number in shared or not arrays[number].flags.behaved):
             arrays[number] = arrays[number].copy()
     return tuple(arrays)

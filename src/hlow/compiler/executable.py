@@ -68,4 +68,4 @@ class Executable:
         return tuple(self._run_checked(arguments) if results is None else results)
 
     def _run_checked(self, arguments: tuple[Any, ...]) -> Sequence[Any]:
-        return self._runner.run(prepare(arguments, self._signature, self._donated, self._runner.adopt))
+        return self._runner.run(prepare(arguments, self._signature, self._donated, self._runner))

@@ -28,7 +28,7 @@ def with_weights(module: Module, weights: Mapping[int, Any]) -> Module:
         for n in weights.keys() & range(first, first + count):
             if not isinstance(parameter.shape, ArrayShape):
                 raise HlowError(f"{signature.describe(n)} is part of a tuple, so it cannot be baked in")
-            values[number] = prepared(weights[n], signature, n, None)
+            values[number] = prepared(weights[n], signature, n)
         first += count
     return bind_parameters(module, values) if values else module
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from hlow.kernel.ir import BOOL, POINTER, VOID, Block, Function, If, Loop, Type, Value, with_callees
 from hlow.kernel.liveness import live_values
-from hlow.target.machine import Machine
+from hlow.target.machine import Machine, allows_unaligned
 
 LINE_MARK = "; kernel line "
 UNLIKELY_WEIGHTS = '!0 = !{!"branch_weights", i32 1, i32 2000}'
@@ -259,15 +259,15 @@ def _shuffle(r: Renderer, v: Value, x: Value, y: Value) -> str:
     return f"shufflevector {r.typed(x)}, {r.typed(y)}, <{v.type.lanes} x i32> <{lanes}>"
 
 
-def _alignment(type: Type) -> int:
-    return min(max(type.bits // 8, 1), 4)
+def _align(r: Renderer, type: Type) -> str:
+    return f"align {1 if allows_unaligned(r.machine) else min(max(type.bits // 8, 1), 4)}"
 
 
 def _masked_load(r: Renderer, v: Value, address: Value, mask: Value, *since: Value) -> str:
     if v.type.lanes == 1:
         zeros = r.tables.setdefault(bytes(16), f"@table{len(r.tables)}")
         safe = r.temporary(f"select {r.typed(mask)}, {r.typed(address)}, ptr {zeros}")
-        return f"load {type_text(v.type)}, ptr {safe}, align {_alignment(v.type)}"
+        return f"load {type_text(v.type)}, ptr {safe}, {_align(r, v.type)}"
     fill = type_text(v.type), "zeroinitializer"
     return r.intrinsic(f"llvm.masked.load.{_suffix(v.type)}.p0", v.type, r.pair(address), r.pair(mask), fill)
 
@@ -330,8 +330,8 @@ RULES: dict[str, Callable[..., str]] = {
     "extract": lambda r, v, x, lane: f"extractelement {r.typed(x)}, {r.typed(lane)}",
     "insert": lambda r, v, x, y, lane: f"insertelement {r.typed(x)}, {r.typed(y)}, {r.typed(lane)}",
     "offset": lambda r, v, p, index: f"getelementptr {type_text(v.detail)}, {r.typed(p)}, {r.typed(index)}",
-    "load": lambda r, v, p, *since: f"load {type_text(v.type)}, {r.typed(p)}, align {_alignment(v.type)}",
-    "store": lambda r, v, p, x: f"store {r.typed(x)}, {r.typed(p)}, align {_alignment(x.type)}",
+    "load": lambda r, v, p, *since: f"load {type_text(v.type)}, {r.typed(p)}, {_align(r, v.type)}",
+    "store": lambda r, v, p, x: f"store {r.typed(x)}, {r.typed(p)}, {_align(r, x.type)}",
     "get": lambda r, v, slot: f"load {type_text(v.type)}, {r.typed(slot)}",
     "set": lambda r, v, slot, x: f"store {r.typed(x)}, {r.typed(slot)}",
     "masked_load": _masked_load,

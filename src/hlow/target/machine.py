@@ -33,3 +33,8 @@ class Machine:
     @property
     def has_fma(self) -> bool:
         return self.has("fma") or not self.triple.startswith(("x86", "wasm", "hexagon", "portable"))
+
+
+def allows_unaligned(machine: Machine) -> bool:
+    """Whether an ordinary load or store works at any address."""
+    return machine.triple.startswith(("x86", "aarch64", "arm64"))

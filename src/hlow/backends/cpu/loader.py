@@ -14,7 +14,7 @@ from hlow.backends.cpu.image import Image, Static
 from hlow.backends.cpu.runtime import python_entry
 from hlow.backends.cpu.runtime.interpreter import Header, interpreter
 from hlow.backends.cpu.runtime.pool import parallel_for
-from hlow.backends.cpu.runtime.python_entry import STACK_BYTES, UNFIT_ARGUMENT, Program
+from hlow.backends.cpu.runtime.python_entry import ALIGNED, DENSE, STACK_BYTES, UNFIT_ARGUMENT, Program
 from hlow.backends.interface import Runner
 from hlow.codegen.kernels import External
 from hlow.errors import HlowError
@@ -22,6 +22,7 @@ from hlow.hlo.shapes import ArrayShape
 from hlow.kernel import llvm
 from hlow.kernel.ir import Unit
 from hlow.target import cpu
+from hlow.target.machine import allows_unaligned
 
 Array = np.ndarray[Any, Any]
 
@@ -75,6 +76,9 @@ class LoadedImage(Runner):
         self._library = native.Library(image.code, names) if names else None
         image.statics[:] = [memory.aligned(x) if isinstance(x, np.ndarray) else x for x in image.statics]
         self._statics = np.array([self._address(static) for static in image.statics], np.uint64)
+        # Weights that are mapped from a file are often unaligned. Only other people's code could mind.
+        calls_out = any(isinstance(static, External) for static in image.statics)
+        self._reads_unaligned = allows_unaligned(cpu.host()) and not calls_out
         words = {
             Program.TABLE: image.table.ctypes.data,
             Program.STATICS: self._statics.ctypes.data,
@@ -82,6 +86,7 @@ class LoadedImage(Runner):
             Program.POOL: ctypes.addressof(threads.POOL_ADDRESS),
             Program.ADDRESSES: addresses,
             Program.RESULT_COUNT: len(results),
+            Program.ARRAY_FLAGS: DENSE if self._reads_unaligned else DENSE | ALIGNED,
         }
         self._program = python_entry.describe(words, arguments)
         self._program_address = self._program.ctypes.data
@@ -98,7 +103,7 @@ class LoadedImage(Runner):
         return results
 
     def run_unchecked(self, arguments: tuple[Any, ...], times: int | None = None) -> tuple[Array, ...] | None:
-        """The results, or None unless every argument is a dense, aligned ndarray of its parameter's shape."""
+        """The results, or None unless every argument is an ndarray, fit to read, of its parameter's shape."""
         if not self._fits:
             memory.check_fits(self._needed_bytes, "its results and scratch")
         made: list[Any] = [allocate() for allocate in self._allocators]

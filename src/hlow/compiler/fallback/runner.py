@@ -46,7 +46,7 @@ class SplitRunner(Runner):
 
     def _piece(self, number: int, values: list[Any]) -> Sequence[Any]:
         signature, runner, _ = self._pieces[number]
-        return runner.run(prepare(values, signature, (), runner.adopt))
+        return runner.run(prepare(values, signature, (), runner))
 
     def _loop(self, routines: Sequence[int], state: list[Any]) -> list[Any]:
         condition, body = routines

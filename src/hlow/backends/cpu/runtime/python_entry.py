@@ -28,12 +28,13 @@ class Program(IntEnum):
     RESULT_COUNT = 5
     ARGUMENT_COUNT = 6
     ARRAY_TYPE = 7
+    ARRAY_FLAGS = 8  # those that every argument must have
 
 
 # Byte offsets in NumPy's PyArrayObject, which is part of its stable ABI.
 _DATA, _RANK, _DIMS, _DTYPE, _FLAGS = (object.__basicsize__ + offset for offset in (0, 8, 16, 40, 48))
 _TYPE = object.__basicsize__ - 8
-_DENSE_AND_ALIGNED = 0x101
+DENSE, ALIGNED = 0x1, 0x100
 
 _THREAD_STATE, _TIMES, _LAST_TIME = range(len(Context), len(Context) + 3)
 
@@ -84,13 +85,14 @@ def dense_data(b: Builder, value: Value, array_type: Value) -> Value:
     """The address of a Python object's elements if it is a dense, aligned ndarray, or else zero."""
     data = b.variable(0)
     with b.if_(_field(b, I64, value, _TYPE).eq(array_type)):
-        is_dense = (_field(b, I32, value, _FLAGS) & _DENSE_AND_ALIGNED).eq(_DENSE_AND_ALIGNED)
+        is_dense = (_field(b, I32, value, _FLAGS) & (DENSE | ALIGNED)).eq(DENSE | ALIGNED)
         data.set(b.select(is_dense, _field(b, I64, value, _DATA), 0))
     return data.get()
 
 
 def _take_arguments(b: Builder, program: Value, arguments: Value, addresses: Value) -> None:
     cursor = b.variable(b.offset(program, len(Program), I64))
+    flags = b.cast("trunc", b.load(I64, program, Program.ARRAY_FLAGS), I32)
 
     def require(condition: Value) -> None:
         with b.if_(~condition, unlikely=True):
@@ -101,7 +103,7 @@ def _take_arguments(b: Builder, program: Value, arguments: Value, addresses: Val
         require(_field(b, I64, array, _TYPE).eq(b.load(I64, program, Program.ARRAY_TYPE)))
         rank, dims = b.resize(_field(b, I32, array, _RANK), I64, True), _field(b, POINTER, array, _DIMS)
         require(_field(b, I64, array, _DTYPE).eq(b.load(I64, wanted)) & rank.eq(b.load(I64, wanted, 1)))
-        require((_field(b, I32, array, _FLAGS) & _DENSE_AND_ALIGNED).eq(_DENSE_AND_ALIGNED))
+        require((_field(b, I32, array, _FLAGS) & flags).eq(flags))
         with b.loop(0, rank) as d:
             require(b.load(I64, dims, d).eq(b.load(I64, wanted, d + 2)))
         cursor.set(b.offset(wanted, rank + 2, I64))

@@ -9,6 +9,7 @@ from typing import Any
 from hlow.hlo.ir import Node
 from hlow.kernel.ir import (
     BOOL,
+    F32,
     I8,
     I32,
     I64,
@@ -238,6 +239,14 @@ class Builder:
             return self.vector([(first + second)[lane] for lane in lanes], BOOL)
         return self.pure("shuffle", x.type.times(len(lanes)), (x, y), tuple(lanes))
 
+    def opaque(self, x: Value) -> Value:
+        """Hides a zero from LLVM, which would shuffle it in with `vexpand`. Zen 4 runs those one by one."""
+        if x.type.nbytes < 32 or x.type.bits < 32 or not self.machine.has("avx512f"):
+            return x
+        floats = self.reinterpret(x, F32.times(x.type.nbytes // 4))
+        fenced = self.intrinsic(f"llvm.arithmetic.fence.v{floats.type.lanes}f32", floats.type, floats)
+        return self.reinterpret(fenced, x.type)
+
     def extract(self, x: Value, lane: Value | int) -> Value:
         return x if x.type.lanes == 1 else self.pure("extract", x.type.scalar, (x, self._index(lane)))
 
@@ -289,22 +298,24 @@ class Builder:
             return self._read("load", type, (address,), since)
         if set(known) == {0}:
             return self.constant(0, type)
-        if halves := self._halves(mask, known, type):
+        count = leading_lanes(known)
+        would_expand = count.bit_count() == 2 and type.nbytes >= 32 and self.machine.has("avx512f")
+        if halves := self._halves(mask, known, type, would_expand):
             half = type.times(type.lanes // 2)
             low, high = (self.load(half, address, start, part, since) for start, part in halves)
             return self.shuffle(low, high, range(type.lanes))
-        if (count := leading_lanes(known)).bit_count() in (1, 2):  # Plain moves beat masked ones.
+        if count.bit_count() in (1, 2):  # Plain moves beat masked ones.
             part = self._read("load", type.times(count), (address,), since)
             return self.shuffle(part, self.constant(0, part.type), [min(n, count) for n in range(type.lanes)])
         return self._read("masked_load", type, (address, self.splat(mask, type.lanes)), since)
 
-    def _halves(self, mask: Value, known: Lanes, type: Type) -> list[tuple[int, Value]]:
-        """A partly known mask that is wider than a register, in two.
+    def _halves(self, mask: Value, known: Lanes, type: Type, always: bool = False) -> list[tuple[int, Value]]:
+        """A partly known mask in two, if it is wider than a register.
 
         LLVM must never find that a register's lanes are all off: it may then load them all, or abort.
         """
         half, register = type.lanes // 2, self.machine.lanes(type.scalar.nbytes, not type.is_float)
-        if 0 not in known or half < 2 or type.lanes % 2 or type.lanes <= register:
+        if 0 not in known or half < 2 or type.lanes % 2 or type.lanes <= register and not always:
             return []
         return [(start, self.shuffle(mask, mask, range(start, start + half))) for start in (0, half)]
 

@@ -268,7 +268,7 @@ class NestEmitter:
         """A prefix within each vector in log(lanes) steps, then the carry from the vectors before it."""
         b, lanes, (reduction,) = self.b, self.lanes, self.nest.reductions
         (carry,) = self._start(Place(environment, lanes))
-        neutral = _read(carry)
+        neutral = [*map(b.opaque, _read(carry))]
 
         def step(place: Place) -> None:
             point = Point(self.site, place)

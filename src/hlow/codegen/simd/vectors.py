@@ -17,6 +17,7 @@ _LIGHT_WORK = 16
 _TRIP_WORK = 2  # to count and to branch
 _MOST_COMPONENTS = 4
 _HEAVY_WORK = 600
+_TINY_WORK = 1024  # Such a nest waits on its loads and shuffles, which take longest in the widest vectors.
 _LONG_NEST = 1 << 13  # elements; a shorter one does not repay compiling its body several times over
 
 
@@ -99,10 +100,13 @@ def choose_vectors(
     is_plain = work <= _LIGHT_WORK and not any(isinstance(expr, Choose) or expr.tests for expr in expressions)
     is_plain_integer = is_plain and all(dtype.is_integer for dtype in types)
     work += _TRIP_WORK * (volume(axes) >= _LONG_NEST // 8)  # A short nest is unrolled.
+    is_tiny = math.prod(variable.extent for variable in nest.variables) * work <= _TINY_WORK
     least, best = float(work), Vectors(None)
     for axis in axes:
         is_integer = is_plain_integer and all(form.stride(axis.variable) in (0, 1) for form in reads + writes)
         lanes = min(machine.lanes(max(widest, 1), is_integer), 1 << (axis.size - 1).bit_length())
+        if is_tiny and machine.vector_bytes > 32:
+            lanes = min(lanes, 32 // max(widest, 1))
         if lanes == 1 or not _can_vectorise(nest, axis):
             continue
         loading, storing, finishing = (

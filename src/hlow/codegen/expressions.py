@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from hlow.hlo.dtypes import DType
 from hlow.hlo.ir import Attrs, Computation, Node, Op
+from hlow.hlo.packing import Packing
 from hlow.hlo.shapes import ArrayShape, row_major_strides
 from hlow.kernel.index import Atom, Index, Quotient, Var, combine
 
@@ -64,6 +65,13 @@ class Apply(Expr):
 class Choose(Expr):
     def __init__(self, tests: Tests, if_so: Expr, otherwise: Expr) -> None:
         self.tests, self.args, self.dtype = tests, (if_so, otherwise), if_so.dtype
+
+
+class Packed(Expr):
+    """Widened values, narrowed again to share a lane of 32 bits. The first lies lowest."""
+
+    def __init__(self, parts: Sequence[Expr]) -> None:
+        self.args, self.dtype = tuple(parts), parts[0].dtype
 
 
 class Clamped(Atom):
@@ -140,7 +148,7 @@ class Reduction:
     can_reorder: bool
     is_running: bool = False
     is_product: bool = False  # a sum of products, which may use fused multiply-add
-    is_paired: bool = False  # each factor holds two 16-bit integers, and stands for two products
+    packing: Packing | None = None  # if both factors are `Packed`
 
 
 @dataclass(eq=False)

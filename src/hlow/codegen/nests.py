@@ -11,14 +11,16 @@ from hlow.codegen.expressions import (
     Nest,
     Store,
 )
-from hlow.codegen.statements import halo_of, overlapping_axes, pairs_up, reduction_of, update_stores
+from hlow.codegen.statements import halo_of, overlapping_axes, reduction_of, update_stores
 from hlow.hlo import ops
 from hlow.hlo.ir import Node
-from hlow.hlo.iteration import CONTRACTIONS, Iteration, as_matmul, is_pointwise, iteration, pads_its_input
+from hlow.hlo.iteration import Iteration, as_matmul, is_pointwise, iteration, pads_its_input
+from hlow.hlo.packing import Packing, packing_of
 from hlow.hlo.shapes import leaves
 from hlow.kernel import index as ix
 from hlow.kernel.index import Var
 from hlow.passes.fusion import stages_of
+from hlow.target.machine import Machine
 
 _LOOK_BACK = 3  # how many of the latest nests a stage tries to join
 
@@ -31,6 +33,13 @@ class Nests:
     updates: dict[int, int]  # result -> the operand whose value it starts from
 
 
+def _loops(node: Node, packing: Packing | None) -> Iteration:
+    loops = iteration(node)
+    return (
+        loops._replace(sizes=(*loops.sizes[:-1], -(-loops.sizes[-1] // packing.parts))) if packing else loops
+    )
+
+
 class _OpenNest:
     """A nest that later stages may still join."""
 
@@ -39,9 +48,12 @@ class _OpenNest:
         self.elements = Elements(arrays)
         self.is_shared = True
 
-    def add(self, node: Node, loops: Iteration, shared_axes: Sequence[int], unwritten: set[Array]) -> bool:
+    def add(
+        self, node: Node, packing: Packing | None, shared_axes: Sequence[int], unwritten: set[Array]
+    ) -> bool:
         """Adds the stage, unless its loops differ or it would load something that is not yet written."""
         nest, is_first = self.nest, not (self.nest.stores or self.nest.reductions)
+        loops = _loops(node, packing)
         axes = [axis for axis, size in enumerate(loops.sizes) if size != 1]
         if [loops.sizes[axis] for axis in axes] != [variable.extent for variable in nest.variables]:
             return False
@@ -66,7 +78,7 @@ class _OpenNest:
                     variables[axis] for axis in sorted(axes, key=lambda axis: axis in innermost)
                 ]
         else:
-            part.reductions = [reduction_of(self.elements, node, loops, at)]
+            part.reductions = [reduction_of(self.elements, node, loops, at, packing)]
         if not is_first and any(array in unwritten for array, _ in part.reads()):
             return False
 
@@ -83,23 +95,23 @@ class _OpenNest:
         return True
 
 
-def build_nests(fusion: Node, may_pair: bool = True) -> Nests:
+def build_nests(fusion: Node, machine: Machine | None = None) -> Nests:
+    """Given a machine, narrow factors are packed for its instructions."""
     body, stages = fusion.attrs["to_apply"], stages_of(fusion)
     arrays = {
         node: [Array(shape, node) for shape in leaves(node.shape)] for node in (*body.parameters, *stages)
     }
     opened: list[_OpenNest] = []
     for node, shared_axes in stages.items():
-        loops, unwritten = iteration(node), set()
-        if may_pair and node.op in CONTRACTIONS and pairs_up(node, shared_axes):
-            loops = loops._replace(sizes=(*loops.sizes[:-1], (loops.sizes[-1] + 1) // 2))
+        may_pack = len(iteration(node).sizes) - 1 not in shared_axes
+        packing, unwritten = packing_of(node, machine) if machine and may_pack else None, set()
         for candidate in reversed(opened[-_LOOK_BACK:]):
             unwritten |= {array for array, _ in candidate.nest.writes()}
-            if candidate.add(node, loops, shared_axes, unwritten):
+            if candidate.add(node, packing, shared_axes, unwritten):
                 break
         else:
-            opened.append(_OpenNest(arrays, loops.sizes))
-            opened[-1].add(node, loops, shared_axes, set())
+            opened.append(_OpenNest(arrays, _loops(node, packing).sizes))
+            opened[-1].add(node, packing, shared_axes, set())
 
     roots = body.root.operands if body.root.op is ops.TUPLE else [body.root]
     results = [arrays[r.operands[0]][r.attrs["index"]] if r not in arrays else arrays[r][0] for r in roots]

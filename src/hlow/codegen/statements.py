@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-import numpy as np
-
 from hlow.codegen.elements import ZERO, Elements, combined
 from hlow.codegen.expressions import (
     Apply,
@@ -16,14 +12,16 @@ from hlow.codegen.expressions import (
     Indices,
     Load,
     Nest,
+    Packed,
     Reduction,
     Store,
     open_tests,
 )
-from hlow.hlo import build, dtypes, ops
+from hlow.hlo import build, ops
 from hlow.hlo.combiners import can_reorder, cumulative_axis
-from hlow.hlo.ir import Node, Op
-from hlow.hlo.iteration import CONTRACTIONS, Iteration, as_matmul, iteration
+from hlow.hlo.ir import Node
+from hlow.hlo.iteration import CONTRACTIONS, Iteration, iteration
+from hlow.hlo.packing import Packing
 from hlow.kernel import index as ix
 from hlow.kernel.index import Index, Var
 
@@ -63,41 +61,29 @@ def halo_of(arrays: dict[Node, list[Array]], convolution: Node, at: Indices) -> 
     return Nest([variable for variable in variables if variable.extent > 1], stores=[store]), load
 
 
-def pairs_up(node: Node, shared_axes: Sequence[int]) -> bool:
-    """Whether it is a matmul of integers so narrow that one instruction can take two steps of the depth."""
-    if node.dtype is not dtypes.S32 or not as_matmul(node) or iteration(node).reduced[-1] in shared_axes:
-        return False
-    sources = [x.operands[0].dtype if x.op is ops.CONVERT else x.dtype for x in node.operands]
-    return iteration(node).sizes[-1] > 2 and all(
-        x.is_integer and x.bits <= 8 or x is dtypes.S16 for x in sources
-    )
+def _packed_factors(elements: Elements, node: Node, at: Indices, packing: Packing) -> list[Expr]:
+    zero, steps = Constant(node.dtype.numpy.type(0), node.dtype), []
+    for step in (at[-1] * packing.parts + n for n in range(packing.parts)):
+        exists = open_tests([iteration(node).sizes[-1] - 1 - step])
+        factors = _contraction_factors(elements, node, (*at[:-1], step))
+        steps.append([Choose(exists, x, zero) if exists else x for x in factors])
+    return [Packed(parts) for parts in zip(*steps)]
 
 
-def _paired_factors(elements: Elements, node: Node, at: Indices) -> list[Expr]:
-    def number(value: int) -> Expr:
-        return Constant(np.int32(value), dtypes.S32)
-
-    def apply(op: Op, *args: Expr) -> Expr:
-        return Apply(op, {}, dtypes.S32, args)
-
-    even, odd = (_contraction_factors(elements, node, (*at[:-1], at[-1] * 2 + n)) for n in range(2))
-    exists = open_tests([iteration(node).sizes[-1] - 2 - at[-1] * 2])
-    odd = [Choose(exists, x, number(0)) if exists else x for x in odd]
-    halves = zip(
-        (apply(ops.AND, x, number(0xFFFF)) for x in even), (apply(ops.SHIFT_LEFT, x, number(16)) for x in odd)
-    )
-    return [apply(ops.OR, low, high) for low, high in halves]
-
-
-def reduction_of(elements: Elements, node: Node, loops: Iteration, at: Indices) -> Reduction:
+def reduction_of(
+    elements: Elements, node: Node, loops: Iteration, at: Indices, packing: Packing | None
+) -> Reduction:
     arrays, target = elements.arrays[node], tuple(at[axis] for axis in loops.result or ())
     if node.op in CONTRACTIONS:
-        is_paired = loops.sizes != iteration(node).sizes
-        factors = (_paired_factors if is_paired else _contraction_factors)(elements, node, at)
+        factors = (
+            _packed_factors(elements, node, at, packing)
+            if packing
+            else _contraction_factors(elements, node, at)
+        )
         product = Apply(ops.MULTIPLY, {}, node.dtype, factors)
         zero, add = Constant(node.dtype.numpy.type(0), node.dtype), build.combiner(ops.ADD, node.dtype)
         return Reduction(
-            arrays, target, [product], [zero], add, can_reorder=True, is_product=True, is_paired=is_paired
+            arrays, target, [product], [zero], add, can_reorder=True, is_product=True, packing=packing
         )
     inputs = node.operands[: len(arrays)]
     initial = [elements.at(start, ()) for start in node.operands[len(arrays) :]]

@@ -57,29 +57,6 @@ def remainder(b: Builder, dtype: DType, x: Value, y: Value) -> Value:
     return b.op(_prefix(dtype) + "rem", x, y) if _is_plain_divisor(y) else x - divide(b, dtype, x, y) * y
 
 
-def multiply_pairs(b: Builder, x: Value, y: Value) -> Value:
-    """Each 32-bit lane holds two signed halves. Gives the sum of the two products."""
-    lanes = max(x.type.lanes, y.type.lanes)
-    x, y = b.splat(x, lanes), b.splat(y, lanes)
-    feature, name = _PAIRED_PRODUCTS.get(lanes, ("", ""))
-    if b.machine.has(feature):
-        return b.intrinsic(name, x.type, *(b.reinterpret(v, Type("int", 16, 2 * lanes)) for v in (x, y)))
-    if lanes == 32 and b.machine.has("hvx-length128b"):
-        both = b.intrinsic("llvm.hexagon.V6.vmpyhv.128B", I32.times(64), x, y)  # even products, then odd
-        return b.shuffle(both, both, range(32)) + b.shuffle(both, both, range(32, 64))
-    if lanes == 4 and b.machine.has("simd128"):
-        return b.intrinsic("llvm.wasm.dot", x.type, *(b.reinterpret(v, Type("int", 16, 8)) for v in (x, y)))
-    (x_low, x_high), (y_low, y_high) = ([b.op("ashr", half, 16) for half in (v << 16, v)] for v in (x, y))
-    return x_low * y_low + x_high * y_high
-
-
-_PAIRED_PRODUCTS = {
-    4: ("sse2", "llvm.x86.sse2.pmadd.wd"),
-    8: ("avx2", "llvm.x86.avx2.pmadd.wd"),
-    16: ("avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
-}
-
-
 def multiply_high(b: Builder, dtype: DType, x: Value, y: Value) -> Value:
     wide, signed = Type("int", 2 * x.type.bits), dtype.kind == "signed"
     return b.cast("trunc", b.resize(x, wide, signed) * b.resize(y, wide, signed) >> dtype.bits, x.type)

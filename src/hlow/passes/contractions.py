@@ -18,14 +18,6 @@ _FEW_FEATURES, _LONG_ROW = 4, 24
 _MANY_GROUPS = 8
 
 
-def _padded(x: Node, edges: list[Padding]) -> Node:
-    """Narrow integers are padded before they are widened, so that their products can still be paired."""
-    source = x.operands[0].dtype if x.op is ops.CONVERT else x.dtype
-    if source.is_integer and x.dtype.is_integer and source.bits < x.dtype.bits:
-        return build.convert(_padded(x.operands[0], edges), x.dtype)
-    return build.pad(x, build.constant(0, x.dtype), edges)
-
-
 def _best_order(node: Node) -> ConvDims:
     """Vectors run along the output features or, if those are too few, along the rows of an image's planes."""
     dims, windows, last = node.attrs["dims"], node.attrs["window"], node.rank - 1
@@ -69,7 +61,8 @@ def _in_best_order(node: Node) -> Node | None:
     result = in_phases(build.make(ops.CONVOLUTION, image, kernel, **{**node.attrs, "dims": wanted}))
     if result is None:
         edges = dict(zip(wanted.input_spatial, (window.padding for window in windows)))
-        image = _padded(image, [edges.get(axis, Padding()) for axis in range(image.rank)])
+        padding = [edges.get(axis, Padding()) for axis in range(image.rank)]
+        image = build.pad(image, build.constant(0, image.dtype), padding)
         unpadded = tuple(window._replace(low=0, high=0, base_dilation=1) for window in windows)
         result = build.make(
             ops.CONVOLUTION, image, kernel, **{**node.attrs, "dims": wanted, "window": unpadded}

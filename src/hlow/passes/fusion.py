@@ -125,7 +125,7 @@ def _fuse(computation: Computation, found: Stages, open_group: Callable[[Stage],
 
 
 def fuse(module: Module, machine: Machine) -> Module:
-    return fuse_with(module, Stages, lambda seed: OpenGroup(seed, machine))
+    return fuse_with(module, lambda body: Stages(body, machine), lambda seed: OpenGroup(seed, machine))
 
 
 class _EveryValue(Stages):
@@ -140,7 +140,7 @@ class _Alone(OpenGroup):
 
 def fuse_only_views(module: Module, machine: Machine) -> Module:
     """Stands in for `fuse` when that is disabled, since a kernel is always made from a fusion."""
-    return fuse_with(module, _EveryValue, lambda seed: _Alone(seed, machine))
+    return fuse_with(module, lambda body: _EveryValue(body, machine), lambda seed: _Alone(seed, machine))
 
 
 def fuse_with(

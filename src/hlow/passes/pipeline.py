@@ -23,6 +23,7 @@ from hlow.passes.private_scatter import privatise_scatters
 from hlow.passes.simplify import simplify
 from hlow.passes.skip_fills import skip_fills
 from hlow.passes.weights import arrange_weights
+from hlow.passes.widen_last import widen_last
 from hlow.target.machine import Machine
 
 Observer = Callable[[str, Module, float], None]
@@ -53,6 +54,7 @@ PASSES = [
     Pass("simplify", simplify),
     Pass("skip-fills", skip_fills),
     Pass("planes", use_planes),
+    Pass("widen-last", widen_last, takes_machine=True),
     Pass("fuse", fuse, takes_machine=True),
 ]
 
@@ -76,7 +78,8 @@ MUST_PRECEDE = [
     ("hoist", "arrange-weights", "it looks for weights among a loop's variables"),
     ("arrange-weights", "hoist", "the new layout is made before the loop"),
     ("arrange-weights", "fold-weights", "or at compile time"),
-    ("contractions", "fuse", "code generation expects convolutions channels-last and padded"),
+    ("simplify", "widen-last", "it would move the conversions back"),
+    ("contractions", "fuse", "code generation expects convolutions padded, with their axes in its order"),
 ]
 
 

@@ -20,8 +20,10 @@ from hlow.hlo.iteration import (
     pads_its_input,
     rough_cost,
 )
+from hlow.hlo.packing import packing_of
 from hlow.hlo.shapes import leaves
 from hlow.passes.operand_indices import Nesting, preserved_axes
+from hlow.target.machine import Machine
 
 # For each dimension of a value, the stage's axis that it runs along, or a negative number that stands for
 # some other index. Equal numbers are equal indices.
@@ -37,6 +39,8 @@ _ELEMENTS_PER_CYCLE = 16
 _COPIES_ONLY = VIEWS | {ops.IOTA}
 _EMBEDDING = (ops.PAD, ops.CONCATENATE, ops.DYNAMIC_UPDATE_SLICE)
 _PACKING = _COPIES_ONLY | {ops.CONVERT}
+_DEQUANTISING = _PACKING | {ops.ADD, ops.SUBTRACT, ops.MULTIPLY}
+_FEW_ROWS, _LARGE_FACTOR = 128, 1 << 18
 
 
 class Stage:
@@ -170,8 +174,19 @@ def _reason_in_its_cost(node: Node, cone: Cone, uses: Uses) -> str | None:
 def _allowed_below(node: Node, operand: Node, allowed: frozenset[Op] | None) -> frozenset[Op] | None:
     """What may be recomputed at an operand of the node, given what may be at the node."""
     if operand.array.size <= 1:  # Working out one number does not disturb a copy.
-        return None if allowed in (_PACKING, _COPIES_ONLY) else allowed
-    return frozenset({ops.RESHAPE, ops.SLICE}) if node.op is ops.PAD and allowed is _PACKING else allowed
+        return None if allowed in (_DEQUANTISING, _PACKING, _COPIES_ONLY) else allowed
+    return (
+        frozenset({ops.RESHAPE, ops.SLICE})
+        if node.op is ops.PAD and allowed in (_PACKING, _DEQUANTISING)
+        else allowed
+    )
+
+
+def _is_packed_once(stage: Stage, operand: Node) -> bool:
+    """Whether it is the right factor of so few rows that storing it would cost as much as the matmul."""
+    if not stage.matmul or stage.matmul.rows > _FEW_ROWS or operand.array.size < _LARGE_FACTOR:
+        return False
+    return stage.node.op is ops.DOT and operand is stage.node.operands[1] is not stage.node.operands[0]
 
 
 class Stages:
@@ -179,7 +194,8 @@ class Stages:
 
     matmul_producers: frozenset[Op] | None = _PACKING  # what a matmul may recompute; None allows anything
 
-    def __init__(self, computation: Computation) -> None:
+    def __init__(self, computation: Computation, machine: Machine) -> None:
+        self.machine = machine
         self.stages: dict[Node, Stage] = {}
         self.loaded: set[Node] = set()  # what stages read from memory
         self.exposed: set[Node] = {computation.root}  # what something other than a stage needs in memory
@@ -197,11 +213,16 @@ class Stages:
         """The target's cost model: why the value is better stored than recomputed, if it is."""
         if node.op is ops.IOTA:
             return None
+        if node.op is ops.CONVERT and all(self._packs(stage, node) for stage, _ in uses):
+            return None
         if len(uses) == 1:
             ((reader, _),) = uses
             if reader.matmul and pads_its_input(reader.node) and reader.node.operands[0] is node:
                 return None
         return _reason_in_a_reader(node, uses) or _reason_in_its_cost(node, cone, uses)
+
+    def _packs(self, stage: Stage, factor: Node) -> bool:
+        return factor in stage.node.operands and packing_of(stage.node, self.machine) is not None
 
     def _decide(self, node: Node, cone: Cone, uses: Uses) -> str | None:
         """The cost model's reason, or one that holds on every target."""
@@ -259,6 +280,9 @@ class Stages:
                 continue
             repeats = use.repeats or (may_repeat and count > operand.array.size and not stage.loops.serial)
             repeats |= node.op is ops.BROADCAST
+            allowed = _allowed_below(node, operand, use.allowed)
+            if is_own and allowed and _is_packed_once(stage, operand):
+                repeats, allowed = False, _DEQUANTISING
             key = stage, tuple([axis if size != 1 else -1 for axis, size in zip(inner, operand.dims)])
             uses = self._uses.setdefault(operand, {})
             before = uses.get(key, use)
@@ -266,7 +290,7 @@ class Stages:
                 repeats or before.repeats,
                 max(copies, before.copies),
                 nesting.or_worse(before.nesting) if key in uses else nesting,
-                _allowed_below(node, operand, use.allowed),
+                allowed,
             )
 
     def _other(self, *identity: Hashable) -> int:

@@ -185,7 +185,7 @@ class _Launch:
                     self.b.resource(workspace), self.coordinates[self.tiling.summed] * step, element
                 )
                 loads.append(Load(shares, (ix.of(chunk), *reduction.indices)))
-            final.reductions.append(replace(reduction, values=list(loads), is_product=False, is_paired=False))
+            final.reductions.append(replace(reduction, values=list(loads), is_product=False, packing=None))
         self.final_sums.append(final)
         return pointers
 
@@ -219,7 +219,7 @@ class _Launch:
 
 
 def fusion_kernel(unit: Unit, node: Node) -> Kernel:
-    found = build_nests(node)
+    found = build_nests(node, unit.machine)
     kernel = Kernel(updates=found.updates)
     locators: dict[Array, Locator] = {
         array: lambda task, n=n: task.operand(n)  # type: ignore[misc]

@@ -9,7 +9,6 @@ from hlow.codegen.expressions import Apply, Nest, Reduction
 from hlow.codegen.simd.axes import Axis, blocks, volume
 from hlow.codegen.simd.element_scatter import emit_element_scatter
 from hlow.codegen.simd.lookahead import picked_rows
-from hlow.codegen.simd.microkernel import multiply_add
 from hlow.codegen.simd.points import Environment, Known, Place, Point, Site
 from hlow.codegen.simd.transpose import emit_transpose, exchange
 from hlow.codegen.simd.vectors import body_work, choose_vectors, components
@@ -19,6 +18,7 @@ from hlow.hlo.combiners import plain_ops
 from hlow.kernel import index as ix
 from hlow.kernel.builder import Variable
 from hlow.kernel.ir import I8, Value
+from hlow.kernel.packed_products import multiply_add
 from hlow.kernel.scalar import call_computation
 
 # The error of a sum grows with its longest chain of additions, so longer chains are summed in blocks.
@@ -119,7 +119,7 @@ class NestEmitter:
             term = reduction.values[0]
             if reduction.is_product and isinstance(term, Apply):
                 (x, y), old = [*map(point.value, term.args)], _read(variables)
-                new = [multiply_add(b, x, y, old[0], reduction.is_paired)]
+                new = [multiply_add(b, x, y, old[0], reduction.packing)]
             else:
                 terms, old = [*map(point.value, reduction.values)], _read(variables)
                 new = self._combine(reduction, old, terms)

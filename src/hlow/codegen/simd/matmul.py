@@ -10,22 +10,26 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
 from typing import NamedTuple
 
-from hlow.codegen.expressions import Array, Expr, Load, Nest, Store, reachable
+import numpy as np
+
+from hlow.codegen.expressions import Apply, Array, Constant, Expr, Load, Nest, Packed, reachable
 from hlow.codegen.forms import forms_of
 from hlow.codegen.simd import microkernel
 from hlow.codegen.simd.axes import Axis, blocks, volume
-from hlow.codegen.simd.loops import NestEmitter
+from hlow.codegen.simd.factors import as_plain_load, locate, main_load, pack
 from hlow.codegen.simd.microkernel import LINE_BYTES, Prefetch, Unpacked
-from hlow.codegen.simd.points import Environment, Place, Point, Site, corner
+from hlow.codegen.simd.points import Environment, Place, Point, Site
+from hlow.codegen.simd.transpose import SHORTEST_SIDE
 from hlow.codegen.simd.walker import Walker
+from hlow.hlo import dtypes, ops
 from hlow.hlo.shapes import ArrayShape, row_major_strides
 from hlow.kernel import formats
 from hlow.kernel import index as ix
 from hlow.kernel.index import Index, Var
 from hlow.kernel.ir import BOOL, I64, POINTER, Value
+from hlow.kernel.packed_products import SIGN_BITS
 from hlow.target.machine import Machine
 from hlow.target.register_tiles import (
     MAX_ROWS,
@@ -39,6 +43,7 @@ BLOCK_DEPTH = 256
 # With this few rows, memory sets the pace, and it is quickest over a few long rows of the right factor.
 STREAMED_ROWS = 56
 _STREAMED_DEPTHS = 12, 48  # More rows leave more time to fetch the next block, so it can be deeper.
+_MOST_TAPS = 49
 _PACKED_PANELS = 3  # with fewer, packing the left factor costs more than it saves
 _NEAR_BYTES = 256  # a longer step along the depth defeats the caches
 
@@ -67,7 +72,12 @@ class MatmulEmitter:
         self.site, self.b, self.memory = site, site.b, memory
         self.room = room_to_keep(nest, site.b.machine)
         (self.reduction,) = nest.reductions
-        self.left, self.right = self.reduction.values[0].args
+        self.left, self.right = (as_plain_load(site, x) for x in self.reduction.values[0].args)
+        self.source = main_load(self.right)
+        self.parts = len(self.right.args) if isinstance(self.right, Packed) else 1
+        if self.reduction.packing and self.reduction.packing.needs_bias:
+            bias = Constant(np.int32(SIGN_BITS), dtypes.S32)
+            self.left = Apply(ops.XOR, {}, dtypes.S32, [self.left, bias])
         self.element = formats.storage_type(self.left.dtype)
         self.target = site.loops.address(self.reduction.arrays[0], self.reduction.indices)
         in_left, in_right = self._variables(self.left), self._variables(self.right)
@@ -75,6 +85,7 @@ class MatmulEmitter:
         self.depths = [axis for axis in site.loops.axes if axis.role == "reduced"]
         if (left := self._address(self.left)) is not None:
             self.depths.sort(key=lambda axis: -abs(left.terms.get(axis.variable, 0)))
+        self.stored_depths = self._in_stored_order()
         self.rows = [axis for axis in others if axis.variable not in in_right]
         self.batch = [axis for axis in others if axis.variable in in_right & in_left]
         self.outer_columns = [axis for axis in others if axis.variable in in_right - in_left]
@@ -93,26 +104,33 @@ class MatmulEmitter:
             *(self.site.loops.bound(form).variables for form in forms_of(reachable([expr])))
         )
 
-    def _address(self, expr: Expr) -> Index | None:
-        is_plain = isinstance(expr, Load) and not expr.tests
-        return self.site.loops.address(expr.array, expr.indices) if is_plain else None  # type: ignore[attr-defined]
+    def _address(self, expr: Expr | None) -> Index | None:
+        if not isinstance(expr, Load) or expr.tests:
+            return None
+        return self.site.loops.address(expr.array, expr.indices)
 
-    def _locate(self, array: Array, address: Index, axes: Sequence[Axis], environment: Environment) -> Value:
-        """The pointer at the first point of the axes."""
-        point = Point(self.site, Place({**environment, **corner(axes)}))
-        return point.locate(self.site.pointers[array], address, formats.storage_type(array.shape.dtype))[0]
+    def _in_stored_order(self) -> list[Axis]:
+        """The depth's axes. A filter may have its few taps innermost, and then each block takes them all."""
+        if (address := self._address(self.source)) is None or address.stride(self.column.variable) == 1:
+            return self.depths
+        order = sorted(self.depths, key=lambda axis: -abs(address.terms.get(axis.variable, 0)))
+        return order if order[0] is self.depths[-1] and volume(order[1:]) <= _MOST_TAPS else self.depths
 
-    def _steps(self, right: Expr) -> tuple[int | None, int | None]:
-        """A load's step along the column, and along the depth if all its axes make one even run."""
-        address = self._address(right)
-        if address is None:
+    def _steps(self) -> tuple[int | None, int | None]:
+        """The right factor's step along the column, and along the depth if its axes make one even run."""
+        if (address := self._address(self.source)) is None:
             return None, None
-        steps = [address.stride(axis.variable) for axis in self.depths]
-        runs = row_major_strides(tuple(axis.size for axis in self.depths))
+        steps = [address.stride(axis.variable) for axis in self.stored_depths]
+        runs = row_major_strides(tuple(axis.size for axis in self.stored_depths))
         is_even = steps[-1] is not None and steps == [steps[-1] * run for run in runs]
         return address.stride(self.column.variable), steps[-1] if is_even else None
 
     def _depth_block_sizes(self, room: int) -> list[int]:
+        *taps, channels = self.depths
+        if self.stored_depths != self.depths:
+            most = max(int(1.34 * room) // volume(taps), 2 * SHORTEST_SIDE)
+            if even := [size for size in range(SHORTEST_SIDE, most + 1) if channels.size % size == 0]:
+                return [*(axis.size for axis in taps), even[-1]]
         sizes = []
         for axis in reversed(self.depths):
             even = math.ceil(axis.size / math.ceil(axis.size / int(1.34 * room)))
@@ -125,16 +143,6 @@ class MatmulEmitter:
 
     def _packed(self, axes: Sequence[Axis], last_size: int) -> Array:
         return Array(ArrayShape(self.left.dtype, (*(axis.size for axis in axes[:-1]), last_size)))
-
-    def _pack(
-        self, expr: Expr, axes: Sequence[Axis], array: Array, pointer: Value, outer: Environment
-    ) -> None:
-        """Leaves in `site.pointers` the pointer that the axes' variables count from."""
-        indices = tuple(ix.of(axis.variable) for axis in axes)
-        self.site.pointers[array] = pointer
-        self.site.pointers[array] = self._locate(array, array.address(indices) * -1, axes, {})
-        free = [replace(axis, role="parallel") for axis in axes]
-        NestEmitter(self.site, Nest([], stores=[Store(array, indices, expr)]), free).emit(outer)
 
     def _left_in_place(self, block_depth: int) -> Index | None:
         """The left factor's address, if it is a sum of one offset for the batch, the row and the depth."""
@@ -171,12 +179,13 @@ class MatmulEmitter:
     def _arrange_right(self) -> list[int]:
         """Decides how to read the right factor, and returns the sizes of a block of the depth."""
         machine, memory, itemsize = self.b.machine, self.memory, self.element.nbytes
-        column_step, depth_step = self._steps(self.right)
-        span = volume(self.depths) * abs(depth_step or 0) * itemsize
+        column_step, depth_step = self._steps()
+        is_direct = column_step == 1 and self.source is self.right
+        span = volume(self.depths) * abs(depth_step or 0) * (self.source or self.right).dtype.itemsize
         is_panel = depth_step is not None and 0 < depth_step <= self.width
         is_cheap = volume(self.rows) <= MAX_ROWS and not memory.is_stale or span <= machine.l1_bytes // 2
-        self.right_step = depth_step if column_step == 1 and (is_cheap or is_panel) else None
-        self.packing_step = depth_step if column_step == 1 and self.right_step is None else None
+        self.right_step = depth_step if is_direct and (is_cheap or is_panel) else None
+        self.packing_step = depth_step if is_direct and self.right_step is None else None
         is_far = column_step == 1 and span > machine.l2_bytes and self.column.size >= 8 * self.width
         self.streams = is_far and self.all_rows <= STREAMED_ROWS
         kept_bytes = volume([*self.batch, *self.outer_columns, *self.depths, self.column]) * itemsize
@@ -198,7 +207,7 @@ class MatmulEmitter:
     def _right_panel(self, axes: Sequence[Axis], environment: Environment) -> tuple[Value, Unpacked]:
         b, null, source = self.b, self.b.constant(0, POINTER), self._address(self.right)
         if source is not None and isinstance(self.right, Load):
-            origin = self._locate(self.right.array, source, axes, environment)
+            origin = locate(self.site, self.right.array, source, axes, environment)
         if self.right_step is not None:
             return origin, Unpacked(null, 0)
         pointer = self.panel.get()
@@ -209,16 +218,16 @@ class MatmulEmitter:
                 origin if self.is_stale is None else b.select(self.is_stale, origin, null), self.packing_step
             )
         with nullcontext() if self.is_stale is None else b.if_(self.is_stale):
-            self._pack(self.right, axes, self._packed(axes, self.width), pointer, environment)
+            target = self._packed(axes, self.width), pointer
+            pack(self.site, self.right, axes, target, environment, self.memory.brief)
         return pointer, Unpacked(null, 0)
 
     def _prefetch(
         self, depths: Sequence[Axis], panel: Axis, environment: Environment, tiles: int
     ) -> Prefetch:
         """The right factor's next panel: along the tile's columns, down the depth, or in the next tile."""
-        b, column = self.b, self.column
-        load = next((expr for expr in reachable([self.right]) if isinstance(expr, Load)), None)
-        column_step, depth_step = self._steps(load) if load else (None, None)
+        b, column, load = self.b, self.column, self.source
+        column_step, depth_step = self._steps()
         if (
             not load
             or not depth_step
@@ -226,30 +235,30 @@ class MatmulEmitter:
             or load.array.shape.nbytes <= b.machine.l2_bytes // 2
         ):
             return Prefetch(b.constant(0, POINTER), 0, 0, 0)
-        itemsize, depth = load.dtype.itemsize, volume(depths)
+        itemsize, depth, row_step = load.dtype.itemsize, volume(depths) * self.parts, depth_step // self.parts
         address = self.site.loops.address(load.array, load.indices)
         if self.streams:  # The next block of the depth, row after row: memory delivers that fastest.
             done = (b.coerce(panel.start, I64) - column.start) * depth
             row, across = b.op("udiv", done, column.size), b.op("urem", done, column.size)
-            origin = self._locate(load.array, address, [*depths, column], environment)
-            start, step = b.offset(origin, (row + depth) * depth_step * itemsize), depth_step * itemsize
+            origin = locate(self.site, load.array, address, [*depths, column], environment)
+            start, step = b.offset(origin, (row + depth) * row_step * itemsize), row_step * itemsize
             lines = math.ceil(depth * self.width * itemsize / LINE_BYTES / tiles)
             return Prefetch(start, step, column.size * itemsize, lines, across * itemsize)
         following = b.constant(self.width * column_step)
         if self.outer_columns and column.size <= self.width:
             following = b.constant(address.terms.get(self.outer_columns[-1].variable, 0))
-        elif depth < volume(self.depths):
-            strides = row_major_strides(tuple(axis.size for axis in self.depths))
+        elif volume(depths) < volume(self.depths):
+            strides = (address.terms.get(axis.variable, 0) // depth_step for axis in depths)
             done = sum((b.coerce(axis.start, I64) * n for axis, n in zip(depths, strides)), b.constant(0))
             block = math.prod((axis.count for axis in depths), start=b.constant(1))
             below = block * depth_step + (b.coerce(column.start, I64) - panel.start) * column_step
             beyond = b.select(block + done < volume(self.depths), below, following - done * depth_step)
             following = b.select(b.coerce(panel.stop, I64) < column.stop, following, beyond)
         start = b.offset(
-            self._locate(load.array, address, [*depths, panel], environment), following * itemsize
+            locate(self.site, load.array, address, [*depths, panel], environment), following * itemsize
         )
         step, run, runs = (
-            (depth_step, self.width, depth) if column_step == 1 else (column_step, depth, self.width)
+            (row_step, self.width, depth) if column_step == 1 else (column_step, depth, self.width)
         )
         share = b.constant(math.ceil(runs * math.ceil(run * itemsize / LINE_BYTES) / tiles))
         share = share if self.is_stale is None else b.select(self.is_stale, share, 0)
@@ -302,9 +311,9 @@ class MatmulEmitter:
     def _multiply_block(self, depths: list[Axis], environment: Environment, adds: Value) -> None:
         b, left, extent = self.b, self.left_address, self.column.variable.extent
         if self.packed_left:
-            self._pack(self.left, self.rows + depths, *self.packed_left, environment)
+            pack(self.site, self.left, self.rows + depths, self.packed_left, environment, self.memory.brief)
         array = self.packed_left[0] if self.packed_left else self.left.array  # type: ignore[attr-defined]
-        a = self._locate(array, left - _terms(left, self.rows + depths[:-1]), depths, environment)
+        a = locate(self.site, array, left - _terms(left, self.rows + depths[:-1]), depths, environment)
         group_count = self._offset_table(self.groups, depths[:-1], _terms(left, depths[:-1]))
         a_step = left.terms.get(depths[-1].variable, 0)
         b_step = self.width if self.right_step is None else self.right_step
@@ -312,7 +321,7 @@ class MatmulEmitter:
         def one_panel(panel: Axis, environment: Environment) -> None:
             right, unpacked = self._right_panel([*depths, panel], environment)
             target = self.target - _terms(self.target, self.rows)
-            c = self._locate(self.reduction.arrays[0], target, [panel], environment)
+            c = locate(self.site, self.reduction.arrays[0], target, [panel], environment)
             tables, counts = (
                 (self.a_rows, self.c_rows, self.groups),
                 (self.row_count, group_count, depths[-1].count),
@@ -350,7 +359,7 @@ class MatmulEmitter:
             self.element.times(self.lanes),
             height,
             columns,
-            self.reduction.is_paired,
+            self.reduction.packing,
             packs,
             flushes,
         )

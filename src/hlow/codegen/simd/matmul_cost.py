@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 
-from hlow.codegen.expressions import Array, Expr, Load, Nest, variables_of
+from hlow.codegen.expressions import Array, Expr, Load, Nest, Packed, variables_of
+from hlow.codegen.simd.factors import main_load
 from hlow.codegen.simd.matmul import BLOCK_DEPTH, STREAMED_ROWS, room_to_keep
 from hlow.kernel.index import Var
 from hlow.target.machine import Machine
@@ -19,8 +20,9 @@ _PAGE_CYCLES, _STREAMED_PAGE_CYCLES = 40, 300
 
 
 def _runs_along(factor: Expr, variables: Collection[Var]) -> bool:
-    terms = factor.array.address(factor.indices).terms if isinstance(factor, Load) else {}
-    return any(terms.get(variable) == 1 for variable in variables)
+    terms = load.array.address(load.indices).terms if (load := main_load(factor)) else {}
+    steps = (1, len(factor.args)) if isinstance(factor, Packed) else (1,)
+    return any(terms.get(variable) in steps for variable in variables)
 
 
 class MatmulCost:

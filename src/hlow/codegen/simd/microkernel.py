@@ -5,10 +5,11 @@ from __future__ import annotations
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
+from hlow.hlo.packing import Packing
 from hlow.kernel import float_mode
 from hlow.kernel.builder import Builder, Variable
-from hlow.kernel.integers import multiply_pairs
 from hlow.kernel.ir import BOOL, I64, POINTER, Operand, Type, Unit, Value
+from hlow.kernel.packed_products import SIGN_BITS, multiply_add
 
 LINE_BYTES = 64
 
@@ -56,15 +57,9 @@ class Tile(NamedTuple):
     vector: Type
     rows: int
     columns: int
-    is_paired: bool = False
+    packing: Packing | None = None  # If it needs a bias, the left factor has been given that.
     packs: bool = False  # it heeds `Unpacked`
     flushes: bool = False  # subnormals
-
-
-def multiply_add(b: Builder, x: Value, y: Value, total: Value, is_paired: bool) -> Value:
-    if total.type.is_float:
-        return b.op("muladd", x, y, total)
-    return total + (multiply_pairs(b, x, y) if is_paired else x * y)
 
 
 class _Microkernel:
@@ -81,11 +76,24 @@ class _Microkernel:
             (n, b.first_lanes(tile.columns - n, lanes) if n + lanes > tile.columns else None)
             for n in range(0, tile.columns, lanes)
         ]
+        is_biased = tile.packing is not None and tile.packing.needs_bias
+        self.packing = tile.packing.biased if tile.packing and is_biased else tile.packing
+        self.initial = self._undoing_bias() if is_biased else [b.constant(0, self.type)] * len(self.vectors)
         with (
             float_mode.flushing(b) if tile.flushes else nullcontext(),
             b.loop(0, given.row_count, tile.rows) as first,
         ):
             self._one_tile(first)
+
+    def _undoing_bias(self) -> list[Value]:
+        """Minus what the bias adds to every row's sums."""
+        b, given, bias = self.b, self.given, self.b.constant(SIGN_BITS, self.type)
+        sums = [b.variable(0, self.type) for _ in self.vectors]
+        with b.loop(0, given.group_count * given.depth) as k:
+            for total, (n, mask) in zip(sums, self.vectors):
+                column = b.load(self.type, given.b, k * given.b_step + n, mask)
+                total.set(multiply_add(b, bias, column, total.get(), self.packing))
+        return [-total.get() for total in sums]
 
     def _rows(self, base: Value, table: Value, first: Value) -> list[Value]:
         return [
@@ -107,7 +115,7 @@ class _Microkernel:
         for target in self._rows(given.c, given.c_rows, first):
             for position in range(self.tile.columns * type.scalar.nbytes - 1, -1, -LINE_BYTES):
                 b.prefetch(b.offset(target, position))
-        sums = [[b.variable(0, type) for _ in self.vectors] for _ in range(self.tile.rows)]
+        sums = [[b.variable(start) for start in self.initial] for _ in range(self.tile.rows)]
         sources = self._rows(given.a, given.a_rows, first)
         if self.tile.packs:
             with b.if_(first.eq(0) & self.unpacked.start.ne(0)):
@@ -147,7 +155,7 @@ class _Microkernel:
                 for source, row in zip(sources, sums):
                     factor = b.splat(b.load(type.scalar, source, k), type.lanes)
                     for column, total in zip(columns, row):
-                        total.set(multiply_add(b, factor, column, total.get(), self.tile.is_paired))
+                        total.set(multiply_add(b, factor, column, total.get(), self.packing))
                 cursor.set(b.offset(here, step, type))
                 along.set(k + given.a_step)
                 remaining.set(remaining.get() - 1)

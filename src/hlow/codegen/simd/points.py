@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hlow.codegen.expressions import Apply, Array, Choose, Clamped, Constant, Expr, Indices, Load, Tests
+from hlow.codegen.expressions import (
+    Apply,
+    Array,
+    Choose,
+    Clamped,
+    Constant,
+    Expr,
+    Indices,
+    Load,
+    Packed,
+    Tests,
+)
 from hlow.codegen.simd import strided
 from hlow.codegen.simd.axes import Axis, Loops
 from hlow.hlo import dtypes, ops
@@ -222,12 +235,21 @@ class Point:
         self.b.origin = outer
         return values[root]
 
+    def _pack(self, parts: Sequence[Value]) -> Value:
+        b, bits, lanes = self.b, 32 // len(parts), max(part.type.lanes for part in parts)
+        words = [b.reinterpret(b.splat(part, lanes), I32.times(lanes)) for part in parts]
+        fields = [b.op("lshr", x, bits) if parts[0].type.is_float else x & (1 << bits) - 1 for x in words]
+        whole = functools.reduce(operator.or_, (field << n * bits for n, field in enumerate(fields)))
+        return b.reinterpret(whole, parts[0].type.times(lanes))
+
     def _compute(self, expr: Expr, args: list[Value]) -> Value:
         b = self.b
         if isinstance(expr, Apply):
             return elementwise.apply(b, expr.op, expr.attrs, expr.args[-1].dtype, expr.dtype, args)
         if isinstance(expr, Load):
             return self.load(expr.array, expr.indices, expr.tests)
+        if isinstance(expr, Packed):
+            return self._pack(args)
         if isinstance(expr, Constant):
             return formats.constant(b, expr.value, expr.dtype)
         if isinstance(expr, Choose):

@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hlow.codegen.expressions import Load, Nest
-from hlow.codegen.simd.axes import Axis
+from hlow.codegen.simd.axes import Axis, volume
 from hlow.codegen.simd.microkernel import LINE_BYTES
 from hlow.codegen.simd.points import Environment, Place, Point, Site, corner
 from hlow.codegen.simd.walker import Walker
 from hlow.kernel import formats
 from hlow.kernel.builder import Builder
+from hlow.kernel.index import Index
 from hlow.kernel.ir import I64, POINTER, Function, Type, Unit, Value
+
+SHORTEST_SIDE = 8
 
 
 def exchange(b: Builder, x: Value, y: Value, distance: int) -> tuple[Value, Value]:
@@ -30,15 +33,19 @@ def _transposed(b: Builder, rows: list[Value]) -> list[Value]:
     return rows
 
 
-def _build(unit: Unit, type: Type) -> Function:
-    b = Builder(unit, f"transpose{type}", [POINTER, I64, POINTER, I64, I64, I64])
-    source, source_step, target, target_step, rows, columns = b.parameters
+def _build(unit: Unit, type: Type, run: int) -> Function:
+    b = Builder(unit, f"transpose{type}", [POINTER, I64, POINTER, I64, I64, I64, I64])
+    source, source_step, target, target_step, step_in_run, rows, columns = b.parameters
     size = type.lanes
+
+    def row_of(column: Value) -> Value:
+        if run == 1:
+            return column * target_step
+        return b.op("udiv", column, run) * target_step + b.op("urem", column, run) * step_in_run
+
     with b.if_(b.op("smin", rows, columns) < size):
         with b.loop(0, rows) as row, b.loop(0, columns) as column:
-            b.store(
-                b.load(type.scalar, source, row * source_step + column), target, column * target_step + row
-            )
+            b.store(b.load(type.scalar, source, row * source_step + column), target, row_of(column) + row)
         b.return_()
     band = max(LINE_BYTES // type.scalar.nbytes, size)  # so that each line of the target is filled at one go
     with (
@@ -53,18 +60,39 @@ def _build(unit: Unit, type: Type) -> Function:
             lines.append(b.load(type, here))
             b.prefetch(b.offset(here, source_step * band, type))
             here = b.offset(here, source_step, type)
-        there = b.offset(target, column * target_step + row, type)
-        for line in _transposed(b, lines):
+        there = b.offset(target, row_of(column) + row, type)
+        for number, line in enumerate(_transposed(b, lines), 1):
             b.store(line, there)
-            there = b.offset(there, target_step, type)
+            if run == 1:
+                there = b.offset(there, target_step, type)
+            else:
+                there = b.offset(target, row_of(column + number) + row, type)
     return b.function
 
 
-def _function(unit: Unit, element: Type, shortest_side: int) -> Function:
-    """f(source, its row step, target, its row step, the source's rows, its columns)"""
+def _function(unit: Unit, element: Type, shortest_side: int, run: int) -> Function:
+    """f(source, its row step, target, its step for each run, and within one, the source's rows, its columns)
+
+    The source's columns come in runs of this length.
+    """
     size = min(unit.machine.lanes(element.nbytes), 16, 1 << shortest_side.bit_length() - 1)
     type = (Type("float", element.bits) if element.bits in (32, 64) else element).times(size)
-    return unit.shared(("transpose", type), lambda: _build(unit, type))
+    return unit.shared(("transpose", type, run), lambda: _build(unit, type, run))
+
+
+def _column_axes(axes: Sequence[Axis], source: Index, target: Index) -> list[Axis]:
+    """Axes that are adjacent in the source, innermost first: a long one, after any run of short ones."""
+    found: list[Axis] = []
+    while axis := next(
+        (a for a in axes if source.stride(a.variable) == volume(found) and a not in found), None
+    ):
+        if axis.size >= SHORTEST_SIDE:
+            return [*found, axis]
+        steps = [target.stride(each.variable) for each in (*found, axis)]
+        if not axis.is_whole or not steps[0] or steps[-1] != steps[0] * volume(found):
+            break
+        found.append(axis)
+    return []
 
 
 def emit_transpose(site: Site, nest: Nest, axes: Sequence[Axis], environment: Environment) -> bool:
@@ -75,22 +103,23 @@ def emit_transpose(site: Site, nest: Nest, axes: Sequence[Axis], environment: En
     if not isinstance(load, Load) or load.tests or store.tests:
         return False
     source, target = (site.loops.address(side.array, side.indices) for side in (load, store))
-    columns, rows = (
-        next((a for a in axes if form.stride(a.variable) == 1), None) for form in (source, target)
-    )
-    if not rows or not columns or rows is columns or min(rows.size, columns.size) < 8:
+    rows = next((axis for axis in axes if target.stride(axis.variable) == 1), None)
+    across = _column_axes(axes, source, target)
+    if not rows or not across or rows in across or rows.size < SHORTEST_SIDE:
         return False
-    source_step, target_step = source.stride(rows.variable), target.stride(columns.variable)
-    if not source_step or not target_step:
+    source_step, run = source.stride(rows.variable), volume(across[:-1])
+    target_step, step_in_run = (target.stride(across[n].variable) for n in (-1, 0))
+    if not source_step or not target_step or not step_in_run:
         return False
     element = formats.storage_type(load.dtype)
-    function = _function(site.b.unit, element, min(rows.size, columns.size))
+    function = _function(site.b.unit, element, min(rows.size, volume(across)), run)
 
     def copy(environment: Environment) -> None:
-        point = Point(site, Place({**environment, **corner([rows, columns])}))
+        point = Point(site, Place({**environment, **corner([rows, *across])}))
         here = point.locate(site.pointers[load.array], source, element)[0]
         there = point.locate(site.pointers[store.array], target, element)[0]
-        site.b.call(function, here, source_step, there, target_step, rows.count, columns.count)
+        counts = rows.count, across[-1].count * run
+        site.b.call(function, here, source_step, there, target_step, step_in_run, *counts)
 
-    Walker(site.b).scalar([axis for axis in axes if axis not in (rows, columns)], environment, copy)
+    Walker(site.b).scalar([axis for axis in axes if axis not in (rows, *across)], environment, copy)
     return True

@@ -80,7 +80,7 @@ class GridGenerator(BaseGenerator[GridKernel]):
 
 
 def fusion_kernel(unit: Unit, node: Node) -> GridKernel:
-    found = build_nests(node, may_pair=False)
+    found = build_nests(node)
     fusion, nests, (first, *others) = Fusion(unit, node, found), found.nests, stages_of(node)
     fusion.kernel.may_overwrite = _overwritable(found)
     if first.op is ops.SCATTER and not others:

@@ -29,7 +29,7 @@ class _GridStages(Stages):
     def __init__(self, computation: Computation, gpu: Gpu) -> None:
         self._most_inputs = gpu.max_buffers - 2 * _MOST_PARTS
         self._inputs: dict[Stage, set[Node]] = {}  # what each stage would read, if it recomputed no more
-        super().__init__(computation)
+        super().__init__(computation, gpu)
 
     def reason_to_store(self, node: Node, cone: Cone, uses: Uses) -> str | None:
         if any(len(self._inputs[stage].union(node.operands)) > self._most_inputs for stage, _ in uses):

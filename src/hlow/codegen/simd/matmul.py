@@ -129,8 +129,8 @@ class MatmulEmitter:
         *taps, channels = self.depths
         if self.stored_depths != self.depths:
             most = max(int(1.34 * room) // volume(taps), 2 * SHORTEST_SIDE)
-            if even := [size for size in range(SHORTEST_SIDE, most + 1) if channels.size % size == 0]:
-                return [*(axis.size for axis in taps), even[-1]]
+            if fitting := [size for size in range(SHORTEST_SIDE, most + 1) if channels.size % size == 0]:
+                return [*(axis.size for axis in taps), fitting[-1]]
         sizes = []
         for axis in reversed(self.depths):
             even = math.ceil(axis.size / math.ceil(axis.size / int(1.34 * room)))

@@ -74,6 +74,13 @@ class Packed(Expr):
         self.args, self.dtype = tuple(parts), parts[0].dtype
 
 
+class WidenedPair(Expr):
+    """The two bytes of a 16-bit value, each widened to half a lane of 32 bits."""
+
+    def __init__(self, pair: Expr, byte: DType, dtype: DType) -> None:
+        self.args, self.byte, self.dtype = (pair,), byte, dtype
+
+
 class Clamped(Atom):
     """An integer from the program's data, held between two bounds."""
 

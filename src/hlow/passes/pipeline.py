@@ -53,7 +53,7 @@ PASSES = [
     Pass("fold-weights", fold_rearrangements),
     Pass("simplify", simplify),
     Pass("skip-fills", skip_fills),
-    Pass("planes", use_planes),
+    Pass("planes", use_planes, takes_machine=True),
     Pass("widen-last", widen_last, takes_machine=True),
     Pass("fuse", fuse, takes_machine=True),
 ]

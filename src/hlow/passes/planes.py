@@ -1,7 +1,8 @@
 """Hold short vectors as planes where each meets many others, as the points in a table of distances do.
 
 x[i, None, :] - y[None, j, :] is best vectorised along j, which needs y with j as its minor dimension. The
-broadcast is left with its dimensions out of order, so this must follow the last simplification.
+broadcast is left with its dimensions out of order, so this must follow the last simplification. Likewise a
+tall matrix times a few columns is best vectorised along the sum.
 """
 
 from __future__ import annotations
@@ -9,9 +10,12 @@ from __future__ import annotations
 from hlow.hlo import build, ops
 from hlow.hlo.ir import Module, Node
 from hlow.hlo.rewrite import rewrite_module
+from hlow.target.machine import Machine
+from hlow.target.register_tiles import has_few_columns
 
 _SHORT = 64
 _REPEATS = 8
+_LARGE_MATRIX = 1 << 15  # elements
 
 
 def _is_pairwise(node: Node) -> bool:
@@ -42,7 +46,23 @@ def _is_stored_whole(node: Node, users: dict[Node, list[Node]], depth: int = 0) 
     return any(_is_stored_whole(user, users, depth + 1) for user in onward)
 
 
-def use_planes(module: Module) -> Module:
+def _with_columns_as_planes(dot: Node, machine: Machine) -> Node | None:
+    (lhs, rhs), dims, last = dot.operands, dot.attrs["dims"], dot.operands[1].rank - 1
+    if (dims.lhs_contracting, dims.rhs_contracting) != (
+        (lhs.rank - 1,),
+        (last - 1,),
+    ) or last in dims.rhs_batch:
+        return None
+    depth, columns = rhs.dims[-2:]
+    lanes = machine.lanes(max(dot.dtype.itemsize, 4), dot.dtype.is_integer)
+    is_tall = lhs.array.size >= max(_REPEATS * rhs.array.size, _LARGE_MATRIX)
+    if not is_tall or columns < 2 or not has_few_columns(columns, depth, lanes):
+        return None
+    planes = build.make(ops.OPT_BARRIER, build.transpose(rhs, [*range(last - 1), last, last - 1]))
+    return build.make(ops.DOT, lhs, planes, **{**dot.attrs, "dims": dims._replace(rhs_contracting=(last,))})
+
+
+def use_planes(module: Module, machine: Machine) -> Module:
     spreads = {
         (operand.shape, operand.attrs["dimensions"])
         for computation in module.computations
@@ -52,7 +72,9 @@ def use_planes(module: Module) -> Module:
     }
 
     def rule(node: Node) -> Node | None:
+        if node.op is ops.DOT:
+            return _with_columns_as_planes(node, machine)
         is_chosen = node.op is ops.BROADCAST and (node.shape, node.attrs["dimensions"]) in spreads
         return _as_planes(node) if is_chosen else None
 
-    return rewrite_module(module, rule) if spreads else module
+    return rewrite_module(module, rule)

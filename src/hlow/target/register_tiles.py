@@ -10,6 +10,21 @@ MAX_ROWS = 8  # each row's address takes a general register
 MOST_KEPT_WHOLE_BYTES = 4 << 20  # in a fusion whose tiles cannot cut the factor's columns
 
 
+# Vectors along the depth must add up their lanes, at the cost of this many more steps of the sum.
+_ADDING_STEPS = 64
+_FEW_ROWS, _DEPTH_FOR_A_ROW = 32, 5
+
+
+def has_few_rows(rows: int, depth: int) -> bool:
+    """Whether vectors along the depth beat transposing the right factor into panels."""
+    return rows <= min(_FEW_ROWS, depth // _DEPTH_FOR_A_ROW)
+
+
+def has_few_columns(columns: int, depth: int, lanes: int) -> bool:
+    """Whether vectors along the depth beat vectors that these columns would leave partly empty."""
+    return columns * (depth + _ADDING_STEPS) < 0.8 * lanes * depth
+
+
 def most_kept_bytes(machine: Machine) -> int:
     """How much of a packed factor a thread may keep for its next tile."""
     return max(machine.l2_bytes, 1 << 20)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from hlow.codegen.expressions import Apply, Array, Expr, Load, Nest, Packed, Store, reachable
+from hlow.codegen.expressions import Apply, Array, Expr, Load, Nest, Packed, Store, WidenedPair, reachable
 from hlow.codegen.simd.axes import Axis
 from hlow.codegen.simd.loops import NestEmitter
 from hlow.codegen.simd.points import Environment, Place, Point, Site, corner
 from hlow.codegen.simd.strided import SHORT_STEP
 from hlow.codegen.simd.transpose import SHORTEST_SIDE
-from hlow.hlo import ops
+from hlow.hlo import dtypes, ops
 from hlow.hlo.shapes import ArrayShape
 from hlow.kernel import formats
 from hlow.kernel import index as ix
@@ -38,16 +38,19 @@ def as_plain_load(site: Site, factor: Expr) -> Expr:
         return factor
     count = len(factor.args)
     sources = [part.args[0] for part in factor.args if isinstance(part, Apply) and part.op is ops.CONVERT]
-    loads = [x for x in sources if isinstance(x, Load) and not x.tests and x.dtype.bits * count == 32]
+    loads = [x for x in sources if isinstance(x, Load) and not x.tests and x.dtype.bits in (8, 32 // count)]
     places = {(load.array, load.array.address(load.indices) - n) for n, load in enumerate(loads)}
     if len(loads) < count or len(places) > 1:
         return factor
     ((array, address),) = places
     if any(number % count for number in (address.offset, *address.terms.values())):
         return factor
-    words = Array(ArrayShape(factor.dtype, (array.shape.size // count,)), array.origin)
+    is_full = array.shape.dtype.bits * count == 32
+    shape = ArrayShape(factor.dtype if is_full else dtypes.U16, (array.shape.size // count,))
+    words = Array(shape, array.origin)
     site.pointers[words] = site.pointers[array]
-    return _untested_load(words, [address // count])
+    load = _untested_load(words, [address // count])
+    return load if is_full else WidenedPair(load, array.shape.dtype, factor.dtype)
 
 
 def locate(site: Site, array: Array, address: Index, axes: Sequence[Axis], environment: Environment) -> Value:

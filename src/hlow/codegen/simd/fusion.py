@@ -10,6 +10,7 @@ from hlow.codegen.expressions import Array, Load, Nest, variables_of
 from hlow.codegen.kernels import MEMO_BYTES, Kernel, Task, Workspace
 from hlow.codegen.nests import build_nests, overwritable
 from hlow.codegen.simd.axes import Axis, Loops, blocks
+from hlow.codegen.simd.dot_products import DotProductEmitter
 from hlow.codegen.simd.halo import with_halo_copied
 from hlow.codegen.simd.loops import NestEmitter
 from hlow.codegen.simd.matmul import MatmulEmitter, Memory
@@ -106,8 +107,9 @@ class _Launch:
             loops = Loops(b, nest, dict(zip(nest.tiled, parts)))
             site = Site(b, loops, own, b.mark())
             self._plan_prefetches(site, number)
-            matmul = MatmulEmitter(site, nest, memory) if memory else None
-            if matmul and matmul.is_possible:
+            if memory and (dots := DotProductEmitter(site, nest)).pays:
+                dots.emit(resume if is_partial else None)
+            elif memory and (matmul := MatmulEmitter(site, nest, memory)).is_possible:
                 matmul.emit(resume if is_partial else None)
             else:
                 NestEmitter(site, nest, loops.axes, resume if is_partial else None).emit({})

@@ -1,33 +1,31 @@
-"""Schedules a sum of products as register tiles: any dot or convolution, with its axes sorted into roles.
+"""Schedules a sum of products as register tiles: any dot or convolution.
 
-Rows are the axes that the right factor ignores, the column is the result's minor axis, and the rest are a
-batch. For each block of the depth, one panel of the right factor stays in the first cache while the rows of
-the left factor come from the second. Each factor is packed if that pays, and otherwise read where it lies.
+For each block of the depth, one panel of the right factor stays in the first cache while the rows of the left
+factor come from the second. Each factor is packed if that pays, and otherwise read where it lies.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
 
-from hlow.codegen.expressions import Apply, Array, Constant, Expr, Load, Nest, Packed, reachable
-from hlow.codegen.forms import forms_of
+from hlow.codegen.expressions import Apply, Array, Constant, Load, Nest, Packed
 from hlow.codegen.simd import microkernel
 from hlow.codegen.simd.axes import Axis, blocks, volume
-from hlow.codegen.simd.factors import as_plain_load, locate, main_load, pack
+from hlow.codegen.simd.factors import locate, pack
 from hlow.codegen.simd.microkernel import LINE_BYTES, Prefetch, Unpacked
 from hlow.codegen.simd.points import Environment, Place, Point, Site
+from hlow.codegen.simd.product import Product
 from hlow.codegen.simd.transpose import SHORTEST_SIDE
 from hlow.codegen.simd.walker import Walker
 from hlow.hlo import dtypes, ops
 from hlow.hlo.shapes import ArrayShape, row_major_strides
-from hlow.kernel import formats
 from hlow.kernel import index as ix
-from hlow.kernel.index import Index, Var
+from hlow.kernel.index import Index
 from hlow.kernel.ir import BOOL, I64, POINTER, Value
 from hlow.kernel.packed_products import SIGN_BITS
 from hlow.target.machine import Machine
@@ -67,47 +65,24 @@ def _terms(index: Index, axes: Sequence[Axis]) -> Index:
     return Index({atom: factor for atom, factor in index.terms.items() if atom.variables & variables})
 
 
-class MatmulEmitter:
+class MatmulEmitter(Product):
     def __init__(self, site: Site, nest: Nest, memory: Memory) -> None:
-        self.site, self.b, self.memory = site, site.b, memory
-        self.room = room_to_keep(nest, site.b.machine)
-        (self.reduction,) = nest.reductions
-        self.left, self.right = (as_plain_load(site, x) for x in self.reduction.values[0].args)
-        self.source = main_load(self.right)
+        super().__init__(site, nest)
+        self.memory, self.room = memory, room_to_keep(nest, site.b.machine)
         self.parts = len(self.right.args) if isinstance(self.right, Packed) else 1
         if self.reduction.packing and self.reduction.packing.needs_bias:
             bias = Constant(np.int32(SIGN_BITS), dtypes.S32)
             self.left = Apply(ops.XOR, {}, dtypes.S32, [self.left, bias])
-        self.element = formats.storage_type(self.left.dtype)
-        self.target = site.loops.address(self.reduction.arrays[0], self.reduction.indices)
-        in_left, in_right = self._variables(self.left), self._variables(self.right)
-        *others, self.column = (axis for axis in site.loops.axes if axis.role == "parallel")
-        self.depths = [axis for axis in site.loops.axes if axis.role == "reduced"]
         if (left := self._address(self.left)) is not None:
             self.depths.sort(key=lambda axis: -abs(left.terms.get(axis.variable, 0)))
         self.stored_depths = self._in_stored_order()
-        self.rows = [axis for axis in others if axis.variable not in in_right]
-        self.batch = [axis for axis in others if axis.variable in in_right & in_left]
-        self.outer_columns = [axis for axis in others if axis.variable in in_right - in_left]
-        self.all_rows = math.prod(axis.variable.extent for axis in self.rows)
         itemsize, is_integer = self.element.nbytes, not self.element.is_float
         self.lanes = min(self.b.machine.lanes(itemsize, is_integer), 1 << (self.column.size - 1).bit_length())
         self.width = panel_width(
             self.b.machine, itemsize, self.all_rows, self.column.variable.extent, is_integer
         )
         has_panels = self.lanes > 1 and (self.column.is_whole or self.column.size % self.width == 0)
-        is_minor = self.column.variable not in in_left and self.target.stride(self.column.variable) == 1
-        self.is_possible = has_panels and is_minor
-
-    def _variables(self, expr: Expr) -> frozenset[Var]:
-        return frozenset().union(
-            *(self.site.loops.bound(form).variables for form in forms_of(reachable([expr])))
-        )
-
-    def _address(self, expr: Expr | None) -> Index | None:
-        if not isinstance(expr, Load) or expr.tests:
-            return None
-        return self.site.loops.address(expr.array, expr.indices)
+        self.is_possible = has_panels and self.has_minor_column
 
     def _in_stored_order(self) -> list[Axis]:
         """The depth's axes. A filter may have its few taps innermost, and then each block takes them all."""
@@ -283,11 +258,6 @@ class MatmulEmitter:
         if padding:
             b.store(b.splat(last.get(), padding), table, count.get())
         return count.get()
-
-    @contextmanager
-    def _depth_blocks(self, sizes: Sequence[int]) -> Iterator[list[Axis]]:
-        with ExitStack() as stack:
-            yield [stack.enter_context(blocks(self.b, axis, size)) for axis, size in zip(self.depths, sizes)]
 
     def emit(self, resume: Value | None) -> None:
         """`resume`, if given, is true when the result already holds sums to add to."""

@@ -19,6 +19,7 @@ from hlow.codegen.expressions import (
     Load,
     Packed,
     Tests,
+    WidenedPair,
 )
 from hlow.codegen.simd import strided
 from hlow.codegen.simd.axes import Axis, Loops
@@ -27,7 +28,7 @@ from hlow.kernel import elementwise, formats
 from hlow.kernel import index as ix
 from hlow.kernel.builder import Builder
 from hlow.kernel.index import Atom, Index, Quotient
-from hlow.kernel.ir import I32, I64, Type, Value
+from hlow.kernel.ir import I8, I16, I32, I64, Type, Value
 
 Environment = Mapping[Atom, Index]
 
@@ -250,6 +251,10 @@ class Point:
             return self.load(expr.array, expr.indices, expr.tests)
         if isinstance(expr, Packed):
             return self._pack(args)
+        if isinstance(expr, WidenedPair):
+            lanes = args[0].type.lanes
+            halves = b.resize(b.reinterpret(args[0], I8.times(2 * lanes)), I16, expr.byte.kind == "signed")
+            return b.reinterpret(halves, I32.times(lanes))
         if isinstance(expr, Constant):
             return formats.constant(b, expr.value, expr.dtype)
         if isinstance(expr, Choose):

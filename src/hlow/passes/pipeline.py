@@ -11,6 +11,7 @@ from hlow.hlo.ir import Module
 from hlow.passes.contractions import canonicalise_contractions
 from hlow.passes.cse import cse
 from hlow.passes.dce import dce
+from hlow.passes.dot_layouts import lay_out_dots
 from hlow.passes.dot_transposes import absorb_transposes
 from hlow.passes.expand import expand
 from hlow.passes.fold import fold_rearrangements
@@ -54,6 +55,7 @@ PASSES = [
     Pass("simplify", simplify),
     Pass("skip-fills", skip_fills),
     Pass("planes", use_planes, takes_machine=True),
+    Pass("lay-out-dots", lay_out_dots, takes_machine=True),
     Pass("widen-last", widen_last, takes_machine=True),
     Pass("fuse", fuse, takes_machine=True),
 ]
@@ -75,6 +77,7 @@ MUST_PRECEDE = [
     ("contractions", "fold-weights", "constant weights are rearranged at compile time"),
     ("simplify", "skip-fills", "it would merge the blank arrays, and then they would be copied"),
     ("simplify", "planes", "it would put the broadcast's dimensions back in order"),
+    ("simplify", "lay-out-dots", "it would remove the copies"),
     ("hoist", "arrange-weights", "it looks for weights among a loop's variables"),
     ("arrange-weights", "hoist", "the new layout is made before the loop"),
     ("arrange-weights", "fold-weights", "or at compile time"),

@@ -81,8 +81,7 @@ class MatmulEmitter(Product):
         self.width = panel_width(
             self.b.machine, itemsize, self.all_rows, self.column.variable.extent, is_integer
         )
-        has_panels = self.lanes > 1 and (self.column.is_whole or self.column.size % self.width == 0)
-        self.is_possible = has_panels and self.has_minor_column
+        self.is_possible = self.lanes > 1 and self.has_minor_column
 
     def _in_stored_order(self) -> list[Axis]:
         """The depth's axes. A filter may have its few taps innermost, and then each block takes them all."""
@@ -279,7 +278,7 @@ class MatmulEmitter(Product):
         Walker(b).scalar(self.batch, {}, one_product)
 
     def _multiply_block(self, depths: list[Axis], environment: Environment, adds: Value) -> None:
-        b, left, extent = self.b, self.left_address, self.column.variable.extent
+        b, left = self.b, self.left_address
         if self.packed_left:
             pack(self.site, self.left, self.rows + depths, self.packed_left, environment, self.memory.brief)
         array = self.packed_left[0] if self.packed_left else self.left.array  # type: ignore[attr-defined]
@@ -297,22 +296,25 @@ class MatmulEmitter(Product):
                 (self.row_count, group_count, depths[-1].count),
             )
             arguments = microkernel.Arguments(a, right, c, *tables, *counts, a_step, b_step, adds)
-            last = extent % self.width
-            tile = self._tile(last if last == extent else self.width)
-            prefetch = self._prefetch(depths, panel, environment, math.ceil(volume(self.rows) / tile.rows))
-            if last in (0, extent):
-                microkernel.multiply(b, tile, arguments, prefetch, unpacked)
-                return
-            with b.if_(b.coerce(panel.count, I64).eq(self.width)):
-                microkernel.multiply(b, tile, arguments, prefetch, unpacked)
-            with b.else_():
-                microkernel.multiply(b, self._tile(last), arguments, prefetch, unpacked)
+            tiles = [*map(self._tile, self._panel_widths())]
+            prefetch = self._prefetch(
+                depths, panel, environment, math.ceil(volume(self.rows) / tiles[0].rows)
+            )
+            for tile in tiles:
+                with b.if_(b.coerce(panel.count, I64).eq(tile.columns)) if tiles[1:] else nullcontext():
+                    microkernel.multiply(b, tile, arguments, prefetch, unpacked)
 
         def panels(environment: Environment) -> None:
             with blocks(b, self.column, self.width) as panel:
                 one_panel(panel, environment)
 
         Walker(b).scalar(self.outer_columns, environment, panels)
+
+    def _panel_widths(self) -> list[int]:
+        """Widest first. A tile's columns may end in a narrow panel, and the last tile's in another."""
+        counts = self.column.size, self.column.variable.extent % self.column.size
+        widths = {width for count in counts for width in (min(count, self.width), count % self.width)}
+        return sorted(widths - {0}, reverse=True)
 
     def _tile(self, columns: int) -> microkernel.Tile:
         rows, total = volume(self.rows), self.all_rows

@@ -1,5 +1,6 @@
 """The plug-in, as a second platform of this process."""
 
+import ctypes
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from jax.experimental import checkify, io_callback, sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 from hlow.frameworks import jax_internals
+from hlow.frameworks.pjrt import abi, table
 from hlow.hlo import dtypes
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -208,3 +210,22 @@ def test_a_dump_keeps_the_source_lines(tmp_path, monkeypatch):
     monkeypatch.setenv("HLOW_DUMP", str(tmp_path))
     jax.jit(lambda x: jnp.tanh(x))(x)
     assert any(b"test_plugin.py" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+
+def test_threads_of_jax_drop_programs_without_waiting_for_the_gil():
+    """One that waited at exit would be ended by Python, and JAX would wait for it for ever."""
+    libc = ctypes.PyDLL(None)  # keeps the GIL during its calls
+    slot = table._library().address(table.slot_symbol(abi.SLOTS["LoadedExecutable_Destroy"]))
+    owners = [table.forever(np.zeros(1)) for _ in range(50)]
+    records = [table.Words([id(owner)]) for owner in owners]
+    structures = [table.Words([0, 0, record.address]) for record in records]
+    watched = list(map(weakref.ref, owners))
+    del owners
+    threads = [ctypes.c_void_p() for _ in structures]
+    for thread, structure in zip(threads, structures, strict=True):
+        start = ctypes.c_void_p(slot), ctypes.c_void_p(structure.address)
+        assert libc.pthread_create(ctypes.byref(thread), None, *start) == 0
+    assert [libc.pthread_join(thread, None) for thread in threads] == [0] * 50
+    assert all(owner() is not None for owner in watched)
+    assert jnp.float32(1) + 1 == 2
+    assert all(owner() is None for owner in watched)

@@ -61,6 +61,7 @@ assert jax.devices("cpu") == jax.devices() and kept.device.platform == "hlow"
 print(jax.jit(lambda x: jax.pure_callback(jnp.negative, x, x + 1))(kept))
 print(jnp.from_dlpack(np.arange(6, dtype="i").reshape(2, 3).T).tolist())
 forever = jax.jit(lambda x: jax.lax.while_loop(lambda x: x[0] < 2, jnp.sin, x)).lower(kept).compile()
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 try:
     threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
     try:

@@ -100,6 +100,15 @@ class State(IntEnum):
     STOPPED_ERROR = 4
     DELETED_ERROR = 5
     COUNT_ERROR = 6
+    DISCARDED = 7  # a list of `Discarded`
+
+
+class Discarded(IntEnum):
+    """A handle that one of JAX's own threads has dropped, for the next holder of the GIL to destroy."""
+
+    DESTROY = 0
+    HANDLE = 1
+    NEXT = 2
 
 
 class Reply(IntEnum):

@@ -10,7 +10,18 @@ from contextlib import contextmanager
 
 from hlow.backends.cpu import native
 from hlow.backends.cpu.runtime import python_entry
-from hlow.frameworks.pjrt.abi import ANSWER, HANDLE, SLOT_COUNT, SLOTS, Buffer, Code, Loaded, Reply, State
+from hlow.frameworks.pjrt.abi import (
+    ANSWER,
+    HANDLE,
+    SLOT_COUNT,
+    SLOTS,
+    Buffer,
+    Code,
+    Discarded,
+    Loaded,
+    Reply,
+    State,
+)
 from hlow.frameworks.pjrt.table import NEW_BUFFER, STATE, slot_symbol
 from hlow.kernel import llvm
 from hlow.kernel.builder import Builder
@@ -36,6 +47,10 @@ class _Code(Builder):
     def state(self) -> Value:
         return self.address_of(STATE)
 
+    @property
+    def discarded(self) -> Value:
+        return self.offset(self.state, State.DISCARDED, POINTER)
+
     def shared_error(self, which: State) -> Value:
         error = self.load(POINTER, self.state, which)
         self.c("Py_IncRef", VOID, error)
@@ -58,7 +73,7 @@ class _Slots:
         self.unit = Unit(cpu.host())
         self.new_buffer, self.release = self._new_buffer(), self._release()
         self.take_error, self.enter = self._take_error(), self._enter()
-        self.dispatch = self._dispatch()
+        self.dispatch, self.discard = self._dispatch(), self._discard()
 
     def function(self, name: str, *parameters: Type, result: Type = POINTER) -> _Code:
         return _Code(self.unit, name, parameters, result)
@@ -73,10 +88,43 @@ class _Slots:
             b.return_(if_ended)
         lock, pending = b.c("PyGILState_Ensure", I32), b.local(POINTER, 3)
         b.c("PyErr_Fetch", VOID, *(b.offset(pending, n, POINTER) for n in range(3)))
+        with b.if_(b.atomic_load(POINTER, b.discarded).ne(0), unlikely=True):
+            b.call(self._destroy_discarded())
         error = b.call_pointer(body, POINTER, x, y)
         b.c("PyErr_Restore", VOID, *(b.load(POINTER, pending, n) for n in range(3)))
         b.c("PyGILState_Release", VOID, lock)
         b.return_(error)
+        return b.function
+
+    def _discard(self) -> Function:
+        """Puts a handle on the list of the discarded. It takes no lock, which a fork could leave held."""
+        b = self.function("discard", POINTER, POINTER, result=VOID)
+        destroy, handle = b.parameters
+        entry = b.c("malloc", POINTER, b.constant(8 * len(Discarded)))
+        b.store(destroy, entry, Discarded.DESTROY)
+        b.store(handle, entry, Discarded.HANDLE)
+        first, last = b.variable(entry), b.variable(entry)
+        with b.forever():
+            b.store(b.atomic("xchg", b.discarded, b.null), last.get(), Discarded.NEXT)
+            first.set(b.atomic("xchg", b.discarded, first.get()))
+            b.leave_if(first.get().eq(0))
+            # What another thread listed between the two exchanges goes back in the same way.
+            last.set(first.get())
+            with b.forever():
+                b.leave_if(~b.is_set(last.get(), Discarded.NEXT))
+                last.set(b.load(POINTER, last.get(), Discarded.NEXT))
+        return b.function
+
+    def _destroy_discarded(self) -> Function:
+        b = self.function("destroy_discarded", result=VOID)
+        rest = b.variable(b.atomic("xchg", b.discarded, b.null))
+        with b.forever():
+            entry = rest.get()
+            b.leave_if(entry.eq(0))
+            destroy, handle, following = (b.load(POINTER, entry, field) for field in Discarded)
+            b.c("free", VOID, entry)
+            b.call_pointer(destroy, POINTER, b.null, handle)
+            rest.set(following)
         return b.function
 
     def _take_error(self) -> Function:
@@ -237,15 +285,31 @@ class _Slots:
         b.return_(b.null)
         return b.function
 
+    def _body(self, write: _Writer) -> Function:
+        b = self.function("body", POINTER, POINTER)
+        write(b, *b.parameters)
+        b.return_(b.null)
+        return b.function
+
+    def destructor(self, write: _Writer) -> _Writer:
+        """JAX's own threads must not wait for the GIL: Python ends a thread that does so during
+        shutdown, and JAX then waits for that thread for ever."""
+
+        def enter(b: _Code, args: Value, handle: Value) -> None:
+            body = b.address_of(self._body(write))
+            with b.if_(b.c("PyGILState_GetThisThreadState", POINTER).eq(0), unlikely=True):
+                b.call(self.discard, body, handle)
+            with b.else_():
+                b.call(self.enter, body, args, handle, b.null)
+
+        return enter
+
     def locked(self, write: _Writer, must_run: bool = False) -> _Writer:
         """Once Python has ended, the slot fails if it must run, and otherwise does nothing."""
 
         def enter(b: _Code, args: Value, handle: Value) -> None:
             if_ended = b.load(POINTER, b.state, State.STOPPED_ERROR) if must_run else b.null
-            body = self.function("body", POINTER, POINTER)
-            write(body, *body.parameters)
-            body.return_(body.null)
-            error = b.call(self.enter, b.address_of(body.function), args, handle, if_ended)
+            error = b.call(self.enter, b.address_of(self._body(write)), args, handle, if_ended)
             with b.if_(error.ne(0), unlikely=True):
                 b.return_(error)
 
@@ -253,15 +317,15 @@ class _Slots:
 
     def all(self) -> list[Function]:
         writers: dict[str, _Writer] = {
-            "Error_Destroy": self.locked(lambda b, args, error: b.c("Py_DecRef", VOID, error)),
+            "Error_Destroy": self.destructor(lambda b, args, error: b.c("Py_DecRef", VOID, error)),
             "Error_Message": _error_message,
             "Error_GetCode": _error_code,
             "Event_OnReady": _on_ready,
-            "LoadedExecutable_Destroy": self.locked(_destroy_executable),
+            "LoadedExecutable_Destroy": self.destructor(_destroy_executable),
             "LoadedExecutable_GetExecutable": lambda b, args, loaded: b.store(loaded, args, ANSWER),
             "LoadedExecutable_Execute": self.locked(self.execute, must_run=True),
             "Executable_NumOutputs": _field(Loaded.RESULT_COUNT),
-            "Buffer_Destroy": self.locked(self.destroy),
+            "Buffer_Destroy": self.destructor(self.destroy),
             "Buffer_Delete": self.locked(self.delete),
             "Buffer_IncreaseExternalReferenceCount": self.locked(self.pin),
             "Buffer_DecreaseExternalReferenceCount": self.locked(self.unpin),

@@ -83,6 +83,26 @@ def test_a_whole_life_without_xla_cold_and_then_warm(tmp_path):
         assert (done.returncode, done.stderr, done.stdout.splitlines()) == (0, "", expected)
 
 
+INTERRUPTED_COMPILE = """
+import os, signal, time, jax
+from hlow.frameworks.pjrt import programs
+def endless(code):
+    os.kill(os.getpid(), signal.SIGINT)
+    while True:
+        time.sleep(0.01)
+programs._Program = endless
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    jax.jit(lambda x: -x).lower(1.0).compile()
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+
+
+def test_a_script_ends_after_ctrl_c_in_a_compile():
+    assert output("-c", INTERRUPTED_COMPILE) == "interrupted\n"
+
+
 def test_an_unknown_target_is_named():
     done = run("-c", "import jax; jax.devices()", HLOW_TARGET="abacus")
     assert done.returncode == 1 and "unknown target 'abacus'" in done.stderr

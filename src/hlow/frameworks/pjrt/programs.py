@@ -12,6 +12,7 @@ from hlow.compiler.dump import request
 from hlow.frameworks import jax_internals
 from hlow.frameworks.pjrt import buffers, callbacks
 from hlow.frameworks.pjrt.abi import ANSWER, ELEMENT_TYPES, HANDLE, Loaded
+from hlow.frameworks.pjrt.shutdown import stopped_at_exit
 from hlow.frameworks.pjrt.table import Handler, Words, forever, object_at, text, words_at
 from hlow.readers.source import Source
 
@@ -91,7 +92,7 @@ def _memory_statistics(program: _Program) -> tuple[int, ...]:
 
 # Executable_OptimizedProgram is left out: given one, jaxlib would parse it twice for every compile.
 HANDLERS: dict[str, Handler] = {
-    "Client_Compile": _compile,
+    "Client_Compile": stopped_at_exit(_compile),
     "Executable_Name": _getter(lambda p: text(p.name)),
     "Executable_Fingerprint": _getter(lambda p: text(p.fingerprint)),
     "Executable_OutputElementTypes": _getter(lambda p: (ctypes.addressof(p.types), len(p.types))),

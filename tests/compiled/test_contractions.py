@@ -1,5 +1,7 @@
 """Dots and convolutions on the CPU, against XLA."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -65,6 +67,16 @@ def test_large_images_are_padded_tile_by_tile(seed):
     module, machine = hlow.parse(lowered), MACHINES[seed // 2]
     assert_identical(run_guarded(module, machine, [x, w], at_end=seed % 2), lowered.compile()(x, w))
     assert compile_for(machine, module, threads=1).memory.temp_bytes < x.nbytes
+
+
+@pytest.mark.parametrize("images", [5, 6, 10, 20])
+@pytest.mark.parametrize("l2_bytes", [1 << 19, 2 << 20])
+def test_tiles_fit_the_cache_when_images_divide_unevenly_among_cores(images, l2_bytes):
+    x, w = np.zeros((images, 56, 56, 33), np.float32), np.zeros((3, 3, 33, 20), np.float32)
+    layout = "NHWC", "HWIO", "NHWC"
+    convolve = jax.jit(lambda x, w: lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, layout) + 1)
+    machine = replace(MACHINES[1], l2_bytes=l2_bytes, cores=2)
+    assert compile_for(machine, hlow.parse(convolve.lower(x, w)), threads=1).memory.temp_bytes < l2_bytes
 
 
 @pytest.mark.parametrize("seed", range(72))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from hlow.codegen.expressions import Array, Nest, work
 from hlow.codegen.forms import index_forms, split_factors
 from hlow.codegen.kernels import PARALLEL_CYCLES
+from hlow.codegen.simd.halo import halo_bytes
 from hlow.codegen.simd.matmul import BLOCK_DEPTH
 from hlow.codegen.simd.matmul_cost import MatmulCost
 from hlow.target.machine import Machine
@@ -19,6 +20,7 @@ VARIANTS = [(1, 1), (1, 4), (1, 0.25), (4, 1), (4, 4), (16, 0.5)]
 _TASK_CYCLES = 4_000  # less work than this is not worth claiming
 _TASKS_FOR_EACH_CORE = 16
 _CHUNKS_FOR_EACH_CORE = 8
+_UNEVEN_TILES_FOR_EACH_CORE = 8
 _SHARE_CYCLES_FOR_A_BYTE = 3  # of work for each byte of partial results, so that those stay a small part
 _SUMMED_ROWS = 8
 _LONG_ROW = 256  # elements; each such row is a stream of its own, and a prefetcher follows only a few
@@ -157,7 +159,8 @@ class _Tiler:
         tiling, machine = self.tiling, self.machine
         cycles = other_cycles + sum(each.cycles(dict(zip(each.nest.tiled, tiling.sizes))) for each in matmuls)
         live = sorted(self.footprint([array]) for array in self.scratch)[-2:]
-        crowding = max(sum(live) / (machine.l2_bytes / 2), 1)
+        halo = max(halo_bytes(each.nest, dict(zip(each.nest.tiled, tiling.sizes))) for each in matmuls)
+        crowding = max((sum(live) + halo) / (machine.l2_bytes / 2), 1)
         if len(self.nests) > 1:
             cycles += other_cycles * min(self.footprint(self.touched) / machine.l2_bytes / 4, 0.5)
         count, cores = math.prod(map(tiling.tasks, self.axes)), machine.cores
@@ -198,7 +201,11 @@ class _Tiler:
             return self._matmul_time(matmuls, other_cycles), tiling.sizes, cuts
 
         best = current = trial([1, 1, 1])
-        while current[0] < 1.02 * best[0]:
+        # A few tiles divide unevenly among the cores, so a rise there says nothing about finer ones.
+        while (
+            current[0] < 1.02 * best[0]
+            or math.prod(current[2]) < _UNEVEN_TILES_FOR_EACH_CORE * self.machine.cores
+        ):
             finer = [
                 trial([n * 2 if r == role else n for r, n in enumerate(current[2])]) for role in range(3)
             ]

@@ -18,23 +18,27 @@ from hlow.kernel.index import Atom, Index, Var
 from hlow.kernel.ir import I64, Value
 
 
-def _span(index: Index, sizes: Mapping[Atom, int]) -> int:
-    return 1 + sum(step * (sizes[v] - 1 if v in sizes else v.high) for v, step in index.terms.items())
+def _span(index: Index, sizes: Mapping[Atom, int], extent: int) -> int:
+    last = sum(step * (sizes[v] - 1 if v in sizes else v.high) for v, step in index.terms.items())
+    return min(last + 1, extent)
 
 
-def halo_bytes(nest: Nest, sizes: Mapping[Atom, int]) -> int:
+def halo_bytes(nest: Nest, sizes: Mapping[Var, int]) -> int:
     """The size of the copy for a tile of these sizes."""
     if not nest.halo:
         return 0
     load = nest.halo[1]
-    box = (min(_span(index, sizes), extent) for index, extent in zip(load.indices, load.array.shape.dims))
+    box = (
+        _span(index, dict(sizes.items()), extent)
+        for index, extent in zip(load.indices, load.array.shape.dims)
+    )
     return math.prod(box) * load.dtype.itemsize
 
 
 def _reach(b: Builder, index: Index, parts: Mapping[Atom, Axis], extent: int) -> tuple[Value | int, int]:
     """Where the index starts within the tile, and how far it goes. A last tile reaches back to match."""
-    size = _span(index, {v: part.size for v, part in parts.items()})
-    if size >= extent:
+    size = _span(index, {v: part.size for v, part in parts.items()}, extent)
+    if size == extent:
         return 0, extent
     starts = [b.coerce(parts[v].start, I64) * step for v, step in index.terms.items() if v in parts]
     return b.op("smin", sum(starts, b.constant(index.offset)), extent - size), size

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from hlow.codegen.expressions import Array, Nest, work
 from hlow.codegen.forms import index_forms, split_factors
@@ -51,6 +52,12 @@ class Tiling:
     @property
     def count(self) -> int:
         return math.prod(map(self.tiles, self.order))
+
+
+class _Trial(NamedTuple):
+    time: float
+    sizes: list[int]
+    cuts: list[int]  # for each role of a matmul's axes
 
 
 def _volume(nest: Nest) -> int:
@@ -157,9 +164,10 @@ class _Tiler:
 
     def _matmul_time(self, matmuls: Sequence[MatmulCost], other_cycles: float) -> float:
         tiling, machine = self.tiling, self.machine
-        cycles = other_cycles + sum(each.cycles(dict(zip(each.nest.tiled, tiling.sizes))) for each in matmuls)
+        sized = [(each, dict(zip(each.nest.tiled, tiling.sizes))) for each in matmuls]
+        cycles = other_cycles + sum(each.cycles(sizes) for each, sizes in sized)
         live = sorted(self.footprint([array]) for array in self.scratch)[-2:]
-        halo = max(halo_bytes(each.nest, dict(zip(each.nest.tiled, tiling.sizes))) for each in matmuls)
+        halo = max(halo_bytes(each.nest, sizes) for each, sizes in sized)
         crowding = max((sum(live) + halo) / (machine.l2_bytes / 2), 1)
         if len(self.nests) > 1:
             cycles += other_cycles * min(self.footprint(self.touched) / machine.l2_bytes / 4, 0.5)
@@ -194,26 +202,24 @@ class _Tiler:
         other_cycles = sum(nest_cycles(nest, self.machine) for nest in self.nests if not nest.is_matmul) / 2
         whole = list(tiling.sizes)
 
-        def trial(cuts: list[int]) -> tuple[float, list[int], list[int]]:
+        def trial(cuts: list[int]) -> _Trial:
             tiling.sizes = list(whole)
             for role, count in zip(roles, cuts):
                 self.shrink([axis for axis in role if axis in allowed], count)
-            return self._matmul_time(matmuls, other_cycles), tiling.sizes, cuts
+            return _Trial(self._matmul_time(matmuls, other_cycles), tiling.sizes, cuts)
 
         best = current = trial([1, 1, 1])
         # A few tiles divide unevenly among the cores, so a rise there says nothing about finer ones.
-        while (
-            current[0] < 1.02 * best[0]
-            or math.prod(current[2]) < _UNEVEN_TILES_FOR_EACH_CORE * self.machine.cores
-        ):
+        few = _UNEVEN_TILES_FOR_EACH_CORE * self.machine.cores
+        while current.time < 1.02 * best.time or math.prod(current.cuts) < few:
             finer = [
-                trial([n * 2 if r == role else n for r, n in enumerate(current[2])]) for role in range(3)
+                trial([n * 2 if r == role else n for r, n in enumerate(current.cuts)]) for role in range(3)
             ]
-            if not (finer := [option for option in finer if option[1] != current[1]]):
+            if not (finer := [option for option in finer if option.sizes != current.sizes]):
                 break
             current = min(finer)
             best = min(best, current)
-        tiling.sizes = best[1]
+        tiling.sizes = best.sizes
 
 
 def choose_tiling(

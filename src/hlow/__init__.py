@@ -7,6 +7,7 @@ from hlow.lazy import lazy_names
 if TYPE_CHECKING:
     from hlow.backends.cpu.user_calls import register_custom_call as register_custom_call
     from hlow.compiler.executable import Executable as Executable
+    from hlow.compiler.implicit import seed as seed
     from hlow.compiler.pipeline import compile as compile
     from hlow.compiler.saved import load as load
     from hlow.errors import FallbackWarning as FallbackWarning
@@ -19,6 +20,7 @@ else:  # The same names, loaded on first use, so that importing hlow takes no ti
         {
             "hlow.backends.cpu.user_calls": ["register_custom_call"],
             "hlow.compiler.executable": ["Executable"],
+            "hlow.compiler.implicit": ["seed"],
             "hlow.compiler.pipeline": ["compile"],
             "hlow.compiler.saved": ["load"],
             "hlow.errors": ["FallbackWarning", "HlowError"],

@@ -125,6 +125,19 @@ def test_a_conditional(link):
         np.testing.assert_array_equal(run(x, np.int32(selector)), expected)
 
 
+def test_random_numbers_and_checks(link):
+    text = programs.module("""
+        x = f32[] parameter(0)
+        zero = f32[] constant(0)
+        fine = pred[] compare(x, zero), direction=GT
+        c = token[] custom-call(fine), custom_call_target="hlow_check", custom_call_has_side_effect=true
+        ROOT r = f32[512] rng(zero, x), distribution=rng_uniform""")
+    run = link(text, "cuda:sm_90", ".a")
+    drawn = run(np.float32(4))
+    assert len(np.unique(drawn)) > 500 and 0 <= drawn.min() < 0.1 and 3.9 < drawn.max() < 4
+    assert run(np.float32(-1)).endswith("stream): -1")
+
+
 def test_a_program_without_kernels(link):
     run, x = link(programs.module("ROOT x = f32[5] parameter(0)"), "cuda:sm_90", ".o"), normal(5)
     np.testing.assert_array_equal(run(x), x)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from hlow.backends.artifact import Artifact
 from hlow.errors import HlowError
-from hlow.hlo.ir import Module, Node
+from hlow.hlo.ir import Implicit, Module, Node
 from hlow.hlo.shapes import ArrayShape, leaf_paths, leaves
 from hlow.target.machine import Machine
 from hlow.target.names import Target
@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 # Gets a stage's name and a function that makes the stage, which it calls at once or never.
 # The `str` of what that makes is the stage's text.
 Observer = Callable[[str, Callable[[], object]], None]
+
+# From one call's seed to the next: 2^64 over the golden ratio, so that the runs of nearby seeds never meet.
+SEED_STEP = 0x9E3779B97F4A7C15
 
 _ALWAYS_TAKEN = ("parameter", "constant", "tuple", "get-tuple-element", "after-all")
 
@@ -44,6 +47,15 @@ class Signature(NamedTuple):
     def describe(self, number: int) -> str:
         name = self.parameter_names[number]
         return f"parameter {number}" + (f" ({name})" if name else "")
+
+
+def as_called(signature: Signature, implicit: Implicit) -> Signature:
+    """Without the parameter and the result that compiling has added."""
+    name, names, parameters, results = signature
+    count = len(parameters) - implicit.takes_seed
+    return Signature(
+        name, names[:count], parameters[:count], results[: len(results) - bool(implicit.complaints)]
+    )
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from hlow.backends.artifact import Artifact
 from hlow.backends.interface import Backend, Signature
 from hlow.hlo import dtypes
+from hlow.hlo.ir import Implicit
 from hlow.hlo.shapes import ArrayShape
 
 
@@ -16,12 +17,15 @@ class Compiled(NamedTuple):
     artifact: Artifact
     # None unless the program is split. It then holds code for this host's CPU, which runs these instructions.
     fallbacks: list[str] | None = None
+    implicit: Implicit = Implicit()  # `signature` includes them
 
     def pack(self) -> Artifact:
         name, names, parameters, results = self.signature
         shapes = [[(x.dtype.name, [int(n) for n in x.dims]) for x in each] for each in (parameters, results)]
         header = {"signature": [name, names, *shapes], "donated": self.donated, "code": self.artifact.header}
-        return Artifact(header | {"fallbacks": self.fallbacks}, self.artifact.blobs)
+        return Artifact(
+            header | {"fallbacks": self.fallbacks, "implicit": self.implicit}, self.artifact.blobs
+        )
 
     @staticmethod
     def unpack(stored: Artifact) -> Compiled:
@@ -29,7 +33,9 @@ class Compiled(NamedTuple):
         name, names, *lists = header["signature"]
         shapes = [tuple(ArrayShape(dtypes.BY_NAME[t], tuple(dims)) for t, dims in each) for each in lists]
         signature = Signature(name, tuple(names), *shapes)
-        return Compiled(signature, header["donated"], Artifact(header["code"], blobs), header["fallbacks"])
+        takes_seed, complaints = header["implicit"]
+        code, implicit = Artifact(header["code"], blobs), Implicit(takes_seed, tuple(complaints))
+        return Compiled(signature, header["donated"], code, header["fallbacks"], implicit)
 
 
 class Origin(NamedTuple):

@@ -12,9 +12,10 @@ from hlow.compiler.dump.request import enabled_passes
 from hlow.errors import HlowError
 from hlow.hlo import build, ops
 from hlow.hlo.custom_calls import CLAIMED, UNINITIALISED
-from hlow.hlo.ir import Module, Node
+from hlow.hlo.ir import Implicit, Module, Node
 from hlow.hlo.rewrite import rewrite_computations, rewrite_module, rewrite_nodes
 from hlow.hlo.shapes import leaves
+from hlow.passes.implicit import make_explicit
 from hlow.passes.pipeline import PASSES, Pass, run_passes
 
 # These compute nothing, so they are never claimed, and not reported.
@@ -47,21 +48,23 @@ class Lowering:
 
     def optimise(self, module: Module) -> Module:
         """For a program that cannot be split."""
+        module, implicit = self._pure(module)
         module, refused = self._before_fusion(module)
         if self.backend.links_custom_calls:
             refused = [node for node in refused if node.op is not ops.CUSTOM_CALL]
         if refused:
             names = ", ".join(dict.fromkeys(map(describe, refused)))
             raise HlowError(f"the target {self.backend.target} cannot run {names} without help from the CPU")
-        return self._finish(module)
+        return replace(self._finish(module), implicit=implicit)
 
     def compile(self, module: Module) -> Compiled:
+        module, implicit = self._pure(module)
         signature, donated = Signature.of(module), list(self.options.donated)
         module, refused = self._before_fusion(module)
         if not refused:
             artifact = self.backend.compile(self._finish(module), self.options)
             self.options.observe("machine code", lambda: None)
-            return Compiled(signature, donated, artifact)
+            return Compiled(signature, donated, artifact, None, implicit)
         from hlow.compiler.fallback import stored
         from hlow.compiler.fallback.partition import Partition
 
@@ -74,7 +77,12 @@ class Lowering:
                 artifact = self.backend.compile(self._finish(piece), options)
                 pieces.append((Compiled(Signature.of(piece), [], artifact), False))
         fallbacks = [describe(node) for node in refused if node.op not in _PLUMBING]
-        return Compiled(signature, donated, stored.pack(partition.routines, pieces), fallbacks)
+        return Compiled(signature, donated, stored.pack(partition.routines, pieces), fallbacks, implicit)
+
+    def _pure(self, given: Module) -> tuple[Module, Implicit]:
+        """This is no pass, since no back end may leave it out."""
+        self.options.observe("input", lambda: given)
+        return make_explicit(given)
 
     def _run(self, module: Module, table: Sequence[Pass]) -> Module:
         observe = self.options.observe
@@ -92,7 +100,6 @@ class Lowering:
 
     def _before_fusion(self, given: Module) -> tuple[Module, list[Node]]:
         """The module so far, and what the back end does not take of it."""
-        self.options.observe("input", lambda: given)
         module = self._run(given, self._early)
         refused = self._refused(module)
         if any(map(_is_blank, refused)):  # Zeros will do where the back end has no uninitialised arrays.

@@ -17,11 +17,12 @@ from hlow.backends import registry
 from hlow.backends.artifact import Artifact
 from hlow.backends.cpu import mpi
 from hlow.backends.cpu.threads import thread_count
-from hlow.backends.interface import Backend, Options
+from hlow.backends.interface import Backend, Options, Runner, as_called
 from hlow.compiler import adapters, cache, forks
 from hlow.compiler.compiled import Compiled, Origin
 from hlow.compiler.dump import request
 from hlow.compiler.executable import Executable
+from hlow.compiler.implicit import WithImplicit
 from hlow.errors import HlowError
 from hlow.hlo.ir import Module
 from hlow.hlo.shapes import leaf_paths
@@ -142,14 +143,17 @@ def build(source: object, backend: Backend, options: Options, donate: Donation |
 
 
 def loaded(compiled: Compiled, backend: Backend, options: Options) -> Executable:
-    signature, donated, artifact, fallbacks = compiled
+    signature, donated, artifact, fallbacks, implicit = compiled
+    runner: Runner
     if fallbacks is None:
-        return Executable(
-            signature, backend.load(artifact, signature, replace(options, donated=donated)), donated
-        )
-    from hlow.compiler.fallback import stored
+        runner = backend.load(artifact, signature, replace(options, donated=donated))
+    else:
+        from hlow.compiler.fallback import stored
 
-    return Executable(signature, stored.load(compiled, backend, options), (), fallbacks)
+        runner, donated = stored.load(compiled, backend, options), []
+    if any(implicit):
+        runner = WithImplicit(runner, implicit)
+    return Executable(as_called(signature, implicit), runner, donated, fallbacks or ())
 
 
 def runnable(source: object) -> Module:

@@ -71,6 +71,7 @@ _MEANINGS = {
     "epsilon": "what is added to the variance, so as not to divide by zero",
     "feature_index": "the dimension of the features",
     "distribution": "rng_uniform or rng_normal",
+    "delta": "how far the state advances",
     "algorithm": "the number formats in which the product is to be computed",
     "rng-bit-generator algorithm": "the generator: rng_three_fry, rng_philox or rng_default",
     "index": "which element, from 0",

@@ -102,6 +102,11 @@ def rng(operands: Arrays, attrs: Attrs, given: Shape) -> Shape:
     return given
 
 
+def rng_state(operands: Arrays, attrs: Attrs, given: Shape) -> Shape:
+    require(0 <= attrs["delta"] < 2**63, "delta must be from 0 to 2^63 - 1")
+    return ArrayShape(dtypes.U64, (2,))
+
+
 def rng_bit_generator(operands: Arrays, attrs: Attrs, given: Shape) -> Shape:
     (state,) = operands
     check_choice(attrs, "algorithm", ALGORITHMS)

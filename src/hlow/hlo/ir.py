@@ -179,6 +179,18 @@ class Devices(NamedTuple):
         return self.replicas * self.partitions
 
 
+class Implicit(NamedTuple):
+    """The parameter and the result that compiling adds to a program, which its caller never sees."""
+
+    takes_seed: bool = False  # The last parameter is a u64[], from which all random numbers come.
+    complaints: tuple[str, ...] = ()  # With any, the last result is an s32[]: 0, or one of `statuses`.
+
+    @property
+    def statuses(self) -> dict[int, str]:
+        """They are negative, as in C the others belong to custom calls and drivers."""
+        return {-1 - n: complaint for n, complaint in enumerate(self.complaints)}
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Module:
     name: str
@@ -187,6 +199,7 @@ class Module:
     # The parameters that the caller may give up without naming a result for them.
     donors: tuple[int, ...] = ()
     devices: Devices = Devices()
+    implicit: Implicit = Implicit()  # set only for a library, whose own code must hide them
 
     def __repr__(self) -> str:
         return f"<hlow module {self.name}>"

@@ -294,9 +294,14 @@ _group(
         ),
         "rng": (
             "Random numbers from a hidden state: uniform between the operands, or normal with that mean and "
-            "standard deviation.",
+            "standard deviation. Each call of the program draws fresh ones.",
             "f32[4] rng(f32[] a, f32[] b), distribution=rng_uniform",
             "np.random.{distribution}({0}, {1}, {shape})",
+        ),
+        "rng-get-and-update-state": (
+            "Gives the hidden random state, a 128-bit counter with its low word first, and advances it. Each "
+            "call of the program starts from a fresh state.",
+            "u64[2] rng-get-and-update-state(), delta=4",
         ),
         "rng-bit-generator": (
             "Takes a generator's state, and gives the next state and an array of random bits.",
@@ -389,7 +394,6 @@ _group(
         "get-dimension-size": ("The size of one dimension, as a scalar.",),
         "set-dimension-size": ("Marks how much of a dimension is in use, by a size known at run time.",),
         "dynamic-reshape": ("A reshape to sizes that are known only at run time.",),
-        "rng-get-and-update-state": ("Reads the hidden state of the random generator, and advances it.",),
         "ragged-dot": ("A dot in which each run of rows has a right-hand matrix of its own.",),
         "scan": ("Runs a computation along one dimension, and carries values from each step to the next.",),
         "domain": ("Passes its operand on, and marks a border between two shardings.",),

@@ -177,6 +177,7 @@ BATCH_NORM_INFERENCE = _op(
 BATCH_NORM_TRAINING = _op("batch-norm-training", 3, algorithms.batch_norm_training, "epsilon feature_index")
 BATCH_NORM_GRAD = _op("batch-norm-grad", 5, algorithms.batch_norm_grad, "epsilon feature_index")
 RNG = _op("rng", 2, algorithms.rng, "distribution", (EFFECT,))  # uniform or normal
+RNG_GET_AND_UPDATE_STATE = _op("rng-get-and-update-state", 0, algorithms.rng_state, "delta", (EFFECT,))
 # algorithm: default, three_fry or philox
 RNG_BIT_GENERATOR = _op("rng-bit-generator", 1, algorithms.rng_bit_generator, "algorithm")
 
@@ -211,6 +212,6 @@ for _name in (
     *("replica-id", "partition-id"),
     *("all-gather", "all-reduce", "all-to-all", "reduce-scatter", "ragged-all-to-all"),
     *("collective-broadcast", "collective-permute", "infeed", "outfeed", "send", "send-done", "recv"),
-    *("recv-done", "set-dimension-size", "dynamic-reshape", "rng-get-and-update-state"),
+    *("recv-done", "set-dimension-size", "dynamic-reshape"),
 ):
     _op(_name, None, infer.declared, "", (OPAQUE, CALLS, TUPLES), attributes=(), to_apply=None)

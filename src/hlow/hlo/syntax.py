@@ -123,6 +123,7 @@ FIELDS: dict[str, list[Field]] = {
     "batch-norm-training": _BATCH_NORM,
     "batch-norm-grad": _BATCH_NORM,
     "rng": [_plain("distribution", words(*DISTRIBUTIONS, prefix="rng_"))],
+    "rng-get-and-update-state": [_plain("delta", INT)],
     "rng-bit-generator": [
         Field("algorithm", "algorithm", words(*ALGORITHMS, prefix="rng_"), "rng_algorithm")
     ],

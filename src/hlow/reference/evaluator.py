@@ -10,6 +10,7 @@ import numpy as np
 
 from hlow.errors import HlowError
 from hlow.hlo import ops
+from hlow.hlo.checks import is_check
 from hlow.hlo.ir import Computation, Node, Op
 from hlow.hlo.shapes import ArrayShape, Shape, leaves
 from hlow.reference import (
@@ -119,6 +120,7 @@ class Evaluator:
         self._registered = registered
         self._programs: dict[Computation, list[tuple[Node, list[Node]]]] = {}
         self._vectorises: dict[Computation, bool] = {}
+        self._random_state = 0
 
     @cached_property
     def _generator(self) -> np.random.Generator:
@@ -168,6 +170,14 @@ class Evaluator:
                 return self.run(node.attrs["branches"][taken], [operands[1 + taken]])
             case ops.RNG:
                 return randomness.rng(self._generator, node, *operands)
+            case ops.RNG_GET_AND_UPDATE_STATE:
+                high, low = divmod(self._random_state % 2**128, 2**64)
+                self._random_state += node.attrs["delta"]
+                return np.array([low, high], np.uint64)
+            case ops.CUSTOM_CALL if is_check(node):
+                if not operands[0]:
+                    raise HlowError(node.attrs["backend_config"])
+                return np.zeros((), np.bool_)
             case ops.CUSTOM_CALL:
                 return self._custom_call(node, operands)
         raise HlowError(f"hlow cannot run {node!r}")

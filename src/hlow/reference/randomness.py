@@ -19,7 +19,9 @@ def rng(generator: np.random.Generator, node: Node, a: Array, b: Array) -> Array
     if node.attrs["distribution"] == "normal":
         return convert(a + b * generator.standard_normal(node.dims), node.dtype)
     if not node.dtype.is_float:
-        return convert(generator.integers(int(a), max(int(b), int(a) + 1), node.dims, a.dtype), node.dtype)
+        width = (int(b) - int(a)) % 2**node.dtype.bits  # It wraps, so [0, -1) is nearly all of the type.
+        offsets = generator.integers(0, max(width, 1), node.dims, np.uint64)
+        return convert(np.asarray(offsets + a.astype(np.uint64)), node.dtype)
     drawn = convert(a + (b - a) * generator.random(node.dims), node.dtype)
     return np.where(widen(drawn) < b, drawn, convert(a, node.dtype))  # rounding may reach the open end
 

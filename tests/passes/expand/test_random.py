@@ -1,13 +1,14 @@
 import jax
 import numpy as np
 import pytest
-from expansion import assert_close, run_expanded
+from expansion import assert_close, module_of, run_expanded
 from jax import lax
 from scipy import stats
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.dtypes import BF16, F32, F64, S8, S32
 from hlow.hlo.shapes import ArrayShape, TupleShape
+from hlow.reference import evaluate
 
 
 @pytest.mark.parametrize("algorithm", ["default", "three_fry", "philox"])
@@ -79,3 +80,11 @@ def test_each_step_of_a_loop_draws_afresh_in_its_branches():
         return build.concatenate([build.element(loop, 1) for loop in loops], 0)
 
     assert len(np.unique(run_expanded(main))) == 30
+
+
+def test_an_integer_interval_wraps_as_tensorflows_shuffle_needs():
+    def keys():
+        return draw("uniform", 0, -1, S32)
+
+    for drawn in (run_expanded(keys), evaluate(module_of(keys).entry, [])):
+        assert stats.kstest(drawn, stats.uniform(-(2**31), 2**32).cdf).pvalue > 0.001

@@ -9,12 +9,16 @@ from enum import IntEnum
 import numpy as np
 
 from hlow.backends.c_library import data
+from hlow.backends.c_library.implicit import next_seed
 from hlow.backends.gpu.module_api import DriverNames
 from hlow.backends.gpu.program import Place, Program, Step, is_straight
+from hlow.backends.interface import Signature
+from hlow.hlo.ir import Implicit
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I8, I32, I64, POINTER, Function, Operand, Unit, Value
 
 _NULL = 0
+_SLOT_BYTES = 16  # how kernels expect arrays to be aligned
 
 
 class State(IntEnum):
@@ -63,11 +67,24 @@ class HostCode:
     """Addresses and handles are all held as i64."""
 
     def __init__(
-        self, unit: Unit, names: DriverNames, programs: Sequence[Program], array_count: int, most_buffers: int
+        self,
+        unit: Unit,
+        names: DriverNames,
+        programs: Sequence[Program],
+        signature: Signature,
+        implicit: Implicit,
+        most_buffers: int,
     ) -> None:
         self.unit, self.names, self.programs = unit, names, programs
         self.data = data.Data()
-        self._constants_base = 1 + array_count
+        self.implicit = implicit
+        self._argument_count, self._result_count = len(signature.parameters), len(signature.results)
+        implicit_count = implicit.takes_seed + bool(implicit.complaints)
+        self._constants_base = 1 + self._argument_count + self._result_count + implicit_count
+        # The seed and the status follow the arena, each in a slot of its own.
+        arena_bytes = max(program.arena_bytes for program in programs)
+        self._slots_offset = -(-arena_bytes // _SLOT_BYTES) * _SLOT_BYTES
+        self.workspace_bytes = self._slots_offset + 2 * _SLOT_BYTES if implicit_count else arena_bytes
         self._offsets: dict[int, int] = {}
         for constant in (constant for program in programs for constant in program.constants):
             if id(constant) not in self._offsets:
@@ -135,8 +152,15 @@ class HostCode:
 
     def run(self) -> Function:
         """(state, arguments..., results..., workspace, stream)."""
-        b = _Calls(self.unit, "run", [POINTER] + [I64] * (self._constants_base + 1), I32)
+        b = _Calls(self.unit, "run", [POINTER] + [I64] * (self._argument_count + self._result_count + 2), I32)
         state, *arrays, workspace, stream = b.parameters
+        if self.implicit.takes_seed:
+            seed = workspace + self._slots_offset
+            arrays.insert(self._argument_count, seed)
+            b.check(b.driver(self.names.write, seed, next_seed(b), b.constant(8), stream))
+            b.check(b.driver(self.names.wait, stream))  # The copy reads this function's stack.
+        if self.implicit.complaints:
+            arrays.append(workspace + self._slots_offset + _SLOT_BYTES)
         bases = b.local(I64, self._constants_base + 1)
         for n, address in enumerate((workspace, *arrays, b.word(state, State.CONSTANTS))):
             b.store(address, bases, n)
@@ -145,6 +169,9 @@ class HostCode:
             for steps in (*program.routines, program.steps):  # A routine calls only those before it.
                 inner = _Calls(self.unit, "routine", [POINTER, POINTER, I64], I32)
                 self._steps(inner, steps, program, routines)
+                if steps is program.steps and self.implicit.complaints:
+                    status = self._read(inner, [self._constants_base - 1, 0], 4)
+                    inner.check(*inner.small(status))
                 inner.return_(0)
                 routines.append(inner.function)
             with b.if_(b.word(state, State.CHOICE).eq(choice)):

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 
 from hlow.backends.c_library import data, linking
 from hlow.backends.c_library.header import array_parameters, comment, header_file
+from hlow.backends.c_library.implicit import implicit_declarations, seed_definition, seed_function
 from hlow.backends.cpu import native
 from hlow.backends.gpu.host_code import HostCode
 from hlow.backends.gpu.module_api import DriverNames
 from hlow.backends.gpu.program import Program
-from hlow.backends.interface import Export, Signature
+from hlow.backends.interface import Export, Signature, as_called
+from hlow.hlo.ir import Module
 from hlow.kernel import llvm
 from hlow.kernel.ir import Unit
 from hlow.target import cpu
@@ -18,20 +20,24 @@ from hlow.target.gpu import Gpu
 
 
 def library_files(
-    programs: Sequence[Program], signature: Signature, gpu: Gpu, names: DriverNames, request: Export
+    programs: Sequence[Program], module: Module, gpu: Gpu, names: DriverNames, request: Export
 ) -> dict[str, bytes]:
     """The programs come in the order in which to try them."""
     machine = cpu.named("x86-64") if cpu.host().triple.startswith("x86") else cpu.host()
-    host = HostCode(
-        Unit(machine), names, programs, len(signature.parameters) + len(signature.results), gpu.max_buffers
-    )
+    signature = as_called(Signature.of(module), module.implicit)
+    host = HostCode(Unit(machine), names, programs, signature, module.implicit, gpu.max_buffers)
     entries = {
         f"{request.name}_{verb}": function
         for verb, function in (("load", host.load()), ("run", host.run()), ("unload", host.unload()))
     }
     for name, function in entries.items():
         function.name = name
-    text = llvm.render(list(entries.values()), machine, {data.SYMBOL: host.data.definition()})
+    definitions = {data.SYMBOL: host.data.definition()}
+    if module.implicit.takes_seed:
+        seed = seed_function(host.unit, request.name)
+        entries[seed.name] = seed
+        definitions |= seed_definition(request.name)
+    text = llvm.render(list(entries.values()), machine, definitions)
     code = host.data.filled_in(native.to_object(text, machine))
     if request.suffix == ".a":
         code = linking.archive(code, *entries)
@@ -42,7 +48,6 @@ def library_files(
 
 def _header(name: str, signature: Signature, host: HostCode) -> bytes:
     upper, names = name.upper(), host.names
-    workspace_bytes = max(program.arena_bytes for program in host.programs)
     return header_file(
         name,
         signature,
@@ -54,11 +59,11 @@ def _header(name: str, signature: Signature, host: HostCode) -> bytes:
         ],
         definitions=[
             f"#define {upper}_CONSTANT_BYTES ((size_t){host.constant_bytes})",
-            f"#define {upper}_WORKSPACE_BYTES ((size_t){workspace_bytes})",
+            f"#define {upper}_WORKSPACE_BYTES ((size_t){host.workspace_bytes})",
             "",
             f"typedef struct {{ uint64_t opaque[{host.state_words}]; }} {name}_program;",
         ],
-        declarations=_declarations(name, signature),
+        declarations=_declarations(name, signature) + implicit_declarations(name, host.implicit),
     )
 
 
@@ -72,7 +77,8 @@ def _declarations(name: str, signature: Signature) -> list[str]:
         f"int {name}_load({name}_program *program, void *constants, void *stream);",
         "",
         *comment(
-            "Queues a run on the stream. It waits only where a loop or a branch depends on the data.",
+            "Queues a run on the stream. It waits only for a seed or a check, and where a loop or a branch "
+            "depends on the data.",
             "Arrays are dense and row-major, and like `constants` and `workspace` are aligned to 16 bytes. "
             "Inputs are only read. No output may overlap an input, another output or the workspace.",
             f"`workspace` is {upper}_WORKSPACE_BYTES bytes of any content. Runs of one loaded program must "

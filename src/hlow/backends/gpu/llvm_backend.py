@@ -16,7 +16,7 @@ from hlow.backends.gpu import tools
 from hlow.backends.gpu.backend import DeviceModule, GpuBackend
 from hlow.backends.gpu.device import Device, opened
 from hlow.backends.gpu.module_api import DriverNames
-from hlow.backends.interface import Availability, Export, Options, Signature
+from hlow.backends.interface import Availability, Export, Options
 from hlow.errors import HlowError
 from hlow.hlo import ops
 from hlow.hlo.ir import Module, Node
@@ -96,7 +96,7 @@ class LlvmGpuBackend(GpuBackend):
             )
         newest_first = CHIPS[self.target.kind][::-1]
         programs = sorted(self._programs(module, options), key=lambda each: newest_first.index(each.chip))
-        return library_files(programs, Signature.of(module), self.machine, self.driver_names, request)
+        return library_files(programs, module, self.machine, self.driver_names, request)
 
     def fingerprint(self) -> str:
         return " ".join(self._digests)

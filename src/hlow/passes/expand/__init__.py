@@ -48,8 +48,8 @@ def expand(module: Module) -> Module:
     present = {node.op for computation in module.computations for node in computation.nodes}
     if ops.BITCAST in present:
         module = rewrite_module(module, bitcasts.resolve_layouts)
-    if ops.CALL in present or ops.FUSION in present:
-        module = rewrite_module(module, calls_to_conditionals())
     if ops.RNG in present:
         module = expand_rng(module)
+    if ops.CALL in present or ops.FUSION in present:
+        module = rewrite_module(module, calls_to_conditionals())
     return Sweep(_RULES).run(module)

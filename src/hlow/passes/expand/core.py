@@ -43,7 +43,7 @@ def _is_core(node: Node) -> bool:
         return False
     if node.op in (ops.DOT, ops.CONVOLUTION):
         return len(types) == 1 and node.dtype in CORE_TYPES
-    return ops.ELEMENTWISE in node.op.traits or node.op in (ops.IOTA, ops.TOPK)
+    return ops.ELEMENTWISE in node.op.traits or node.op in (ops.IOTA, ops.TOPK, ops.RNG_GET_AND_UPDATE_STATE)
 
 
 def check_core(module: Module) -> None:

@@ -76,7 +76,7 @@ def _philox(key: Expr, words: tuple[Expr, Expr, Expr, Expr]) -> tuple[Expr, Expr
     return a, b, c, d
 
 
-def _advance(low: Expr, high: Expr, steps: Expr) -> list[Expr]:
+def advance(low: Expr, high: Expr, steps: Expr) -> list[Expr]:
     """A 128-bit scalar counter plus each of `steps`."""
     total = low.filling(steps.dims) + steps
     return [total, high.filling(steps.dims) + (total < steps).to(U64)]
@@ -85,11 +85,11 @@ def _advance(low: Expr, high: Expr, steps: Expr) -> list[Expr]:
 def _philox_words(key: Expr, low: Expr, high: Expr, dims: Dims, bits: int) -> tuple[Expr, list[Expr]]:
     size, per_block = math.prod(dims), 2 if bits == 64 else 4
     blocks = -(-size // per_block)
-    lows, highs = _advance(low, high, iota((blocks,), 0, U64))
+    lows, highs = advance(low, high, iota((blocks,), 0, U64))
     a, b, c, d = _philox(key, (*_halves(lows), *_halves(highs)))
     words = stack([_whole(a, b), _whole(c, d)] if bits == 64 else [a, b, c, d], 1)
     words = words.reshaped((blocks * per_block,)).sliced(0, 0, size).reshaped(dims)
-    return words, _advance(low, high, low.like(blocks))
+    return words, advance(low, high, low.like(blocks))
 
 
 def _rng_bit_generator(node: Node) -> Node:

@@ -24,7 +24,6 @@ _FIELDS = {
         "is_host_transfer": BOOL,
         "infeed_config": STRING,
         "outfeed_config": STRING,
-        "delta": INT,
     }.items()
 }
 _GROUP = re.compile(r"\{[\d,]+\}")

@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 
 from hlow.backends.c_library.header import array_parameters, comment, header_file
+from hlow.backends.c_library.implicit import implicit_declarations
 from hlow.backends.c_library.names import comment_text
 from hlow.backends.cpu.standalone.program import Standalone
 from hlow.backends.interface import Signature
+from hlow.hlo.ir import Implicit
 from hlow.target.machine import Machine
 
 _X86_EXTENSIONS = re.compile(r"sse4\.2|avx.*|fma|f16c|bmi2|gfni")
@@ -54,7 +56,7 @@ def _declarations(name: str, signature: Signature, program: Standalone) -> list[
     return lines
 
 
-def header(name: str, signature: Signature, program: Standalone) -> bytes:
+def header(name: str, signature: Signature, implicit: Implicit, program: Standalone) -> bytes:
     flags, notes = [], []
     if program.lapack_symbols:
         flags += ["-llapack", "-lblas"]
@@ -75,5 +77,5 @@ def header(name: str, signature: Signature, program: Standalone) -> bytes:
             f"#define {name.upper()}_WORKSPACE_BYTES(threads) \\",
             f"    ((size_t){program.workspace_bytes} + (size_t){extra} * (size_t)({extra_threads}))",
         ],
-        declarations=_declarations(name, signature, program),
+        declarations=_declarations(name, signature, program) + implicit_declarations(name, implicit),
     )

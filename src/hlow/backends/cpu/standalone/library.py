@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from hlow.backends.c_library import linking
+from hlow.backends.c_library.implicit import next_seed, seed_definition, seed_function
 from hlow.backends.cpu.standalone import builtins
 from hlow.backends.cpu.standalone.header import header
 from hlow.backends.cpu.standalone.program import Standalone
-from hlow.backends.interface import Export, Options, Signature
+from hlow.backends.interface import Export, Options, Signature, as_called
 from hlow.errors import HlowError
-from hlow.hlo.ir import Module
+from hlow.hlo.ir import Implicit, Module
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, POINTER, Function
 from hlow.target.machine import Machine
@@ -28,11 +29,19 @@ def check_addressable(program: Standalone, signature: Signature) -> None:
         raise HlowError(f"this program needs {needed:,} bytes, and a 32-bit target is held to 2 GiB")
 
 
-def _entry(program: Standalone, signature: Signature, name: str) -> Function:
+def _entry(program: Standalone, signature: Signature, implicit: Implicit, name: str) -> Function:
     count = len(signature.parameters)
     b = Builder(program.unit, "entry", [POINTER] * (count + len(signature.results) + 1) + [I32], I32)
     *arrays, workspace, threads = b.parameters
-    b.return_(program.run(b, arrays[:count], arrays[count:], workspace, threads))
+    arguments, results = arrays[:count], arrays[count:]
+    if implicit.takes_seed:
+        arguments.append(next_seed(b))
+    if implicit.complaints:
+        results.append(b.local(I32))
+    status = program.run(b, arguments, results, workspace, threads)
+    if implicit.complaints:
+        status = b.select(status.eq(0), b.load(I32, results[-1]), status)
+    b.return_(status)
     b.function.name = f"{name}_run"
     return b.function
 
@@ -58,11 +67,14 @@ def _check(machine: Machine, signature: Signature, suffix: str) -> None:
 
 
 def library_files(module: Module, machine: Machine, options: Options, request: Export) -> dict[str, bytes]:
-    name, suffix, signature = request.name, request.suffix, Signature.of(module)
+    name, suffix, implicit = request.name, request.suffix, module.implicit
+    signature = as_called(Signature.of(module), implicit)
     _check(machine, signature, suffix)
     program = Standalone(module, machine, not (request.freestanding or is_small(machine)), options)
     check_addressable(program, signature)
-    entries = [_entry(program, signature, name)]
+    entries = [_entry(program, signature, implicit, name)]
+    if implicit.takes_seed:
+        entries.append(seed_function(program.unit, name))
     if suffix == ".wasm":
         if program.lapack_symbols:
             raise HlowError(
@@ -70,12 +82,13 @@ def library_files(module: Module, machine: Machine, options: Options, request: E
                 "hold: write a .o file, and link it with a LAPACK for WebAssembly"
             )
         entries.append(_workspace_size(program, name))
-    code = program.object_file(entries)
+    code = program.object_file(entries, seed_definition(name) if implicit.takes_seed else None)
+    symbols = [entry.name for entry in entries]
     if suffix == ".a":
-        code = linking.archive(code, entries[0].name)
+        code = linking.archive(code, *symbols)
     elif suffix == ".so":
         support = [builtins.object_file(machine)] if is_small(machine) else []
-        code = linking.shared_library(machine, [code, *support], entries[0].name)
+        code = linking.shared_library(machine, [code, *support], *symbols)
     elif suffix == ".wasm":
-        code = linking.executable(machine, [code, builtins.object_file(machine)], [x.name for x in entries])
-    return {suffix: code, ".h": header(name, signature, program)}
+        code = linking.executable(machine, [code, builtins.object_file(machine)], symbols)
+    return {suffix: code, ".h": header(name, signature, implicit, program)}

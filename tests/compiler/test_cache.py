@@ -119,3 +119,33 @@ def test_where_the_cache_is(builds, tmp_path, monkeypatch):
     assert run() == run() and len(builds) == 2 and not list(tmp_path.iterdir())
     monkeypatch.delenv("HLOW_CACHE_DIR")
     assert run() == run() and len(builds) == 3 and len(list((tmp_path / "hlow").iterdir())) == 1
+
+
+def test_entries_are_private_whatever_the_umask(folder):
+    before = os.umask(0)
+    try:
+        run()
+    finally:
+        os.umask(before)
+    assert [path.stat().st_mode & 0o777 for path in (folder, *folder.iterdir())] == [0o700, 0o600]
+
+
+@pytest.mark.parametrize("mode", [0o775, 0o757, 0o1777])
+def test_a_folder_that_others_can_write_to_is_not_used(folder, builds, mode):
+    run()
+    folder.chmod(mode)
+    with pytest.warns(UserWarning, match="others can write to"):
+        assert run() == [2, 4, 6] and run(PROGRAM.replace("2, 3}", "2, 4}")) == [2, 4, 8]
+    assert len(builds) == 3 and len(list(folder.iterdir())) == 1
+
+
+def test_another_users_folder_is_not_used():
+    status = os.stat_result((0o40700, 0, 0, 1, os.geteuid() + 1, 0, 0, 0, 0, 0))
+    assert cache._others_can_write(status)
+
+
+def test_an_entry_that_others_can_write_to_is_rebuilt(folder, builds):
+    run()
+    (entry,) = folder.iterdir()
+    entry.chmod(0o666)
+    assert run() == run() == [2, 4, 6] and len(builds) == 2 and entry.stat().st_mode & 0o777 == 0o600

@@ -46,7 +46,8 @@ def compilations(monkeypatch):
 
 
 def rewrite(**changes):
-    header, blobs = artifact.read("p.hlow")
+    with open("p.hlow", "rb") as file:
+        header, blobs = artifact.read(file)
     with open("p.hlow", "wb") as file:
         artifact.write(file, artifact.Artifact(header | changes, blobs))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import struct
@@ -48,12 +49,11 @@ def write(file: BinaryIO, artifact: Artifact) -> None:
     file.writelines([_PREFIX.pack(MAGIC, VERSION, checksum, len(text)), *parts])
 
 
-def read(path: str) -> Artifact:
-    with open(path, "rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        owner = np.empty(size + _ALIGNMENT, np.uint8)
-        data = owner[-owner.ctypes.data % _ALIGNMENT :][:size]
-        data = data[: file.readinto(data.data)]
+def read(file: io.BufferedReader) -> Artifact:
+    path, size = file.name, os.fstat(file.fileno()).st_size
+    owner = np.empty(size + _ALIGNMENT, np.uint8)
+    data = owner[-owner.ctypes.data % _ALIGNMENT :][:size]
+    data = data[: file.readinto(data.data)]
     if data.size < _PREFIX.size or data[: len(MAGIC)].tobytes() != MAGIC:
         raise HlowError(f"{path} is not a file that hlow wrote")
     _, version, checksum, length = _PREFIX.unpack_from(data.data)

@@ -54,8 +54,10 @@ def compile_command(
         raise click.UsageError("--emit prints to standard output, and cannot be used with -o")
     suffix = ""
     if output is not None:
-        outputs.check_output(output, program)
+        outputs.check_output(output, program, weights + link_bitcode)
         suffix = shipping.suffix_of(output)
+        if suffix in shipping.LIBRARY_SUFFIXES:
+            outputs.check_output(shipping.header_beside(output), program, weights + link_bitcode)
     if freestanding and suffix not in shipping.LIBRARY_SUFFIXES:
         raise click.UsageError("--freestanding needs -o with the name of a library, such as model.o")
     settings: dict[str, object] = (

@@ -46,18 +46,17 @@ def reduce(
 
     if nan and test is not None:
         raise click.UsageError("--nan and --test each say what the failure is: use one")
+    command = [] if test is None else trials.command_words(test)
     if output is not None:
         if output.endswith(".npz"):
             raise click.BadParameter("it names the module; the inputs go beside it", param_hint="-o")
         data = os.path.splitext(output)[0] + ".npz"
         for path in (output, data):
-            outputs.check_output(path, program)
-            if os.path.realpath(path) in map(os.path.realpath, inputs):
-                raise HlowError(f"cannot write {path}: it is an input")
+            outputs.check_output(path, program, [*inputs, *command])
     module = parse(load_program(program))
     case = Case.of(module, arrays.arguments_for(Signature.of(module), inputs))
     with quietly(), progress("Reducing"):
-        trial = trials.external(test, timeout) if test is not None else trials.built_in(target, nan, timeout)
+        trial = trials.external(command, timeout) if command else trials.built_in(target, nan, timeout)
         if not (failure := trial(case)):
             raise HlowError(f"{program} does not fail, so there is nothing to reduce")
         case = shrink(case, lambda smaller: trials.kind(trial(smaller)) == trials.kind(failure))

@@ -42,11 +42,14 @@ def run(
     world = launched_world()
     rank = str(world.rank if world else 0)
     is_quiet = rank != "0" and not any("{rank}" in path for path in (*inputs, output or ""))
+    inputs_of_all = (
+        [x.replace("{rank}", str(n)) for n in range(world.size) for x in inputs] if world else inputs
+    )
     if world:
         inputs = tuple(path.replace("{rank}", rank) for path in inputs)
         output = output.replace("{rank}", rank) if output and (rank == "0" or "{rank}" in output) else None
     if output is not None:
-        outputs.check_output(output, program)
+        outputs.check_output(output, program, inputs_of_all)
     stored = saved.Saved.read(program) if saved.is_saved(program) else None
     source = stored.source() if stored else load_program(program)
     with progress("Compiling"):

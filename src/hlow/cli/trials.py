@@ -33,14 +33,17 @@ def save(case: Case, module_path: str, data_path: str) -> None:
     arrays.save(data_path, case.arrays)
 
 
-def external(command: str, seconds: int) -> Trial:
+def command_words(command: str) -> list[str]:
     try:
         words = shlex.split(command)
     except ValueError as error:
         raise HlowError(f"cannot read the command {command!r}: {error}") from None
     if not words:
         raise HlowError("--test needs a command")
+    return words
 
+
+def external(words: list[str], seconds: int) -> Trial:
     def trial(case: Case) -> str:
         with tempfile.TemporaryDirectory() as folder:
             paths = [os.path.join(folder, f"case.{suffix}") for suffix in ("hlo", "npz")]

@@ -6,7 +6,9 @@ import functools
 import hashlib
 import os
 import re
+import stat
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -16,12 +18,12 @@ import numpy as np
 
 from hlow.backends import artifact
 from hlow.backends.artifact import Artifact
-from hlow.compiler.files import replacing
+from hlow.compiler.files import remove_abandoned, replacing
 from hlow.errors import HlowError
 
 LIMIT_BYTES = 1 << 30
 _BLOCK_BYTES = 4096  # the least that a file takes on disk
-_OUR_FILES = re.compile(r"[0-9a-f]{64}\.hlow-cache|[0-9a-f]{32}\.hlow-partial")
+_ENTRY = re.compile(r"[0-9a-f]{64}\.hlow-cache")
 
 
 def directory() -> str | None:
@@ -62,7 +64,7 @@ def _key(options: object, content: str | bytes) -> str:
 
 def fetch(options: object, content: str | bytes, build: Callable[[], Artifact]) -> Artifact:
     """What `build` gives, or gave before. The `repr` of `options` is part of the key."""
-    if (folder := directory()) is None:
+    if (folder := directory()) is None or not _is_usable(folder):
         return build()
     key = _key(options, content)
     path = os.path.join(folder, f"{key}.hlow-cache")
@@ -71,17 +73,40 @@ def fetch(options: object, content: str | bytes, build: Callable[[], Artifact]) 
     built = build()
     if sum(blob.size for blob in built.blobs) <= LIMIT_BYTES // 2:
         with suppress(OSError):
-            os.makedirs(folder, 0o700, exist_ok=True)
-            with replacing(path) as file:
+            with replacing(path, is_private=True) as file:
                 artifact.write(file, Artifact({"key": key, "header": built.header}, built.blobs))
             _note_written(folder, os.path.getsize(path))
     return built
 
 
+def _others_can_write(status: os.stat_result) -> bool:
+    return status.st_uid not in (os.geteuid(), 0) or bool(status.st_mode & (stat.S_IWGRP | stat.S_IWOTH))
+
+
+def _is_usable(folder: str) -> bool:
+    """Entries hold machine code, so whoever can write one can act as this user."""
+    try:
+        os.makedirs(folder, 0o700, exist_ok=True)
+        is_shared = _others_can_write(os.stat(folder))
+    except OSError:
+        return False
+    if is_shared:
+        warnings.warn(
+            f"the disk cache is off, because others can write to {folder}. "
+            "Set HLOW_CACHE_DIR to a folder of your own, with mode 700",
+            stacklevel=1,
+        )
+    return not is_shared
+
+
 def _read(path: str, key: str) -> Artifact | None:
     """An entry holds its key, since a checksum cannot tell that a whole file is under the wrong name."""
     try:
-        header, blobs = artifact.read(path)
+        with open(path, "rb") as file:
+            # The folder may have been open to others earlier, or be swapped from a folder above it.
+            if _others_can_write(os.fstat(file.fileno())):
+                return None
+            header, blobs = artifact.read(file)
     except (OSError, HlowError):
         return None
     with suppress(OSError):
@@ -102,8 +127,9 @@ def _note_written(folder: str, nbytes: int) -> None:
 
 def _trim(folder: str) -> None:
     """Drops the entries that were used longest ago, and with them what a killed writer left."""
+    remove_abandoned(folder)
     files = []
-    for name in filter(_OUR_FILES.fullmatch, os.listdir(folder)):
+    for name in filter(_ENTRY.fullmatch, os.listdir(folder)):
         with suppress(OSError):
             status = os.stat(os.path.join(folder, name))
             files.append((status.st_mtime_ns, max(status.st_size, _BLOCK_BYTES), name))

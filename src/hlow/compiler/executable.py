@@ -47,13 +47,16 @@ class Executable:
         raise HlowError("an executable cannot be pickled: use its `save`, then `hlow.load`")
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a file for `hlow.load`, whole or not at all. It holds the code and the program's HLO."""
-        from hlow.compiler import saved
+        """Writes a file for `hlow.load`, whole or not at all. It holds the code and the program's HLO.
+
+        A name that ends in .o, .a, .so or .wasm gets a C library instead, with its header beside it.
+        """
+        from hlow.compiler import shipping
 
         if self._origin is None:
             raise HlowError("a program that runs on several ranks, or reads live variables, cannot be saved")
         with forks.held_back():
-            saved.save(path, self._origin)
+            shipping.save(path, self._origin)
 
     def __call__(self, *arguments: Any) -> Any:
         """One array, or a flat tuple if the program has several results."""

@@ -12,7 +12,7 @@ from hlow.backends.interface import Backend
 from hlow.compiler import cache, forks, pipeline
 from hlow.compiler.compiled import Compiled, Origin
 from hlow.compiler.executable import Executable
-from hlow.compiler.files import replacing
+from hlow.compiler.files import writing
 from hlow.errors import HlowError
 from hlow.readers import parse
 from hlow.readers.source import Source
@@ -33,16 +33,15 @@ def _made_for(backend: Backend, uses_host: bool) -> list[Any]:
     return [str(backend.target), *processors, backend.fingerprint(), *code]
 
 
-def _checked_path(path: object, function: str) -> str:
+def checked_path(path: object, function: str) -> str:
     if not isinstance(path, str | os.PathLike):
         raise HlowError(f"{function} takes the path of a {SUFFIX} file, not a {type(path).__name__}")
     return os.fsdecode(path)
 
 
-def save(path: str | os.PathLike[str], origin: Origin) -> None:
+def save(path: str, origin: Origin) -> None:
     from hlow.readers.proto.write import write_proto
 
-    path = _checked_path(path, "save")
     source, backend, settings, compiled = origin
     try:
         settings = json.loads(json.dumps(settings, default=os.fspath))
@@ -59,14 +58,8 @@ def save(path: str | os.PathLike[str], origin: Origin) -> None:
         "compiled": code.header,
     }
     program = source.content.blobs[0] if isinstance(source, Saved) else as_blob(write_proto(parse(source)))
-    content = Artifact(header, [program, *code.blobs])
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise HlowError(f"cannot write {path}: it is not a regular file")
-    try:
-        with replacing(os.path.realpath(path)) as file:
-            artifact.write(file, content)
-    except (OSError, ValueError) as error:
-        raise HlowError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from None
+    with writing(path) as file:
+        artifact.write(file, Artifact(header, [program, *code.blobs]))
 
 
 class Saved(NamedTuple):
@@ -75,9 +68,10 @@ class Saved(NamedTuple):
 
     @staticmethod
     def read(path: str | os.PathLike[str]) -> Saved:
-        path = _checked_path(path, "hlow.load")
+        path = checked_path(path, "hlow.load")
         try:
-            content = artifact.read(path)
+            with open(path, "rb") as file:
+                content = artifact.read(file)
         except (OSError, ValueError) as error:
             raise HlowError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
         if (version := content.header.get("saved_version")) is None:

@@ -7,15 +7,17 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from hlow.backends.c_library.names import c_identifier
+from hlow.backends.c_library.names import library_name
 from hlow.backends.interface import Backend, Export, Options, Signature
-from hlow.compiler import pipeline, saved
+from hlow.compiler import headers, pipeline, saved
 from hlow.compiler.arguments import prepared
-from hlow.compiler.files import replacing
+from hlow.compiler.compiled import Origin
+from hlow.compiler.files import is_same_file, writing
 from hlow.errors import HlowError
 from hlow.hlo.ir import Module
 from hlow.hlo.rewrite import bind_parameters
 from hlow.hlo.shapes import ArrayShape, leaves
+from hlow.readers.source import Source
 
 LIBRARY_SUFFIXES = (".o", ".a", ".so", ".wasm")
 
@@ -40,15 +42,8 @@ def suffix_of(path: str) -> str:
     return suffix
 
 
-def _check_replaceable(path: str, header: str) -> None:
-    for each in (path, header):
-        if os.path.exists(each) and not os.path.isfile(each):
-            raise HlowError(f"cannot write {each}: it is not a regular file")
-    if os.path.exists(header):
-        with open(header, "rb") as file:
-            start = file.read(1024)
-        if start and b"by hlow" not in start:
-            raise HlowError(f"cannot write {header}: a header that hlow did not write has that name")
+def header_beside(library: str) -> str:
+    return os.path.splitext(library)[0] + ".h"
 
 
 def write_library(
@@ -56,15 +51,24 @@ def write_library(
 ) -> list[str]:
     """Gives the paths that it wrote. No file takes its place until all are complete."""
     stem, suffix = os.path.splitext(path)
-    _check_replaceable(path, stem + ".h")
-    request = Export(c_identifier(os.path.basename(stem)), suffix, freestanding)
+    headers.check_replaceable(header_beside(path))
+    request = Export(library_name(os.path.basename(stem)), suffix, freestanding)
     files = backend.export(pipeline.optimise(module, backend, options), options, request)
-    try:
-        with ExitStack() as stack:
-            for ending, content in files.items():
-                file = stack.enter_context(replacing(os.path.realpath(stem + ending)))
-                file.write(content)
-                file.flush()
-    except OSError as error:
-        raise HlowError(f"cannot write {path}: {error.strerror or error}") from None
+    with ExitStack() as stack:
+        for ending, content in files.items():
+            file = stack.enter_context(writing(stem + ending))
+            file.write(headers.stamped(content) if ending == ".h" else content)
+            file.flush()
     return [stem + ending for ending in files]
+
+
+def save(destination: str | os.PathLike[str], origin: Origin) -> None:
+    """A library if the name is a library's, and otherwise a file for `hlow.load`."""
+    path, source, backend = saved.checked_path(destination, "save"), origin.source, origin.backend
+    # A saved file holds its program, so saving over it loses nothing.
+    if isinstance(source, Source) and is_same_file(path, source.origin) and not saved.is_saved(path):
+        raise HlowError(f"cannot write {path}: it is the program")
+    if os.path.splitext(path)[1] not in LIBRARY_SUFFIXES:
+        return saved.save(path, origin)
+    module = pipeline.runnable(source.source() if isinstance(source, saved.Saved) else source)
+    write_library(module, path, backend, pipeline.options_for(backend), freestanding=False)

@@ -51,6 +51,7 @@ class DumpedModule:
     files: dict[str, list[str]] = field(default_factory=dict)  # by what they are
     steps: list[tuple[str, str, Path | None]] = field(default_factory=list)  # pass, pipeline and text
     first: Path | None = None
+    paths: list[Path] = field(default_factory=list)  # all that was dumped
 
     @cached_property
     def changes(self) -> list[Change]:
@@ -75,9 +76,10 @@ def _own_module(folder: Path) -> DumpedModule | None:
     lines = index.read_text("utf-8", "replace").splitlines() if index.is_file() else []
     if not lines or not lines[0].startswith(INDEX_TITLE):
         return None
-    module = DumpedModule(folder.resolve().name)
+    module = DumpedModule(folder.resolve().name, paths=[index])
     for name, about in (row.groups() for row in map(_OWN_ROW.fullmatch, lines[2:]) if row):
         path = folder / Path(name).name
+        module.paths.append(path)
         if about == UNCHANGED:
             module.steps.append((name.strip("()"), "", None))
         elif about.startswith("HLO: after the pass "):
@@ -92,6 +94,7 @@ def _own_module(folder: Path) -> DumpedModule | None:
 def _add_xla_file(module: DumpedModule, path: Path, rest: str) -> None:
     about = next(text for pattern, text in _KINDS.items() if re.search(pattern, rest))
     module.files.setdefault(about, []).append(rest)
+    module.paths.append(path)
     plain = rest.removesuffix(".gz")
     if step := _XLA_PASS.fullmatch(plain):
         name = "(between pipelines)" if step[2] == "pipeline-start" else step[2]

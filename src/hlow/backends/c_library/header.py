@@ -10,6 +10,8 @@ from hlow.backends.interface import Signature
 from hlow.hlo.dtypes import DType
 from hlow.hlo.shapes import ArrayShape
 
+OPENING = "Compiled by hlow: the program"
+
 _FLOATS = {"f32": "float", "f64": "double"}
 
 
@@ -81,8 +83,7 @@ def header_file(
     upper = name.upper()
     lines = [
         *comment(
-            # The first words mark a header as one that may be replaced, so no line break may fall in them.
-            f"Compiled by hlow: the program {comment_text(signature.name)}, for {processor}.",
+            f"{OPENING} {comment_text(signature.name)}, for {processor}.",
             f"Link with: {link_flags}" if link_flags else "",
             *notes,
         ),

@@ -17,6 +17,8 @@ from hlow.target.machine import Machine
 
 _NEWEST_LLD, _OLDEST_LLD = 26, 14
 _WASM_STACK_BYTES = 1 << 20
+_ARCHIVE_MAGIC = b"!<arch>\n"
+_MACH_O_MAGIC = b"\xcf\xfa\xed\xfe"
 
 
 def lld_name(machine: Machine) -> str:
@@ -80,14 +82,35 @@ def executable(machine: Machine, objects: Sequence[bytes], entries: Sequence[str
 
 
 def archive(code: bytes, *entries: str) -> bytes:
-    """One member, after the index of symbols that linkers look in."""
+    """One member, after the index of symbols that linkers look in. The index holds the member's offset."""
+    if code.startswith(_MACH_O_MAGIC):
+        index, member = _darwin_index, _darwin_member("model.o", code)
+    else:
+        index, member = _gnu_index, _member("model.o/", code)
+    offset = len(_ARCHIVE_MAGIC) + len(index(entries, 0))
+    return b"".join([_ARCHIVE_MAGIC, index(entries, offset), member])
 
-    def member(name: str, content: bytes) -> list[bytes]:
-        head = f"{name:16}{0:<12}{0:<6}{0:<6}{644:<8}{len(content):<10}`\n"
-        return [head.encode(), content, b"\n" * (len(content) % 2)]
 
-    def index(offset: int) -> list[bytes]:
-        offsets = struct.pack(f">{1 + len(entries)}I", len(entries), *[offset] * len(entries))
-        return [b"!<arch>\n", *member("/", offsets + "".join(f"{name}\0" for name in entries).encode())]
+def _member(name: str, content: bytes) -> bytes:
+    head = f"{name:16}{0:<12}{0:<6}{0:<6}{644:<8}{len(content):<10}`\n"
+    return b"".join([head.encode(), content, b"\n" * (len(content) % 2)])
 
-    return b"".join([*index(sum(map(len, index(0)))), *member("model.o/", code)])
+
+def _gnu_index(entries: Sequence[str], offset: int) -> bytes:
+    offsets = struct.pack(f">{1 + len(entries)}I", len(entries), *[offset] * len(entries))
+    return _member("/", offsets + "".join(f"{name}\0" for name in entries).encode())
+
+
+def _darwin_member(name: str, content: bytes) -> bytes:
+    """The name follows the 60-byte head. Apple's linker wants each member's content on a multiple of 8."""
+    return _member("#1/12", b"".join([name.encode().ljust(12, b"\0"), content, bytes(-len(content) % 8)]))
+
+
+def _darwin_index(entries: Sequence[str], offset: int) -> bytes:
+    """BSD's ranlib table: the places of each name and of its member. Mach-O puts `_` before a C name."""
+    table, names = b"", b""
+    for name in entries:
+        table += struct.pack("<2I", len(names), offset)
+        names += f"_{name}\0".encode()
+    names += bytes(-len(names) % 8)
+    return _darwin_member("__.SYMDEF", b"".join(struct.pack("<I", len(x)) + x for x in (table, names)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 
 from hlow.errors import HlowError
 
@@ -18,6 +19,12 @@ _KEYWORDS = """alignas alignof and and_eq asm auto bitand bitor bool break case 
 def c_identifier(text: str) -> str:
     name = re.sub(r"[^A-Za-z0-9_]", "_", text)
     return name if re.match("[A-Za-z]", name) else f"hlow_{name}"
+
+
+def library_name(stem: str) -> str:
+    """Characters beyond ASCII are spelt by number, or all names of one length in a script would be one."""
+    composed = unicodedata.normalize("NFC", stem)  # macOS may hand back a file's name decomposed.
+    return c_identifier("".join(c if c.isascii() else f"u{ord(c):04x}" for c in composed))
 
 
 def custom_call_symbol(target: str, taken: dict[str, str]) -> str:

@@ -94,6 +94,11 @@ both_forms("collectives", sharded(every_collective, P("a", "b"), specs), whole(8
 both_forms(
     "automatic", lambda x: (x @ x.T).sum(0), jax.device_put(whole(8, 6), NamedSharding(MESH, P("a", "b")))
 )
+with jax._src.config.use_shardy_partitioner(False):
+    old, x = jax.jit(sharded(every_collective, P("a", "b"), specs)), whole(8, 12)
+    lowered = old.lower(x)
+    assert "SPMDFullToShardShape" in lowered.as_text()
+    save("before_shardy", lowered.as_text(), everywhere(x), everywhere(old(x)))
 mapped, x = jax.pmap(lambda x: x - lax.pmean(x, "i"), "i"), whole(4, 3)
 save("pmap", mapped.lower(x).as_text(), everywhere(x), everywhere(x - x.mean(0)))
 data_parallel()

@@ -51,20 +51,25 @@ def bytecode():
 
 @pytest.mark.parametrize("form", TEXTS)
 @pytest.mark.parametrize("wrapping", WRAPPINGS)
+@pytest.mark.filterwarnings("error")
 def test_untidy_text(form, wrapping):
     check(WRAPPINGS[wrapping](TEXTS[form]))
 
 
 def test_the_first_of_two_modules_is_read():
-    check(f"Compiling {TEXTS['hlo']}\nThen HloModule other\nENTRY e {{\n c = f32[] constant(1)\n}}")
+    line = TEXTS["hlo"].count("\n") + 2
+    with pytest.warns(UserWarning, match=f"<text>:{line}: a second module"):
+        check(f"Compiling {TEXTS['hlo']}\nThen HloModule other\nENTRY e {{\n c = f32[] constant(1)\n}}")
 
 
 def test_the_first_of_two_mlir_modules_is_read():
     other = jax.jit(lambda x: -x).lower(X).as_text(debug_info=True)
     for between in ("// -----", "and then:"):
         text = f"{TEXTS['stablehlo']}\n{between}\n{other}"
-        check(text)
-        assert str(hlow.parse(text)) == str(hlow.parse(TEXTS["stablehlo"]))
+        with pytest.warns(UserWarning, match="a second module"):
+            module = hlow.parse(text)
+        check(module)
+        assert str(module) == str(hlow.parse(TEXTS["stablehlo"]))
 
 
 def test_mlir_may_start_with_a_type_alias():

@@ -38,6 +38,7 @@ class Mesh:
         self.axes, count = dict(axes), math.prod(axes.values())
         require(0 < count <= MAX_DEVICES, f"a mesh must have from 1 to {MAX_DEVICES} devices")
         require(devices is None or sorted(devices) == list(range(count)), "a mesh must list each device once")
+        self.size = count
         self._positions = np.arange(count) if devices is None else np.argsort(devices)
 
     def coordinates(self, axes: Sequence[tuple[str, int, int]]) -> tuple[np.ndarray, int]:
@@ -76,6 +77,15 @@ def _iota(dims: str, order: str | None) -> np.ndarray:
     require(math.prod(_numbers(dims)) <= MAX_DEVICES, f"there may be at most {MAX_DEVICES} devices")
     grid = np.arange(math.prod(_numbers(dims))).reshape(_numbers(dims))
     return (grid.transpose(_numbers(order)) if order else grid).ravel()
+
+
+def device_order(text: str) -> list[int]:
+    """The devices of a sharding: a plain list, or the short form `[2,2]T(1,0)`."""
+    try:
+        iota = re.fullmatch(_IOTA, text)
+        return _iota(iota[1], iota[2]).tolist() if iota else _numbers(text)
+    except ValueError:
+        raise ShapeError(f"cannot read the devices {text[:100]}") from None
 
 
 def written_groups(attributes: Sequence[tuple[str, str]]) -> Groups:

@@ -14,6 +14,10 @@ from hlow.hlo.notation import STRING_PATTERN, unquote_mlir
 EXCHANGE = "hlow_exchange"  # the target that collectives are lowered to
 CLAIMED = "hlow_claimed"  # the backend_config of a call to one of a back end's own routines
 UNINITIALISED = "AllocateBuffer"  # the target that gives an array of any value
+DCE_SINK = "dce_sink"  # JAX's way to keep a value from being optimised away. It gives nothing.
+# XLA's own factorisations, which it expands for any device.
+QR, HOUSEHOLDER_PRODUCT = "Qr", "ProductOfElementaryHouseholderReflectors"
+LU, EIGH = "LuDecomposition", "Eigh"
 # These targets say where or how a value is kept, which means nothing on one device with one memory.
 ANNOTATIONS = (
     "Sharding",
@@ -51,6 +55,14 @@ def decode_config(node: Node) -> dict[str, Any]:
             f"custom call {node.attrs['target']!r}: cannot read the attributes {text[:200]!r}: {error}"
         ) from None
     return config
+
+
+def eigh_options(node: Node) -> tuple[bool, bool]:
+    """Whether to read the lower triangle, and whether to sort. The other two bound XLA's iteration."""
+    text = node.attrs["backend_config"]
+    if not (options := re.fullmatch(r"([01]), *([01]),[^,]+,[^,]+", text)):
+        raise HlowError(f"expected the options lower,sort,sweeps,tolerance, not {text[:100]!r}")
+    return options[1] == "1", options[2] == "1"
 
 
 class _Reader:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from hlow.errors import HlowError
 from hlow.hlo.ir import Module
+from hlow.readers.foreign import check_not_foreign
 from hlow.readers.source import Source, load
 
 
@@ -24,7 +25,11 @@ def parse(source: object) -> Module:
     if form == "proto":
         from hlow.readers.proto import read_proto
 
-        return read_proto(content, origin)
+        try:
+            return read_proto(content, origin)
+        except HlowError:
+            check_not_foreign(content, origin)  # A GraphDef starts just as an HloProto does.
+            raise
     if form == "bytecode":
         from hlow.readers.bytecode import decode_bytecode
 

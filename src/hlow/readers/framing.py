@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from typing import Literal
 
+from hlow.readers.places import line_number
+
 TextForm = Literal["hlo", "stablehlo"]
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
@@ -30,6 +32,7 @@ _MLIR_START = re.compile(
 # As in the output of print("lowered:", text).
 _LABELLED_MLIR = re.compile(r"\bmodule @[\w$.-]++ (?:attributes \{[^\n]{0,1000}\} )?\{[ \t]*+$", re.MULTILINE)
 _LONGEST_LABEL = 300
+_OUTER_MLIR_MODULE = re.compile(r'\n(?:module\b|"builtin\.module")')
 
 
 def find_program(text: str) -> tuple[TextForm, str] | None:
@@ -49,6 +52,15 @@ def find_program(text: str) -> tuple[TextForm, str] | None:
     fence = _FENCE.search(text, begin) if "```" in text or "~~~" in text else None
     margin = "\n" * text.count("\n", 0, begin) + " " * (begin - text.rfind("\n", 0, begin) - 1)
     return form, margin + text[begin : fence.start() if fence else None]
+
+
+def second_module(form: TextForm, text: str) -> int | None:
+    """The line on which another module starts, in what `find_program` gave."""
+    start = len(text) - len(text.lstrip())
+    if text.startswith(("#", "!"), start):  # Aliases come before the module that uses them.
+        start = text.find("{\n", start)
+    later = (_HLO_HEADER if form == "hlo" else _OUTER_MLIR_MODULE).search(text, start + 1)
+    return line_number(text, later.start() + 1) if later else None
 
 
 def _find_start(text: str) -> tuple[TextForm, int] | None:

@@ -7,12 +7,14 @@ import gzip
 import io
 import os
 import re
+import warnings
 import zlib
 from typing import Any, Literal, NamedTuple
 
 from hlow.errors import HlowError
 from hlow.hlo.limits import MAX_SOURCE_BYTES
-from hlow.readers.framing import find_program
+from hlow.readers import foreign
+from hlow.readers.framing import find_program, second_module
 
 FORMS = "HLO text, StableHLO text or bytecode, an HloModuleProto or an HloProto"
 
@@ -35,6 +37,8 @@ _BYTE_ORDER_MARKS = [
     (codecs.BOM_UTF8, "utf-8"),
 ]
 _CONTROL_BYTES = re.compile(rb"[\x00-\x06\x0e-\x19]")
+_UNDECODED = "\ufffd"
+_HEADER = re.compile(r"HloModule |ENTRY |func\.func|module [@{]")
 _CHUNK_BYTES = 1 << 24
 
 
@@ -75,6 +79,8 @@ def _is_path(text: str) -> bool:
 
 
 def _read_file(path: str) -> bytes:
+    if os.path.isfile(os.path.join(path, "saved_model.pb")):
+        raise foreign.refusal(path, foreign.SAVED_MODEL)
     try:
         with open(path, "rb") as file:
             return _read_within_limit(file, path)
@@ -133,15 +139,27 @@ def from_bytes(data: bytes, origin: str) -> Source:
     for encoding, high_bytes in (("utf-16-le", data[1:16:2]), ("utf-16-be", data[0:16:2])):
         if high_bytes == bytes(8):
             return _from_text(data.decode(encoding, "replace"), origin)
+    is_binary = _CONTROL_BYTES.search(data, 0, 1 << 16)
     # A proto starts with the tag of its first or second field, and is full of small numbers.
-    if data[:1] in (b"\x0a", b"\x12") and _CONTROL_BYTES.search(data, 0, 1 << 16):
+    if data[:1] in (b"\x0a", b"\x12") and is_binary:
         return Source("proto", data, origin)
-    return _from_text(data.decode("utf-8", "replace"), origin)
+    if is_binary or data.startswith(b"node {"):
+        foreign.check_not_foreign(data, origin)
+    text = data.decode("utf-8", "replace")
+    # Enough random bytes hold something like the start of a program. A log may hold a few beside a real one.
+    if is_binary and _UNDECODED in text and not _HEADER.search(text):
+        raise HlowError(f"{origin} is not a program: expected {FORMS}, found binary data")
+    return _from_text(text, origin)
 
 
 def _from_text(text: str, origin: str) -> Source:
     if found := find_program(text):
+        if line := second_module(*found):
+            warnings.warn(
+                f"{origin}:{line}: a second module starts here; only the first is read", stacklevel=2
+            )
         return Source(*found, origin)
     if start := text.removeprefix("\ufeff").lstrip()[:60]:
-        raise HlowError(f"{origin} is not a program: expected {FORMS}, found {start!r}")
+        shown = repr(start) if "".join(start.split()).isprintable() else "binary data"
+        raise HlowError(f"{origin} is not a program: expected {FORMS}, found {shown}")
     raise HlowError(f"{origin} is empty; expected {FORMS}")

@@ -8,7 +8,7 @@ import numpy as np
 
 from hlow.errors import HlowError
 from hlow.hlo import ops
-from hlow.hlo.custom_calls import ANNOTATIONS, UNINITIALISED, decode_config
+from hlow.hlo.custom_calls import ANNOTATIONS, DCE_SINK, UNINITIALISED, decode_config
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import leaves
 from hlow.reference import elementwise, lapack, sorting
@@ -39,6 +39,7 @@ _RULES: dict[str, Callable[..., Value]] = {
     **dict.fromkeys(ANNOTATIONS, lambda apply, node, *operands: one_or_tuple(operands)),
     **dict.fromkeys(lapack.TARGETS, lambda apply, node, *operands: lapack.run(node, *operands)),
     UNINITIALISED: lambda apply, node: np.zeros(node.dims, node.dtype.numpy),
+    DCE_SINK: lambda apply, node, *operands: (),
     "TopK": _top_k,
     "mhlo.topk": _top_k,
     "ApproxTopK": _approximate_top_k,

@@ -1,4 +1,4 @@
-"""jaxlib's LAPACK custom calls, one matrix at a time through SciPy.
+"""jaxlib's LAPACK custom calls and XLA's portable ones, one matrix at a time through SciPy.
 
 Each function takes the call's attributes and one matrix's operands. None stands for a result left unwritten.
 """
@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from hlow.hlo.custom_calls import decode_config
+from hlow.hlo.custom_calls import EIGH, HOUSEHOLDER_PRODUCT, LU, QR, decode_config, eigh_options
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import leaves
 from hlow.reference.algorithms import solve_triangular
-from hlow.reference.values import Array, Value, complex_from
+from hlow.reference.values import Array, Value, complex_from, native
 
 Config = dict[str, Any]
 Results = tuple[Any, ...]
@@ -169,6 +169,24 @@ def _perturbed_gtsv(config: Config, below: Array, diagonal: Array, above: Array,
     return _call("gbtrs", b, factors, 1, 1, b, pivots)[:1]
 
 
+def _portable_lu(config: Config, a: Array) -> Results:
+    factors, pivots, _ = _call("getrf", a, a)
+    rows = np.arange(len(a))
+    for step, pivot in enumerate(pivots):
+        rows[[step, pivot]] = rows[[pivot, step]]
+    return factors, pivots, rows
+
+
+def _portable_eigh(config: Config, a: Array) -> Results:
+    values, vectors, info = _call("syevd", a, a, lower=config["is_lower"])
+    if info:
+        return np.nan, np.nan
+    # Unsorted, the pairs of rows and columns that only pad the matrix must stay last.
+    last_rows = [max(np.flatnonzero(vector), default=0) for vector in vectors.T]
+    order = slice(None) if config["is_sorted"] else np.argsort(last_rows, kind="stable")
+    return vectors[:, order], values[order]
+
+
 _ROUTINES: dict[str, Callable[..., Results]] = {
     "potrf": _potrf,
     "getrf": _getrf,
@@ -193,10 +211,14 @@ _ROUTINES: dict[str, Callable[..., Results]] = {
 
 TARGETS = {f"lapack_{prefix}{name}_ffi": routine for name, routine in _ROUTINES.items() for prefix in "sdcz"}
 TARGETS["tridiagonal_solve_perturbed_ffi"] = _perturbed_gtsv
+TARGETS |= {QR: _geqrf, HOUSEHOLDER_PRODUCT: _orgqr, LU: _portable_lu, EIGH: _portable_eigh}
 
 
 def run(node: Node, *operands: Array) -> Value:
-    routine, config = TARGETS[node.attrs["target"]], decode_config(node)
+    routine = TARGETS[node.attrs["target"]]
+    is_eigh = routine is _portable_eigh
+    config = dict(zip(("is_lower", "is_sorted"), eigh_options(node))) if is_eigh else decode_config(node)
+    operands = tuple(map(native, operands))
     results = [np.zeros(shape.dims, shape.dtype.numpy) for shape in leaves(node.shape)]
     matrices = max(operands, key=np.ndim)
     if matrices.size or routine is _ormqr:

@@ -10,6 +10,7 @@ from jax import lax
 from oracle import assert_close
 from stablehlo_text import reprint
 
+import hlow
 from hlow.hlo import ops
 from hlow.hlo.ir import Alias
 from hlow.readers.stablehlo import read_stablehlo
@@ -116,3 +117,10 @@ def test_a_lapack_call_keeps_its_config_and_layouts():
     assert call.attrs["operand_layouts"] == ((0, 1),)
     assert call.attrs["output_aliases"] == (Alias((0,), 0),)
     assert [part.layout for part in call.shape.elements] == [(0, 1), ()]
+
+
+@pytest.mark.parametrize("target", ["cpu", "reference"])
+def test_a_value_that_is_kept_from_dead_code_elimination(target):
+    x = np.float32([1, 2])
+    lowered = jax.jit(lambda x: (jax.lax.dce_sink(x * 3, prevent_mlir_dce=True), x + 1)[1]).lower(x)
+    assert "@dce_sink" in lowered.as_text() and hlow.compile(lowered, target)(x).tolist() == [2, 3]

@@ -133,3 +133,28 @@ def test_an_unspecified_api_version_is_the_original_one():
     module = read(one_op("s.custom_call @f(%a) {api_version = 0 : i32} : (<f32>) -> <f32>", "<f32>"))
     assert module.entry.root.attrs["api_version"] == "API_VERSION_ORIGINAL"
     assert 'custom-call(%a), custom_call_target="f"\n' in str(module)
+
+
+@pytest.mark.parametrize(
+    "attribute", ["{value = dense<[1, 2]> : <2xi32>}", "<{value = dense<[1, 2]> : <2xi32>}>"]
+)
+def test_a_constant_with_empty_parentheses(attribute):
+    assert run(one_op(f"s.constant() {attribute} : () -> <2xi32>")).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        "mhlo.xla.rng_get_and_update_state {delta = 5 : i64}",
+        '"mhlo.xla.rng_get_and_update_state"() {delta = 5 : i64} : () -> <2xui64>',
+        "s.custom_call @mhlo.xla.rng_get_and_update_state() {mhlo.attributes = {delta = 5}} : () -> <2xui64>",
+    ],
+)
+def test_the_random_state_advances(op):
+    text = f"""func.func @main() -> <2xui64> {{
+      %before = {op}
+      %after = {op}
+      %step = s.subtract %after, %before : <2xui64>
+      return %step : <2xui64>
+    }}"""
+    assert run(text).tolist() == [5, 0]

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from hlow.errors import HlowError
 from hlow.hlo import build, ops, special
-from hlow.hlo.custom_calls import ANNOTATIONS, UNINITIALISED, decode_config
+from hlow.hlo.custom_calls import ANNOTATIONS, DCE_SINK, UNINITIALISED, decode_config
 from hlow.hlo.ir import Node, Op
 from hlow.hlo.rewrite import Rule
 from hlow.hlo.shapes import leaves
+from hlow.passes.expand import factorisations
 from hlow.passes.expand.tiny_lapack import expand_tiny_lapack
 
 
-def _annotation(node: Node) -> Node:
-    return build.one_or_tuple(node.operands)
+def _annotation(node: Node) -> Node | None:
+    """One that splits or joins shards stays, as a call that hlow cannot run."""
+    same = build.one_or_tuple(node.operands)
+    return same if same.shape == node.shape else None
 
 
 def _elementwise(op: Op) -> Rule:
@@ -52,7 +55,9 @@ def _approximate_top_k(node: Node) -> Node:
 
 _BY_TARGET: dict[str, Rule] = {
     **dict.fromkeys(ANNOTATIONS, _annotation),
+    **factorisations.BY_TARGET,
     UNINITIALISED: _zeros,
+    DCE_SINK: lambda node: build.tuple_([]),
     "TopK": _top_k,
     "mhlo.topk": _top_k,
     "ApproxTopK": _approximate_top_k,

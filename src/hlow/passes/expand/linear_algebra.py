@@ -16,38 +16,44 @@ _PREFIXES = {dtypes.F32: "s", dtypes.F64: "d", dtypes.C64: "c", dtypes.C128: "z"
 _TRANSPOSES = {"NO_TRANSPOSE": "N", "TRANSPOSE": "T", "ADJOINT": "C"}
 
 
-def _working_type(node: Node) -> DType:
+def working_type(node: Node) -> DType:
     if widened(node.dtype) not in _PREFIXES:
         raise HlowError(f"it needs floating-point or complex matrices, not {node.dtype}")
     return widened(node.dtype)
 
 
-def _column_major(x: Node) -> ArrayShape:
+def column_major(x: Node) -> ArrayShape:
     return ArrayShape(x.dtype, x.dims, (x.rank - 2, x.rank - 1, *reversed(range(x.rank - 2))))
 
 
-def _lapack(routine: str, matrices: list[Node], shape: Shape, **options: str) -> Node:
-    """A call that leaves its first result in its last operand. Options are LAPACK's letters."""
+def _layout(x: Node, is_matrix: bool) -> tuple[int, ...]:
+    return (column_major(x) if is_matrix else ArrayShape(x.dtype, x.dims)).minor_to_major
+
+
+def lapack_call(
+    routine: str, operands: list[Node], shape: Shape, overwrites: int = -1, **options: str
+) -> Node:
+    """Its first result takes the place of the operand that it `overwrites`. Options are LAPACK's letters."""
     config = ", ".join(f"{name} = {ord(letter)} : ui8" for name, letter in sorted(options.items()))
     return build.make(
         ops.CUSTOM_CALL,
-        *matrices,
+        *operands,
         shape=shape,
-        target=f"lapack_{_PREFIXES[matrices[0].dtype]}{routine}_ffi",
+        target=f"lapack_{_PREFIXES[operands[0].dtype]}{routine}_ffi",
         backend_config="{" + config + "}",
         api_version="API_VERSION_TYPED_FFI",
-        operand_layouts=tuple(_column_major(matrix).layout for matrix in matrices),
-        output_aliases=(Alias((0,) if isinstance(shape, TupleShape) else (), len(matrices) - 1),),
+        operand_layouts=tuple(_layout(x, is_matrix=x.rank == operands[0].rank) for x in operands),
+        output_aliases=(Alias((0,) if isinstance(shape, TupleShape) else (), overwrites % len(operands)),),
     )
 
 
 def _cholesky(node: Node) -> Node:
     """Zero in the other triangle, and NaN throughout a matrix that is not positive definite."""
-    a, lower = build.convert(node.operands[0], _working_type(node)), node.attrs["lower"]
+    a, lower = build.convert(node.operands[0], working_type(node)), node.attrs["lower"]
     if not node.array.size:
         return node.operands[0]
-    shape = TupleShape((_column_major(a), ArrayShape(dtypes.S32, a.dims[:-2])))
-    factor, info = map(Expr, build.elements(_lapack("potrf", [a], shape, uplo="L" if lower else "U")))
+    shape = TupleShape((column_major(a), ArrayShape(dtypes.S32, a.dims[:-2])))
+    factor, info = map(Expr, build.elements(lapack_call("potrf", [a], shape, uplo="L" if lower else "U")))
     rows, columns = iota(a.dims, -2, dtypes.S32), iota(a.dims, -1, dtypes.S32)
     triangle = where(rows >= columns if lower else rows <= columns, factor, 0)
     failed = Expr(build.broadcast(info.differs(0).node, a.dims, range(a.rank - 2)))
@@ -55,13 +61,13 @@ def _cholesky(node: Node) -> Node:
 
 
 def _triangular_solve(node: Node) -> Node:
-    a, b = (build.convert(operand, _working_type(node)) for operand in node.operands)
+    a, b = (build.convert(operand, working_type(node)) for operand in node.operands)
     if not node.array.size:
         return node.operands[1]
-    solution = _lapack(
+    solution = lapack_call(
         "trsm",
         [a, b],
-        _column_major(b),
+        column_major(b),
         side="L" if node.attrs["left_side"] else "R",
         uplo="L" if node.attrs["lower"] else "U",
         trans_x=_TRANSPOSES[node.attrs["transpose_a"]],

@@ -12,6 +12,7 @@ from hlow.hlo.inference import ShapeError, check_axes, require
 from hlow.hlo.ir import Node, Op
 from hlow.readers.stablehlo.attributes import Attributes
 from hlow.readers.stablehlo.shape_ops import constant_integers
+from hlow.readers.stablehlo.syntax import RNG_STATE
 from hlow.readers.stablehlo.translate import Handlers, Site
 
 HANDLERS = Handlers()
@@ -220,6 +221,11 @@ def _rng(site: Site) -> Node:
     a, b, _ = site.arrays(3)
     distribution = site.attrs.choice("rng_distribution", "distribution", among=("UNIFORM", "NORMAL"))
     return site.node(ops.RNG, a, b, distribution=distribution.lower())
+
+
+@HANDLERS.of(RNG_STATE)
+def _rng_state(site: Site) -> Node:
+    return site.node(ops.RNG_GET_AND_UPDATE_STATE, *site.operands, delta=site.attrs.integer("delta"))
 
 
 @HANDLERS.of("rng_bit_generator")

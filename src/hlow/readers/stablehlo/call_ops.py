@@ -10,7 +10,9 @@ from hlow.hlo.custom_calls import ANNOTATIONS
 from hlow.hlo.inference import ShapeError, require
 from hlow.hlo.ir import Alias, Computation, Node
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
+from hlow.readers.shards import FULL_TO_SHARD, SHARD_TO_FULL, across_border
 from hlow.readers.stablehlo.attributes import Attributes, as_integers
+from hlow.readers.stablehlo.syntax import RNG_STATE
 from hlow.readers.stablehlo.translate import Handlers, Site, checked
 
 HANDLERS = Handlers()
@@ -28,7 +30,8 @@ def _function(site: Site, name: object) -> Computation:
 def _as_op(site: Site, name: str, attrs: Attributes) -> Node | list[Node] | None:
     """Exporters wrap an op that StableHLO lacks in a composite or a custom call of the op's name."""
     dialect, _, op_name = name.partition(".")
-    handler = site.block.context.handlers.get(f"chlo.{op_name}") if dialect in ("chlo", "mhlo") else None
+    key = op_name if op_name == RNG_STATE else f"chlo.{op_name}"
+    handler = site.block.context.handlers.get(key) if dialect in ("chlo", "mhlo") else None
     if handler is None or op_name in ("scan", "ragged_dot"):
         return None
     site.attrs = attrs
@@ -75,12 +78,26 @@ def _config_and_api_version(attrs: Attributes) -> tuple[str, str]:
     return attrs.string("backend_config", default=""), API_VERSIONS[version]
 
 
+def _annotated(site: Site, target: str) -> list[Node] | None:
+    """None if it splits or joins shards in a way that hlow cannot follow. Only running it is then refused."""
+    block, own = site.block, str(site.attrs.get("mhlo.sharding", ""))
+    block.shardings.update(dict.fromkeys(site.operation.results, own))
+    if [operand.shape for operand in site.operands] == site.types:
+        return site.operands
+    if target not in (FULL_TO_SHARD, SHARD_TO_FULL):
+        return None
+    (x,) = site.arrays(1)
+    sharding = own if target == SHARD_TO_FULL else block.shardings.get(site.operation.operands[0], "")
+    crossed = across_border(target, x, site.result, sharding, block.context.devices)
+    return [crossed] if crossed else None
+
+
 @HANDLERS.of("custom_call")
 def _custom_call(site: Site) -> Node | list[Node]:
     attrs = site.attrs
     target = attrs.string("call_target_name", "0")
-    if target in ANNOTATIONS:
-        return _unchanged(site)
+    if target in ANNOTATIONS and (annotated := _annotated(site, target)) is not None:
+        return annotated
     if unwrapped := _as_op(site, _FFI_FUNCTIONS.get(target, target), attrs.record("mhlo.attributes")):
         return unwrapped
     config, api_version = _config_and_api_version(attrs)

@@ -1,8 +1,4 @@
-"""Handlers of collectives, and of the manual computations that `shard_map` and `pmap` wrap them in.
-
-Outside a manual computation every device holds whole arrays. It takes its shards of them on the way in, and
-gathers the others' on the way out.
-"""
+"""Handlers of collectives, and of the manual computations that `shard_map` and `pmap` wrap them in."""
 
 from __future__ import annotations
 
@@ -16,13 +12,12 @@ from hlow.hlo.collectives import Groups, Mesh, show_groups
 from hlow.hlo.inference import ShapeError, require
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import ArrayShape, Shape
+from hlow.readers.shards import Axes, Sharding, shard, whole
 from hlow.readers.stablehlo.attributes import Attributes
 from hlow.readers.stablehlo.region_ops import combiner_of, run_region
 from hlow.readers.stablehlo.translate import Handlers, Site, checked
 
 HANDLERS = Handlers()
-
-Axes = list[tuple[str, int, int]]
 
 _MESH_AXIS = re.compile(r'"([^"]*)"\s*=\s*(\d{1,9})')
 _AXIS_USE = re.compile(r'"([^"]*)"(?::\((\d{1,9})\)(\d{1,9}))?')
@@ -152,7 +147,7 @@ def _all_to_all(site: Site) -> list[Node]:
     return results
 
 
-def _shardings(site: Site, key: str, count: int) -> list[tuple[Mesh, list[Axes]]]:
+def _shardings(site: Site, key: str, count: int) -> list[Sharding]:
     """For each array, its mesh and the manual axes that cut each of its dimensions."""
     value, manual = site.attrs.get(key, []), site.attrs.get("manual_axes", "")
     if isinstance(manual, Attributes):  # the pretty form, {"x", "y"}, parses as a dictionary
@@ -166,39 +161,11 @@ def _shardings(site: Site, key: str, count: int) -> list[tuple[Mesh, list[Axes]]
 
     text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
     found = [
-        (_mesh(site, mesh), [manual_axes(dimension) for dimension in _DIMENSION.findall(dimensions)])
+        Sharding(_mesh(site, mesh), [manual_axes(dimension) for dimension in _DIMENSION.findall(dimensions)])
         for mesh, dimensions in _SHARDING.findall(text)
     ]
     require(len(found) == count, f"'{key}' must have one sharding for each array")
     return found
-
-
-def _shard(x: Node, shape: Shape, mesh: Mesh, axes: list[Axes], device: Node) -> Node:
-    if x.shape == shape:
-        return x
-    places = [mesh.coordinates(each) for each in axes]
-    if x.is_tuple or not isinstance(shape, ArrayShape) or len(axes) != shape.rank:
-        raise ShapeError("a sharding does not fit")
-    whole = tuple(size * count for size, (_, count) in zip(shape.dims, places))
-    require(x.dims == whole, "a sharding does not fit")
-    tables = (build.constant(place * size, dtypes.S64) for size, (place, _) in zip(shape.dims, places))
-    starts = [build.reshape(build.make(ops.DYNAMIC_SLICE, table, device, sizes=(1,)), ()) for table in tables]
-    return checked(ops.DYNAMIC_SLICE, shape, x, *starts, sizes=shape.dims)
-
-
-def _whole(x: Node, mesh: Mesh, axes: list[Axes]) -> Node:
-    require(not any(axes) or not x.is_tuple and len(axes) == x.rank, "a sharding does not fit")
-    for dimension, groups in enumerate(map(mesh.groups, axes)):
-        if len(groups[0]) > 1:
-            dims = tuple(size * (len(groups[0]) if d == dimension else 1) for d, size in enumerate(x.dims))
-            stated = {
-                "channel_id": "1",
-                "replica_groups": show_groups(groups),
-                "dimensions": f"{{{dimension}}}",
-            }
-            attributes = (*stated.items(), ("use_global_device_ids", "true"))
-            x = checked(ops.BY_NAME["all-gather"], ArrayShape(x.dtype, dims), x, attributes=attributes)
-    return x
 
 
 @HANDLERS.of("sdy.manual_computation")
@@ -208,6 +175,6 @@ def _manual_computation(site: Site) -> list[Node]:
         return run_region(site, site.operands)
     require(devices.replicas == 1, "it cannot be combined with replicas")
     inputs, device = _shardings(site, "in_shardings", len(site.operands)), _device_number(site, "partition")
-    shards = [_shard(x, a.shape, *how, device) for x, a, how in zip(site.operands, region.arguments, inputs)]
+    shards = [shard(x, a.shape, how, device) for x, a, how in zip(site.operands, region.arguments, inputs)]
     results = run_region(site, shards)
-    return [_whole(x, *how) for x, how in zip(results, _shardings(site, "out_shardings", len(results)))]
+    return [whole(x, how) for x, how in zip(results, _shardings(site, "out_shardings", len(results)))]

@@ -7,7 +7,9 @@ from collections.abc import Callable, Container
 from typing import Any
 
 from hlow.errors import HlowError
+from hlow.hlo import dtypes
 from hlow.hlo.limits import MAX_TUPLE_LEAVES
+from hlow.hlo.shapes import ArrayShape
 from hlow.readers.stablehlo.attributes import AttributeParser, Attributes
 from hlow.readers.stablehlo.scanner import ALIAS, STRING, WORD
 from hlow.readers.stablehlo.tree import Argument, Form, Operation, Region
@@ -33,6 +35,8 @@ _ANY_OP = re.compile(
     r'^[ \t]*+(?:%[^=\n]*+=[ \t]*+"?([\w$.-]++)|"?([a-z]\w*+\.[\w$.]++)(?![ \t]*=|"[ \t]*=))', re.MULTILINE
 )
 
+RNG_STATE = "xla.rng_get_and_update_state"
+
 _STRUCTURE = {"module", "func", "return", "sdy.mesh"}
 _SYNONYMS = {
     "builtin.module": "module",
@@ -57,6 +61,7 @@ class Parser(AttributeParser):
             "func": self._function,
             "return": self._return,
             "constant": self._constant,
+            RNG_STATE: self._rng_state,
             "reduce": self._reduce,
             "while": self._while,
             "sdy.mesh": self._mesh,
@@ -310,7 +315,14 @@ class Parser(AttributeParser):
         form.operand_types, form.result_types = form.operand_types or form.result_types, []
         return operands
 
+    def _rng_state(self, form: Form) -> list[str]:
+        form.attrs.update(self.dictionary())
+        form.result_types = [ArrayShape(dtypes.U64, (2,))]  # The text leaves it out.
+        return []
+
     def _constant(self, form: Form) -> list[str]:
+        if self.at("("):
+            return self._generic(form)
         self._optional_dictionary()
         form.attrs["value"] = self.attribute() if self.at("#") else self.dense()
         form.result_types = [getattr(form.attrs["value"], "shape", None) or self.type()]

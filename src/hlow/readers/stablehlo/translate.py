@@ -30,8 +30,9 @@ def listed(shapes: Sequence[Shape]) -> str:
 class Site:
     """One operation, as its handler sees it."""
 
-    def __init__(self, block: Block, form: Form, operands: list[Node]) -> None:
-        self.block = block
+    def __init__(self, block: Block, operation: Operation, operands: list[Node]) -> None:
+        form = operation.form
+        self.block, self.operation = block, operation
         self.attrs: Attributes = form.attrs
         self.types = form.result_types
         self.operands = operands
@@ -105,6 +106,7 @@ class Block:
         self.context = context
         self.values = values
         self.effects: list[Node] = []
+        self.shardings: dict[str, str] = {}  # of the values that annotations gave, in XLA's text
         self._placed = set(values.values())
 
     def lookup(self, name: str) -> Node:
@@ -161,7 +163,7 @@ class Block:
     def _translate(self, operation: Operation) -> None:
         form, operands = operation.form, self._operands(operation)
         require(form.name in self.context.handlers, "it cannot stand here")
-        site = Site(self, form, operands)
+        site = Site(self, operation, operands)
         made = self.context.handlers[form.name](site)
         if isinstance(made, Node):
             results = [made] if len(form.result_types) == 1 else build.elements(made)

@@ -1,0 +1,113 @@
+"""XLA's portable factorisations, which JAX emits for a TPU and TensorFlow everywhere, become LAPACK's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from hlow.errors import HlowError
+from hlow.hlo import build, ops
+from hlow.hlo.custom_calls import EIGH, HOUSEHOLDER_PRODUCT, LU, QR, eigh_options
+from hlow.hlo.dtypes import S32
+from hlow.hlo.expression import Expr, iota, where
+from hlow.hlo.ir import Node
+from hlow.hlo.rewrite import Rule
+from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
+from hlow.passes.expand.linear_algebra import column_major, lapack_call, working_type
+
+
+def _operands(node: Node, count: int) -> list[Node]:
+    """In a type that LAPACK has."""
+    if len(node.operands) != count or any(x.is_tuple for x in node.operands) or node.operands[0].rank < 2:
+        raise HlowError("it takes matrices" + " and their reflectors' scales" * (count > 1))
+    return [build.convert(x, working_type(x)) for x in node.operands]
+
+
+def _results(routine: str, a: Node, *others: Shape, **options: str) -> list[Node]:
+    """Of a routine whose first result takes the place of its one operand."""
+    return build.elements(lapack_call(routine, [a], TupleShape((column_major(a), *others)), **options))
+
+
+def _one_for_each_step(a: Node) -> tuple[int, ...]:
+    return (*a.dims[:-2], min(a.dims[-2:]))
+
+
+def _qr(node: Node) -> Node:
+    (a,) = _operands(node, 1)
+    results = _results("geqrf", a, ArrayShape(a.dtype, _one_for_each_step(a)))
+    return build.tuple_(build.convert(x, node.operands[0].dtype) for x in results)
+
+
+def _householder_product(node: Node) -> Node:
+    a, scales = _operands(node, 2)
+    q = lapack_call("ungqr" if a.dtype.is_complex else "orgqr", [a, scales], column_major(a), overwrites=0)
+    return build.convert(q, node.operands[0].dtype)
+
+
+def _lu(node: Node) -> Node:
+    (a,) = _operands(node, 1)
+    shapes = ArrayShape(S32, _one_for_each_step(a)), ArrayShape(S32, a.dims[:-2])
+    factors, from_one, _ = _results("getrf", a, *shapes)
+    pivots = (Expr(from_one) - 1).node
+    return build.tuple_(
+        [build.convert(factors, node.operands[0].dtype), pivots, _permutation(pivots, a.dims[-2])]
+    )
+
+
+def _permutation(pivots: Node, height: int) -> Node:
+    """Where each row came from. Undoing the swaps, last first, moves numbers and needs no scatter."""
+    *batch, steps = pivots.dims
+    rows = iota((*batch, height), -1, S32).node
+    if not steps:
+        return rows
+
+    def undo_one(state: Node) -> Node:
+        left, all_pivots, numbers = build.elements(state)
+        step, zeros = Expr(left) - 1, [build.constant(0, S32)] * len(batch)
+        pivot = build.make(ops.DYNAMIC_SLICE, all_pivots, *zeros, step.node, sizes=(*batch, 1))
+        one, other, x = step.filling(rows.dims), Expr(pivot).at(-1, 0).repeated(-1, height), Expr(numbers)
+        swapped = where(x.equals(one), other, where(x.equals(other), one, x))
+        return build.tuple_([step.node, all_pivots, swapped.node])
+
+    start = build.tuple_([build.constant(steps, S32), pivots, rows])
+    condition = build.computation("swaps_left", [start.shape], lambda x: (Expr(build.element(x, 0)) > 0).node)
+    body = build.computation("undo_swap", [start.shape], undo_one)
+    return build.element(build.make(ops.WHILE, start, condition=condition, body=body), 2)
+
+
+def _eigh(node: Node) -> Node:
+    (a,), (is_lower, is_sorted) = _operands(node, 1), eigh_options(node)
+    shapes = ArrayShape(a.dtype.real, a.dims[:-1]), ArrayShape(S32, a.dims[:-2])
+    routine = "heevd" if a.dtype.is_complex else "syevd"
+    *results, info = _results(routine, a, *shapes, mode="V", uplo="L" if is_lower else "U")
+    if not is_sorted:
+        results = _with_padding_in_place(results)
+    failed, given = Expr(info).differs(0).node, node.operands[0].dtype
+    return build.tuple_(
+        where(Expr(build.broadcast(failed, x.dims, range(a.rank - 2))), math.nan, Expr(x)).to(dtype).node
+        for x, dtype in zip(results, (given, given.real))
+    )
+
+
+def _with_padding_in_place(vectors_and_values: Sequence[Node]) -> list[Node]:
+    """JAX pads small blocks with zeros, and counts on XLA's Jacobi method to leave the padding's pairs last.
+
+    LAPACK sorts them in among the others. Ordering the vectors by their last nonzero row undoes that.
+    """
+    vectors, values = map(Expr, vectors_and_values)
+    rank = len(vectors.dims)
+    used_rows = where(vectors.differs(0), iota(vectors.dims, -2, S32), 0)
+    keys = Expr(build.reduce(ops.MAXIMUM, used_rows.node, 0, [rank - 2]))
+    return [_sorted_by(keys.repeated(-2, vectors.dims[-2]), vectors), _sorted_by(keys, values)]
+
+
+def _sorted_by(keys: Expr, x: Expr) -> Node:
+    scalars = [ArrayShape(dtype) for dtype in (S32, S32, x.dtype, x.dtype)]
+    is_before = build.computation("is_before", scalars, lambda a, b, *_: build.compare("LT", a, b))
+    ordered = build.make(
+        ops.SORT, keys.node, x.node, dimension=len(x.dims) - 1, to_apply=is_before, is_stable=True
+    )
+    return build.element(ordered, 1)
+
+
+BY_TARGET: dict[str, Rule] = {QR: _qr, HOUSEHOLDER_PRODUCT: _householder_product, LU: _lu, EIGH: _eigh}

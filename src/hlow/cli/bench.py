@@ -36,10 +36,10 @@ def bench(program: str, inputs: tuple[str, ...], target: str | None, top: int) -
     import importlib
     import statistics
 
-    from hlow.backends.cpu.loader import LoadedImage
     from hlow.backends.cpu.threads import thread_count
     from hlow.cli import arrays, profile
     from hlow.cli.profile import duration
+    from hlow.compiler.implicit import WithImplicit
     from hlow.compiler.pipeline import chosen_target, compile
     from hlow.readers import parse
 
@@ -51,20 +51,23 @@ def bench(program: str, inputs: tuple[str, ...], target: str | None, top: int) -
         executable = compile(parse(source), target)
         compile_seconds = time.perf_counter() - start
     arguments = arrays.arguments_for(executable._signature, inputs)
+    bare = profile.bare_call(executable, arguments)
+    # Made-up inputs need not pass the program's checks, and take as long if they fail.
+    skips_checks = not inputs and isinstance(executable._runner, WithImplicit)
     with progress("Timing"):
-        times = _times(lambda: executable(*arguments))
+        times = _times(bare.run if bare and skips_checks else lambda: executable(*arguments))
     median = duration(statistics.median(times))
     rows = [
         ("target", f"{target}, {threads} thread{'s' * (threads != 1)}"),
         ("compile", duration(compile_seconds)),
         ("run", f"{median} (median of {len(times):,}; best {duration(min(times))})"),
     ]
-    if not isinstance(runner := executable._runner, LoadedImage):
+    if not bare:
         print_table([("target", target), *rows[1:]])
         return
     print_table([*rows, ("scratch", f"{executable.memory.temp_bytes:,} bytes")])
     with progress("Profiling"):
-        if not (kernels := profile.measure(runner, arguments, min(len(times), _MOST_PROFILES))):
+        if not (kernels := profile.measure(bare, min(len(times), _MOST_PROFILES))):
             return
         peaks, table = profile.report(kernels, top, target, threads)
     click.echo(f"peaks    {peaks}\n")

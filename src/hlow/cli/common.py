@@ -18,6 +18,7 @@ inputs_argument = click.argument("inputs", nargs=-1, metavar="[INPUT]...")
 target_option = click.option(
     "--target", metavar="TARGET", help="See `hlow targets`. Default: HLOW_TARGET, or else cpu."
 )
+SEEDS = click.IntRange(0, 2**64 - 1)
 
 
 def load_program(program: str) -> Source:
@@ -56,7 +57,7 @@ def print_table(rows: Sequence[Sequence[str]], numbers: int = 0) -> None:
         print_lines(["  ".join(cells).rstrip()])
 
 
-def print_lines(lines: Iterable[str]) -> None:
+def print_lines(lines: Iterable[str], err: bool = False) -> None:
     """Names come from the user's files, and must not steer the terminal."""
     for line in lines:
-        click.echo("".join(c if c.isprintable() else "?" for c in line))
+        click.echo("".join(c if c.isprintable() else "?" for c in line), err=err)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import click
+import numpy as np
 
 from hlow.cli import results
 from hlow.cli.common import print_lines, progress
@@ -15,6 +16,7 @@ from hlow.errors import HlowError
 from hlow.explain import nans, wrong_numbers
 from hlow.explain.cases import Case
 from hlow.hlo.ir import Module
+from hlow.hlo.shapes import leaves
 
 
 def examine(
@@ -22,18 +24,23 @@ def examine(
     arguments: Sequence[Array],
     values: Sequence[Array],
     target: str | None,
+    seed: int,
     check: bool,
     find_nan: bool,
 ) -> int:
     """Prints the findings, and gives the exit status."""
-    case = Case.of(module, arguments)
+    case = Case.seeded(module, arguments, seed)
+    # The run gave results, so its checks passed.
+    statuses = [np.zeros((), np.int32)] * (len(leaves(case.module.entry.root.shape)) - len(values))
     found_nan = find_nan and any(map(nans.has_nan, values))
     with quietly():
         if found_nan:
             check |= not _explain_nan(case)
         elif find_nan:
             click.echo("no result has a NaN")
-        differs = check and _differs(case, values, target)
+        differs = check and _differs(case, [*values, *statuses], target)
+    if (found_nan or differs) and case.module is not module:
+        click.echo(f"the program draws random numbers: --seed {seed} draws these again")
     return int(found_nan or differs)
 
 

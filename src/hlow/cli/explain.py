@@ -115,14 +115,15 @@ def _named_instruction(path: str, name: str, target: str | None) -> Iterator[str
     from hlow.compiler.pipeline import backend_for
     from hlow.explain.instruction import Instructions, suggestion
     from hlow.explain.listings import short_text
-    from hlow.explain.program import with_stand_ins
+    from hlow.explain.stand_ins import with_stand_ins
     from hlow.readers import parse
 
     source = load_program(path)
     found = Instructions(source.content if source.form == "hlo" else short_text(parse(source)), source.origin)
     known = [key for block in found.blocks.values() for key in block]
     if not found.named(name):
-        record = Record(with_stand_ins(parse(source)), backend_for(target), stops=True)
+        backend = backend_for(target)
+        record = Record(with_stand_ins(parse(source), backend).module, backend, stops=True)
         found = Instructions(short_text(record.stages["optimised"]))
     if not found.named(name):
         known += [key for block in found.blocks.values() for key in block]
@@ -160,12 +161,14 @@ def _program(
     from hlow.compiler.dump.record import Record
     from hlow.compiler.pipeline import backend_for
     from hlow.explain import diffs, listings
-    from hlow.explain.program import Program, with_stand_ins
+    from hlow.explain.program import Program
+    from hlow.explain.stand_ins import with_stand_ins
     from hlow.readers import parse
 
-    given, backend = parse(load_program(path)), backend_for(target)
-    if (source := with_stand_ins(given)) is not given:
-        click.echo("the dump left out some constants: using made-up values, and not running it", err=True)
+    backend = backend_for(target)
+    source, notes = with_stand_ins(parse(load_program(path)), backend)
+    if notes:
+        print_lines(notes, err=True)
         inputs = None
     with progress("Compiling"):
         if html is not None:
@@ -181,7 +184,6 @@ def _program(
 
 def _profile(program: Program, inputs: tuple[str, ...] | None) -> Profile | str:
     """Or why there is none."""
-    from hlow.backends.cpu.loader import LoadedImage
     from hlow.cli import arrays, peaks, profile
     from hlow.compiler.pipeline import loaded
     from hlow.explain.page.roofline import Profile
@@ -193,11 +195,11 @@ def _profile(program: Program, inputs: tuple[str, ...] | None) -> Profile | str:
         executable = loaded(record.compiled, backend, record.options)
     except HlowError as error:
         return f"The program does not run here: {error}"
-    if not isinstance(runner := executable._runner, LoadedImage):
-        return "This program cannot be profiled."
     arguments, threads = arrays.arguments_for(executable._signature, inputs), record.options.threads
-    executable(*arguments)
-    if not (kernels := profile.measure(runner, arguments, _PROFILE_RUNS)):
+    if not (call := profile.bare_call(executable, arguments)):
+        return "This program cannot be profiled."
+    call.run()
+    if not (kernels := profile.measure(call, _PROFILE_RUNS)):
         return "The program runs no kernel."
     return Profile(
         [(x.info, x.seconds, x.calls) for x in kernels],

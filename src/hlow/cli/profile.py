@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from hlow.backends.cpu.image import StepInfo
 from hlow.backends.cpu.loader import LoadedImage
 from hlow.cli import peaks
 from hlow.compiler.arguments import Array
+from hlow.compiler.executable import Executable
+from hlow.compiler.implicit import WithImplicit
 from hlow.compiler.pipeline import machine_for
 
 _SOURCES_SHOWN = 3
@@ -26,8 +29,27 @@ class KernelTime:
         return 64 if re.search(r"\b(?:[fsu]64|c128)\[", self.info.name) else 32
 
 
-def measure(runner: LoadedImage, arguments: tuple[Array, ...], runs: int) -> list[KernelTime]:
+class BareCall(NamedTuple):
+    """A program's code, with a seed among its arguments if it takes one. A check that fails is ignored."""
+
+    runner: LoadedImage
+    arguments: tuple[Array, ...]
+
+    def run(self) -> object:
+        return self.runner.run(self.arguments)
+
+
+def bare_call(executable: Executable, arguments: tuple[Array, ...]) -> BareCall | None:
+    """None unless it all runs on this CPU."""
+    runner = executable._runner
+    if isinstance(runner, WithImplicit):
+        runner, arguments = runner.inner, runner.completed(arguments)
+    return BareCall(runner, arguments) if isinstance(runner, LoadedImage) else None
+
+
+def measure(call: BareCall, runs: int) -> list[KernelTime]:
     """The mean of several runs, slowest kernel first."""
+    runner, arguments = call
     times = sum((runner.profile(arguments) for _ in range(runs - 1)), runner.profile(arguments))
     kernels: list[KernelTime] = []
     for step, info in sorted(runner.image.steps.items()):

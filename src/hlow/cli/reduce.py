@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from hlow.cli.common import inputs_argument, load_program, program_argument, progress, target_option
+from hlow.cli.common import SEEDS, inputs_argument, load_program, program_argument, progress, target_option
 
 
 @click.command()
@@ -12,6 +12,7 @@ from hlow.cli.common import inputs_argument, load_program, program_argument, pro
 @inputs_argument
 @click.option("-o", "--output", metavar="OUT.hlo", help="Save the module, and its inputs as OUT.npz.")
 @target_option
+@click.option("--seed", type=SEEDS, default=0, metavar="N", help="For the random numbers that it draws (0).")
 @click.option("--nan", is_flag=True, help="The failure is that finite inputs give a NaN.")
 @click.option(
     "--test", metavar="COMMAND", help="The failure is that `COMMAND CASE.hlo CASE.npz` exits with 0."
@@ -24,6 +25,7 @@ def reduce(
     inputs: tuple[str, ...],
     output: str | None,
     target: str | None,
+    seed: int,
     nan: bool,
     test: str | None,
     timeout: int,
@@ -54,7 +56,7 @@ def reduce(
         for path in (output, data):
             outputs.check_output(path, program, [*inputs, *command])
     module = parse(load_program(program))
-    case = Case.of(module, arrays.arguments_for(Signature.of(module), inputs))
+    case = Case.seeded(module, arrays.arguments_for(Signature.of(module), inputs), seed)
     with quietly(), progress("Reducing"):
         trial = trials.external(command, timeout) if command else trials.built_in(target, nan, timeout)
         if not (failure := trial(case)):

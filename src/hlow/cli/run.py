@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import secrets
+
 import click
 
 from hlow.cli.common import (
+    SEEDS,
     inputs_argument,
     load_program,
     print_table,
@@ -22,12 +25,21 @@ from hlow.cli.ranks import launched_world
 @click.option("-o", "--output", metavar="OUT.npz", help="Save the results, keyed out0, out1 and so on.")
 @target_option
 @click.option(
+    "--seed", type=SEEDS, metavar="N", help="Make the random numbers that the program draws repeatable."
+)
+@click.option(
     "--check", is_flag=True, help="Compare with the reference evaluator; exit with 1 if they differ."
 )
 @click.option("--find-nan", is_flag=True, help="If a result has a NaN, name what made it and exit with 1.")
 @dump_options
 def run(
-    program: str, inputs: tuple[str, ...], output: str | None, target: str | None, check: bool, find_nan: bool
+    program: str,
+    inputs: tuple[str, ...],
+    output: str | None,
+    target: str | None,
+    seed: int | None,
+    check: bool,
+    find_nan: bool,
 ) -> int:
     """Compile a program, run it and summarise its results.
 
@@ -35,7 +47,7 @@ def run(
     .npz or .safetensors file keyed in0..., arr_0... or by parameter name. With none, they are random.
     """
     from hlow.cli import arrays, outputs, results
-    from hlow.compiler import saved
+    from hlow.compiler import implicit, saved
     from hlow.compiler.pipeline import compile
     from hlow.readers import parse
 
@@ -55,6 +67,8 @@ def run(
     with progress("Compiling"):
         executable = stored.load(target) if stored and not world else compile(source, target, comm=world)
     arguments = arrays.arguments_for(executable._signature, inputs)
+    # Even a fresh seed is chosen here, since a diagnosis must draw the same numbers.
+    implicit.seed(seed := secrets.randbits(64) if seed is None else seed)
     with progress("Running"):
         values = results.as_tuple(executable(*arguments))
     if output is not None:
@@ -67,4 +81,4 @@ def run(
         return 0
     from hlow.cli import diagnosis
 
-    return diagnosis.examine(parse(source), arguments, values, target, check, find_nan)
+    return diagnosis.examine(parse(source), arguments, values, target, seed, check, find_nan)

@@ -11,6 +11,7 @@ import numpy as np
 from hlow.backends.cpu import user_calls
 from hlow.hlo import build, ops
 from hlow.hlo.ir import Computation, Module, Node, post_order
+from hlow.passes.implicit import make_explicit
 from hlow.reference.evaluator import Evaluator, branch_taken
 from hlow.reference.values import Array, Value, flatten, nested
 
@@ -29,6 +30,17 @@ class Case(NamedTuple):
     def of(module: Module, arrays: Sequence[Array]) -> Case:
         flat = iter(arrays)
         return Case(module, [nested(flat, parameter.shape) for parameter in module.entry.parameters])
+
+    @staticmethod
+    def seeded(module: Module, arrays: Sequence[Array], seed: int) -> Case:
+        """A program that draws random numbers takes the seed as an argument, so that its parts draw the same.
+
+        They are those of the first call after `hlow.seed(seed)`. If it has checks too, it gives their status.
+        """
+        explicit, implicit = make_explicit(module)
+        if not implicit.takes_seed:
+            return Case.of(module, arrays)
+        return Case.of(explicit, [*arrays, np.array(seed, np.uint64)])
 
     @property
     def arrays(self) -> list[Array]:

@@ -8,22 +8,18 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 from hlow.codegen.generator import identity
 from hlow.compiler.dump.plans import PlanView, name_of
 from hlow.compiler.dump.record import Record
 from hlow.explain.words import count, operations, size, some
 from hlow.hlo import costs, ops
 from hlow.hlo.ir import Module, Node
-from hlow.hlo.rewrite import rewrite_module
 from hlow.hlo.shapes import leaves
 from hlow.passes.unfused import Edge
 from hlow.plan.thunks import Plan, Run
 
 _PLUMBING = (ops.PARAMETER, ops.CONSTANT, ops.TUPLE, ops.GET_TUPLE_ELEMENT)
 _WIDTH = 110
-_PRINTED = 10  # XLA prints constants of this many elements. Small ones, such as trip counts, decide too much.
 
 
 def inside(node: Node) -> list[Node]:
@@ -36,17 +32,6 @@ def nbytes(node: Node) -> int:
 
 def instruction_count(module: Module) -> int:
     return sum(len(computation.nodes) for computation in module.computations)
-
-
-def with_stand_ins(module: Module) -> Module:
-    """XLA's dumps leave out large constants. Made-up values, not all equal, give much the same kernels."""
-
-    def fill(node: Node) -> Node | None:
-        if node.op is not ops.CONSTANT or node.attrs["value"] is not None or node.array.size <= _PRINTED:
-            return None
-        return node.with_attrs(value=np.resize(np.array([2, 0, 1]).astype(node.dtype.numpy), node.dims))
-
-    return rewrite_module(module, fill)
 
 
 class Kernel(NamedTuple):
@@ -64,7 +49,7 @@ class Kernel(NamedTuple):
         parts = [node for node in inside(self.node) if node.op not in _PLUMBING]
         labels = [node.metadata and (node.metadata.op_type or node.metadata.op_name) for node in parts]
         names = Counter(label.rpartition("/")[2] for label in dict.fromkeys(labels) if label)
-        names = names or Counter(node.op.name for node in parts)
+        names = names or Counter(node.attrs.get("target", node.op.name) for node in parts)
         return ", ".join(names)
 
     @property

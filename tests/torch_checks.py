@@ -5,6 +5,8 @@ import warnings
 import torch
 from torch.utils._pytree import tree_leaves
 
+import hlow
+
 torch.set_num_threads(1)
 
 
@@ -25,6 +27,16 @@ def compiled(function, **settings):
             return inner(*arguments, **keywords)
 
     return call
+
+
+class _Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
+
+
+def exported(function, *examples):
+    return hlow.compile(torch.export.export(_Function(function), examples))
 
 
 def gradients(results, inputs):

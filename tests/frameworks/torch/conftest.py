@@ -1,5 +1,7 @@
 import pytest
 
+import hlow
+
 torch = pytest.importorskip("torch")
 
 
@@ -8,3 +10,16 @@ def fresh_torch():
     torch.manual_seed(0)
     yield
     torch.compiler.reset()
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """The text of each program that is compiled."""
+    texts = []
+
+    def compile(text, **options):
+        texts.append(text)
+        return hlow.compile(text, **options)
+
+    monkeypatch.setattr("hlow.frameworks.torch.segment.compile", compile)
+    return texts

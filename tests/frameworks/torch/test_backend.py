@@ -7,19 +7,6 @@ import hlow
 from hlow.frameworks.torch import segment
 
 
-@pytest.fixture
-def programs(monkeypatch):
-    """The text of each program that is compiled."""
-    texts = []
-
-    def compile(text, **options):
-        texts.append(text)
-        return hlow.compile(text, **options)
-
-    monkeypatch.setattr(segment, "compile", compile)
-    return texts
-
-
 def test_dense_tensors_are_not_copied_in_or_out(monkeypatch):
     calls, run = [], hlow.Executable._run_unshared
 
@@ -95,7 +82,7 @@ def test_an_updated_input_lends_its_memory_to_no_other_result(monkeypatch):
         return before, other
 
     monkeypatch.setattr(hlow.Executable, "_run_checked", spy)
-    inputs = [random(6), random(6), random(6, 2), torch.tensor([1, 4])]
+    inputs = [random(6), random(6), random(600, 2), torch.tensor([1, 4])]
     twins = [x.clone() for x in inputs]
     torch.testing.assert_close((compiled(function)(*inputs), inputs), (function(*twins), twins))
     assert inputs[2].data_ptr() in [array.ctypes.data for array in calls[0]]
@@ -142,18 +129,6 @@ def test_sizes_that_depend_on_data():
     with pytest.warns(UserWarning, match="index.Tensor.*this form.*complex64"):
         for x in (random(9), random(9).abs(), -random(9).abs()):
             torch.testing.assert_close(fast(x), function(x))
-
-
-def test_bad_indices_and_divisors_are_errors():
-    fast = compiled(lambda table, ids, n: (F.embedding(ids, table), ids // n))
-    table = random(5, 2)
-    with pytest.raises(
-        hlow.HlowError, match=r"embedding at .*test_backend.py:\d+: .* out of range .* size 5"
-    ):
-        fast(table, torch.tensor([0, 5]), torch.tensor(1))
-    with pytest.raises(hlow.HlowError, match="division by zero"):
-        fast(table, torch.tensor([0, 4]), torch.tensor(0))
-    assert fast(table, torch.tensor([0, 4]), torch.tensor(2))[0].equal(table[[0, 4]])
 
 
 def test_dropout_follows_the_seed_and_masks_the_gradient():

@@ -112,15 +112,6 @@ def test_an_exported_decoder_takes_only_its_inputs():
     torch.testing.assert_close(torch.from_numpy(executable(x)), expected, rtol=1e-5, atol=1e-5)
 
 
-def test_an_exported_model_drops_the_assertions_that_torch_adds():
-    class OneHot(nn.Module):
-        def forward(self, labels):
-            return F.one_hot(labels, 3)
-
-    labels = torch.tensor([2, 0])
-    assert hlow.compile(torch.export.export(OneHot(), (labels,)))(labels).tolist() == [[0, 0, 1], [1, 0, 0]]
-
-
 def test_an_exported_resnet_stays_channels_last():
     model, images = ResNet().eval(), random(2, 3, 14, 14)
     module = hlow.parse(torch.export.export(model, (images,)))

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from torch_checks import check, random
+from torch_checks import check, compiled, exported, random
 
 EDGES = [0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 1.5, 2.5, -2.5, 7.0, math.inf, -math.inf, math.nan, -math.nan]
 INTEGERS = [torch.uint8, torch.int8, torch.int32, torch.int64]
@@ -229,3 +229,57 @@ def test_gradients_through_updates_of_views():
 def test_narrow_floats_add_up_in_f32():
     x = torch.ones(3, 1000, dtype=torch.bfloat16)
     check(lambda x: (x.sum(1), x.mean(), x @ x.T, x.softmax(1), x.cumsum(1)), x)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_narrow_scatters_add_up_in_f32(dtype):
+    def function(zeros, rows, ones):
+        places = rows[:, None].expand_as(ones)
+        along = zeros.scatter_add(0, places, ones), zeros.scatter_reduce(0, places, ones, "sum")
+        return *along, zeros.index_add(0, rows, ones), zeros.index_put((rows,), ones, accumulate=True)
+
+    inputs = torch.zeros(2, 3, dtype=dtype), torch.zeros(4096).long(), torch.ones(4096, 3, dtype=dtype)
+    for total in compiled(function)(*inputs):
+        assert total.dtype is dtype and total.tolist() == [[4096] * 3, [0] * 3]
+
+
+def test_digamma_at_its_poles():
+    check(lambda x: x.digamma(), torch.tensor([*EDGES, -2.0, 1e-30]))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "linear"])
+def test_resizing_by_a_fraction(mode):
+    def function(*images):
+        return [
+            F.interpolate(
+                x, scale_factor=scales[: x.ndim - 2], mode=linear[x.ndim] if mode == "linear" else mode
+            )
+            for x in images
+            for scales in ((1.15, 2.5, 0.7), (2.19, 1.1, 1.3))
+        ]
+
+    linear = {3: "linear", 4: "bilinear", 5: "trilinear"}
+    # Eager picks its kernel by the rank, the size and the layout.
+    images = random(1, 2, 5), random(1, 2, 5, 6), random(1, 2, 5, 130), random(1, 2, 5, 6, 4)
+    channels_last = random(1, 4, 5, 130).contiguous(memory_format=torch.channels_last)
+    check(function, *images, channels_last, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        [torch.from_numpy(x) for x in exported(function, images[1])(images[1])], function(images[1])
+    )
+
+
+def test_an_infinite_pixel_stays_infinite_when_resized():
+    check(lambda x: F.interpolate(x, 4, mode="linear"), torch.tensor([[[1, -math.inf, 2, 3, 4, 5, 6]]]))
+
+
+def test_max_pooling_points_to_the_last_nan():
+    x = torch.tensor([[[math.nan, 1, 2, 2], [math.nan, 3, 2, 0]]])
+    check(lambda x: F.max_pool2d(x, 2, return_indices=True), x)
+
+
+def test_margin_losses():
+    def function(x, labels):
+        several = [F.multilabel_margin_loss(x, labels, reduction=each) for each in ("none", "mean", "sum")]
+        return several, F.multi_margin_loss(x[0], labels[0, 0], reduction="none")
+
+    check(function, variable(3, 4), torch.tensor([[3, 1, -1, 2], [-1, 0, 0, 0], [2, 2, 0, -1]]))

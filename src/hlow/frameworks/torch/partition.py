@@ -73,12 +73,21 @@ class _Partition:
         self._find_updates()
 
     def _find_updates(self) -> None:
-        """A segment may overwrite an input that nothing else reads, if the new value is only copied back."""
+        """A segment may overwrite an input that nothing else reads, if the new value is only copied back.
+
+        It must be the last step that can fail, so that a call which raises leaves its inputs as they were.
+        """
+        steps = [
+            node
+            for node in self.graph.nodes
+            if node.op == "call_function"
+            and not (is_selection(node) or _is_repeatable(node) or _overwritten(node))
+        ]
         for write in self.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
             old, new = write.args[:2]
             if old.op == "placeholder" and is_selection(new) and len(new.users) == 1:
                 call, result = new.args
-                if call in self._segments and set(old.users) == {call, write}:
+                if call in self._segments and call is steps[-1] and set(old.users) == {call, write}:
                     self._segments[call].updates[result] = call.args.index(old)
 
     def _with_repeats(self, run: list[fx.Node]) -> list[fx.Node]:
@@ -101,7 +110,7 @@ class _Partition:
 
     def _compile(self, run: list[fx.Node], nodes: list[fx.Node]) -> None:
         inputs, outputs = self._inputs(nodes), [node for node in run if node in self._crossing]
-        if not outputs:
+        if not outputs and not any(node.is_impure() for node in run):
             return
         # The planner hands out donated memory in order, so new values come first, in their inputs' order.
         places = {node: place for place, node in enumerate(inputs)}

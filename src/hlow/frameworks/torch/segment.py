@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,8 +15,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from hlow.compiler.pipeline import compile
-from hlow.errors import HlowError
-from hlow.hlo.expression import stack
+from hlow.hlo import ops
+from hlow.hlo.ir import Node, post_order
 from hlow.readers.aten.arrays import permute
 from hlow.readers.aten.tensors import Array, to_array, to_tensor
 from hlow.readers.aten.translate import Translation
@@ -51,6 +52,15 @@ class _Layout(NamedTuple):
         return tensor
 
 
+def _work(nodes: Sequence[Node]) -> float:
+    """Roughly, the elements that it takes to compute these nodes."""
+    needed = [node for node in post_order(nodes) if node.operands and not node.is_tuple]
+    if any(node.op in (ops.DOT, ops.CONVOLUTION) for node in needed):
+        return math.inf
+    read = (x for node in needed if node.op in (ops.REDUCE, ops.REDUCE_WINDOW) for x in node.operands)
+    return sum(node.array.size for node in (*needed, *read))
+
+
 class _Version:
     """A segment at fixed sizes."""
 
@@ -70,17 +80,23 @@ class _Version:
             permute(translation.value(node), layout.order or range(len(layout.dims)))
             for node, layout in zip(segment.outputs, self._layouts)
         ]
-        self._complaints = [complaint for _, complaint in translation.checks]
-        if self._complaints:
-            results.append(stack((holds for holds, _ in translation.checks), 0))
         self._takes_seed = translation.takes_seed
         self._updates = {
             result: place
             for result, place in segment.updates.items()
             if self._layouts[result] == _Layout.of(examples[segment.inputs[place]])
         }
+        # A check that fails must find the inputs as they were. So either the checks run first, on their own,
+        # or the new values go elsewhere and torch copies them back: whichever is less work.
+        self._checks = None
+        if self._updates and translation.checks:
+            if _work(translation.checks) < sum(results[result].node.array.size for result in self._updates):
+                self._checks = compile(str(translation.module([])), **segment.options)
+            else:
+                self._updates = {}
         donated = [n for n, (place, _) in enumerate(self._arguments) if place in self._updates.values()]
-        self._executable = compile(str(translation.module(results)), donate=donated, **segment.options)
+        module = translation.module(results, checked=self._checks is None)
+        self._executable = compile(str(module), donate=donated, **segment.options)
 
     def run(self, values: Sequence[Any]) -> list[torch.Tensor]:
         arrays = [
@@ -89,10 +105,10 @@ class _Version:
         ]
         if self._takes_seed:
             arrays.append(torch.empty((), dtype=torch.int64, device="cpu").random_().numpy().view(np.uint64))
+        if self._checks:
+            self._checks._run_unshared(tuple(arrays))
         run = self._executable._run_checked if self._updates else self._executable._run_unshared
         results = list(map(np.asarray, run(tuple(arrays))))
-        if self._complaints and not results[-1].all():
-            raise HlowError(self._complaints[results[-1].argmin()])
         tensors = [layout.tensor(array) for layout, array in zip(self._layouts, results)]
         if self._updates:
             self._settle(tensors, values)

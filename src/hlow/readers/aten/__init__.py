@@ -1,6 +1,7 @@
 """Reads PyTorch's ATen graphs. `table` says what a rule is; each other file holds one kind of op."""
 
 from hlow.readers.aten import (  # noqa: F401  (importing them fills the table)
+    assertions,
     attention,
     convolution,
     creation,
@@ -9,6 +10,7 @@ from hlow.readers.aten import (  # noqa: F401  (importing them fills the table)
     pointwise,
     pooling,
     products,
+    randomness,
     reductions,
     views,
 )

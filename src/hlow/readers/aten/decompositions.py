@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._C import DispatchKey
 from torch._decomp import get_decompositions
 
+from hlow.readers.aten.corrections import CORRECTIONS
+from hlow.readers.aten.randomness import SEEDED
+from hlow.readers.aten.resizing import RESIZING
 from hlow.readers.aten.table import RULES
 
 _BEYOND_CORE = """
     _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional _native_batch_norm_legit
     _native_batch_norm_legit_functional batch_norm_backward native_batch_norm native_group_norm
-    linalg_vector_norm addmv addbmm dist narrow_copy grid_sampler_2d upsample_nearest1d upsample_nearest2d
-    upsample_nearest3d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d _upsample_nearest_exact1d
-    _upsample_nearest_exact2d _upsample_nearest_exact3d
+    linalg_vector_norm addmv addbmm dist narrow_copy grid_sampler_2d upsample_bicubic2d
 """
 _FOR_EACH = "abs add addcdiv addcmul div lerp maximum minimum mul neg pow reciprocal sign sqrt sub"
+_OUR_OWN = CORRECTIONS | RESIZING | SEEDED
 
 
 def _for_each(name: str, *arguments: Any, **keywords: Any) -> Any:
@@ -69,4 +73,22 @@ def decompositions(base: Any) -> dict[Any, Callable[..., Any]]:
     for name in _FOR_EACH.split():
         forms = getattr(aten, f"_foreach_{name}")
         table |= {getattr(forms, form): partial(_for_each, name) for form in forms if "out" not in form}
-    return {op: function for op, function in table.items() if op.name() not in RULES}
+    return {op: function for op, function in table.items() if op.name() not in RULES} | _OUR_OWN
+
+
+@contextmanager
+def overriding_torch() -> Iterator[None]:
+    """torch applies some decompositions above autograd, whatever its table says. Meanwhile they are ours."""
+    keys = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
+    originals = {(op, key): op.py_kernels[key] for op in _OUR_OWN for key in keys if key in op.py_kernels}
+
+    def install(kernels: dict[Any, Any]) -> None:
+        for (op, key), kernel in kernels.items():
+            op.py_kernels[key] = kernel
+            op._dispatch_cache.clear()
+
+    install({(op, key): _OUR_OWN[op] for op, key in originals})
+    try:
+        yield
+    finally:
+        install(originals)

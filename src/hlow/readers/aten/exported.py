@@ -6,9 +6,12 @@ from typing import Any
 
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
+from torch.utils._pytree import tree_leaves
 
 from hlow.errors import HlowError
-from hlow.readers.aten.decompositions import decompositions
+from hlow.readers.aten.decompositions import decompositions, overriding_torch
+from hlow.readers.aten.numbers import check_numbers_as_tensors
 from hlow.readers.aten.tensors import to_array
 from hlow.readers.aten.translate import Translation, describe, is_selection, name_of, obstacle
 from hlow.readers.aten.types import FROM_TORCH
@@ -20,9 +23,11 @@ def _refusal(reason: str) -> HlowError:
 
 def read_exported(program: Any) -> tuple[str, tuple[Any, ...]]:
     """HLO text, and the weights that are its leading parameters."""
-    if program.range_constraints:
+    values = tree_leaves([node.meta.get("val") for node in program.graph.nodes])
+    if any(isinstance(x, torch.Tensor) and has_free_symbols(x) for x in values):
         raise _refusal("some sizes are dynamic or depend on data; export it with fixed shapes")
-    program = program.run_decompositions(decompositions(torch.export.default_decompositions()))
+    with overriding_torch():
+        program = program.run_decompositions(decompositions(torch.export.default_decompositions()))
     graph, signature = program.graph, program.graph_signature
     for output in signature.output_specs:
         if output.kind != OutputKind.USER_OUTPUT:
@@ -30,12 +35,15 @@ def read_exported(program: Any) -> tuple[str, tuple[Any, ...]]:
                 f"it updates {output.target or 'its state'} in place; is the model in eval() mode?"
             )
 
+    check_numbers_as_tensors(graph)
     examples = {node: node.meta.get("val") for node in graph.nodes}
     translation, weights = Translation(examples), []
     state = {**program.state_dict, **program.constants}
     inputs = zip(graph.find_nodes(op="placeholder"), signature.input_specs)
     for node, spec in sorted(inputs, key=lambda pair: pair[1].kind == InputKind.USER_INPUT):
         is_weight = spec.kind != InputKind.USER_INPUT
+        if isinstance(examples[node], torch.SymInt):
+            raise _refusal(f"the number {node.name} is dynamic; pass it as a tensor")
         if not isinstance(examples[node], torch.Tensor) or is_weight and not node.users:
             continue
         if examples[node].dtype not in FROM_TORCH:
@@ -45,7 +53,8 @@ def read_exported(program: Any) -> tuple[str, tuple[Any, ...]]:
         translation.receive(node)
 
     for node in graph.nodes:
-        if node.op != "call_function" or name_of(node).startswith("aten::_assert_"):
+        # Types and sizes are fixed, so tracing has settled what is asserted about them.
+        if node.op != "call_function" or name_of(node) == "aten::_assert_tensor_metadata":
             continue
         if not is_selection(node) and (reason := obstacle(node)):
             raise _refusal(f"{describe(node)}: {reason}")

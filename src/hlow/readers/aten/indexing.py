@@ -27,16 +27,20 @@ from hlow.readers.aten.arrays import (
     permute,
     reshape,
     take,
+    wide,
 )
 from hlow.readers.aten.reductions import running
 from hlow.readers.aten.table import Call, rule
 from hlow.readers.aten.types import inverse, memory_order
 
 
-def _checked(call: Call, indices: Expr, size: int, from_end: bool = False) -> Expr:
+def _from_either_end(indices: Expr, size: int) -> Expr:
     indices = indices.to(dtypes.S64)
-    if from_end:
-        indices = where(indices < 0, indices + size, indices)
+    return where(indices < 0, indices + size, indices)
+
+
+def _checked(call: Call, indices: Expr, size: int) -> Expr:
+    indices = indices.to(dtypes.S64)
     call.require(
         (indices >= 0) & (indices < size), f"an index is out of range for a dimension of size {size}"
     )
@@ -47,6 +51,8 @@ def _scatter(op: Op | None, x: Expr, indices: Expr, updates: Expr, dims: Indexin
     """Without an op, an update replaces what was there."""
     if not math.prod(updates.dims):
         return x
+    if op in (ops.ADD, ops.MULTIPLY):  # Or a bf16 count would stall at 256.
+        x, updates = wide(x), wide(updates)
     replace = build.computation("replace", [ArrayShape(x.dtype)] * 2, lambda old, new: new)
     combiner = build.combiner(op, x.dtype) if op else replace
     return Expr(build.make(ops.SCATTER, x.node, indices.node, updates.node, dims=dims, to_apply=combiner))
@@ -83,7 +89,7 @@ def _gather(call: Call, x: Expr, dim: int, indices: Expr, *_: Any) -> Expr:
 
 
 def scatter_along(op: Op | None, x: Expr, axis: int, indices: Expr, updates: Expr) -> Expr:
-    part = _scatter(op, _reached(x, axis, indices), indices, updates, _one_axis(x, axis))
+    part = _scatter(op, _reached(x, axis, indices), indices, updates, _one_axis(x, axis)).to(x.dtype)
     if part.dims == x.dims:
         return part
     origin = [build.constant(0, dtypes.S32)] * len(x.dims)
@@ -115,9 +121,13 @@ def _combine_along(
     return _put_along(call, start, dim, indices, updates, op)
 
 
-def _advanced(call: Call, x: Expr, indices: Sequence[Expr | None]) -> tuple[Expr, IndexingDims, Dims]:
+def _advanced(
+    call: Call, x: Expr, indices: Sequence[Expr | None], is_trusted: bool = False
+) -> tuple[Expr, IndexingDims, Dims]:
     """NumPy's advanced indexing: the index vectors, the dimension numbers, and the size of what is picked."""
-    given = {axis: _checked(call, each, x.dims[axis], True) for axis, each in enumerate(indices) if each}
+    given = {axis: _from_either_end(each, x.dims[axis]) for axis, each in enumerate(indices) if each}
+    if not is_trusted:
+        given = {axis: _checked(call, each, x.dims[axis]) for axis, each in given.items()}
     axes, batch = tuple(given), np.broadcast_shapes(*(each.dims for each in given.values()))
     columns = [expand(each, batch) for each in given.values()]
     first = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
@@ -133,10 +143,14 @@ def _has_mask(x: Any, indices: Sequence[Any], *_: Any) -> bool:
 
 
 @rule("index.Tensor", unless=_has_mask)
-def _index(call: Call, x: Expr, indices: Sequence[Expr | None]) -> Expr:
-    vectors, dims, _ = _advanced(call, x, indices)
+def _index(call: Call, x: Expr, indices: Sequence[Expr | None], is_trusted: bool = False) -> Expr:
+    vectors, dims, _ = _advanced(call, x, indices, is_trusted)
     sizes = tuple(1 if axis in dims.collapsed else size for axis, size in enumerate(x.dims))
     return Expr(build.make(ops.GATHER, x.node, vectors.node, dims=dims, sizes=sizes))
+
+
+# Decompositions use this form for indices that they have made themselves.
+rule("_unsafe_index.Tensor", unless=_has_mask)(partial(_index, is_trusted=True))
 
 
 def _puts_many_by_mask(x: Any, indices: Sequence[Any], values: Any, *_: Any) -> bool:

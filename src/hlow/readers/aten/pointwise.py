@@ -67,6 +67,11 @@ def _sign(x: Expr) -> Expr:
     return x if x.dtype is dtypes.PRED else where(x > 0, x.like(1), where(x < 0, -x.like(1), 0))
 
 
+def _digamma(x: Expr) -> Expr:
+    """At zero torch takes the limit from that zero's side."""
+    return where(x.equals(0), -1 / x, Expr(special.digamma(x.node)))
+
+
 def _power(x: Expr, y: Expr) -> Expr:
     result = apply(ops.POWER, x, y)
     if x.dtype.kind != "signed":
@@ -97,7 +102,7 @@ _BINARY = {
 }
 _SPECIAL = {
     "atan": special.atan, "exp2": special.exp2, "log2": special.log2, "erfc": special.erfc,
-    "erfinv": special.erf_inv, "lgamma": special.lgamma, "digamma": special.digamma,
+    "erfinv": special.erf_inv, "lgamma": special.lgamma,
 }  # fmt: skip
 
 for _names, _op in (_UNARY | _BINARY).items():
@@ -108,6 +113,7 @@ _formula("floor", 1, _rounding(ops.FLOOR))
 _formula("ceil", 1, _rounding(ops.CEIL))
 _formula("round", 1, _rounding(ops.ROUND_NEAREST_EVEN))
 _formula("trunc", 1, _truncate)
+_formula("digamma", 1, _digamma)
 _formula("sign", 1, _sign)
 _formula("reciprocal", 1, lambda x: 1 / x)
 _formula("log10", 1, lambda x: apply(ops.LOG, x) / math.log(10))

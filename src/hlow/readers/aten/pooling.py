@@ -62,7 +62,8 @@ def _maximum(count: int, call: Call, x: Expr, *options: Any) -> tuple[Expr, Expr
     windows = _windows(count, x.dims, call.dims, *options[:4])
     dtype = dtypes.S32 if math.prod(x.dims[-count:]) < 2**31 else dtypes.S64
     places = linear_index(x.dims, range(-count, 0), dtype)
-    return _pooled(ops.MAXIMUM, x, windows), _slide(*extreme_with_place(ops.MAXIMUM, x, places), windows)[1]
+    _, chosen = _slide(*extreme_with_place(ops.MAXIMUM, x, places, last_nan=True), windows)
+    return _pooled(ops.MAXIMUM, x, windows), chosen
 
 
 def _maximum_gradient(count: int, call: Call, gradient: Expr, x: Expr, *options: Any) -> Expr:

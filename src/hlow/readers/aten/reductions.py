@@ -100,14 +100,19 @@ rule("cumsum")(partial(_cumulative, ops.ADD))
 rule("cumprod")(partial(_cumulative, ops.MULTIPLY))
 
 
-def extreme_with_place(op: Op, x: Expr, places: Expr) -> tuple[list[Node], Computation]:
+def extreme_with_place(
+    op: Op, x: Expr, places: Expr, last_nan: bool = False
+) -> tuple[list[Node], Computation]:
     """The operands and the combiner of a reduction that finds an extreme and where it is."""
 
     def combine(*nodes: Node) -> Node:
         a, a_at, b, b_at = map(Expr, nodes)
         a_is_nan, b_is_nan = a.differs(a), b.differs(b)
         beats = (a > b if op is ops.MAXIMUM else a < b) | (a_is_nan & ~b_is_nan)
-        wins = beats | ((a.equals(b) | (a_is_nan & b_is_nan)) & (a_at < b_at))
+        is_first = a_at < b_at
+        wins = (
+            beats | (a.equals(b) & is_first) | (a_is_nan & b_is_nan & (~is_first if last_nan else is_first))
+        )
         return build.tuple_([where(wins, a, b).node, where(wins, a_at, b_at).node])
 
     starts = (

@@ -24,9 +24,9 @@ class Call:
     """What a rule may know beyond its arguments."""
 
     source: Any  # torch's example of the first argument
-    result: torch.Tensor  # and of the first result
+    result: torch.Tensor  # and of the first result, if there is one
     require: Callable[[Expr, str], None]  # fails the run with this complaint, unless all elements are true
-    random_bits: Callable[[tuple[int, ...], DType], Expr]
+    fresh_seed: Callable[[], Expr]  # a u64[] that no other op has, in this call or another
 
     @property
     def dtype(self) -> DType:

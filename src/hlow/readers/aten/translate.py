@@ -13,16 +13,17 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from hlow.errors import HlowError
-from hlow.hlo import build, dtypes, ops
-from hlow.hlo.dtypes import DType
-from hlow.hlo.expression import Expr, stack
+from hlow.hlo import build, checks, dtypes, ops
+from hlow.hlo.expression import Expr
 from hlow.hlo.ir import Computation, Metadata, Module, Node, post_order
-from hlow.hlo.shapes import ArrayShape, TupleShape
-from hlow.readers.aten.arrays import filled, literal, permute, reduce, reshape
+from hlow.hlo.shapes import ArrayShape
+from hlow.readers.aten.arrays import filled, permute, reduce, reshape
 from hlow.readers.aten.table import RULES, Call
 from hlow.readers.aten.types import FROM_TORCH, inverse, shape_of
 
 _FRAME = re.compile(r'File "([^\n]+)", line (\d+)')
+# In a node's `meta`: the names of values that must all be ready before the node reads any of them.
+BARRIER = "hlow_barrier"
 
 
 def name_of(node: fx.Node) -> str:
@@ -72,6 +73,14 @@ def obstacle(node: fx.Node) -> str | None:
     return "hlow lacks this form of the op" if rule.unless and rule.unless(*_arguments(node)) else None
 
 
+def _base(x: Node) -> Node:
+    return _base(x.operands[0]) if x.op in (ops.RESHAPE, ops.TRANSPOSE) else x
+
+
+def _rebased(view: Node, bases: Mapping[Node, Node]) -> Node:
+    return bases[view] if view in bases else view.with_operands([_rebased(view.operands[0], bases)])
+
+
 class Translation:
     """`examples` gives each node's value: a number, or tensors that have the right sizes and strides."""
 
@@ -82,7 +91,9 @@ class Translation:
         self._labelled: set[Node] = set()
         self._seed: Node | None = None
         self._draws = 0
-        self.checks: list[tuple[Expr, str]] = []  # a scalar that must be true, and the complaint
+        self._named = {node.name: node for node in examples}
+        self._barriers: set[tuple[str, ...]] = set()
+        self.checks: list[Node] = []
 
     @property
     def takes_seed(self) -> bool:
@@ -110,6 +121,9 @@ class Translation:
         if is_selection(node):
             self._values[node] = self.value(node.args[0])[node.args[1]]
             return
+        if (names := node.meta.get(BARRIER)) and names not in self._barriers:
+            self._barriers.add(names)
+            self._hold_back([self._named[name] for name in dict.fromkeys(names) if name in self._named])
         example = self._examples[node]
         several = isinstance(example, list | tuple)
         examples = example if several else [example]
@@ -126,34 +140,39 @@ class Translation:
             made.metadata = metadata
         self._values[node] = results if several else results[0]
 
+    def _hold_back(self, nodes: Sequence[fx.Node]) -> None:
+        """The barrier holds what views are views of, or they would have to be stored."""
+        nodes = [node for node in nodes if isinstance(self._values.get(node), Expr)]
+        bases = list(dict.fromkeys(_base(self._values[node].node) for node in nodes))
+        if len(bases) > 1:
+            held = dict(zip(bases, build.elements(build.make(ops.OPT_BARRIER, build.tuple_(bases)))))
+            for node in nodes:
+                self._values[node] = Expr(_rebased(self._values[node].node, held))
+
     def _lowered(self, node: fx.Node, examples: Sequence[Any], several: bool) -> Sequence[Expr | None]:
-        if not any(each is not None and each.numel() for each in examples):
+        tensors = [each for each in examples if each is not None]
+        if tensors and not any(each.numel() for each in tensors):
             return [None] * len(examples)
 
         def require(holds: Expr, complaint: str) -> None:
             if math.prod(holds.dims):
-                self.checks.append(
-                    (reduce(ops.AND, holds, range(len(holds.dims))), f"{describe(node)}: {complaint}")
-                )
+                everywhere = reduce(ops.AND, holds, range(len(holds.dims)))
+                self.checks.append(checks.require(everywhere.node, f"{describe(node)}: {complaint}"))
 
         arguments = _arguments(node)
         source = self._examples[arguments[0]] if isinstance(arguments[0], fx.Node) else None
-        call = Call(source, next(each for each in examples if each is not None), require, self._random_bits)
+        call = Call(source, next(iter(tensors), None), require, self._fresh_seed)
         try:
             result = RULES[name_of(node)].lower(call, *fx.map_arg(arguments, self.value))
         except HlowError as error:
             raise HlowError(f"{describe(node)}: {error}") from None
         return result if several else [result]
 
-    def _random_bits(self, dims: tuple[int, ...], dtype: DType) -> Expr:
+    def _fresh_seed(self) -> Expr:
         self._seed = self._seed or self._parameter(ArrayShape(dtypes.U64), "seed")
         self._draws += 1
-        state = stack([Expr(self._seed) + self._draws, literal(0, dtypes.U64)], 0).node
-        shape = TupleShape((state.shape, ArrayShape(dtype, dims)))
-        return Expr(
-            build.element(build.make(ops.RNG_BIT_GENERATOR, state, shape=shape, algorithm="three_fry"), 1)
-        )
+        return Expr(self._seed) + self._draws
 
-    def module(self, results: Sequence[Expr]) -> Module:
+    def module(self, results: Sequence[Expr], checked: bool = True) -> Module:
         root = build.one_or_tuple([each.node for each in results])
-        return Module("torch", Computation("main", self._parameters, root))
+        return Module("torch", Computation("main", self._parameters, root, self.checks if checked else ()))

@@ -1,0 +1,99 @@
+"""`F.interpolate` as gathers that pick the pixels which eager's kernels pick, quirks included."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp.decompositions import upsample_compute_output_size
+from torch._prims_common import suggest_memory_format
+
+aten = torch.ops.aten
+
+Scales = Sequence[float | None]
+# Eager takes its channels-last kernel for images of this many channels, or up to this height plus width.
+_FEWEST_CHANNELS, _SMALL_IMAGE = 4, 128
+
+
+def _step(before: int, after: int, scale: float | None) -> float:
+    return 1 / scale if scale else before / after
+
+
+def _take(x: Tensor, axis: int, places: Tensor) -> Tensor:
+    return aten._unsafe_index(x, [*[None] * axis, places.clamp(max=x.shape[axis] - 1)])
+
+
+def _takes_channels_last_kernel(x: Tensor, sizes: Sequence[int]) -> bool:
+    if len(sizes) == 1:
+        return False
+    channels_last = torch.channels_last if len(sizes) == 2 else torch.channels_last_3d
+    if x.shape[1] >= _FEWEST_CHANNELS and x.is_contiguous(memory_format=channels_last):
+        return True
+    return len(sizes) == 2 and bool(sum(sizes) <= _SMALL_IMAGE)
+
+
+def _nearest(x: Tensor, sizes: Sequence[int], scales: Scales, offset: float) -> Tensor:
+    places = []
+    for axis, (before, after, scale) in enumerate(zip(x.shape[2:], sizes, scales)):
+        # That kernel works in float32, and ignores the scale where a size stays or doubles.
+        may_be_ignored = scale not in (None, 1, 2) and not offset and (after == before or after == 2 * before)
+        if may_be_ignored and _takes_channels_last_kernel(x, sizes):
+            scale = None
+        in_float64 = x.dtype is torch.float64 and not _takes_channels_last_kernel(x, sizes)
+        outputs = torch.arange(after, dtype=torch.float64 if in_float64 else torch.float32, device=x.device)
+        inputs = ((outputs + offset) * _step(before, after, scale)).float().long().clamp(max=before - 1)
+        places.append(inputs.view(-1, *[1] * (len(sizes) - 1 - axis)))
+    return aten._unsafe_index(x, [None, None, *places])
+
+
+def _linear(x: Tensor, sizes: Sequence[int], scales: Scales, align_corners: bool) -> Tensor:
+    y = x.to(torch.promote_types(x.dtype, torch.float32))
+    for axis in reversed(range(2, x.ndim)):
+        before, after = x.shape[axis], sizes[axis - 2]
+        if after == before:  # whatever the scale
+            continue
+        outputs = torch.arange(after, dtype=y.dtype, device=x.device)
+        if align_corners:
+            inputs = outputs * ((before - 1) / (after - 1) if after > 1 else 0)
+        else:
+            inputs = ((outputs + 0.5) * _step(before, after, scales[axis - 2]) - 0.5).clamp(min=0)
+        first = inputs.long()
+        share = (inputs - first).view(-1, *[1] * (x.ndim - 1 - axis))
+        # As a weighted sum, which an infinite pixel does not turn into NaN.
+        y = _take(y, axis, first) * (1 - share) + _take(y, axis, first + 1) * share
+    return (y if x.is_floating_point() else y.round()).to(x.dtype)
+
+
+def _resized(resize: Callable[..., Tensor], x: Tensor, sizes: Sequence[int], scales: Scales) -> Tensor:
+    for size in (*x.shape[1:], *sizes):
+        torch._check(size > 0, lambda: f"cannot resize a tensor of {tuple(x.shape)} to {tuple(sizes)}")
+    scales = [*scales, *[None] * (len(sizes) - len(scales))]
+    return resize(x, sizes, scales).clone(memory_format=suggest_memory_format(x))
+
+
+def _nearest_op(offset: float, x: Tensor, sizes: Sequence[int], *scales: float | None) -> Tensor:
+    return _resized(partial(_nearest, offset=offset), x, sizes, scales)
+
+
+def _linear_op(x: Tensor, sizes: Sequence[int], align_corners: bool, *scales: float | None) -> Tensor:
+    return _resized(partial(_linear, align_corners=align_corners), x, sizes, scales)
+
+
+def _by_size_or_scales(op: Callable[..., Tensor], x: Tensor, sizes: Any, *options: Any) -> Tensor:
+    *options_before, scales = options
+    return op(x, upsample_compute_output_size(x.shape, sizes, scales), *options_before, *scales or ())
+
+
+RESIZING: dict[Any, Callable[..., Any]] = {}
+for _rank, _linear_name in enumerate(("linear", "bilinear", "trilinear"), 1):
+    _ops: dict[str, Callable[..., Tensor]] = {
+        "upsample_nearest": partial(_nearest_op, 0),
+        "_upsample_nearest_exact": partial(_nearest_op, 0.5),
+        f"upsample_{_linear_name}": _linear_op,
+    }
+    for _name, _op in _ops.items():
+        _forms = getattr(aten, f"{_name}{_rank}d")
+        RESIZING |= {_forms.default: _op, _forms.vec: partial(_by_size_or_scales, _op)}

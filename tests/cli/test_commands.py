@@ -98,7 +98,7 @@ def test_what_counts_as_a_difference(got, wanted, same):
     [
         ("run absent.hlo", "cannot read absent.hlo"),
         ("run .", "cannot read ."),
-        ("run x.npy", "is not a program"),
+        ("run x.npy", "is a file of arrays"),
         ("run p.hlo x.npy", "(right) is missing"),
         ("run p.hlo x.npy y.npy y.npy", "takes 2 arguments, not 3"),
         ("run p.hlo x.npy p.hlo", "p.hlo is not a .npy"),

@@ -197,7 +197,9 @@ def test_names_stay_text_in_the_header(cli):
       }
     }""")
     assert cli("compile p.mlir -o 2é;.o")[0] == 0
-    assert "int hlow_2u00e9__run(\n    const uint16_t *in0,\n    const float *in1," in Path("2é;.h").read_text()
+    assert (
+        "int hlow_2u00e9__run(\n    const uint16_t *in0,\n    const float *in1," in Path("2é;.h").read_text()
+    )
     tool("cc", "-std=c99", *STRICT, "-fsyntax-only", "2é;.h")
 
 

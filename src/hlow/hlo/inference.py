@@ -5,12 +5,14 @@ A rule takes the operand shapes, the attributes and the declared shape, and rais
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 
 from hlow.errors import HlowError
 from hlow.hlo import dtypes
 from hlow.hlo.attributes import DIRECTIONS
 from hlow.hlo.ir import Attrs, Computation
+from hlow.hlo.layouts import stored_dims
 from hlow.hlo.limits import MAX_ELEMENTS
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
 
@@ -215,6 +217,10 @@ def concatenate(operands: Arrays, attrs: Attrs, given: Shape | None) -> Shape:
 
 def bitcast(operands: Arrays, attrs: Attrs, given: ArrayShape) -> Shape:
     source, target = operands[0], as_array(given)
-    if source.size * source.dtype.bits != target.size * target.dtype.bits:
-        raise ShapeError(f"{source} and {target} differ in size")
+    source_bits, target_bits = (math.prod(stored_dims(each)) * each.dtype.bits for each in (source, target))
+    if source_bits != target_bits:
+        with_tiles = ", with the padding of their tiles" if source.tiles or target.tiles else ""
+        raise ShapeError(f"{source} and {target} differ in size{with_tiles}")
+    if math.prod(stored_dims(source)) > MAX_ELEMENTS:
+        raise ShapeError(f"the tiles of {source} hold more than {MAX_ELEMENTS} elements")
     return given

@@ -8,6 +8,7 @@ from typing import Any
 
 from hlow.hlo import dtypes, notation, ops
 from hlow.hlo.ir import Computation, Metadata, Module, Node
+from hlow.hlo.layouts import JOINED
 from hlow.hlo.literals import show_literal
 from hlow.hlo.notation import quote, show_ints
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape, leaf_paths
@@ -66,6 +67,9 @@ def show_shape(shape: Shape) -> str:
     """A shape with its layout, where that is known."""
     if isinstance(shape, TupleShape):
         return f"({', '.join(map(show_shape, shape.elements))})"
+    if shape.tiles:
+        sides = (",".join("*" if side == JOINED else str(side) for side in tile) for tile in shape.tiles)
+        return f"{shape}{show_ints(shape.minor_to_major)[:-1]}:T({')('.join(sides)})}}"
     if shape.layout and len(shape.layout) == len(shape.dims):
         return f"{shape}{show_ints(shape.layout)}"
     return str(shape)

@@ -14,6 +14,7 @@ class ArrayShape:
     dims: tuple[int, ...] = ()
     # Minor to major, as read. Only bitcast and custom-call give it meaning; hlow stores arrays row-major.
     layout: tuple[int, ...] | None = field(default=None, compare=False)
+    tiles: tuple[tuple[int, ...], ...] = field(default=(), compare=False)  # the rest of it: see layouts.py
 
     def __str__(self) -> str:
         return f"{self.dtype.name}[{','.join(map(str, self.dims))}]"

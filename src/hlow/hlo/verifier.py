@@ -17,6 +17,7 @@ from hlow.hlo import dtypes, limits, ops
 from hlow.hlo.collectives import COLLECTIVES, DEVICE_NUMBERS
 from hlow.hlo.inference import ShapeError, require
 from hlow.hlo.ir import Attrs, Computation, Module, Node, Op
+from hlow.hlo.layouts import JOINED
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape, subshape
 
 
@@ -99,6 +100,16 @@ def _check_array(shape: ArrayShape) -> None:
         raise ShapeError(f"{shape} is too large: the limit is {limits.MAX_ELEMENTS:,} elements")
     if shape.dims and shape.dtype is dtypes.TOKEN:
         raise ShapeError("a token has no dimensions")
+    if shape.tiles:
+        _check_tiles(shape)
+
+
+def _check_tiles(shape: ArrayShape) -> None:
+    if sum(map(len, shape.tiles)) > limits.MAX_RANK:
+        raise ShapeError(f"the tiles of {shape} have more than {limits.MAX_RANK} dimensions")
+    for tile in shape.tiles:
+        if not tile or tile[-1] == JOINED or any(side < 1 and side != JOINED for side in tile):
+            raise ShapeError(f"a tile of {shape} must have positive sides, and may not end in *")
 
 
 def _check_parameters(computation: Computation) -> None:

@@ -122,6 +122,8 @@ def _key(node: Node, operands: tuple[Hashable, ...]) -> Hashable:
     attributes = _attribute_getter(op)(node.attrs)
     if op is ops.CUSTOM_CALL:
         attributes = attributes, tuple(leaf.layout for leaf in leaves(node.shape))
+    if op is ops.BITCAST:
+        attributes = tuple((each.array.layout, each.array.tiles) for each in (node, *node.operands))
     return op, operands, attributes, node.shape
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from hlow.errors import HlowError
 from hlow.hlo import limits, notation, ops
 from hlow.hlo.ir import Devices, Metadata, Module
+from hlow.hlo.layouts import JOINED
 from hlow.hlo.literals import read_literal
 from hlow.hlo.notation import STRING_PATTERN, unquote
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
@@ -20,7 +21,8 @@ from hlow.readers.assembly import ELEMENT_TYPES, Assembler, Body, Instruction
 from hlow.readers.hlo_scanner import NAME, Scanner, Statement
 from hlow.readers.places import line_number
 
-_SHAPE_TOKEN = re.compile(r"(\w++)\[([^\[\]]*+)\]\s*+(?:\{([^{}:]*+)[^{}]*+\})?|[^\s,]")
+_SHAPE_TOKEN = re.compile(r"(\w++)\[([^\[\]]*+)\]\s*+(?:\{([^{}:]*+)([^{}]*+)\})?|[^\s,]")
+_TILES = re.compile(r"(?<![A-Z])T((?:\([^()]*+\))++)")
 _BUFFER = re.compile(r"\bb\((\w++\[[^\[\]]*+\](?:\{[^{}]*+\})?)\)")  # b(f32[4]) is a pinned f32[4]
 _OPERAND = re.compile(
     r"[\s,]*+(?:((?:b\()?\w++\[[^\]]*+\](?:\{[^}]*+\})?\)?)\s*+)?"
@@ -76,7 +78,7 @@ def read_shape(text: str) -> Shape:
 
 
 @lru_cache(maxsize=4096)
-def _read_array(name: str, sizes: str, order: str | None) -> ArrayShape:
+def _read_array(name: str, sizes: str, order: str | None, rest_of_layout: str | None) -> ArrayShape:
     if name not in ELEMENT_TYPES:
         raise HlowError(f"the element type {name[:40]} is not supported")
     if "?" in sizes:
@@ -84,13 +86,22 @@ def _read_array(name: str, sizes: str, order: str | None) -> ArrayShape:
     try:
         dims = notation.read_ints("{" + sizes.replace("<=", "") + "}")
         layout = notation.read_ints("{" + order + "}") if order and order.strip() else None
+        tiles = _read_tiles(rest_of_layout or "")
     except ValueError:
         raise HlowError(f"cannot read the shape {name}[{sizes[:100]}] or its layout") from None
-    shape = ArrayShape(ELEMENT_TYPES[name], dims, layout)
+    shape = ArrayShape(ELEMENT_TYPES[name], dims, layout, tiles)
     check_shape(shape)
     if layout is not None and sorted(layout) != list(range(len(dims))):
         raise HlowError(f"the layout {{{order}}} is not an order of the dimensions of {shape}")
     return shape
+
+
+def _read_tiles(rest_of_layout: str) -> tuple[tuple[int, ...], ...]:
+    found = _TILES.search(rest_of_layout)
+    return tuple(
+        tuple(JOINED if side.strip() == "*" else int(side) for side in tile.split(","))
+        for tile in (found[1][1:-1].split(")(") if found else ())
+    )
 
 
 def _after_parentheses(text: str, start: int) -> int:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from hlow.errors import HlowError
-from hlow.hlo import ops
+from hlow.hlo import layouts, ops
 from hlow.hlo.attributes import Padding
 from hlow.hlo.ir import Node, Op
+from hlow.hlo.shapes import ArrayShape
 from hlow.reference.values import Array, Value, convert, reinterpret, type_of
 
 
@@ -77,9 +79,21 @@ def _bitcast_convert(node: Node, x: Array) -> Array:
 
 
 def _bitcast(node: Node, x: Array) -> Array:
-    memory = reinterpret(x.transpose(node.operands[0].array.minor_to_major[::-1]), node.dtype)
-    order = node.array.minor_to_major[::-1]
-    return memory.reshape([node.dims[d] for d in order]).transpose([order.index(d) for d in range(node.rank)])
+    source = node.operands[0].array
+    memory = np.zeros(math.prod(layouts.stored_dims(source)), x.dtype)
+    memory[_offsets(source)] = x
+    return np.asarray(reinterpret(memory, node.dtype)[_offsets(node.array)])
+
+
+def _offsets(shape: ArrayShape) -> Array:
+    """Where each element is in memory."""
+    dims = layouts.stored_dims(shape)
+    offsets = np.arange(math.prod(dims))
+    for tiling in reversed(layouts.tilings(shape)):
+        offsets = offsets.reshape(tiling.stored).transpose(np.argsort(tiling.permutation))
+        offsets = offsets.reshape(tiling.padded)[tuple(map(slice, tiling.joined))]
+    offsets = offsets.reshape(layouts.major_to_minor_dims(shape))
+    return offsets.transpose(np.argsort(shape.minor_to_major[::-1]))
 
 
 RULES: dict[Op, Callable[..., Value]] = {

@@ -6,7 +6,8 @@ import functools
 import operator
 
 from hlow.errors import HlowError
-from hlow.hlo import build, dtypes, ops
+from hlow.hlo import build, dtypes, layouts, ops
+from hlow.hlo.attributes import Padding
 from hlow.hlo.dtypes import DType
 from hlow.hlo.expression import Expr, iota, stack
 from hlow.hlo.ir import Node, Op
@@ -20,14 +21,34 @@ def resolve_layouts(node: Node) -> Node | None:
     if node.op is not ops.BITCAST:
         return None
     (x,) = node.operands
-    stored = build.transpose(x, x.array.minor_to_major[::-1])
+    memory = _as_stored(x)
     if x.dtype.bits < node.dtype.bits:
-        stored = build.reshape(stored, (node.array.size, node.dtype.bits // x.dtype.bits))
-    order = node.array.minor_to_major[::-1]
-    stored = build.reshape(build.bitcast_convert(stored, node.dtype), (node.dims[axis] for axis in order))
-    logical = build.transpose(stored, (order.index(axis) for axis in range(node.rank)))
+        pieces = node.dtype.bits // x.dtype.bits
+        memory = build.reshape(memory, (memory.array.size // pieces, pieces))
+    logical = _from_stored(build.bitcast_convert(memory, node.dtype), node.array)
     # The copy carries the layout on to a bitcast of this one.
     return Node(ops.COPY, node.shape, (logical,), {})
+
+
+def _as_stored(x: Node) -> Node:
+    memory = build.transpose(x, x.array.minor_to_major[::-1])
+    for tiling in layouts.tilings(x.array):
+        padding = [Padding(0, padded - size, 0) for size, padded in zip(tiling.joined, tiling.padded)]
+        memory = build.pad(build.reshape(memory, tiling.joined), build.constant(0, x.dtype), padding)
+        memory = build.transpose(build.reshape(memory, tiling.split), tiling.permutation)
+    return memory
+
+
+def _from_stored(memory: Node, shape: ArrayShape) -> Node:
+    for tiling in reversed(layouts.tilings(shape)):
+        memory = _untransposed(build.reshape(memory, tiling.stored), tiling.permutation)
+        memory = build.slice_(build.reshape(memory, tiling.padded), [0] * len(tiling.joined), tiling.joined)
+    memory = build.reshape(memory, layouts.major_to_minor_dims(shape))
+    return _untransposed(memory, shape.minor_to_major[::-1])
+
+
+def _untransposed(x: Node, permutation: tuple[int, ...]) -> Node:
+    return build.transpose(x, (permutation.index(axis) for axis in range(x.rank)))
 
 
 def _word_type(dtype: DType) -> DType:

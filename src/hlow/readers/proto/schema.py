@@ -76,7 +76,8 @@ _MESSAGES = {
         iota_collective_device_list=92:IotaGroups mesh_axes_replica_group_list=93:bytes is_reverse=94:bool
         num_carries=95 backend_config_payload=99:Payload comparison_order=102:string""",
     "Shape": "element_type=2 dimensions=3:* tuple_shapes=4:*Shape layout=5:Layout",
-    "Layout": "minor_to_major=1:*",
+    "Layout": "minor_to_major=1:* tiles=6:*Tile",
+    "Tile": "dimensions=1:*",
     "ProgramShape": "parameters=1:*Shape result=2:Shape parameter_names=3:*string",
     "Literal": "shape=1:Shape tuple_literals=10:*Literal "
     + " ".join(

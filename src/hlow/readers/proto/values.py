@@ -46,7 +46,8 @@ def read_shape(message: Any) -> Shape:
     dims, layout = tuple(message.dimensions), tuple(message.layout.minor_to_major)
     if -(2**63) in dims:
         raise HlowError("a dimension has an unknown size; shapes must be static")
-    shape = ArrayShape(_DTYPES[message.element_type], dims, layout or None)
+    tiles = tuple(tuple(tile.dimensions) for tile in message.layout.tiles)
+    shape = ArrayShape(_DTYPES[message.element_type], dims, layout or None, tiles)
     check_shape(shape)
     if layout and sorted(layout) != list(range(len(dims))):
         raise HlowError(f"the layout {list(layout)} is not an order of the dimensions of {shape}")
@@ -64,6 +65,8 @@ def write_shape(message: Any, shape: Shape) -> None:
     if shape.dtype is not dtypes.TOKEN:
         message.layout.SetInParent()
         message.layout.minor_to_major.extend(shape.minor_to_major)
+        for tile in shape.tiles:
+            message.layout.tiles.add().dimensions.extend(tile)
 
 
 def read_literal(message: Any, expected: Shape) -> Any:

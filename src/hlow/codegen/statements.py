@@ -18,7 +18,7 @@ from hlow.codegen.expressions import (
     open_tests,
 )
 from hlow.hlo import build, ops
-from hlow.hlo.combiners import can_reorder, cumulative_axis
+from hlow.hlo.combiners import can_reorder, cumulative_axis, swapped
 from hlow.hlo.ir import Node
 from hlow.hlo.iteration import CONTRACTIONS, Iteration, iteration
 from hlow.hlo.packing import Packing
@@ -87,10 +87,11 @@ def reduction_of(
         )
     inputs = node.operands[: len(arrays)]
     initial = [elements.at(start, ()) for start in node.operands[len(arrays) :]]
-    cumulative = cumulative_axis(node)
+    cumulative, combiner = cumulative_axis(node), node.attrs["to_apply"]
     if cumulative and cumulative[1]:
         axis = cumulative[0]
         target = at = (*at[:axis], loops.sizes[axis] - 1 - at[axis], *at[axis + 1 :])
+        combiner = swapped(combiner)  # Going backwards, each term lies to the left of the total.
     if node.op is ops.REDUCE or cumulative:
         values = [elements.at(x, at) for x in inputs]
     else:
@@ -99,9 +100,7 @@ def reduction_of(
         values = [
             elements.padded(x, (w.padding for w in windows), place, fill) for x, fill in zip(inputs, initial)
         ]
-    return Reduction(
-        arrays, target, values, initial, node.attrs["to_apply"], can_reorder(node), bool(cumulative)
-    )
+    return Reduction(arrays, target, values, initial, combiner, can_reorder(node), bool(cumulative))
 
 
 def update_stores(elements: Elements, node: Node, at: Indices) -> list[Store]:

@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from hlow.errors import HlowError
-from hlow.hlo import ops
+from hlow.hlo import build, ops
 from hlow.hlo.attributes import WindowDim
+from hlow.hlo.choices import is_orderless_choice
 from hlow.hlo.ir import Computation, Node, Op
+from hlow.hlo.rewrite import instantiate
 
 T = TypeVar("T")
 
@@ -66,16 +68,6 @@ def plain_ops(combiner: Computation) -> list[Op] | None:
     return found
 
 
-def _is_arg_extreme(combiner: Computation) -> bool:
-    """Whether it keeps one of two (value, index) pairs and breaks ties by index, as argmax does."""
-    if len(combiner.parameters) != 4 or not combiner.parameters[1].dtype.is_integer:
-        return False
-    indices = set(combiner.parameters[1::2])
-    chooses = all(result.op in (ops.SELECT, ops.MAXIMUM, ops.MINIMUM) for result in _results(combiner))
-    orders = (ops.COMPARE, ops.MINIMUM, ops.MAXIMUM)
-    return chooses and any(node.op in orders and set(node.operands) == indices for node in combiner.nodes)
-
-
 def is_neutral(op: Op, initial: Node) -> bool:
     """Whether combining with `initial` many times is the same as once."""
     if op in _IDEMPOTENT:
@@ -91,8 +83,18 @@ def can_reorder(reduction: Node) -> bool:
     combiner = reduction.attrs["to_apply"]
     found = plain_ops(combiner)
     if found is None:
-        return _is_arg_extreme(combiner)
+        return is_orderless_choice(combiner)
     return all(map(is_neutral, found, reduction.operands[len(found) :]))
+
+
+def swapped(combiner: Computation) -> Computation:
+    """(a, b) -> combiner(b, a)."""
+    count = len(combiner.parameters) // 2
+
+    def body(*arguments: Node) -> Node:
+        return instantiate(combiner, [*arguments[count:], *arguments[:count]])[combiner.root]
+
+    return build.computation(combiner.name, [each.shape for each in combiner.parameters], body)
 
 
 def cumulative_axis(node: Node) -> tuple[int, bool] | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from hlow.codegen.chains import LONGEST_CHAIN, block_steps, needs_blocks
 from hlow.codegen.expressions import Apply, Nest, Reduction
 from hlow.codegen.simd.axes import Axis, blocks, volume
 from hlow.codegen.simd.element_scatter import emit_element_scatter
@@ -13,21 +14,17 @@ from hlow.codegen.simd.points import Environment, Known, Place, Point, Site
 from hlow.codegen.simd.transpose import emit_transpose, exchange
 from hlow.codegen.simd.vectors import body_work, choose_vectors, components
 from hlow.codegen.simd.walker import Walker
-from hlow.hlo import ops
-from hlow.hlo.combiners import plain_ops
 from hlow.kernel import index as ix
 from hlow.kernel.builder import Variable
 from hlow.kernel.ir import I8, Value
 from hlow.kernel.packed_products import multiply_add
 from hlow.kernel.scalar import call_computation
 
-# The error of a sum grows with its longest chain of additions, so longer chains are summed in blocks.
-_LONGEST_CHAIN = 128
-_BLOCK_CHAIN = 32
 _SHORT_ROW = 16  # vectors; adding up the lanes of each such row by itself would take a large part of the time
 _MANY_ROWS = 64
 
 Totals = list[list[Variable]]  # for each reduction, one for each of its values
+Before = Sequence[Value] | None  # a running total up to the start of a block, unless there are no blocks
 
 
 class NestEmitter:
@@ -105,12 +102,16 @@ class NestEmitter:
     def _combine(self, reduction: Reduction, first: Sequence[Value], second: Sequence[Value]) -> list[Value]:
         return call_computation(self.b, reduction.combiner, [*first, *second])
 
+    def _after(self, before: Before, values: Sequence[Value]) -> Sequence[Value]:
+        """A running total, from its value within a block."""
+        return self._combine(self.nest.reductions[0], before, values) if before else values
+
     def _absorb(self, totals: Totals, others: Totals) -> None:
         for reduction, ours, theirs in zip(self.nest.reductions, totals, others):
             for total, value in zip(ours, self._combine(reduction, _read(ours), _read(theirs))):
                 total.set(value)
 
-    def _step(self, place: Place, totals: Totals, mask: Value | None = None) -> None:
+    def _step(self, place: Place, totals: Totals, mask: Value | None = None, before: Before = None) -> None:
         """One evaluation of the body. All loads come before all stores, as results may overwrite operands."""
         b, point = self.b, Point(self.site, place)
         point.prefetch()
@@ -123,10 +124,10 @@ class NestEmitter:
             else:
                 terms, old = [*map(point.value, reduction.values)], _read(variables)
                 new = self._combine(reduction, old, terms)
-            for variable, before, after in zip(variables, old, new):
-                variable.set(after if mask is None else b.select(mask, after, before))
+            for variable, kept, changed in zip(variables, old, new):
+                variable.set(changed if mask is None else b.select(mask, changed, kept))
             if reduction.is_running:
-                self._write(point, reduction, new)
+                self._write(point, reduction, self._after(before, new))
         for store, value in zip(self.nest.stores, values):
             point.store(store.array, store.indices, value, store.tests)
 
@@ -140,42 +141,39 @@ class NestEmitter:
 
     def _first_blocked(self, axes: Sequence[Axis], lanes: int) -> tuple[int, int] | None:
         """If the sums are long: the position of the axis to cut into blocks, and their size."""
-        reductions, chain = self.nest.reductions, 1
-        is_sum = any(
-            r.values[0].dtype.is_float and ops.ADD in (plain_ops(r.combiner) or ()) for r in reductions
-        )
-        if not is_sum or self.nest.is_running or not all(reduction.can_reorder for reduction in reductions):
-            return None
         steps = [lanes if axis is self.vector else 1 for axis in axes]
         trips = [math.ceil(axis.size / step) for axis, step in zip(axes, steps)]
-        if math.prod(trips) <= _LONGEST_CHAIN * (1 if self.vector in axes else self._turns(axes)):
+        longest = LONGEST_CHAIN * (1 if self.vector in axes else self._turns(axes))
+        if math.prod(trips) <= longest or not needs_blocks(self.nest):
             return None
-        # The blocks' totals are a chain too.
-        block_chain = max(_BLOCK_CHAIN, 1 << math.isqrt(math.prod(trips)).bit_length() - 1)
+        chain, block_chain = 1, block_steps(math.prod(trips))
         for position in reversed(range(len(axes))):
-            if chain * trips[position] > max(_LONGEST_CHAIN, block_chain):
+            if chain * trips[position] > max(LONGEST_CHAIN, block_chain):
                 return position, max(block_chain // chain, 1) * steps[position]
             chain *= trips[position]
         return None
 
     def _accumulate(
-        self, axes: list[Axis], start: Place, run: Callable[[list[Axis], Environment, Totals], None]
+        self, axes: list[Axis], start: Place, run: Callable[[list[Axis], Environment, Totals, Before], None]
     ) -> list[list[Value]]:
         """The totals after `run` has covered the axes."""
-        totals, blocked = self._start(start), self._first_blocked(axes, start.lanes)
 
-        def in_blocks(environment: Environment) -> None:
-            with blocks(self.b, axes[position], size) as block:
-                subtotals = self._start(start)
-                run([block, *axes[position + 1 :]], environment, subtotals)
-                self._absorb(totals, subtotals)
+        def cover(axes: list[Axis], outside: Environment, before: Before) -> Totals:
+            totals, blocked = self._start(start), self._first_blocked(axes, start.lanes)
 
-        if blocked:
-            position, size = blocked
-            self.walker.scalar(axes[:position], {}, in_blocks, _LONGEST_CHAIN)
-        else:
-            run(axes, {}, totals)
-        return [*map(_read, totals)]
+            def in_blocks(environment: Environment) -> None:
+                with blocks(self.b, axes[position], size) as block:
+                    so_far = self._after(before, _read(totals[0])) if self.nest.is_running else None
+                    self._absorb(totals, cover([block, *axes[position + 1 :]], environment, so_far))
+
+            if blocked:
+                position, size = blocked
+                self.walker.scalar(axes[:position], outside, in_blocks, LONGEST_CHAIN)
+            else:
+                run(axes, outside, totals, before)
+            return totals
+
+        return [*map(_read, cover(axes, {}, None))]
 
     def _turns(self, axes: Sequence[Axis]) -> int:
         """A narrow, light body would wait on its totals, so several sets of them take turns."""
@@ -195,9 +193,10 @@ class NestEmitter:
     def _along(self, inner: list[Axis], place: Place) -> None:
         """Each lane has a total of its own."""
 
-        def run(axes: list[Axis], outside: Environment, totals: Totals) -> None:
+        def run(axes: list[Axis], outside: Environment, totals: Totals, before: Before) -> None:
             def step(inside: Environment, turn: int = 0) -> None:
-                self._step(place._replace(environment={**place.environment, **inside}), sets[turn])
+                at = place._replace(environment={**place.environment, **inside})
+                self._step(at, sets[turn], before=before)
 
             sets = [totals, *(self._start(place) for _ in range(self._turns(axes) - 1))]
             if len(sets) == 1:
@@ -206,7 +205,7 @@ class NestEmitter:
                 axes[:-1],
                 outside,
                 lambda at: self.walker.in_turns(axes[-1], at, len(sets), step),
-                _LONGEST_CHAIN,
+                LONGEST_CHAIN,
             )
             for turn in range(len(sets) - 1, 0, -1):
                 self._absorb(sets[(turn - 1) // 2], sets[turn])
@@ -219,7 +218,7 @@ class NestEmitter:
         """The lanes share a total. They are combined until `lanes_left` remain."""
         b, lanes, registers = self.b, self.lanes, self.registers
 
-        def run(axes: list[Axis], outside: Environment, totals: Totals) -> None:
+        def run(axes: list[Axis], outside: Environment, totals: Totals, before: Before) -> None:
             def step(place: Place) -> None:
                 self._step(place, totals, place.mask)
 
@@ -267,10 +266,10 @@ class NestEmitter:
     def _running_across(self, axis: Axis, environment: Environment) -> None:
         """A prefix within each vector in log(lanes) steps, then the carry from the vectors before it."""
         b, lanes, (reduction,) = self.b, self.lanes, self.nest.reductions
-        (carry,) = self._start(Place(environment, lanes))
-        neutral = [*map(b.opaque, _read(carry))]
+        start = Place(environment, lanes)
+        neutral = [*map(b.opaque, _read(self._start(start)[0]))]
 
-        def step(place: Place) -> None:
+        def step(place: Place, carry: Sequence[Variable], before: Before) -> None:
             point = Point(self.site, place)
             values = [b.splat(point.value(expr), lanes) for expr in reduction.values]
             for distance in (1 << n for n in range(lanes.bit_length() - 1)):
@@ -278,13 +277,16 @@ class NestEmitter:
                 values = self._combine(
                     reduction, [b.shuffle(*pair, window) for pair in zip(neutral, values)], values
                 )
-            before = _read(carry)
-            self._write(point, reduction, self._combine(reduction, before, values))
+            carried = _read(carry)
+            self._write(point, reduction, self._after(before, self._combine(reduction, carried, values)))
             last = [b.shuffle(x, x, [lanes - 1] * lanes) for x in values]
-            for variable, value in zip(carry, self._combine(reduction, before, last)):
+            for variable, value in zip(carry, self._combine(reduction, carried, last)):
                 variable.set(value)
 
-        self.walker.vector(axis, environment, lanes, 1, step)
+        def run(axes: list[Axis], _: Environment, totals: Totals, before: Before) -> None:
+            self.walker.vector(axes[0], environment, lanes, 1, lambda place: step(place, totals[0], before))
+
+        self._accumulate([axis], start, run)
 
 
 def _read(variables: Sequence[Variable]) -> list[Value]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from hlow.codegen.chains import LONGEST_CHAIN, block_steps, needs_blocks
 from hlow.codegen.expressions import Reduction
 from hlow.codegen.simt.accesses import assumed_below, counting, holds, under
 from hlow.codegen.simt.layout import SCRATCH_SHARE, Layout, digits, power_above, power_below, volume
@@ -24,9 +25,9 @@ LEAST_STEPS = 4  # for each member of a team
 _LINE_BYTES = 128  # neighbouring threads should read this much together
 _UNROLLED_POINTS = 16
 _UNROLLED_WORK = 256
-_LONGEST_CHAIN = 1024  # of additions; longer ones are summed in blocks, which keeps their error down
 
 Totals = list[list[list[Variable]]]  # for each parallel lane and each reduction, one for each of its values
+Before = list[Values] | None  # each lane's running total up to the start of a block, if there are blocks
 
 
 class Part(NamedTuple):
@@ -118,7 +119,38 @@ class NestEmitter:
         initial = [self._initial(reduction) for reduction in self.nest.reductions]
         return [[[*map(self.b.variable, values)] for values in initial] for _ in range(self.lanes)]
 
-    def _evaluate(self, points: Points, totals: Totals) -> None:
+    def _after(self, before: Before, lane: int, values: Values) -> Values:
+        """A running total, from its value within a block."""
+        return self._combine(self.nest.reductions[0], before[lane], values) if before else values
+
+    def _in_blocks(
+        self,
+        first: Index,
+        count: int,
+        totals: Totals,
+        run: Callable[[Index, int, Totals, Before], None],
+        before: Before = None,
+    ) -> None:
+        """Has `run` take these steps, with totals of their own for each block of a long chain."""
+        size = max(block_steps(count * self.run or 1) // self.run, 1)
+        if count * self.run <= LONGEST_CHAIN or count <= size or not needs_blocks(self.nest):
+            return run(first, count, totals, before)
+
+        def block(start: Index, steps: int) -> None:
+            subtotals, so_far = self._start(), None
+            if self.nest.is_running:
+                so_far = [self._after(before, lane, _read(own[0])) for lane, own in enumerate(totals)]
+            self._in_blocks(start, steps, subtotals, run, so_far)
+            for ours, theirs in zip(totals, subtotals):
+                for reduction, total, subtotal in zip(self.nest.reductions, ours, theirs):
+                    _set(total, self._combine(reduction, _read(total), _read(subtotal)))
+
+        with counting(self.b, count // size) as number:
+            block(first + number * size, size)
+        if count % size:
+            block(first + count // size * size, count % size)
+
+    def _evaluate(self, points: Points, totals: Totals, before: Before = None) -> None:
         for number, reduction in enumerate(self.nest.reductions):
             factors = reduction.values[0].args if reduction.is_product else reduction.values
             sums, history = [_read(lane[number]) for lane in totals], []
@@ -127,14 +159,16 @@ class NestEmitter:
                     sums[lane] = [multiply_add(self.b, terms[0], terms[1], sums[lane][0])]
                 else:
                     sums[lane] = self._combine(reduction, sums[lane], terms)
-                history.append(sums[lane])
+                history.append(self._after(before, lane, sums[lane]))
             for variables, values in zip(totals, sums):
                 _set(variables[number], values)
             if reduction.is_running:
                 _write(points, reduction, history)
         points.store_all(self.nest.stores)
 
-    def _steps(self, outer: Sequence[Environment], first: Index, count: int, totals: Totals) -> None:
+    def _steps(
+        self, outer: Sequence[Environment], first: Index, count: int, totals: Totals, before: Before
+    ) -> None:
         """Several steps at a time, so that their loads are in flight together."""
         most = min(_UNROLLED_POINTS, _UNROLLED_WORK // self.layout.work) // (self.lanes * self.run)
         if any(store.array.is_updated for store in self.nest.stores):
@@ -143,23 +177,13 @@ class NestEmitter:
             together = max(n for n in range(1, max(most, 1) + 1) if count % n == 0)
             with counting(self.b, count // together) as trip:
                 self._evaluate(
-                    self._at(outer, [first + trip * together + n for n in range(together)]), totals
+                    self._at(outer, [first + trip * together + n for n in range(together)]), totals, before
                 )
 
     def _accumulate(self, outer: Sequence[Environment], totals: Totals) -> None:
-        b, length, reductions = self.b, self.layout.length, self.nest.reductions
+        b, length = self.b, self.layout.length
         whole, rest = divmod(length // self.run, self.team.size * self.part.chunks.extent)
-        done = 0
-        if whole * self.run > _LONGEST_CHAIN and self.layout.has_team and not self.nest.is_running:
-            size = power_above(math.sqrt(whole))
-            done = whole - whole % size
-            with counting(b, whole // size) as block:
-                subtotals = self._start()
-                self._steps(outer, block * size, size, subtotals)
-                for ours, theirs in zip(totals, subtotals):
-                    for reduction, total, subtotal in zip(reductions, ours, theirs):
-                        _set(total, self._combine(reduction, _read(total), _read(subtotal)))
-        self._steps(outer, ix.constant(done), whole - done, totals)
+        self._in_blocks(ix.constant(0), whole, totals, functools.partial(self._steps, outer))
         if rest:
             with under(b, holds(b, [length - 1 - self._position(ix.constant(whole))])):
                 self._evaluate(self._at(outer, [ix.constant(whole)]), totals)
@@ -181,8 +205,8 @@ class NestEmitter:
         """Each step scans a run in each thread, then the runs' totals across the team."""
         b, length, (reduction,) = self.b, self.layout.length, self.nest.reductions
         combine, neutral = functools.partial(self._combine, reduction), self._initial(reduction)
-        carry = [*map(b.variable, neutral)]
-        with counting(b, math.ceil(length / (self.team.size * self.run))) as step:
+
+        def take(step: Index, carry: Sequence[Variable], before: Before) -> None:
             exists = holds(b, [*tests, length - 1 - self._position(step)])
             terms = [[*map(b.variable, neutral)] for _ in range(self.run)]
             with under(b, exists):
@@ -190,11 +214,17 @@ class NestEmitter:
                 for variables, values in zip(terms, zip(*map(points.values, reduction.values))):
                     _set(variables, values)
             running = list(itertools.accumulate(map(_read, terms), combine))
-            total, before = self.team.scan(running[-1], combine, neutral)
-            offset = combine(_read(carry), before)
+            total, earlier_members = self.team.scan(running[-1], combine, neutral)
+            offset = self._after(before, 0, combine(_read(carry), earlier_members))
             _set(carry, combine(_read(carry), total))
             with under(b, exists):
                 _write(self._at([outer], [step]), reduction, [combine(offset, values) for values in running])
+
+        def run(first: Index, count: int, totals: Totals, before: Before) -> None:
+            with counting(b, count) as step:
+                take(first + step, totals[0][0], before)
+
+        self._in_blocks(ix.constant(0), math.ceil(length / (self.team.size * self.run)), self._start(), run)
 
 
 def _read(variables: Sequence[Variable]) -> list[Value]:

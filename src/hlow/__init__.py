@@ -1,8 +1,14 @@
 """hlow compiles tensor programs to machine code."""
 
+import sys
 from typing import TYPE_CHECKING
 
 from hlow.lazy import lazy_names
+
+if sys.platform == "win32":
+    from hlow.windows import Refusal
+
+    sys.meta_path.insert(0, Refusal())
 
 if TYPE_CHECKING:
     from hlow.backends.cpu.user_calls import register_custom_call as register_custom_call

@@ -1,13 +1,16 @@
 import copy
 import gc
 import pickle
+import sys
 import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import hlow
+from hlow.backends.cpu import memory
 
 
 def subtract(dims="4", header="HloModule m"):
@@ -41,6 +44,8 @@ def small(request):
         (["four"], r"\(right\).*str"),
         ([np.array(["four"], np.dtypes.StringDType())], r"\(right\).*String"),
         ([[[1], [2, 3]]], r"\(right\)"),
+        ([np.ma.masked_less(normal(4), 0)], r"\(right\).*mask of a masked array"),
+        ([[np.ma.masked_array(np.float32(1), True)] * 4], r"\(right\).*mask of a masked array"),
     ],
 )
 def test_a_wrong_argument_is_named(small, rest, message):
@@ -88,6 +93,22 @@ def test_arguments_of_any_form(form, donate):
     np.testing.assert_array_equal(result, x - y)
 
 
+@pytest.mark.parametrize("target", ["cpu", "reference", "cuda:sm_90+sim"])
+@pytest.mark.parametrize(
+    "name, torch_name", [("bf16", "bfloat16"), ("f8e4m3fn", "float8_e4m3fn"), ("f8e5m2", "float8_e5m2")]
+)
+def test_torch_tensors_of_types_that_numpy_lacks(name, torch_name, target):
+    import torch
+
+    widen = hlow.compile(f"x = {name}[3,3] parameter(0)\nROOT y = f32[3,3] convert(x)", target)
+    x = torch.from_numpy(normal(4, 3)).to(getattr(torch, torch_name))
+    for view in x[:3], x[1:], x[:3].T, x[0].expand(3, 3):
+        np.testing.assert_array_equal(widen(view), view.float().numpy())
+        np.testing.assert_array_equal(widen(OnlyDLPack(view)), view.float().numpy())
+    with pytest.raises(hlow.HlowError, match=rf"the argument is {name}\[4,3\]"):
+        widen(x)
+
+
 def test_arguments_are_neither_changed_nor_returned():
     update = hlow.compile("""
         x = f32[8] parameter(0)
@@ -110,6 +131,34 @@ def test_a_held_result_is_never_overwritten(size, hold):
     for _ in range(4):
         run(y, x)
     np.testing.assert_array_equal(np.asarray(held), x - y)
+
+
+def test_a_dropped_result_lends_its_memory_to_the_next():
+    run, x = hlow.compile(subtract(100_000)), normal(100_000)
+    place = run(x, x).ctypes.data
+    taken_meanwhile = np.ones_like(x)
+    assert run(taken_meanwhile, x).ctypes.data == place
+
+
+def test_dropped_results_are_kept_only_up_to_the_limit(monkeypatch):
+    monkeypatch.setattr(memory, "spares", memory._Spares())
+    memory.spares.limit = 1 << 22
+    run, x = hlow.compile(subtract(1 << 18)), normal(1 << 18)
+    results = [run(x, x) for _ in range(10)]
+    blocks = [weakref.ref(result.base.on_drop.args[0][0].owner) for result in results]
+    del results
+    assert 1 <= sum(block() is not None for block in blocks) <= 4
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_90+sim"])
+def test_dropping_a_result_or_an_executable_runs_no_python_code(target):
+    """Python would raise a waiting Ctrl-C there, and then ignore it."""
+    run, events = hlow.compile(subtract(100_000), target), []
+    results = [run(normal(100_000), normal(100_000)), hlow.compile(subtract())]
+    sys.setprofile(lambda frame, event, argument: events.append(event))
+    results.clear()
+    sys.setprofile(None)
+    assert "c_call" in events and "call" not in events
 
 
 ALIASED = subtract(header="HloModule m, input_output_alias={ {}: (0, {}, may-alias) }")

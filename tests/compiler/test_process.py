@@ -87,6 +87,28 @@ def test_ctrl_c_is_not_lost_as_a_python_custom_call_starts():
     assert output_of(script) == ["stopped"]
 
 
+def test_ctrl_c_is_not_lost_in_a_finaliser_during_a_compile():
+    script = """
+        from hlow.backends.cpu import native
+
+        class Interrupted:
+            def __del__(self):
+                signal.raise_signal(signal.SIGINT)
+
+        def to_object(*arguments, original=native.to_object):
+            Interrupted()
+            return original(*arguments)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        native.to_object = to_object
+        try:
+            hlow.compile(SQUARE)
+        except KeyboardInterrupt:
+            print("stopped")
+    """
+    assert output_of(script) == ["stopped"]
+
+
 @pytest.mark.parametrize("size", [1, 500_000])
 def test_ctrl_c_stops_an_endless_loop(size):
     script = """
@@ -170,3 +192,31 @@ def test_code_reaches_its_constants_when_free_pages_are_far_apart():
         print(run(np.ones(8, np.float32))[7])
     """
     assert float(*output_of(script)) == pytest.approx(2.7182818)
+
+
+AS_ON_WINDOWS = """
+import os, sys, time, numpy
+del os.sysconf, os.register_at_fork, os.fork, time.CLOCK_MONOTONIC
+sys.platform, sys.modules["fcntl"] = "win32", None
+import hlow.frameworks.pjrt
+"""
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        "hlow.compile(sys.argv[1])",
+        "hlow.load(sys.argv[1])",
+        "hlow.register_custom_call('same', abs)",
+        "import hlow.cli; sys.exit(hlow.cli.main(['run', sys.argv[1]]))",
+        "import hlow.cli; sys.exit(hlow.cli.main(['compile', sys.argv[1], '-o', sys.argv[1] + '.o']))",
+    ],
+)
+def test_windows_is_told_to_use_wsl(action, tmp_path):
+    (path := tmp_path / "m.hlo").write_text("ROOT x = f32[] constant(1)")
+    done = subprocess.run(
+        [sys.executable, "-c", AS_ON_WINDOWS + action, path], capture_output=True, text=True
+    )
+    lines = done.stderr.splitlines()
+    assert done.returncode and "hlow needs WSL" in lines[-1], done.stderr
+    assert len(lines) == 1 if "cli" in action else lines[-1].startswith("hlow.HlowError")

@@ -7,12 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from hlow.backends.gpu import dlpack
 from hlow.backends.interface import Runner, Signature
 from hlow.errors import HlowError
 from hlow.hlo import dtypes
 from hlow.hlo.shapes import ArrayShape
 
 Array = np.ndarray[Any, Any]
+
+MASKED_MESSAGE = "a program cannot see the mask of a masked array; pass its `filled(value)`"
 
 # A Python number has a kind, but no width of its own.
 _KINDS_OF_NUMBERS: dict[type, tuple[str, ...]] = {
@@ -28,6 +31,12 @@ def flatten(values: Sequence[Any]) -> Iterator[Any]:
         yield from flatten(value) if isinstance(value, tuple) else [value]
 
 
+def is_masked(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(is_masked, value))
+    return type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray)
+
+
 def _as_array(value: Any, shape: ArrayShape) -> Array:
     if shape.dtype is dtypes.TOKEN:
         return np.zeros((), shape.dtype.numpy)
@@ -36,9 +45,17 @@ def _as_array(value: Any, shape: ArrayShape) -> Array:
         if shape.dtype.is_integer and int(array) != value:  # The types narrower than a byte wrap round.
             raise OverflowError(f"{value} is out of its range")
         return array
-    if hasattr(value, "__array__") or not hasattr(value, "__dlpack__"):
+    if is_masked(value):
+        raise ValueError(MASKED_MESSAGE)
+    if not hasattr(value, "__dlpack__"):
         return np.asarray(value)
-    return np.from_dlpack(value)
+    if hasattr(value, "__array__"):
+        try:
+            return np.asarray(value)
+        except TypeError:  # as from torch, for a type that NumPy lacks
+            if value.__dlpack_device__()[0] != dlpack.CPU:
+                raise
+    return dlpack.to_numpy(value)
 
 
 def prepared(value: Any, signature: Signature, number: int, runner: Runner | None = None) -> Any:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hlow.backends.cpu import native
+from hlow.compiler import dropped_interrupts
 
 # A compilation may itself be waiting for the thread that forks, or for another rank.
 _LONGEST_WAIT_SECONDS = 60
@@ -23,13 +24,14 @@ _forking: set[int] = set()
 
 @contextmanager
 def held_back() -> Iterator[None]:
-    """No other thread forks during this block."""
+    """For the compiler's work: no other thread forks during this block, and no Ctrl-C is lost in it."""
     thread = threading.get_ident()
     with _CHANGE:
         _CHANGE.wait_for(lambda: thread in _busy or _forking <= {thread})
         _busy.append(thread)
     try:
-        yield
+        with dropped_interrupts.raised_afterwards():
+            yield
     finally:
         with _CHANGE:
             _busy.remove(thread)

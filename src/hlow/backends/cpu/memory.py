@@ -5,15 +5,20 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from hlow.backends.cpu import limits
+from hlow.backends.finalisers import Finalised
 from hlow.errors import HlowError
 from hlow.hlo.shapes import ArrayShape
 
 LARGE_BYTES = 1 << 15  # malloc does well enough below this
 _ALIGNMENT = 64
+_DROPPED_PLACES = 1024
 
 
 class Block(NamedTuple):
@@ -24,13 +29,15 @@ class Block(NamedTuple):
 
 @functools.cache
 def physical_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    """As much of the machine's memory as this process may use."""
+    return int(min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), limits.memory_limit()))
 
 
 def check_fits(nbytes: int, purpose: str) -> None:
     if nbytes > physical_bytes():
         raise HlowError(
-            f"this program needs {nbytes:,} bytes for {purpose}, but the machine has {physical_bytes():,}"
+            f"this program needs {nbytes:,} bytes for {purpose}, but the process may use only "
+            f"{physical_bytes():,}"
         )
 
 
@@ -41,8 +48,22 @@ class _Spares:
         self.by_size: dict[int, list[Block]] = {}
         self.nbytes = 0  # Races may put this out, until the next allocation counts again.
         self.limit = min(physical_bytes() // 16, 1 << 32)
+        # What finalisers have returned since the last `take`. They cannot count, so a block takes places in
+        # proportion to its size, and the oldest are pushed out and freed once there is `limit` of them.
+        self._dropped: deque[Block | None] = deque(maxlen=_DROPPED_PLACES)
+
+    def giver(self, block: Block) -> Callable[[], None]:
+        """Like `give`, for a finaliser."""
+        places = min(block.nbytes * _DROPPED_PLACES // self.limit, _DROPPED_PLACES)
+        return functools.partial(self._dropped.extend, (block,) + (None,) * places)
 
     def take(self, nbytes: int) -> Block:
+        while self._dropped:
+            try:
+                if dropped := self._dropped.popleft():
+                    self.give(dropped)
+            except IndexError:  # Another thread took the last.
+                break
         grain = 1 << max(nbytes.bit_length() - 4, 0)  # Sizes within an eighth of each other share blocks.
         nbytes = -(-nbytes // grain) * grain
         try:
@@ -77,14 +98,13 @@ spares = _Spares()
 @functools.lru_cache(maxsize=256)
 def _lease_type(nbytes: int) -> Any:
     """A lease is the base of a result and of all its views, so it ends only when they have."""
-    give = spares.give
-    return type("Lease", (ctypes.c_char * nbytes,), {"__del__": lambda lease: give(lease.block)})
+    return type("Lease", (ctypes.c_char * nbytes, Finalised), {})
 
 
 def large_array(shape: ArrayShape) -> np.ndarray[Any, Any]:
     block = spares.take(shape.nbytes)
     lease = _lease_type(block.nbytes).from_address(block.address)
-    lease.block = block
+    lease.on_drop = spares.giver(block)
     return np.ndarray(shape.dims, shape.dtype.numpy, lease)
 
 

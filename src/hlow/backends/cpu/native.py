@@ -9,11 +9,15 @@ from contextlib import contextmanager
 
 import llvmlite.binding as llvm
 
+from hlow.backends.finalisers import Finalised
 from hlow.target.machine import Machine
 
 # llvmlite's own, so that none of its other users sees our options, and a fork has one lock to take.
 LOCK = llvm.ffi.lib._lock
 _LIBRARY_NUMBERS = itertools.count()
+_dropped: list[
+    llvm.ResourceTracker
+] = []  # These wait for the next load, since their own finalisers are Python.
 
 
 @functools.cache
@@ -85,7 +89,7 @@ def _jit() -> llvm.LLJIT:
     return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
-class Library:
+class Library(Finalised):
     """Loaded code, which stays mapped for as long as this object lives."""
 
     def __init__(self, code: bytes, symbols: Iterable[str], imports: Mapping[str, int] | None = None) -> None:
@@ -95,7 +99,9 @@ class Library:
         for symbol in symbols:
             builder.export_symbol(symbol)
         with LOCK:
+            _dropped.clear()
             self._tracker = builder.link(_jit(), f"hlow{next(_LIBRARY_NUMBERS)}")
+        self.on_drop = functools.partial(_dropped.append, self._tracker)
 
     def address(self, symbol: str) -> int:
         return self._tracker[symbol]

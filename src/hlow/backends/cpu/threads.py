@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-import functools
-import math
 import os
-from pathlib import Path
 
+from hlow.backends.cpu import limits
 from hlow.backends.cpu.runtime.pool import MAX_THREADS, POOL_BYTES
 from hlow.errors import HlowError
 
@@ -29,24 +27,9 @@ _new_pool()
 os.register_at_fork(after_in_child=_new_pool)
 
 
-@functools.cache
-def _quota() -> float:
-    """The cores that the control group allows, in either version of its files."""
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            allowed, period = map(
-                int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in names).split()
-            )
-        except (OSError, ValueError):
-            continue
-        if allowed > 0:
-            return math.ceil(allowed / period)
-    return math.inf
-
-
 def _usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return int(min(cores, _quota(), MAX_THREADS))
+    return int(min(cores, limits.cpu_quota(), MAX_THREADS))
 
 
 def worth_starting(threads: int) -> int:

@@ -10,16 +10,30 @@ from hlow.backends.artifact import Array
 from hlow.backends.gpu import dlpack
 from hlow.backends.gpu.device import Address, Device
 from hlow.backends.gpu.memory import Allocation, pool_of
+from hlow.errors import HlowError
 from hlow.hlo.shapes import ArrayShape
+
+DELETED_MESSAGE = "this array has been deleted: it was donated to a function under hlow.jit"
 
 
 class DeviceArray:
     """What a program on a GPU returns. Pass it to the next call, to `np.asarray` or to any `from_dlpack`."""
 
+    is_reusable = False  # `hlow.jit` may overwrite it when it is donated
+
     def __init__(self, device: Device, owner: object, address: Address, shape: ArrayShape) -> None:
         self.on, self.owner, self.address, self.array_shape = device, owner, address, shape
         self.shape, self.dtype = shape.dims, shape.dtype.numpy
         self.ndim, self.nbytes = len(shape.dims), shape.nbytes
+
+    def delete(self) -> None:
+        """Gives up the memory, which a result has taken over."""
+        del self.owner, self.address
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("owner", "address"):
+            raise HlowError(DELETED_MESSAGE)
+        raise AttributeError(f"an array on a device has no attribute {name!r}")
 
     def __repr__(self) -> str:
         return f"<hlow array {self.array_shape} on {self.on.name}>"
@@ -59,7 +73,7 @@ class DeviceArray:
             raise BufferError(f"an array on {self.on.name} cannot move to DLPack's device {wanted}")
         lent = self.copy() if copy else self
         if isinstance(lent.owner, Allocation):
-            lent.owner.is_lent = True
+            lent.owner.lend()
         return dlpack.export(lent, lent.address, self.array_shape, self.__dlpack_device__())
 
     def copy(self) -> DeviceArray:

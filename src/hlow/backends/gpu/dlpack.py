@@ -1,4 +1,4 @@
-"""Reads and writes DLPack capsules whose memory the host cannot touch."""
+"""Reads and writes DLPack capsules that NumPy cannot: of a device's memory, or of a narrow float."""
 
 from __future__ import annotations
 
@@ -51,6 +51,13 @@ def _tensor(capsule: Any) -> _Tensor:
     return _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
 
 
+def _type_of(tensor: _Tensor) -> dtypes.DType:
+    dtype = next((dtype for dtype, pair in _TYPES.items() if pair == (tensor.code, tensor.bits)), None)
+    if dtype is None or tensor.lanes != 1:
+        raise ValueError(f"hlow has no type with DLPack's code {tensor.code} and {tensor.bits} bits")
+    return dtype
+
+
 class _StandIn:
     """Has NumPy make the capsule, since its deleter must be native code. NumPy never reads the memory."""
 
@@ -76,6 +83,16 @@ def export(owner: object, address: int, shape: ArrayShape, device: tuple[int, in
     return capsule
 
 
+def export_numpy(array: np.ndarray[Any, Any], **options: Any) -> Any:
+    """`__dlpack__` of a dense array. NumPy's refuses narrow floats, and read-only memory to old consumers."""
+    is_versioned = (options.get("max_version") or (0, 0))[0] >= 1
+    is_for_host = tuple(options.get("dl_device") or (CPU, 0)) == (CPU, 0)
+    if is_versioned and array.dtype.isbuiltin == 1 or not is_for_host:
+        return array.__dlpack__(**options)
+    lent = array.copy() if options.get("copy") else array
+    return export(lent, lent.ctypes.data, ArrayShape(dtypes.from_numpy(lent.dtype), lent.shape), (CPU, 0))
+
+
 class Borrowed(NamedTuple):
     capsule: Any  # Left unconsumed, so that dropping it releases the memory.
     address: int
@@ -87,11 +104,33 @@ def borrow(value: Any, stream: int | None) -> Borrowed:
     capsule = value.__dlpack__(stream=stream)
     tensor = _tensor(capsule)
     dims = tuple(tensor.shape[: tensor.ndim])
-    dtype = next((dtype for dtype, pair in _TYPES.items() if pair == (tensor.code, tensor.bits)), None)
-    if dtype is None or tensor.lanes != 1:
-        raise ValueError(f"hlow has no type with DLPack's code {tensor.code} and {tensor.bits} bits")
+    dtype = _type_of(tensor)
     if tensor.strides and math.prod(dims):
         for axis, size in enumerate(dims):
             if size > 1 and tensor.strides[axis] != math.prod(dims[axis + 1 :]):
                 raise ValueError("an array on the device must be contiguous and row-major")
     return Borrowed(capsule, tensor.data + tensor.byte_offset, ArrayShape(dtype, dims))
+
+
+class _AsUnsigned:
+    """Offers an array's bits as integers, which NumPy takes whatever their true type."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __dlpack__(self, **options: Any) -> Any:
+        capsule = self._value.__dlpack__()
+        tensor = _tensor(capsule)
+        self.dtype = _type_of(tensor)
+        if not self.dtype.is_complex:
+            tensor.code = _KINDS["unsigned"]
+        return capsule
+
+
+def to_numpy(value: Any) -> np.ndarray[Any, Any]:
+    """A view of an array on the host, whose type may be one that `np.from_dlpack` lacks, such as bf16."""
+    try:
+        return np.from_dlpack(value)
+    except (RuntimeError, BufferError):  # Which one depends on NumPy's version.
+        bits = _AsUnsigned(value)
+        return np.from_dlpack(bits).view(bits.dtype.numpy)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
 import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from hlow.backends.finalisers import Finalised
 from hlow.backends.gpu.device import Address, Device, OutOfDeviceMemory
 
 _SPARE_BYTES = 1 << 30
@@ -19,16 +21,18 @@ def _size_class(nbytes: int) -> int:
     return max(-(-nbytes // grain), 1) * grain
 
 
-class Allocation:
+class Allocation(Finalised):
     """Goes back to its pool when nothing refers to it."""
 
     def __init__(self, pool: Pool, address: Address, nbytes: int) -> None:
-        self.address = address
-        self.is_lent = False  # to another library, which may still have work queued on it
+        self.address, self.is_lent = address, False
         self._returned, self._nbytes = pool.returned, nbytes
+        self.on_drop = functools.partial(self._returned.append, (address, nbytes, False))
 
-    def __del__(self) -> None:
-        self._returned.append((self.address, self._nbytes, self.is_lent))
+    def lend(self) -> None:
+        """To another library, which may still have work queued on it when it goes back."""
+        self.is_lent = True
+        self.on_drop = functools.partial(self._returned.append, (self.address, self._nbytes, True))
 
 
 class Pool:

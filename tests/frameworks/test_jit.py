@@ -1,9 +1,10 @@
 import copy
+import functools
+import pickle
 import re
 import runpy
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import jax
@@ -80,7 +81,7 @@ def test_decorators_methods_and_nesting():
     class Model:
         scale = 3
 
-        @partial(hlow.jit, static_argnums=0, target="reference")
+        @functools.partial(hlow.jit, static_argnums=0, target="reference")
         def slope(self, x):
             return jax.grad(lambda x: inner(x, 2).sum() * self.scale)(x)
 
@@ -133,21 +134,130 @@ def test_gradients_with_respect_to_integers():
     assert hlow.jit(jax.grad(lambda n, x: n * x, allow_int=True))(2, 3.0).dtype == jax.dtypes.float0
 
 
-@pytest.mark.parametrize("make", [np.array, jnp.array])
+SIZE = 10_000  # enough for donation to reuse memory
+TARGETS = ["cpu", "reference", "cuda:sm_90+sim"]
+
+
+@functools.cache
+def marker(target="cpu"):
+    return hlow.jit(
+        lambda state, i: jax.tree.map(lambda x: x.at[i].add(1), state), donate_argnums=0, target=target
+    )
+
+
+def zeros(dtype=np.float32):
+    return np.zeros(4 * SIZE // np.dtype(dtype).itemsize, dtype)
+
+
+def address(array):
+    return array.ctypes.data if isinstance(array, np.ndarray) else array.address
+
+
+@pytest.mark.parametrize("make", [np.array, jnp.array, hlow.jit(jnp.copy)])
 def test_donation_overwrites_only_earlier_results(make):
-    offset = jnp.ones(5000)
-    step = hlow.jit(lambda state, i: state.at[i].add(offset[i]), donate_argnums=0)
-    start = make(np.zeros(100, np.float32))
-    first = step(start, 0)
-    second = step(first, 1)
-    np.testing.assert_array_equal(second, np.arange(100) < 2)
-    assert np.shares_memory(first, second) and not start.any()
+    start = make(zeros())
+    state = marker()(start, 0)
+    place = address(state)
+    state = marker()(state, 1)
+    np.testing.assert_array_equal(state, np.arange(SIZE) < 2)
+    assert address(state) == place and not start.any()
 
 
-def test_a_donated_array_may_be_passed_twice():
-    f = hlow.jit(lambda x, y: x + y[::-1], donate_argnames="x")
-    once = f(X, X)
-    np.testing.assert_array_equal(f(once, once), 2 * (X + X[::-1]))
+class Decoder:
+    def __init__(self, step, cache):
+        self.step, self.cache = step, cache
+
+    def directly(self, i):
+        self.cache = self.step(self.cache, i)
+
+    def in_a_tree(self, i):
+        self.cache = self.step({"layers": [self.cache]}, i)["layers"][0]
+
+    def through_a_function(self, i):
+        def decode(cache):
+            return self.step(cache, i)
+
+        self.cache = decode(self.cache)
+
+    def by_keyword(self, i):
+        self.cache = self.step(state=self.cache, i=i)
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_90+sim"])
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize("way", ["directly", "in_a_tree", "through_a_function", "by_keyword"])
+def test_a_loop_updates_its_cache_in_place(way, dtype, target):
+    decoder, places = Decoder(marker(target), zeros(dtype)), set()
+    for i in range(5):
+        getattr(decoder, way)(i)
+        places.add(address(decoder.cache))
+    assert len(places) == 1
+    assert np.flatnonzero(np.asarray(decoder.cache)).tolist() == [0, 1, 2, 3, 4]
+
+
+USES = [str, float, pickle.dumps, lambda x: x + 1, lambda x: x == 1, lambda x: x.sum() * 2, hlow.jit(abs)]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_donated_result_that_is_still_named_fails_on_use(target):
+    params = marker(target)({"w": zeros()}, 0)
+    best = params
+    params = marker(target)(params, 1)
+    for use in USES:
+        with pytest.raises(hlow.HlowError, match="deleted: it was donated"):
+            use(np.asarray(best["w"]))
+    with pytest.raises(hlow.HlowError, match="deleted: it was donated"):
+        marker(target)(best, 2)
+    np.testing.assert_array_equal(params["w"], np.arange(SIZE) < 2)
+
+
+def as_tensor(array):
+    import torch
+
+    return torch.from_numpy(array)
+
+
+@pytest.mark.parametrize(
+    "share", [lambda x: x[:][:], memoryview, np.from_dlpack, jnp.asarray, jax.device_put, as_tensor]
+)
+@pytest.mark.parametrize("size", [4, SIZE])
+def test_donation_spares_what_shares_a_results_memory(size, share):
+    state = marker()(np.zeros(size, np.float32), 0)
+    kept = share(state)
+    for i in 1, 2:
+        state = marker()(state, i)
+    np.testing.assert_array_equal(np.asarray(kept), np.arange(size) < 1)
+    np.testing.assert_array_equal(state, np.arange(size) < 3)
+
+
+def test_a_refused_call_leaves_its_donated_argument():
+    state = marker()(zeros(), 0)
+    with pytest.raises(hlow.HlowError, match="cannot read"):
+        marker()(state, 2**40)
+    np.testing.assert_array_equal(state, np.arange(SIZE) < 1)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("size", [6, SIZE])
+def test_a_donated_array_may_be_passed_twice(size, target):
+    f = hlow.jit(lambda x, y: x + y[::-1], donate_argnames="x", target=target)
+    x = np.arange(size, dtype=np.float32)
+    once = f(x, x * x)
+    np.testing.assert_array_equal(f(once, once), (x + x[::-1] ** 2) + (x[::-1] + x**2))
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_90+sim"])
+@pytest.mark.parametrize(
+    "setting, bad, message",
+    [(jax.debug_nans, -1, r"\(nan\) encountered in log"), (jax.debug_infs, 0, r"\(inf\) encountered in log")],
+)
+def test_debug_settings_name_the_operation(setting, bad, message, target):
+    f = hlow.jit(lambda x, n: (n, jnp.log(x) * 2), donate_argnums=0, target=target)
+    assert not np.isfinite(f(np.float32([1, bad]), 1)[1]).all()
+    with setting(True):
+        np.testing.assert_array_equal(f(np.float32([1, 1]), 1)[1], 0)
+        with pytest.raises(FloatingPointError, match=message):
+            f(np.float32([1, bad]), 1)
 
 
 @pytest.mark.parametrize("transform", [jax.grad, jax.vmap, jax.jit])
@@ -162,6 +272,7 @@ def test_outer_transformations_are_refused(transform):
     [
         (lambda: hlow.jit(3), "takes a function"),
         (lambda: hlow.jit(lambda x: x)("text"), "static_argnums"),
+        (lambda: hlow.jit(lambda x: x)(np.ma.masked_less(X, 2)), "mask of a masked array"),
         (lambda: hlow.jit(lambda x: x)(2**40), "int"),
         (lambda: hlow.jit(lambda x: 1, static_argnums=0)([]), "hashable"),
         (lambda: hlow.jit(lambda x: x, static_argnums=1), "no parameter 1"),

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import checkify, io_callback, sparse
+from jax.experimental import checkify, io_callback, layout, sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 from hlow.frameworks import jax_internals
@@ -82,6 +82,70 @@ def test_dlpack_exports_without_a_copy():
     x = jnp.arange(6.0).reshape(2, 3)
     assert np.from_dlpack(x).ctypes.data == x.unsafe_buffer_pointer()
     assert_array_equal(np.from_dlpack(x), [[0, 1, 2], [3, 4, 5]])
+
+
+@pytest.mark.parametrize("name", ["float32", "bfloat16", "bool"])
+def test_dlpack_serves_old_consumers_and_narrow_types(name):
+    import torch
+
+    x = jnp.arange(3).astype(name)
+    for tensor in torch.from_dlpack(x.__dlpack__()), torch.from_dlpack(x):
+        assert (tensor.dtype, tensor.tolist()) == (
+            getattr(torch, name),
+            np.arange(3).astype(x.dtype).tolist(),
+        )
+        assert tensor.data_ptr() == x.unsafe_buffer_pointer()
+    assert torch.from_dlpack(x.__dlpack__(copy=True)).data_ptr() != x.unsafe_buffer_pointer()
+
+
+def test_layouts_are_those_of_xla():
+    def layouts(device):
+        arguments = jax.device_put([np.ones(shape, "f") for shape in [(), (2,), (2, 3, 4)]], device)
+        compiled = jax.jit(lambda *arrays: [x.T + 1 for x in arrays]).lower(*arguments).compile()
+        formats = *compiled.input_formats[0], *compiled.output_formats, *(x.format for x in arguments)
+        return [each.layout for each in formats]
+
+    assert layouts(jnp.ones(1).device) == layouts(jax.devices("cpu")[0])
+
+
+def test_another_layout_is_refused():
+    x = jnp.ones((2, 3))
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"row-major.*major_to_minor=\[1, 0\]"):
+        jax.device_put(x, layout.Format(layout.Layout((1, 0)), x.sharding))
+
+
+def table_function(handle, number, result, *parameters):
+    """A function of the table that a handle starts with, after the table's three words of header."""
+    address = table.words_at(table.words_at(handle)[0])[3 + number]
+    return ctypes.CFUNCTYPE(result, *[ctypes.c_void_p] * (1 + len(parameters)))(address)(handle, *parameters)
+
+
+def test_an_error_answers_through_its_own_table():
+    slot = table._library().address(table.slot_symbol(abi.SLOTS["Client_LookupDevice"]))
+    structure = table.Words([0, 0, 0, 7, 0])
+    error = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(slot)(structure.address)
+    message = table.Words([0, 0])
+    table_function(error, 1, None, message.address, message.address + 8)
+    assert ctypes.string_at(*message.values) == b"hlow: there is no device 7: the plug-in has one"
+    assert table_function(error, 2, ctypes.c_int) == 3  # PJRT_Error_Code_INVALID_ARGUMENT
+    table_function(error, 3, None, None, None)
+    table_function(error, 0, None)
+
+
+def test_the_memory_keeps_user_data():
+    memory = table.new_memory()
+    for key, data in (8, 1), (16, 2), (8, 3):
+        table_function(memory, 1, None, key, data, None)
+    assert [table_function(memory, 0, ctypes.c_void_p, key) for key in (8, 16, 24)] == [3, 2, None]
+
+
+def test_an_argument_that_threads_have_shared_is_then_donated_in_place(plugin_device):
+    """The threads race for its count of pins only where Python has no GIL."""
+    x, total = jnp.arange(4.0) * 1, jax.jit(lambda *terms: sum(terms))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: [total(*[x] * 100) for _ in range(300)][-1], range(4)))
+    address = x.unsafe_buffer_pointer()
+    assert increment(x).unsafe_buffer_pointer() == address and x.is_deleted()
 
 
 def test_donation_reuses_memory_and_deletes_the_argument():

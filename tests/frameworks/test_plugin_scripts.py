@@ -2,8 +2,10 @@
 
 import os
 import re
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -64,10 +66,7 @@ forever = jax.jit(lambda x: jax.lax.while_loop(lambda x: x[0] < 2, jnp.sin, x)).
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 try:
     threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
-    try:
-        forever(kept)
-    finally:
-        [abs(n) for n in range(9)]
+    forever(kept)
 except KeyboardInterrupt:
     print("interrupted")
 print("compiled" if "hlow.passes.pipeline" in sys.modules else "cached")
@@ -101,6 +100,47 @@ except KeyboardInterrupt:
 
 def test_a_script_ends_after_ctrl_c_in_a_compile():
     assert output("-c", INTERRUPTED_COMPILE) == "interrupted\n"
+
+
+ASKS_EVERYTHING = """
+import contextlib, gzip, jax, jax.numpy as jnp
+x = jnp.ones(1000)
+compiled = jax.jit(jnp.negative).lower(x).compile()
+for each in compiled, compiled.runtime_executable(), x.device, x.device.client, x.device.default_memory():
+    for name in dir(each):
+        if not name.startswith("_"):
+            with contextlib.suppress(Exception):
+                getattr(each, name)()
+profile = gzip.decompress(jax.profiler.device_memory_profile())
+print(b"executable" in profile, b"buffer" in profile, compiled(x).sum())
+"""
+
+
+def test_no_question_about_a_program_or_device_aborts():
+    assert output("-c", ASKS_EVERYTHING) == "True True -1000.0\n"
+
+
+DISTRIBUTED = """
+import sys, jax
+address, count, number = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+jax.distributed.initialize(
+    address, count, number, cluster_detection_method="deactivate", coordinator_bind_address=address
+)
+try:
+    print(jax.numpy.arange(3) + jax.process_count())
+except RuntimeError as error:
+    print(error)
+jax.distributed.shutdown()
+"""
+
+
+@pytest.mark.parametrize("count, expected", [(1, "[1 2 3]"), (2, "one process, but jax.distributed has 2")])
+def test_jax_distributed_works_alone_and_is_refused_for_several(count, expected):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    with ThreadPoolExecutor(count) as pool:
+        for text in pool.map(lambda n: output("-c", DISTRIBUTED, address, str(count), str(n)), range(count)):
+            assert expected in text
 
 
 def test_an_unknown_target_is_named():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import types
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -72,31 +71,35 @@ def _quick_type(leaf: Any) -> Any:
     return kind if kind in (float, int, bool) or isinstance(leaf, np.number) else LeafType.of(leaf)
 
 
-class Jitted:
+def jitted(
+    function: Callable[..., Any], static: Selection, donated: Selection, options: dict[str, Any]
+) -> Callable[..., Any]:
+    """A plain function: the call of any other object would leave references that donation cannot count."""
+    programs, has_static = _Programs(function, static, donated, options), any(static)
+
+    @functools.wraps(function, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if TRACING.get():
+            return programs.inlined(*args, **kwargs)
+        static_values: tuple[Any, ...] = ()
+        if has_static:
+            args, static_values = programs.take_static(args, kwargs)
+        leaves, tree = jax.tree_util.tree_flatten((args, kwargs))
+        del args, kwargs
+        return programs.find(tree, static_values, leaves).run(leaves)
+
+    return call
+
+
+class _Programs:
     def __init__(
         self, function: Callable[..., Any], static: Selection, donated: Selection, options: dict[str, Any]
     ) -> None:
-        functools.update_wrapper(self, function, updated=())
         self._function, self._static, self._donated, self._options = function, static, donated, options
         self._by_quick_types: dict[Any, Program] = {}
         self._by_types: dict[Any, Program] = {}
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
-
-    def __deepcopy__(self, memo: object) -> Jitted:
-        return self  # as for any function
-
-    def __repr__(self) -> str:
-        return f"<hlow.jit of {self._function!r}>"
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if TRACING.get():
-            return self._inlined(*args, **kwargs)
-        static: tuple[Any, ...] = ()
-        if self._static.numbers or self._static.names:
-            args, static = self._take_static(args, kwargs)
-        leaves, tree = jax.tree_util.tree_flatten((args, kwargs))
+    def find(self, tree: Any, static: tuple[Any, ...], leaves: list[Any]) -> Program:
         context = tree, static, trace_settings()
         key = context, *map(_quick_type, leaves)
         if (program := self._by_quick_types.get(key)) is None:
@@ -104,15 +107,15 @@ class Jitted:
             if (context, leaf_types) not in self._by_types:
                 self._by_types[context, leaf_types] = self._compile(tree, static, leaf_types)
             program = self._by_quick_types[key] = self._by_types[context, leaf_types]
-        return program(leaves)
+        return program
 
     @functools.cached_property
-    def _inlined(self) -> Callable[..., Any]:
+    def inlined(self) -> Callable[..., Any]:
         """For the trace of an outer function. NumPy arguments must become JAX's there too."""
         numbers, names = map(tuple, self._static)
         return jax.jit(self._function, static_argnums=numbers, static_argnames=names, inline=True)
 
-    def _take_static(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    def take_static(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """Leaves None, which has no leaves, in the place of each static argument."""
         rest, static = list(args), []
         for place in dict.fromkeys(self._static.places(args, kwargs)):

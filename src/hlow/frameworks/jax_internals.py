@@ -106,9 +106,14 @@ def platform_is_requested() -> bool:
 @_private()
 def start_platform(api: Any, emit_callback: Callable[..., Any]) -> Any:
     """Gives JAX's client for a PJRT_Api, and has JAX lower programs for it as it does for the CPU."""
-    from jax._src import xla_bridge
+    from jax._src import distributed, xla_bridge
     from jax._src.lib import xla_client
 
+    if (count := distributed.global_state.num_processes) > 1:  # Each would take itself for the only one.
+        raise HlowError(
+            f"the plug-in runs in one process, but jax.distributed has {count}; "
+            "for several, use hlow.compile with comm="
+        )
     if not xla_client.pjrt_plugin_loaded(PLATFORM):
         _lower_as_for_cpu()
         _redirect_callbacks(emit_callback)
@@ -159,19 +164,21 @@ def _export_through_numpy() -> None:
     """jaxlib knows no DLPack device for our platform."""
     import numpy as np
 
-    def redirect(name: str) -> None:
+    from hlow.backends.gpu import dlpack
+
+    def redirect(name: str, replacement: Callable[..., Any]) -> None:
         original = getattr(array_type(), name)
 
         @functools.wraps(original)
         def method(array: Any, **options: Any) -> Any:
             if all(device.platform == PLATFORM for device in array.sharding.device_set):
-                return getattr(np.asarray(array), name)(**options)
+                return replacement(np.asarray(array), **options)
             return original(array, **options)
 
         setattr(array_type(), name, method)
 
-    redirect("__dlpack__")
-    redirect("__dlpack_device__")
+    redirect("__dlpack__", dlpack.export_numpy)
+    redirect("__dlpack_device__", np.ndarray.__dlpack_device__)
 
 
 _spare_contexts: list[tuple[Any, int]] = []

@@ -26,15 +26,15 @@ def jit(
 
     `target` and `threads` are those of `hlow.compile`. Without a function, this gives a decorator.
     """
-    from hlow.frameworks.jax_dispatch import Jitted, Selection
+    from hlow.frameworks.jax_dispatch import Selection, jitted
 
-    def decorate(function: Callable[..., Any]) -> Jitted:
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         if not callable(function):
             raise HlowError(f"hlow.jit takes a function, not a {type(function).__name__}")
         static = Selection.of(function, "static", static_argnums, static_argnames)
         donated = Selection.of(function, "donate", donate_argnums, donate_argnames)
         if both := static.numbers & donated.numbers or static.names & donated.names:
             raise HlowError(f"argument {next(iter(both))!r} cannot be both static and donated")
-        return Jitted(function, static, donated, {"target": target, "threads": threads})
+        return jitted(function, static, donated, {"target": target, "threads": threads})
 
     return decorate if function is None else decorate(function)

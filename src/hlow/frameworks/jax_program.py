@@ -3,28 +3,25 @@
 from __future__ import annotations
 
 import functools
-import weakref
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hlow.backends.gpu import arrays as gpu_arrays
-from hlow.compiler import pipeline
+from hlow.compiler import arguments, pipeline
 from hlow.errors import HlowError
-from hlow.frameworks import jax_internals
+from hlow.frameworks import interrupts, jax_donation, jax_internals
 
 jax = jax_internals.checked_jax()
 JaxArray, trace_settings = jax_internals.array_type(), jax_internals.trace_settings()
+_debug_nans, _debug_infs = jax.debug_nans, jax.debug_infs
 
 __all__ = ["TRACING", "JaxArray", "LeafType", "Program", "jax", "trace_settings"]
 
 TRACING = ContextVar("hlow is tracing a function", default=False)
-
-# Results of donating calls, by id. Only these are overwritten when donated: as under jax.jit,
-# a caller's own NumPy array is never changed, and a jax Array's memory may be shared.
-_reusable: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def _refuse_tracers(values: Sequence[Any]) -> None:
@@ -47,6 +44,9 @@ class LeafType(NamedTuple):
     @staticmethod
     def of(value: Any) -> LeafType:
         _refuse_tracers([value])
+        jax_donation.refuse_deleted(value)
+        if arguments.is_masked(value):
+            raise HlowError(f"hlow.jit cannot take this argument: {arguments.MASKED_MESSAGE}")
         if isinstance(value, gpu_arrays.DeviceArray):
             return LeafType(value.shape, jax.dtypes.canonicalize_dtype(value.dtype), False)
         try:
@@ -77,6 +77,19 @@ def _from_stored(dtype: Any) -> Callable[[Any], Any] | None:
     return None
 
 
+def _as_jax_array(leaf: Any) -> Any:
+    return jax.device_put(np.asarray(leaf) if type(leaf) is gpu_arrays.DeviceArray else leaf)
+
+
+def _forbidden_value(results: Sequence[Any]) -> str | None:
+    """The kind of value that JAX is set to look for, if a result holds one."""
+    arrays = [np.asarray(x) for x in results if jax.dtypes.issubdtype(x.dtype, np.inexact)]
+    for kind, setting, test in ("nan", _debug_nans, np.isnan), ("inf", _debug_infs, np.isinf):
+        if setting.value and any(test(array).any() for array in arrays):
+            return kind
+    return None
+
+
 class Program:
     """Takes the leaves of the arguments, and gives a pytree of results."""
 
@@ -96,17 +109,28 @@ class Program:
                 f"hlow.jit cannot compile {function.__name__}: it has side effects or callbacks, "
                 "such as jax.debug.print or pure_callback; use jax.jit with JAX_PLATFORMS=hlow"
             )
-        self._donated = donated
+        self._function = function
         self._executable = pipeline.compile(lowered, donate=donated, **options)
+        self._donated = list(self._executable._donated)
 
         results, self._result_tree = jax.tree.flatten(traced.out_info)
         self._unwrappers = {n: f for n, leaf in enumerate(types) if (f := _to_stored(leaf.dtype))}
         self._wrappers = {n: f for n, leaf in enumerate(results) if (f := _from_stored(leaf.dtype))}
         self._dtypes = [None if n in self._unwrappers else leaf.dtype for n, leaf in enumerate(types)]
 
-    def __call__(self, leaves: list[Any]) -> Any:
-        for n, unwrap in self._unwrappers.items():
-            leaves[n] = unwrap(leaves[n])
+    def run(self, leaves: list[Any]) -> Any:
+        if _debug_nans.value or _debug_infs.value:
+            return self._run_debugging(leaves)
+        if not self._donated:
+            return self._tree_of(self._executable._run_unshared(tuple(self._arrays(leaves))))
+        reused = jax_donation.overwritable(leaves, self._donated, sys._getframe(1).f_back)
+        arrays = self._arrays(leaves, reused)
+        return interrupts.held_back(self._run_donating, (arrays, [leaves[n] for n in reused]))
+
+    def _arrays(self, leaves: list[Any], reused: Collection[int] = ()) -> list[Any]:
+        """The executable's arguments. Those that are donated but not reused are copies."""
+        if self._unwrappers:
+            leaves = [self._unwrappers[n](x) if n in self._unwrappers else x for n, x in enumerate(leaves)]
         try:
             arrays: list[Any] = [
                 x if type(x) is gpu_arrays.DeviceArray and x.dtype == dtype else np.asarray(x, dtype)
@@ -115,18 +139,31 @@ class Program:
         except (OverflowError, RuntimeError) as error:  # a huge Python int; a deleted jax Array
             raise HlowError(f"hlow.jit cannot read an argument: {error}") from None
         for n in self._donated:
-            if _reusable.pop(id(arrays[n]), None) is not None:
-                continue
-            if type(arrays[n]) is gpu_arrays.DeviceArray:
-                arrays[n] = arrays[n].copy()
-            else:
-                arrays[n] = arrays[n].view()
-                arrays[n].flags.writeable = False  # The executable will then work on a copy.
+            is_in_place = n in reused and arrays[n] is leaves[n]
+            arrays[n] = jax_donation.memory_of(arrays[n]) if is_in_place else arrays[n].copy()
+        return arrays
 
-        results = self._executable(*arrays)
-        results = list(results) if type(results) is tuple else [results]
-        for n, wrap in self._wrappers.items():
-            results[n] = wrap(results[n])
-        if self._donated:
-            _reusable.update({id(x): x for x in results if type(x) in (np.ndarray, gpu_arrays.DeviceArray)})
+    def _run_donating(self, call: tuple[list[Any], list[Any]]) -> Any:
+        arrays, overwritten = call
+        try:
+            results = self._executable._run_unshared(tuple(arrays))
+        finally:
+            for array in overwritten:
+                jax_donation.delete(array)
+        return self._tree_of(list(map(jax_donation.reusable, results)))
+
+    def _run_debugging(self, leaves: list[Any]) -> Any:
+        """As `jax.jit` does, runs the function again one operation at a time, to name the culprit."""
+        results = self._executable._run_unshared(tuple(self._arrays(leaves)))
+        if (kind := _forbidden_value(results)) is None:
+            return self._tree_of(results)
+        self._function(*map(_as_jax_array, leaves))
+        raise FloatingPointError(
+            f"invalid value ({kind}) encountered in hlow.jit({self._function.__name__}), "
+            "though no one operation makes it when JAX runs them in turn"
+        )
+
+    def _tree_of(self, results: Sequence[Any]) -> Any:
+        if self._wrappers:
+            results = [self._wrappers[n](x) if n in self._wrappers else x for n, x in enumerate(results)]
         return jax.tree_util.tree_unflatten(self._result_tree, results)

@@ -9,7 +9,9 @@ from __future__ import annotations
 from enum import IntEnum
 
 VERSION = (0, 115)
-SLOT_COUNT = 138
+API_SLOT_COUNT = 138
+LAYOUTS_EXTENSION = 4  # its PJRT_Extension_Type
+SLOT_COUNT = API_SLOT_COUNT + 7  # We number that extension's slots after the others.
 HANDLE, ANSWER = 2, 3  # where most slots have their input, and the first word of their output
 
 # fmt: off
@@ -29,11 +31,12 @@ SLOTS = {
     "Memory_AddressableByDevices": 39, "Memory_Kind_Id": 97,
     "Executable_Destroy": 40, "Executable_Name": 41, "Executable_NumReplicas": 42,
     "Executable_NumPartitions": 43, "Executable_NumOutputs": 44, "Executable_OutputMemoryKinds": 47,
+    "Executable_SizeOfGeneratedCodeInBytes": 45, "Executable_ParameterMemoryKinds": 134,
     "Executable_OutputElementTypes": 90, "Executable_OutputDimensions": 91,
     "Executable_Fingerprint": 94, "Executable_GetCompiledMemoryStats": 96,
     "LoadedExecutable_Destroy": 50, "LoadedExecutable_GetExecutable": 51,
-    "LoadedExecutable_AddressableDevices": 52, "LoadedExecutable_IsDeleted": 54,
-    "LoadedExecutable_Execute": 55,
+    "LoadedExecutable_AddressableDevices": 52, "LoadedExecutable_Delete": 53,
+    "LoadedExecutable_IsDeleted": 54, "LoadedExecutable_Execute": 55,
     "LoadedExecutable_GetDeviceAssignment": 117, "LoadedExecutable_AddressableDeviceLogicalIds": 130,
     "Buffer_Destroy": 58, "Buffer_ElementType": 59, "Buffer_Dimensions": 60, "Buffer_UnpaddedDimensions": 61,
     "Buffer_DynamicDimensionIndices": 62, "Buffer_OnDeviceSizeInBytes": 64, "Buffer_Device": 65,
@@ -41,8 +44,18 @@ SLOTS = {
     "Buffer_ToHostBuffer": 70, "Buffer_IsOnCpu": 71, "Buffer_ReadyEvent": 72, "Buffer_UnsafePointer": 73,
     "Buffer_IncreaseExternalReferenceCount": 74, "Buffer_DecreaseExternalReferenceCount": 75,
     "Buffer_OpaqueDeviceMemoryDataPointer": 76, "Buffer_CopyToMemory": 92,
-    "Client_CreateViewOfDeviceBuffer": 93,
+    "Client_CreateViewOfDeviceBuffer": 93, "Client_UpdateGlobalProcessInfo": 113,
+    "Device_CreateAsyncTrackingEvent": 122,
+    "Layout_Destroy": 138, "Layout_Serialize": 139, "Client_DefaultLayout": 140, "Buffer_Layout": 141,
+    "Executable_OutputLayouts": 143, "Executable_ParameterLayouts": 144,
 }
+
+# The slots to which each program has its own `Reply`.
+PROGRAM_SLOTS = [
+    "Executable_Name", "Executable_Fingerprint", "Executable_NumOutputs", "Executable_OutputElementTypes",
+    "Executable_OutputDimensions", "Executable_OutputMemoryKinds", "Executable_ParameterMemoryKinds",
+    "Executable_OutputLayouts", "Executable_ParameterLayouts", "Executable_GetCompiledMemoryStats",
+]
 
 # PJRT_Buffer_Type, by hlow's names.
 ELEMENT_TYPES = [
@@ -54,8 +67,6 @@ ELEMENT_TYPES = [
 
 
 class Code(IntEnum):
-    """An error is a bytes object: one of these, then the message."""
-
     CANCELLED = 1
     INVALID_ARGUMENT = 3
     RESOURCE_EXHAUSTED = 8
@@ -63,19 +74,45 @@ class Code(IntEnum):
     INTERNAL = 13
 
 
+class Error(IntEnum):
+    """The words of an error, which its message follows."""
+
+    FUNCTIONS = 0  # a PJRT_Error_FunctionTable
+    CODE = 1
+    LENGTH = 2
+
+
+class Memory(IntEnum):
+    FUNCTIONS = 0  # a PJRT_Memory_FunctionTable
+    USER_DATA = 1  # a list of `UserData`, the newest first
+
+
+class UserData(IntEnum):
+    KEY = 0
+    DATA = 1
+    NEXT = 2
+
+
+ERROR_FUNCTIONS = ["error_destroy", "error_message", "error_code", "error_payloads"]
+MEMORY_FUNCTIONS = ["memory_get_user_data", "memory_set_user_data"]
+MAX_RANK = 64  # NumPy's
+
+# A pin is a NumPy view or a running program, which keeps a buffer's array from being released or overwritten.
+DELETED, PIN = 1, 2
+
+
 class Buffer(IntEnum):
-    """The words of a buffer, which its dimensions follow. They change only under the GIL."""
+    """The words of a buffer, which its dimensions follow."""
 
     ARRAY = 0  # a NumPy array or a back end's device array; null once released
     DATA = 1  # null unless the array is dense host memory
-    IS_DELETED = 2
-    PINS = 3  # NumPy views and running programs, which keep the array from being released or overwritten
-    IS_BORROWED = 4  # The memory is the caller's. The buffer then doubles as the event of its release.
-    ON_RELEASE = 5
-    ON_RELEASE_ARGUMENT = 6
-    ELEMENT_TYPE = 7
-    NBYTES = 8
-    RANK = 9
+    USES = 2  # DELETED or not, plus a PIN for each. One atomic word, since Python may have no GIL.
+    IS_BORROWED = 3  # The memory is the caller's. The buffer then doubles as the event of its release.
+    ON_RELEASE = 4
+    ON_RELEASE_ARGUMENT = 5
+    ELEMENT_TYPE = 6
+    NBYTES = 7
+    RANK = 8
 
 
 class Loaded(IntEnum):
@@ -88,19 +125,23 @@ class Loaded(IntEnum):
     DONATED_COUNT = 4
     RESULTS = 5  # points to the address of a blank buffer for each result
     RESULT_COUNT = 6
+    REPLIES = 7  # points to the address of a `Reply` for each of PROGRAM_SLOTS
 
 
 class State(IntEnum):
     """The words that native code shares with Python. Two for each slot follow: a `Reply`, and a handler."""
 
-    DESCRIBE_ERROR = 0  # a Python function from an exception to an error
+    DESCRIBE_ERROR = 0  # a Python function from an exception to the bytes of an `Error`
     COPY_ARRAY = 1
     ARRAY_TYPE = 2
-    INTERRUPT_TYPE = 3
+    MAIN_THREAD = 3
     STOPPED_ERROR = 4
     DELETED_ERROR = 5
     COUNT_ERROR = 6
-    DISCARDED = 7  # a list of `Discarded`
+    RANK_ERROR = 7
+    CANCELLED_ERROR = 8
+    DISCARDED = 9  # a list of `Discarded`
+    LAYOUTS = 10  # points to the row-major layout of each rank. A layout is its `Reply` to Layout_Serialize.
 
 
 class Discarded(IntEnum):

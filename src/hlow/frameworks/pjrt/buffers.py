@@ -79,11 +79,8 @@ def _from_dlpack(address: int) -> None:
 
 
 def _contents(buffer: int) -> tuple[Array, int]:
-    """The array on the host, and its element type."""
-    record = words_at(buffer)
-    if record[Buffer.IS_DELETED]:
-        raise HlowError("a buffer has been deleted or donated")
-    return np.asarray(object_at(buffer, Buffer.ARRAY)), record[Buffer.ELEMENT_TYPE]
+    """The array of a pinned buffer, on the host, and its element type."""
+    return np.asarray(object_at(buffer, Buffer.ARRAY)), words_at(buffer)[Buffer.ELEMENT_TYPE]
 
 
 def _to_host(address: int) -> None:

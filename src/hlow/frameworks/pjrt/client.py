@@ -1,4 +1,7 @@
-"""The client, which has one device with one memory, and so answers most questions the same way every time."""
+"""The client, which has one device with one memory, and so answers most questions the same way every time.
+
+jaxlib aborts the process if one of these slots fails, so none of them runs Python code.
+"""
 
 from __future__ import annotations
 
@@ -12,14 +15,15 @@ from hlow.compiler import pipeline
 from hlow.errors import HlowError
 from hlow.frameworks.pjrt import buffers, programs, table
 from hlow.frameworks.pjrt.abi import ANSWER, HANDLE
-from hlow.frameworks.pjrt.table import READY_EVENT, Replies, constant, forever
+from hlow.frameworks.pjrt.table import NO_DELETER, READY_EVENT, Replies, constant, forever
 
 _NAMED_VALUE_BYTES = 56
 _INTEGER_LIST = 2  # a PJRT_NamedValue_Type
 _CREATED_CLIENT = 8  # the word of PJRT_Client_Create_Args
+_TRACKING_EVENT = 5  # the word of PJRT_Device_CreateAsyncTrackingEvent_Args
 _ONE_DEVICE_ASSIGNED = b"\x08\x01\x10\x01\x1a\x03\x0a\x01\x00"  # a DeviceAssignmentProto
 
-_CLIENT, _DEVICE, _MEMORY = (constant(0) for _ in range(3))
+_CLIENT, _DEVICE = constant(0), constant(0)
 
 
 def _text(value: str | bytes) -> tuple[int, int]:
@@ -34,8 +38,8 @@ def _attributes() -> tuple[int, int]:
 
 
 def _replies(target: str) -> Replies:
-    devices, memories = (constant(_DEVICE), 1), (constant(_MEMORY), 1)
-    do_nothing = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, ctypes.c_void_p).value or 0  # for a deleter
+    memory = table.new_memory()
+    devices, memories = (constant(_DEVICE), 1), (constant(memory), 1)
     answers: dict[str, tuple[int, ...]] = {
         "Error_ForEachPayload": (),
         "Plugin_Initialize": (),
@@ -47,6 +51,7 @@ def _replies(target: str) -> Replies:
         "Client_PlatformName": _text("hlow"),
         "Client_PlatformVersion": _text(f"hlow for {target}"),
         "Client_ProcessIndex": (0,),
+        "Client_UpdateGlobalProcessInfo": (),  # No program waits for another process.
         "Client_Devices": devices,
         "Client_AddressableDevices": devices,
         "Client_AddressableMemories": memories,
@@ -57,11 +62,11 @@ def _replies(target: str) -> Replies:
         "DeviceDescription_DebugString": _text("hlow:0"),
         "DeviceDescription_ToString": _text(f"HlowDevice(id=0, target={target})"),
         "Device_GetDescription": (_DEVICE,),
-        "Device_GetAttributes": (0, 0, 0, do_nothing),
+        "Device_GetAttributes": (0, 0, 0, NO_DELETER),
         "Device_IsAddressable": (True,),
         "Device_LocalHardwareId": (0,),
         "Device_AddressableMemories": memories,
-        "Device_DefaultMemory": (_MEMORY,),
+        "Device_DefaultMemory": (memory,),
         "Memory_Id": (0,),
         "Memory_Kind": programs.MEMORY_KIND,
         "Memory_Kind_Id": (0,),
@@ -71,19 +76,23 @@ def _replies(target: str) -> Replies:
         "Executable_Destroy": (),  # It is the loaded executable under another name.
         "Executable_NumReplicas": (1,),
         "Executable_NumPartitions": (1,),
+        "Executable_SizeOfGeneratedCodeInBytes": (0,),  # The code is not in the device's memory.
+        "LoadedExecutable_Delete": (),  # Destroying it frees all.
         "LoadedExecutable_IsDeleted": (False,),
         "LoadedExecutable_AddressableDevices": devices,
         "LoadedExecutable_AddressableDeviceLogicalIds": (constant(0), 1),
-        "LoadedExecutable_GetDeviceAssignment": (*_text(_ONE_DEVICE_ASSIGNED), 0, do_nothing),
+        "LoadedExecutable_GetDeviceAssignment": (*_text(_ONE_DEVICE_ASSIGNED), 0, NO_DELETER),
         "Buffer_Device": (_DEVICE,),
-        "Buffer_Memory": (_MEMORY,),
+        "Buffer_Memory": (memory,),
         "Buffer_DynamicDimensionIndices": (0, 0),
         "Buffer_ReadyEvent": (READY_EVENT,),
+        "Layout_Destroy": (),
     }
     return {
         **{name: (ANSWER, words) for name, words in answers.items()},
         "Plugin_Attributes": (HANDLE, _attributes()),
         "Client_Create": (_CREATED_CLIENT, (_CLIENT,)),
+        "Device_CreateAsyncTrackingEvent": (_TRACKING_EVENT, (0,)),  # Null means that none is kept.
     }
 
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import struct
+import threading
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,10 +16,23 @@ from hlow.backends.artifact import Artifact, as_blob
 from hlow.backends.cpu import native
 from hlow.compiler import cache
 from hlow.errors import HlowError
-from hlow.frameworks.pjrt.abi import SLOT_COUNT, SLOTS, VERSION, Code, State
+from hlow.frameworks.pjrt.abi import (
+    ANSWER,
+    API_SLOT_COUNT,
+    ERROR_FUNCTIONS,
+    LAYOUTS_EXTENSION,
+    MAX_RANK,
+    MEMORY_FUNCTIONS,
+    SLOT_COUNT,
+    SLOTS,
+    VERSION,
+    Code,
+    State,
+)
 from hlow.target import cpu
 
 STATE, NEW_BUFFER = "hlow_pjrt_state", "hlow_pjrt_new_buffer"
+NO_DELETER = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, ctypes.c_void_p).value or 0  # It does nothing.
 
 Handler = Callable[[int], None]  # gets the address of a slot's structure
 Replies = Mapping[str, tuple[int, Sequence[int]]]  # by slot: the first word to write, and what to write
@@ -53,12 +68,38 @@ def text(value: bytes) -> tuple[int, int]:
     return ctypes.cast(ctypes.c_char_p(value), ctypes.c_void_p).value or 0, len(value)
 
 
-def slot_symbol(slot: int) -> str:
+def reply(values: Sequence[int], position: int = ANSWER) -> Words:
+    return Words([position, len(values), *values])
+
+
+@functools.cache
+def row_major(rank: int) -> int:
+    serialised = "{" + ",".join(map(str, reversed(range(rank)))) + "}"
+    return forever(reply([*text(forever(serialised.encode())), 0, NO_DELETER])).address
+
+
+def slot_symbol(slot: int | str) -> str:
     return f"hlow_pjrt_{slot}"
 
 
+def _addresses(slots: Iterable[int | str]) -> list[int]:
+    return [_library().address(slot_symbol(slot)) for slot in slots]
+
+
+@functools.cache
+def _error_functions() -> int:
+    """It starts with its own size, that of the part of an error which is public, and no extensions."""
+    return constant(8 * (3 + len(ERROR_FUNCTIONS)), 8, 0, *_addresses(ERROR_FUNCTIONS))
+
+
+def new_memory() -> int:
+    functions = constant(8 * (3 + len(MEMORY_FUNCTIONS)), 0, 8, *_addresses(MEMORY_FUNCTIONS))
+    return constant(functions, 0)
+
+
 def _error(code: Code, message: str) -> bytes:
-    return bytes([code]) + message.encode(errors="replace")
+    encoded = message.encode(errors="replace")
+    return struct.pack("3q", _error_functions(), code, len(encoded)) + encoded
 
 
 def _describe(failure: BaseException) -> bytes:
@@ -93,7 +134,7 @@ def _build() -> Artifact:
 @functools.cache
 def _library() -> native.Library:
     code = cache.fetch(("pjrt", cpu.host().description()), b"", _build).blobs[0].tobytes()
-    symbols = [*map(slot_symbol, range(SLOT_COUNT)), NEW_BUFFER]
+    symbols = [*map(slot_symbol, [*range(SLOT_COUNT), *ERROR_FUNCTIONS, *MEMORY_FUNCTIONS]), NEW_BUFFER]
     return forever(native.Library(code, symbols, imports={STATE: _state.address}))
 
 
@@ -107,27 +148,29 @@ def buffer_maker() -> Callable[[int, Any], int]:
 
 def fill(replies: Replies, handlers: Mapping[str, Handler]) -> int:
     """The address of a PJRT_Api."""
-    shared = {
-        State.DESCRIBE_ERROR: _describe,
-        State.COPY_ARRAY: np.array,
-        State.ARRAY_TYPE: np.ndarray,
-        State.INTERRUPT_TYPE: KeyboardInterrupt,
-        State.STOPPED_ERROR: _error(Code.INTERNAL, "hlow: Python is shutting down or out of resources"),
-        State.DELETED_ERROR: _error(Code.INVALID_ARGUMENT, "hlow: a buffer has been deleted or donated"),
-        State.COUNT_ERROR: _error(
-            Code.INVALID_ARGUMENT, "hlow: the program takes another number of arguments"
-        ),
-    }
-    for field, value in shared.items():
+    objects = {State.DESCRIBE_ERROR: _describe, State.COPY_ARRAY: np.array, State.ARRAY_TYPE: np.ndarray}
+    for field, value in objects.items():
         _state.values[field] = id(forever(value))
+    errors = {
+        State.STOPPED_ERROR: (Code.INTERNAL, "Python is shutting down or out of resources"),
+        State.DELETED_ERROR: (Code.INVALID_ARGUMENT, "a buffer has been deleted or donated"),
+        State.COUNT_ERROR: (Code.INVALID_ARGUMENT, "the program takes another number of arguments"),
+        State.CANCELLED_ERROR: (Code.CANCELLED, "interrupted"),
+        State.RANK_ERROR: (Code.INVALID_ARGUMENT, f"an array may have at most {MAX_RANK} dimensions"),
+    }
+    for field, (code, message) in errors.items():
+        _state.values[field], _ = text(forever(_error(code, f"hlow: {message}")))
+    _state.values[State.MAIN_THREAD] = threading.main_thread().ident
+    _state.values[State.LAYOUTS] = constant(*map(row_major, range(MAX_RANK + 1)))
     by_slot = {SLOTS[name]: handler for name, handler in handlers.items()}
     for slot in range(SLOT_COUNT):
         handler = by_slot.get(slot) or functools.partial(_unimplemented, slot)
         _state.values[len(State) + 2 * slot + 1] = id(forever(handler))
     for name, (position, values) in replies.items():
-        _state.values[len(State) + 2 * SLOTS[name]] = constant(position, len(values), *values)
+        _state.values[len(State) + 2 * SLOTS[name]] = forever(reply(values, position)).address
 
-    # Like every structure of PJRT, both start with their size in bytes and a null list of extensions.
+    # Every structure of PJRT starts with its size in bytes. Each of these also points to the next extension.
     version = [24, 0, VERSION[0] | VERSION[1] << 32]
-    slots = [_library().address(slot_symbol(slot)) for slot in range(SLOT_COUNT)]
-    return constant(8 * (2 + len(version) + SLOT_COUNT), 0, *version, *slots)
+    slots, layout_slots = _addresses(range(API_SLOT_COUNT)), _addresses(range(API_SLOT_COUNT, SLOT_COUNT))
+    layouts = constant(8 * (3 + len(layout_slots)), LAYOUTS_EXTENSION, 0, *layout_slots)
+    return constant(8 * (2 + len(version) + len(slots)), layouts, *version, *slots)

@@ -58,14 +58,17 @@ class _Spares:
         return functools.partial(self._dropped.extend, (block,) + (None,) * places)
 
     def take(self, nbytes: int) -> Block:
-        while self._dropped:
-            try:
-                if dropped := self._dropped.popleft():
-                    self.give(dropped)
-            except IndexError:  # Another thread took the last.
-                break
         grain = 1 << max(nbytes.bit_length() - 4, 0)  # Sizes within an eighth of each other share blocks.
         nbytes = -(-nbytes // grain) * grain
+        while self._dropped:
+            try:
+                dropped = self._dropped.pop()
+            except IndexError:  # Another thread took the last.
+                break
+            if dropped and dropped.nbytes == nbytes and not self._dropped:  # as in a steady loop
+                return dropped
+            if dropped:
+                self.give(dropped)
         try:
             block = self.by_size[nbytes].pop()
         except (KeyError, IndexError):

@@ -17,6 +17,7 @@ from random_recipes import RECIPES
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.ir import Computation, Module, post_order
+from hlow.hlo.rewrite import rewrite_computations, rewrite_nodes
 from hlow.hlo.shapes import ArrayShape
 
 _COMMON_TYPES = {
@@ -67,12 +68,28 @@ def random_case(seed, large=False, every_type=False):
     for number, parameter in enumerate(used):
         parameter.attrs = {"number": number}
     bounded = scope.track(root)
+    module = Module(f"random_{seed}", Computation("main", used, root))
     return Case(
-        Module(f"random_{seed}", Computation("main", used, root)),
+        _with_barriers(module, scope) if scope.chance(0.25) else module,
         [scope.track(parameter).value for parameter in used],
         tuple(x.value for x in bounded),
         [0 if x.error is None else x.error for x in bounded],
     )
+
+
+def _with_barriers(module, scope):
+    """Some ops read their operands through an opt-barrier, which changes no value."""
+    callers = [node for each in module.computations for node in each.nodes]
+    combiners = {callee for node in callers if "to_apply" in node.attrs for callee in node.called}
+
+    def hold(node):
+        if not node.operands or ops.TUPLES in node.op.traits or scope.chance(0.7):
+            return None
+        # A constant stays in sight, as the initial value of a reduction must.
+        held = build.elements(build.make(ops.OPT_BARRIER, build.tuple_(node.operands)))
+        return node.with_operands([x if x.op is ops.CONSTANT else y for x, y in zip(node.operands, held)])
+
+    return rewrite_computations(module, lambda each: each if each in combiners else rewrite_nodes(each, hold))
 
 
 class Scope:

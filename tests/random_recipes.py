@@ -267,8 +267,8 @@ def argmax(s, x):
 
     def better(a, i, b, j):
         tie = make(ops.AND, build.compare("EQ", a, b), build.compare("LT", i, j))
-        first = make(ops.OR, build.compare(direction, a, b), tie)
-        return build.tuple_([build.select(first, a, b), build.select(first, i, j)])
+        wins = make(ops.OR, build.compare(direction, a, b), build.compare("NE", a, a))
+        return build.tuple_([build.select(wins, a, b), build.select(make(ops.OR, wins, tie), i, j)])
 
     reducer = build.computation("argmax", [ArrayShape(x.dtype), ArrayShape(dtypes.S32)] * 2, better)
     initial = build.constant(_identity(op, x.dtype), x.dtype), build.constant(2**31 - 1, dtypes.S32)

@@ -19,8 +19,7 @@ EXAMPLES = {
         "x = f32[3] parameter(0)",
         """c = f32[3] copy(x)
         t = (f32[3], f32[3]) tuple(c, x)
-        b = (f32[3], f32[3]) opt-barrier(t)
-        g = f32[3] get-tuple-element(b), index=0
+        g = f32[3] get-tuple-element(t), index=0
         r = f32[3] negate(g)""",
         "r = f32[3] negate(x)",
     ),

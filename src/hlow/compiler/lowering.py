@@ -102,10 +102,8 @@ class Lowering:
         """The module so far, and what the back end does not take of it."""
         module = self._run(given, self._early)
         refused = self._refused(module)
-        if any(map(_is_blank, refused)):  # Zeros will do where the back end has no uninitialised arrays.
-            module = rewrite_module(
-                module, lambda node: build.full_like(node, 0) if _is_blank(node) else None
-            )
+        if stand_ins := {node.op for node in refused if _stand_in(node)}:
+            module = rewrite_module(module, lambda node: _stand_in(node) if node.op in stand_ins else None)
             refused = self._refused(module)
         return module, refused
 
@@ -129,6 +127,13 @@ class Lowering:
         callers = (node for computation in module.computations for node in computation.nodes)
         combiners = {callee for node in callers if node.op not in _CONTROL for callee in node.called}
         return rewrite_computations(module, lambda c: c if c in combiners else rewrite_nodes(c, rule))
+
+
+def _stand_in(node: Node) -> Node | None:
+    """What does as well, for a back end that has no uninitialised arrays or no barriers."""
+    if node.op is ops.OPT_BARRIER:
+        return node.operands[0]
+    return build.full_like(node, 0) if _is_blank(node) else None
 
 
 def _is_claimed(node: Node) -> bool:

@@ -347,7 +347,8 @@ _group(
             "false_computation=double",
         ),
         "opt-barrier": (
-            "Passes its operand on, and asks the compiler not to move work across it.",
+            "Passes its operand on. What reads it waits for all of it, and is not merged with equal work "
+            "before it, so `jax.checkpoint` saves memory.",
             "f32[4] opt-barrier(f32[4] x)",
             "{0}",
         ),

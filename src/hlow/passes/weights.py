@@ -1,6 +1,6 @@
 """Lay out a contraction's fixed operand, a constant or the same on every trip, as its kernel reads it.
 
-The new layout sits behind an opt-barrier, which `fold-weights` and `hoist` work up to but not through.
+The new layout sits behind a copy, which `fold-weights` and `hoist` work up to but not through.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from hlow.hlo import build, ops
 from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.iteration import as_matmul
 from hlow.hlo.rewrite import rewrite_computations, rewrite_nodes
+from hlow.passes.simplify.barriers import held_by_barrier
 from hlow.target.machine import Machine
 from hlow.target.register_tiles import panel_width
 
@@ -17,7 +18,7 @@ _SHORT_ROW = 64
 
 def _stored(x: Node, order: list[int]) -> Node:
     """x, read from a copy whose dimensions lie in this order."""
-    copy = build.make(ops.OPT_BARRIER, build.transpose(x, order))
+    copy = build.make(ops.COPY, build.transpose(x, order))
     return build.transpose(copy, [order.index(d) for d in range(x.rank)])
 
 
@@ -62,6 +63,12 @@ def _unchanging(body: Computation) -> set[Node]:
     return {x for n, x in elements if x.attrs["index"] == n and x.operands[0] is body.parameters[0]}
 
 
+def _past_barrier(x: Node, unchanging: set[Node]) -> Node:
+    """A checkpoint holds back a loop's weights too, though they stay in memory whatever it does."""
+    held = held_by_barrier(x)
+    return held if held in unchanging else x
+
+
 def arrange_weights(module: Module, machine: Machine) -> Module:
     loops = [node for each in module.computations for node in each.nodes if node.op is ops.WHILE]
     unchanging = {node for loop in loops for node in _unchanging(loop.attrs["body"])}
@@ -69,6 +76,7 @@ def arrange_weights(module: Module, machine: Machine) -> Module:
     def rule(node: Node) -> Node | None:
         if node.op not in (ops.DOT, ops.CONVOLUTION):
             return None
+        node = node.with_operands([_past_barrier(x, unchanging) for x in node.operands])
         fixed = [n for n, x in enumerate(node.operands) if x in unchanging or _is_constant(x)]
         if 1 in fixed and (packed := _in_panels(node, machine)):
             return packed

@@ -31,6 +31,7 @@ class Step:
     results: list[Value] = field(default_factory=list)
     # Result -> the operand that it is best computed on top of.
     updates: dict[int, int] = field(default_factory=dict)
+    follows: list[Step] = field(default_factory=list)  # besides the makers of its operands
 
 
 def _element_starts(shape: Shape) -> list[int]:
@@ -52,7 +53,17 @@ class Flow:
         self.steps: list[Step] = []
         values: dict[Node, list[Value]] = {}
         starts: dict[Node, list[int]] = {}
+        # A barrier is a step that does nothing. What reads through it waits for all that goes into it.
+        self._barriers: list[Step] = []
+        behind: dict[Node, list[Step]] = {}
         for node in computation.nodes:
+            barriers = list(dict.fromkeys(each for x in node.operands for each in behind.get(x, ())))
+            if node.op is ops.OPT_BARRIER:
+                makers = [value.maker for value in values[node.operands[0]] if value.maker]
+                self._barriers.append(Step(node, [], follows=barriers + makers))
+                behind[node] = self._barriers[-1:]
+            elif barriers and node.op in (ops.TUPLE, ops.GET_TUPLE_ELEMENT, *_SAME_MEMORY):
+                behind[node] = barriers
             if node.op is ops.GET_TUPLE_ELEMENT:
                 source, index = node.operands[0], node.attrs["index"]
                 if source not in starts:
@@ -68,6 +79,7 @@ class Flow:
                 values[node] = [Value(node.array, constant=node)]
             else:
                 step = Step(node, [value for operand in node.operands for value in values[operand]])
+                step.follows = barriers
                 step.results = values[node] = [Value(leaf, step) for leaf in leaves(node.shape)]
                 if node.op is ops.WHILE:
                     body = flow_of(node.attrs["body"])
@@ -92,15 +104,16 @@ class Flow:
 
         `replaces` maps a result to the input whose memory it should end up in.
         """
-        position = {step: n for n, step in enumerate(self.steps)}
+        steps = self._barriers + self.steps
+        position = {step: n for n, step in enumerate(steps)}
         effects = [step for step in self.steps if step.node.has_effect]
-        before = {step: {v.maker for v in step.operands if v.maker} for step in self.steps}
+        before = {step: {*step.follows, *(v.maker for v in step.operands if v.maker)} for step in steps}
         for earlier, later in zip(effects, effects[1:]):
             before[later].add(earlier)
-        after: dict[Step, list[Step]] = {step: [] for step in self.steps}
+        after: dict[Step, list[Step]] = {step: [] for step in steps}
         overwrites: dict[Step, list[Value]] = {}
         watchers: dict[Value, list[Step]] = {}
-        for step in self.steps:
+        for step in steps:
             for earlier in before[step]:
                 after[earlier].append(step)
             overwrites[step] = [step.operands[n] for n in step.updates.values()]
@@ -118,11 +131,11 @@ class Flow:
                 grows = sum(v.shape.nbytes for v in made) > sum(v.shape.nbytes for v in freed)
                 heapq.heappush(ready, (sum(v.shape.nbytes for v in spoiled), grows, position[step]))
 
-        for step in self.steps:
+        for step in steps:
             offer(step)
         order: dict[Step, None] = {}
         while ready:
-            step = self.steps[heapq.heappop(ready)[-1]]
+            step = steps[heapq.heappop(ready)[-1]]
             if step in order:
                 continue
             order[step] = None
@@ -135,4 +148,4 @@ class Flow:
                     changed.update(unread[value], watchers.get(value, ()))
             for other in changed:
                 offer(other)
-        return list(order)
+        return [step for step in order if step.node.op is not ops.OPT_BARRIER]

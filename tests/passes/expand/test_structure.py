@@ -101,7 +101,7 @@ def test_calls_share_one_copy_of_their_callee():
 
 def test_annotations_vanish_and_top_k_is_an_op():
     module = program("""y = f32[4] custom-call(x), custom_call_target="Sharding"
-        z = f32[4] opt-barrier(y)
+        z = f32[4] copy(y)
         ROOT top = (f32[2], s32[2]) custom-call(z), custom_call_target="TopK" """)
     assert [x.tolist() for x in run(module)] == [[4, 3], [2, 0]]
     assert ops_in(expand(module)) == {ops.PARAMETER, ops.TOPK}

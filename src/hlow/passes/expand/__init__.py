@@ -30,7 +30,7 @@ def _first_operand(node: Node) -> Node:
 
 
 _RULES: dict[Op, Rule] = {
-    **dict.fromkeys((ops.COPY, ops.OPT_BARRIER, ops.ADD_DEPENDENCY), _first_operand),
+    **dict.fromkeys((ops.COPY, ops.ADD_DEPENDENCY), _first_operand),
     **batch_norm.RULES,
     **bitcasts.RULES,
     **complex_numbers.RULES,

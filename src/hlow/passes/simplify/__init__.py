@@ -10,6 +10,7 @@ from hlow.passes.cse import settle, unify_computations
 from hlow.passes.fold import FOLDABLE, fold
 from hlow.passes.simplify import (  # noqa: F401 (importing registers their rules)
     arithmetic,
+    barriers,
     elementwise,
     indexing,
     reductions,

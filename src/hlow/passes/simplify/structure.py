@@ -16,9 +16,9 @@ def element_of_tuple(node: Node) -> Node | None:
     return source.operands[node.attrs["index"]] if source.op is ops.TUPLE else None
 
 
-@rewrite(ops.COPY, ops.OPT_BARRIER, ops.ADD_DEPENDENCY)
+@rewrite(ops.COPY, ops.ADD_DEPENDENCY)
 def drop_identity(node: Node) -> Node | None:
-    """copy(x) -> x. Effects run in program order, so they need no barrier or token to hold them."""
+    """copy(x) -> x. Effects run in program order, so they need no token to hold them."""
     return node.operands[0]
 
 

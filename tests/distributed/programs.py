@@ -21,9 +21,11 @@ def whole(*shape):
     return rng.integers(-9, 10, shape).astype(np.float32)
 
 
-def save(name, text, inputs, outputs, steps=1):
+def save(name, program, inputs, outputs, steps=1):
     """Each array has one entry for each rank."""
-    Path(sys.argv[1], f"{name}.program").write_text(text)
+    Path(sys.argv[1], f"{name}.program").write_bytes(
+        program if isinstance(program, bytes) else program.encode()
+    )
     arrays = {f"in{n}": x for n, x in enumerate(inputs)} | {f"out{n}": x for n, x in enumerate(outputs)}
     np.savez(Path(sys.argv[1], name), inputs=len(inputs), steps=steps, **arrays)
 
@@ -98,7 +100,9 @@ with jax._src.config.use_shardy_partitioner(False):
     old, x = jax.jit(sharded(every_collective, P("a", "b"), specs)), whole(8, 12)
     lowered = old.lower(x)
     assert "SPMDFullToShardShape" in lowered.as_text()
-    save("before_shardy", lowered.as_text(), everywhere(x), everywhere(old(x)))
+    proto = lowered.compiler_ir("hlo").as_serialized_hlo_module_proto()
+    for form, program in {"mlir": lowered.as_text(), "hlo": lowered.as_text("hlo"), "proto": proto}.items():
+        save(f"before_shardy_{form}", program, everywhere(x), everywhere(old(x)))
 mapped, x = jax.pmap(lambda x: x - lax.pmean(x, "i"), "i"), whole(4, 3)
 save("pmap", mapped.lower(x).as_text(), everywhere(x), everywhere(x - x.mean(0)))
 data_parallel()

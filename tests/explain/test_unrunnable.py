@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from stablehlo_text import one_op, spell_out
 
 PROGRAM = """HloModule m, num_partitions=2
 sum {{
@@ -42,3 +43,30 @@ def test_all_but_running(cli, name):
     assert "fusion" in cli("explain p.hlo --diff fuse")
     assert cli("explain p.hlo --html page.html") and "was not run" in Path("page.html").read_text()
     assert name in cli("run p.hlo", 2)
+
+
+def test_stablehlo_that_does_not_say_how_many_devices_it_has(cli):
+    line = '"s.all_gather"(%a) {replica_groups = [[0, 1, 2]], all_gather_dim = 0} : (<1xf32>) -> <3xf32>'
+    Path("p.mlir").write_text(spell_out(one_op(line, "<1xf32>")))
+    assert "replica_count=3" in cli("opt p.mlir") and "all-gather" in cli("explain p.mlir")
+    assert "ops: all-gather. Collectives need 3 MPI ranks" in cli("run p.mlir", 2)
+
+
+@pytest.mark.filterwarnings("ignore::hlow.FallbackWarning")
+def test_every_piece_of_a_split_program_is_shown(cli):
+    Path("p.hlo").write_text("""before = f32[2,1] exponential(f32[2,1] parameter(0))
+    pair = (f32[2,1], f32[1]) custom-call(before), custom_call_target="Qr"
+    ROOT after = f32[2,1] tanh(pair#0)""")
+    report = cli("explain p.hlo --target cuda:sm_80")
+    assert report.index("leaves custom-call lapack") < report.index("exponential") < report.index("tanh")
+    assert cli("explain p.hlo --target cuda:sm_80 --html page.html")
+    assert "2 pieces" in Path("page.html").read_text()
+    emitted = cli("compile p.hlo --target cuda:sm_80 --emit hlo")
+    assert "exponential(" in emitted and "tanh(" in emitted
+    assert "cannot emit one proto" in cli("compile p.hlo --target cuda:sm_80 --emit proto", 2)
+
+
+def test_a_program_that_is_all_left_to_the_cpu(cli):
+    Path("p.hlo").write_text('x = f32[4] parameter(0)\ny = f32[4] custom-call(x), custom_call_target="mine"')
+    assert "runs 0 pieces" in cli("explain p.hlo --target cuda:sm_80")
+    assert "no kernels to show" in cli("explain p.hlo --target cuda:sm_80 --html page.html", 2)

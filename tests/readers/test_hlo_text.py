@@ -204,3 +204,22 @@ def test_no_truncation_of_a_dump_passes_for_a_module():
         with pytest.raises(HlowError) as caught:
             hlow.parse(text[:end])
         assert re.match(r"<text>:\d+:\d+: ", str(caught.value))
+
+
+def test_a_size_that_is_set_at_run_time_is_not_taken_for_its_bound():
+    text = """x = f32[4] parameter(0)
+    n = s32[] parameter(1)
+    some = f32[<=4] set-dimension-size(x, n), dimensions={0}
+    ROOT size = s32[] get-dimension-size(some), dimensions={0}"""
+    assert "constant(4)" not in str(hlow.parse(text))
+    with pytest.raises(HlowError, match="cannot run these ops: set-dimension-size"):
+        hlow.compile(text)
+
+
+def test_an_outfeed_whose_token_is_unused_is_not_dropped():
+    text = """x = f32[4] parameter(0)
+    sent = token[] outfeed(x, token[] after-all()), outfeed_shape=f32[4]
+    ROOT y = f32[4] negate(x)"""
+    assert "outfeed(" in str(hlow.parse(str(hlow.parse(text))))
+    with pytest.raises(HlowError, match="cannot run these ops: outfeed"):
+        hlow.compile(text)

@@ -124,7 +124,8 @@ def _named_instruction(path: str, name: str, target: str | None) -> Iterator[str
     if not found.named(name):
         backend = backend_for(target)
         record = Record(with_stand_ins(parse(source), backend).module, backend, stops=True)
-        found = Instructions(short_text(record.stages["optimised"]))
+        pieces = (Instructions(short_text(piece.stages["optimised"])) for piece in record.pieces)
+        found = max(pieces, key=lambda each: bool(each.named(name)), default=found)
     if not found.named(name):
         known += [key for block in found.blocks.values() for key in block]
         raise HlowError(
@@ -161,7 +162,7 @@ def _program(
     from hlow.compiler.dump.record import Record
     from hlow.compiler.pipeline import backend_for
     from hlow.explain import diffs, listings
-    from hlow.explain.program import Program
+    from hlow.explain.program import report
     from hlow.explain.stand_ins import with_stand_ins
     from hlow.readers import parse
 
@@ -179,7 +180,7 @@ def _program(
         record = Record(source, backend, {"plan"} & set(backend.stages), stops=True)
     if diff is not None:
         return diffs.selected(listings.pass_changes(record), diff)
-    return Program(record).report(top)
+    return report(record, top)
 
 
 def _profile(program: Program, inputs: tuple[str, ...] | None) -> Profile | str:

@@ -43,7 +43,7 @@ def bare_call(executable: Executable, arguments: tuple[Array, ...]) -> BareCall 
     """None unless it all runs on this CPU."""
     runner = executable._runner
     if isinstance(runner, WithImplicit):
-        runner, arguments = runner.inner, runner.completed(arguments)
+        arguments, runner = runner.completed(arguments), runner.inner
     return BareCall(runner, arguments) if isinstance(runner, LoadedImage) else None
 
 

@@ -15,6 +15,7 @@ from hlow.hlo.custom_calls import CLAIMED, UNINITIALISED
 from hlow.hlo.ir import Implicit, Module, Node
 from hlow.hlo.rewrite import rewrite_computations, rewrite_module, rewrite_nodes
 from hlow.hlo.shapes import leaves
+from hlow.passes import unfused
 from hlow.passes.implicit import make_explicit
 from hlow.passes.pipeline import PASSES, Pass, run_passes
 
@@ -31,7 +32,10 @@ def describe(node: Node) -> str:
 
 
 class Lowering:
-    """The observer gets the stage "input", "pass:NAME" after each pass, "optimised", then the back end's."""
+    """The observer gets the stage "input", "pass:NAME" after each pass, "optimised", then the back end's.
+
+    If the CPU must stand in, "split" says for what, and the stages from fusion on come once for each piece.
+    """
 
     def __init__(self, backend: Backend, options: Options) -> None:
         vetoes = type(backend).may_share is not Backend.may_share
@@ -69,14 +73,16 @@ class Lowering:
         from hlow.compiler.fallback.partition import Partition
 
         partition, options, pieces = Partition(module, refused), replace(self.options, donated=()), []
+        fallbacks = [describe(node) for node in refused if node.op not in _PLUMBING]
+        self.options.observe("split", lambda: ", ".join(dict.fromkeys(fallbacks)))
         on_host = Lowering(registry.find("cpu"), replace(options, observe=Options.observe))
         for piece, on_cpu in partition.pieces:
             if on_cpu:
-                pieces.append((on_host.compile(piece), True))
+                with unfused.listening():  # Like the observer, a listener hears only of the target's pieces.
+                    pieces.append((on_host.compile(piece), True))
             else:
                 artifact = self.backend.compile(self._finish(piece), options)
                 pieces.append((Compiled(Signature.of(piece), [], artifact), False))
-        fallbacks = [describe(node) for node in refused if node.op not in _PLUMBING]
         return Compiled(signature, donated, stored.pack(partition.routines, pieces), fallbacks, implicit)
 
     def _pure(self, given: Module) -> tuple[Module, Implicit]:

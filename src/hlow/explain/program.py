@@ -11,6 +11,7 @@ from typing import NamedTuple
 from hlow.codegen.generator import identity
 from hlow.compiler.dump.plans import PlanView, name_of
 from hlow.compiler.dump.record import Record
+from hlow.errors import HlowError
 from hlow.explain.words import count, operations, size, some
 from hlow.hlo import costs, ops
 from hlow.hlo.ir import Module, Node
@@ -68,10 +69,14 @@ class Kernel(NamedTuple):
 
 
 class Program:
-    def __init__(self, record: Record) -> None:
-        self.record = record
-        self.module: Module = record.stages["optimised"]
-        plan = record.stages.get("plan")
+    """One piece of a record, which has several only if the target leaves something to the CPU."""
+
+    def __init__(self, record: Record, number: int = 0) -> None:
+        if not record.pieces:
+            raise HlowError(f"there are no kernels to show: {record.split_in_words()}")
+        self.record, (stages, edges) = record, record.pieces[number]
+        self.module: Module = stages["optimised"]
+        plan = stages.get("plan")
         self.plan = PlanView(plan) if isinstance(plan, Plan) else None
         nodes = [node for computation in self.module.computations for node in computation.nodes]
         if self.plan:
@@ -80,7 +85,7 @@ class Program:
             launched = [node for node in nodes if node.op is ops.FUSION]
         owners = {part.name: node.name for node in nodes if node.op is ops.FUSION for part in inside(node)}
         inputs: dict[str, list[tuple[str, Edge]]] = {}
-        for edge in record.unfused:
+        for edge in edges:
             maker, reader = (owners.get(node.name, node.name) for node in (edge.value, edge.reader))
             inputs.setdefault(reader, []).append((maker, edge))
         first: dict[object, Node] = {}
@@ -92,10 +97,10 @@ class Program:
 
     def headline(self) -> str:
         distinct = sum(kernel.like is None for kernel in self.kernels)
-        text = (
-            f"{count(instruction_count(self.record.stages['input']), 'instruction')} became "
-            f"{count(len(self.kernels), 'kernel')}"
-        )
+        source = count(instruction_count(self.record.stages["input"]), "instruction")
+        if self.record.left_to_cpu is not None:
+            source = f"{self.record.split_in_words()}. This one"
+        text = f"{source} became {count(len(self.kernels), 'kernel')}"
         text += f" ({distinct:,} distinct)" * (distinct < len(self.kernels))
         text += f" for {self.record.backend.target}"
         arena = self.plan.plan.arena_bytes if self.plan else 0
@@ -134,6 +139,14 @@ class Program:
                 yield f"  {size(each.buffer.nbytes):>10}  {steps:13}  from {some(each.holds, 3)}"
             if most and len(alive) > most:
                 yield f"  and {len(alive) - most:,} smaller ones"
+
+
+def report(record: Record, most: int) -> Iterator[str]:
+    if not record.pieces:
+        yield f"{record.split_in_words()}."
+    for number in range(len(record.pieces)):
+        yield from [""] * bool(number)
+        yield from Program(record, number).report(most)
 
 
 def _row(label: str, text: str) -> list[str]:

@@ -115,6 +115,14 @@ def has_channel(attributes: Sequence[tuple[str, str]]) -> bool:
     return int(text) > 0
 
 
+def devices_named(opcode: str, attributes: Sequence[tuple[str, str]]) -> Devices:
+    """The fewest on which a collective can run, for a module that does not say how many it has."""
+    count = 1 + max((n for group in written_groups(attributes) for n in group), default=0)
+    is_global = dict(attributes).get("use_global_device_ids") == "true"
+    names_partitions = has_channel(attributes) and (is_global or opcode not in _SPANNING)
+    return Devices(1, count) if names_partitions else Devices(count, 1)
+
+
 def rank_groups(opcode: str, attributes: Sequence[tuple[str, str]], devices: Devices) -> Groups:
     """The same, as ranks."""
     stated, groups = dict(attributes), written_groups(attributes)

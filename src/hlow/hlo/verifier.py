@@ -168,7 +168,7 @@ def _list_by_op(nodes: Iterable[Node]) -> str:
     for node in nodes:
         groups.setdefault(node.op.name, []).append(node)
     return ", ".join(
-        f"{name} %{first.name}{_origin(first)}" + f" and {len(rest)} more" * bool(rest)
+        name + f" %{first.name}" * bool(first.name) + _origin(first) + f" and {len(rest)} more" * bool(rest)
         for name, (first, *rest) in groups.items()
     )
 

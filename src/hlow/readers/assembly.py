@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 from hlow.errors import HlowError
 from hlow.hlo import dtypes, limits, notation, ops
-from hlow.hlo.collectives import COLLECTIVES, MAX_DEVICES, has_channel, written_groups
+from hlow.hlo.collectives import COLLECTIVES, MAX_DEVICES, devices_named
 from hlow.hlo.ir import Alias, Computation, Devices, Metadata, Module, Node, post_order
 from hlow.hlo.shapes import Shape, leaf_paths
 from hlow.hlo.syntax import FIELDS
 from hlow.hlo.verifier import check_module, check_node, infer_shape
 from hlow.readers.normalise import Written, is_supported, normalise
+from hlow.readers.shards import FULL_TO_SHARD, SHARD_TO_FULL, tiles_of
 
 Donor = tuple[int, tuple[int, ...]]  # a parameter, and the path to an array in it
 
@@ -29,6 +30,7 @@ class Instruction(NamedTuple):
     metadata: Metadata | None
     after: Sequence[Any] = ()  # control predecessors
     operand_shapes: Sequence[Shape | None] = ()
+    sharding: str = ""  # in XLA's text
 
 
 class Body(NamedTuple):
@@ -39,6 +41,8 @@ class Body(NamedTuple):
 
 # An opaque value is a handle that custom calls pass to each other.
 ELEMENT_TYPES = {**dtypes.BY_NAME, "opaque": dtypes.U64}
+
+_SIZE_SETTERS = ("set-dimension-size", "dynamic-reshape", "SliceToDynamic")
 
 _CALLEE_FIELDS = {
     name: found
@@ -53,6 +57,7 @@ class Assembler(ABC):
 
     def __init__(self) -> None:
         self.devices = Devices()
+        self._has_dynamic_sizes = False
         self._bodies: dict[Any, Body] = {}
         self._computations: dict[Any, Computation] = {}
 
@@ -75,6 +80,7 @@ class Assembler(ABC):
             self.devices = self._devices_named()
         if not 0 < min(self.devices) <= self.devices.count <= MAX_DEVICES:
             raise self.error(None, f"a module must be for 1 to {MAX_DEVICES} devices")
+        self._has_dynamic_sizes = any(map(_sets_a_size, self._instructions()))
         for key, body in self._bodies.items():
             self._computations[key] = self._computation(*body)
         main = self._computations[entry]
@@ -107,20 +113,19 @@ class Assembler(ABC):
 
     def _devices_named(self) -> Devices:
         """Old text and most protos do not say how many there are, but their collectives name them."""
-        replicas = partitions = 1
+        counts = [Devices()]
         for instruction in self._instructions():
-            if instruction.opcode.removesuffix("-start") not in COLLECTIVES:
-                continue
-            attributes = instruction.attrs.get("attributes", ())
+            opcode = instruction.opcode.removesuffix("-start")
             try:
-                count = 1 + max((n for group in written_groups(attributes) for n in group), default=0)
-                if has_channel(attributes):
-                    partitions = max(partitions, count)
-                else:
-                    replicas = max(replicas, count)
+                if opcode in COLLECTIVES:
+                    counts.append(devices_named(opcode, instruction.attrs.get("attributes", ())))
+                elif instruction.attrs.get("target") == SHARD_TO_FULL and (
+                    mesh := tiles_of(instruction.sharding)
+                ):
+                    counts.append(Devices(1, mesh.size))
             except HlowError as error:
                 raise self.error(instruction.place, str(error)) from None
-        return Devices(replicas, partitions)
+        return Devices(*map(max, zip(*counts)))
 
     def _refuse_unsupported(self) -> None:
         firsts: dict[str, Instruction] = {}
@@ -135,7 +140,10 @@ class Assembler(ABC):
         checked: set[Node] = set()
         parameters: dict[int, Node] = {}
         count = sum(instruction.opcode == "parameter" for instruction in instructions)
+        shardings = {each.key: each.sharding for each in instructions if each.sharding}
         for instruction in self._in_order(instructions):
+            if instruction.attrs.get("target") == FULL_TO_SHARD and instruction.operands:
+                instruction = instruction._replace(sharding=shardings.get(instruction.operands[0], ""))
             try:
                 node = self._node(instruction, [nodes[key] for key in instruction.operands], checked)
                 if instruction.opcode == "parameter":
@@ -193,7 +201,11 @@ class Assembler(ABC):
                 attrs = {**attrs, field.attr: self._computations.get(value)}
         if shape is None:
             shape = _inferred_shape(opcode, operands, attrs)
-        node = normalise(Written(opcode, shape, operands, attrs, self.devices))
+        node = normalise(
+            Written(
+                opcode, shape, operands, attrs, self.devices, instruction.sharding, self._has_dynamic_sizes
+            )
+        )
         if node is None:
             node = Node(ops.BY_NAME[opcode], shape, tuple(operands), attrs, name, metadata)
             check_node(node)
@@ -207,6 +219,10 @@ class Assembler(ABC):
             check_node(made)
             made.metadata = metadata
         return node
+
+
+def _sets_a_size(instruction: Instruction) -> bool:
+    return instruction.attrs.get("target", instruction.opcode) in _SIZE_SETTERS
 
 
 def _whole_donors(entry: Computation, donors: set[Donor], aliases: Sequence[Alias]) -> tuple[int, ...]:

@@ -84,7 +84,7 @@ def _fields(message: object) -> dict[int, object]:
     if not isinstance(message, bytes):
         return {}
     try:
-        fields = list(UnknownFieldSet(Empty.FromString(message)))
+        fields = UnknownFieldSet(Empty.FromString(message))
     except DecodeError:
         return {}
-    return {field.field_number: field.data for field in reversed(fields)}
+    return {fields[n].field_number: fields[n].data for n in reversed(range(len(fields)))}

@@ -36,7 +36,7 @@ _LITERAL_PART = re.compile(r"[(){},]")
 
 # Attributes that cannot change what one device computes.
 _HINTS = {
-    *("metadata", "sharding", "frontend_attributes", "control-predecessors", "backend_config"),
+    *("metadata", "frontend_attributes", "control-predecessors", "backend_config"),
     *("parameter_replication", "origin", "statistics", "operand_precision", "precision_config"),
     *("algorithm", "result_accuracy", "is_composite", "schedule", "inferred_dimension", "is_associative"),
     *("is_stable", "output_to_operand_aliasing", "convolution_kind"),
@@ -239,6 +239,7 @@ class _TextReader(Assembler):
         position, _, name, shape_text, opcode, inside, written = statement
         shape = read_shape(shape_text) if shape_text else None
         metadata = self._metadata(written.pop("metadata")) if "metadata" in written else None
+        sharding = written.pop("sharding", "")
         operands: list[str] = []
         shapes: list[Shape | None] = []
         attrs: dict[str, Any]
@@ -269,7 +270,9 @@ class _TextReader(Assembler):
             attrs = self.attrs[key]
         after = _read_names(written["control-predecessors"]) if "control-predecessors" in written else ()
         instructions.append(
-            Instruction(position, name, name, opcode, shape, operands, attrs, metadata, after, shapes)
+            Instruction(
+                position, name, name, opcode, shape, operands, attrs, metadata, after, shapes, sharding
+            )
         )
 
     def _metadata(self, text: str) -> Metadata:

@@ -12,6 +12,7 @@ from hlow.hlo.collectives import COLLECTIVES, written_groups
 from hlow.hlo.inference import ShapeError, as_array, check_axes, require
 from hlow.hlo.ir import Devices, Node, Op
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
+from hlow.readers.shards import FULL_TO_SHARD, SHARD_TO_FULL, across_border
 
 
 class Written(NamedTuple):
@@ -22,6 +23,8 @@ class Written(NamedTuple):
     operands: list[Node]
     attrs: dict[str, Any]
     devices: Devices
+    sharding: str  # of the whole array, at a border of a manual computation
+    has_dynamic_sizes: bool  # whether anything in the module sets a size at run time
 
     def node(self, op: Op, *operands: Node, **attrs: Any) -> Node:
         return Node(op, self.shape, operands, attrs)
@@ -114,6 +117,11 @@ def _dimension_size(written: Written) -> Node:
     check_axes([written.attrs["dimension"]], x.rank)
     size = x.dims[written.attrs["dimension"]]
     require(written.array.dtype.is_integer and size < 2**31, "the size must fit an s32")
+    if written.has_dynamic_sizes:  # The bound may not be the size, which only a run could tell.
+        config = f"dimension={written.attrs['dimension']}"
+        return build.make(
+            ops.CUSTOM_CALL, x, shape=written.shape, target=written.opcode, backend_config=config
+        )
     return build.constant(np.int32(size).astype(written.array.dtype.numpy))
 
 
@@ -151,6 +159,23 @@ def _device_number(written: Written) -> Node | None:
         written.shape == ArrayShape(dtypes.U32) and not written.operands, "it takes nothing and gives a u32"
     )
     return build.constant(0, dtypes.U32) if written.devices[written.opcode == "partition-id"] == 1 else None
+
+
+@_rule("custom-call")
+def _border_of_manual_computation(written: Written) -> Node | None:
+    if (target := written.attrs["target"]) not in (FULL_TO_SHARD, SHARD_TO_FULL):
+        return None
+    (x,) = written.arrays(1)
+    if x.shape == written.shape:
+        return None
+    return across_border(target, x, written.shape, written.sharding, written.devices)
+
+
+@_rule("infeed", "outfeed", "send", "send-done", "recv", "recv-done")
+def _transfer(written: Written) -> Node:
+    """It stays even if nothing reads its token, so that a program never runs without it."""
+    attrs = {**written.attrs, "has_side_effect": True}
+    return written.node(ops.BY_NAME[written.opcode], *written.operands, **attrs)
 
 
 @_rule("domain")

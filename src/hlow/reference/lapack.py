@@ -182,7 +182,7 @@ def _portable_eigh(config: Config, a: Array) -> Results:
     if info:
         return np.nan, np.nan
     # Unsorted, the pairs of rows and columns that only pad the matrix must stay last.
-    last_rows = [max(np.flatnonzero(vector), default=0) for vector in vectors.T]
+    last_rows = [int(np.flatnonzero(vector)[-1]) for vector in vectors.T]
     order = slice(None) if config["is_sorted"] else np.argsort(last_rows, kind="stable")
     return vectors[:, order], values[order]
 

@@ -59,9 +59,11 @@ REFUSALS = {
     "too large": one_op("s.iota dim = 0 : <99999999999x99999999999xf32>"),
     "%0 is used before": one_op("s.abs %0 : <f32>"),
     "floating-point elements": one_op("chlo.erfc %a : <i32> -> <i32>", "<i32>"),
-    "other devices": one_op(
+    "other devices": "module attributes {mhlo.num_replicas = 1} {"
+    + one_op(
         '"s.all_gather"(%a) {replica_groups = [[0, 1]], all_gather_dim = 0} : (<1xf32>) -> <2xf32>', "<1xf32>"
-    ),
+    )
+    + "}",
     "@f1 is not defined": chain_of_calls(1, ""),
     "@f0 is recursive": chain_of_calls(2, "func.func @f2() { call @f0() : () -> () return }"),
     "calls nest more than": chain_of_calls(2000, "func.func @f2000() { return }"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import warnings
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from hlow.backends.interface import Backend
 from hlow.compiler import pipeline
 from hlow.compiler.dump.names import StableNames
 from hlow.compiler.dump.writer import as_bytes, files_of
-from hlow.errors import HlowError
+from hlow.errors import FallbackWarning, HlowError
 from hlow.hlo.ir import Module
 from hlow.kernel.printer import Listing
 from hlow.passes import unfused
@@ -33,12 +34,22 @@ class PassRun(NamedTuple):
     seconds: float
 
 
+class Piece(NamedTuple):
+    """A whole program, or a part between instructions that the target leaves to the CPU."""
+
+    stages: dict[str, Any]
+    unfused: list[unfused.Edge]
+
+
 class _Enough(Exception):
     pass
 
 
 class Record:
-    """`wanted` names the back end's stages to keep. With `stops`, compiling ends once they are there."""
+    """`wanted` names the back end's stages to keep. With `stops`, compiling ends once they are there.
+
+    Of a program that is split, `stages` are those of the first piece.
+    """
 
     def __init__(
         self, source: object, backend: Backend, wanted: Collection[str] = (), stops: bool = False
@@ -46,6 +57,8 @@ class Record:
         self.backend, self._wanted, self._stops = backend, {"input", "optimised", *wanted}, stops
         self.stages: dict[str, Any] = {}
         self.passes: list[PassRun] = []
+        self.pieces: list[Piece] = []
+        self.left_to_cpu: str | None = None
         self._names, self._clock = StableNames(), time.perf_counter()
         self.options = pipeline.options_for(backend)
         with unfused.listening() as self.unfused:
@@ -60,6 +73,12 @@ class Record:
             self.passes.append(PassRun(stage.removeprefix("pass:"), make(), seconds))
         if stage == "input" or stage.startswith("pass:"):
             self._names.apply(make())
+        if stage == "split":
+            self.left_to_cpu, self._stops = make(), False
+        if stage == "optimised":
+            self.stages = {"input": self.stages["input"]}
+            heard = sum(len(piece.unfused) for piece in self.pieces)
+            self.pieces.insert(0, Piece(self.stages, self.unfused[heard:]))  # The last to run comes first.
         if stage in self._wanted:
             made = self.stages[stage] = make()
             if isinstance(made, Listing) and "llvm" in self._wanted:
@@ -69,6 +88,10 @@ class Record:
             raise _Enough
         self._clock = time.perf_counter()
 
+    def split_in_words(self) -> str:
+        count = f"{len(self.pieces)} piece{'s' * (len(self.pieces) != 1)}"
+        return f"{self.backend.target} leaves {self.left_to_cpu} to the CPU, and runs {count} of the program"
+
 
 def emit(source: object, backend: Backend, what: str) -> bytes:
     offered = [name for name, (stage, _) in EMITTED.items() if stage in ("optimised", *backend.stages)]
@@ -76,8 +99,15 @@ def emit(source: object, backend: Backend, what: str) -> bytes:
     if what not in offered:
         raise HlowError(f"cannot emit {what!r}: the target {backend.target} has {', '.join(offered)}")
     stage, ending = EMITTED.get(what, (what, ""))
-    stages = Record(source, backend, [stage], stops=True).stages
-    if stage not in stages:  # A program that only passes its arguments on has no code.
-        return b""
-    files = list(files_of(stage, lambda: stages[stage]))
+    record = Record(source, backend, [stage], stops=True)
+    if record.left_to_cpu is not None:
+        if what == "proto":
+            raise HlowError(f"cannot emit one proto: {record.split_in_words()}")
+        warnings.warn(f"{record.split_in_words()}, shown one after another", FallbackWarning, stacklevel=2)
+    # A piece that only passes its arguments on has no code.
+    return b"".join(_content(stage, ending, x.stages[stage]) for x in record.pieces if stage in x.stages)
+
+
+def _content(stage: str, ending: str, made: object) -> bytes:
+    files = list(files_of(stage, lambda: made))
     return as_bytes(next((file for file in files if file.name.endswith(ending)), files[0]).make())

@@ -23,6 +23,7 @@ from hlow.plan.thunks import Plan
 INDEX, INDEX_TITLE, UNCHANGED = "index.txt", "hlow dump, version 1", "changed nothing"
 
 _CODE = {
+    "split": (".txt", "what is left to the CPU; the later stages come once for each piece between those"),
     "kernels": (".txt", "kernel IR: the loops of each kernel; kernels that are alike appear once"),
     "llvm": (".ll", "the kernels as LLVM IR, as hlow wrote it"),
     "llvm-optimised": (".ll", "the same after LLVM's passes"),

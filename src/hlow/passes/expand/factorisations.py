@@ -25,7 +25,8 @@ def _operands(node: Node, count: int) -> list[Node]:
 
 def _results(routine: str, a: Node, *others: Shape, **options: str) -> list[Node]:
     """Of a routine whose first result takes the place of its one operand."""
-    return build.elements(lapack_call(routine, [a], TupleShape((column_major(a), *others)), **options))
+    shape = TupleShape((column_major(a), *others))
+    return build.elements(lapack_call(routine, [a], shape, overwrites=0, **options))
 
 
 def _one_for_each_step(a: Node) -> tuple[int, ...]:

@@ -37,6 +37,13 @@ def _at(rows: Any, number: int) -> Any:
     return rows[number - 1] if 0 < number <= len(rows) else None
 
 
+def _tiles(sharding: Any) -> str:
+    """XLA's text for a sharding, as far as it says which device holds which tile."""
+    counts, listed, dims, order = (",".join(map(str, numbers)) for numbers in read_row(sharding))
+    devices = listed or f"<=[{dims}]" + f"T({order})" * bool(order)
+    return f"{{devices=[{counts}]{devices}}}"
+
+
 class _ProtoReader(Assembler):
     def __init__(self, message: Any, origin: str) -> None:
         super().__init__()
@@ -88,6 +95,7 @@ class _ProtoReader(Assembler):
             self._attrs(message, shape),
             self._metadata(message.metadata),
             [number & _LOCAL_ID for number in message.control_predecessor_ids],
+            sharding=_tiles(message.sharding) if message.HasField("sharding") else "",
         )
 
     def _attrs(self, message: Any, shape: Shape) -> dict[str, Any]:

@@ -64,7 +64,8 @@ _MESSAGES = {
         infeed_config=27:bytes custom_call_target=28:string outfeed_shape=29:Shape
         dot_dimension_numbers=30:DotDims fft_type=31 fft_length=32:* gather_dimension_numbers=33:GatherDims
         gather_slice_sizes=34:* id=35 operand_ids=36:* control_predecessor_ids=37:*
-        called_computation_ids=38:* backend_config=43:bytes is_host_transfer=47:bool
+        called_computation_ids=38:* sharding=40:Sharding
+        backend_config=43:bytes is_host_transfer=47:bool
         scatter_dimension_numbers=48:ScatterDims replica_groups=49:*Group feature_group_count=50
         precision_config=51:Precision source_target_pairs=52:*Pair constrain_layout=56:bool
         operand_shapes_with_layout=57:*Shape batch_group_count=58 triangular_solve_options=59:Solve
@@ -118,6 +119,8 @@ _MESSAGES = {
     "DeviceList": "replica_groups=1:*Group iota_replica_group_list=2:IotaGroups",
     "IotaGroups": """num_replica_groups=1 num_devices_per_group=2 iota_reshape_dims=3:*
         iota_transpose_perm=4:*""",
+    "Sharding": """tile_assignment_dimensions=3:* tile_assignment_devices=4:* iota_reshape_dims=9:*
+        iota_transpose_perm=10:*""",
     "Group": "replica_ids=1:*",
     "Pair": "source=1 target=2",
 }

@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from hlow.hlo import build, dtypes, ops
-from hlow.hlo.collectives import Groups, Mesh, show_groups
+from hlow.hlo.collectives import COLLECTIVES, Groups, Mesh, devices_named, show_groups, written_groups
 from hlow.hlo.inference import ShapeError, require
-from hlow.hlo.ir import Node
+from hlow.hlo.ir import Devices, Node
 from hlow.hlo.shapes import ArrayShape, Shape
 from hlow.readers.shards import Axes, Sharding, shard, whole
 from hlow.readers.stablehlo.attributes import Attributes
 from hlow.readers.stablehlo.region_ops import combiner_of, run_region
-from hlow.readers.stablehlo.translate import Handlers, Site, checked
+from hlow.readers.stablehlo.translate import Context, Handlers, Site, checked
+from hlow.readers.stablehlo.tree import Operation
 
 HANDLERS = Handlers()
 
@@ -25,8 +26,8 @@ _SHARDING = re.compile(r'@("[^"]*"|[\w$.-]+)\s*,\s*\[((?:"[^"]*"|[^]"])*)\]')
 _DIMENSION = re.compile(r'\{((?:"[^"]*"|[^}"])*)\}')
 
 
-def _mesh(site: Site, name: str) -> Mesh:
-    text = site.block.context.meshes.get(name.strip('"'))
+def _mesh(context: Context, name: str) -> Mesh:
+    text = context.meshes.get(name.strip('"'))
     if text is None:
         raise ShapeError(f"the mesh @{name} is not defined")
     axes, _, devices = text.partition("device_ids")
@@ -50,36 +51,58 @@ def _partition_id(site: Site) -> Node:
     return _device_number(site, "partition")
 
 
-def _groups(site: Site, key: str) -> Groups:
-    value = site.attrs.get(key)
+def _groups(context: Context, attrs: Attributes, key: str) -> Groups:
+    value = attrs.get(key)
     if isinstance(value, Attributes):
         parts = [(axis.string("name"), axis.record("sub_axis_info")) for axis in value.records("axes")]
         axes = [(name, p.integer("pre_size", default=1), p.integer("size", default=0)) for name, p in parts]
-        return _mesh(site, value.string("mesh")).groups(axes)
-    flat = site.attrs.integers(key, default=())
+        return _mesh(context, value.string("mesh")).groups(axes)
+    flat = attrs.integers(key, default=())
     if not flat:
         return []
-    height = len(value) if isinstance(value, list) else (site.attrs.literal(key).shape.dims or (1,))[0]
+    height = len(value) if isinstance(value, list) else (attrs.literal(key).shape.dims or (1,))[0]
     require(len(flat) % height == 0, f"the rows of '{key}' differ in length")
     rows = np.reshape(flat, (height, -1)).tolist()
     return [[number for number in row if number >= 0] for row in rows]  # Short groups are padded with -1.
 
 
+def _participants(context: Context, opcode: str, attrs: Attributes) -> dict[str, str]:
+    """The attributes that say which devices take part, as HLO writes them."""
+    key = "source_target_pairs" if opcode == "collective-permute" else "replica_groups"
+    stated = {key: show_groups(_groups(context, attrs, key))}
+    if channel := attrs.record("channel_handle").integer("handle", default=0):
+        stated["channel_id"] = str(channel)
+    if attrs.flag("use_global_device_ids"):
+        stated["use_global_device_ids"] = "true"
+    return stated
+
+
+def devices_named_in(context: Context, operations: list[Operation]) -> Devices:
+    """For a module that does not say how many it has."""
+    counts = [Devices()]
+    for form, *_, position in operations:
+        counts += [devices_named_in(context, region.operations) for region in form.regions]
+        if (opcode := form.name.replace("_", "-")) in COLLECTIVES:
+            try:
+                counts.append(
+                    devices_named(opcode, tuple(_participants(context, opcode, form.attrs).items()))
+                )
+            except ShapeError as problem:
+                raise context.error(f"{form.spelling}: {problem}", position) from None
+    return Devices(*map(max, zip(*counts)))
+
+
 def _collective(
     site: Site, opcode: str, x: Node, shape: Shape, axis: int | None = None, **attrs: Any
 ) -> Node:
-    key = "source_target_pairs" if opcode == "collective-permute" else "replica_groups"
-    groups = _groups(site, key)
+    stated = _participants(site.block.context, opcode, site.attrs)
     if not isinstance(shape, ArrayShape):
         raise ShapeError("its results must be tensors")
     if site.block.context.devices.count == 1:
+        groups = written_groups(tuple(stated.items()))
         require(all(not any(group) for group in groups), "it names other devices, but the module has one")
-        return build.convert(x, shape.dtype) if groups or key == "replica_groups" else build.full_like(x, 0)
-    stated = {key: show_groups(groups)}
-    if channel := site.attrs.record("channel_handle").integer("handle", default=0):
-        stated["channel_id"] = str(channel)
-    if site.attrs.flag("use_global_device_ids"):
-        stated["use_global_device_ids"] = "true"
+        sends_nothing = opcode == "collective-permute" and not groups
+        return build.full_like(x, 0) if sends_nothing else build.convert(x, shape.dtype)
     if axis is not None:
         stated["dimensions"] = f"{{{axis}}}"
     x = build.convert(x, shape.dtype)
@@ -161,7 +184,10 @@ def _shardings(site: Site, key: str, count: int) -> list[Sharding]:
 
     text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
     found = [
-        Sharding(_mesh(site, mesh), [manual_axes(dimension) for dimension in _DIMENSION.findall(dimensions)])
+        Sharding(
+            _mesh(site.block.context, mesh),
+            [manual_axes(dimension) for dimension in _DIMENSION.findall(dimensions)],
+        )
         for mesh, dimensions in _SHARDING.findall(text)
     ]
     require(len(found) == count, f"'{key}' must have one sharding for each array")

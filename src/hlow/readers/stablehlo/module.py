@@ -14,6 +14,7 @@ from hlow.hlo.ir import Alias, Computation, Devices, Module
 from hlow.hlo.limits import MAX_CALL_DEPTH
 from hlow.hlo.verifier import check_module
 from hlow.readers.stablehlo.attributes import Attributes, Symbol
+from hlow.readers.stablehlo.collective_ops import devices_named_in
 from hlow.readers.stablehlo.syntax import Parser
 from hlow.readers.stablehlo.translate import Block, Context, Handler, listed
 from hlow.readers.stablehlo.tree import Operation, Region
@@ -31,10 +32,14 @@ def translate_module(parser: Parser, operations: list[Operation], handlers: Mapp
     context.meshes = {str(mesh.get("sym_name")): str(mesh.get("mesh")) for mesh in meshes}
     name = entry
     try:
-        counts = [attrs.integer(f"mhlo.num_{kind}", default=1) for kind in Devices._fields]
-        context.devices = Devices(*counts)
+        keys = [f"mhlo.num_{kind}" for kind in Devices._fields]
+        if any(key in attrs for key in keys):
+            context.devices = Devices(*(attrs.integer(key, default=1) for key in keys))
+        else:
+            context.devices = devices_named_in(context, operations)
         require(
-            0 < min(counts) <= context.devices.count <= MAX_DEVICES, "its number of devices is impossible"
+            0 < min(context.devices) <= context.devices.count <= MAX_DEVICES,
+            "its number of devices is impossible",
         )
         for name in _callees_first(parser, functions, entry):
             context.functions[name] = _translate_function(context, name, functions[name])

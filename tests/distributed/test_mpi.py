@@ -84,6 +84,9 @@ def test_the_command_takes_and_writes_a_file_for_each_rank(tmp_path):
         [2, 7],
     ]
 
+    assert "put {rank} in its name" in launch(4, *command[:-1], tmp_path / "y.npz").stderr
+    assert "it is an input" in launch(4, *command[:-1], tmp_path / "x3.npy").stderr
+
     (tmp_path / "x2.npy").unlink()
     job = launch(4, *command)
     assert job.returncode and "x2.npy" in job.stderr and "Traceback" not in job.stderr

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 import click
 
-from hlow.cli import outputs
 from hlow.cli.common import inputs_argument, load_program, print_lines, progress, target_option
 from hlow.cli.dump_options import dump_options
 from hlow.errors import HlowError
@@ -66,7 +65,9 @@ def explain(
             f"unexpected argument {inputs[0]!r}: inputs serve only --html, and an instruction needs quotes"
         )
     if html is not None:
-        outputs.check_output(html, subject, inputs)
+        from hlow.cli.outputs import check_output
+
+        check_output(html, subject, inputs)
     if os.path.isdir(subject):
         print_lines(_folder(Path(subject), module, diff, html))
     elif is_program and instruction is not None:
@@ -140,9 +141,10 @@ def _folder(path: Path, wanted: str | None, diff: str | None, html: str | None) 
     dumped = folder.read_folder(path)
     modules = folder.choose(dumped, wanted)
     if html is not None:
+        from hlow.cli.outputs import check_output
         from hlow.explain.page import folder_page
 
-        outputs.check_output(html, str(path), [file for module in dumped for file in module.paths])
+        check_output(html, str(path), [file for module in dumped for file in module.paths])
         return _save(html, folder_page(path.resolve().name, modules))
     if len(modules) > 1 and diff is None:
         return folder.overview(modules)
@@ -210,6 +212,8 @@ def _profile(program: Program, inputs: tuple[str, ...] | None) -> Profile | str:
 
 
 def _save(path: str, page: str) -> list[str]:
-    with outputs.writing(path) as file:
+    from hlow.cli.outputs import writing
+
+    with writing(path) as file:
         file.write(page.encode())
     return [f"wrote {path}"] if os.path.isfile(path) else []  # A device may be standard output itself.

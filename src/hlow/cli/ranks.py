@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
+import zlib
+from collections.abc import Sequence
 from typing import Any
 
 _JOB_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
@@ -16,6 +19,16 @@ def launched_world() -> Any:
     from hlow.backends.cpu import mpi
 
     return mpi.world()
+
+
+def warn_if_results_differ(world: Any, values: Sequence[Any]) -> None:
+    """For a command that saves rank 0's alone. Every rank must call it."""
+    checksums = world.gather(tuple(zlib.crc32(x.tobytes()) for x in values))
+    if world.rank == 0 and len(set(checksums)) > 1:
+        message = (
+            "the ranks have different results, and -o saves rank 0's: put {rank} in its name to save all"
+        )
+        warnings.warn(message, stacklevel=2)
 
 
 def end_job(status: int) -> None:

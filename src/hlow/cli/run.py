@@ -16,7 +16,7 @@ from hlow.cli.common import (
     target_option,
 )
 from hlow.cli.dump_options import dump_options
-from hlow.cli.ranks import launched_world
+from hlow.cli.ranks import launched_world, warn_if_results_differ
 
 
 @click.command()
@@ -54,6 +54,7 @@ def run(
     world = launched_world()
     rank = str(world.rank if world else 0)
     is_quiet = rank != "0" and not any("{rank}" in path for path in (*inputs, output or ""))
+    has_one_output = output is not None and "{rank}" not in output
     inputs_of_all = (
         [x.replace("{rank}", str(n)) for n in range(world.size) for x in inputs] if world else inputs
     )
@@ -68,9 +69,12 @@ def run(
         executable = stored.load(target) if stored and not world else compile(source, target, comm=world)
     arguments = arrays.arguments_for(executable._signature, inputs)
     # Even a fresh seed is chosen here, since a diagnosis must draw the same numbers.
-    implicit.seed(seed := secrets.randbits(64) if seed is None else seed)
+    seed = secrets.randbits(64) if seed is None else (seed + int(rank)) % 2**64
+    implicit.seed(seed)
     with progress("Running"):
         values = results.as_tuple(executable(*arguments))
+    if world and has_one_output:
+        warn_if_results_differ(world, values)
     if output is not None:
         arrays.save(output, values)
     if is_quiet:

@@ -170,7 +170,7 @@ def _perturbed_gtsv(config: Config, below: Array, diagonal: Array, above: Array,
 
 
 def _portable_lu(config: Config, a: Array) -> Results:
-    factors, pivots, _ = _call("getrf", a, a)
+    factors, pivots, _ = _call("getrf", a, a) if a.size else (a, (), 0)
     rows = np.arange(len(a))
     for step, pivot in enumerate(pivots):
         rows[[step, pivot]] = rows[[pivot, step]]
@@ -221,7 +221,7 @@ def run(node: Node, *operands: Array) -> Value:
     operands = tuple(map(native, operands))
     results = [np.zeros(shape.dims, shape.dtype.numpy) for shape in leaves(node.shape)]
     matrices = max(operands, key=np.ndim)
-    if matrices.size or routine is _ormqr:
+    if matrices.size or routine in (_ormqr, _portable_lu):
         for index in np.ndindex(matrices.shape[:-2]):
             computed = routine(config, *(x[index] if x.ndim else x for x in operands))
             for result, values in zip(results, computed):

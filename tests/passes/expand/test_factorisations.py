@@ -89,6 +89,13 @@ def test_a_large_eigh_which_jax_divides_into_padded_blocks():
 
 
 @TARGETS
+def test_lu_of_no_columns_moves_no_row(target):
+    text = """a = f32[3,0] parameter(0)
+    ROOT r = (f32[3,0], s32[0], s32[3]) custom-call(a), custom_call_target="LuDecomposition" """
+    assert hlow.compile(text, target)(np.ones((3, 0), np.float32))[2].tolist() == [0, 1, 2]
+
+
+@TARGETS
 def test_a_narrow_type(target):
     text = """a = bf16[2,1] constant({{3}, {4}})
     ROOT r = (bf16[2,1], bf16[1]) custom-call(a), custom_call_target="Qr" """

@@ -18,14 +18,15 @@ DCE_SINK = "dce_sink"  # JAX's way to keep a value from being optimised away. It
 # XLA's own factorisations, which it expands for any device.
 QR, HOUSEHOLDER_PRODUCT = "Qr", "ProductOfElementaryHouseholderReflectors"
 LU, EIGH = "LuDecomposition", "Eigh"
+# Before Shardy, these marked the borders of a manual computation. The way in follows a `Sharding` call that
+# says how the array is cut, and the way out says so itself.
+FULL_TO_SHARD, SHARD_TO_FULL = "SPMDFullToShardShape", "SPMDShardToFullShape"
+SHARD_BORDERS = (FULL_TO_SHARD, SHARD_TO_FULL, "xla.sdy.GlobalToLocalShape", "xla.sdy.LocalToGlobalShape")
 # These targets say where or how a value is kept, which means nothing on one device with one memory.
 ANNOTATIONS = (
+    *SHARD_BORDERS,
     "Sharding",
-    "SPMDFullToShardShape",
-    "SPMDShardToFullShape",
     "xla.sdy.FuncResultSharding",
-    "xla.sdy.GlobalToLocalShape",
-    "xla.sdy.LocalToGlobalShape",
     "annotate_device_placement",
     "LayoutConstraint",
     "MoveToDevice",

@@ -9,10 +9,11 @@ import numpy as np
 
 from hlow.hlo import build, dtypes, ops, special, special_arrays
 from hlow.hlo.collectives import COLLECTIVES, written_groups
+from hlow.hlo.custom_calls import FULL_TO_SHARD, SHARD_TO_FULL
 from hlow.hlo.inference import ShapeError, as_array, check_axes, require
 from hlow.hlo.ir import Devices, Node, Op
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
-from hlow.readers.shards import FULL_TO_SHARD, SHARD_TO_FULL, across_border
+from hlow.readers.shards import across_border
 
 
 class Written(NamedTuple):

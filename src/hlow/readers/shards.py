@@ -11,14 +11,11 @@ from typing import NamedTuple
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.collectives import Mesh, device_order, show_groups
+from hlow.hlo.custom_calls import SHARD_TO_FULL
 from hlow.hlo.inference import ShapeError, require
 from hlow.hlo.ir import Devices, Node
 from hlow.hlo.notation import read_ints
 from hlow.hlo.shapes import ArrayShape, Shape
-
-# Before Shardy, custom calls marked the two borders. The way in follows a `Sharding` call that says how the
-# array is cut, and the way out says so itself.
-FULL_TO_SHARD, SHARD_TO_FULL = "SPMDFullToShardShape", "SPMDShardToFullShape"
 
 Axes = list[tuple[str, int, int]]
 
@@ -69,7 +66,7 @@ def tiles_of(text: str) -> Mesh | None:
 
 
 def across_border(target: str, x: Node, shape: Shape, whole_sharding: str, devices: Devices) -> Node | None:
-    """What a call of one of the two targets gives. None unless the sharding tiles just these devices."""
+    """What FULL_TO_SHARD or SHARD_TO_FULL gives. None unless the sharding tiles just these devices."""
     mesh = tiles_of(whole_sharding)
     if x.is_tuple or not mesh or devices != (1, mesh.size):
         return None

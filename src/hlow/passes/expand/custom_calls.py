@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hlow.errors import HlowError
 from hlow.hlo import build, ops, special
-from hlow.hlo.custom_calls import ANNOTATIONS, DCE_SINK, UNINITIALISED, decode_config
+from hlow.hlo.custom_calls import ANNOTATIONS, DCE_SINK, SHARD_BORDERS, UNINITIALISED, decode_config
 from hlow.hlo.ir import Node, Op
 from hlow.hlo.rewrite import Rule
 from hlow.hlo.shapes import leaves
@@ -15,7 +15,7 @@ from hlow.passes.expand.tiny_lapack import expand_tiny_lapack
 def _annotation(node: Node) -> Node | None:
     """One that splits or joins shards stays, as a call that hlow cannot run."""
     same = build.one_or_tuple(node.operands)
-    return same if same.shape == node.shape else None
+    return None if node.attrs["target"] in SHARD_BORDERS and same.shape != node.shape else same
 
 
 def _elementwise(op: Op) -> Rule:

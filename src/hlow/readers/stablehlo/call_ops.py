@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from hlow.hlo import ops
 from hlow.hlo.attributes import API_VERSIONS
-from hlow.hlo.custom_calls import ANNOTATIONS
+from hlow.hlo.custom_calls import ANNOTATIONS, FULL_TO_SHARD, SHARD_BORDERS, SHARD_TO_FULL
 from hlow.hlo.inference import ShapeError, require
 from hlow.hlo.ir import Alias, Computation, Node
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
-from hlow.readers.shards import FULL_TO_SHARD, SHARD_TO_FULL, across_border
+from hlow.readers.shards import across_border
 from hlow.readers.stablehlo.attributes import Attributes, as_integers
 from hlow.readers.stablehlo.syntax import RNG_STATE
 from hlow.readers.stablehlo.translate import Handlers, Site, checked
@@ -82,7 +82,7 @@ def _annotated(site: Site, target: str) -> list[Node] | None:
     """None if it splits or joins shards in a way that hlow cannot follow. Only running it is then refused."""
     block, own = site.block, str(site.attrs.get("mhlo.sharding", ""))
     block.shardings.update(dict.fromkeys(site.operation.results, own))
-    if [operand.shape for operand in site.operands] == site.types:
+    if target not in SHARD_BORDERS or [operand.shape for operand in site.operands] == site.types:
         return site.operands
     if target not in (FULL_TO_SHARD, SHARD_TO_FULL):
         return None

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import tensor
-from torch_checks import compiled, exported, random
+from torch_checks import check, compiled, exported, random
 
 import hlow
 from hlow.passes.implicit import make_explicit
@@ -64,6 +64,34 @@ def test_what_eager_refuses_is_refused(name, through):
         with pytest.raises(RuntimeError if (name, through) == ("check", "compile") else hlow.HlowError):
             ours(x, tensor([value, 2]))
     torch.testing.assert_close(torch.as_tensor(ours(x, good)), function(x, good))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, u: x.masked_fill(x > 0, -1e9),
+        lambda x, u: torch.full((2,), 1e9, dtype=x.dtype),
+        lambda x, u: F.pad(u, (1, 1), value=300),
+        lambda x, u: u.clamp(max=300),
+        lambda x, u: u.add(u, alpha=256),
+        lambda x, u: u // 256,
+        lambda x, u: u.long() ** -1,
+    ],
+)
+def test_a_scalar_that_its_type_cannot_take(function):
+    inputs = random(3, dtype=torch.float16), random(3, dtype=torch.uint8)
+    for run in function, compiled(function), lambda *inputs: exported(function, *inputs)(*inputs):
+        with pytest.raises((RuntimeError, hlow.HlowError), match="overflow|[dD]ivision|negative integer"):
+            run(*inputs)
+
+
+def test_scalars_that_just_fit():
+    def function(x, u):
+        floats = x.masked_fill(x > 0, -65504), x.clamp(max=torch.inf), torch.where(x > 0, x, 1e9)
+        floats += (torch.full((), -1e9, dtype=x.dtype),)
+        return floats, torch.full_like(u, -1), u + 300, u.clamp(max=300.5), torch.full_like(x > 0, 7)
+
+    check(function, random(3, dtype=torch.float16), random(3, dtype=torch.uint8))
 
 
 def test_an_error_names_the_op_and_the_line():

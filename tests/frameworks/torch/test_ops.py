@@ -283,3 +283,8 @@ def test_margin_losses():
         return several, F.multi_margin_loss(x[0], labels[0, 0], reduction="none")
 
     check(function, variable(3, 4), torch.tensor([[3, 1, -1, 2], [-1, 0, 0, 0], [2, 2, 0, -1]]))
+
+
+def test_sampling_at_a_point_that_is_not_finite():
+    grid = torch.tensor([[[[0.3, math.nan], [math.inf, 0], [0.1, -0.2], [5, 0]]]])
+    check(lambda x, grid: F.grid_sample(x, grid, align_corners=False), random(1, 2, 3, 4), grid)

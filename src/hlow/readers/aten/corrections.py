@@ -15,6 +15,7 @@ aten = torch.ops.aten
 
 CORRECTIONS: dict[Any, Callable[..., Any]] = {}
 _NO_REDUCTION, _MEAN = 0, 1
+_BILINEAR = _ZEROS = 0
 
 
 def _corrects(*ops: Any) -> Callable[[Callable[..., Any]], None]:
@@ -61,6 +62,15 @@ def _cross_entropy(torchs: Any, x: Tensor, target: Tensor, *rest: Any) -> Any:
     for name, each in ("input", x), ("target", target):
         _require((each >= 0) & (each <= 1), f"binary_cross_entropy: the {name} must lie between 0 and 1")
     return torchs(x, target, *rest)
+
+
+@_corrects(aten.grid_sampler_2d.default)
+def _sample(torchs: Any, x: Tensor, grid: Tensor, mode: int = 0, padding: int = 0, *rest: Any) -> Any:
+    """A point that is not finite gives NaN, where torch's takes it to lie in the padding."""
+    samples = torchs(x, grid, mode, padding, *rest)
+    if (mode, padding) != (_BILINEAR, _ZEROS):
+        return samples
+    return torch.where(grid.isfinite().all(3)[:, None], samples, math.nan)
 
 
 def _reduced(losses: Tensor, reduction: int) -> Tensor:

@@ -14,6 +14,7 @@ from torch._C import DispatchKey
 from torch._decomp import get_decompositions
 
 from hlow.readers.aten.corrections import CORRECTIONS
+from hlow.readers.aten.overflow import refusing_overflow
 from hlow.readers.aten.randomness import SEEDED
 from hlow.readers.aten.resizing import RESIZING
 from hlow.readers.aten.table import RULES
@@ -73,7 +74,9 @@ def decompositions(base: Any) -> dict[Any, Callable[..., Any]]:
     for name in _FOR_EACH.split():
         forms = getattr(aten, f"_foreach_{name}")
         table |= {getattr(forms, form): partial(_for_each, name) for form in forms if "out" not in form}
-    return {op: function for op, function in table.items() if op.name() not in RULES} | _OUR_OWN
+    return refusing_overflow(
+        {op: function for op, function in table.items() if op.name() not in RULES} | _OUR_OWN
+    )
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from hlow.errors import HlowError
 from hlow.readers.aten.decompositions import decompositions, overriding_torch
 from hlow.readers.aten.numbers import check_numbers_as_tensors
 from hlow.readers.aten.tensors import to_array
-from hlow.readers.aten.translate import Translation, describe, is_selection, name_of, obstacle
+from hlow.readers.aten.translate import Translation, describe, is_selection, metadata_of, name_of, obstacle
 from hlow.readers.aten.types import FROM_TORCH
 
 
@@ -60,7 +60,9 @@ def read_exported(program: Any) -> tuple[str, tuple[Any, ...]]:
             raise _refusal(f"{describe(node)}: {reason}")
         translation.add(node)
         if translation.takes_seed:
-            raise _refusal(f"{describe(node)} draws random numbers; is the model in eval() mode?")
+            _, _, file, line = metadata_of(node)
+            place = f" at {file}:{line}" if file else ""
+            raise _refusal(f"it draws random numbers{place}; is the model in eval() mode?")
 
     outputs = [x for x in graph.output_node().args[0] if isinstance(examples.get(x), torch.Tensor)]
     if not outputs:

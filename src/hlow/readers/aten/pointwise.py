@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from hlow.errors import HlowError
 from hlow.hlo import dtypes, ops, special
 from hlow.hlo.dtypes import DType
 from hlow.hlo.expression import Expr, apply, copy_sign, where
@@ -149,6 +150,8 @@ _POWERS: dict[float, Callable[[Expr], Expr]] = {
 
 @rule("pow.Tensor_Scalar")
 def _power_of_constant(call: Call, x: Expr, exponent: float) -> Expr:
+    if call.dtype.is_integer and exponent < 0:
+        raise HlowError("an integer cannot be raised to a negative integer power")
     x, y = promoted(call, x, exponent)
     return _POWERS[exponent](x) if exponent in _POWERS else _power(x, y)
 
@@ -164,7 +167,7 @@ def _clamp(call: Call, x: Expr, low: Operand | None, high: Operand | None) -> Ex
 
 def _dividing(call: Call, dividend: Operand, divisor: Operand) -> list[Expr]:
     x, y = promoted(call, dividend, divisor)
-    if y.dtype.is_integer and (isinstance(divisor, Expr) or not divisor):
+    if y.dtype.is_integer and (isinstance(divisor, Expr) or divisor % 2**y.dtype.bits == 0):
         call.require(y.differs(0), "integer division by zero")
     return [x, y]
 

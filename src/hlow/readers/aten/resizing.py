@@ -44,7 +44,13 @@ def _nearest(x: Tensor, sizes: Sequence[int], scales: Scales, offset: float) -> 
             scale = None
         in_float64 = x.dtype is torch.float64 and not _takes_channels_last_kernel(x, sizes)
         outputs = torch.arange(after, dtype=torch.float64 if in_float64 else torch.float32, device=x.device)
-        inputs = ((outputs + offset) * _step(before, after, scale)).float().long().clamp(max=before - 1)
+        step = _step(before, after, scale)
+        inputs = (outputs + offset) * step
+        if offset and not in_float64 and not _takes_channels_last_kernel(x, sizes):
+            # The other kernel subtracts the half in a fused multiply-add, and then adds it again.
+            exact = (outputs + offset).double() * torch.full((), step, dtype=torch.float32, device=x.device)
+            inputs = (exact - offset).float() + offset
+        inputs = inputs.float().long().clamp(max=before - 1)
         places.append(inputs.view(-1, *[1] * (len(sizes) - 1 - axis)))
     return aten._unsafe_index(x, [None, None, *places])
 

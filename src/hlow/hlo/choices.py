@@ -50,7 +50,7 @@ def is_orderless_choice(combiner: Computation) -> bool:
         (combine(x, y), combine(y, x)),
         (combine(combine(x, y), z), combine(x, combine(y, z))),
     )
-    return all(np.array_equal(*np.broadcast_arrays(*sides), equal_nan=True) for sides in laws)
+    return all(np.all((left == right) | np.isnan(left) & np.isnan(right)) for left, right in laws)
 
 
 def with_nans_by_index(combiner: Computation) -> Computation | None:

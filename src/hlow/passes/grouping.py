@@ -15,14 +15,14 @@ from hlow.hlo.ir import Computation, Node
 from hlow.hlo.shapes import leaves
 from hlow.passes.stages import Axes, Stage, Stages
 from hlow.passes.unfused import Refusals
-from hlow.target.machine import Machine
+from hlow.target.machine import NOMINAL_CORES, Machine
 from hlow.target.register_tiles import MOST_KEPT_WHOLE_BYTES, most_kept_bytes
 
 # For each stage, in running order, its own axis along each of the group's shared axes.
 Group = dict[Stage, Axes]
 
 _SMALL_CYCLES = 8_000  # a stage this small need not be cut into tiles
-_ENOUGH_TILES = 8
+_ENOUGH_TILES = 2 * NOMINAL_CORES
 _LONG_RUN = 1024  # elements in a row that memory delivers at full speed
 _MAX_GROUP_COST = 1200  # roughly, in instructions; LLVM is slow on long functions
 _MAX_SIBLINGS = 24  # stages that are tried for sharing no more than an input
@@ -129,7 +129,7 @@ class OpenGroup:
         if repeated > _LAUNCH_ELEMENTS + saved:
             return self.refuse("with shared tiles, every core would have to pack a matmul's whole operand")
         tiles = _tile_count(stage, axes)
-        enough = max(_ENOUGH_TILES, 2 * self.machine.cores)
+        enough = _ENOUGH_TILES
         if tiles < min(enough, _tile_count(stage, everything), stage.cycles / _SMALL_CYCLES):
             return self.refuse("the loops that they share give too few tiles to keep the cores busy")
         shares_rows = stage.matmul and set(axes) & set(stage.matmul.row_axes)

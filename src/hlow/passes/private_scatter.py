@@ -10,12 +10,13 @@ from hlow.hlo.attributes import IndexingDims, Padding
 from hlow.hlo.combiners import plain_ops
 from hlow.hlo.ir import Module, Node, Op
 from hlow.hlo.rewrite import rewrite_module
-from hlow.target.machine import Machine
+from hlow.target.machine import NOMINAL_CORES, Machine
 
 _LEAST_UPDATES = 1 << 15
 # For each element of each copy. Single elements are updated without vectors, so fewer of them repay a copy.
 _ROW_UPDATES, _ELEMENT_UPDATES = 4, 1
 _LEAST_RUN = 16
+_SPARE_COPY = 4  # times as many updates
 
 
 def _identity(op: Op, x: Node) -> float | None:
@@ -37,7 +38,12 @@ def _in_runs(x: Node, count: int, fill: float) -> Node:
 def _privatised(node: Node, machine: Machine) -> Node | None:
     (target, starts, updates), dims = node.operands, node.attrs["dims"]
     needed = _ROW_UPDATES if any(updates.dims[d] > 1 for d in dims.window) else _ELEMENT_UPDATES
-    count = min(machine.cores, updates.array.size // (needed * target.array.size))
+    repaid = updates.array.size // (needed * target.array.size)
+    count = min(machine.cores, repaid)
+    if target.dtype.is_float:
+        # The copies decide the order of the sums, so their number is the same on every machine. Those
+        # that two cores have no use for must cost them little.
+        count = max(min(2, repaid), min(2 * NOMINAL_CORES, repaid // _SPARE_COPY))
     leads = updates.rank and 0 not in dims.window and dims.index_vector_dim > 0 and not dims.operand_batch
     found = plain_ops(node.attrs["to_apply"])
     if count < 2 or not leads or updates.dims[0] < _LEAST_RUN * count or not found:

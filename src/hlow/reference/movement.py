@@ -88,7 +88,7 @@ def _bitcast(node: Node, x: Array) -> Array:
 def _offsets(shape: ArrayShape) -> Array:
     """Where each element is in memory."""
     dims = layouts.stored_dims(shape)
-    offsets = np.arange(math.prod(dims))
+    offsets: Array = np.arange(math.prod(dims))
     for tiling in reversed(layouts.tilings(shape)):
         offsets = offsets.reshape(tiling.stored).transpose(np.argsort(tiling.permutation))
         offsets = offsets.reshape(tiling.padded)[tuple(map(slice, tiling.joined))]

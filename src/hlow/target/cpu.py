@@ -36,7 +36,7 @@ def _cache_bytes(level: int, default: int) -> int:
     return default
 
 
-def _describe(chip: str, features: frozenset[str]) -> Machine:
+def _describe(chip: str, features: frozenset[str], l1: int, l2: int) -> Machine:
     triple = llvm.get_process_triple()
     if features >= _V4:
         width, registers = 64, 32
@@ -44,8 +44,7 @@ def _describe(chip: str, features: frozenset[str]) -> Machine:
         width, registers = 32 if "avx2" in features else 16, 16
     else:
         width, registers = 16, 32
-    l1, l2 = _cache_bytes(1, 32 << 10), min(_cache_bytes(2, 512 << 10), 2 << 20)
-    # The machine's cores and not the process's, so that affinity changes no result.
+    # The machine's cores and not the process's, so that affinity makes no new entry in the cache.
     cores = min(max(os.cpu_count() or 1, 2), 64)
     return Machine(triple, chip, features, width, registers, l1, l2, cores)
 
@@ -56,15 +55,17 @@ def host() -> Machine:
         features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
     except RuntimeError:  # LLVM cannot list them on every system.
         features = frozenset()
-    return _describe(llvm.get_host_cpu_name(), features)
+    l1, l2 = _cache_bytes(1, 32 << 10), min(_cache_bytes(2, 512 << 10), 2 << 20)
+    return _describe(llvm.get_host_cpu_name(), features, l1, l2)
 
 
 @functools.cache
 def named(chip: str) -> Machine:
-    """The host, held to the instructions of an older chip."""
+    """A generation of chips, if the host can run its code."""
     known = X86_CHIPS if host().triple.startswith("x86") else {}
     if chip not in known:
         raise HlowError(f"unknown CPU {chip!r}; known here: {', '.join(known) or 'only the host'}")
     if missing := known[chip] - host().features:
         raise HlowError(f"this machine cannot run code for {chip}: it lacks {', '.join(sorted(missing))}")
-    return _describe(chip, known[chip])
+    # Caches decide the order of sums, so these are the usual ones of that generation, and not the host's.
+    return _describe(chip, known[chip], 32 << 10, 1 << 20 if known[chip] >= _V4 else 512 << 10)

@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, fields
 
+# Where the way that work is cut up decides the order of a sum, it is cut up for this many cores on every
+# machine. Each gets several tasks, so many more cores than this stay busy.
+NOMINAL_CORES = 8
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -14,7 +18,7 @@ class Machine:
     vector_registers: int
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
-    cores: int = 8  # what work is cut up for; how many threads run it changes no result
+    cores: int = 8  # what work is cut up for, where that changes no result
     integer_vector_bytes: int = 0  # of a wider unit that has only integers of up to 32 bits
 
     def description(self) -> str:

@@ -46,6 +46,11 @@ class DotProductEmitter(Product):
         is_deep = self.depths[-1].size >= 2 * self.lanes
         return is_thin and is_deep and all(map(self._runs_along_depth, (self.left, self.right)))
 
+    @property
+    def order(self) -> tuple[int, ...]:
+        """All that decides the bits of a result."""
+        return tuple(axis.size for axis in self.depths)
+
     def _runs_along_depth(self, factor: Expr) -> bool:
         address = self._address(main_load(factor))
         return address is not None and address.stride(self.depths[-1].variable) == 1

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from hlow.codegen.expressions import Array, Load, Nest, variables_of
 from hlow.codegen.kernels import MEMO_BYTES, Kernel, Task, Workspace
@@ -13,7 +14,7 @@ from hlow.codegen.simd.axes import Axis, Loops, blocks
 from hlow.codegen.simd.dot_products import DotProductEmitter
 from hlow.codegen.simd.halo import with_halo_copied
 from hlow.codegen.simd.loops import NestEmitter
-from hlow.codegen.simd.matmul import MatmulEmitter, Memory
+from hlow.codegen.simd.matmul import MatmulEmitter, MatmulOrder, Memory
 from hlow.codegen.simd.points import Site
 from hlow.codegen.simd.tiling import Tiling, choose_tiling, nest_cycles
 from hlow.hlo.ir import Node
@@ -23,7 +24,9 @@ from hlow.kernel import index as ix
 from hlow.kernel.index import Var
 from hlow.kernel.ir import I64, Unit, Value
 from hlow.passes.fusion import variant_of
+from hlow.target.machine import NOMINAL_CORES
 
+_FEWEST_CORES = 2
 _REGISTER_BYTES = 64  # an array this small goes on the stack, from where LLVM can promote it
 
 Locator = Callable[[Task], Value]
@@ -53,17 +56,35 @@ def _position(nest: Nest) -> ix.Index:
     return ix.combine(map(ix.of, nest.variables), row_major_strides(tuple(v.extent for v in nest.variables)))
 
 
+def _in_scratch(nests: Sequence[Nest], locators: dict[Array, Locator]) -> set[Array]:
+    return {array for nest in nests for array, _ in nest.writes() if array not in locators}
+
+
 class _Launch:
+    """With `like`, the orders of another tiling, its matmuls sum as they do there."""
+
     def __init__(
-        self, task: Task, nests: Sequence[Nest], locators: dict[Array, Locator], variant: int = 0
+        self,
+        task: Task,
+        nests: Sequence[Nest],
+        locators: dict[Array, Locator],
+        tiling: Tiling,
+        like: Sequence[Hashable] = (),
     ) -> None:
-        self.b, self.nests, self.locators = task, nests, locators
+        self.b, self.nests, self.locators, self.tiling, self.like = task, nests, locators, tiling, like
         self.scratch = _Scratch(task)
-        self.inner = {array for nest in nests for array, _ in nest.writes() if array not in locators}
-        self.tiling: Tiling = choose_tiling(nests, self.inner, task.machine, variant)
+        self.inner = _in_scratch(nests, locators)
+        self.orders: list[Hashable] = []  # for each nest, all that decides its bits
+        self._is_rehearsal = False
         self.busiest = max(range(len(nests)), key=lambda n: nest_cycles(nests[n], task.machine))
         self.memo_slots = 0
         self.final_sums: list[Nest] = []
+
+    def rehearse(self) -> list[Hashable]:
+        """Makes every decision, but emits no nest."""
+        self._is_rehearsal = True
+        self.emit()
+        return self.orders
 
     def emit(self) -> None:
         b, tiling = self.b, self.tiling
@@ -107,15 +128,26 @@ class _Launch:
             loops = Loops(b, nest, dict(zip(nest.tiled, parts)))
             site = Site(b, loops, own, b.mark())
             self._plan_prefetches(site, number)
-            if memory and (dots := DotProductEmitter(site, nest)).pays:
-                dots.emit(resume if is_partial else None)
-            elif memory and (matmul := MatmulEmitter(site, nest, memory)).is_possible:
-                matmul.emit(resume if is_partial else None)
-            else:
-                NestEmitter(site, nest, loops.axes, resume if is_partial else None).emit({})
+            self._emit_nest(site, nest, memory, resume if is_partial else None)
             self.scratch.released += brief + [
                 pieces.pop(a) for a in list(pieces) if last_use.get(a, 0) <= number
             ]
+
+    def _emit_nest(self, site: Site, nest: Nest, memory: Memory | None, resume: Value | None) -> None:
+        like = self.like[len(self.orders)] if self.like else None
+        like = like if isinstance(like, MatmulOrder) else None
+        emitter: DotProductEmitter | MatmulEmitter | NestEmitter
+        if memory and (dots := DotProductEmitter(site, nest)).pays:
+            emitter, emit = dots, partial(dots.emit, resume)
+        elif memory and (matmul := MatmulEmitter(site, nest, memory, like)).is_possible:
+            emitter, emit = matmul, partial(matmul.emit, resume)
+        else:
+            emitter = NestEmitter(site, nest, site.loops.axes, resume)
+            emit = partial(emitter.emit, {})
+        if self._is_rehearsal or self.like:
+            self.orders.append(emitter.order)
+        if not self._is_rehearsal:
+            emit()
 
     def _plan_prefetches(self, site: Site, number: int) -> None:
         """The busiest nest fetches what the others will need, or they would wait for memory by turns."""
@@ -220,6 +252,34 @@ class _Launch:
         )
 
 
+def _plan_launch(
+    task: Task, node: Node, nests: Sequence[Nest], locators: dict[Array, Locator], variant: int = 0
+) -> _Launch:
+    """Tiles decide the order of sums, which must not depend on the number of cores.
+
+    Loops lose little by being cut up for the same number everywhere. Matmuls would lose up to a quarter,
+    so they get tiles for this machine's cores, and sum as they would in the tiles for two.
+    """
+    machine, has_matmul = task.machine, any(nest.is_matmul for nest in nests)
+    tiling_for = partial(choose_tiling, nests, _in_scratch(nests, locators), machine, variant)
+    if not has_matmul or any(nest.reduced.intersection(nest.tiled) for nest in nests):
+        nominal = tiling_for(NOMINAL_CORES, cuts_sums=True)
+        if not has_matmul or nominal.summed is not None:
+            return _Launch(task, nests, locators, nominal)
+
+    def rehearse(tiling: Tiling, like: Sequence[Hashable] = ()) -> list[Hashable]:
+        spare = Task(Unit(machine), node.name, node, Kernel())
+        return _Launch(spare, nests, locators, tiling, like).rehearse()
+
+    coarse, cores = tiling_for(_FEWEST_CORES, cuts_sums=False), machine.cores
+    while cores > _FEWEST_CORES and (fine := tiling_for(cores, cuts_sums=False)).sizes != coarse.sizes:
+        orders = rehearse(coarse)
+        if rehearse(fine, orders) == orders:
+            return _Launch(task, nests, locators, fine, orders)
+        cores //= 4
+    return _Launch(task, nests, locators, coarse)
+
+
 def fusion_kernel(unit: Unit, node: Node) -> Kernel:
     found = build_nests(node, unit.machine)
     kernel = Kernel(updates=found.updates)
@@ -227,9 +287,9 @@ def fusion_kernel(unit: Unit, node: Node) -> Kernel:
         array: lambda task, n=n: task.operand(n)  # type: ignore[misc]
         for n, array in enumerate(found.operands + found.results)
     }
-    main = _Launch(Task(unit, node.name, node, kernel), found.nests, locators, variant_of(node))
+    main = _plan_launch(Task(unit, node.name, node, kernel), node, found.nests, locators, variant_of(node))
     kernel.may_overwrite = overwritable(found, main.tiling.count > 1)
     main.emit()
     for nest in main.final_sums:
-        _Launch(Task(unit, f"{node.name}_total", node, kernel), [nest], locators).emit()
+        _plan_launch(Task(unit, f"{node.name}_total", node, kernel), node, [nest], locators).emit()
     return kernel

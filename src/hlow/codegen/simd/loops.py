@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 from hlow.codegen.chains import LONGEST_CHAIN, block_steps, needs_blocks
 from hlow.codegen.expressions import Apply, Nest, Reduction
@@ -27,6 +28,14 @@ Totals = list[list[Variable]]  # for each reduction, one for each of its values
 Before = Sequence[Value] | None  # a running total up to the start of a block, unless there are no blocks
 
 
+class _Arrangement(NamedTuple):
+    outer: list[Axis]
+    rows: Axis | None  # short ones, whose lanes are added up together
+    inner: list[Axis]  # what the totals run along
+    parts: Axis | None  # components that are stored together
+    trips: int  # of the vector loops, at one point of the outer ones and the rows
+
+
 class NestEmitter:
     """`resume`, if given, is true when the reductions' arrays already hold totals to add to."""
 
@@ -40,13 +49,9 @@ class NestEmitter:
         tests = [site.loops.test(test) for expr in expressions for test in expr.tests]
         self.walker.cut(self.axes, tests, self.vector, self.lanes)
 
-    def emit(self, environment: Environment) -> None:
-        if emit_transpose(self.site, self.nest, self.axes, environment):
-            return
-        vector, walker, is_running = self.vector, self.walker, self.nest.is_running
-        if vector is None and emit_element_scatter(self.site, self.nest, self.axes, walker, environment):
-            return
-        inner = [a for a in self.axes if a.role == "reduced" or is_running and a.role == "serial"]
+    def _arrange(self) -> _Arrangement:
+        vector = self.vector
+        inner = [a for a in self.axes if a.role == "reduced" or self.nest.is_running and a.role == "serial"]
         outer = [axis for axis in self.axes if axis not in inner and axis is not vector]
         parts = vector and components(self.nest, self.site.loops, self.axes, vector)
         outer = outer[:-1] if parts else outer
@@ -54,8 +59,31 @@ class NestEmitter:
         trips = math.ceil(volume(self.axes) / volume(outer) / self.lanes)
         has_short_rows = vector and vector.role == "reduced" and trips <= _SHORT_ROW
         is_many = math.prod(axis.variable.extent for axis in outer) >= _MANY_ROWS
-        self.picked = picked_rows(self.site, self.expressions, outer, vector) if vector else []
         rows = outer.pop() if has_short_rows and is_many and outer[-1].size >= self.lanes else None
+        return _Arrangement(outer, rows, inner, parts, trips)
+
+    @property
+    def order(self) -> Hashable:
+        """All that decides the bits of its totals."""
+        if not any(value.dtype.is_float for each in self.nest.reductions for value in each.initial):
+            return None
+        _, rows, inner, _, _ = self._arrange()
+        sharing = (self.lanes, self.registers, bool(rows)) if self.vector in inner else None
+        loops = tuple((axis.size, *self.walker.cuts.get(axis.variable, ())) for axis in inner)
+        return loops, sharing, self._most_turns()
+
+    def emit(self, environment: Environment) -> None:
+        if emit_transpose(self.site, self.nest, self.axes, environment):
+            return
+        vector, walker, is_running = self.vector, self.walker, self.nest.is_running
+        if vector is None and emit_element_scatter(self.site, self.nest, self.axes, walker, environment):
+            return
+        outer, rows, inner, parts, trips = self._arrange()
+        self.picked = (
+            picked_rows(self.site, self.expressions, [*outer, *filter(None, [rows])], vector)
+            if vector
+            else []
+        )
 
         def one_row(environment: Environment) -> None:
             if not rows:
@@ -175,20 +203,17 @@ class NestEmitter:
 
         return [*map(_read, cover(axes, {}, None))]
 
-    def _turns(self, axes: Sequence[Axis]) -> int:
+    def _most_turns(self) -> int:
         """A narrow, light body would wait on its totals, so several sets of them take turns."""
-        reductions, is_long = (
-            self.nest.reductions,
-            axes and axes[-1].size >= 16 and isinstance(axes[-1].count, int),
-        )
-        if (
-            not is_long
-            or self.nest.is_running
-            or self.walker.work > 8
-            or not all(r.can_reorder for r in reductions)
-        ):
+        reductions = self.nest.reductions
+        is_light = self.walker.work <= 8 and self.registers < 4
+        if not is_light or self.nest.is_running or not all(each.can_reorder for each in reductions):
             return 1
-        return max(8 // (self.registers * len(reductions)), 1) if self.registers < 4 else 1
+        return max(8 // (self.registers * len(reductions)), 1)
+
+    def _turns(self, axes: Sequence[Axis]) -> int:
+        is_long = axes and axes[-1].size >= 16 and isinstance(axes[-1].count, int)
+        return self._most_turns() if is_long else 1
 
     def _along(self, inner: list[Axis], place: Place) -> None:
         """Each lane has a total of its own."""

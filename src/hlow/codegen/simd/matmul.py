@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -55,6 +56,15 @@ class Memory(NamedTuple):
     is_stale: Callable[[], Value] | None
 
 
+class MatmulOrder(NamedTuple):
+    """All that decides the bits of a result."""
+
+    depths: tuple[int, ...]  # the sizes of the depth's axes
+    block: int  # about how much of the depth is summed before it is added to the result
+    streams: bool
+    flushes: bool  # subnormals to zero
+
+
 def room_to_keep(nest: Nest, machine: Machine) -> int:
     minor = [variable for variable in nest.variables if variable not in nest.reduced][-1]
     return most_kept_bytes(machine) if minor in nest.tiled else MOST_KEPT_WHOLE_BYTES
@@ -66,7 +76,8 @@ def _terms(index: Index, axes: Sequence[Axis]) -> Index:
 
 
 class MatmulEmitter(Product):
-    def __init__(self, site: Site, nest: Nest, memory: Memory) -> None:
+    def __init__(self, site: Site, nest: Nest, memory: Memory, like: MatmulOrder | None = None) -> None:
+        """With `like`, it sums as another tiling of the nest does, whatever would suit this one best."""
         super().__init__(site, nest)
         self.memory, self.room = memory, room_to_keep(nest, site.b.machine)
         self.parts = len(self.right.args) if isinstance(self.right, Packed) else 1
@@ -82,6 +93,7 @@ class MatmulEmitter(Product):
             self.b.machine, itemsize, self.all_rows, self.column.variable.extent, is_integer
         )
         self.is_possible = self.lanes > 1 and self.has_minor_column
+        self.like = like
 
     def _in_stored_order(self) -> list[Axis]:
         """The depth's axes. A filter may have its few taps innermost, and then each block takes them all."""
@@ -135,7 +147,7 @@ class MatmulEmitter(Product):
 
     def _arrange_left(self, sizes: Sequence[int]) -> None:
         self.packed_left: tuple[Array, Value] | None = None
-        stays_in_l1 = self.streams and self.all_rows > MAX_ROWS
+        stays_in_l1 = self.order.streams and self.all_rows > MAX_ROWS
         address = None if stays_in_l1 else self._left_in_place(math.prod(sizes))
         if address is None:
             row_sizes, depth = tuple(axis.size for axis in self.rows), math.prod(sizes)
@@ -150,28 +162,50 @@ class MatmulEmitter(Product):
             address = array.address(tuple(ix.of(axis.variable) for axis in self.rows + self.depths))
         self.left_address = address
 
-    def _arrange_right(self) -> list[int]:
-        """Decides how to read the right factor, and returns the sizes of a block of the depth."""
-        machine, memory, itemsize = self.b.machine, self.memory, self.element.nbytes
-        column_step, depth_step = self._steps()
-        is_direct = column_step == 1 and self.source is self.right
-        span = volume(self.depths) * abs(depth_step or 0) * (self.source or self.right).dtype.itemsize
+    @cached_property
+    def right_step(self) -> int | None:
+        """The right factor's step along the depth, if it is read in place."""
+        depth_step = self._steps()[1]
         is_panel = depth_step is not None and 0 < depth_step <= self.width
-        is_cheap = volume(self.rows) <= MAX_ROWS and not memory.is_stale or span <= machine.l1_bytes // 2
-        self.right_step = depth_step if is_direct and (is_cheap or is_panel) else None
-        self.packing_step = depth_step if is_direct and self.right_step is None else None
-        is_far = column_step == 1 and span > machine.l2_bytes and self.column.size >= 8 * self.width
-        self.streams = is_far and self.all_rows <= STREAMED_ROWS
-        kept_bytes = volume([*self.batch, *self.outer_columns, *self.depths, self.column]) * itemsize
-        is_kept = memory.is_stale is not None and kept_bytes <= self.room
-        is_deep = is_kept and self._left_in_place(BLOCK_DEPTH) is not None or self.right_step is not None
+        is_used_once = volume(self.rows) <= MAX_ROWS and not self.memory.is_stale
+        is_cheap = is_used_once or self._right_span() <= self.b.machine.l1_bytes // 2
+        return depth_step if self._is_right_direct() and (is_cheap or is_panel) else None
+
+    def _is_right_direct(self) -> bool:
+        return self._steps()[0] == 1 and self.source is self.right
+
+    def _right_span(self) -> int:
+        return volume(self.depths) * abs(self._steps()[1] or 0) * (self.source or self.right).dtype.itemsize
+
+    def _is_right_kept(self) -> bool:
+        kept = volume([*self.batch, *self.outer_columns, *self.depths, self.column])
+        return self.memory.is_stale is not None and kept * self.element.nbytes <= self.room
+
+    @cached_property
+    def order(self) -> MatmulOrder:
+        machine, depths = self.b.machine, tuple(axis.size for axis in (*self.depths, *self.stored_depths))
+        if self.like:
+            return self.like._replace(depths=depths)
+        is_wide = self._steps()[0] == 1 and self.column.size >= 8 * self.width
+        streams = is_wide and self._right_span() > machine.l2_bytes and self.all_rows <= STREAMED_ROWS
+        is_resident = self._is_right_kept() and self._left_in_place(BLOCK_DEPTH) is not None
+        is_deep = is_resident or self.right_step is not None
         shallow = min(max(self.all_rows * 3 // 2, _STREAMED_DEPTHS[0]), _STREAMED_DEPTHS[1])
-        sizes = self._depth_block_sizes(shallow if self.streams else BLOCK_DEPTH * (1 + is_deep))
+        # AMD's cores multiply subnormals at full speed. Elsewhere, only a long call repays the change.
+        is_long = volume(self.rows) * volume(self.depths) >= 2048
+        flushes = self.element.is_float and is_long and "znver" not in machine.chip
+        return MatmulOrder(depths, shallow if streams else BLOCK_DEPTH * (1 + is_deep), streams, flushes)
+
+    def _arrange_right(self) -> list[int]:
+        """Finds room for the right factor's panels, and returns the sizes of a block of the depth."""
+        memory, itemsize = self.memory, self.element.nbytes
+        self.packing_step = self._steps()[1] if self._is_right_direct() and self.right_step is None else None
+        sizes = self._depth_block_sizes(self.order.block)
         self.panel_bytes, self.is_stale = math.prod(sizes) * self.width * itemsize, None
         if self.right_step is None:
             panels = volume(self.batch + self.outer_columns) * math.ceil(self.column.size / self.width)
             panels *= math.prod(math.ceil(axis.size / size) for axis, size in zip(self.depths, sizes))
-            if memory.is_stale and is_kept and panels * self.panel_bytes <= 4 * self.room:
+            if memory.is_stale and self._is_right_kept() and panels * self.panel_bytes <= 4 * self.room:
                 self.is_stale = memory.is_stale()
                 self.panel = self.b.variable(memory.lasting(panels * self.panel_bytes))
             else:
@@ -211,7 +245,7 @@ class MatmulEmitter(Product):
             return Prefetch(b.constant(0, POINTER), 0, 0, 0)
         itemsize, depth, row_step = load.dtype.itemsize, volume(depths) * self.parts, depth_step // self.parts
         address = self.site.loops.address(load.array, load.indices)
-        if self.streams:  # The next block of the depth, row after row: memory delivers that fastest.
+        if self.order.streams:  # The next block of the depth, row after row: memory delivers that fastest.
             done = (b.coerce(panel.start, I64) - column.start) * depth
             row, across = b.op("udiv", done, column.size), b.op("urem", done, column.size)
             origin = locate(self.site, load.array, address, [*depths, column], environment)
@@ -320,12 +354,6 @@ class MatmulEmitter(Product):
         rows, total = volume(self.rows), self.all_rows
         counts = [rows] * min(total // rows, 64) + [total % rows]
         height = tile_rows(self.b.machine, math.ceil(columns / self.lanes), counts)
-        # AMD's cores multiply subnormals at full speed. Elsewhere, only a long call repays the change.
-        flushes = (
-            self.element.is_float
-            and rows * volume(self.depths) >= 2048
-            and "znver" not in self.b.machine.chip
-        )
         packs = self.packing_step is not None
         return microkernel.Tile(
             self.element.times(self.lanes),
@@ -333,5 +361,5 @@ class MatmulEmitter(Product):
             columns,
             self.reduction.packing,
             packs,
-            flushes,
+            self.order.flushes,
         )

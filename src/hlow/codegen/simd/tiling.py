@@ -1,4 +1,4 @@
-"""Chooses a fusion's tile sizes, from its shapes and the machine but never from the number of threads."""
+"""Chooses a fusion's tile sizes, from its shapes, the machine's caches and a number of cores."""
 
 from __future__ import annotations
 
@@ -71,8 +71,11 @@ def nest_cycles(nest: Nest, machine: Machine) -> float:
 
 
 class _Tiler:
-    def __init__(self, nests: Sequence[Nest], scratch: Collection[Array], machine: Machine) -> None:
+    def __init__(
+        self, nests: Sequence[Nest], scratch: Collection[Array], machine: Machine, cuts_sums: bool
+    ) -> None:
         self.nests, self.scratch, self.machine = nests, scratch, machine
+        self.cuts_sums = cuts_sums
         extents = [variable.extent for variable in nests[0].tiled]
         self.axes = range(len(extents))
         self.tiling = Tiling(
@@ -132,7 +135,7 @@ class _Tiler:
         """The axes, less all but one of those that some stage reduces."""
         tiling, cores = self.tiling, self.machine.cores
         reduced = [a for a in order if any(nest.tiled[a] in nest.reduced for nest in self.nests)]
-        if reduced:
+        if reduced and self.cuts_sums:
             axis = next(
                 (a for a in reduced if tiling.extents[a] >= 8), max(reduced, key=tiling.extents.__getitem__)
             )
@@ -223,16 +226,21 @@ class _Tiler:
 
 
 def choose_tiling(
-    nests: Sequence[Nest], scratch: Collection[Array], machine: Machine, variant: int
+    nests: Sequence[Nest],
+    scratch: Collection[Array],
+    machine: Machine,
+    variant: int,
+    cores: int,
+    cuts_sums: bool,
 ) -> Tiling:
-    cores, cache = VARIANTS[variant]
+    more_cores, cache = VARIANTS[variant]
     machine = replace(
         machine,
-        cores=machine.cores * cores,
+        cores=cores * more_cores,
         l1_bytes=int(machine.l1_bytes * cache),
         l2_bytes=int(machine.l2_bytes * cache),
     )
-    tiler = _Tiler(nests, scratch, machine)
+    tiler = _Tiler(nests, scratch, machine, cuts_sums)
     tiling = tiler.tiling
     if matmuls := [MatmulCost(nest, scratch, machine) for nest in nests if nest.is_matmul and tiler.touched]:
         tiler.for_matmuls(matmuls)

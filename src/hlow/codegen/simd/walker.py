@@ -26,7 +26,7 @@ def _turning_points(tests: Sequence[Index], variable: Var) -> set[int]:
 class Walker:
     def __init__(self, b: Builder, work: int = _UNROLLED_WORK) -> None:
         self.b, self.work = b, work
-        self._cuts: dict[Var, list[int]] = {}
+        self.cuts: dict[Var, list[int]] = {}
 
     def cut(self, axes: Sequence[Axis], tests: Sequence[Index], vector: Axis | None, lanes: int) -> None:
         """Chooses where to cut, from the inside out, while the copies of the body stay small."""
@@ -37,13 +37,13 @@ class Walker:
                 points = {edge for p in points for edge in (p // lanes * lanes, -(-p // lanes) * lanes)}
             cuts = sorted(point for point in points if 0 < point < axis.variable.extent)
             if cuts and (copies == 1 or copies * (len(cuts) + 1) * self.work <= _CUT_WORK):
-                self._cuts[axis.variable] = cuts
+                self.cuts[axis.variable] = cuts
                 copies *= len(cuts) + 1
 
     def _segments(self, axis: Axis) -> list[tuple[int, int, Value | int, Value | int]]:
         """For each stretch between cuts: its bounds, and those of its part within the axis's range."""
         extent = axis.variable.extent
-        edges = [0, *self._cuts.get(axis.variable, ()), extent]
+        edges = [0, *self.cuts.get(axis.variable, ()), extent]
         if axis.is_whole:
             return [(low, high, low, high) for low, high in zip(edges, edges[1:])]
         op = self.b.op
@@ -72,7 +72,7 @@ class Walker:
             if is_tiny or axis.is_whole and high - low == 1:
                 for number in range(low, high):
                     self.scalar(rest, {**environment, axis.variable: ix.constant(number)}, body, inner_trips)
-            elif axis.size == 1 and axis.variable not in self._cuts and isinstance(start, Value):
+            elif axis.size == 1 and axis.variable not in self.cuts and isinstance(start, Value):
                 self.scalar(
                     rest,
                     {**environment, axis.variable: ix.of(Known(start, low, high - 1))},

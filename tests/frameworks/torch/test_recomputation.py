@@ -70,6 +70,7 @@ def test_checkpointed_layers_are_recomputed_one_at_a_time(programs):
     weights = [random(*dims).double() / 20 for _ in range(layers) for dims in ((8, hidden), (hidden, 8))]
     check(model, random(rows, 8).double(), *(each.requires_grad_() for each in weights))
     forward, backward = (hlow.compile(text, threads=1).memory for text in programs)
+    assert programs[1].count(" opt-barrier(") >= layers
     activation = rows * hidden * 8
     assert forward.result_bytes < activation and backward.temp_bytes < 5 * activation
 

@@ -9,18 +9,12 @@ import copy
 import functools
 import warnings
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import fx
 
 from hlow.frameworks.torch.segment import KEPT_VERSIONS
-
-
-class _Span(NamedTuple):
-    start: int
-    end: int
-    place: int  # among the inputs
 
 
 def _storage(x: torch.Tensor) -> tuple[int, int]:
@@ -34,22 +28,24 @@ def _elements(x: torch.Tensor) -> tuple[int, int]:
 
 
 def _has_memory(x: Any) -> bool:
-    return type(x) in (torch.Tensor, torch.nn.Parameter) and torch._C._has_storage(x) and x.numel() > 0
+    is_plain = type(x) in (torch.Tensor, torch.nn.Parameter)
+    return is_plain and torch._C._has_storage(x) and not x.is_meta and x.numel() > 0
 
 
 def _overlapping(
     inputs: Sequence[Any], updated: Collection[int], extent: Callable[[torch.Tensor], tuple[int, int]]
 ) -> Iterator[list[int]]:
     """Each group of inputs whose extents run into each other, if one of them is updated."""
-    extents = ((extent(x), place) for place, x in enumerate(inputs) if _has_memory(x))
-    groups: list[list[int]] = []
-    end = 0
-    for span in sorted(_Span(start, start + size, place) for (start, size), place in extents):
-        if span.start >= end:
-            groups.append([])
-        groups[-1].append(span.place)
-        end = max(end, span.end)
-    return (sorted(group) for group in groups if len(group) > 1 and any(place in updated for place in group))
+    extents = sorted([(*extent(x), place) for place, x in enumerate(inputs) if _has_memory(x)])
+    groups: dict[int, list[int]] = {}  # by their first member
+    first = end = 0
+    for start, size, place in extents:
+        if start < end:
+            groups.setdefault(first, [first]).append(place)
+            end = max(end, start + size)
+        else:
+            first, end = place, start + size
+    return (sorted(group) for group in groups.values() if any(place in updated for place in group))
 
 
 def _view(x: torch.Tensor) -> Hashable:

@@ -45,7 +45,8 @@ EXPLAINED = {
         r"((var|std)_mean\S*|\S*(layer|batch|instance|group)_norm\S*|_softmax_backward_data) edge"
     ),
     "the order of equals is unspecified": r"(msort|sort|argsort|topk) \w+ \d+ \('(?!float32|float64)",
-    "C++ leaves a float that no integer holds undefined": r"(byte|char|short|int|long) edge",
+    "tracing converts to the type of `out`": r"aminmax error .*'out'",
+    "C++ leaves a float that no integer holds undefined": r"(byte|char|short|int|long) \w+ \d+ \('b?float",
 }
 VERDICTS = "agree", "raise as eager does", "are left to torch", "differ as explained", "differ"
 AGREES, RAISES, LEFT, KNOWN, DIFFERS = VERDICTS
@@ -261,6 +262,11 @@ def through_export(case, tensors):
     return [*(to_tensor(x) for x in tree_leaves(executable(*map(to_array, tensors)))), *tensors]
 
 
+def differing(case, complaint):
+    is_explained = any(re.match(pattern, str(case)) for pattern in EXPLAINED.values())
+    return KNOWN if is_explained else DIFFERS, complaint
+
+
 def judge(case, through=through_compile):
     """The verdict, and what differs."""
     if through is through_export:
@@ -282,12 +288,9 @@ def judge(case, through=through_compile):
             return RAISES, None
         return DIFFERS, f"raises {type(error).__name__}: {error}"
     if isinstance(expected, Exception):
-        return DIFFERS, f"does not raise {type(expected).__name__}: {expected}"
+        return differing(case, f"does not raise {type(expected).__name__}: {expected}")
     complaint = compare(case, found, expected, not randomness.found and "empty" not in case.op.name)
-    if not complaint:
-        return AGREES, None
-    is_explained = any(re.match(pattern, str(case)) for pattern in EXPLAINED.values())
-    return KNOWN if is_explained else DIFFERS, complaint
+    return differing(case, complaint) if complaint else (AGREES, None)
 
 
 def chosen_ops(pattern="", count=None, seed=0):

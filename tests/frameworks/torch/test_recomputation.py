@@ -60,7 +60,7 @@ def test_checkpointed_layers_are_recomputed_one_at_a_time(programs):
     layers, rows, hidden = 12, 256, 512
 
     def layer(x, up, down):
-        return x + (x @ up).tanh() @ down
+        return F.layer_norm(x + (x @ up).tanh() @ down, [8])
 
     def model(x, *weights):
         for up, down in zip(weights[::2], weights[1::2]):

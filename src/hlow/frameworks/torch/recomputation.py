@@ -6,6 +6,7 @@ barrier for the gradient that needs it: or else all of them could run first, and
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -41,6 +42,13 @@ def _is_random(node: fx.Node) -> bool:
 
 def _results(node: fx.Node) -> list[fx.Node]:
     return [user for user in node.users if is_selection(user)] or [node]
+
+
+def _ends_a_checkpoint(node: fx.Node) -> bool:
+    return must_recompute(node) and any(
+        must_recompute(user) and user.meta.get("ac_graph_id", -1) > node.meta.get("ac_graph_id", math.inf)
+        for user in node.users
+    )
 
 
 def _save_draws(forward: fx.Graph, backward: fx.Graph, output_count: int) -> None:
@@ -91,10 +99,11 @@ def _place_barriers(forward: fx.Graph, backward: fx.Graph) -> None:
 def forward_and_backward(
     joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
-    for node in filter(_is_random, joint.graph.nodes):
-        for result in _results(node):
-            result.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    for node in joint.graph.nodes:
+        # torch saves what one checkpoint hands to the next, unless it is one of an op's several results.
+        if _is_random(node) or any(is_selection(user) and _ends_a_checkpoint(user) for user in node.users):
+            for each in node, *_results(node):
+                each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     forward, backward = min_cut_rematerialization_partition(
         joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
     )

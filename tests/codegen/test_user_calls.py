@@ -4,6 +4,7 @@ import ctypes
 import gc
 import threading
 
+import jax
 import numpy as np
 import pytest
 
@@ -211,3 +212,68 @@ def test_unknown_targets_are_all_named_when_compiling():
 def test_a_bad_registration_is_refused(name, function):
     with pytest.raises(hlow.HlowError):
         hlow.register_custom_call(name, function)
+
+
+def with_attributes(name, target, dialect="stablehlo", **attributes):
+    call = jax.ffi.ffi_call(name, jax.ShapeDtypeStruct(X.shape, X.dtype))
+    return hlow.compile(jax.jit(lambda x: call(x, **attributes)).lower(X).as_text(dialect), target)(X)
+
+
+@both_targets
+@pytest.mark.parametrize("dialect", ["stablehlo", "hlo"])
+def test_attributes_arrive_as_they_were_given(target, dialect):
+    given = {
+        **{
+            "count": -1,
+            "rate": 0.1,
+            "on": True,
+            "text": 'hé"\n}',
+            "nested": {"z": 1, "y": np.float32("inf")},
+        },
+        **{"f32": np.float32(0.1), "f16": np.float16(3), "u8": np.uint8(200), "u64": np.uint64(2**62)},
+        **{"few": np.arange(3, dtype=np.int32), "many": np.arange(120, dtype=np.float32) / 7},
+        **{"same": np.ones((2, 2), np.float32), "wide": np.arange(2), "flags": np.arange(120) % 3 == 0},
+    }
+    got = {}
+    hlow.register_custom_call("keep", lambda x, **attributes: got.update(attributes) or x)
+    with_attributes("keep", target, dialect, **given)
+    assert jax.tree.structure(got) == jax.tree.structure(given)
+    for value, want in zip(jax.tree.leaves(got), jax.tree.leaves(given)):
+        assert type(value) is type(want)
+        np.testing.assert_array_equal(value, want, strict=True)
+
+
+@both_targets
+def test_which_python_functions_get_attributes(target):
+    hlow.register_custom_call("scale", lambda x, factor=1: x * factor)
+    np.testing.assert_array_equal(with_attributes("scale", target, factor=3.0), X * 3)
+    with pytest.raises(hlow.HlowError, match="unexpected keyword argument 'factr'"):
+        with_attributes("scale", target, factr=3.0)
+    np.testing.assert_array_equal(
+        hlow.compile(one_call("scale", attributes=', backend_config="2"'), target)(X), X
+    )
+    hlow.register_custom_call("scale", lambda x, backend_config: x * int(backend_config))
+    np.testing.assert_array_equal(
+        hlow.compile(one_call("scale", attributes=', backend_config="2"'), target)(X), X * 2
+    )
+    hlow.register_custom_call("scale", lambda x: -x)
+    np.testing.assert_array_equal(with_attributes("scale", target, unused=3.0), -X)
+
+
+@both_targets
+def test_a_c_function_finds_attributes_after_its_operands(target):
+    @c_function
+    def affine(operands, results):
+        factor, offset = ctypes.c_float.from_address(operands[1]), ctypes.c_int64.from_address(operands[3])
+        floats(results[0])[...] = floats(operands[0]) * factor.value + offset.value
+        return ctypes.string_at(operands[2]) != b"exact"
+
+    hlow.register_custom_call("affine", affine)
+    got = with_attributes("affine", target, offset=-5, factor=np.float32(3), mode="exact")
+    np.testing.assert_array_equal(got, X * 3 - 5)
+
+
+def test_a_result_with_masked_elements_is_refused():
+    hlow.register_custom_call("masked", lambda x: np.ma.masked_less(x, 2))
+    with pytest.raises(hlow.HlowError, match="returned a MaskedArray"):
+        hlow.compile(one_call("masked"))(X)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from gpu_targets import UNCHECKED
 from jax import lax
+from jaxlib import _hlo
 
 import hlow
 from hlow.hlo import ops
@@ -118,3 +119,28 @@ def test_only_a_combiner_that_commutes_is_reordered(function, dtype, is_reordere
     (reduction,) = [node for each in module.computations for node in each.nodes if node.op is ops.REDUCE]
     assert can_reorder(reduction) == is_reordered
     np.testing.assert_array_equal(run(function, "cpu", x), jax.jit(function)(x))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("is_associative", [False, True])
+def test_a_scan_is_regrouped_only_if_it_says_that_it_may_be(is_associative, reverse):
+    text = f"""HloModule m
+    step {{
+      x = f32[2] parameter(0)
+      carry = f32[2] parameter(1)
+      s = f32[2] add(x, carry)
+      ROOT t = (f32[2], f32[2]) tuple(s, s)
+    }}
+    ENTRY e {{
+      x = f32[2,100000] parameter(0)
+      start = f32[2] constant({{0, 3}})
+      ROOT r = (f32[2,100000], f32[2]) scan(x, start), dimensions={{1}}, num_carries=1, to_apply=step,
+        is_associative={str(is_associative).lower()}, is_reverse={str(reverse).lower()}
+    }}"""
+    x = np.full((2, 100_000), 0.1, np.float32)
+    terms = np.concatenate([np.float32([[0], [3]]), x], 1)
+    want = np.cumsum(terms, 1, np.float64 if is_associative else np.float32)[:, 1:]
+    for source in (text, _hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto()):
+        totals, last = hlow.compile(source)(x)
+        np.testing.assert_allclose(totals, want[:, ::-1] if reverse else want, rtol=3e-6)
+        np.testing.assert_allclose(last, want[:, -1], rtol=3e-6)

@@ -54,6 +54,7 @@ _MEANINGS = {
     "lhs_ragged_dims": "the left operand's dimension that is cut into runs",
     "rhs_group_dims": "the right operand's dimension that numbers the runs",
     "num_carries": "how many values go from step to step",
+    "is_associative": "whether its steps may be grouped in any way",
     "is_reverse": "whether it runs from the end",
     "dim_labels": "the dimensions of input_filter->result: b batch, f feature, i and o the filter's input "
     "and output features, digits space",

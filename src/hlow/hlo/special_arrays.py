@@ -21,6 +21,29 @@ def _without_axis(dims: tuple[int, ...], axis: int) -> tuple[int, ...]:
     return dims[:axis] + dims[axis + 1 :]
 
 
+def _running_total(
+    step: Computation, inputs: Sequence[Node], initial: Sequence[Node], axis: int, reverse: bool
+) -> list[Node] | None:
+    """A scan of one plain op as a reduce-window, whose sums are accurate at any length."""
+    total, *others = step.root.operands if step.root.op is ops.TUPLE else [step.root]
+    if others != [total] or not len(inputs) == len(initial) == 1 or total.op not in (ops.ADD, ops.MULTIPLY):
+        return None
+    if set(total.operands) != set(step.parameters) or step.effects:
+        return None
+    (x,), (start,), count = inputs, initial, inputs[0].dims[axis]
+    along = WindowDim(count, high=count - 1) if reverse else WindowDim(count, low=count - 1)
+    window = tuple(along if d == axis else WindowDim(1) for d in range(x.rank))
+    neutral = build.constant(1 if total.op is ops.MULTIPLY else -0.0 if x.dtype.is_float else 0, x.dtype)
+    running = build.make(
+        ops.REDUCE_WINDOW, x, neutral, window=window, to_apply=build.combiner(total.op, x.dtype)
+    )
+    running = build.make(
+        total.op, running, build.broadcast(start, x.dims, _without_axis(tuple(range(x.rank)), axis))
+    )
+    last = 0 if reverse else count - 1
+    return [running, build.reshape(build.slice_along(running, axis, last, last + 1), start.dims)]
+
+
 def scan(
     step: Computation,
     inputs: Sequence[Node],
@@ -29,6 +52,7 @@ def scan(
     reverse: bool = False,
     invariants: Sequence[Node] = (),
     length: int | None = None,
+    is_associative: bool = False,
 ) -> list[Node]:
     """A loop along one dimension of the inputs. Returns the stacked outputs, then the last carries.
 
@@ -51,6 +75,8 @@ def scan(
     stacks = [build.full(_with_axis(x.dims, dimension, count), 0, x.dtype) for x in results[:outputs]]
     if count == 0:
         return [*stacks, *initial]
+    if is_associative and (totals := _running_total(step, inputs, initial, dimension, reverse)):
+        return totals
     zero = Expr(build.constant(0, dtypes.S32 if count < 2**31 else dtypes.S64))
     state = build.tuple_([zero.node, *stacks, *initial, *inputs, *invariants])
 

@@ -156,6 +156,7 @@ FIELDS: dict[str, list[Field]] = {
         _AXIS,
         _plain("num_carries", INT),
         _plain("is_reverse", BOOL, False),
+        _plain("is_associative", BOOL, False),
         _TO_APPLY,
     ],
 }

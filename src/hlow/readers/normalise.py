@@ -149,7 +149,12 @@ def _scan(written: Written) -> Node:
     inputs = len(operands) - attrs["num_carries"]
     require(0 < inputs <= len(operands), "num_carries must leave at least one input")
     results = special_arrays.scan(
-        attrs["to_apply"], operands[:inputs], operands[inputs:], attrs["dimension"], attrs["is_reverse"]
+        attrs["to_apply"],
+        operands[:inputs],
+        operands[inputs:],
+        attrs["dimension"],
+        attrs["is_reverse"],
+        is_associative=attrs["is_associative"],
     )
     return build.tuple_(results) if isinstance(written.shape, TupleShape) else build.one_or_tuple(results)
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from hlow.errors import HlowError
 from hlow.hlo import ops
-from hlow.hlo.custom_calls import ANNOTATIONS, DCE_SINK, UNINITIALISED, decode_config
+from hlow.hlo.custom_calls import ANNOTATIONS, DCE_SINK, UNINITIALISED
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import leaves
+from hlow.readers.stablehlo.call_attributes import decode_config
 from hlow.reference import elementwise, lapack, sorting
 from hlow.reference.values import Apply, Array, Value, one_or_tuple
 

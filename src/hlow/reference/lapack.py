@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from hlow.hlo.custom_calls import EIGH, HOUSEHOLDER_PRODUCT, LU, QR, decode_config, eigh_options
+from hlow.hlo.custom_calls import EIGH, HOUSEHOLDER_PRODUCT, LU, QR, eigh_options
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import leaves
+from hlow.readers.stablehlo.call_attributes import decode_config
 from hlow.reference.algorithms import solve_triangular
 from hlow.reference.values import Array, Value, complex_from, native
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import inspect
 from _ctypes import CFuncPtr
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -28,6 +29,34 @@ class _Registration(NamedTuple):
     is_python: bool
 
 
+class _PythonFunction:
+    """Passes a call's attributes as keywords."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._keywords = functools.lru_cache(maxsize=1024)(self._keywords_at)
+
+    def __call__(self, site: CallSite, operands: list[Value]) -> Any:
+        return self._function(*operands, **self._keywords(site))
+
+    def _keywords_at(self, site: CallSite) -> dict[str, Any]:
+        """A function that takes nothing but its operands has no use for any, so it gets none."""
+        attributes = site.attributes()
+        try:
+            parameters = list(inspect.signature(self._function).parameters.values())
+        except ValueError:  # A built-in function may not say.
+            return attributes if site.is_typed else {}
+        others = [
+            each
+            for position, each in enumerate(parameters)
+            if each.kind in (each.KEYWORD_ONLY, each.VAR_KEYWORD)
+            or (each.kind is each.POSITIONAL_OR_KEYWORD and position >= len(site.operands))
+        ]
+        if not site.is_typed:
+            others = [each for each in others if each.name in attributes or each.kind is each.VAR_KEYWORD]
+        return attributes if others else {}
+
+
 _CURRENT: dict[str, _Registration] = {}
 # A program that is already loaded still calls the function that its target had then.
 _EVER_REGISTERED: list[_Registration] = []
@@ -36,10 +65,10 @@ _EVER_REGISTERED: list[_Registration] = []
 def register_custom_call(name: str, function: Callable[..., Any] | int) -> None:
     """Makes `function` the target `name` of custom calls, in the programs that are compiled from now on.
 
-    A Python function takes one read-only NumPy array for each operand, and returns an array, or a tuple of
-    them, of the call's own shape and type. A ctypes function or an integer address is called as
-    `int f(const void *const *operands, void *const *results)` on row-major arrays. An exception or a nonzero
-    status stops the program with an `HlowError`.
+    A Python function takes one read-only NumPy array for each operand, and the call's attributes as keywords.
+    It returns an array, or a tuple of them, of the call's own shape and type. A ctypes function or an integer
+    address is called as `int f(const void *const *operands, void *const *results)` on row-major arrays, with
+    the attributes after the operands. An exception or a nonzero status stops the program with an `HlowError`.
     """
     if not isinstance(name, str) or not name:
         raise HlowError(f"the name of a custom call must be a non-empty string, not {name!r}")
@@ -51,7 +80,8 @@ def register_custom_call(name: str, function: Callable[..., Any] | int) -> None:
             raise HlowError(f"the custom call {name!r} cannot have the address {address}")
         registration = _Registration(function, _Signature(address), is_python=False)
     elif callable(function):
-        registration = _Registration(function, functools.partial(_enter, function), is_python=True)
+        python = _PythonFunction(function)
+        registration = _Registration(python, functools.partial(_enter, python), is_python=True)
     else:
         raise HlowError(f"the custom call {name!r} needs a function or an address, not {function!r}")
     _EVER_REGISTERED.append(registration)
@@ -123,7 +153,8 @@ def _evaluate(registration: _Registration, node: Node, *operands: Value) -> Valu
     results = [np.zeros(shape.dims, shape.dtype.numpy) for shape in leaves(site.result)]
     for result, operand in aliased_results(node).items():
         results[result] = arrays[operand]
-    if status := registration.entry(_addresses(arrays), _addresses(results)):
+    attributes = [np.frombuffer(data, np.uint8).copy() for data in site.attributes_for_c()]
+    if status := registration.entry(_addresses(arrays + attributes), _addresses(results)):
         raise _status_error(site, status)
     return _nest(iter(results), site.result)
 
@@ -154,7 +185,7 @@ def _nest(arrays: Iterator[Array], shape: Shape) -> Value:
 
 def _call_python(function: Any, site: CallSite, operands: list[Value]) -> list[Array]:
     try:
-        result = function(*operands)
+        result = function(site, operands)
     except Exception as error:
         raise HlowError(f"{_describe(site)} raised {type(error).__name__}: {error}") from error
     return _checked(site, result, site.result)
@@ -165,7 +196,7 @@ def _checked(site: CallSite, value: Any, shape: Shape) -> list[Array]:
     if value is None and all(leaf.dtype is dtypes.TOKEN for leaf in leaves(shape)):
         return [np.zeros((), bool) for _ in leaves(shape)]
     if isinstance(shape, ArrayShape):
-        if isinstance(value, np.ndarray | np.generic):
+        if isinstance(value, np.ndarray | np.generic) and not np.ma.is_masked(value):
             if (value.dtype, value.shape) == (shape.dtype.numpy, shape.dims):
                 return [np.asarray(value)]
             raise HlowError(f"{_describe(site)} returned {value.dtype}{list(value.shape)} for {shape}")

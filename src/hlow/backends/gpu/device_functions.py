@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from hlow.codegen.library.custom_call import CallSite
 from hlow.codegen.simt.generator import GridGenerator
 from hlow.codegen.simt.kernels import GridKernel, GridTask
 from hlow.errors import HlowError
 from hlow.hlo.ir import Node
 from hlow.kernel.formats import storage_type
 from hlow.kernel.ir import I64, Unit
+from hlow.readers.stablehlo.call_attributes import decode_config
 
 _THREADS = 256
 
@@ -24,6 +26,8 @@ def _elementwise_kernel(unit: Unit, node: Node) -> GridKernel:
             f"the device function {name} is applied to each element: its operands and its one result must "
             "have equal dimensions, and real types of 32 or 64 bits"
         )
+    if CallSite.of(node).is_typed and decode_config(node):
+        raise HlowError(f"the device function {name} cannot be given attributes; pass them as operands")
     kernel, size = GridKernel(), math.prod(node.dims)
     if size:
         b = GridTask(unit, f"apply_{name}", node, kernel, _THREADS)

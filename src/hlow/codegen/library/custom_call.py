@@ -6,14 +6,18 @@ import json
 from collections.abc import Container
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from hlow.codegen.kernels import External, Kernel, Status, Task
 from hlow.codegen.library import lapack
 from hlow.codegen.library.exchange import exchange_kernel
 from hlow.hlo import dtypes, ops
 from hlow.hlo.custom_calls import EXCHANGE, UNINITIALISED
 from hlow.hlo.ir import Module, Node
+from hlow.hlo.notation import to_bytes
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape, leaves
 from hlow.kernel.ir import I32, POINTER, VOID, Unit
+from hlow.readers.stablehlo.call_attributes import read_attributes
 
 BUILT_IN_TARGETS = frozenset({*lapack.TARGETS, UNINITIALISED, EXCHANGE})
 
@@ -28,19 +32,41 @@ class CallSite(NamedTuple):
     instruction: str
     operands: tuple[Shape, ...]
     result: Shape
+    config: str
+    is_typed: bool  # The config holds attributes, and is not just text.
 
     @staticmethod
     def of(node: Node) -> CallSite:
-        return CallSite(node.attrs["target"], node.name, tuple(x.shape for x in node.operands), node.shape)
+        attrs, operands = node.attrs, tuple(x.shape for x in node.operands)
+        is_typed = attrs["api_version"] == "API_VERSION_TYPED_FFI"
+        return CallSite(attrs["target"], node.name, operands, node.shape, attrs["backend_config"], is_typed)
+
+    def attributes(self) -> dict[str, Any]:
+        if self.is_typed:
+            return read_attributes(self.config, self.target)
+        return {"backend_config": self.config} if self.config else {}
+
+    def attributes_for_c(self) -> list[bytes]:
+        """What the pointers after the operands' point to."""
+        return _flattened(self.attributes())
 
     def encode(self) -> bytes:
         fields = [self.target, self.instruction, [*map(_shape_to_json, self.operands)]]
-        return json.dumps([*fields, _shape_to_json(self.result)]).encode() + b"\0"
+        return json.dumps([*fields, _shape_to_json(self.result), self.config, self.is_typed]).encode() + b"\0"
 
     @staticmethod
     def decode(text: bytes) -> CallSite:
-        target, instruction, operands, result = json.loads(text)
-        return CallSite(target, instruction, tuple(map(_shape_from_json, operands)), _shape_from_json(result))
+        target, instruction, operands, result, *config = json.loads(text)
+        shapes = tuple(map(_shape_from_json, operands))
+        return CallSite(target, instruction, shapes, _shape_from_json(result), *config)
+
+
+def _flattened(value: Any) -> list[bytes]:
+    if isinstance(value, dict):
+        value = [value[name] for name in sorted(value)]
+    if isinstance(value, list | tuple):
+        return [leaf for element in value for leaf in _flattened(element)]
+    return [to_bytes(value) + b"\0" if isinstance(value, str) else np.asarray(value).tobytes()]
 
 
 def _shape_to_json(shape: Shape) -> Any:
@@ -76,16 +102,17 @@ def _user_kernel(unit: Unit, node: Node) -> Kernel:
     """Calls int f(const void *const *operands, void *const *results) on the caller's thread."""
     kernel = Kernel(updates=aliased_results(node))
     task = Task(unit, "custom_call", node, kernel)
-    site = task.table(CallSite.of(node).encode())
+    call = CallSite.of(node)
+    site = task.table(call.encode())
     operand_count = sum(len(leaves(operand.shape)) for operand in node.operands)
-    arrays = [task.operand(n) for n in range(operand_count)]
-    arrays += [task.result(n) for n in range(len(leaves(node.shape)))]
-    slots = task.local(POINTER, 1 + len(arrays))
-    for position, address in enumerate([site, *arrays]):
+    inputs = [*map(task.operand, range(operand_count)), *map(task.table, call.attributes_for_c())]
+    results = [task.result(n) for n in range(len(leaves(node.shape)))]
+    slots = task.local(POINTER, 1 + len(inputs) + len(results))
+    for position, address in enumerate([site, *inputs, *results]):
         task.store(address, slots, position)
     function = task.resource(External("user", node.attrs["target"]))
     status = task.call_pointer(
-        function, I32, task.offset(slots, 1, POINTER), task.offset(slots, 1 + operand_count, POINTER)
+        function, I32, task.offset(slots, 1, POINTER), task.offset(slots, 1 + len(inputs), POINTER)
     )
     with task.if_(status.ne(0), unlikely=True):
         task.call_pointer(task.resource(REPORT_FAILURE), VOID, site, status)

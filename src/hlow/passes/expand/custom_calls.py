@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from hlow.errors import HlowError
 from hlow.hlo import build, ops, special
-from hlow.hlo.custom_calls import ANNOTATIONS, DCE_SINK, SHARD_BORDERS, UNINITIALISED, decode_config
+from hlow.hlo.custom_calls import ANNOTATIONS, DCE_SINK, SHARD_BORDERS, UNINITIALISED
 from hlow.hlo.ir import Node, Op
 from hlow.hlo.rewrite import Rule
 from hlow.hlo.shapes import leaves
 from hlow.passes.expand import factorisations
 from hlow.passes.expand.tiny_lapack import expand_tiny_lapack
+from hlow.readers.stablehlo.call_attributes import decode_config
 
 
 def _annotation(node: Node) -> Node | None:

@@ -9,11 +9,11 @@ import re
 from collections.abc import Callable
 
 from hlow.hlo import build, dtypes, ops
-from hlow.hlo.custom_calls import decode_config
 from hlow.hlo.dtypes import S32
 from hlow.hlo.expression import Expr, apply, concatenate, iota, stack, where
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import ArrayShape
+from hlow.readers.stablehlo.call_attributes import decode_config
 
 MAX_ORDER = 4
 

@@ -22,7 +22,8 @@ _DTYPES = {number: ELEMENT_TYPES[name] for name, (number, _) in schema.ELEMENT_T
 _DTYPES[schema.OPAQUE] = ELEMENT_TYPES["opaque"]
 
 # Where 0 is "unset" and stands for the same as 1, the higher number is written.
-_ENUMERATIONS: dict[str, dict[int, str]] = {
+_ENUMERATIONS: dict[str, dict[int, Any]] = {
+    "is_associative": {0: False, 1: True, 2: False},  # unspecified, true and false
     "fft_type": dict(enumerate(attributes.FFT_KINDS)),
     "distribution": dict(enumerate(attributes.DISTRIBUTIONS, 1)),
     "algorithm": dict(enumerate(attributes.ALGORITHMS)),

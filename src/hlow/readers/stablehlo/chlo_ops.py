@@ -112,4 +112,5 @@ def _scan(site: Site) -> list[Node]:
         site.attrs.flag("is_reverse"),
         closure.passed,
         site.attrs.integer("scan_dim_size") if "scan_dim_size" in site.attrs else None,
+        site.attrs.flag("is_associative"),
     )

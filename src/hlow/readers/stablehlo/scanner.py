@@ -38,7 +38,7 @@ def _mlir_name(dtype: DType) -> str:
     return f"{'ui' if dtype.kind == 'unsigned' else 'i'}{dtype.bits}"
 
 
-_ELEMENT_TYPES = {
+ELEMENT_TYPES = {
     **{_mlir_name(dtype): dtype for dtype in dtypes.BY_NAME.values() if dtype is not dtypes.TOKEN},
     **{f"si{dtype.bits}": dtype for dtype in dtypes.BY_NAME.values() if dtype.kind == "signed"},
     "index": dtypes.S64,
@@ -164,7 +164,7 @@ class Scanner:
         found = _TENSOR_BODY.fullmatch(body)
         if not found:
             raise self.error("malformed tensor type", start)
-        dtype = _ELEMENT_TYPES.get(found[2].replace(" ", ""))
+        dtype = ELEMENT_TYPES.get(found[2].replace(" ", ""))
         if dtype is None:
             raise self.error(f"element type {found[2]} is not supported", start)
         dims = tuple(map(int, found[1].split("x")[:-1]))

@@ -18,10 +18,10 @@ from hlow.codegen.library.lapack.routines import (
 )
 from hlow.errors import HlowError
 from hlow.hlo import dtypes
-from hlow.hlo.custom_calls import decode_config
 from hlow.hlo.dtypes import DType
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import ArrayShape, leaves
+from hlow.readers.stablehlo.call_attributes import decode_config
 
 _ARRAY = re.compile(r"(\w+):?(\w*)\[([\w,]*)\]")
 _LARGEST_INT = 2**31 - 1

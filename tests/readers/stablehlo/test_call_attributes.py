@@ -1,11 +1,12 @@
 import math
 
+import numpy as np
 import pytest
 
 from hlow import HlowError
 from hlow.hlo import build, dtypes, ops
-from hlow.hlo.custom_calls import decode_config
 from hlow.hlo.shapes import ArrayShape
+from hlow.readers.stablehlo.call_attributes import decode_config
 
 
 def decode(text):
@@ -20,7 +21,10 @@ def decode(text):
         ("", {}),
         ("{}", {}),
         ("{uplo = 76 : ui8, n = -3}", {"uplo": 76, "n": -3}),
-        ("{a = 1.5e-3 : f32, b = 2 : f64, c = 0xFF800000 : f32}", {"a": 1.5e-3, "b": 2.0, "c": -math.inf}),
+        (
+            "{a = 1.5e-3 : f32, b = 2 : f64, c = 0xFF800000 : f32}",
+            {"a": float(np.float32(1.5e-3)), "b": 2.0, "c": -math.inf},
+        ),
         ('{"a b" = "x\\22\\0A}", on = true, flag}', {"a b": 'x"\n}', "on": True, "flag": True}),
         (
             "{a = array<i64: 1, -2>, b = array<i64>, c = [1 : i32, [2]]}",

@@ -84,7 +84,9 @@ def test_the_command_takes_and_writes_a_file_for_each_rank(tmp_path):
         [2, 7],
     ]
 
-    assert "put {rank} in its name" in launch(4, *command[:-1], tmp_path / "y.npz").stderr
+    assert launch(4, *command[:-1], tmp_path / "y.npz").returncode == 0
+    names = ["y.npz", "y.rank1.npz", "y.rank2.npz", "y.rank3.npz"]
+    assert [np.load(tmp_path / name)["out1"] for name in names] == [0, 1, 2, 3]
     assert "it is an input" in launch(4, *command[:-1], tmp_path / "x3.npy").stderr
 
     (tmp_path / "x2.npy").unlink()

@@ -83,3 +83,13 @@ def test_refusals(function, spec, message):
     traced = tf.function(function, autograph=False)
     with pytest.raises(hlow.HlowError, match=message):
         hlow.compile(traced if spec is None else traced.get_concrete_function(spec))
+
+
+def test_dropout_draws_a_fresh_mask_on_each_call():
+    function = tf.function(lambda x: tf.nn.dropout(x, 0.25)).get_concrete_function(tf.TensorSpec([4000]))
+    drop, x = hlow.compile(function), np.full(4000, 3, np.float32)
+    first, second = drop(x), drop(x)
+    assert set(first.tolist()) == {0, 4}
+    np.testing.assert_allclose(
+        [np.mean(first == 0), np.mean(first + second == 0)], [1 / 4, 1 / 16], atol=0.04
+    )

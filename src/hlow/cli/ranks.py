@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import warnings
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -21,14 +20,16 @@ def launched_world() -> Any:
     return mpi.world()
 
 
-def warn_if_results_differ(world: Any, values: Sequence[Any]) -> None:
-    """For a command that saves rank 0's alone. Every rank must call it."""
-    checksums = world.gather(tuple(zlib.crc32(x.tobytes()) for x in values))
-    if world.rank == 0 and len(set(checksums)) > 1:
-        message = (
-            "the ranks have different results, and -o saves rank 0's: put {rank} in its name to save all"
-        )
-        warnings.warn(message, stacklevel=2)
+def output_of_rank(world: Any, output: str, values: Sequence[Any]) -> str | None:
+    """Where this rank saves, given one name for all. Every rank must call it.
+
+    Rank 0 takes the name. If the ranks' results differ, the others save beside it, or theirs would be lost.
+    """
+    checksums = world.allgather(tuple(zlib.crc32(x.tobytes()) for x in values))
+    if world.rank == 0 or len(set(checksums)) == 1:
+        return None if world.rank else output
+    stem, suffix = os.path.splitext(output)
+    return f"{stem}.rank{world.rank}{suffix}"
 
 
 def end_job(status: int) -> None:

@@ -16,7 +16,7 @@ from hlow.cli.common import (
     target_option,
 )
 from hlow.cli.dump_options import dump_options
-from hlow.cli.ranks import launched_world, warn_if_results_differ
+from hlow.cli.ranks import launched_world, output_of_rank
 
 
 @click.command()
@@ -60,7 +60,7 @@ def run(
     )
     if world:
         inputs = tuple(path.replace("{rank}", rank) for path in inputs)
-        output = output.replace("{rank}", rank) if output and (rank == "0" or "{rank}" in output) else None
+        output = output and output.replace("{rank}", rank)
     if output is not None:
         outputs.check_output(output, program, inputs_of_all)
     stored = saved.Saved.read(program) if saved.is_saved(program) else None
@@ -73,9 +73,10 @@ def run(
     implicit.seed(seed)
     with progress("Running"):
         values = results.as_tuple(executable(*arguments))
-    if world and has_one_output:
-        warn_if_results_differ(world, values)
+    if world and output and has_one_output:
+        output = output_of_rank(world, output, values)
     if output is not None:
+        outputs.check_output(output, program, inputs_of_all)
         arrays.save(output, values)
     if is_quiet:
         return 0

@@ -6,7 +6,7 @@ import os
 import warnings
 from typing import Any
 
-from hlow.backends.cpu import mpi
+from hlow.backends.cpu import limits, mpi
 from hlow.backends.cpu.threads import thread_count
 from hlow.errors import HlowError
 from hlow.hlo.collectives import COLLECTIVES, DEVICE_NUMBERS
@@ -46,4 +46,5 @@ def threads_for(comm: Any, requested: int | None) -> int:
     neighbours = mpi.ranks_on_this_machine(comm)
     if requested is not None or os.environ.get("HLOW_THREADS"):
         return thread_count(requested)
-    return min(thread_count(None), max((os.cpu_count() or 1) // neighbours, 1))
+    shared = int(min(os.cpu_count() or 1, limits.cpu_quota()))
+    return min(thread_count(None), max(shared // neighbours, 1))

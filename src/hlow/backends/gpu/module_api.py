@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -12,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from hlow.backends.finalisers import Finalised
 from hlow.backends.gpu.device import Address, Bytes, DriverDevice, Entry, OutOfDeviceMemory
 from hlow.errors import HlowError
 
@@ -38,12 +38,12 @@ class DriverNames(NamedTuple):
     where: str
 
 
-class Handle:
+class Handle(Finalised):
     """Something of the driver's. It is destroyed at the first synchronisation after it is dropped."""
 
     def __init__(self, device: ModuleApiDevice, value: Any, destroy: Callable[[Any], object]) -> None:
         self.value = value
-        weakref.finalize(self, device.garbage.append, functools.partial(destroy, value)).atexit = False
+        self.on_drop = functools.partial(device.garbage.append, functools.partial(destroy, value))
 
 
 class _Kernel:

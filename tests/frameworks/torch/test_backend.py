@@ -121,6 +121,10 @@ def test_an_op_that_hlow_lacks_is_left_to_torch_with_a_warning(programs):
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (result, function(x))))
 
 
+def test_a_result_that_is_a_strided_view():
+    check(lambda x: (x + 1).as_strided((6, 2), (2, 1)), random(3, 4))
+
+
 def test_sizes_that_depend_on_data():
     def function(x):
         return x[x > 0].sqrt().sum() + torch.fft.rfft(x).abs()

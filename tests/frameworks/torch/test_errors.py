@@ -44,6 +44,7 @@ CASES = {
     "max_unpool": (lambda x, i: F.max_unpool1d(x[:2, :1], i[:, None], 4), 4, -1),
     "labels": (lambda x, i: F.multilabel_margin_loss(x[0], F.pad(i, (0, 2), value=-1)), 4, -2),
     "probability": (lambda x, i: F.binary_cross_entropy(i / 4, x[0, :2].sigmoid()), 5, -1),
+    "quantile": (lambda x, i: x.quantile(i / 20), -1, 21),
     "floor_divide": (lambda x, i: 7 // i, 0),
     "remainder": (lambda x, i: 7 % i, 0),
     "assert_async": (asserting, 0),

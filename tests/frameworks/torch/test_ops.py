@@ -285,6 +285,15 @@ def test_margin_losses():
     check(function, variable(3, 4), torch.tensor([[3, 1, -1, 2], [-1, 0, 0, 0], [2, 2, 0, -1]]))
 
 
-def test_sampling_at_a_point_that_is_not_finite():
-    grid = torch.tensor([[[[0.3, math.nan], [math.inf, 0], [0.1, -0.2], [5, 0]]]])
-    check(lambda x, grid: F.grid_sample(x, grid, align_corners=False), random(1, 2, 3, 4), grid)
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+def test_sampling_with_points_and_pixels_that_are_not_finite(mode):
+    x, grid = random(2, 2, 3, 4), random(2, 5, 6, 2)
+    x[0, 0, 0, 0], grid[1, 0, 0, 0], grid[1, 1, 0, 1] = math.inf, math.nan, math.inf
+    check(
+        lambda x, grid: [F.grid_sample(x, grid, mode, align_corners=each) for each in (False, True)], x, grid
+    )
+
+
+def test_a_margin_that_is_nan_counts_as_met():
+    x, labels = torch.tensor([[1, math.nan, 2], [0.5, 1, 3]]), torch.tensor([0, 1])
+    check(lambda x, labels, weight: F.multi_margin_loss(x, labels, 2, weight=weight), x, labels, random(3))

@@ -77,12 +77,9 @@ class _Partition:
 
         It must be the last step that can fail, so that a call which raises leaves its inputs as they were.
         """
-        steps = [
-            node
-            for node in self.graph.nodes
-            if node.op == "call_function"
-            and not (is_selection(node) or _is_repeatable(node) or _overwritten(node))
-        ]
+        views = {self._copies.get(node) for node in self._repeatable}
+        calls = [node for node in self.graph.nodes if node.op == "call_function" and node not in views]
+        steps = [node for node in calls if not is_selection(node) and not _overwritten(node)]
         for write in self.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
             old, new = write.args[:2]
             if old.op == "placeholder" and is_selection(new) and len(new.users) == 1:

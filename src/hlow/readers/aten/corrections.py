@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ aten = torch.ops.aten
 
 CORRECTIONS: dict[Any, Callable[..., Any]] = {}
 _NO_REDUCTION, _MEAN = 0, 1
-_BILINEAR = _ZEROS = 0
+_NEAREST, _BICUBIC = 1, 2
+_ZEROS = 0
 
 
 def _corrects(*ops: Any) -> Callable[[Callable[..., Any]], None]:
@@ -23,9 +25,8 @@ def _corrects(*ops: Any) -> Callable[[Callable[..., Any]], None]:
 
     def register(function: Callable[..., Any]) -> None:
         for op in ops:
-            CORRECTIONS[op] = lambda *args, op=op, **keywords: function(
-                decomposition_table[op], *args, **keywords
-            )
+            composite = partial(op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
+            CORRECTIONS[op] = partial(function, decomposition_table.get(op, composite))
 
     return register
 
@@ -64,13 +65,39 @@ def _cross_entropy(torchs: Any, x: Tensor, target: Tensor, *rest: Any) -> Any:
     return torchs(x, target, *rest)
 
 
+@_corrects(aten.quantile.default, aten.nanquantile.default)
+def _quantile(torchs: Any, x: Tensor, q: Tensor, *rest: Any, **keywords: Any) -> Any:
+    _require((q >= 0) & (q <= 1), "quantile: q must lie between 0 and 1")
+    return torchs(x, q, *rest, **keywords)
+
+
 @_corrects(aten.grid_sampler_2d.default)
-def _sample(torchs: Any, x: Tensor, grid: Tensor, mode: int = 0, padding: int = 0, *rest: Any) -> Any:
-    """A point that is not finite gives NaN, where torch's takes it to lie in the padding."""
-    samples = torchs(x, grid, mode, padding, *rest)
-    if (mode, padding) != (_BILINEAR, _ZEROS):
-        return samples
-    return torch.where(grid.isfinite().all(3)[:, None], samples, math.nan)
+def _sample(torchs: Any, x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Any:
+    """Padding is zero pixels. In torch's it is zero weights, which hide a NaN point and spread a NaN pixel."""
+    if mode == _BICUBIC or padding != _ZEROS:
+        return torchs(x, grid, mode, padding, align_corners)
+    dtype = torch.promote_types(x.dtype, torch.float32)
+
+    def neighbours(points: Tensor, size: int) -> list[tuple[Tensor, Tensor | int]]:
+        middle = (size - 1) / 2
+        places = (points + 1) * middle if align_corners else (points + 1) * (size / 2) - 0.5
+        if mode == _NEAREST:
+            return [(places.round(), 1)]
+        first = places.floor()
+        return [(first, 1 - (places - first)), (first + 1, places - first)]
+
+    images, channels, height, width = x.shape
+    image = torch.arange(images, device=x.device).view(-1, 1, 1, 1)
+    channel = torch.arange(channels, device=x.device).view(-1, 1, 1)
+    across, down = grid.to(dtype)[:, None].unbind(4)
+    terms = []
+    for row, row_weight in neighbours(down, height):
+        for column, column_weight in neighbours(across, width):
+            is_inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
+            place = (torch.where(is_inside, each, 0).long() for each in (row, column))
+            pixels = aten._unsafe_index(x, [image, channel, *place]).to(dtype)
+            terms.append(torch.where(is_inside, pixels, 0) * (row_weight * column_weight))
+    return sum(terms[1:], terms[0]).to(x.dtype)
 
 
 def _reduced(losses: Tensor, reduction: int) -> Tensor:
@@ -89,8 +116,15 @@ def _margin_loss(
     weight: Any = None,
     reduction: int = _MEAN,
 ) -> Tensor:
-    """A single sample has no batch axis."""
-    losses = torchs(x, target, p, margin, weight, _NO_REDUCTION)
+    """A single sample has no batch axis, and a margin that is NaN counts as met."""
+    torchs(x, target, p, margin, weight, reduction)  # for its checks of the sizes
+    rows, labels = torch.atleast_2d(x), target.reshape(-1, 1)
+    margins = margin - rows.gather(1, labels) + rows
+    is_term = (margins > 0) & (torch.arange(rows.shape[1], device=x.device) != labels)
+    terms = torch.where(is_term, margins, 0) ** p
+    if weight is not None:
+        terms = torch.where(is_term, terms * weight.reshape(-1)[labels], 0)
+    losses = terms.mean(1)
     return _reduced(losses if target.ndim else losses.squeeze(0), reduction)
 
 

@@ -82,12 +82,20 @@ def decompositions(base: Any) -> dict[Any, Callable[..., Any]]:
 @contextmanager
 def overriding_torch() -> Iterator[None]:
     """torch applies some decompositions above autograd, whatever its table says. Meanwhile they are ours."""
-    keys = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
-    originals = {(op, key): op.py_kernels[key] for op in _OUR_OWN for key in keys if key in op.py_kernels}
+    composite = DispatchKey.CompositeImplicitAutograd
+    originals = {
+        (op, key): op.py_kernels.get(key)
+        for op in _OUR_OWN
+        for key in (DispatchKey.Autograd, composite)
+        if key in op.py_kernels or key == composite and op.has_kernel_for_dispatch_key(key)
+    }
 
     def install(kernels: dict[Any, Any]) -> None:
         for (op, key), kernel in kernels.items():
-            op.py_kernels[key] = kernel
+            if kernel:
+                op.py_kernels[key] = kernel
+            else:
+                del op.py_kernels[key]
             op._dispatch_cache.clear()
 
     install({(op, key): _OUR_OWN[op] for op, key in originals})

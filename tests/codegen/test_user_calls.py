@@ -232,7 +232,12 @@ def test_attributes_arrive_as_they_were_given(target, dialect):
         },
         **{"f32": np.float32(0.1), "f16": np.float16(3), "u8": np.uint8(200), "u64": np.uint64(2**62)},
         **{"few": np.arange(3, dtype=np.int32), "many": np.arange(120, dtype=np.float32) / 7},
-        **{"same": np.ones((2, 2), np.float32), "wide": np.arange(2), "flags": np.arange(120) % 3 == 0},
+        **{
+            "same": np.ones((2, 2), np.float32),
+            "wide": np.arange(2),
+            "none": np.arange(0),
+            "flags": np.arange(120) % 3 == 0,
+        },
     }
     got = {}
     hlow.register_custom_call("keep", lambda x, **attributes: got.update(attributes) or x)

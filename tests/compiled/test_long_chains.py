@@ -7,6 +7,7 @@ import pytest
 from gpu_targets import UNCHECKED
 from jax import lax
 from jaxlib import _hlo
+from pass_checks import nodes_of
 
 import hlow
 from hlow.hlo import ops
@@ -42,7 +43,7 @@ def test_other_running_totals(dims, target):
     x = np.random.default_rng(0).uniform(0, 2e-7, dims).astype(np.float32)
     logs, products = run(lambda x: (lax.cumlogsumexp(x), lax.cumprod(1 + x)), target, x)
     np.testing.assert_allclose(logs, np.logaddexp.accumulate(x.astype(np.float64)), atol=1e-5)
-    np.testing.assert_allclose(products, np.cumprod(1 + x, 0, np.float64), rtol=2e-5)
+    np.testing.assert_allclose(products, np.cumprod(1 + x, 0, np.float64), rtol=2e-7)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -106,7 +107,8 @@ def keeping(wins):
         (jnp.argmax, np.bool_, True),
         (keeping(lambda x, i, y, j: (x > y) | ((x == y) & (i > j))), np.int32, True),
         (keeping(lambda x, i, y, j: x > y), np.int32, False),  # Ties go to the right.
-        (keeping(lambda x, i, y, j: (x > y) | ((x == y) & (i < j))), np.float32, False),  # So do NaNs.
+        (keeping(lambda x, i, y, j: (x > y) | ((x == y) & (i < j))), np.float32, True),
+        (keeping(lambda x, i, y, j: ~(x <= y) | ((x == y) & (i < j))), np.float32, False),  # NaNs go left.
         (keeping(lambda x, i, y, j: (x > y) | (i > j)), np.int32, False),
         (keeping(lambda x, i, y, j: (x > y + 1) | ((x == y) & (i < j))), np.int32, False),
     ],
@@ -116,8 +118,7 @@ def test_only_a_combiner_that_commutes_is_reordered(function, dtype, is_reordere
     if dtype is np.float32:
         x[[100, 601]] = np.nan
     module = expand(lowered(function, x))
-    (reduction,) = [node for each in module.computations for node in each.nodes if node.op is ops.REDUCE]
-    assert can_reorder(reduction) == is_reordered
+    assert all(map(can_reorder, nodes_of(module, ops.REDUCE))) == is_reordered
     np.testing.assert_array_equal(run(function, "cpu", x), jax.jit(function)(x))
 
 
@@ -144,3 +145,29 @@ def test_a_scan_is_regrouped_only_if_it_says_that_it_may_be(is_associative, reve
         totals, last = hlow.compile(source)(x)
         np.testing.assert_allclose(totals, want[:, ::-1] if reverse else want, rtol=3e-6)
         np.testing.assert_allclose(last, want[:, -1], rtol=3e-6)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_an_argmax_that_a_nan_resets_gives_what_it_would_in_order(target):
+    def combine(left, right):  # as TensorFlow's
+        (x, i), (y, j) = left, right
+        return lax.select(x >= y, x, y), lax.select(x == y, lax.min(i, j), lax.select(x >= y, i, j))
+
+    def argmax(x):
+        places = lax.broadcasted_iota(np.int32, x.shape, 1)
+        return lax.reduce((x, places), (np.float32(-np.inf), np.int32(0)), combine, [1])
+
+    x = np.random.default_rng(3).integers(0, 90, (7, 300)).astype(np.float32)
+    x[1, 0] = x[2, -1] = x[3, [5, 250]] = x[4] = x[5, 9] = np.nan
+    x[5, 10:] = x[6] = -np.inf
+    starts = [0, 1, 299, 251, 299, 10, 0]
+    places = [start + row[start:].argmax() for row, start in zip(x, starts)]
+    np.testing.assert_array_equal(run(argmax, target, x), (x[range(7), places], places))
+    assert all(map(can_reorder, nodes_of(expand(lowered(argmax, x)), ops.REDUCE)))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_a_running_product_stays_zero_after_a_zero(dtype):
+    x = np.full((20_000, 16), 2, dtype)
+    x[0] = 0
+    assert not run(lax.cumprod, "cpu", x).any()

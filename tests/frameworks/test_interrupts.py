@@ -2,6 +2,8 @@
 
 import contextlib
 import signal
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -149,3 +151,13 @@ def test_an_interrupt_in_a_callback_reaches_the_caller_as_it_is(exception):
         for _ in range(9):
             x = step(x)
     assert caught.value is exception and x == 2
+
+
+def test_a_donating_call_leaves_a_handler_that_c_code_installed():
+    script = """if True:
+        import faulthandler, signal, numpy as np, hlow
+        faulthandler.register(signal.SIGINT)
+        hlow.jit(lambda x: x + 1, donate_argnums=0)(np.zeros(3, np.float32))
+        signal.raise_signal(signal.SIGINT)"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0 and "most recent call first" in done.stderr

@@ -5,6 +5,7 @@ import re
 import runpy
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import jax
@@ -228,6 +229,40 @@ def test_donation_spares_what_shares_a_results_memory(size, share):
         state = marker()(state, i)
     np.testing.assert_array_equal(np.asarray(kept), np.arange(size) < 1)
     np.testing.assert_array_equal(state, np.arange(size) < 3)
+
+
+@pytest.mark.parametrize("share", [lambda x: x[:], jax.device_put, as_tensor])
+def test_nor_does_a_closure_or_a_temporary_hide_what_shares_it(share):
+    step = marker()
+    state, table = step(zeros(), 0), {"state": step(zeros(), 0)}
+    kept = [share(state), share(table["state"])]
+
+    def train():
+        nonlocal state
+        state = step(state, 1)
+
+    train()
+    table["state"] = step(table.pop("state"), 1)
+    np.testing.assert_array_equal(list(map(np.asarray, kept)), [np.arange(SIZE) < 1] * 2)
+    np.testing.assert_array_equal([state, table["state"]], [np.arange(SIZE) < 2] * 2)
+    place = address(state)
+    train()
+    assert address(state) == place
+
+
+def test_a_large_tree_is_updated_in_place():
+    step = marker()
+    state = step({n: {"layer": [zeros()]} for n in range(100)}, 0)
+    places = list(map(address, jax.tree.leaves(state)))
+    assert list(map(address, jax.tree.leaves(step(state, 1)))) == places
+
+
+def test_donation_keeps_no_variable_of_the_caller_alive():
+    data, state = np.zeros(3), marker()(zeros(), 0)
+    watched = weakref.ref(data)
+    state = marker()(state, 1)
+    del data
+    assert watched() is None
 
 
 def test_a_refused_call_leaves_its_donated_argument():

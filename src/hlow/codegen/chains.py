@@ -27,7 +27,8 @@ def _rounds(reduction: Reduction) -> bool:
     if found is None:
         is_float = any(value.dtype.is_float for value in reduction.initial)
         return is_float and not is_orderless_choice(reduction.combiner)
-    return any(op in (ops.ADD, ops.MULTIPLY) and x.dtype.is_float for op, x in zip(found, reduction.initial))
+    # Not products: a block's could overflow where the running one, after a zero, never does.
+    return any(op is ops.ADD and x.dtype.is_float for op, x in zip(found, reduction.initial))
 
 
 def block_steps(steps: int) -> int:

@@ -28,7 +28,8 @@ def check_replaceable(path: str) -> None:
     before_stamp, has_stamp, _ = header.rpartition(_STAMP)
     if has_stamp and header != stamped(before_stamp):
         raise HlowError(f"cannot write {path}: it was edited after hlow wrote it. Move it, or delete it")
-    if header and not has_stamp and not header.startswith(f"/*\n * {OPENING}".encode()):
+    is_hlows = has_stamp or header.startswith(f"/*\n * {OPENING}".encode()) and header.endswith(b"\n#endif\n")
+    if header and not is_hlows:
         raise HlowError(f"cannot write {path}: a header that hlow did not write has that name")
 
 

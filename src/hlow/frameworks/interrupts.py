@@ -21,6 +21,8 @@ Handler = Callable[[int, FrameType | None], object]
 
 _SIGNALS = (_signal.SIGINT, _signal.SIGTERM)  # those on which programs save their state
 _DISPATCHERS = ("hlow", "jax", "jaxlib")
+_SignalAction = ctypes.c_uint64 * 32  # room for any system's struct sigaction
+_sigaction = ctypes.PyDLL(None).sigaction
 
 
 def held_back(function: Callable[[Argument], Result], argument: Argument) -> Result:
@@ -41,14 +43,23 @@ def held_back(function: Callable[[Argument], Result], argument: Argument) -> Res
         for number in _SIGNALS:
             if callable(handler := _signal.getsignal(number)):
                 handlers[number] = handler
-                _signal.signal(number, note)
+                _swap_handler(number, note)
         return function(argument)
     finally:
         for number, handler in handlers.items():
-            if (replaced := _signal.signal(number, handler)) is not note:  # `function` set its own
-                _signal.signal(number, replaced)
+            if (replaced := _swap_handler(number, handler)) is not note:  # `function` set its own
+                _swap_handler(number, replaced)
         for number in waiting:
             _handle_after_assignment(number, handlers[number])
+
+
+def _swap_handler(number: int, handler: Any) -> Any:
+    """As `signal.signal`, but leaves in place any handler that C code has put in front of Python's."""
+    action = _SignalAction()
+    _sigaction(number, None, action)
+    replaced = _signal.signal(number, handler)
+    _sigaction(number, action, None)
+    return replaced
 
 
 def _stack() -> Iterator[FrameType]:

@@ -84,9 +84,8 @@ def jitted(
         static_values: tuple[Any, ...] = ()
         if has_static:
             args, static_values = programs.take_static(args, kwargs)
-        leaves, tree = jax.tree_util.tree_flatten((args, kwargs))
-        del args, kwargs
-        return programs.find(tree, static_values, leaves).run(leaves)
+        leaves, tree = jax.tree_util.tree_flatten(given := (args, kwargs))
+        return programs.find(tree, static_values, leaves).run(leaves, given)
 
     return call
 

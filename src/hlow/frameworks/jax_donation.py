@@ -8,9 +8,7 @@ tensor or a jax Array would keep its own pointer, so an array with any such hold
 from __future__ import annotations
 
 import ctypes
-import gc
-import inspect
-import sys
+from collections import Counter
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any, NoReturn
@@ -18,14 +16,11 @@ from typing import Any, NoReturn
 import numpy as np
 
 from hlow.backends.gpu.arrays import DELETED_MESSAGE, DeviceArray
+from hlow.backends.gpu.memory import Allocation
 from hlow.errors import HlowError
+from hlow.frameworks.holders import plainly_held
 
 REUSED_BYTES = 1 << 15  # A smaller array is copied as fast as it is checked and deleted.
-
-# How far to look for an array's holders. It is enough for `self.cache = decode(self.cache)`.
-_CALLERS, _CONTAINER_DEPTH, _CONTAINER_SIZE = 4, 2, 64
-# Before Python 3.13, reading a function's variables copies them. From 3.14 they may be borrowed references.
-_REFERENCES_A_VARIABLE = 2 if sys.version_info < (3, 13) else 1 if sys.version_info < (3, 14) else 0
 
 
 class _Memory(ctypes.c_char * (1 << 62)):  # type: ignore[misc]
@@ -62,54 +57,23 @@ def reusable(result: Any) -> Any:
     return result
 
 
-def overwritable(leaves: list[Any], donated: Sequence[int], caller: FrameType | None) -> set[int]:
-    """The donated leaves that nothing can see once deleted. Of hlow's own, only `leaves` may hold them."""
-    return {n for n in donated if _may_overwrite(leaves, n, caller)}
+def overwritable(leaves: list[Any], donated: Sequence[int], given: Any, caller: FrameType | None) -> set[int]:
+    """The donated leaves that nothing can see once deleted. `given` is the tree that the leaves came in."""
+    on_device = {n for n in donated if _is_own_on_device(leaves[n])}
+    if not (on_host := [n for n in donated if _is_own_on_host(leaves[n])]):
+        return on_device
+    uses = Counter(map(id, leaves))  # An array that is passed twice is also read as the other argument.
+    return on_device | plainly_held(leaves, [n for n in on_host if uses[id(leaves[n])] == 1], given, caller)
 
 
-def _may_overwrite(leaves: list[Any], n: int, caller: FrameType | None) -> bool:
-    if type(leaves[n]) is DeviceArray:
-        return leaves[n].is_reusable and not leaves[n].owner.is_lent
-    if type(leaves[n]) is not np.ndarray or type(leaves[n].base) is not _Memory:
+def _is_own_on_device(array: Any) -> bool:
+    if type(array) is not DeviceArray or not array.is_reusable:
         return False
-    if not leaves[n].flags.writeable:
-        return False
-    # One holder is that from which the caller took the array. Any more must be known to be harmless.
-    return _holders(leaves, n) <= 1 or _holders_among(caller, id(leaves[n])) == _holders(leaves, n)
+    return isinstance(array.owner, Allocation) and not array.owner.is_lent
 
 
-def _holders(leaves: list[Any], n: int) -> int:
-    return sys.getrefcount(leaves[n]) - 2  # `leaves`, and the argument
-
-
-def _holders_among(frame: FrameType | None, array_id: int) -> int:
-    """The references to an array from the nearest callers' variables, and from small containers in them."""
-    count, values = 0, []
-    namespaces: dict[int, Any] = {}  # Frames may share one.
-    for _ in range(_CALLERS):
-        if frame is None:
-            break
-        if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-            variables = list(frame.f_locals.values())
-            count += _REFERENCES_A_VARIABLE * list(map(id, variables)).count(array_id)
-            values += variables
-        namespaces[id(frame.f_globals)] = frame.f_globals
-        frame = frame.f_back
-    seen = set(namespaces)
-    members = [value for namespace in namespaces.values() for value in list(namespace.values())]
-    for _ in range(_CONTAINER_DEPTH + 1):
-        count += list(map(id, members)).count(array_id)
-        containers = {id(x): x for x in values + members if id(x) not in seen and _is_container(x)}
-        seen |= containers.keys()
-        values, members = [], gc.get_referents(*containers.values())
-    return count
-
-
-def _is_container(value: Any) -> bool:
-    kind = type(value)
-    if issubclass(kind, tuple | list | dict):
-        return len(value) <= _CONTAINER_SIZE
-    return kind.__dictoffset__ != 0 and kind.__module__ != "builtins" and not issubclass(kind, type)
+def _is_own_on_host(array: Any) -> bool:
+    return type(array) is np.ndarray and type(array.base) is _Memory and array.flags.writeable
 
 
 def memory_of(array: Any) -> Any:

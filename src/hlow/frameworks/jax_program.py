@@ -118,12 +118,12 @@ class Program:
         self._wrappers = {n: f for n, leaf in enumerate(results) if (f := _from_stored(leaf.dtype))}
         self._dtypes = [None if n in self._unwrappers else leaf.dtype for n, leaf in enumerate(types)]
 
-    def run(self, leaves: list[Any]) -> Any:
+    def run(self, leaves: list[Any], given: Any) -> Any:
         if _debug_nans.value or _debug_infs.value:
             return self._run_debugging(leaves)
         if not self._donated:
             return self._tree_of(self._executable._run_unshared(tuple(self._arrays(leaves))))
-        reused = jax_donation.overwritable(leaves, self._donated, sys._getframe(1).f_back)
+        reused = jax_donation.overwritable(leaves, self._donated, given, sys._getframe(1).f_back)
         arrays = self._arrays(leaves, reused)
         return interrupts.held_back(self._run_donating, (arrays, [leaves[n] for n in reused]))
 

@@ -13,9 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from hlow.hlo import build, dtypes, ops
+from hlow.hlo import dtypes, ops
 from hlow.hlo.ir import Computation, Node, Op
-from hlow.hlo.rewrite import instantiate
 
 _MOST_INPUTS = 2  # The number of cases grows 64-fold with each.
 _COMPARISONS = {
@@ -53,27 +52,20 @@ def is_orderless_choice(combiner: Computation) -> bool:
     return all(np.all((left == right) | np.isnan(left) & np.isnan(right)) for left, right in laws)
 
 
-def with_nans_by_index(combiner: Computation) -> Computation | None:
-    """An orderless combiner that gives what this one gives when the indices come in rising order.
-
-    Of two NaNs, JAX's argmax keeps its left argument, which is the first only if nothing is reordered.
-    """
-    if len(combiner.parameters) != 4 or is_orderless_choice(combiner):
-        return None
-    if not combiner.parameters[0].dtype.is_float or not combiner.parameters[1].dtype.is_integer:
+def sides_kept_at_nans(combiner: Computation) -> tuple[str | None, ...] | None:
+    """Which (value, index) pair it keeps when the left value is NaN, when the right is, and when both are."""
+    if not _only_chooses(combiner):
         return None
 
-    def body(x: Node, x_index: Node, y: Node, y_index: Node) -> Node:
-        are_nans = build.make(ops.AND, build.compare("NE", x, x), build.compare("NE", y, y))
-        least = build.make(ops.MINIMUM, x_index, y_index)
-        value, index = build.elements(instantiate(combiner, [x, x_index, y, y_index])[combiner.root])
-        return build.tuple_([value, build.select(are_nans, least, index)])
+    def side(x: float, y: float) -> str | None:
+        kept: set[str | None] = set()
+        for i, j in itertools.permutations((0, 1)):
+            pairs = {"left": np.array([x, i]), "right": np.array([y, j])}
+            result = _combine(combiner, *pairs.values())
+            kept.add(next((name for name in pairs if np.array_equal(result, pairs[name], True)), None))
+        return kept.pop() if len(kept) == 1 else None
 
-    repaired = build.computation(combiner.name, [each.shape for each in combiner.parameters], body)
-    if not is_orderless_choice(repaired):
-        return None
-    _, kept_index = _combine(combiner, np.array([np.nan, 0]), np.array([np.nan, 1]))
-    return repaired if kept_index == 0 else None
+    return side(np.nan, 0), side(0, np.nan), side(np.nan, np.nan)
 
 
 def _stand_ins(parameter: Node) -> Sequence[float]:

@@ -129,8 +129,7 @@ class OpenGroup:
         if repeated > _LAUNCH_ELEMENTS + saved:
             return self.refuse("with shared tiles, every core would have to pack a matmul's whole operand")
         tiles = _tile_count(stage, axes)
-        enough = _ENOUGH_TILES
-        if tiles < min(enough, _tile_count(stage, everything), stage.cycles / _SMALL_CYCLES):
+        if tiles < min(_ENOUGH_TILES, _tile_count(stage, everything), stage.cycles / _SMALL_CYCLES):
             return self.refuse("the loops that they share give too few tiles to keep the cores busy")
         shares_rows = stage.matmul and set(axes) & set(stage.matmul.row_axes)
         rows_in_a_tile = min(24, tiles / 4) if shares_rows else 1

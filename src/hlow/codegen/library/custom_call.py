@@ -66,7 +66,8 @@ def _flattened(value: Any) -> list[bytes]:
         value = [value[name] for name in sorted(value)]
     if isinstance(value, list | tuple):
         return [leaf for element in value for leaf in _flattened(element)]
-    return [to_bytes(value) + b"\0" if isinstance(value, str) else np.asarray(value).tobytes()]
+    # The zero byte ends a string, and gives an empty array an address.
+    return [(to_bytes(value) if isinstance(value, str) else np.asarray(value).tobytes()) + b"\0"]
 
 
 def _shape_to_json(shape: Shape) -> Any:

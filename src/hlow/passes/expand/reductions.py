@@ -1,17 +1,19 @@
 """Makes reductions accurate, and free to reorder.
 
-Narrow floats accumulate in f32, a complex sum is two real ones, and argmax tells NaNs apart by their index.
+Narrow floats accumulate in f32 and long running products in f64. A complex sum is two real ones.
 """
 
 from __future__ import annotations
 
 from hlow.hlo import build, dtypes, ops
-from hlow.hlo.choices import with_nans_by_index
-from hlow.hlo.combiners import can_reorder, plain_ops
+from hlow.hlo.combiners import can_reorder, cumulative_axis, plain_ops
 from hlow.hlo.expression import Expr
 from hlow.hlo.ir import Node, Op
 from hlow.hlo.rewrite import Rule
 from hlow.passes.expand.complex_numbers import join, split
+from hlow.passes.expand.extremes import orderless_extreme
+
+_LONG_PRODUCT = 256  # terms; the error of a shorter chain is no more than that of a blocked sum
 
 
 def _reduce_with(node: Node, op: Op, x: Node, initial: Node) -> Node:
@@ -26,28 +28,17 @@ def _one_by_one(node: Node, found: list[Op]) -> Node | None:
     return build.tuple_(_reduce_with(node, *each) for each in zip(found, inputs, initial))
 
 
-def _counts_up(indices: Node) -> bool:
-    while indices.op in (ops.BROADCAST, ops.RESHAPE, ops.CONVERT, ops.COPY):
-        indices = indices.operands[0]
-    return indices.op is ops.IOTA
-
-
-def _arg_extreme(node: Node) -> Node | None:
-    orderless = (
-        len(node.operands) == 4
-        and _counts_up(node.operands[1])
-        and with_nans_by_index(node.attrs["to_apply"])
-    )
-    return build.make(node.op, *node.operands, **{**node.attrs, "to_apply": orderless}) if orderless else None
-
-
 def _reduction(node: Node) -> Node | None:
     found = plain_ops(node.attrs["to_apply"])
     if node.is_tuple:
-        return _one_by_one(node, found) if found else _arg_extreme(node)
+        return _one_by_one(node, found) if found else orderless_extreme(node)
     if not found:
         return None
     (op,) = found
+    running = cumulative_axis(node)
+    if running and op is ops.MULTIPLY and node.dtype is dtypes.F32 and node.dims[running[0]] > _LONG_PRODUCT:
+        terms, one = build.convert(node.operands[0], dtypes.F64), build.constant(1, dtypes.F64)
+        return build.convert(_reduce_with(node, op, terms, one), node.dtype)
     if node.dtype.is_narrow_float and op in (ops.ADD, ops.MULTIPLY):
         wide = [build.convert(operand, dtypes.F32) for operand in node.operands]
         return build.convert(_reduce_with(node, op, *wide), node.dtype)

@@ -49,7 +49,7 @@ class _TypedParser(AttributeParser):
             count = found[2].count(",") + bool(found[2].strip())
             return self._decoded(Dense(self._shape(found[1], count), f"[{found[2]}]"))
         typed = _TYPED_NUMBER.match(self.text, self.position)
-        if typed and typed[2] not in _PYTHONS_OWN:
+        if typed and typed[2] in ELEMENT_TYPES and typed[2] not in _PYTHONS_OWN:
             self.match(_TYPED_NUMBER)
             return self._decoded(Dense(self._shape(typed[2]), typed[1]))[()]
         value = super().attribute()

@@ -47,7 +47,9 @@ EXPLAINED = {
     "the order of equals is unspecified": r"(msort|sort|argsort|topk) \w+ \d+ \('(?!float32|float64)",
     "tracing converts to the type of `out`": r"aminmax error .*'out'",
     "eager attends to nothing from a NaN query": r"\S*scaled_dot_product_attention edge",
-    "C++ leaves a float that no integer holds undefined": r"(byte|char|short|int|long) \w+ \d+ \('b?float|\S*grid_sample\S* edge",
+    "C++ leaves a float that no integer holds undefined": (
+        r"(byte|char|short|int|long) \w+ \d+ \('b?float|\S*grid_sample\S* edge"
+    ),
 }
 VERDICTS = "agree", "raise as eager does", "are left to torch", "differ as explained", "differ"
 AGREES, RAISES, LEFT, KNOWN, DIFFERS = VERDICTS

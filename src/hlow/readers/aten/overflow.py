@@ -33,7 +33,7 @@ _CHECKED = {
 
 
 def _overflows(value: float, dtype: torch.dtype | None) -> bool:
-    if dtype not in FROM_TORCH or dtype is torch.bool:
+    if dtype is None or dtype not in FROM_TORCH or dtype is torch.bool:
         return False
     if dtype.is_floating_point:
         return math.isfinite(value) and abs(value) > torch.finfo(dtype).max

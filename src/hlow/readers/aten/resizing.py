@@ -55,22 +55,38 @@ def _nearest(x: Tensor, sizes: Sequence[int], scales: Scales, offset: float) -> 
     return aten._unsafe_index(x, [None, None, *places])
 
 
+def _blend(first: Tensor, second: Tensor, share: Tensor) -> Tensor:
+    """As a weighted sum, which an infinite pixel does not turn into NaN."""
+    return first * (1 - share) + second * share
+
+
+def _blend_bytes(first: Tensor, second: Tensor, share: Tensor) -> Tensor:
+    """In fixed point, with as many digits as leave the largest weight an int16. Each axis rounds."""
+    has_a_whole_weight = torch.maximum(share, 1 - share).max() * 2**15 + 0.5 >= 2**15
+    digits = torch.where(has_a_whole_weight, 14, 15).int()
+    first_weight, second_weight = ((each * (1 << digits) + 0.5).int() for each in (1 - share, share))
+    return (first * first_weight + second * second_weight + (1 << digits - 1) >> digits).to(first.dtype)
+
+
 def _linear(x: Tensor, sizes: Sequence[int], scales: Scales, align_corners: bool) -> Tensor:
-    y = x.to(torch.promote_types(x.dtype, torch.float32))
+    y = x.to(torch.promote_types(x.dtype, torch.float32)) if x.is_floating_point() else x
     for axis in reversed(range(2, x.ndim)):
         before, after = x.shape[axis], sizes[axis - 2]
         if after == before:  # whatever the scale
             continue
-        outputs = torch.arange(after, dtype=y.dtype, device=x.device)
+        outputs = torch.arange(
+            after, dtype=y.dtype if y.is_floating_point() else torch.float64, device=x.device
+        )
         if align_corners:
             inputs = outputs * ((before - 1) / (after - 1) if after > 1 else 0)
         else:
             inputs = ((outputs + 0.5) * _step(before, after, scales[axis - 2]) - 0.5).clamp(min=0)
+        inputs = inputs.clamp(max=before - 1) if x.dtype is torch.uint8 else inputs
         first = inputs.long()
         share = (inputs - first).view(-1, *[1] * (x.ndim - 1 - axis))
-        # As a weighted sum, which an infinite pixel does not turn into NaN.
-        y = _take(y, axis, first) * (1 - share) + _take(y, axis, first + 1) * share
-    return (y if x.is_floating_point() else y.round()).to(x.dtype)
+        blend = _blend if y.is_floating_point() else _blend_bytes
+        y = blend(_take(y, axis, first), _take(y, axis, first + 1), share)
+    return y.to(x.dtype)
 
 
 def _resized(resize: Callable[..., Tensor], x: Tensor, sizes: Sequence[int], scales: Scales) -> Tensor:

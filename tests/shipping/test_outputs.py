@@ -78,6 +78,7 @@ def test_save_spares_the_program_but_may_renew_a_saved_file():
         (lambda ours: ours, False),
         (lambda ours: ours.replace(b"\n", b"\r\n"), False),
         (lambda ours: ours[: ours.rindex(b"/*")], False),  # as version 0.1 wrote it
+        (lambda ours: ours[: ours.rindex(b"/*")] + b"int classify(void);\n", True),
     ],
 )
 def test_only_a_header_as_hlow_wrote_it_is_replaced(cli, change, is_kept):

@@ -73,7 +73,7 @@ def _quantile(torchs: Any, x: Tensor, q: Tensor, *rest: Any, **keywords: Any) ->
 
 @_corrects(aten.grid_sampler_2d.default)
 def _sample(torchs: Any, x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Any:
-    """Padding is zero pixels. In torch's it is zero weights, which hide a NaN point and spread a NaN pixel."""
+    """Padding is zero pixels. torch's has zero weights, which hide a NaN point and spread a NaN pixel."""
     if mode == _BICUBIC or padding != _ZEROS:
         return torchs(x, grid, mode, padding, align_corners)
     dtype = torch.promote_types(x.dtype, torch.float32)

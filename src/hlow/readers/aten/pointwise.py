@@ -97,9 +97,10 @@ _BINARY = {
     "bitwise_and.Tensor bitwise_and.Scalar": ops.AND,
     "bitwise_or.Tensor bitwise_or.Scalar": ops.OR,
     "bitwise_xor.Tensor bitwise_xor.Scalar": ops.XOR,
-    "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar __lshift__.Tensor __lshift__.Scalar": (
+    "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar bitwise_left_shift.Scalar_Tensor": (
         ops.SHIFT_LEFT
     ),
+    "__lshift__.Tensor __lshift__.Scalar": ops.SHIFT_LEFT,
 }
 _SPECIAL = {
     "atan": special.atan, "exp2": special.exp2, "log2": special.log2, "erfc": special.erfc,

@@ -268,14 +268,16 @@ def test_resizing_by_a_fraction(mode):
     )
 
 
-def test_bytes_are_resized_in_fixed_point():
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_bytes_are_resized_in_fixed_point(mode):
     def function(x):
-        return F.interpolate(x, scale_factor=1.7, mode="bilinear"), F.interpolate(x, (5, 4), mode="bilinear")
+        return F.interpolate(x, scale_factor=1.7, mode=mode), F.interpolate(x, (5, 4), mode=mode)
 
     check(function, torch.randint(256, (2, 3, 9, 11), dtype=torch.uint8))
 
 
 def test_an_infinite_pixel_stays_infinite_when_resized():
+    check(lambda x: F.interpolate(x, 5, mode="linear"), torch.tensor([[[1, 2, math.inf]]]))
     check(lambda x: F.interpolate(x, 4, mode="linear"), torch.tensor([[[1, -math.inf, 2, 3, 4, 5, 6]]]))
 
 

@@ -8,12 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp.decompositions import upsample_compute_output_size
+from torch._decomp.decompositions import (
+    _upsample_get_cubic_coefficients,
+    upsample_bicubic2d_default,
+    upsample_compute_output_size,
+)
 from torch._prims_common import suggest_memory_format
 
 aten = torch.ops.aten
 
 Scales = Sequence[float | None]
+Taps = tuple[list[Tensor], list[Tensor]]  # the pixels that each output reads, and their weights
 # Eager takes its channels-last kernel for images of this many channels, or up to this height plus width.
 _FEWEST_CHANNELS, _SMALL_IMAGE = 4, 128
 
@@ -23,7 +28,7 @@ def _step(before: int, after: int, scale: float | None) -> float:
 
 
 def _take(x: Tensor, axis: int, places: Tensor) -> Tensor:
-    return aten._unsafe_index(x, [*[None] * axis, places.clamp(max=x.shape[axis] - 1)])
+    return aten._unsafe_index(x, [*[None] * axis, places])
 
 
 def _takes_channels_last_kernel(x: Tensor, sizes: Sequence[int]) -> bool:
@@ -55,20 +60,44 @@ def _nearest(x: Tensor, sizes: Sequence[int], scales: Scales, offset: float) -> 
     return aten._unsafe_index(x, [None, None, *places])
 
 
-def _blend(first: Tensor, second: Tensor, share: Tensor) -> Tensor:
-    """As a weighted sum, which an infinite pixel does not turn into NaN."""
-    return first * (1 - share) + second * share
+def _merged(places: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
+    """A tap beyond the edge gives its weight to its neighbour."""
+    merged = list(weights)
+    for tap in reversed(range(1, len(places))):
+        moved = torch.where(places[tap] == places[tap - 1], merged[tap], 0)
+        merged[tap], merged[tap - 1] = merged[tap] - moved, merged[tap - 1] + moved
+    return merged
 
 
-def _blend_bytes(first: Tensor, second: Tensor, share: Tensor) -> Tensor:
-    """In fixed point, with as many digits as leave the largest weight an int16. Each axis rounds."""
-    has_a_whole_weight = torch.maximum(share, 1 - share).max() * 2**15 + 0.5 >= 2**15
-    digits = torch.where(has_a_whole_weight, 14, 15).int()
-    first_weight, second_weight = ((each * (1 << digits) + 0.5).int() for each in (1 - share, share))
-    return (first * first_weight + second * second_weight + (1 << digits - 1) >> digits).to(first.dtype)
+def _blend(x: Tensor, axis: int, places: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+    """A weighted sum, which an infinite pixel does not turn into NaN."""
+    if not x.is_floating_point():
+        # Bytes are blended in fixed point, with as many digits as leave the largest weight an int16.
+        weights = _merged(places, weights)
+        has_a_whole_weight = torch.stack(weights).max() * 2**15 + 0.5 >= 2**15
+        digits = torch.where(has_a_whole_weight, 14, 15).int()
+        weights = [(each * (1 << digits) + each.sign() / 2).int() for each in weights]
+    trailing = [1] * (x.ndim - 1 - axis)
+    terms = [_take(x, axis, place) * weight.view(-1, *trailing) for place, weight in zip(places, weights)]
+    total = sum(terms[1:], terms[0])
+    return total if x.is_floating_point() else (total + (1 << digits - 1) >> digits).clamp(0, 255).to(x.dtype)
 
 
-def _linear(x: Tensor, sizes: Sequence[int], scales: Scales, align_corners: bool) -> Tensor:
+def _linear_taps(inputs: Tensor, size: int) -> Taps:
+    inputs = inputs.clamp(min=0)
+    first = inputs.long().clamp(max=size - 1)
+    return [first, (first + 1).clamp(max=size - 1)], [1 - (inputs - first), inputs - first]
+
+
+def _cubic_taps(inputs: Tensor, size: int) -> Taps:
+    first = inputs.floor()
+    places = [(first.long() + step).clamp(0, size - 1) for step in range(-1, 3)]
+    return places, list(_upsample_get_cubic_coefficients(inputs - first))
+
+
+def _interpolate(
+    x: Tensor, sizes: Sequence[int], scales: Scales, align_corners: bool, taps: Callable[[Tensor, int], Taps]
+) -> Tensor:
     y = x.to(torch.promote_types(x.dtype, torch.float32)) if x.is_floating_point() else x
     for axis in reversed(range(2, x.ndim)):
         before, after = x.shape[axis], sizes[axis - 2]
@@ -80,12 +109,8 @@ def _linear(x: Tensor, sizes: Sequence[int], scales: Scales, align_corners: bool
         if align_corners:
             inputs = outputs * ((before - 1) / (after - 1) if after > 1 else 0)
         else:
-            inputs = ((outputs + 0.5) * _step(before, after, scales[axis - 2]) - 0.5).clamp(min=0)
-        inputs = inputs.clamp(max=before - 1) if x.dtype is torch.uint8 else inputs
-        first = inputs.long()
-        share = (inputs - first).view(-1, *[1] * (x.ndim - 1 - axis))
-        blend = _blend if y.is_floating_point() else _blend_bytes
-        y = blend(_take(y, axis, first), _take(y, axis, first + 1), share)
+            inputs = (outputs + 0.5) * _step(before, after, scales[axis - 2]) - 0.5
+        y = _blend(y, axis, *taps(inputs, before))
     return y.to(x.dtype)
 
 
@@ -101,7 +126,13 @@ def _nearest_op(offset: float, x: Tensor, sizes: Sequence[int], *scales: float |
 
 
 def _linear_op(x: Tensor, sizes: Sequence[int], align_corners: bool, *scales: float | None) -> Tensor:
-    return _resized(partial(_linear, align_corners=align_corners), x, sizes, scales)
+    return _resized(partial(_interpolate, align_corners=align_corners, taps=_linear_taps), x, sizes, scales)
+
+
+def _cubic_op(x: Tensor, sizes: Sequence[int], align_corners: bool, *scales: float | None) -> Tensor:
+    if x.is_floating_point():
+        return upsample_bicubic2d_default(x, sizes, align_corners, *scales)
+    return _resized(partial(_interpolate, align_corners=align_corners, taps=_cubic_taps), x, sizes, scales)
 
 
 def _by_size_or_scales(op: Callable[..., Tensor], x: Tensor, sizes: Any, *options: Any) -> Tensor:
@@ -109,7 +140,10 @@ def _by_size_or_scales(op: Callable[..., Tensor], x: Tensor, sizes: Any, *option
     return op(x, upsample_compute_output_size(x.shape, sizes, scales), *options_before, *scales or ())
 
 
-RESIZING: dict[Any, Callable[..., Any]] = {}
+RESIZING: dict[Any, Callable[..., Any]] = {
+    aten.upsample_bicubic2d.default: _cubic_op,
+    aten.upsample_bicubic2d.vec: partial(_by_size_or_scales, _cubic_op),
+}
 for _rank, _linear_name in enumerate(("linear", "bilinear", "trilinear"), 1):
     _ops: dict[str, Callable[..., Tensor]] = {
         "upsample_nearest": partial(_nearest_op, 0),

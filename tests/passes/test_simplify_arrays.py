@@ -3,7 +3,10 @@
 import pytest
 from pass_checks import check, module_of, nodes_of, transformed
 
-from hlow.hlo import ops
+from hlow.hlo import build, ops
+from hlow.hlo.dtypes import S32
+from hlow.hlo.ir import Module
+from hlow.hlo.shapes import ArrayShape
 from hlow.passes.dot_transposes import absorb_transposes
 from hlow.passes.simplify import simplify
 
@@ -268,3 +271,12 @@ def test_layouts_that_a_bitcast_reads_are_left_alone():
         r = f32[6]{0} bitcast(c)
     """
     check([simplify], text)
+
+
+def test_a_check_that_always_holds_leaves_no_reduction():
+    def body(x):
+        in_range = build.compare("GE", build.iota((5000,), 0, S32), build.full((5000,), 0, S32))
+        return build.select(build.reduce(ops.AND, in_range, True, [0]), x, build.full_like(x, 0))
+
+    entry = simplify(Module("m", build.computation("main", [ArrayShape(S32)], body))).entry
+    assert entry.root is entry.parameters[0]

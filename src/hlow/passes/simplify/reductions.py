@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from hlow.hlo import build, ops
 from hlow.hlo.attributes import Dims, DotDims
+from hlow.hlo.combiners import IDENTITY, plain_ops
 from hlow.hlo.ir import Node
 from hlow.passes.simplify.elementwise import map_over
 from hlow.passes.simplify.registry import rewrite
@@ -61,6 +62,17 @@ def reduce_of_broadcast(node: Node) -> Node | None:
     inner = [place for place, axis in enumerate(axes) if axis in reduced]
     result = _reduce_like(node, restrict(spread, x.dims, axes), inner)
     return build.broadcast(result, node.dims, [place for place, axis in enumerate(kept) if axis in axes])
+
+
+@rewrite(ops.REDUCE)
+def extreme_of_one_value(node: Node) -> Node | None:
+    """reduce(broadcast(c), initial) -> op(initial, c), where op(c, c) is c"""
+    x, found = node.operands[0], None if node.is_tuple else plain_ops(node.attrs["to_apply"])
+    if not found or found[0] in IDENTITY or x.op is not ops.BROADCAST or x.operands[0].rank:
+        return None
+    if x.dtype is not node.dtype:
+        return None
+    return build.broadcast(build.make(found[0], node.operands[1], x.operands[0]), node.dims, ())
 
 
 def _renumbered(dims: DotDims, side: int, numbers: dict[int, int]) -> DotDims:

@@ -40,6 +40,8 @@ PROGRAMS = {
     "matrix times vector": (jnp.matmul, (900, 3000), (3000,)),
     "attention": (attention, (3, 1100, 64), (3, 200, 64)),
     "convolution": (convolution, (2, 28, 28, 96), (3, 3, 96, 128)),
+    "sums of a matmul": (lambda x, y: ((x @ y) ** 2).sum(1), (256, 700), (700, 1024)),
+    "running sums": (lambda x: x.cumsum(1), (70, 5000)),
     "segment sum": (segment_sum, (200_000,)),
 }
 

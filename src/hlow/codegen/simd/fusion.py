@@ -257,22 +257,22 @@ def _plan_launch(
 ) -> _Launch:
     """Tiles decide the order of sums, which must not depend on the number of cores.
 
-    Loops lose little by being cut up for the same number everywhere. Matmuls would lose up to a quarter,
-    so they get tiles for this machine's cores, and sum as they would in the tiles for two.
+    So the order is that of the tiles for a fixed number of cores. A machine with more gets finer tiles, if
+    they keep that order. A sum cannot be cut finer, so where that is the main work the number is larger.
     """
-    machine, has_matmul = task.machine, any(nest.is_matmul for nest in nests)
+    machine = task.machine
     tiling_for = partial(choose_tiling, nests, _in_scratch(nests, locators), machine, variant)
-    if not has_matmul or any(nest.reduced.intersection(nest.tiled) for nest in nests):
-        nominal = tiling_for(NOMINAL_CORES, cuts_sums=True)
-        if not has_matmul or nominal.summed is not None:
-            return _Launch(task, nests, locators, nominal)
+    if not any(nest.reductions for nest in nests):
+        return _Launch(task, nests, locators, tiling_for(machine.cores, None))
 
     def rehearse(tiling: Tiling, like: Sequence[Hashable] = ()) -> list[Hashable]:
         spare = Task(Unit(machine), node.name, node, Kernel())
         return _Launch(spare, nests, locators, tiling, like).rehearse()
 
-    coarse, cores = tiling_for(_FEWEST_CORES, cuts_sums=False), machine.cores
-    while cores > _FEWEST_CORES and (fine := tiling_for(cores, cuts_sums=False)).sizes != coarse.sizes:
+    main = [nest for nest in nests if nest.is_matmul] or nests
+    fixed = NOMINAL_CORES if any(nest.reduced.intersection(nest.tiled) for nest in main) else _FEWEST_CORES
+    coarse, cores = tiling_for(fixed, None), machine.cores
+    while cores > fixed and (fine := tiling_for(cores, coarse)).sizes != coarse.sizes:
         orders = rehearse(coarse)
         if rehearse(fine, orders) == orders:
             return _Launch(task, nests, locators, fine, orders)

@@ -72,10 +72,10 @@ def nest_cycles(nest: Nest, machine: Machine) -> float:
 
 class _Tiler:
     def __init__(
-        self, nests: Sequence[Nest], scratch: Collection[Array], machine: Machine, cuts_sums: bool
+        self, nests: Sequence[Nest], scratch: Collection[Array], machine: Machine, like: Tiling | None
     ) -> None:
         self.nests, self.scratch, self.machine = nests, scratch, machine
-        self.cuts_sums = cuts_sums
+        self.like = like
         extents = [variable.extent for variable in nests[0].tiled]
         self.axes = range(len(extents))
         self.tiling = Tiling(
@@ -135,7 +135,12 @@ class _Tiler:
         """The axes, less all but one of those that some stage reduces."""
         tiling, cores = self.tiling, self.machine.cores
         reduced = [a for a in order if any(nest.tiled[a] in nest.reduced for nest in self.nests)]
-        if reduced and self.cuts_sums:
+        if like := self.like:
+            if like.summed is not None:
+                tiling.summed, tiling.most_chunks = like.summed, like.most_chunks
+                tiling.sizes[like.summed] = like.sizes[like.summed]
+            return [axis for axis in order if axis not in reduced]
+        if reduced:
             axis = next(
                 (a for a in reduced if tiling.extents[a] >= 8), max(reduced, key=tiling.extents.__getitem__)
             )
@@ -162,7 +167,7 @@ class _Tiler:
         room = self.machine.l1_bytes * (1 if is_revisited else 4)
         tasks = min(_TASKS_FOR_EACH_CORE * self.machine.cores, tiling.cycles / _TASK_CYCLES)
         self.shrink(axes, max(tasks, self.footprint(self.touched) / room))
-        if (axis := tiling.summed) is not None and self.weight[axis][1] >= _LONG_ROW:
+        if (axis := tiling.summed) is not None and not self.like and self.weight[axis][1] >= _LONG_ROW:
             self.shrink([axis], tiling.sizes[axis] / self.least[axis])
 
     def _matmul_time(self, matmuls: Sequence[MatmulCost], other_cycles: float) -> float:
@@ -231,8 +236,9 @@ def choose_tiling(
     machine: Machine,
     variant: int,
     cores: int,
-    cuts_sums: bool,
+    like: Tiling | None,
 ) -> Tiling:
+    """With `like`, the sums are cut up just as they are there."""
     more_cores, cache = VARIANTS[variant]
     machine = replace(
         machine,
@@ -240,7 +246,7 @@ def choose_tiling(
         l1_bytes=int(machine.l1_bytes * cache),
         l2_bytes=int(machine.l2_bytes * cache),
     )
-    tiler = _Tiler(nests, scratch, machine, cuts_sums)
+    tiler = _Tiler(nests, scratch, machine, like)
     tiling = tiler.tiling
     if matmuls := [MatmulCost(nest, scratch, machine) for nest in nests if nest.is_matmul and tiler.touched]:
         tiler.for_matmuls(matmuls)

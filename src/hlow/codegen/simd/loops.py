@@ -169,9 +169,11 @@ class NestEmitter:
 
     def _first_blocked(self, axes: Sequence[Axis], lanes: int) -> tuple[int, int] | None:
         """If the sums are long: the position of the axis to cut into blocks, and their size."""
-        steps = [lanes if axis is self.vector else 1 for axis in axes]
+        # An axis may be a block of the vector's.
+        is_vector = [self.vector is not None and axis.variable is self.vector.variable for axis in axes]
+        steps = [lanes if each else 1 for each in is_vector]
         trips = [math.ceil(axis.size / step) for axis, step in zip(axes, steps)]
-        longest = LONGEST_CHAIN * (1 if self.vector in axes else self._turns(axes))
+        longest = LONGEST_CHAIN * (1 if any(is_vector) else self._turns(axes))
         if math.prod(trips) <= longest or not needs_blocks(self.nest):
             return None
         chain, block_chain = 1, block_steps(math.prod(trips))

@@ -1,10 +1,14 @@
-"""The one exception that users see, and a warning."""
+"""The exceptions that users see, and a warning."""
 
 
 class HlowError(Exception):
     """hlow refused a program, an argument or an option. The message names the place and the cause."""
 
     __module__ = "hlow"
+
+
+class FailedCheck(HlowError, RuntimeError):
+    """A program's own check of its data failed. Code written for eager torch catches a RuntimeError."""
 
 
 class FallbackWarning(UserWarning):

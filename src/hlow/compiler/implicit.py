@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from hlow.backends.interface import SEED_STEP, Runner
-from hlow.errors import HlowError
+from hlow.errors import FailedCheck, HlowError
 from hlow.hlo.ir import Implicit
 from hlow.hlo.shapes import ArrayShape
 
@@ -64,5 +64,5 @@ class WithImplicit(Runner):
         if not self._statuses:
             return results
         if status := int(np.asarray(results[-1])):
-            raise HlowError(self._statuses[status])
+            raise FailedCheck(self._statuses[status])
         return results[:-1]

@@ -74,6 +74,7 @@ def test_what_eager_refuses_is_refused(name, through):
         lambda x, u: torch.full((2,), 1e9, dtype=x.dtype),
         lambda x, u: F.pad(u, (1, 1), value=300),
         lambda x, u: u.clamp(max=300),
+        lambda x, u: torch.where(x > 0, u, 300),
         lambda x, u: u.add(u, alpha=256),
         lambda x, u: u // 256,
         lambda x, u: u.long() ** -1,
@@ -103,8 +104,9 @@ def test_an_error_names_the_op_and_the_line():
 def test_a_graph_that_only_asserts():
     fast = compiled(lambda x: torch._assert_async(x.sum() > 0, "no mass"))
     fast(torch.ones(3))
-    with pytest.raises(hlow.HlowError, match="no mass"):
-        fast(torch.zeros(3))
+    for kind in hlow.HlowError, RuntimeError:
+        with pytest.raises(kind, match="no mass"):
+            fast(torch.zeros(3))
 
 
 @pytest.mark.filterwarnings("ignore:hlow leaves")

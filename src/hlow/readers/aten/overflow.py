@@ -14,6 +14,8 @@ from hlow.readers.aten.types import FROM_TORCH
 
 aten = torch.ops.aten
 
+_NARROW_FLOATS = (torch.float16, torch.bfloat16)
+
 Table = dict[Any, Callable[..., Any]]
 
 # The arguments that eager converts with a check. It lets others wrap, such as that of `x + 300`.
@@ -21,6 +23,7 @@ _CHECKED = {
     aten.full.default: "fill_value",
     aten.full_like.default: "fill_value",
     aten.fill.Scalar: "value",
+    aten.scalar_tensor.default: "s",
     aten.masked_fill.Scalar: "value",
     aten.index_fill.int_Scalar: "value",
     aten.scatter.value: "value",
@@ -54,10 +57,12 @@ def _is_exempt(op: Any, given: dict[str, Any], dtype: torch.dtype) -> bool:
     """Eager converts nothing where it pads nothing, and fills a single narrow float without its check."""
     if op is aten.constant_pad_nd.default:
         return all(amount <= 0 for amount in given["pad"])
+    if op is aten.scalar_tensor.default:
+        return dtype in _NARROW_FLOATS
     if op not in (aten.full.default, aten.full_like.default, aten.fill.Scalar):
         return False
     count = math.prod(given["size"]) if "size" in given else given["self"].numel()
-    return dtype in (torch.float16, torch.bfloat16) and statically_known_true(count == 1)
+    return dtype in _NARROW_FLOATS and statically_known_true(count == 1)
 
 
 def _checked(op: Any, decomposition: Callable[..., Any] | None, *arguments: Any, **keywords: Any) -> Any:

@@ -1,6 +1,7 @@
 """Ctrl-C under the plug-in and `hlow.jit`. Each signal is sent from a known place, not by a timer."""
 
 import contextlib
+import functools
 import signal
 import subprocess
 import sys
@@ -42,6 +43,7 @@ def interrupt(monkeypatch):
             return result
 
         monkeypatch.setattr(owner, name, interrupted)
+        return calls
 
     return arm
 
@@ -161,3 +163,13 @@ def test_a_donating_call_leaves_a_handler_that_c_code_installed():
         signal.raise_signal(signal.SIGINT)"""
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0 and "most recent call first" in done.stderr
+
+
+@pytest.mark.parametrize("jit", [jax.jit, hlow.jit])
+def test_a_loop_in_c_stops_before_its_next_donating_call(jit, interrupt):
+    step, batches = jit(lambda x, _: x + 1, donate_argnums=0), range(50)
+    state = step(step(jnp.zeros(SIZE), 0), 0)
+    runs = interrupt(LoadedImage, "run_unchecked", skipped=2)
+    with pytest.raises(KeyboardInterrupt):
+        functools.reduce(step, batches, state)
+    assert len(runs) == 3

@@ -231,7 +231,7 @@ def test_donation_spares_what_shares_a_results_memory(size, share):
     np.testing.assert_array_equal(state, np.arange(size) < 3)
 
 
-@pytest.mark.parametrize("share", [lambda x: x[:], jax.device_put, as_tensor])
+@pytest.mark.parametrize("share", [lambda x: x[:], jax.device_put, as_tensor, np.ctypeslib.as_ctypes])
 def test_nor_does_a_closure_or_a_temporary_hide_what_shares_it(share):
     step = marker()
     state, table = step(zeros(), 0), {"state": step(zeros(), 0)}

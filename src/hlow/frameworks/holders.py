@@ -79,5 +79,7 @@ def _is_container(value: Any, room: int) -> bool:
     kind = type(value)
     if issubclass(kind, tuple | list | dict):
         return len(value) <= room
+    if hasattr(kind, "_b_base_") or kind.__module__.startswith("numpy"):
+        return False  # What ctypes and NumPy wrap around an array has its address too.
     has_attributes = kind.__dictoffset__ != 0 or hasattr(kind, "__slots__")
     return has_attributes and kind.__module__ != "builtins" and not issubclass(kind, type)

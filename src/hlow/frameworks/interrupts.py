@@ -29,6 +29,10 @@ def held_back(function: Callable[[Argument], Result], argument: Argument) -> Res
     """Calls `function`. The same signal a second time is handled at once, so an endless loop can be ended."""
     if threading.get_ident() != threading.main_thread().ident:  # Only that one handles signals.
         return function(argument)
+    for delivery in list(
+        _scheduled
+    ):  # A loop in C, such as `functools.reduce`, has no assignment to wait for.
+        delivery.deliver()
     handlers: dict[int, Handler] = {}
     waiting: list[int] = []
 
@@ -132,11 +136,13 @@ class _Delivery:
 
     def __bool__(self) -> bool:
         _scheduled.remove(self)
-        if self._is_done:
-            return False
-        if self._caller.f_lasti in self._too_early and self._caller in _stack():
+        if not self._is_done and self._caller.f_lasti in self._too_early and self._caller in _stack():
             self.schedule()
         else:
+            self.deliver()
+        return False
+
+    def deliver(self) -> None:
+        if not self._is_done:
             self._is_done = True
             self._handler(self._number, self._caller)
-        return False

@@ -200,3 +200,8 @@ def test_the_environment_picks_the_target(monkeypatch):
 def test_an_unknown_option_is_refused():
     with pytest.raises(Exception, match="unknown option 'max_autotune'"):
         compiled(lambda x: x + 1, options={"max_autotune": True})(random(3))
+
+
+def test_the_back_end_may_be_called_outside_torch_compile():
+    graph, x = torch.fx.symbolic_trace(lambda x: (x.sin() + 1,)), torch.arange(3.0)
+    torch.testing.assert_close(torch._dynamo.lookup_backend("hlow")(graph, [x])(x)[0], x.sin() + 1)

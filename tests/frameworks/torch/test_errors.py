@@ -90,7 +90,7 @@ def test_a_scalar_that_its_type_cannot_take(function):
 def test_scalars_that_just_fit():
     def function(x, u):
         floats = x.masked_fill(x > 0, -65504), x.clamp(max=torch.inf), torch.where(x > 0, x, 1e9)
-        floats += (torch.full((), -1e9, dtype=x.dtype),)
+        floats += (torch.full((), -1e9, dtype=x.dtype), x.float().nan_to_num(0, 1e300))
         return floats, torch.full_like(u, -1), u + 300, u.clamp(max=300.5), torch.full_like(x > 0, 7)
 
     check(function, random(3, dtype=torch.float16), random(3, dtype=torch.uint8))

@@ -54,3 +54,16 @@ def test_two_storages_over_one_array():
     with pytest.warns(UserWarning, match="leaves this call to torch"):
         found = torch.compile(update, backend="hlow")(*map(torch.from_numpy, (ours[:6], ours[3:])), 10)
     torch.testing.assert_close(found, update(*map(torch.from_numpy, (theirs[:6], theirs[3:])), 10))
+
+
+def test_overlapping_views_that_have_forgotten_their_base():
+    def function(x, y):
+        return x.mul_(2) + y
+
+    fast = torch.compile(function, backend="hlow")
+    with torch.inference_mode():
+        fast(torch.ones(6), torch.ones(6))
+        ours, eagers = torch.arange(24.0), torch.arange(24.0)
+        with pytest.warns(UserWarning, match="not views of one tensor"):
+            got = fast(ours[:6], ours[3:9])
+        torch.testing.assert_close((got, ours), (function(eagers[:6], eagers[3:9]), eagers))

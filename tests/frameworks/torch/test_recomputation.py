@@ -78,3 +78,14 @@ def test_checkpointed_layers_are_recomputed_one_at_a_time(programs):
 def test_what_torch_repeats_unasked_has_no_barrier(programs):
     check(lambda x, w: F.gelu((x @ w).sin() @ w).cos(), random(4, 4), random(4, 4).requires_grad_())
     assert "opt-barrier" not in programs[1]
+
+
+@pytest.mark.filterwarnings("ignore:hlow leaves")
+def test_dropout_in_a_branch_that_torch_runs():
+    def function(x):
+        return torch.cond(x.sum() > 0, lambda y: F.dropout(y, 0.25), lambda y: y * 2, (x,))
+
+    fast = torch.compile(function, backend="hlow")
+    first, second = (fast(torch.full((4000,), 3.0)) for _ in range(2))
+    assert set(first.tolist()) == {0, 4} and not torch.equal(first, second)
+    assert abs((first == 0).float().mean() - 0.25) < 0.04

@@ -296,7 +296,13 @@ class _Slots:
         with b.loop(0, count) as n:
             uses.set(uses.get() | b.change_uses(b.load(POINTER, buffers, n), "add", PIN))
         with b.if_((uses.get() & DELETED).ne(0), unlikely=True):
-            error.set(b.shared_error(State.DELETED_ERROR))
+            # A loop in C, such as `functools.reduce`, passes on the results of a call that was interrupted.
+            has_raised = b.c("Py_MakePendingCalls", I32).ne(0)
+            with b.if_(has_raised & b.is_interrupted()):
+                self._give_up(b, args, loaded)
+            with b.else_():
+                b.c("PyErr_Clear", VOID)
+                error.set(b.shared_error(State.DELETED_ERROR))
         with b.else_():
             error.set(self._run(b, args, loaded, buffers, count))
         with b.loop(0, count) as n:
@@ -326,16 +332,21 @@ class _Slots:
             b.c("Py_DecRef", VOID, results.get())
         with b.else_():
             with b.if_(b.is_interrupted()):
-                # The results are born deleted. The interrupt is raised before the caller can see them.
-                b.call(self.raise_later, b.call(self.take_exception))
-                with self._outputs(b, args, loaded) as (_, blank, output):
-                    buffer = b.call(self.new_buffer, blank, arrays)
-                    self.delete(b, args, buffer)
-                    b.store(buffer, output)
+                self._give_up(b, args, loaded)
             with b.else_():
                 error.set(b.call(self.take_error))
         b.c("Py_DecRef", VOID, arrays)
         return error.get()
+
+    def _give_up(self, b: _Code, args: Value, loaded: Value) -> None:
+        """The results are born deleted. The interrupt is raised before Python code can see them."""
+        b.call(self.raise_later, b.call(self.take_exception))
+        nothing = b.c("PyTuple_New", POINTER, b.constant(0))
+        with self._outputs(b, args, loaded) as (_, blank, output):
+            buffer = b.call(self.new_buffer, blank, nothing)
+            self.delete(b, args, buffer)
+            b.store(buffer, output)
+        b.c("Py_DecRef", VOID, nothing)
 
     def _donate(self, b: _Code, options: Value, loaded: Value, buffers: Value, arrays: Value) -> Value:
         """Deletes the donated buffers. One that is in use elsewhere lives on, and the program gets a copy."""

@@ -31,14 +31,15 @@ def backend(
     options = dict(options or {})
     if unknown := [name for name in options if name not in _OPTIONS]:
         raise HlowError(f"unknown option {unknown[0]!r}; hlow's options are {' and '.join(_OPTIONS)}")
-    with overriding_torch():
+    context = torch._guards.TracingContext.try_get() or torch._guards.TracingContext(None)
+    with overriding_torch(), torch._guards.tracing(context):
         traced = aot_autograd(
             fw_compiler=lambda aten, _: make_boxed_func(partition(aten, options).forward),
             decompositions=decompositions(core_aten_decompositions()),
             partition_fn=forward_and_backward,
             keep_inference_input_mutations=True,
         )(graph, inputs)
-    updates = [each.mutates_data for each in torch._guards.TracingContext.get().fw_metadata.input_info]
+    updates = [each.mutates_data for each in context.fw_metadata.input_info]
     if not any(updates):
         return traced
     return OverlapGuard(

@@ -53,6 +53,12 @@ def _view(x: torch.Tensor) -> Hashable:
     return x.shape, x.stride(), x.storage_offset(), x._base is not None and _view(x._base)
 
 
+def _can_trace(overlapping: Sequence[torch.Tensor]) -> bool:
+    """torch rebuilds them from one base. `detach` and `inference_mode` make views that have forgotten it."""
+    has_lost_base = any(x._base is None and x.nbytes < x.untyped_storage().nbytes() for x in overlapping)
+    return not has_lost_base and len({x.untyped_storage()._cdata for x in overlapping}) == 1
+
+
 class OverlapGuard:
     """Calls `traced` if the inputs overlap as the examples do, and else a version traced for them."""
 
@@ -80,9 +86,10 @@ class OverlapGuard:
         overlaps = list(_overlapping(inputs, self._updated, _elements)) if sharing else []
         if not overlaps and not self._has_merged:
             return self._traced(*inputs)
-        if any(len({inputs[place].untyped_storage()._cdata for place in group}) > 1 for group in overlaps):
+        if not all(_can_trace([inputs[place] for place in group]) for group in overlaps):
             warnings.warn(
-                "hlow leaves this call to torch: it updates an input whose memory another storage holds too",
+                "hlow leaves this call to torch: it updates an input that shares memory with another, "
+                "and they are not views of one tensor",
                 stacklevel=1,
             )
             return self._graph(*inputs)

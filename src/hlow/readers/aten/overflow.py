@@ -14,8 +14,6 @@ from hlow.readers.aten.types import FROM_TORCH
 
 aten = torch.ops.aten
 
-_NARROW_FLOATS = (torch.float16, torch.bfloat16)
-
 Table = dict[Any, Callable[..., Any]]
 
 # The arguments that eager converts with a check. It lets others wrap, such as that of `x + 300`.
@@ -42,7 +40,8 @@ def _overflows(value: float, dtype: torch.dtype | None) -> bool:
         return math.isfinite(value) and abs(value) > torch.finfo(dtype).max
     limits = torch.iinfo(dtype)
     lowest = limits.min if dtype.is_signed else -limits.max  # An unsigned type lets negative numbers wrap.
-    return not lowest <= value <= limits.max
+    highest = float(limits.max) if isinstance(value, float) else limits.max
+    return not lowest <= value <= highest
 
 
 def _type_of_result(given: dict[str, Any]) -> torch.dtype | None:
@@ -58,11 +57,11 @@ def _is_exempt(op: Any, given: dict[str, Any], dtype: torch.dtype) -> bool:
     if op is aten.constant_pad_nd.default:
         return all(amount <= 0 for amount in given["pad"])
     if op is aten.scalar_tensor.default:
-        return dtype in _NARROW_FLOATS
+        return dtype.is_floating_point  # Decompositions make these where eager has no check.
     if op not in (aten.full.default, aten.full_like.default, aten.fill.Scalar):
         return False
     count = math.prod(given["size"]) if "size" in given else given["self"].numel()
-    return dtype in _NARROW_FLOATS and statically_known_true(count == 1)
+    return dtype in (torch.float16, torch.bfloat16) and statically_known_true(count == 1)
 
 
 def _checked(op: Any, decomposition: Callable[..., Any] | None, *arguments: Any, **keywords: Any) -> Any:

@@ -33,6 +33,13 @@ def _example(seed: Tensor, size: Sequence[int], digits: int) -> Tensor:
     return seed.new_empty(size, dtype=torch.float64 if digits > _FLOAT32_DIGITS else torch.float32)
 
 
+@torch.library.impl("hlow::uniform", "cpu")
+def _in_torch(seed: Tensor, size: Sequence[int], digits: int) -> Tensor:
+    """For the bodies of `torch.cond` and the like, which torch runs itself."""
+    whole = torch.randint(2**digits, list(size), generator=torch.Generator().manual_seed(int(seed)))
+    return _example(seed, size, digits).copy_(whole) * 2.0**-digits
+
+
 def _bits(seed: Expr, dims: Dims, dtype: DType) -> Expr:
     state = stack([seed.to(dtypes.U64), literal(0, dtypes.U64)], 0).node
     shape = TupleShape((state.shape, ArrayShape(dtype, dims)))

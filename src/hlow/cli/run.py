@@ -73,10 +73,9 @@ def run(
     implicit.seed(seed)
     with progress("Running"):
         values = results.as_tuple(executable(*arguments))
-    if world and output and has_one_output:
-        output = output_of_rank(world, output, values)
+    if world and output and has_one_output and (output := output_of_rank(world, output, values)):
+        outputs.check_output(output, program, inputs_of_all)  # The name may be a new one.
     if output is not None:
-        outputs.check_output(output, program, inputs_of_all)
         arrays.save(output, values)
     if is_quiet:
         return 0

@@ -22,9 +22,9 @@ from hlow.codegen.expressions import (
 )
 from hlow.hlo import dtypes, ops
 from hlow.hlo.attributes import IndexingDims, Padding
-from hlow.hlo.combiners import evaluate_scalar
 from hlow.hlo.ir import Computation, Node, Op
 from hlow.hlo.iteration import reshape_groups, rough_cost
+from hlow.hlo.scalars import evaluate_scalar
 from hlow.hlo.shapes import row_major_strides
 from hlow.kernel import index as ix
 from hlow.kernel.index import Index

@@ -29,9 +29,8 @@ def held_back(function: Callable[[Argument], Result], argument: Argument) -> Res
     """Calls `function`. The same signal a second time is handled at once, so an endless loop can be ended."""
     if threading.get_ident() != threading.main_thread().ident:  # Only that one handles signals.
         return function(argument)
-    for delivery in list(
-        _scheduled
-    ):  # A loop in C, such as `functools.reduce`, has no assignment to wait for.
+    # A loop in C, such as `functools.reduce`, has no assignment to wait for.
+    for delivery in list(_scheduled):
         delivery.deliver()
     handlers: dict[int, Handler] = {}
     waiting: list[int] = []

@@ -15,6 +15,7 @@ import numpy as np
 
 from hlow.hlo import dtypes, ops
 from hlow.hlo.ir import Computation, Node, Op
+from hlow.hlo.scalars import evaluate_scalar
 
 _MOST_INPUTS = 2  # The number of cases grows 64-fold with each.
 _COMPARISONS = {
@@ -99,16 +100,11 @@ def _only_chooses(combiner: Computation) -> bool:
 def _combine(combiner: Computation, left: np.ndarray, right: np.ndarray) -> np.ndarray:
     """The first axis of each array runs over the combiner's inputs."""
     left, right = np.broadcast_arrays(left, right)
-    values: dict[Node, Any] = dict(zip(combiner.parameters, (*left, *right)))
-    for node in combiner.nodes[len(combiner.parameters) :]:
-        values[node] = _apply(node, [values[operand] for operand in node.operands])
-    results = values[combiner.root] if combiner.root.is_tuple else [values[combiner.root]]
+    results = evaluate_scalar(combiner, [*left, *right], _apply)
     return np.array([np.broadcast_to(result, left.shape[1:]) for result in results])
 
 
 def _apply(node: Node, operands: list[Any]) -> Any:
-    if node.op is ops.TUPLE:
-        return operands
     if node.op is ops.CONSTANT:
         return float(node.attrs["value"])
     if node.op is ops.CONVERT:

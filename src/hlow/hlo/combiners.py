@@ -2,45 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
 
 import numpy as np
 
-from hlow.errors import HlowError
 from hlow.hlo import build, ops
 from hlow.hlo.attributes import WindowDim
 from hlow.hlo.choices import is_orderless_choice
 from hlow.hlo.ir import Computation, Node, Op
 from hlow.hlo.rewrite import instantiate
 
-T = TypeVar("T")
-
 IDENTITY = {ops.ADD: 0, ops.XOR: 0, ops.MULTIPLY: 1}
 _IDEMPOTENT = (ops.MAXIMUM, ops.MINIMUM, ops.AND, ops.OR)
-
-
-def evaluate_scalar(
-    computation: Computation, args: Sequence[T], apply: Callable[[Node, list[T]], T]
-) -> list[T]:
-    """The results of a computation on scalars. `apply` gives the value of a constant or elementwise op."""
-    values: dict[Node, Any] = dict(zip(computation.parameters, args, strict=True))
-    for node in computation.nodes[len(args) :]:
-        operands = [values[operand] for operand in node.operands]
-        if node.op is ops.TUPLE:
-            values[node] = operands
-        elif node.op is ops.GET_TUPLE_ELEMENT:
-            values[node] = operands[0][node.attrs["index"]]
-        elif node.is_tuple or node.array.size != 1:
-            raise HlowError(f"{computation.name} must work on scalars, but holds {node!r}")
-        elif node.op in (ops.RESHAPE, ops.BROADCAST):
-            values[node] = operands[0]
-        elif ops.ELEMENTWISE in node.op.traits or node.op in (ops.CONSTANT, ops.BITCAST_CONVERT):
-            values[node] = apply(node, operands)
-        else:
-            raise HlowError(f"{computation.name} must be elementwise, but holds {node!r}")
-    result = values[computation.root]
-    return result if computation.root.is_tuple else [result]
 
 
 def _results(combiner: Computation) -> Sequence[Node]:
@@ -95,6 +68,13 @@ def swapped(combiner: Computation) -> Computation:
         return instantiate(combiner, [*arguments[count:], *arguments[:count]])[combiner.root]
 
     return build.computation(combiner.name, [each.shape for each in combiner.parameters], body)
+
+
+def running_window(dims: Sequence[int], axis: int, backwards: bool = False) -> tuple[WindowDim, ...]:
+    """The window of a reduce-window that makes a running total along one axis."""
+    size = dims[axis]
+    along = WindowDim(size, high=size - 1) if backwards else WindowDim(size, low=size - 1)
+    return tuple(along if d == axis else WindowDim(1) for d in range(len(dims)))
 
 
 def cumulative_axis(node: Node) -> tuple[int, bool] | None:

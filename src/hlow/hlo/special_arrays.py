@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hlow.hlo import build, dtypes, ops
-from hlow.hlo.attributes import DotDims, WindowDim
+from hlow.hlo.attributes import DotDims
+from hlow.hlo.combiners import running_window
 from hlow.hlo.dtypes import DType
 from hlow.hlo.expression import Expr, iota, where
 from hlow.hlo.inference import check_axes, require
@@ -31,8 +32,7 @@ def _running_total(
     if set(total.operands) != set(step.parameters) or step.effects:
         return None
     (x,), (start,), count = inputs, initial, inputs[0].dims[axis]
-    along = WindowDim(count, high=count - 1) if reverse else WindowDim(count, low=count - 1)
-    window = tuple(along if d == axis else WindowDim(1) for d in range(x.rank))
+    window = running_window(x.dims, axis, reverse)
     neutral = build.constant(1 if total.op is ops.MULTIPLY else -0.0 if x.dtype.is_float else 0, x.dtype)
     running = build.make(
         ops.REDUCE_WINDOW, x, neutral, window=window, to_apply=build.combiner(total.op, x.dtype)
@@ -114,8 +114,7 @@ def scan(
 def _membership(sizes: Node, dims: tuple[int, ...], prefix: Sequence[int], group: int, ragged: int) -> Expr:
     """Whether the index along `ragged` lies in the group that the index along `group` names."""
     sizes = build.convert(sizes, dtypes.S32 if sizes.dtype.bits <= 32 else dtypes.S64)
-    count = sizes.dims[-1]
-    window = (*[WindowDim(1)] * (sizes.rank - 1), WindowDim(count, low=count - 1))
+    window = running_window(sizes.dims, sizes.rank - 1)
     add, zero = build.combiner(ops.ADD, sizes.dtype), build.constant(0, sizes.dtype)
     ends = build.make(ops.REDUCE_WINDOW, sizes, zero, window=window, to_apply=add)
     axes = [*prefix, group] if sizes.rank > 1 else [group]

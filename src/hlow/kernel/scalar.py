@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hlow.hlo import ops
-from hlow.hlo.combiners import evaluate_scalar
 from hlow.hlo.ir import Computation, Node
+from hlow.hlo.scalars import evaluate_scalar
 from hlow.kernel import elementwise, formats
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import Value

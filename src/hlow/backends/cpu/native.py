@@ -15,9 +15,8 @@ from hlow.target.machine import Machine
 # llvmlite's own, so that none of its other users sees our options, and a fork has one lock to take.
 LOCK = llvm.ffi.lib._lock
 _LIBRARY_NUMBERS = itertools.count()
-_dropped: list[
-    llvm.ResourceTracker
-] = []  # These wait for the next load, since their own finalisers are Python.
+# These wait for the next load, since their own finalisers are Python.
+_dropped: list[llvm.ResourceTracker] = []
 
 
 @functools.cache

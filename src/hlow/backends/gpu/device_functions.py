@@ -12,7 +12,6 @@ from hlow.errors import HlowError
 from hlow.hlo.ir import Node
 from hlow.kernel.formats import storage_type
 from hlow.kernel.ir import I64, Unit
-from hlow.readers.stablehlo.call_attributes import decode_config
 
 _THREADS = 256
 
@@ -26,7 +25,7 @@ def _elementwise_kernel(unit: Unit, node: Node) -> GridKernel:
             f"the device function {name} is applied to each element: its operands and its one result must "
             "have equal dimensions, and real types of 32 or 64 bits"
         )
-    if CallSite.of(node).is_typed and decode_config(node):
+    if (call := CallSite.of(node)).is_typed and call.attributes():
         raise HlowError(f"the device function {name} cannot be given attributes; pass them as operands")
     kernel, size = GridKernel(), math.prod(node.dims)
     if size:

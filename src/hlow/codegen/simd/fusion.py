@@ -128,13 +128,15 @@ class _Launch:
             loops = Loops(b, nest, dict(zip(nest.tiled, parts)))
             site = Site(b, loops, own, b.mark())
             self._plan_prefetches(site, number)
-            self._emit_nest(site, nest, memory, resume if is_partial else None)
+            like = self.like[number] if self.like else None
+            self._emit_nest(site, nest, memory, resume if is_partial else None, like)
             self.scratch.released += brief + [
                 pieces.pop(a) for a in list(pieces) if last_use.get(a, 0) <= number
             ]
 
-    def _emit_nest(self, site: Site, nest: Nest, memory: Memory | None, resume: Value | None) -> None:
-        like = self.like[len(self.orders)] if self.like else None
+    def _emit_nest(
+        self, site: Site, nest: Nest, memory: Memory | None, resume: Value | None, like: Hashable
+    ) -> None:
         like = like if isinstance(like, MatmulOrder) else None
         emitter: DotProductEmitter | MatmulEmitter | NestEmitter
         if memory and (dots := DotProductEmitter(site, nest)).pays:
@@ -144,9 +146,9 @@ class _Launch:
         else:
             emitter = NestEmitter(site, nest, site.loops.axes, resume)
             emit = partial(emitter.emit, {})
-        if self._is_rehearsal or self.like:
+        if self._is_rehearsal:
             self.orders.append(emitter.order)
-        if not self._is_rehearsal:
+        else:
             emit()
 
     def _plan_prefetches(self, site: Site, number: int) -> None:
@@ -272,8 +274,9 @@ def _plan_launch(
     main = [nest for nest in nests if nest.is_matmul] or nests
     fixed = NOMINAL_CORES if any(nest.reduced.intersection(nest.tiled) for nest in main) else _FEWEST_CORES
     coarse, cores = tiling_for(fixed, None), machine.cores
+    orders: list[Hashable] = []
     while cores > fixed and (fine := tiling_for(cores, coarse)).sizes != coarse.sizes:
-        orders = rehearse(coarse)
+        orders = orders or rehearse(coarse)
         if rehearse(fine, orders) == orders:
             return _Launch(task, nests, locators, fine, orders)
         cores //= 4

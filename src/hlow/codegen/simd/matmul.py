@@ -87,6 +87,7 @@ class MatmulEmitter(Product):
         if (left := self._address(self.left)) is not None:
             self.depths.sort(key=lambda axis: -abs(left.terms.get(axis.variable, 0)))
         self.stored_depths = self._in_stored_order()
+        self.column_step, self.depth_step = self._steps()
         itemsize, is_integer = self.element.nbytes, not self.element.is_float
         self.lanes = min(self.b.machine.lanes(itemsize, is_integer), 1 << (self.column.size - 1).bit_length())
         self.width = panel_width(
@@ -165,17 +166,17 @@ class MatmulEmitter(Product):
     @cached_property
     def right_step(self) -> int | None:
         """The right factor's step along the depth, if it is read in place."""
-        depth_step = self._steps()[1]
+        depth_step = self.depth_step
         is_panel = depth_step is not None and 0 < depth_step <= self.width
         is_used_once = volume(self.rows) <= MAX_ROWS and not self.memory.is_stale
         is_cheap = is_used_once or self._right_span() <= self.b.machine.l1_bytes // 2
         return depth_step if self._is_right_direct() and (is_cheap or is_panel) else None
 
     def _is_right_direct(self) -> bool:
-        return self._steps()[0] == 1 and self.source is self.right
+        return self.column_step == 1 and self.source is self.right
 
     def _right_span(self) -> int:
-        return volume(self.depths) * abs(self._steps()[1] or 0) * (self.source or self.right).dtype.itemsize
+        return volume(self.depths) * abs(self.depth_step or 0) * (self.source or self.right).dtype.itemsize
 
     def _is_right_kept(self) -> bool:
         kept = volume([*self.batch, *self.outer_columns, *self.depths, self.column])
@@ -186,7 +187,7 @@ class MatmulEmitter(Product):
         machine, depths = self.b.machine, tuple(axis.size for axis in (*self.depths, *self.stored_depths))
         if self.like:
             return self.like._replace(depths=depths)
-        is_wide = self._steps()[0] == 1 and self.column.size >= 8 * self.width
+        is_wide = self.column_step == 1 and self.column.size >= 8 * self.width
         streams = is_wide and self._right_span() > machine.l2_bytes and self.all_rows <= STREAMED_ROWS
         is_resident = self._is_right_kept() and self._left_in_place(BLOCK_DEPTH) is not None
         is_deep = is_resident or self.right_step is not None
@@ -199,7 +200,7 @@ class MatmulEmitter(Product):
     def _arrange_right(self) -> list[int]:
         """Finds room for the right factor's panels, and returns the sizes of a block of the depth."""
         memory, itemsize = self.memory, self.element.nbytes
-        self.packing_step = self._steps()[1] if self._is_right_direct() and self.right_step is None else None
+        self.packing_step = self.depth_step if self._is_right_direct() and self.right_step is None else None
         sizes = self._depth_block_sizes(self.order.block)
         self.panel_bytes, self.is_stale = math.prod(sizes) * self.width * itemsize, None
         if self.right_step is None:
@@ -235,7 +236,7 @@ class MatmulEmitter(Product):
     ) -> Prefetch:
         """The right factor's next panel: along the tile's columns, down the depth, or in the next tile."""
         b, column, load = self.b, self.column, self.source
-        column_step, depth_step = self._steps()
+        column_step, depth_step = self.column_step, self.depth_step
         if (
             not load
             or not depth_step

@@ -14,6 +14,7 @@ from hlow.hlo.ir import Node, Op
 from hlow.hlo.rewrite import Rule
 from hlow.hlo.shapes import ArrayShape
 from hlow.passes.expand.complex_numbers import join, split
+from hlow.passes.simplify.views import argsort
 
 
 def resolve_layouts(node: Node) -> Node | None:
@@ -41,14 +42,10 @@ def _as_stored(x: Node) -> Node:
 
 def _from_stored(memory: Node, shape: ArrayShape) -> Node:
     for tiling in reversed(layouts.tilings(shape)):
-        memory = _untransposed(build.reshape(memory, tiling.stored), tiling.permutation)
+        memory = build.transpose(build.reshape(memory, tiling.stored), argsort(tiling.permutation))
         memory = build.slice_(build.reshape(memory, tiling.padded), [0] * len(tiling.joined), tiling.joined)
     memory = build.reshape(memory, layouts.major_to_minor_dims(shape))
-    return _untransposed(memory, shape.minor_to_major[::-1])
-
-
-def _untransposed(x: Node, permutation: tuple[int, ...]) -> Node:
-    return build.transpose(x, (permutation.index(axis) for axis in range(x.rank)))
+    return build.transpose(memory, argsort(shape.minor_to_major[::-1]))
 
 
 def _word_type(dtype: DType) -> DType:

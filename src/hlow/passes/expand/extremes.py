@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.choices import is_orderless_choice, sides_kept_at_nans
-from hlow.hlo.expression import Expr, iota, where
+from hlow.hlo.expression import Expr, apply, iota, where
 from hlow.hlo.ir import Computation, Node
 from hlow.hlo.rewrite import instantiate
 from hlow.passes.simplify.elementwise import map_over
@@ -58,12 +58,12 @@ def _first_nan_wins(node: Node) -> Node | None:
     """Of two NaNs, JAX's combiner keeps the left, which is the first only if nothing is reordered."""
 
     def by_index(left: Pair, right: Pair, kept: Pair) -> Pair:
-        least = Expr(build.make(ops.MINIMUM, left[1].node, right[1].node))
+        least = apply(ops.MINIMUM, left[1], right[1])
         return kept[0], where(_is_nan(left[0]) & _is_nan(right[0]), least, kept[1])
 
     if not (combiner := _amended(node, by_index)):
         return None
-    return build.make(node.op, *node.operands, **{**node.attrs, "to_apply": combiner})
+    return node.with_attrs(to_apply=combiner)
 
 
 def _from_the_last_nan(node: Node) -> Node | None:
@@ -73,7 +73,7 @@ def _from_the_last_nan(node: Node) -> Node | None:
     """
 
     def skipping_nans(left: Pair, right: Pair, kept: Pair) -> Pair:
-        is_right_nan, greatest = _is_nan(right[0]), Expr(build.make(ops.MAXIMUM, left[1].node, right[1].node))
+        is_right_nan, greatest = _is_nan(right[0]), apply(ops.MAXIMUM, left[1], right[1])
         after_nan = right[0], where(is_right_nan, greatest, right[1])
         value, index = (
             where(_is_nan(left[0]), skipped, where(is_right_nan, own, usual))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from hlow.hlo import build, dtypes, ops
-from hlow.hlo.attributes import Padding, WindowDim
-from hlow.hlo.combiners import cumulative_axis, plain_ops
+from hlow.hlo.attributes import Padding
+from hlow.hlo.combiners import cumulative_axis, plain_ops, running_window
 from hlow.hlo.ir import Module, Node
 from hlow.hlo.rewrite import rewrite_module
 from hlow.target.gpu import Gpu
@@ -16,9 +16,7 @@ _BUSY_THREADS = 512  # on each multiprocessor
 
 
 def _scan(like: Node, x: Node, axis: int, is_backwards: bool) -> Node:
-    size = x.dims[axis]
-    running = WindowDim(size, high=size - 1) if is_backwards else WindowDim(size, low=size - 1)
-    window = tuple(running if d == axis else WindowDim(1) for d in range(x.rank))
+    window = running_window(x.dims, axis, is_backwards)
     return build.make(ops.REDUCE_WINDOW, x, like.operands[1], **{**like.attrs, "window": window})
 
 

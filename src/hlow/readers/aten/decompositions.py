@@ -22,7 +22,7 @@ from hlow.readers.aten.table import RULES
 _BEYOND_CORE = """
     _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional _native_batch_norm_legit
     _native_batch_norm_legit_functional batch_norm_backward native_batch_norm native_group_norm
-    linalg_vector_norm addmv addbmm dist narrow_copy grid_sampler_2d
+    linalg_vector_norm addmv addbmm dist narrow_copy
 """
 _FOR_EACH = "abs add addcdiv addcmul div lerp maximum minimum mul neg pow reciprocal sign sqrt sub"
 _OUR_OWN = CORRECTIONS | RESIZING | SEEDED

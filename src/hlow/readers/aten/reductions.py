@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from hlow.hlo import build, dtypes, ops
-from hlow.hlo.attributes import WindowDim
+from hlow.hlo.combiners import running_window
 from hlow.hlo.expression import Expr, iota, where
 from hlow.hlo.ir import Computation, Node, Op
 from hlow.hlo.shapes import ArrayShape
@@ -85,9 +85,7 @@ rule("var.correction")(lambda *args: _variance_and_mean(*args)[0])
 
 
 def running(op: Op, x: Expr, axis: int) -> Expr:
-    window = tuple(
-        WindowDim(size, low=size - 1) if d == axis else WindowDim(1) for d, size in enumerate(x.dims)
-    )
+    window = running_window(x.dims, axis)
     start, combiner = literal(identity(op, x.dtype), x.dtype), build.combiner(op, x.dtype)
     return Expr(build.make(ops.REDUCE_WINDOW, x.node, start.node, window=window, to_apply=combiner))
 

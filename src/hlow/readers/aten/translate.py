@@ -73,14 +73,6 @@ def obstacle(node: fx.Node) -> str | None:
     return "hlow lacks this form of the op" if rule.unless and rule.unless(*_arguments(node)) else None
 
 
-def _base(x: Node) -> Node:
-    return _base(x.operands[0]) if x.op in (ops.RESHAPE, ops.TRANSPOSE) else x
-
-
-def _rebased(view: Node, bases: Mapping[Node, Node]) -> Node:
-    return bases[view] if view in bases else view.with_operands([_rebased(view.operands[0], bases)])
-
-
 class Translation:
     """`examples` gives each node's value: a number, or tensors that have the right sizes and strides."""
 
@@ -141,13 +133,10 @@ class Translation:
         self._values[node] = results if several else results[0]
 
     def _hold_back(self, nodes: Sequence[fx.Node]) -> None:
-        """The barrier holds what views are views of, or they would have to be stored."""
         nodes = [node for node in nodes if isinstance(self._values.get(node), Expr)]
-        bases = list(dict.fromkeys(_base(self._values[node].node) for node in nodes))
-        if len(bases) > 1:
-            held = dict(zip(bases, build.elements(build.make(ops.OPT_BARRIER, build.tuple_(bases)))))
-            for node in nodes:
-                self._values[node] = Expr(_rebased(self._values[node].node, held))
+        if len(nodes) > 1:
+            barrier = build.make(ops.OPT_BARRIER, build.tuple_(self._values[node].node for node in nodes))
+            self._values.update(zip(nodes, map(Expr, build.elements(barrier))))
 
     def _lowered(self, node: fx.Node, examples: Sequence[Any], several: bool) -> Sequence[Expr | None]:
         tensors = [each for each in examples if each is not None]

@@ -1,0 +1,70 @@
+"""What the compiler decides for a JAX function on a described CPU. Nothing here runs the program."""
+
+import re
+from dataclasses import replace
+from functools import cached_property
+
+import jax
+import numpy as np
+
+import hlow
+from hlow.backends.cpu.build import lower
+from hlow.hlo import ops
+from hlow.kernel.printer import Listing
+from hlow.passes.pipeline import run_passes
+from hlow.plan.thunks import Copy, Run, walk
+from hlow.target.cpu import X86_CHIPS
+from hlow.target.machine import Machine
+
+_X86 = "x86_64-unknown-linux-gnu"
+AVX2 = Machine(_X86, "haswell", X86_CHIPS["haswell"], 32, 16, cores=2)
+AVX512 = Machine(_X86, "skylake-avx512", X86_CHIPS["skylake-avx512"], 64, 32, l2_bytes=1 << 20, cores=2)
+MANY_CORES = replace(AVX512, cores=64)
+DESCRIBED = {"avx2": AVX2, "avx512": AVX512, "64 cores": MANY_CORES}
+ZEN_5 = replace(AVX512, chip="znver5", features=AVX512.features | {"avx512vnni", "avx512bf16"})
+
+
+def array(*dims, dtype=np.float32):
+    return jax.ShapeDtypeStruct(dims, dtype)
+
+
+class Decisions:
+    def __init__(self, function, *arguments, machine, donated=()):
+        self.machine, self._donated = machine, donated
+        text = jax.jit(function).lower(*arguments).as_text()
+        self.module = run_passes(hlow.parse(text), machine, verify=True)
+
+    @cached_property
+    def _lowered(self):
+        return lower(self.module, self.machine, self._donated)
+
+    @property
+    def plan(self):
+        return self._lowered.plan
+
+    @property
+    def runs(self):
+        return [thunk for thunk in walk(self.plan.thunks) if isinstance(thunk, Run)]
+
+    @property
+    def copied_bytes(self):
+        return sum(thunk.target.nbytes for thunk in walk(self.plan.thunks) if isinstance(thunk, Copy))
+
+    @property
+    def launches(self):
+        return [launch for run in self.runs for launch in self._lowered.generator.kernel(run.node).launches]
+
+    @property
+    def constants(self):
+        """The shapes of those that are more than a few numbers."""
+        nodes = [node for each in self.module.computations for node in each.nodes]
+        return [str(node.shape) for node in nodes if node.op is ops.CONSTANT and node.array.size > 64]
+
+    @cached_property
+    def code(self):
+        return str(Listing(self._lowered.functions))
+
+    @property
+    def register_tiles(self):
+        """The rows and columns of each."""
+        return [(int(r), int(c)) for r, c in re.findall(r"function @matmul(\d+)x(\d+)", self.code)]

@@ -17,9 +17,9 @@ import numpy as np
 from workloads import SETS
 
 import hlow
-from hlow.backends.cpu.memory import aligned
-from hlow.backends.cpu.threads import thread_count
 from hlow.cli import main as command
+from hlow.runtime.memory import aligned
+from hlow.runtime.threads import thread_count
 
 
 def measure(name, build, folder):

@@ -6,10 +6,11 @@ from unittest import mock
 
 import numpy as np
 
-from hlow.backends.cpu import assemble, loader, memory
+from hlow.backends.cpu import loader
 from hlow.backends.cpu.build import build_image
 from hlow.backends.interface import Signature
 from hlow.passes.pipeline import run_passes
+from hlow.runtime import assemble, memory
 
 _LIBC = ctypes.CDLL(None)
 _ENTER = []

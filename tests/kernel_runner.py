@@ -4,11 +4,11 @@ import ctypes
 
 import numpy as np
 
-from hlow.backends.cpu import native
 from hlow.kernel import llvm
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import POINTER, Unit
 from hlow.target import cpu
+from hlow.toolchain import native
 
 
 def compile_kernel(build, arrays, machine=None):

@@ -11,7 +11,6 @@ if sys.platform == "win32":
     sys.meta_path.insert(0, Refusal())
 
 if TYPE_CHECKING:
-    from hlow.backends.cpu.user_calls import register_custom_call as register_custom_call
     from hlow.compiler.executable import Executable as Executable
     from hlow.compiler.implicit import seed as seed
     from hlow.compiler.pipeline import compile as compile
@@ -20,11 +19,12 @@ if TYPE_CHECKING:
     from hlow.errors import HlowError as HlowError
     from hlow.frameworks.jax_jit import jit as jit
     from hlow.readers import parse as parse
+    from hlow.runtime.user_calls import register_custom_call as register_custom_call
 else:  # The same names, loaded on first use, so that importing hlow takes no time.
     __all__, __getattr__, __dir__ = lazy_names(
         __name__,
         {
-            "hlow.backends.cpu.user_calls": ["register_custom_call"],
+            "hlow.runtime.user_calls": ["register_custom_call"],
             "hlow.compiler.executable": ["Executable"],
             "hlow.compiler.implicit": ["seed"],
             "hlow.compiler.pipeline": ["compile"],

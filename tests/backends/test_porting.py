@@ -10,11 +10,11 @@ import gpu_programs
 import pytest
 from plugins import environment_with
 
-from hlow.backends.gpu import tools
 from hlow.cli import main
 from hlow.cli.porting import scaffold, worker
 from hlow.cli.porting.cases import CASES, TYPES
 from hlow.target.gpu import nvidia
+from hlow.toolchain import tools
 
 ROOT = Path(__file__).parents[2]
 SAMPLE = [f"--only={name}" for name in ("copy", "divide", "gather", "scatter", "while", "attention")]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import hlow
-from hlow.backends.cpu import memory
+from hlow.runtime import memory
 
 
 def subtract(dims="4", header="HloModule m"):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hlow
-from hlow.backends.cpu import limits, memory, threads
+from hlow.runtime import limits, memory, threads
 
 V2 = "30 23 0:26 {root} {folder}/fs rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
 V1 = """33 25 0:29 {root} {folder}/fs/cpuset rw - cgroup cgroup rw,cpuset

@@ -7,11 +7,11 @@ from explain_programs import MIXED
 from playwright.sync_api import sync_playwright
 
 import hlow
-from hlow.backends.cpu import native
 from hlow.cli import main, peaks
 from hlow.compiler.pipeline import backend_for
 from hlow.explain.page import debug_info, traced
 from hlow.explain.places import source_lines
+from hlow.toolchain import native
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which("chromium") and shutil.which("dot")), reason="needs Chromium and Graphviz"

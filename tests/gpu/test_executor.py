@@ -21,8 +21,8 @@ from hlow.backends import registry
 from hlow.backends.gpu import dlpack
 from hlow.backends.gpu.device import OutOfDeviceMemory
 from hlow.backends.gpu.memory import Pool
+from hlow.backends.gpu.simulator.device import Simulator
 from hlow.backends.interface import Options
-from hlow.backends.simulator.device import Simulator
 from hlow.compiler import pipeline
 from hlow.hlo import dtypes
 from hlow.hlo.shapes import ArrayShape

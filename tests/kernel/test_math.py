@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from elementwise_runner import machines, run
 
-from hlow.backends.cpu import native
 from hlow.hlo import dtypes, ops
 from hlow.kernel import elementwise, formats, llvm
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import POINTER, Unit
 from hlow.target import cpu
+from hlow.toolchain import native
 
 MACHINES = machines()
 BOUNDS = dict.fromkeys((ops.LOGISTIC, ops.TANH, ops.ASIN, ops.ASINH, ops.ACOSH, ops.ATANH), 2.6) | {

@@ -13,9 +13,9 @@ import pytest
 from shipping_tools import tool
 
 import hlow
-from hlow.backends.c_library import linking
 from hlow.backends.cpu.backend import CpuBackend
 from hlow.target import cpu
+from hlow.toolchain import linking
 
 PROGRAM = "x = f32[2] parameter(0)\nROOT y = f32[2] abs(x)\n"
 

@@ -12,7 +12,7 @@ from jax import lax
 
 import hlow
 from hlow.backends import registry
-from hlow.backends.cuda import toolkit
+from hlow.backends.gpu.cuda import toolkit
 from hlow.backends.interface import Options
 from hlow.codegen.simt.generator import supports
 from hlow.compiler import pipeline

@@ -6,8 +6,8 @@ import pytest
 
 from hlow import HlowError
 from hlow.backends.gpu.device import Entry
-from hlow.backends.simulator.device import Simulator
-from hlow.backends.simulator.program import Program
+from hlow.backends.gpu.simulator.device import Simulator
+from hlow.backends.gpu.simulator.program import Program
 from hlow.kernel.grid import Grid
 from hlow.kernel.ir import F32, I16, I32, Unit
 from hlow.kernel.llvm_gpu import render

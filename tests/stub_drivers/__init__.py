@@ -16,10 +16,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
-from hlow.backends.cuda import toolkit
+from hlow.backends.gpu.cuda import toolkit
 from hlow.backends.gpu.llvm_backend import LlvmGpuBackend
-from hlow.backends.simulator import host_code
-from hlow.backends.simulator.retarget import retarget
+from hlow.backends.gpu.simulator import host_code
+from hlow.backends.gpu.simulator.retarget import retarget
 
 _HERE = Path(__file__).parent
 LIBRARIES = {"cuda": "libcuda.so.1", "rocm": "libamdhip64.so"}

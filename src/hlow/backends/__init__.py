@@ -7,17 +7,17 @@ from hlow.lazy import lazy_names
 if TYPE_CHECKING:
     from hlow.backends.artifact import Artifact as Artifact
     from hlow.backends.artifact import as_blob as as_blob
-    from hlow.backends.c_program import CProgram as CProgram
+    from hlow.backends.c.program import CProgram as CProgram
     from hlow.backends.cpu.standalone.library import library_files as library_files
     from hlow.backends.gpu.backend import GpuBackend as GpuBackend
     from hlow.backends.gpu.device import Device as Device
     from hlow.backends.gpu.device import OutOfDeviceMemory as OutOfDeviceMemory
+    from hlow.backends.gpu.simulator.device import Simulator as Simulator
     from hlow.backends.interface import Availability as Availability
     from hlow.backends.interface import Backend as Backend
     from hlow.backends.interface import Export as Export
     from hlow.backends.interface import Runner as Runner
     from hlow.backends.interface import Signature as Signature
-    from hlow.backends.simulator.device import Simulator as Simulator
     from hlow.hlo.build import instruction as instruction
     from hlow.hlo.rewrite import rewrite_module as rewrite_module
     from hlow.kernel.ir import If as If
@@ -32,12 +32,12 @@ else:  # The same names, loaded on first use, so that a program from the cache w
         __name__,
         {
             "hlow.backends.artifact": ["Artifact", "as_blob"],
-            "hlow.backends.c_program": ["CProgram"],
+            "hlow.backends.c.program": ["CProgram"],
             "hlow.backends.cpu.standalone.library": ["library_files"],
             "hlow.backends.gpu.backend": ["GpuBackend"],
             "hlow.backends.gpu.device": ["Device", "OutOfDeviceMemory"],
             "hlow.backends.interface": ["Availability", "Backend", "Export", "Runner", "Signature"],
-            "hlow.backends.simulator.device": ["Simulator"],
+            "hlow.backends.gpu.simulator.device": ["Simulator"],
             "hlow.hlo.build": ["instruction"],
             "hlow.hlo.rewrite": ["rewrite_module"],
             "hlow.kernel.ir": ["If", "Loop"],

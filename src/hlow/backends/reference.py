@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from hlow.backends.artifact import Array, Artifact
-from hlow.backends.cpu import memory, user_calls
 from hlow.backends.interface import Backend, Options, Runner, Signature
 from hlow.errors import HlowError
 from hlow.hlo.ir import Module
 from hlow.reference import evaluate
 from hlow.reference.values import flatten, nested
+from hlow.runtime import memory, user_calls
 from hlow.target.names import Target
 
 if TYPE_CHECKING:

@@ -11,12 +11,12 @@ import click
 import ml_dtypes
 import numpy as np
 
-from hlow.backends.cpu.memory import check_fits
 from hlow.cli.outputs import writing
 from hlow.compiler.arguments import Array, Signature, prepare
 from hlow.errors import HlowError
 from hlow.hlo import dtypes
 from hlow.hlo.shapes import ArrayShape
+from hlow.runtime.memory import check_fits
 
 _KEY_PREFIXES = ("in", "arr_", "out")
 _SAFETENSORS_TYPES = {"BOOL": "pred", "F8_E4M3": "f8e4m3fn", "F8_E8M0": "f8e8m0fnu"}

@@ -36,12 +36,12 @@ def bench(program: str, inputs: tuple[str, ...], target: str | None, top: int) -
     import importlib
     import statistics
 
-    from hlow.backends.cpu.threads import thread_count
     from hlow.cli import arrays, profile
     from hlow.cli.profile import duration
     from hlow.compiler.implicit import WithImplicit
     from hlow.compiler.pipeline import chosen_target, compile
     from hlow.readers import parse
+    from hlow.runtime.threads import thread_count
 
     target, threads, source = chosen_target(target), thread_count(None), load_program(program)
     for name in ("hlow.backends.cpu.build", "hlow.passes.pipeline"):  # Importing is not compiling.

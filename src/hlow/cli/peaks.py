@@ -8,13 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from hlow.backends.cpu import memory, native
 from hlow.compiler.dump.request import quietly
 from hlow.compiler.pipeline import compile
 from hlow.kernel import llvm
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import POINTER, Type, Unit
+from hlow.runtime import memory
 from hlow.target.machine import Machine
+from hlow.toolchain import native
 
 _CHAINS = 12  # enough to hide the latency of a multiply-add, and few enough for 16 registers
 _STEPS = 1 << 21

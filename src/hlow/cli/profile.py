@@ -6,13 +6,13 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hlow.backends.cpu.image import StepInfo
 from hlow.backends.cpu.loader import LoadedImage
 from hlow.cli import peaks
 from hlow.compiler.arguments import Array
 from hlow.compiler.executable import Executable
 from hlow.compiler.implicit import WithImplicit
 from hlow.compiler.pipeline import machine_for
+from hlow.runtime.image import StepInfo
 
 _SOURCES_SHOWN = 3
 

@@ -15,7 +15,7 @@ def launched_world() -> Any:
     """MPI's world, if a launcher has started several of us."""
     if not any(os.environ.get(name, "1") != "1" for name in _JOB_SIZES):
         return None
-    from hlow.backends.cpu import mpi
+    from hlow.runtime import mpi
 
     return mpi.world()
 

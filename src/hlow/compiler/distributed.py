@@ -6,11 +6,11 @@ import os
 import warnings
 from typing import Any
 
-from hlow.backends.cpu import limits, mpi
-from hlow.backends.cpu.threads import thread_count
 from hlow.errors import HlowError
 from hlow.hlo.collectives import COLLECTIVES, DEVICE_NUMBERS
 from hlow.hlo.ir import Module
+from hlow.runtime import limits, mpi
+from hlow.runtime.threads import thread_count
 
 
 def _communicates(module: Module) -> bool:

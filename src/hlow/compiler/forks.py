@@ -11,8 +11,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hlow.backends.cpu import native
 from hlow.compiler import dropped_interrupts
+from hlow.toolchain import native
 
 # A compilation may itself be waiting for the thread that forks, or for another rank.
 _LONGEST_WAIT_SECONDS = 60

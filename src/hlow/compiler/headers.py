@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import zlib
 
-from hlow.backends.c_library.header import OPENING
+from hlow.backends.c.header import OPENING
 from hlow.errors import HlowError
 
 _STAMP = b"/* hlow replaces this file only while it is unedited: "

@@ -15,8 +15,6 @@ import numpy as np
 
 from hlow.backends import registry
 from hlow.backends.artifact import Artifact
-from hlow.backends.cpu import mpi
-from hlow.backends.cpu.threads import thread_count
 from hlow.backends.interface import Backend, Options, Runner, as_called
 from hlow.compiler import adapters, cache, forks
 from hlow.compiler.compiled import Compiled, Origin
@@ -28,6 +26,8 @@ from hlow.hlo.ir import Module
 from hlow.hlo.shapes import leaf_paths
 from hlow.readers import parse
 from hlow.readers.source import Source, load
+from hlow.runtime import mpi
+from hlow.runtime.threads import thread_count
 from hlow.target import cpu
 from hlow.target.machine import Machine
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from hlow.backends.c_library.names import library_name
+from hlow.backends.c.names import library_name
 from hlow.backends.interface import Backend, Export, Options, Signature
 from hlow.compiler import headers, pipeline, saved
 from hlow.compiler.arguments import prepared

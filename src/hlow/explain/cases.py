@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hlow.backends.cpu import user_calls
 from hlow.hlo import build, ops
 from hlow.hlo.ir import Computation, Module, Node, post_order
 from hlow.passes.implicit import make_explicit
 from hlow.reference.evaluator import Evaluator, branch_taken
 from hlow.reference.values import Array, Value, flatten, nested
+from hlow.runtime import user_calls
 
 _MOST_TRIPS = 1000
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hlow.backends.cpu import user_calls
 from hlow.compiler.dump.names import StableNames
 from hlow.explain.cases import Case
 from hlow.explain.places import located
@@ -17,6 +16,7 @@ from hlow.hlo import dtypes, ops
 from hlow.hlo.ir import Computation, Node
 from hlow.reference.evaluator import Evaluator
 from hlow.reference.values import Array, Value, flatten
+from hlow.runtime import user_calls
 
 _PASSES_ON = (ops.TUPLE, ops.GET_TUPLE_ELEMENT, ops.CALL, ops.FUSION, ops.WHILE, ops.CONDITIONAL)
 

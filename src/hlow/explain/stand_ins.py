@@ -8,7 +8,6 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from hlow.backends.cpu import user_calls
 from hlow.backends.interface import Backend
 from hlow.codegen.library.custom_call import BUILT_IN_TARGETS
 from hlow.errors import HlowError
@@ -18,6 +17,7 @@ from hlow.hlo.checks import is_check
 from hlow.hlo.ir import Devices, Module, Node
 from hlow.hlo.rewrite import rewrite_module
 from hlow.passes.expand import custom_calls
+from hlow.runtime import user_calls
 
 _PRINTED = 10  # XLA prints constants of this many elements. Small ones, such as trip counts, decide too much.
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 
 from hlow.backends.artifact import Artifact, as_blob
-from hlow.backends.cpu import image_format, loader, user_calls
+from hlow.backends.cpu import image_format, loader
 from hlow.backends.interface import Availability, Backend, Export, Options, Runner, Signature
 from hlow.errors import HlowError
 from hlow.hlo.ir import Module
+from hlow.runtime import user_calls
 from hlow.target import cpu
 from hlow.target.machine import Machine
 

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from hlow.backends.cpu import native
-from hlow.backends.cpu.assemble import Assembler
-from hlow.backends.cpu.image import Image
 from hlow.backends.interface import Options
 from hlow.codegen.generator import Generator
 from hlow.hlo.ir import Module
@@ -15,7 +12,10 @@ from hlow.kernel.ir import Unit
 from hlow.kernel.printer import Listing
 from hlow.plan.planner import make_plan
 from hlow.plan.thunks import MayShare
+from hlow.runtime.assemble import Assembler
+from hlow.runtime.image import Image
 from hlow.target.machine import Machine
+from hlow.toolchain import native
 
 _DEFAULTS = Options()
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from hlow.backends.artifact import Artifact, as_blob
-from hlow.backends.cpu import memory
-from hlow.backends.cpu.image import Image, Static, StepInfo
 from hlow.codegen.kernels import External
+from hlow.runtime import memory
+from hlow.runtime.image import Image, Static, StepInfo
 
 
 def pack(image: Image) -> Artifact:

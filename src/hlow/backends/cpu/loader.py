@@ -9,20 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from hlow.backends.cpu import externals, memory, native, threads
-from hlow.backends.cpu.image import Image, Static
-from hlow.backends.cpu.runtime import python_entry
-from hlow.backends.cpu.runtime.interpreter import Header, interpreter
-from hlow.backends.cpu.runtime.pool import parallel_for
-from hlow.backends.cpu.runtime.python_entry import ALIGNED, DENSE, STACK_BYTES, UNFIT_ARGUMENT, Program
 from hlow.backends.interface import Runner
 from hlow.codegen.kernels import External
 from hlow.errors import HlowError
 from hlow.hlo.shapes import ArrayShape
 from hlow.kernel import llvm
 from hlow.kernel.ir import Unit
+from hlow.runtime import externals, memory, python_entry, threads
+from hlow.runtime.image import Image, Static
+from hlow.runtime.interpreter import Header, interpreter
+from hlow.runtime.pool import parallel_for
+from hlow.runtime.python_entry import ALIGNED, DENSE, STACK_BYTES, UNFIT_ARGUMENT, Program
 from hlow.target import cpu
 from hlow.target.machine import allows_unaligned
+from hlow.toolchain import native
 
 Array = np.ndarray[Any, Any]
 

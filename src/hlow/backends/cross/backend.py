@@ -15,17 +15,17 @@ from typing import Any
 import numpy as np
 
 from hlow.backends.artifact import Array, Artifact, as_blob
-from hlow.backends.c_library import linking
-from hlow.backends.cpu.memory import check_fits
 from hlow.backends.cross import driver
 from hlow.backends.interface import Availability, Backend, Export, Options, Runner, Signature
 from hlow.errors import HlowError
 from hlow.hlo import ops
 from hlow.hlo.custom_calls import UNINITIALISED
 from hlow.hlo.ir import Module, Node
+from hlow.runtime.memory import check_fits
 from hlow.target.cross import MACHINES
 from hlow.target.machine import Machine
 from hlow.target.names import Target
+from hlow.toolchain import linking
 
 _VECTOR_UNITS = {"aarch64": "NEON", "riscv64": "RVV", "hexagon": "HVX", "wasm32": "SIMD128"}
 _EMULATOR_OPTIONS = {

@@ -9,13 +9,12 @@ import itertools
 import struct
 from collections.abc import Sequence
 
-from hlow.backends.c_library import linking
-from hlow.backends.cpu.standalone import builtins
 from hlow.backends.cpu.standalone.program import Standalone
 from hlow.backends.interface import Signature
 from hlow.hlo.shapes import ArrayShape
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, I64, POINTER, Operand, Value
+from hlow.toolchain import builtins, linking
 
 ENTRY = "hlow_main"
 NO_MEMORY, BROKEN_STREAM = 3, 4  # exit statuses, after the program's own

@@ -8,8 +8,8 @@ from enum import IntEnum
 
 import numpy as np
 
-from hlow.backends.c_library import data
-from hlow.backends.c_library.implicit import next_seed
+from hlow.backends.c import data
+from hlow.backends.c.implicit import next_seed
 from hlow.backends.gpu.module_api import DriverNames
 from hlow.backends.gpu.program import Place, Program, Step, is_straight
 from hlow.backends.interface import Signature

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hlow.backends.c_library import data, linking
-from hlow.backends.c_library.header import array_parameters, comment, header_file
-from hlow.backends.c_library.implicit import implicit_declarations, seed_definition, seed_function
-from hlow.backends.cpu import native
+from hlow.backends.c import data
+from hlow.backends.c.header import array_parameters, comment, header_file
+from hlow.backends.c.implicit import implicit_declarations, seed_definition, seed_function
 from hlow.backends.gpu.host_code import HostCode
 from hlow.backends.gpu.module_api import DriverNames
 from hlow.backends.gpu.program import Program
@@ -17,6 +16,7 @@ from hlow.kernel import llvm
 from hlow.kernel.ir import Unit
 from hlow.target import cpu
 from hlow.target.gpu import Gpu
+from hlow.toolchain import linking, native
 
 
 def library_files(

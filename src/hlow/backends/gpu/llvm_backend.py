@@ -12,7 +12,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
-from hlow.backends.gpu import tools
 from hlow.backends.gpu.backend import DeviceModule, GpuBackend
 from hlow.backends.gpu.device import Device, opened
 from hlow.backends.gpu.module_api import DriverNames
@@ -22,6 +21,7 @@ from hlow.hlo import ops
 from hlow.hlo.ir import Module, Node
 from hlow.target.gpu import CHIPS, Gpu
 from hlow.target.names import Target
+from hlow.toolchain import tools
 
 if TYPE_CHECKING:
     from hlow.codegen.simt.generator import GridGenerator
@@ -79,7 +79,7 @@ class LlvmGpuBackend(GpuBackend):
         """The simulated chip is the last that the target names."""
         if not self.is_simulated:
             return self.open_hardware()
-        from hlow.backends.simulator.device import Simulator
+        from hlow.backends.gpu.simulator.device import Simulator
 
         return opened(Simulator, self._gpus[-1], "check" in self.target.features)
 

@@ -9,8 +9,8 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hlow.backends.finalisers import Finalised
 from hlow.backends.gpu.device import Address, Device, OutOfDeviceMemory
+from hlow.finalisers import Finalised
 
 _SPARE_BYTES = 1 << 30
 

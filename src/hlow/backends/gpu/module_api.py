@@ -11,9 +11,9 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from hlow.backends.finalisers import Finalised
 from hlow.backends.gpu.device import Address, Bytes, DriverDevice, Entry, OutOfDeviceMemory
 from hlow.errors import HlowError
+from hlow.finalisers import Finalised
 
 
 class DriverNames(NamedTuple):

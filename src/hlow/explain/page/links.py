@@ -11,7 +11,6 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from hlow.backends.cpu import native
 from hlow.explain.diffs import without_metadata
 from hlow.explain.instruction import Instructions, entry_for, shape_in_words
 from hlow.explain.listings import short_text
@@ -25,6 +24,7 @@ from hlow.kernel.ir import Function, If, Loop, Value
 from hlow.kernel.printer import Listing
 from hlow.plan.thunks import Call, Copy, Thunk
 from hlow.target.gpu import Gpu
+from hlow.toolchain import native
 
 _DEFINITION = re.compile(r"  (?:ROOT )?%([\w.-]+) = ")
 _LLVM_FUNCTION = re.compile(r"define [^@]*@(\w+)")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from hlow.backends.cpu.image import StepInfo
+from hlow.runtime.image import StepInfo
 
 
 class Profile(NamedTuple):

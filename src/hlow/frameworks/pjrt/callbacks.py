@@ -17,8 +17,8 @@ from jax.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from hlow.backends.cpu import user_calls
 from hlow.errors import HlowError
+from hlow.runtime import user_calls
 
 _TARGET = "hlow_jax_callback"
 _MENTION = re.compile(rf'"{_TARGET} (\d+)"')

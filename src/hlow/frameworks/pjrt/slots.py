@@ -8,8 +8,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from hlow.backends.cpu import native
-from hlow.backends.cpu.runtime import python_entry
 from hlow.frameworks.pjrt import records
 from hlow.frameworks.pjrt.abi import (
     ANSWER,
@@ -30,7 +28,9 @@ from hlow.frameworks.pjrt.abi import (
 from hlow.frameworks.pjrt.table import NEW_BUFFER, STATE, slot_symbol
 from hlow.kernel import llvm
 from hlow.kernel.ir import I32, I64, POINTER, VOID, Function, Type, Unit, Value
+from hlow.runtime import python_entry
 from hlow.target import cpu
+from hlow.toolchain import native
 
 # Words of PJRT_LoadedExecutable_Execute_Args, and of its options.
 _OPTIONS, _ARGUMENT_LISTS, _ARGUMENT_COUNT, _OUTPUT_LISTS, _EVENTS = 3, 4, 6, 7, 8

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from hlow.backends.artifact import Artifact, as_blob
-from hlow.backends.cpu import native
 from hlow.compiler import cache
 from hlow.errors import HlowError
 from hlow.frameworks.pjrt.abi import (
@@ -30,6 +29,7 @@ from hlow.frameworks.pjrt.abi import (
     State,
 )
 from hlow.target import cpu
+from hlow.toolchain import native
 
 STATE, NEW_BUFFER = "hlow_pjrt_state", "hlow_pjrt_new_buffer"
 NO_DELETER = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, ctypes.c_void_p).value or 0  # It does nothing.

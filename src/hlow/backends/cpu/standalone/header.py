@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
-from hlow.backends.c_library.header import array_parameters, comment, header_file
-from hlow.backends.c_library.implicit import implicit_declarations
-from hlow.backends.c_library.names import comment_text
+from hlow.backends.c.header import array_parameters, comment, header_file
+from hlow.backends.c.implicit import implicit_declarations
+from hlow.backends.c.names import comment_text
 from hlow.backends.cpu.standalone.program import Standalone
 from hlow.backends.interface import Signature
 from hlow.hlo.ir import Implicit

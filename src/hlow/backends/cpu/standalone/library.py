@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from hlow.backends.c_library import linking
-from hlow.backends.c_library.implicit import next_seed, seed_definition, seed_function
-from hlow.backends.cpu.standalone import builtins
+from hlow.backends.c.implicit import next_seed, seed_definition, seed_function
 from hlow.backends.cpu.standalone.header import header
 from hlow.backends.cpu.standalone.program import Standalone
 from hlow.backends.interface import Export, Options, Signature, as_called
@@ -13,6 +11,7 @@ from hlow.hlo.ir import Implicit, Module
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, POINTER, Function
 from hlow.target.machine import Machine
+from hlow.toolchain import builtins, linking
 
 _MOST_WASM_ARRAYS = 998  # Engines take 1,000 parameters.
 

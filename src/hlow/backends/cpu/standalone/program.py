@@ -6,13 +6,9 @@ import re
 
 import numpy as np
 
-from hlow.backends.c_library import data
-from hlow.backends.c_library.names import custom_call_symbol
-from hlow.backends.cpu import native
+from hlow.backends.c import data
+from hlow.backends.c.names import custom_call_symbol
 from hlow.backends.cpu.build import lower
-from hlow.backends.cpu.image import Static
-from hlow.backends.cpu.runtime.interpreter import Context, Header, interpreter
-from hlow.backends.cpu.standalone import hexagon, isolated, libm, shared_pool
 from hlow.backends.interface import Options
 from hlow.codegen.kernels import External
 from hlow.errors import HlowError
@@ -21,7 +17,11 @@ from hlow.kernel import llvm
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, I64, POINTER, Function, Value
 from hlow.kernel.printer import Listing
+from hlow.runtime import shared_pool
+from hlow.runtime.image import Static
+from hlow.runtime.interpreter import Context, Header, interpreter
 from hlow.target.machine import Machine
+from hlow.toolchain import hexagon, isolated, libm, native
 
 _STATICS = "hlow.statics"
 

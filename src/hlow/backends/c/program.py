@@ -1,0 +1,81 @@
+"""A whole program as one file of C, for a device that has only a C compiler."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from hlow.backends.artifact import Array
+from hlow.backends.c.data import Data
+from hlow.backends.c.names import custom_call_symbol
+from hlow.backends.cpu.build import lower
+from hlow.backends.interface import Options
+from hlow.codegen.kernels import External
+from hlow.codegen.library.custom_call import REPORT_FAILURE
+from hlow.errors import HlowError
+from hlow.hlo.ir import Module
+from hlow.kernel import c
+from hlow.kernel.builder import Builder
+from hlow.kernel.ir import I32, I64, POINTER, Function, Unit
+from hlow.kernel.printer import Listing
+from hlow.runtime.interpreter import Context, Header, interpreter
+from hlow.target.machine import Machine
+
+
+def _external(external: External, unit: Unit, symbols: dict[str, str]) -> Function | str:
+    if external.provider == "user":
+        return custom_call_symbol(external.name, symbols)
+    if external == REPORT_FAILURE:  # The status says enough.
+        return Builder(unit, "ignore_failure", [POINTER, I32]).function
+    raise HlowError(
+        f"this program calls {external.provider} ({external.name}), which generated C cannot reach"
+    )
+
+
+class CProgram(NamedTuple):
+    """`source` is C11 that needs only libm, memcpy and memmove. It uses one thread, and defines
+
+        uint32_t hlow_run(uint8_t *arguments, uint8_t *results, uint8_t *data, uint8_t *workspace)
+
+    `arguments` and `results` are arrays of pointers to dense, row-major arrays. `data` and the workspace
+    are aligned to 8 bytes, or better 64. Compile it without fast math and contraction.
+
+    A custom call is left for the linker, as `int NAME(const void *const *operands, void *const *results)`.
+    `hlow_run` returns 0, or 1 if one of those did not.
+    """
+
+    source: str
+    data: Array  # constant bytes
+    workspace_bytes: int
+
+    @staticmethod
+    def of(module: Module, machine: Machine, options: Options) -> CProgram:
+        """From a fused module. Offers the stages "plan", "kernels" and "c"."""
+        assembler = lower(module, machine, (), options.may_share)
+        options.observe("plan", lambda: assembler.plan)
+        options.observe("kernels", lambda: Listing(assembler.functions))
+        image, unit = assembler.image(b""), assembler.generator.unit
+        functions = {function.name: function for function in assembler.functions}
+        b = Builder(unit, "run", [POINTER] * 4, I32)
+        b.function.name = "hlow_run"
+        arguments, results, data, workspace = b.parameters
+        constants = Data()
+        table = b.offset(data, constants.place(image.table))
+        statics = b.local(POINTER, len(image.statics) + 1)
+        symbols: dict[str, str] = {}
+        for n, static in enumerate(image.statics):
+            if isinstance(static, np.ndarray):
+                address = b.offset(data, constants.place(static))
+            elif isinstance(static, str):
+                address = b.address_of(functions[static])
+            else:
+                address = b.address_of(_external(static, unit, symbols))
+            b.store(address, statics, n)
+        context = b.local(I64, len(Context))
+        b.store(b.constant(0, I64.times(len(Context))), context)
+        b.return_(b.call(interpreter(unit), table, arguments, results, statics, workspace, context))
+        source = c.render([b.function], machine)
+        options.observe("c", lambda: source)
+        workspace_bytes = int(image.table[Header.SCRATCH] + image.table[Header.SCRATCH_STEP])
+        return CProgram(source, constants.joined(), workspace_bytes)

@@ -1,1 +1,0 @@
-"""The native code that runs a plan. It is kernel IR like the rest, so nobody needs a C compiler."""

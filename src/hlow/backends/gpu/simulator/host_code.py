@@ -1,0 +1,56 @@
+"""Object files for the host: the simulator's runtime, and a retargeted module."""
+
+from __future__ import annotations
+
+import functools
+
+import llvmlite.binding as llvm
+
+from hlow.backends.gpu.simulator import checker, collectives, fibres, scheduler
+from hlow.backends.gpu.simulator.state import STATE_SYMBOL, STATE_WORDS
+from hlow.kernel.ir import Unit
+from hlow.kernel.llvm import render
+from hlow.target.cpu import host
+
+_RUNTIME = {
+    "hlow_sim_launch": scheduler.launch,
+    "hlow_sim_check": checker.check,
+    "hlow_sim_barrier": collectives.barrier,
+    "hlow_sim_trap": collectives.trap,
+    "hlow_sim_after_atomic": collectives.after_atomic,
+    "hlow_sim_shuffle": collectives.shuffle,
+    "hlow_sim_load_matrices": collectives.load_matrices,
+    "hlow_sim_mma": collectives.mma,
+}
+RUNTIME_SYMBOLS = (STATE_SYMBOL, *_RUNTIME)
+
+
+@functools.cache
+def _target_machine(level: int) -> llvm.TargetMachine:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
+    machine = host()
+    features = llvm.get_host_cpu_features().flatten() if machine.features else ""
+    target = llvm.Target.from_triple(machine.triple)
+    return target.create_target_machine(machine.chip, features, opt=level, reloc="pic", codemodel="small")
+
+
+def to_object(text: str, level: int = 0) -> bytes:
+    """Without optimising, by default: most simulated kernels take longer to compile than to run."""
+    target = _target_machine(level)
+    module = llvm.parse_assembly(text)
+    module.triple, module.data_layout = target.triple, str(target.target_data)
+    module.verify()
+    return target.emit_object(module)
+
+
+@functools.cache
+def runtime_object() -> bytes:
+    unit = Unit(host())
+    functions = [build(unit) for build in _RUNTIME.values()]
+    for function, name in zip(functions, _RUNTIME):
+        function.name = name
+    state = f"@{STATE_SYMBOL} = protected global [{STATE_WORDS} x i64] zeroinitializer, align 64"
+    text = render(functions, unit.machine).replace(f"declare void @{STATE_SYMBOL}()", state)
+    return to_object(f"{text}\n{fibres.switch_assembly(unit.machine)}", level=1)

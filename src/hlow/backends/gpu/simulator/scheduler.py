@@ -1,0 +1,251 @@
+"""Runs a grid on one host thread.
+
+A block takes its turn warp by warp, each until its lanes wait at a barrier. Ordinary blocks run one after
+another. Those of a cooperative launch take turns in rounds, and a thread gives up its turn at each atomic.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from hlow.backends.gpu.simulator import fibres
+from hlow.backends.gpu.simulator.state import (
+    PAYLOAD_BYTES,
+    THREAD_BYTES,
+    Fault,
+    Kernel,
+    Region,
+    Runtime,
+    Space,
+    State,
+    Status,
+    Thread,
+)
+from hlow.kernel.ir import BOOL, I16, I32, I64, POINTER, VOID, Function, Unit, Value
+
+# Rounds in which threads do nothing but poll, before that counts as waiting for ever.
+_MOST_IDLE_ROUNDS = 20_000
+
+# Undefined memory holds this byte, which makes a NaN of every float.
+POISON = 0xFF
+
+
+def _poison(b: Runtime, pointer: Value, nbytes: Value) -> None:
+    b.external("memset", POINTER, pointer, b.constant(POISON, I32), nbytes)
+
+
+def _thread(b: Runtime, block: Value, number: Value) -> Value:
+    return b.offset(block, number * THREAD_BYTES)
+
+
+def _stop_at_fault(b: Runtime, *result: int) -> None:
+    with b.if_(b.get(State.FAULT).ne(0), unlikely=True):
+        b.return_(*result)
+
+
+@contextmanager
+def _shared_variables(b: Runtime) -> Iterator[tuple[Value, Value]]:
+    variables = b.of_kernel(Kernel.VARIABLES, POINTER)
+    with b.loop(0, b.of_kernel(Kernel.VARIABLE_COUNT)) as number:
+        region = b.offset(variables, number * len(Region), I64)
+        with b.if_(b.field(region, Region.SPACE).eq(Space.SHARED)):
+            yield b.field(region, Region.START, POINTER), b.field(region, Region.BYTES)
+
+
+def _call_kernel(b: Runtime) -> None:
+    b.call_pointer(b.of_kernel(Kernel.ENTRY, POINTER), VOID, b.get(State.ARGUMENTS, POINTER))
+
+
+def _thread_main(unit: Unit) -> Function:
+    b = Runtime(unit, "thread_main", [])
+    _call_kernel(b)
+    b.set(State.LINE, 0)
+    b.set(State.IDLE_ROUNDS, 0)
+    fibres.suspend(b, Status.FINISHED)
+    return b.function
+
+
+def _meeting(unit: Unit) -> Function:
+    """(block, first, stop, status) -> whether these threads all wait in that way, at one line.
+
+    If some do, and the others can never join them, that is a fault. GPUs let a barrier or a shuffle go on
+    without finished threads, but OpenCL does not, so a checked launch counts them.
+    """
+    b = Runtime(unit, "meeting", [POINTER, I64, I64, I64], I64)
+    block, first, stop, wanted = b.parameters
+    leader = b.variable(-1)
+    with b.loop(first, stop) as number:
+        status = b.field(_thread(b, block, number), Thread.STATUS)
+        with b.if_(status.eq(Status.PAUSED)):
+            b.return_(0)
+        leader.set(b.select(status.eq(wanted) & (leader.get() < 0), number, leader.get()))
+    with b.if_(leader.get() < 0):
+        b.return_(0)
+    line, unchecked = b.field(_thread(b, block, leader.get()), Thread.LINE), b.get(State.REGIONS).eq(0)
+    with b.loop(first, stop) as number:
+        own_line = b.field(_thread(b, block, number), Thread.LINE)
+        with b.if_(own_line.ne(line) & ~(own_line.eq(0) & unchecked), unlikely=True):
+            at_barrier = wanted.eq(Status.AT_BARRIER)
+            b.set(
+                State.FAULT, b.select(at_barrier, b.constant(Fault.DIVERGENT_BARRIER), Fault.DIVERGENT_WARP)
+            )
+            b.set(State.THREAD_ID, leader.get())
+            b.set(State.LINE, line)
+            b.set(State.FAULT_OTHER, number)
+            b.set(State.FAULT_OTHER_LINE, own_line)
+            b.return_(0)
+    b.return_(1)
+    return b.function
+
+
+def _wake(b: Runtime, block: Value, first: Value | int, stop: Value, status: Status) -> None:
+    with b.loop(first, stop) as number:
+        thread = _thread(b, block, number)
+        with b.if_(b.field(thread, Thread.STATUS).eq(status)):
+            b.put(thread, Thread.STATUS, Status.READY)
+
+
+def _exchange(b: Runtime, block: Value, first: Value, stop: Value) -> None:
+    with b.loop(0, b.get(State.WARP)) as lane:
+        slot = b.offset(b.address(State.EXCHANGE), lane * PAYLOAD_BYTES)
+        thread = _thread(b, block, b.op("smin", first + lane, stop - 1))
+        with b.if_((first + lane < stop) & b.field(thread, Thread.STATUS).eq(Status.AT_EXCHANGE)):
+            b.copy(slot, b.offset(thread, int(Thread.PAYLOAD), I64), PAYLOAD_BYTES)
+            b.put(thread, Thread.STATUS, Status.READY)
+        with b.else_():
+            _poison(b, slot, b.constant(PAYLOAD_BYTES))
+
+
+def _turn(unit: Unit) -> Function:
+    """Runs a block as far as it can go. Returns whether it has more to do."""
+    meeting = _meeting(unit)
+    b = Runtime(unit, "turn", [POINTER], I64)
+    (block,) = b.parameters
+    threads, warp = b.get(State.THREADS), b.get(State.WARP)
+    _wake(b, block, 0, threads, Status.PAUSED)
+    with b.forever():
+        with b.loop(0, threads, warp) as first:
+            stop = b.op("smin", first + warp, threads)
+            with b.forever():
+                with b.loop(first, stop) as number:
+                    thread = _thread(b, block, number)
+                    with b.if_(b.field(thread, Thread.STATUS).eq(Status.READY)):
+                        b.set(State.THREAD_ID, number)
+                        fibres.resume(b, thread)
+                        _stop_at_fault(b, 0)
+                b.leave_if(b.call(meeting, block, first, stop, int(Status.AT_EXCHANGE)).eq(0))
+                _exchange(b, block, first, stop)
+            _stop_at_fault(b, 0)
+        b.leave_if(b.call(meeting, block, 0, threads, int(Status.AT_BARRIER)).eq(0))
+        _wake(b, block, 0, threads, Status.AT_BARRIER)
+        b.set(State.IDLE_ROUNDS, 0)
+        b.tick()
+    with (
+        b.loop(0, threads) as number,
+        b.if_(b.field(_thread(b, block, number), Thread.STATUS).eq(Status.PAUSED)),
+    ):
+        b.return_(1)
+    b.return_(0)
+    return b.function
+
+
+def _reserve(b: Runtime, nbytes: Value) -> Value:
+    """Only the pages that get used cost anything."""
+    with b.if_(b.get(State.MEMORY_BYTES) < nbytes):
+        b.external("free", VOID, b.get(State.MEMORY, POINTER))
+        b.set(State.MEMORY, b.external("malloc", POINTER, nbytes))
+        b.set(State.MEMORY_BYTES, nbytes)
+        with b.if_(b.get(State.MEMORY).eq(0)):
+            b.set(State.MEMORY_BYTES, 0)
+            b.set(State.FAULT, Fault.OUT_OF_MEMORY)
+            b.return_()
+    return b.get(State.MEMORY, POINTER)
+
+
+def _run_fibres(unit: Unit) -> Function:
+    main, turn = _thread_main(unit), _turn(unit)
+    b = Runtime(unit, "run_fibres", [])
+    blocks, threads, cooperative = b.get(State.BLOCKS), b.get(State.THREADS), b.get(State.COOPERATIVE).ne(0)
+    resident, stack_bytes = b.select(cooperative, blocks, 1), b.of_kernel(Kernel.STACK_BYTES)
+    shared_bytes = b.variable(0)
+    with _shared_variables(b) as (_, nbytes):
+        shared_bytes.set(shared_bytes.get() + nbytes)
+    # Each resident block has its threads' records, their stacks, and a copy of its shared memory.
+    stacks_at, shared_at = threads * THREAD_BYTES, threads * (stack_bytes + THREAD_BYTES)
+    block_bytes = shared_at + shared_bytes.get() + 63 & -64
+    memory = _reserve(b, resident * block_bytes)
+
+    def swap_shared(block: Value, restore: bool) -> None:
+        with b.if_(cooperative):
+            saved = b.variable(b.offset(block, shared_at))
+            with _shared_variables(b) as (start, nbytes):
+                b.copy(*((start, saved.get()) if restore else (saved.get(), start)), nbytes)
+                saved.set(b.offset(saved.get(), nbytes))
+
+    with b.loop(0, blocks, resident) as first:
+        with _shared_variables(b) as (start, nbytes):
+            _poison(b, start, nbytes)
+        with b.loop(0, resident) as place:
+            block = b.offset(memory, place * block_bytes)
+            swap_shared(block, restore=False)
+            with b.loop(0, threads) as number:
+                top = b.offset(block, stacks_at + (number + 1) * stack_bytes)
+                fibres.prepare(b, _thread(b, block, number), top, main)
+        b.set(State.TURN_START, b.tick())
+        b.set(State.IDLE_ROUNDS, 0)
+        with b.forever():
+            unfinished = b.variable(0, BOOL)
+            with b.if_(cooperative):
+                b.set(State.ROUND_START, b.tick())
+            with b.loop(0, resident) as place:
+                block = b.offset(memory, place * block_bytes)
+                b.set(State.BLOCK_ID, first + place)
+                with b.if_(cooperative):
+                    b.set(State.TURN_START, b.tick())
+                swap_shared(block, restore=True)
+                unfinished.set(b.call(turn, block).ne(0) | unfinished.get())
+                _stop_at_fault(b)
+                swap_shared(block, restore=False)
+            b.leave_if(~unfinished.get())
+            b.set(State.IDLE_ROUNDS, b.get(State.IDLE_ROUNDS) + 1)
+            with b.if_(b.get(State.IDLE_ROUNDS) > _MOST_IDLE_ROUNDS):
+                b.set(State.FAULT, Fault.DEADLOCK)
+                b.return_()
+    return b.function
+
+
+def _describe_grid_to_amd(b: Runtime, blocks: Value, threads: Value) -> None:
+    packet, hidden = b.address(State.DISPATCH_PACKET), b.address(State.IMPLICIT_ARGUMENTS)
+    for record, at, type, extent in (
+        (packet, 4, I16, threads),
+        (packet, 12, I32, blocks * threads),
+        (hidden, 0, I32, blocks),
+        (hidden, 12, I16, threads),
+    ):
+        for axis, size in enumerate((extent, b.constant(1), b.constant(1))):
+            b.store(b.resize(size, type, False), b.offset(record, at), axis)
+
+
+def launch(unit: Unit) -> Function:
+    """(kernel, arguments, blocks, threads, cooperative) -> a Fault."""
+    run_fibres = _run_fibres(unit)
+    b = Runtime(unit, "launch", [POINTER, POINTER, I64, I64, I64], I64)
+    fields = State.KERNEL, State.ARGUMENTS, State.BLOCKS, State.THREADS, State.COOPERATIVE
+    for field, x in zip(fields, b.parameters):
+        b.set(field, x)
+    blocks, threads, cooperative = b.parameters[2:]
+    b.set(State.WARP, b.of_kernel(Kernel.WARP))
+    b.set(State.FAULT, Fault.NONE)
+    b.set(State.THREAD, 0)
+    b.set(State.ROUND_START, b.tick())
+    _describe_grid_to_amd(b, blocks, threads)
+    with b.if_((b.of_kernel(Kernel.WAITS) | cooperative).ne(0)):
+        b.call(run_fibres)
+    with b.else_(), b.loop(0, blocks) as block:
+        b.set(State.BLOCK_ID, block)
+        with b.loop(0, threads) as thread:
+            b.set(State.THREAD_ID, thread)
+            _call_kernel(b)
+    b.return_(b.get(State.FAULT))
+    return b.function

@@ -1,0 +1,186 @@
+"""Turns a plan and its kernels into the interpreter's table."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hlow.codegen.generator import Generator
+from hlow.codegen.kernels import MEMO_BYTES, External, Launch, Table, Workspace
+from hlow.codegen.simd.whole_loop import loop_kernel
+from hlow.hlo import costs
+from hlow.kernel.builder import Builder
+from hlow.kernel.ir import I64, POINTER, Function, Unit
+from hlow.plan.thunks import Buffer, Call, Conditional, Copy, Plan, Run, Thunk, While
+from hlow.runtime.image import Image, Static, StepInfo
+from hlow.runtime.interpreter import POINTERS_OFFSET, STEP_WORDS, Base, Header, Step
+
+Recipe = tuple[int, int]
+
+_WORKSPACE, _ARENA, _NULL = (4 * index + Base.OWN for index in range(3))
+_COPY_TASK_BYTES = 1 << 16
+_STEP_CYCLES = 20
+_ALIGNMENT = 128  # so that no two threads' scratch shares a pair of cache lines
+
+
+@dataclass
+class _Row:
+    """A step's words. `first` is set late where it is the number of a step that is still to come."""
+
+    kind: Step
+    pointer: int
+    first: int
+    second: int
+
+
+def _round_up(nbytes: int) -> int:
+    return nbytes + -nbytes % _ALIGNMENT
+
+
+def _copy_function(unit: Unit) -> Function:
+    """Its buffers are the source, the target and the size."""
+    b = Builder(unit, "copy", [POINTER, I64, POINTER])
+    buffers, task, _ = b.parameters
+    start = task * _COPY_TASK_BYTES
+    source, target = (b.offset(b.load(POINTER, buffers, n), start) for n in range(2))
+    size = b.cast("ptrtoint", b.load(POINTER, buffers, 2), I64)
+    b.copy(target, source, b.op("smin", size - start, _COPY_TASK_BYTES))
+    return b.function
+
+
+class Assembler:
+    def __init__(self, plan: Plan, generator: Generator) -> None:
+        self.plan, self.generator = plan, generator
+        self.functions: dict[Function, None] = {}
+        self._steps: list[_Row] = []
+        self._recipes: list[Recipe] = []
+        self._statics: list[Static] = []
+        self._static_numbers: dict[Hashable, int] = {}
+        self._infos: dict[int, StepInfo] = {}
+        self._calls: list[_Row] = []
+        self._scratch_bytes = 0
+        self._cycles = 0
+        starts = []
+        for thunks in (plan.thunks, *plan.routines):
+            starts.append(len(self._steps))
+            self._sequence(thunks)
+            self._add(Step.RETURN)
+        for call in self._calls:
+            call.first = starts[1 + call.first]
+
+    def image(self, code: bytes) -> Image:
+        arena = _round_up(POINTERS_OFFSET + 8 * len(self._recipes))
+        header = {
+            Header.RECIPES: len(Header) + STEP_WORDS * len(self._steps),
+            Header.POINTER_COUNT: len(self._recipes),
+            Header.ARENA: arena,
+            Header.SCRATCH: arena + _round_up(self.plan.arena_bytes),
+            Header.SCRATCH_STEP: _round_up(MEMO_BYTES + self._scratch_bytes),
+        }
+        steps = [(step.kind, step.pointer, step.first, step.second) for step in self._steps]
+        rows: list[Sequence[int]] = [[header[name] for name in Header], *steps, *self._recipes]
+        table = np.array([word for row in rows for word in row], np.int64)
+        is_parallel = any(step.kind == Step.PARALLEL for step in self._steps)
+        donations = {
+            n: buffer.number for n, buffer in enumerate(self.plan.results) if buffer.kind == "argument"
+        }
+        return Image(code, table, self._statics, self.plan.arena_bytes, is_parallel, donations, self._infos)
+
+    def _static(self, static: Static) -> Recipe:
+        key = id(static) if isinstance(static, np.ndarray) else static
+        if key not in self._static_numbers:
+            self._static_numbers[key] = len(self._statics)
+            self._statics.append(static)
+        return 4 * self._static_numbers[key] + Base.STATIC, 0
+
+    def _recipe(self, buffer: Buffer) -> Recipe:
+        if buffer.data is not None:
+            return self._static(buffer.data)
+        if buffer.kind == "temporary":
+            return _ARENA, buffer.number
+        return 4 * buffer.number + (Base.ARGUMENT if buffer.kind == "argument" else Base.RESULT), 0
+
+    def _add(self, kind: Step, recipes: Sequence[Recipe] = (), first: int = 0, second: int = 0) -> _Row:
+        self._steps.append(_Row(kind, len(self._recipes), first, second))
+        self._recipes += recipes
+        self._cycles += _STEP_CYCLES
+        return self._steps[-1]
+
+    def _launch(self, launch: Launch, recipes: Sequence[Recipe], info: StepInfo) -> None:
+        self.functions[launch.function] = None
+        self._infos[len(self._steps)] = info
+        self._cycles += int(launch.cycles)
+        kind = Step.PARALLEL if launch.parallel else Step.SERIAL
+        self._add(kind, [self._static(launch.function.name), *recipes], launch.tasks)
+
+    def _sequence(self, thunks: Sequence[Thunk]) -> None:
+        for thunk in thunks:
+            match thunk:
+                case Run():
+                    self._run(thunk)
+                case Copy():
+                    self._copy(thunk)
+                case While():
+                    self._loop(thunk)
+                case Conditional():
+                    self._conditional(thunk)
+                case Call():
+                    self._calls.append(self._add(Step.CALL, (), thunk.routine))
+
+    def _run(self, run: Run) -> None:
+        kernel, workspaces = self.generator.kernel(run.node), iter(run.workspaces)
+        recipes = [self._recipe(buffer) for buffer in run.operands + run.results]
+        for resource in kernel.resources:
+            if isinstance(resource, Workspace):
+                recipes.append(self._recipe(next(workspaces)))
+            elif isinstance(resource, Table | External):
+                recipes.append(self._static(resource.data if isinstance(resource, Table) else resource))
+            else:
+                recipes.append((_WORKSPACE, 0))
+        self._scratch_bytes = max(self._scratch_bytes, kernel.scratch_bytes)
+        node, nbytes = run.node, sum(buffer.nbytes for buffer in {*run.operands, *run.results})
+        info = StepInfo(
+            f"{node.name or node.op.name} {node.shape}", costs.flops(node), nbytes, costs.sources(node)
+        )
+        for launch in kernel.launches:
+            self._launch(launch, recipes, info)
+            info = info._replace(flops=0, nbytes=0)
+
+    def _copy(self, copy: Copy) -> None:
+        unit, nbytes = self.generator.unit, copy.target.nbytes
+        launch = Launch(
+            unit.shared("copy", lambda: _copy_function(unit)), -(-nbytes // _COPY_TASK_BYTES), nbytes / 16
+        )
+        recipes = [self._recipe(copy.source), self._recipe(copy.target), (_NULL, nbytes)]
+        self._launch(launch, recipes, StepInfo("copy", 0, 2 * nbytes, ()))
+
+    def _loop(self, loop: While) -> None:
+        if whole := loop_kernel(loop, self.generator):
+            self._scratch_bytes = max(self._scratch_bytes, whole.scratch_bytes)
+            info = StepInfo(f"{loop.node.name or 'while'} (whole loop)", 0, 0, costs.sources(loop.node))
+            self._launch(whole.launch, [*map(self._recipe, whole.buffers), (_WORKSPACE, 0)], info)
+            return
+        start, cycles = len(self._steps), self._cycles
+        self._sequence(loop.condition)
+        leave = self._add(Step.BRANCH, [self._recipe(loop.predicate)])
+        self._sequence(loop.body)
+        self._add(Step.JUMP, (), start, self._cycles - cycles)
+        leave.first = len(self._steps)
+
+    def _conditional(self, choice: Conditional) -> None:
+        selector, exits = [self._recipe(choice.selector)], []
+        entries: list[_Row | None]
+        if choice.selector.nbytes == 1:
+            entries = [None, self._add(Step.BRANCH, selector)]
+        else:
+            self._add(Step.SWITCH, selector, len(choice.branches) - 1)
+            entries = [self._add(Step.JUMP) for _ in choice.branches]
+        for entry, branch in zip(entries, choice.branches):
+            if entry:
+                entry.first = len(self._steps)
+            self._sequence(branch)
+            exits.append(self._add(Step.JUMP))
+        for jump in exits:
+            jump.first = len(self._steps)

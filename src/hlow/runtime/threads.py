@@ -1,0 +1,47 @@
+"""How many threads to use, and the memory of the one pool that all programs share."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+
+from hlow.errors import HlowError
+from hlow.runtime import limits
+from hlow.runtime.pool import MAX_THREADS, POOL_BYTES
+
+POOL_ADDRESS = ctypes.c_void_p()
+
+_POOL_ALIGNMENT = 128  # a pair of cache lines, which processors fetch together
+_MOST_THREADS_A_CORE = 4
+
+
+def _new_pool() -> None:
+    """Never freed, since workers outlive the interpreter. A forked child has none, so it starts anew."""
+    calloc = ctypes.CDLL(None).calloc
+    calloc.restype = ctypes.c_size_t
+    start = calloc(ctypes.c_size_t(1), ctypes.c_size_t(POOL_BYTES + _POOL_ALIGNMENT))
+    POOL_ADDRESS.value = start + -start % _POOL_ALIGNMENT
+
+
+_new_pool()
+os.register_at_fork(after_in_child=_new_pool)
+
+
+def _usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return int(min(cores, limits.cpu_quota(), MAX_THREADS))
+
+
+def worth_starting(threads: int) -> int:
+    """Each launch wakes every worker, so far more workers than cores would spend its time on switching."""
+    return min(threads, _MOST_THREADS_A_CORE * _usable_cores())
+
+
+def thread_count(requested: int | None) -> int:
+    name = "HLOW_THREADS" if requested is None else "threads"
+    wanted = os.environ.get(name) if requested is None else requested
+    if wanted is None or wanted == "":
+        return _usable_cores()
+    if not str(wanted).strip().isdecimal() or not 1 <= int(wanted) <= MAX_THREADS:
+        raise HlowError(f"{name} must be a whole number from 1 to {MAX_THREADS}, not {wanted!r}")
+    return int(wanted)

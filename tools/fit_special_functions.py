@@ -1,4 +1,4 @@
-"""Writes src/hlow/hlo/special_tables.py: python tools/fit_special_functions.py (needs mpmath).
+"""Writes src/hlow/hlo/formulas/special_tables.py: python tools/fit_special_functions.py (needs mpmath).
 
 Each table interpolates a smooth factor of a function at Chebyshev points, with the fewest terms that stay
 within a third of the type's epsilon. hlo/special.py shows how each factor is used.
@@ -11,7 +11,7 @@ import mpmath as mp
 import numpy as np
 
 mp.mp.dps = 60
-TARGET = Path(__file__).parent.parent / "src/hlow/hlo/special_tables.py"
+TARGET = Path(__file__).parent.parent / "src/hlow/hlo/formulas/special_tables.py"
 HEADER = '''"""Polynomials for hlo.special, written by tools/fit_special_functions.py.
 
 By the width of the float type, each table lists pieces: (upper end, centre, coefficients). A piece is a

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from hlow.compiler.saved import load as load
     from hlow.errors import FallbackWarning as FallbackWarning
     from hlow.errors import HlowError as HlowError
-    from hlow.frameworks.jax_jit import jit as jit
+    from hlow.frameworks.jax.jit import jit as jit
     from hlow.readers import parse as parse
     from hlow.runtime.user_calls import register_custom_call as register_custom_call
 else:  # The same names, loaded on first use, so that importing hlow takes no time.
@@ -30,7 +30,7 @@ else:  # The same names, loaded on first use, so that importing hlow takes no ti
             "hlow.compiler.pipeline": ["compile"],
             "hlow.compiler.saved": ["load"],
             "hlow.errors": ["FallbackWarning", "HlowError"],
-            "hlow.frameworks.jax_jit": ["jit"],
+            "hlow.frameworks.jax.jit": ["jit"],
             "hlow.readers": ["parse"],
         },
     )

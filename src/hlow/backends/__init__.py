@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from hlow.hlo.rewrite import rewrite_module as rewrite_module
     from hlow.kernel.ir import If as If
     from hlow.kernel.ir import Loop as Loop
-    from hlow.kernel.llvm_gpu import LlvmDialect as LlvmDialect
-    from hlow.kernel.scalarise import scalarise as scalarise
+    from hlow.kernel.render.llvm_gpu import LlvmDialect as LlvmDialect
+    from hlow.kernel.render.scalarise import scalarise as scalarise
     from hlow.passes.pipeline import Pass as Pass
     from hlow.target.gpu import Gpu as Gpu
     from hlow.target.machine import Machine as Machine
@@ -41,8 +41,8 @@ else:  # The same names, loaded on first use, so that a program from the cache w
             "hlow.hlo.build": ["instruction"],
             "hlow.hlo.rewrite": ["rewrite_module"],
             "hlow.kernel.ir": ["If", "Loop"],
-            "hlow.kernel.llvm_gpu": ["LlvmDialect"],
-            "hlow.kernel.scalarise": ["scalarise"],
+            "hlow.kernel.render.llvm_gpu": ["LlvmDialect"],
+            "hlow.kernel.render.scalarise": ["scalarise"],
             "hlow.passes.pipeline": ["Pass"],
             "hlow.target.gpu": ["Gpu"],
             "hlow.target.machine": ["Machine"],

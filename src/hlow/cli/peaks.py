@@ -10,9 +10,9 @@ import numpy as np
 
 from hlow.compiler.dump.request import quietly
 from hlow.compiler.pipeline import compile
-from hlow.kernel import llvm
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import POINTER, Type, Unit
+from hlow.kernel.render import llvm
 from hlow.runtime import memory
 from hlow.target.machine import Machine
 from hlow.toolchain import native

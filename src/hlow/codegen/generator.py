@@ -51,19 +51,19 @@ class Generator(BaseGenerator[Kernel]):
             case ops.FUSION:
                 return fusion_kernel(self.unit, node)
             case ops.SORT:
-                from hlow.codegen.library.sort import sort_kernel
+                from hlow.codegen.simd.library.sort.kernel import sort_kernel
 
                 return sort_kernel(self.unit, node)
             case ops.TOPK:
-                from hlow.codegen.library.topk import topk_kernel
+                from hlow.codegen.simd.library.topk import topk_kernel
 
                 return topk_kernel(self.unit, node)
             case ops.FFT:
-                from hlow.codegen.library.fft import fft_kernel
+                from hlow.codegen.simd.library.fft.kernel import fft_kernel
 
                 return fft_kernel(self.unit, node)
             case ops.CUSTOM_CALL:
-                from hlow.codegen.library.custom_call import custom_call_kernel
+                from hlow.codegen.simd.library.custom_call import custom_call_kernel
 
                 return custom_call_kernel(self.unit, node)
         raise HlowError(f"no kernel for {node!r}")

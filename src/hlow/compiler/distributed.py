@@ -30,7 +30,7 @@ def warn_if_unsharded(module: Module) -> None:
 
 def for_ranks(module: Module, comm: Any) -> Module:
     """The module with its collectives lowered."""
-    from hlow.passes.collectives import lower_collectives
+    from hlow.passes.spmd.collectives import lower_collectives
 
     if not _communicates(module):
         return module

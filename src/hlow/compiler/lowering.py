@@ -15,7 +15,7 @@ from hlow.hlo.custom_calls import CLAIMED, UNINITIALISED
 from hlow.hlo.ir import Implicit, Module, Node
 from hlow.hlo.rewrite import rewrite_computations, rewrite_module, rewrite_nodes
 from hlow.hlo.shapes import leaves
-from hlow.passes import unfused
+from hlow.passes.fusion import unfused
 from hlow.passes.implicit import make_explicit
 from hlow.passes.pipeline import PASSES, Pass, run_passes
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from hlow.errors import HlowError
-from hlow.hlo.notation import STRING_PATTERN
+from hlow.hlo.text.notation import STRING_PATTERN
 
 _METADATA = re.compile(
     rf'({STRING_PATTERN})|, metadata=\{{(?:[^{{}}"]++|{STRING_PATTERN}|\{{[^{{}}]*+\}})*+\}}'

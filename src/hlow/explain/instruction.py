@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hlow.errors import HlowError
+from hlow.explain.attribute_reference import attribute_meaning
 from hlow.explain.numpy_form import Call, numpy_form
+from hlow.explain.op_reference import ENTRIES, Entry
 from hlow.explain.words import count, size
 from hlow.hlo import ops
-from hlow.hlo.attribute_reference import attribute_meaning
 from hlow.hlo.dtypes import DType
 from hlow.hlo.ir import Metadata
-from hlow.hlo.notation import show_ints
-from hlow.hlo.op_reference import ENTRIES, Entry
 from hlow.hlo.shapes import ArrayShape, Shape
+from hlow.hlo.text.notation import show_ints
 from hlow.readers.hlo_scanner import Scanner, Statement
 from hlow.readers.hlo_text import StatementReader, read_shape
 

@@ -8,8 +8,8 @@ import string
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from hlow.explain.op_reference import ENTRIES
 from hlow.hlo.attributes import IndexingDims
-from hlow.hlo.op_reference import ENTRIES
 from hlow.hlo.shapes import ArrayShape, Shape, leaves
 
 _UFUNCS = {"and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor"}

@@ -6,12 +6,12 @@ import itertools
 import textwrap
 from typing import NamedTuple
 
+from hlow.explain.attribute_reference import attribute_meaning
 from hlow.explain.instruction import Instructions, entry_for
 from hlow.explain.numpy_form import numpy_form
+from hlow.explain.op_reference import ENTRIES
 from hlow.hlo import ops
-from hlow.hlo.attribute_reference import attribute_meaning
-from hlow.hlo.op_reference import ENTRIES
-from hlow.hlo.syntax import FIELDS
+from hlow.hlo.text.syntax import FIELDS
 
 # The computations that the examples call.
 EXAMPLE_CALLEES = """

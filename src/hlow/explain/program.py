@@ -16,7 +16,7 @@ from hlow.explain.words import count, operations, size, some
 from hlow.hlo import costs, ops
 from hlow.hlo.ir import Module, Node
 from hlow.hlo.shapes import leaves
-from hlow.passes.unfused import Edge
+from hlow.passes.fusion.unfused import Edge
 from hlow.plan.thunks import Plan, Run
 
 _PLUMBING = (ops.PARAMETER, ops.CONSTANT, ops.TUPLE, ops.GET_TUPLE_ELEMENT)

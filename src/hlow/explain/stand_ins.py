@@ -9,7 +9,7 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from hlow.backends.interface import Backend
-from hlow.codegen.library.custom_call import BUILT_IN_TARGETS
+from hlow.codegen.simd.library.custom_call import BUILT_IN_TARGETS
 from hlow.errors import HlowError
 from hlow.explain.words import some
 from hlow.hlo import build, ops

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from hlow.hlo.inference import ShapeError, require
+from hlow.hlo.inference.arrays import ShapeError, require
 from hlow.hlo.ir import Devices
 
 # Given a channel, a group of these spans all partitions of its replicas; the others' groups list partitions.

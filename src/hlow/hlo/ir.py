@@ -205,7 +205,7 @@ class Module:
         return f"<hlow module {self.name}>"
 
     def __str__(self) -> str:
-        from hlow.hlo.printer import print_module
+        from hlow.hlo.text.printer import print_module
 
         return print_module(self)
 

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from hlow.hlo import inference as infer
-from hlow.hlo import inference_algorithms as algorithms
-from hlow.hlo import inference_control as control
-from hlow.hlo import inference_windows as windows
+from hlow.hlo.inference import algorithms, control, windows
+from hlow.hlo.inference import arrays as infer
 from hlow.hlo.ir import Op
 
 # Traits

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Sequence
 from hlow.errors import HlowError
 from hlow.hlo import dtypes, limits, ops
 from hlow.hlo.collectives import COLLECTIVES, DEVICE_NUMBERS
-from hlow.hlo.inference import ShapeError, require
+from hlow.hlo.inference.arrays import ShapeError, require
 from hlow.hlo.ir import Attrs, Computation, Module, Node, Op
 from hlow.hlo.layouts import JOINED
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape, subshape

@@ -1,1 +1,1 @@
-"""Kernel IR, index arithmetic, scalar operations and the LLVM renderer."""
+"""Kernel IR, scalar operations and the renderers."""

@@ -10,7 +10,7 @@ from dataclasses import replace
 from hlow.hlo import build, ops
 from hlow.hlo.checks import is_check
 from hlow.hlo.dtypes import S32, U64
-from hlow.hlo.expression import Expr, stack, where
+from hlow.hlo.formulas.expression import Expr, stack, where
 from hlow.hlo.ir import Computation, Implicit, Module, Node
 from hlow.hlo.shapes import ArrayShape
 from hlow.passes.carry import carry_state

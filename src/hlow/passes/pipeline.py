@@ -8,23 +8,23 @@ from typing import NamedTuple
 
 from hlow.errors import HlowError
 from hlow.hlo.ir import Module
-from hlow.passes.contractions import canonicalise_contractions
 from hlow.passes.cse import cse
-from hlow.passes.dce import dce
-from hlow.passes.dot_layouts import lay_out_dots
-from hlow.passes.dot_transposes import absorb_transposes
 from hlow.passes.expand import expand
 from hlow.passes.fold import fold_rearrangements
-from hlow.passes.fusion import fuse
-from hlow.passes.hoist import hoist_invariants
+from hlow.passes.fusion.fuse import fuse
 from hlow.passes.inline import inline_calls
-from hlow.passes.loops import simplify_loops
-from hlow.passes.planes import use_planes
-from hlow.passes.private_scatter import privatise_scatters
+from hlow.passes.layout.contractions import canonicalise_contractions
+from hlow.passes.layout.dot_layouts import lay_out_dots
+from hlow.passes.layout.dot_transposes import absorb_transposes
+from hlow.passes.layout.planes import use_planes
+from hlow.passes.layout.private_scatter import privatise_scatters
+from hlow.passes.layout.weights import arrange_weights
+from hlow.passes.layout.widen_last import widen_last
+from hlow.passes.loops.dce import dce
+from hlow.passes.loops.hoist import hoist_invariants
+from hlow.passes.loops.simplify import simplify_loops
+from hlow.passes.loops.skip_fills import skip_fills
 from hlow.passes.simplify import simplify
-from hlow.passes.skip_fills import skip_fills
-from hlow.passes.weights import arrange_weights
-from hlow.passes.widen_last import widen_last
 from hlow.target.machine import Machine
 
 Observer = Callable[[str, Module, float], None]

@@ -7,12 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from hlow.errors import HlowError
-from hlow.hlo import dtypes, limits, notation, ops
+from hlow.hlo import dtypes, limits, ops
 from hlow.hlo.collectives import COLLECTIVES, MAX_DEVICES, devices_named
 from hlow.hlo.custom_calls import FULL_TO_SHARD, SHARD_TO_FULL
 from hlow.hlo.ir import Alias, Computation, Devices, Metadata, Module, Node, post_order
 from hlow.hlo.shapes import Shape, leaf_paths
-from hlow.hlo.syntax import FIELDS
+from hlow.hlo.text import notation
+from hlow.hlo.text.syntax import FIELDS
 from hlow.hlo.verifier import check_module, check_node, infer_shape
 from hlow.readers.normalise import Written, is_supported, normalise
 from hlow.readers.shards import tiles_of

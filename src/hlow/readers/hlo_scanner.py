@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from hlow.errors import HlowError
 from hlow.hlo.limits import MAX_CALL_DEPTH
-from hlow.hlo.notation import STRING_PATTERN
+from hlow.hlo.text.notation import STRING_PATTERN
 from hlow.readers.places import error_at
 
 NAME = r"[A-Za-z_][\w.-]*+"

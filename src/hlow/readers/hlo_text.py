@@ -9,13 +9,14 @@ from functools import lru_cache
 from typing import Any
 
 from hlow.errors import HlowError
-from hlow.hlo import limits, notation, ops
+from hlow.hlo import limits, ops
 from hlow.hlo.ir import Devices, Metadata, Module
 from hlow.hlo.layouts import JOINED
-from hlow.hlo.literals import read_literal
-from hlow.hlo.notation import STRING_PATTERN, unquote
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
-from hlow.hlo.syntax import FIELDS, Field, read_attrs, wrapped_opcode
+from hlow.hlo.text import notation
+from hlow.hlo.text.literals import read_literal
+from hlow.hlo.text.notation import STRING_PATTERN, unquote
+from hlow.hlo.text.syntax import FIELDS, Field, read_attrs, wrapped_opcode
 from hlow.hlo.verifier import check_shape
 from hlow.readers.assembly import ELEMENT_TYPES, Assembler, Body, Instruction
 from hlow.readers.hlo_scanner import NAME, Scanner, Statement

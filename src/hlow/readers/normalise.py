@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hlow.hlo import build, dtypes, ops, special, special_arrays
+from hlow.hlo import build, dtypes, ops
 from hlow.hlo.collectives import COLLECTIVES, written_groups
 from hlow.hlo.custom_calls import FULL_TO_SHARD, SHARD_TO_FULL
-from hlow.hlo.inference import ShapeError, as_array, check_axes, require
+from hlow.hlo.formulas import special, special_arrays
+from hlow.hlo.inference.arrays import ShapeError, as_array, check_axes, require
 from hlow.hlo.ir import Devices, Node, Op
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
 from hlow.readers.shards import across_border

@@ -12,10 +12,10 @@ from typing import NamedTuple
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.collectives import Mesh, device_order, show_groups
 from hlow.hlo.custom_calls import SHARD_TO_FULL
-from hlow.hlo.inference import ShapeError, require
+from hlow.hlo.inference.arrays import ShapeError, require
 from hlow.hlo.ir import Devices, Node
-from hlow.hlo.notation import read_ints
 from hlow.hlo.shapes import ArrayShape, Shape
+from hlow.hlo.text.notation import read_ints
 
 Axes = list[tuple[str, int, int]]
 

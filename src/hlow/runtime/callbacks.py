@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from hlow.kernel import llvm
 from hlow.kernel.ir import Unit
+from hlow.kernel.render import llvm
 from hlow.runtime.python_callback import CALLABLE, python_callback
 from hlow.target import cpu
 from hlow.toolchain import native

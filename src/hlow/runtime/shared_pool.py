@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import hashlib
 
-from hlow.kernel import llvm
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, I64, Unit, Value
+from hlow.kernel.render import llvm
 from hlow.runtime.interpreter import Context
 from hlow.runtime.pool import MAX_THREADS, POOL_BYTES, parallel_for
 from hlow.target.machine import Machine

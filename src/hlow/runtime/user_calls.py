@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hlow.codegen.library.custom_call import BUILT_IN_TARGETS, CallSite, aliased_results
+from hlow.codegen.simd.library.custom_call import BUILT_IN_TARGETS, CallSite, aliased_results
 from hlow.errors import HlowError
 from hlow.hlo import dtypes
 from hlow.hlo.ir import Node

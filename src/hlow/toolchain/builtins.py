@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import functools
 
-from hlow.kernel import llvm
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import F32, F64, I8, I32, I64, I128, POINTER, Function, Unit, Value
+from hlow.kernel.render import llvm
 from hlow.target.machine import Machine
 from hlow.toolchain import native, soft_float
 from hlow.toolchain.libm import define

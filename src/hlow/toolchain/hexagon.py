@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from hlow.kernel.ir import Function, Value
 from hlow.kernel.liveness import live_values
-from hlow.kernel.scalarise import scalarise
+from hlow.kernel.render.scalarise import scalarise
 from hlow.target.machine import Machine
 
 _MOVES = {"load", "store", "get", "set", "splat", "shuffle", "extract", "insert", "select"}

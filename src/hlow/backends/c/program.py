@@ -12,13 +12,13 @@ from hlow.backends.c.names import custom_call_symbol
 from hlow.backends.cpu.build import lower
 from hlow.backends.interface import Options
 from hlow.codegen.kernels import External
-from hlow.codegen.library.custom_call import REPORT_FAILURE
+from hlow.codegen.simd.library.custom_call import REPORT_FAILURE
 from hlow.errors import HlowError
 from hlow.hlo.ir import Module
-from hlow.kernel import c
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, I64, POINTER, Function, Unit
 from hlow.kernel.printer import Listing
+from hlow.kernel.render import c
 from hlow.runtime.interpreter import Context, Header, interpreter
 from hlow.target.machine import Machine
 

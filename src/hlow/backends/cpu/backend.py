@@ -41,7 +41,7 @@ class CpuBackend(Backend):
 
     def compile(self, module: Module, options: Options) -> Artifact:
         from hlow.backends.cpu.build import build_image
-        from hlow.codegen.library.custom_call import unsupported_targets
+        from hlow.codegen.simd.library.custom_call import unsupported_targets
 
         if unknown := unsupported_targets(module, user_calls.registered_targets()):
             raise HlowError(

@@ -7,9 +7,9 @@ from collections.abc import Collection
 from hlow.backends.interface import Options
 from hlow.codegen.generator import Generator
 from hlow.hlo.ir import Module
-from hlow.kernel import llvm
 from hlow.kernel.ir import Unit
 from hlow.kernel.printer import Listing
+from hlow.kernel.render import llvm
 from hlow.plan.planner import make_plan
 from hlow.plan.thunks import MayShare
 from hlow.runtime.assemble import Assembler

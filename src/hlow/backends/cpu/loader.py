@@ -13,8 +13,8 @@ from hlow.backends.interface import Runner
 from hlow.codegen.kernels import External
 from hlow.errors import HlowError
 from hlow.hlo.shapes import ArrayShape
-from hlow.kernel import llvm
 from hlow.kernel.ir import Unit
+from hlow.kernel.render import llvm
 from hlow.runtime import externals, memory, python_entry, threads
 from hlow.runtime.image import Image, Static
 from hlow.runtime.interpreter import Header, interpreter

@@ -16,7 +16,7 @@ from hlow.hlo import build, costs, ops
 from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.rewrite import rewrite_module
 from hlow.hlo.shapes import leaves
-from hlow.passes.fusion import with_variant
+from hlow.passes.fusion.fuse import with_variant
 from hlow.target.machine import Machine
 
 _LEAST_FLOPS = 1 << 20

@@ -15,8 +15,8 @@ from hlow.codegen.simt.kernels import GridKernel
 from hlow.hlo import ops
 from hlow.hlo.ir import Node
 from hlow.kernel.grid import GridLaunch
-from hlow.passes.control import Code, inlined
-from hlow.passes.loop_form import Loop
+from hlow.passes.loops.control import Code, inlined
+from hlow.passes.loops.loop_form import Loop
 from hlow.plan.thunks import Buffer, Call, Conditional, Copy, Plan, Run, Thunk, While, walk
 
 KernelOf = Callable[[Node], GridKernel]

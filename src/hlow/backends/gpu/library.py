@@ -12,8 +12,8 @@ from hlow.backends.gpu.module_api import DriverNames
 from hlow.backends.gpu.program import Program
 from hlow.backends.interface import Export, Signature, as_called
 from hlow.hlo.ir import Module
-from hlow.kernel import llvm
 from hlow.kernel.ir import Unit
+from hlow.kernel.render import llvm
 from hlow.target import cpu
 from hlow.target.gpu import Gpu
 from hlow.toolchain import linking, native

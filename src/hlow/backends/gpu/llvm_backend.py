@@ -123,7 +123,7 @@ class LlvmGpuBackend(GpuBackend):
         return GeneratorWithFunctions(unit, self._is_device_function)
 
     def render(self, launches: Sequence[GridLaunch], gpu: Gpu) -> str:
-        from hlow.kernel import llvm_gpu
+        from hlow.kernel.render import llvm_gpu
 
         return llvm_gpu.render(launches, gpu)
 

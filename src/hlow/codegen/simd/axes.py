@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from hlow.codegen.expressions import Array, Clamped, Indices, Nest
-from hlow.codegen.forms import index_forms, quotients, split_factors
-from hlow.kernel import index as ix
 from hlow.kernel.builder import Builder
-from hlow.kernel.index import Atom, Index, Var
 from hlow.kernel.ir import Value
+from hlow.nests import index as ix
+from hlow.nests.forms import index_forms, quotients, split_factors
+from hlow.nests.index import Atom, Index, Var
+from hlow.nests.ir import Array, Clamped, Indices, Nest
 
 Role = Literal["parallel", "reduced", "serial"]
 

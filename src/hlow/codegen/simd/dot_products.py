@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from hlow.codegen.expressions import Expr, Nest
 from hlow.codegen.simd.axes import Axis, blocks, volume
 from hlow.codegen.simd.factors import main_load
 from hlow.codegen.simd.points import Environment, Known, Place, Point, Site
@@ -13,9 +12,10 @@ from hlow.codegen.simd.product import Product
 from hlow.codegen.simd.transpose import exchange
 from hlow.codegen.simd.walker import Walker
 from hlow.kernel import formats
-from hlow.kernel import index as ix
 from hlow.kernel.ir import BOOL, I64, Value
 from hlow.kernel.packed_products import SIGN_BITS, multiply_add
+from hlow.nests import index as ix
+from hlow.nests.ir import Expr, Nest
 from hlow.target.register_tiles import has_few_columns, has_few_rows
 
 _BLOCK_BYTES = 2048, 4096  # of each row: the least that memory delivers quickly, and the most worth having

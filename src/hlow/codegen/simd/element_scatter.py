@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hlow.codegen.expressions import Constant, Expr, Load, Nest, Store, reachable
 from hlow.codegen.simd.axes import Axis
 from hlow.codegen.simd.points import Environment, Place, Point, Site
 from hlow.codegen.simd.walker import Walker
 from hlow.kernel import formats
 from hlow.kernel.ir import I64, Value
+from hlow.nests.ir import Constant, Expr, Load, Nest, Store, reachable
 
 _REGISTERS = 4  # in a batch
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from hlow.codegen.expressions import Apply, Array, Expr, Load, Nest, Packed, Store, WidenedPair, reachable
 from hlow.codegen.simd.axes import Axis
 from hlow.codegen.simd.loops import NestEmitter
 from hlow.codegen.simd.points import Environment, Place, Point, Site, corner
@@ -14,9 +13,10 @@ from hlow.codegen.simd.transpose import SHORTEST_SIDE
 from hlow.hlo import dtypes, ops
 from hlow.hlo.shapes import ArrayShape
 from hlow.kernel import formats
-from hlow.kernel import index as ix
-from hlow.kernel.index import Index
 from hlow.kernel.ir import Value
+from hlow.nests import index as ix
+from hlow.nests.index import Index
+from hlow.nests.ir import Apply, Array, Expr, Load, Nest, Packed, Store, WidenedPair, reachable
 from hlow.target.machine import allows_unaligned
 
 

@@ -7,9 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from hlow.codegen.expressions import Array, Load, Nest, variables_of
 from hlow.codegen.kernels import MEMO_BYTES, Kernel, Task, Workspace
-from hlow.codegen.nests import build_nests, overwritable
 from hlow.codegen.simd.axes import Axis, Loops, blocks
 from hlow.codegen.simd.dot_products import DotProductEmitter
 from hlow.codegen.simd.halo import with_halo_copied
@@ -20,10 +18,12 @@ from hlow.codegen.simd.tiling import Tiling, choose_tiling, nest_cycles
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import ArrayShape, row_major_strides
 from hlow.kernel import formats
-from hlow.kernel import index as ix
-from hlow.kernel.index import Var
 from hlow.kernel.ir import I64, Unit, Value
-from hlow.passes.fusion import variant_of
+from hlow.nests import index as ix
+from hlow.nests.build import build_nests, overwritable
+from hlow.nests.index import Var
+from hlow.nests.ir import Array, Load, Nest, variables_of
+from hlow.passes.fusion.fuse import variant_of
 from hlow.target.machine import NOMINAL_CORES
 
 _FEWEST_CORES = 2

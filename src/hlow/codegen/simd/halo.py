@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from hlow.codegen.expressions import Apply, Array, Nest
 from hlow.codegen.simd.axes import Axis, Loops
 from hlow.codegen.simd.loops import NestEmitter
 from hlow.codegen.simd.points import Site
@@ -14,8 +13,9 @@ from hlow.hlo import ops
 from hlow.hlo.shapes import row_major_strides
 from hlow.kernel import formats
 from hlow.kernel.builder import Builder
-from hlow.kernel.index import Atom, Index, Var
 from hlow.kernel.ir import I64, Value
+from hlow.nests.index import Atom, Index, Var
+from hlow.nests.ir import Apply, Array, Nest
 
 
 def _span(index: Index, sizes: Mapping[Atom, int], extent: int) -> int:

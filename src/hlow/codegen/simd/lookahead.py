@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hlow.codegen.expressions import Clamped, Expr, Load
 from hlow.codegen.simd.axes import Axis
 from hlow.codegen.simd.microkernel import LINE_BYTES
 from hlow.codegen.simd.points import Environment, Known, Place, Point, Site, corner
 from hlow.kernel import formats
-from hlow.kernel import index as ix
+from hlow.nests import index as ix
+from hlow.nests.ir import Clamped, Expr, Load
 
 _PICKS_AHEAD = 8
 _LEAST_PICKS = 1024

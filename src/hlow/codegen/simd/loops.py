@@ -6,8 +6,6 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
-from hlow.codegen.chains import LONGEST_CHAIN, block_steps, needs_blocks
-from hlow.codegen.expressions import Apply, Nest, Reduction
 from hlow.codegen.simd.axes import Axis, blocks, volume
 from hlow.codegen.simd.element_scatter import emit_element_scatter
 from hlow.codegen.simd.lookahead import picked_rows
@@ -15,11 +13,13 @@ from hlow.codegen.simd.points import Environment, Known, Place, Point, Site
 from hlow.codegen.simd.transpose import emit_transpose, exchange
 from hlow.codegen.simd.vectors import body_work, choose_vectors, components
 from hlow.codegen.simd.walker import Walker
-from hlow.kernel import index as ix
 from hlow.kernel.builder import Variable
 from hlow.kernel.ir import I8, Value
 from hlow.kernel.packed_products import multiply_add
 from hlow.kernel.scalar import call_computation
+from hlow.nests import index as ix
+from hlow.nests.ir import Apply, Nest, Reduction
+from hlow.schedule.chains import LONGEST_CHAIN, block_steps, needs_blocks
 
 _SHORT_ROW = 16  # vectors; adding up the lanes of each such row by itself would take a large part of the time
 _MANY_ROWS = 64

@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hlow.codegen.expressions import Apply, Array, Constant, Load, Nest, Packed
 from hlow.codegen.simd import microkernel
 from hlow.codegen.simd.axes import Axis, blocks, volume
 from hlow.codegen.simd.factors import locate, pack
@@ -25,10 +24,11 @@ from hlow.codegen.simd.transpose import SHORTEST_SIDE
 from hlow.codegen.simd.walker import Walker
 from hlow.hlo import dtypes, ops
 from hlow.hlo.shapes import ArrayShape, row_major_strides
-from hlow.kernel import index as ix
-from hlow.kernel.index import Index
 from hlow.kernel.ir import BOOL, I64, POINTER, Value
 from hlow.kernel.packed_products import SIGN_BITS
+from hlow.nests import index as ix
+from hlow.nests.index import Index
+from hlow.nests.ir import Apply, Array, Constant, Load, Nest, Packed
 from hlow.target.machine import Machine
 from hlow.target.register_tiles import (
     MAX_ROWS,

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 
-from hlow.codegen.expressions import Array, Expr, Load, Nest, Packed, variables_of
 from hlow.codegen.simd.factors import main_load
 from hlow.codegen.simd.matmul import BLOCK_DEPTH, STREAMED_ROWS, room_to_keep
-from hlow.kernel.index import Var
+from hlow.nests.index import Var
+from hlow.nests.ir import Array, Expr, Load, Nest, Packed, variables_of
 from hlow.target.machine import Machine
 from hlow.target.register_tiles import panel_width
 

@@ -8,7 +8,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hlow.codegen.expressions import (
+from hlow.codegen.simd import strided
+from hlow.codegen.simd.axes import Axis, Loops
+from hlow.hlo import dtypes, ops
+from hlow.kernel import elementwise, formats
+from hlow.kernel.builder import Builder
+from hlow.kernel.ir import I8, I16, I32, I64, Type, Value
+from hlow.nests import index as ix
+from hlow.nests.index import Atom, Index, Quotient
+from hlow.nests.ir import (
     Apply,
     Array,
     Choose,
@@ -21,14 +29,6 @@ from hlow.codegen.expressions import (
     Tests,
     WidenedPair,
 )
-from hlow.codegen.simd import strided
-from hlow.codegen.simd.axes import Axis, Loops
-from hlow.hlo import dtypes, ops
-from hlow.kernel import elementwise, formats
-from hlow.kernel import index as ix
-from hlow.kernel.builder import Builder
-from hlow.kernel.index import Atom, Index, Quotient
-from hlow.kernel.ir import I8, I16, I32, I64, Type, Value
 
 Environment = Mapping[Atom, Index]
 

@@ -10,13 +10,13 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from hlow.codegen.expressions import Expr, Load, Nest, reachable
-from hlow.codegen.forms import forms_of
 from hlow.codegen.simd.axes import Axis, blocks
 from hlow.codegen.simd.factors import as_plain_load, main_load
 from hlow.codegen.simd.points import Site
 from hlow.kernel import formats
-from hlow.kernel.index import Index, Var
+from hlow.nests.forms import forms_of
+from hlow.nests.index import Index, Var
+from hlow.nests.ir import Expr, Load, Nest, reachable
 
 
 class Product:

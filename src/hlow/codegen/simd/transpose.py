@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hlow.codegen.expressions import Load, Nest
 from hlow.codegen.simd.axes import Axis, volume
 from hlow.codegen.simd.microkernel import LINE_BYTES
 from hlow.codegen.simd.points import Environment, Place, Point, Site, corner
 from hlow.codegen.simd.walker import Walker
 from hlow.kernel import formats
 from hlow.kernel.builder import Builder
-from hlow.kernel.index import Index
 from hlow.kernel.ir import I64, POINTER, Function, Type, Unit, Value
+from hlow.nests.index import Index
+from hlow.nests.ir import Load, Nest
 
 SHORTEST_SIDE = 8
 

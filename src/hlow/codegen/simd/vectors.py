@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hlow.codegen.expressions import Choose, Expr, Load, Nest, work
 from hlow.codegen.simd import strided
 from hlow.codegen.simd.axes import Axis, Loops, volume
 from hlow.hlo.combiners import plain_ops
 from hlow.kernel import formats
+from hlow.nests.ir import Choose, Expr, Load, Nest, work
 from hlow.target.machine import Machine
 
 _LIGHT_WORK = 16

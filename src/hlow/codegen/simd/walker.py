@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 
 from hlow.codegen.simd.axes import Axis, volume
 from hlow.codegen.simd.points import Environment, Known, Place
-from hlow.kernel import index as ix
 from hlow.kernel.builder import Builder
-from hlow.kernel.index import Index, Var
 from hlow.kernel.ir import I64, Value
+from hlow.nests import index as ix
+from hlow.nests.index import Index, Var
 
 _UNROLLED_WORK = 48
 _CUT_WORK = 160

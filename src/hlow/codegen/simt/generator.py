@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from hlow.codegen.expressions import Load, Nest
 from hlow.codegen.generator import BaseGenerator
-from hlow.codegen.nests import Nests, build_nests, overwritable
 from hlow.codegen.simt.kernels import GridKernel, routine_kernel
 from hlow.codegen.simt.matmul import launch_matmul
 from hlow.codegen.simt.scatter import launch_scatter
@@ -17,8 +15,10 @@ from hlow.hlo.custom_calls import CLAIMED, UNINITIALISED
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import leaves
 from hlow.kernel.ir import Unit
+from hlow.nests.build import Nests, build_nests, overwritable
+from hlow.nests.ir import Load, Nest
 from hlow.passes.expand.core import COMBINING
-from hlow.passes.fusion import stages_of
+from hlow.passes.fusion.fuse import stages_of
 from hlow.target.gpu import Gpu
 
 _MOST_WORKSPACES = 4  # of a sort, which has one for each word of its widest items

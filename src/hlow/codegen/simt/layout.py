@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-from hlow.codegen.expressions import Clamped, Expr, Load, Nest, work
 from hlow.codegen.simt.accesses import assumed_below
 from hlow.kernel import formats
-from hlow.kernel import index as ix
-from hlow.kernel.index import Atom, Index, Var
+from hlow.nests import index as ix
+from hlow.nests.index import Atom, Index, Var
+from hlow.nests.ir import Clamped, Expr, Load, Nest, work
 from hlow.target.gpu import Gpu
 
 THREADS = 256

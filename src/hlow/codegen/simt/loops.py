@@ -8,18 +8,18 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from hlow.codegen.chains import LONGEST_CHAIN, block_steps, needs_blocks
-from hlow.codegen.expressions import Reduction
 from hlow.codegen.simt.accesses import assumed_below, counting, holds, under
 from hlow.codegen.simt.layout import SCRATCH_SHARE, Layout, digits, power_above, power_below, volume
 from hlow.codegen.simt.points import Environment, Points
 from hlow.codegen.simt.site import ROW, Site
 from hlow.codegen.simt.team import Team, Values
-from hlow.kernel import index as ix
 from hlow.kernel.builder import Variable
-from hlow.kernel.index import Index, Var
 from hlow.kernel.ir import Value
 from hlow.kernel.scalar import call_computation, multiply_add
+from hlow.nests import index as ix
+from hlow.nests.index import Index, Var
+from hlow.nests.ir import Reduction
+from hlow.schedule.chains import LONGEST_CHAIN, block_steps, needs_blocks
 
 LEAST_STEPS = 4  # for each member of a team
 _LINE_BYTES = 128  # neighbouring threads should read this much together

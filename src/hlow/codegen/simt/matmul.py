@@ -12,8 +12,6 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hlow.codegen.expressions import Apply, Choose, Constant, Expr, Load, Nest, reachable, variables_of, work
-from hlow.codegen.forms import forms_of, split_factors
 from hlow.codegen.simt.accesses import below, counting, holds, integer, under, write
 from hlow.codegen.simt.layout import digits, heaviest_loads, runs_along, volume
 from hlow.codegen.simt.matmul_cores import Core, PlainCore, TensorCore
@@ -23,10 +21,12 @@ from hlow.codegen.simt.tiles import in_chunks
 from hlow.hlo import dtypes, ops
 from hlow.hlo.dtypes import DType
 from hlow.kernel import formats
-from hlow.kernel import index as ix
 from hlow.kernel.grid import ALIGNMENT
-from hlow.kernel.index import Atom, Index, Var
 from hlow.kernel.ir import BOOL, Value
+from hlow.nests import index as ix
+from hlow.nests.forms import forms_of, split_factors
+from hlow.nests.index import Atom, Index, Var
+from hlow.nests.ir import Apply, Choose, Constant, Expr, Load, Nest, reachable, variables_of, work
 from hlow.target.gpu import Gpu
 
 _LATENCY_CYCLES = 400  # of one step, however little it does

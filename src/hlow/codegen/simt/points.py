@@ -4,25 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from hlow.codegen.expressions import (
-    Apply,
-    Array,
-    Choose,
-    Clamped,
-    Constant,
-    Expr,
-    Indices,
-    Load,
-    Store,
-    Tests,
-)
 from hlow.codegen.simt.accesses import Guard, RunTime, holds, integer, read, write
 from hlow.codegen.simt.site import Site
 from hlow.hlo import ops
 from hlow.kernel import elementwise, formats
-from hlow.kernel import index as ix
-from hlow.kernel.index import Atom, Index
 from hlow.kernel.ir import I32, I64, Value
+from hlow.nests import index as ix
+from hlow.nests.index import Atom, Index
+from hlow.nests.ir import Apply, Array, Choose, Clamped, Constant, Expr, Indices, Load, Store, Tests
 
 Environment = Mapping[Atom, Index]
 

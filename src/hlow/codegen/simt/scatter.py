@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from hlow.codegen.expressions import Load, Nest
 from hlow.codegen.simt.accesses import below, holds, integer, locate, under
 from hlow.codegen.simt.layout import block_threads, digits, volume
 from hlow.codegen.simt.points import Environment, Points
 from hlow.codegen.simt.site import Fusion, Site
 from hlow.hlo.ir import Node
 from hlow.kernel.ir import I32, I64, Value
+from hlow.nests.ir import Load, Nest
 from hlow.passes.grid.scatters import atomic_for
 
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from hlow.codegen.expressions import Array, Indices, Nest
 from hlow.codegen.kernels import Workspace
-from hlow.codegen.nests import Nests
 from hlow.codegen.simt.accesses import below
 from hlow.codegen.simt.kernels import GridKernel, GridTask
 from hlow.hlo.ir import Node
-from hlow.kernel import index as ix
-from hlow.kernel.index import Index, Var
 from hlow.kernel.ir import I8, Unit, Value
+from hlow.nests import index as ix
+from hlow.nests.build import Nests
+from hlow.nests.index import Index, Var
+from hlow.nests.ir import Array, Indices, Nest
 from hlow.target.gpu import Gpu
 
 ROW = Var(1 << 20)  # which of its block's rows a point is in

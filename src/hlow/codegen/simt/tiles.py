@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from hlow.codegen.expressions import Array, Indices, Load, Nest
 from hlow.codegen.simt.accesses import below
 from hlow.codegen.simt.layout import (
     SCRATCH_SHARE,
@@ -20,9 +19,10 @@ from hlow.codegen.simt.layout import (
 from hlow.codegen.simt.loops import LEAST_STEPS, NestEmitter, Part
 from hlow.codegen.simt.site import Fusion, Site
 from hlow.hlo.shapes import ArrayShape, row_major_strides
-from hlow.kernel import index as ix
 from hlow.kernel.grid import ALIGNMENT
-from hlow.kernel.index import Index, Var
+from hlow.nests import index as ix
+from hlow.nests.index import Index, Var
+from hlow.nests.ir import Array, Indices, Load, Nest
 from hlow.passes.grid.fusion import BLOCK_ELEMENTS, NARROWEST_TILE
 
 _TILE_ELEMENTS = 4096  # enough to cover the cost of starting a block and of adding up its threads' totals

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from hlow.codegen.expressions import Load, Nest
 from hlow.codegen.simt.accesses import assumed_below, below, holds, read, under, write
 from hlow.codegen.simt.layout import block_threads, digits, heaviest_loads, step, volume
 from hlow.codegen.simt.points import Environment, Points
 from hlow.codegen.simt.site import Fusion, Site
 from hlow.kernel import formats
-from hlow.kernel import index as ix
-from hlow.kernel.index import Index, Var
+from hlow.nests import index as ix
+from hlow.nests.index import Index, Var
+from hlow.nests.ir import Load, Nest
 
 _SIDE = 32
 _PITCH = _SIDE + 1  # so that a column falls in every bank of shared memory

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from hlow.errors import HlowError
 from hlow.hlo import ops
 from hlow.hlo.ir import Computation, Module, Node
-from hlow.passes.stages import is_scalar_constant
+from hlow.passes.fusion.stages import is_scalar_constant
 
 _MOST_NODES_OPENED = 400  # Beyond this, each fusion is drawn closed.
 _MOST_NODES = 4000

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hlow.hlo import ops
 from hlow.hlo.ir import Module, Node
-from hlow.hlo.printer import Names
+from hlow.hlo.text.printer import Names
 
 
 class StableNames:

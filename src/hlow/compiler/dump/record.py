@@ -15,7 +15,7 @@ from hlow.compiler.dump.writer import as_bytes, files_of
 from hlow.errors import FallbackWarning, HlowError
 from hlow.hlo.ir import Module
 from hlow.kernel.printer import Listing
-from hlow.passes import unfused
+from hlow.passes.fusion import unfused
 
 # What `--emit` calls a file: its stage, and the end of its name.
 EMITTED = {

@@ -133,7 +133,7 @@ def enabled_passes(table: list[Pass]) -> list[Pass]:
     """The environment's list is also meant for XLA, so a name there that does not fit hlow is no error."""
     if not (listed := _flags().get(_DISABLE)):
         return table
-    from hlow.passes.fusion import fuse, fuse_only_views
+    from hlow.passes.fusion.fuse import fuse, fuse_only_views
 
     names = {_XLA_PASS_NAMES.get(name, name) for name in listed.replace(",", " ").split()}
     optional = {step.name: None for step in table if step.name not in _NEEDED_PASSES or step.run is fuse}

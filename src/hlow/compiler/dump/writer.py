@@ -17,7 +17,7 @@ from hlow.compiler.dump.request import STANDARD_OUTPUT, Request, log
 from hlow.compiler.files import replacing
 from hlow.errors import HlowError
 from hlow.hlo.ir import Module
-from hlow.hlo.printer import Names
+from hlow.hlo.text.printer import Names
 from hlow.plan.thunks import Plan
 
 INDEX, INDEX_TITLE, UNCHANGED = "index.txt", "hlow dump, version 1", "changed nothing"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from hlow.kernel.llvm import LINE_MARK
+from hlow.kernel.render.llvm import LINE_MARK
 
 _FIRST_ID = 1000  # beyond those that the renderers use
 _LOCATION = re.compile(r"\s*\.loc\s+\d+\s+(\d+)")

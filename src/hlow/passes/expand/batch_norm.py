@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from hlow.hlo import build, ops
-from hlow.hlo.expression import Expr, apply, widened
+from hlow.hlo.formulas.expression import Expr, apply, widened
 from hlow.hlo.ir import Node, Op
 from hlow.hlo.rewrite import Rule
 from hlow.hlo.shapes import leaves

@@ -9,7 +9,7 @@ from hlow.errors import HlowError
 from hlow.hlo import build, dtypes, layouts, ops
 from hlow.hlo.attributes import Padding
 from hlow.hlo.dtypes import DType
-from hlow.hlo.expression import Expr, iota, stack
+from hlow.hlo.formulas.expression import Expr, iota, stack
 from hlow.hlo.ir import Node, Op
 from hlow.hlo.rewrite import Rule
 from hlow.hlo.shapes import ArrayShape

@@ -11,7 +11,7 @@ import math
 from typing import NamedTuple
 
 from hlow.hlo import ops
-from hlow.hlo.expression import Expr, apply, copy_sign, where
+from hlow.hlo.formulas.expression import Expr, apply, copy_sign, where
 
 INF = math.inf
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from hlow.hlo import build, ops
-from hlow.hlo.expression import Expr
+from hlow.hlo.formulas.expression import Expr
 from hlow.hlo.ir import Node, Op
 from hlow.hlo.rewrite import Rule
 from hlow.passes.expand import complex_math

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.dtypes import DType
-from hlow.hlo.expression import Expr
+from hlow.hlo.formulas.expression import Expr
 from hlow.hlo.ir import Node, Op
 from hlow.hlo.rewrite import Rule
 from hlow.hlo.shapes import ArrayShape

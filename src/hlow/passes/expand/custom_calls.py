@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from hlow.errors import HlowError
-from hlow.hlo import build, ops, special
+from hlow.hlo import build, ops
 from hlow.hlo.custom_calls import ANNOTATIONS, DCE_SINK, SHARD_BORDERS, UNINITIALISED
+from hlow.hlo.formulas import special
 from hlow.hlo.ir import Node, Op
 from hlow.hlo.rewrite import Rule
 from hlow.hlo.shapes import leaves

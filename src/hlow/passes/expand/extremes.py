@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.choices import is_orderless_choice, sides_kept_at_nans
-from hlow.hlo.expression import Expr, apply, iota, where
+from hlow.hlo.formulas.expression import Expr, apply, iota, where
 from hlow.hlo.ir import Computation, Node
 from hlow.hlo.rewrite import instantiate
 from hlow.passes.simplify.elementwise import map_over

@@ -9,7 +9,7 @@ from hlow.errors import HlowError
 from hlow.hlo import build, ops
 from hlow.hlo.custom_calls import EIGH, HOUSEHOLDER_PRODUCT, LU, QR, eigh_options
 from hlow.hlo.dtypes import S32
-from hlow.hlo.expression import Expr, iota, where
+from hlow.hlo.formulas.expression import Expr, iota, where
 from hlow.hlo.ir import Node
 from hlow.hlo.rewrite import Rule
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape

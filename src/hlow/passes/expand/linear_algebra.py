@@ -7,7 +7,7 @@ import math
 from hlow.errors import HlowError
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.dtypes import DType
-from hlow.hlo.expression import Expr, iota, where, widened
+from hlow.hlo.formulas.expression import Expr, iota, where, widened
 from hlow.hlo.ir import Alias, Node, Op
 from hlow.hlo.rewrite import Rule
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape

@@ -11,7 +11,7 @@ import math
 from hlow.errors import HlowError
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.dtypes import U32, U64
-from hlow.hlo.expression import Expr, iota, linear_index, stack
+from hlow.hlo.formulas.expression import Expr, iota, linear_index, stack
 from hlow.hlo.ir import Node, Op
 from hlow.hlo.rewrite import Rule
 from hlow.hlo.shapes import leaves

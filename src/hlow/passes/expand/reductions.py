@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.combiners import can_reorder, cumulative_axis, plain_ops
-from hlow.hlo.expression import Expr
+from hlow.hlo.formulas.expression import Expr
 from hlow.hlo.ir import Node, Op
 from hlow.hlo.rewrite import Rule
 from hlow.passes.expand.complex_numbers import join, split

@@ -13,11 +13,11 @@ import ml_dtypes
 from hlow.errors import HlowError
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.dtypes import U64, DType
-from hlow.hlo.expression import Expr, apply, linear_index, stack, where, widened
+from hlow.hlo.formulas.expression import Expr, apply, linear_index, stack, where, widened
 from hlow.hlo.ir import Computation, Module, Node
 from hlow.passes.carry import carry_state
-from hlow.passes.control import Code
 from hlow.passes.expand.random_bits import advance, hash_counters
+from hlow.passes.loops.control import Code
 
 _STATES_FOR_EACH_CALL = 1 << 62  # more than any call uses
 

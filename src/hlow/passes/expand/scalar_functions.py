@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from hlow.errors import HlowError
 from hlow.hlo import build, dtypes, ops
-from hlow.hlo.expression import Expr
+from hlow.hlo.formulas.expression import Expr
 from hlow.hlo.ir import Computation, Node, Op
 from hlow.hlo.rewrite import Rule, instantiate
 from hlow.hlo.shapes import ArrayShape, leaves

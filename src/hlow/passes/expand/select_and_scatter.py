@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.attributes import IndexingDims, Padding, WindowDim
-from hlow.hlo.expression import Expr, linear_index, where
+from hlow.hlo.formulas.expression import Expr, linear_index, where
 from hlow.hlo.ir import Node, Op
 from hlow.hlo.rewrite import Rule
 from hlow.hlo.shapes import ArrayShape

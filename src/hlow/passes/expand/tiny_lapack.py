@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.dtypes import S32
-from hlow.hlo.expression import Expr, apply, concatenate, iota, stack, where
+from hlow.hlo.formulas.expression import Expr, apply, concatenate, iota, stack, where
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import ArrayShape
 from hlow.readers.stablehlo.call_attributes import decode_config

@@ -9,10 +9,10 @@ from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.iteration import VIEWS, is_pointwise
 from hlow.hlo.rewrite import rewrite_module
 from hlow.hlo.shapes import leaves
-from hlow.passes.fusion import fuse_with
+from hlow.passes.fusion.fuse import fuse_with
+from hlow.passes.fusion.grouping import FAR_MORE_WORK, Group, OpenGroup
+from hlow.passes.fusion.stages import Axes, Cone, Stage, Stages, Use, Uses, is_scalar_constant
 from hlow.passes.grid.scatters import FEW_UPDATES, ordered_updates
-from hlow.passes.grouping import FAR_MORE_WORK, Group, OpenGroup
-from hlow.passes.stages import Axes, Cone, Stage, Stages, Use, Uses, is_scalar_constant
 from hlow.target.gpu import Gpu
 
 NARROWEST_TILE = 8  # neighbouring elements; memory is fetched in pieces of 32 bytes

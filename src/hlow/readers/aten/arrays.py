@@ -11,7 +11,7 @@ import numpy as np
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.attributes import DotDims, IndexingDims
 from hlow.hlo.dtypes import DType
-from hlow.hlo.expression import Expr, widened
+from hlow.hlo.formulas.expression import Expr, widened
 from hlow.hlo.ir import Op
 
 Dims = tuple[int, ...]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hlow.hlo import dtypes
-from hlow.hlo.expression import Expr
+from hlow.hlo.formulas.expression import Expr
 from hlow.readers.aten.table import Call, rule
 
 

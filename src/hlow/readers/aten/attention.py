@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from hlow.hlo import dtypes, ops
-from hlow.hlo.expression import Expr, apply, iota, where
+from hlow.hlo.formulas.expression import Expr, apply, iota, where
 from hlow.readers.aten.arrays import contract, filled, reduce, unreduced, wide
 from hlow.readers.aten.normalisation import exponentials
 from hlow.readers.aten.table import Call, rule

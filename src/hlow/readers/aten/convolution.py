@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from hlow.hlo import build, ops
 from hlow.hlo.attributes import ConvDims, WindowDim
-from hlow.hlo.expression import Expr, widened
+from hlow.hlo.formulas.expression import Expr, widened
 from hlow.hlo.shapes import ArrayShape
 from hlow.readers.aten.arrays import Dims, along, each_axis, move_axis, other_axes, reduce, wide
 from hlow.readers.aten.table import Call, rule

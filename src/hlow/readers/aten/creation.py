@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from hlow.hlo import dtypes
-from hlow.hlo.expression import Expr, iota
+from hlow.hlo.formulas.expression import Expr, iota
 from hlow.readers.aten.arrays import Operand, filled
 from hlow.readers.aten.table import Call, rule
 

@@ -12,7 +12,7 @@ import torch
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.attributes import IndexingDims
-from hlow.hlo.expression import Expr, iota, stack, where
+from hlow.hlo.formulas.expression import Expr, iota, stack, where
 from hlow.hlo.ir import Op
 from hlow.hlo.shapes import ArrayShape
 from hlow.readers.aten.arrays import (

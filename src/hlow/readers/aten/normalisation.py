@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hlow.hlo import ops
-from hlow.hlo.expression import Expr, apply, where
+from hlow.hlo.formulas.expression import Expr, apply, where
 from hlow.readers.aten.arrays import along, at_least_1d, axis_of, cast, expand, reduce, unreduced, wide
 from hlow.readers.aten.reductions import moments
 from hlow.readers.aten.table import Call, rule

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from hlow.errors import HlowError
-from hlow.hlo import dtypes, ops, special
+from hlow.hlo import dtypes, ops
 from hlow.hlo.dtypes import DType
-from hlow.hlo.expression import Expr, apply, copy_sign, where
+from hlow.hlo.formulas import special
+from hlow.hlo.formulas.expression import Expr, apply, copy_sign, where
 from hlow.hlo.ir import Node, Op
 from hlow.readers.aten.arrays import Operand, cast, filled
 from hlow.readers.aten.table import Call, rule

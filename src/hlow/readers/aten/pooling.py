@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.attributes import WindowDim
-from hlow.hlo.expression import Expr, iota, linear_index, where
+from hlow.hlo.formulas.expression import Expr, iota, linear_index, where
 from hlow.hlo.ir import Computation, Node, Op
 from hlow.readers.aten.arrays import (
     Dims,

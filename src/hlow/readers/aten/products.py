@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from hlow.hlo.expression import Expr
+from hlow.hlo.formulas.expression import Expr
 from hlow.readers.aten.arrays import contract, expand, filled, reshape, unreshaped
 from hlow.readers.aten.table import Call, rule
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.dtypes import DType
-from hlow.hlo.expression import Expr, stack
+from hlow.hlo.formulas.expression import Expr, stack
 from hlow.hlo.shapes import ArrayShape, TupleShape
 from hlow.readers.aten.arrays import Dims, literal
 from hlow.readers.aten.table import Call, rule

@@ -9,7 +9,7 @@ from typing import Any
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.combiners import running_window
-from hlow.hlo.expression import Expr, iota, where
+from hlow.hlo.formulas.expression import Expr, iota, where
 from hlow.hlo.ir import Computation, Node, Op
 from hlow.hlo.shapes import ArrayShape
 from hlow.readers.aten.arrays import (

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from hlow.hlo.dtypes import DType
-from hlow.hlo.expression import Expr, widened
+from hlow.hlo.formulas.expression import Expr, widened
 from hlow.readers.aten.types import FROM_TORCH
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from hlow.errors import HlowError
 from hlow.hlo import build, checks, dtypes, ops
-from hlow.hlo.expression import Expr
+from hlow.hlo.formulas.expression import Expr
 from hlow.hlo.ir import Computation, Metadata, Module, Node, post_order
 from hlow.hlo.shapes import ArrayShape
 from hlow.readers.aten.arrays import filled, permute, reduce, reshape

@@ -9,7 +9,7 @@ from typing import Any
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.attributes import Padding
-from hlow.hlo.expression import Expr, concatenate, iota, where
+from hlow.hlo.formulas.expression import Expr, concatenate, iota, where
 from hlow.readers.aten.arrays import along, axis_of, cast, expand, filled, literal, move_axis, permute, take
 from hlow.readers.aten.table import Call, rule
 

@@ -8,9 +8,9 @@ from typing import Any
 from hlow.errors import HlowError
 from hlow.hlo.collectives import show_groups
 from hlow.hlo.ir import Node
-from hlow.hlo.notation import BOOL, INT, INTS, STRING, read_ints, show_ints
-from hlow.hlo.printer import show_shape
-from hlow.hlo.syntax import Field
+from hlow.hlo.text.notation import BOOL, INT, INTS, STRING, read_ints, show_ints
+from hlow.hlo.text.printer import show_shape
+from hlow.hlo.text.syntax import Field
 from hlow.readers import hlo_text
 from hlow.readers.proto.values import read_field, read_row, read_shape, write_field, write_row, write_shape
 

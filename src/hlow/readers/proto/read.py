@@ -7,10 +7,11 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from hlow.errors import HlowError
-from hlow.hlo import notation, ops
+from hlow.hlo import ops
 from hlow.hlo.ir import Alias, Devices, Metadata, Module
 from hlow.hlo.shapes import ArrayShape, Shape
-from hlow.hlo.syntax import Field, read_attrs, wrapped_opcode
+from hlow.hlo.text import notation
+from hlow.hlo.text.syntax import Field, read_attrs, wrapped_opcode
 from hlow.readers.assembly import Assembler, Body, Instruction
 from hlow.readers.proto import opaque
 from hlow.readers.proto.schema import message_class

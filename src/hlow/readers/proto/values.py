@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from hlow.errors import HlowError
-from hlow.hlo import attributes, dtypes, notation
+from hlow.hlo import attributes, dtypes
 from hlow.hlo.attributes import ConvDims, Padding, WindowDim
 from hlow.hlo.ir import Alias
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
-from hlow.hlo.syntax import Field
+from hlow.hlo.text import notation
+from hlow.hlo.text.syntax import Field
 from hlow.hlo.verifier import check_shape
 from hlow.readers.assembly import ELEMENT_TYPES
 from hlow.readers.proto import schema

@@ -6,10 +6,11 @@ import itertools
 from typing import Any
 
 from hlow.errors import HlowError
-from hlow.hlo import dtypes, limits, notation, ops
+from hlow.hlo import dtypes, limits, ops
 from hlow.hlo.ir import Computation, Devices, Module, Node
-from hlow.hlo.printer import Names, constrained_operands, donated
-from hlow.hlo.syntax import field_values
+from hlow.hlo.text import notation
+from hlow.hlo.text.printer import Names, constrained_operands, donated
+from hlow.hlo.text.syntax import field_values
 from hlow.readers.proto import opaque
 from hlow.readers.proto.schema import message_class
 from hlow.readers.proto.values import valid_text, write_field, write_literal, write_row, write_shape

@@ -8,7 +8,7 @@ from functools import partial
 
 from hlow.hlo import build, ops
 from hlow.hlo.attributes import DIRECTIONS, FFT_KINDS, TRANSPOSES, ConvDims, DotDims, WindowDim
-from hlow.hlo.inference import ShapeError, check_axes, require
+from hlow.hlo.inference.arrays import ShapeError, check_axes, require
 from hlow.hlo.ir import Node, Op
 from hlow.readers.stablehlo.attributes import Attributes
 from hlow.readers.stablehlo.shape_ops import constant_integers

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from hlow.hlo.dtypes import DType
-from hlow.hlo.inference import ShapeError, require
-from hlow.hlo.notation import unquote_mlir
+from hlow.hlo.inference.arrays import ShapeError, require
 from hlow.hlo.shapes import ArrayShape
+from hlow.hlo.text.notation import unquote_mlir
 from hlow.readers.stablehlo.literals import Dense
 from hlow.readers.stablehlo.scanner import ALIAS, STRING, WORD, Scanner
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from hlow.hlo import ops
 from hlow.hlo.attributes import API_VERSIONS
 from hlow.hlo.custom_calls import ANNOTATIONS, FULL_TO_SHARD, SHARD_BORDERS, SHARD_TO_FULL
-from hlow.hlo.inference import ShapeError, require
+from hlow.hlo.inference.arrays import ShapeError, require
 from hlow.hlo.ir import Alias, Computation, Node
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
 from hlow.readers.shards import across_border

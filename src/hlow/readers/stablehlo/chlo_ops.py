@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from hlow.hlo import build, ops, special, special_arrays
-from hlow.hlo.inference import require
+from hlow.hlo import build, ops
+from hlow.hlo.formulas import special, special_arrays
+from hlow.hlo.inference.arrays import require
 from hlow.hlo.ir import Computation, Node
 from hlow.readers.stablehlo import array_ops
 from hlow.readers.stablehlo.closures import Closure, parameters_of

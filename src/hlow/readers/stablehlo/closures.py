@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from hlow.hlo import build, ops
-from hlow.hlo.inference import require
+from hlow.hlo.inference.arrays import require
 from hlow.hlo.ir import Computation, Node, post_order
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
 from hlow.readers.stablehlo.translate import Block, Site

@@ -9,7 +9,7 @@ import numpy as np
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.collectives import COLLECTIVES, Groups, Mesh, devices_named, show_groups, written_groups
-from hlow.hlo.inference import ShapeError, require
+from hlow.hlo.inference.arrays import ShapeError, require
 from hlow.hlo.ir import Devices, Node
 from hlow.hlo.shapes import ArrayShape, Shape
 from hlow.readers.shards import Axes, Sharding, shard, whole

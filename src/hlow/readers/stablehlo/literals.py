@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hlow.hlo.dtypes import DType
-from hlow.hlo.inference import ShapeError, require
+from hlow.hlo.inference.arrays import ShapeError, require
 from hlow.hlo.shapes import ArrayShape
 
 _SEPARATORS = str.maketrans("[](),", "     ")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 
 from hlow.hlo.ir import Metadata
-from hlow.hlo.notation import unquote_mlir
+from hlow.hlo.text.notation import unquote_mlir
 from hlow.readers.stablehlo.scanner import STRING
 
 _PART = re.compile(rf"(#[\w$.-]+)|({STRING})(?::([0-9]{{1,9}}))?|(callsite)|<[^<>]*>")

@@ -9,7 +9,7 @@ from dataclasses import replace
 from hlow.errors import HlowError
 from hlow.hlo import build
 from hlow.hlo.collectives import MAX_DEVICES
-from hlow.hlo.inference import ShapeError, require
+from hlow.hlo.inference.arrays import ShapeError, require
 from hlow.hlo.ir import Alias, Computation, Devices, Module
 from hlow.hlo.limits import MAX_CALL_DEPTH
 from hlow.hlo.verifier import check_module

@@ -10,7 +10,7 @@ from typing import Any
 
 from hlow.hlo import build, ops
 from hlow.hlo.attributes import IndexingDims
-from hlow.hlo.inference import ShapeError, one_or_tuple, require
+from hlow.hlo.inference.arrays import ShapeError, one_or_tuple, require
 from hlow.hlo.ir import Computation, Node, Op
 from hlow.hlo.shapes import ArrayShape
 from hlow.readers.stablehlo.array_ops import PLAIN, window

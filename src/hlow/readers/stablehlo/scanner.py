@@ -10,9 +10,9 @@ from typing import TypeVar
 from hlow.errors import HlowError
 from hlow.hlo import dtypes
 from hlow.hlo.dtypes import DType
-from hlow.hlo.inference import ShapeError
-from hlow.hlo.notation import unquote_mlir
+from hlow.hlo.inference.arrays import ShapeError
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
+from hlow.hlo.text.notation import unquote_mlir
 from hlow.hlo.verifier import check_shape
 from hlow.readers.places import error_at
 

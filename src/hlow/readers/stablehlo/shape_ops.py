@@ -8,7 +8,7 @@ import numpy as np
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.attributes import IndexingDims, Padding
-from hlow.hlo.inference import ShapeError, check_axes, require
+from hlow.hlo.inference.arrays import ShapeError, check_axes, require
 from hlow.hlo.ir import Node, Op, post_order
 from hlow.hlo.shapes import ArrayShape
 from hlow.readers.stablehlo.translate import Handlers, Site, checked

@@ -7,7 +7,7 @@ from typing import Any
 
 from hlow.errors import HlowError
 from hlow.hlo import build
-from hlow.hlo.inference import ShapeError, require
+from hlow.hlo.inference.arrays import ShapeError, require
 from hlow.hlo.ir import Computation, Devices, Node, Op, post_order
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
 from hlow.hlo.verifier import check_node

@@ -13,10 +13,10 @@ from hlow.backends.interface import Options
 from hlow.codegen.kernels import External
 from hlow.errors import HlowError
 from hlow.hlo.ir import Module
-from hlow.kernel import llvm
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, I64, POINTER, Function, Value
 from hlow.kernel.printer import Listing
+from hlow.kernel.render import llvm
 from hlow.runtime import shared_pool
 from hlow.runtime.image import Static
 from hlow.runtime.interpreter import Context, Header, interpreter

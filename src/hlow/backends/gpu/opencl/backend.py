@@ -46,6 +46,6 @@ class OpenClBackend(GpuBackend):
         )
 
     def render(self, launches: Sequence[GridLaunch], gpu: Gpu) -> str:
-        from hlow.kernel.opencl import render
+        from hlow.kernel.render.opencl import render
 
         return render(launches, gpu)

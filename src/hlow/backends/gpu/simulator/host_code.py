@@ -9,7 +9,7 @@ import llvmlite.binding as llvm
 from hlow.backends.gpu.simulator import checker, collectives, fibres, scheduler
 from hlow.backends.gpu.simulator.state import STATE_SYMBOL, STATE_WORDS
 from hlow.kernel.ir import Unit
-from hlow.kernel.llvm import render
+from hlow.kernel.render.llvm import render
 from hlow.target.cpu import host
 
 _RUNTIME = {

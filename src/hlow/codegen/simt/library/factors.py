@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from hlow.codegen.library.lapack.problem import Problem, read_problem
-from hlow.codegen.library.lapack.routines import TARGETS
-from hlow.codegen.library.tasks import ceil_div, divide
+from hlow.codegen.simd.library.lapack.problem import Problem, read_problem
+from hlow.codegen.simd.library.lapack.routines import TARGETS
+from hlow.codegen.simd.library.tasks import ceil_div, divide
 from hlow.codegen.simt.kernels import GridKernel, GridTask
 from hlow.codegen.simt.library.blocks import next_power_of_two, wide
 from hlow.hlo.ir import Node

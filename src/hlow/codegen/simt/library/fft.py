@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from hlow.codegen.kernels import Table, Workspace
-from hlow.codegen.library import fft_tables
-from hlow.codegen.library.fft_butterflies import Complex, small_transform
-from hlow.codegen.library.tasks import ceil_div, divide
+from hlow.codegen.simd.library.fft import tables as fft_tables
+from hlow.codegen.simd.library.fft.butterflies import Complex, small_transform
+from hlow.codegen.simd.library.tasks import ceil_div, divide
 from hlow.codegen.simt.kernels import GridKernel, GridTask
 from hlow.codegen.simt.library.blocks import next_power_of_two, shared_out, wide
 from hlow.hlo.ir import Node

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from hlow.codegen.kernels import Workspace
-from hlow.codegen.library.sort_keys import pack
-from hlow.codegen.library.sort_rows import Rows, rows_to_sort
-from hlow.codegen.library.tasks import ceil_div, divide
+from hlow.codegen.simd.library.sort.keys import pack
+from hlow.codegen.simd.library.sort.rows import Rows, rows_to_sort
+from hlow.codegen.simd.library.tasks import ceil_div, divide
 from hlow.codegen.simt.kernels import GridKernel, GridTask
 from hlow.codegen.simt.library.blocks import next_power_of_two, shared_out, wide
 from hlow.hlo.ir import Node

@@ -6,8 +6,8 @@ of both, and need only one merge, so each round halves what is left of a tile.
 
 from __future__ import annotations
 
-from hlow.codegen.library.sort_rows import rows_of_top_k
-from hlow.codegen.library.tasks import ceil_div
+from hlow.codegen.simd.library.sort.rows import rows_of_top_k
+from hlow.codegen.simd.library.tasks import ceil_div
 from hlow.codegen.simt.kernels import GridKernel
 from hlow.codegen.simt.library.blocks import next_power_of_two
 from hlow.codegen.simt.library.sort import ASCENDING, Network, Step, Stored, Sweep, sorting_steps

@@ -1,0 +1,43 @@
+"""A stable merge sort of positions, for any comparator. Even an inconsistent one gives a permutation."""
+
+from __future__ import annotations
+
+from hlow.codegen.kernels import Kernel, Task
+from hlow.codegen.simd.library.sort.rows import Rows
+from hlow.codegen.simd.library.tasks import launch_each
+from hlow.kernel.ir import I32, I64, Unit, Value
+
+_STEP_CYCLES = 25  # to place one element at one level
+
+
+def merge_kernel(unit: Unit, rows: Rows) -> Kernel:
+    b = Task(unit, "sort_merge", rows.node, Kernel())
+    length = rows.length
+    type = I32 if length < 2**31 else I64
+    first, second = (b.scratch(n * length * type.nbytes, length * type.nbytes) for n in (0, 1))
+
+    def position_at(positions: Value, at: Value) -> Value:
+        return b.resize(b.load(type, positions, at), I64, False)
+
+    with launch_each(b, rows.count, _STEP_CYCLES * length * length.bit_length()) as row:
+        with b.loop(0, length) as at:
+            b.store(b.resize(at, type, False), first, at)
+        filled, spare = b.variable(first), b.variable(second)
+        with b.loop(0, (length - 1).bit_length()) as level:
+            source, target, run = filled.get(), spare.get(), b.constant(1) << level
+            with b.loop(0, length, run * 2) as start:
+                middle, stop = b.op("smin", start + run, length), b.op("smin", start + run * 2, length)
+                taken_left = b.variable(start)
+                with b.loop(start, stop) as at:
+                    left = taken_left.get()
+                    right = at - left + middle
+                    x, y = (position_at(source, b.op("smin", head, stop - 1)) for head in (left, right))
+                    from_right = (left >= middle) | (right < stop) & rows.precedes(b, row, y, x)
+                    b.store(b.resize(b.select(from_right, y, x), type, False), target, at)
+                    taken_left.set(left + b.cast("zext", ~from_right, I64))
+            filled.set(target)
+            spare.set(source)
+        ordered = filled.get()
+        with b.loop(0, rows.kept) as rank:
+            rows.write(b, row, rank, position_at(ordered, rank))
+    return b.kernel

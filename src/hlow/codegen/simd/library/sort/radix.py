@@ -1,0 +1,216 @@
+"""Sorts long rows by the digits of their keys, least significant first.
+
+An item is 64 bits: a position in the low half, and in the high half one 32-bit word of that element's keys.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from hlow.codegen.kernels import Kernel, Task, Workspace
+from hlow.codegen.simd.library.sort.keys import pack
+from hlow.codegen.simd.library.sort.rows import Rows
+from hlow.codegen.simd.library.tasks import ceil_div, divide, launch_each
+from hlow.kernel.builder import Builder
+from hlow.kernel.ir import I32, I64, POINTER, Function, Unit, Value
+
+_POSITION_MASK = 2**32 - 1
+_BATCH = 4
+_PASS_CYCLES = 5  # for each element
+_BUCKET_CYCLES = 1
+
+# With fewer rows than this, threads share each row in chunks of at least that many elements.
+_FEW_ROWS, _SHORTEST_CHUNK, _MOST_CHUNKS = 4, 16_384, 16
+
+
+def _word_bits(rows: Rows) -> list[int]:
+    return [min(rows.key_bits - done, 32) for done in range(0, rows.key_bits, 32)]
+
+
+def _row_cycles(rows: Rows, digit_bits: int) -> float:
+    passes = sum(ceil_div(bits, digit_bits) for bits in _word_bits(rows))
+    return passes * (rows.length * _PASS_CYCLES + (_BUCKET_CYCLES << digit_bits)) + 3 * rows.length
+
+
+def _digit_bits(rows: Rows) -> int:
+    return min(range(6, 12), key=lambda bits: _row_cycles(rows, bits))
+
+
+def radix_cycles(rows: Rows) -> float:
+    if not 16 <= rows.length <= _POSITION_MASK:
+        return float("inf")
+    return rows.count * _row_cycles(rows, _digit_bits(rows))
+
+
+def _fill(b: Task, rows: Rows, row: Value, word: int, items: Value, start: Value, stop: Value) -> None:
+    """Puts a word of keys into a range of items. After the first word, they keep their positions."""
+    lanes = min(b.machine.lanes(4), 16)
+    with b.loop(start, stop, lanes) as step:
+        at = b.op("smin", step, stop - lanes)
+        if word == 0:
+            positions, elements = at + b.vector(range(lanes), I64), rows.along(b, row, at, lanes)
+        else:
+            positions = b.load(I64.times(lanes), items, at) & _POSITION_MASK
+            elements = rows.at(b, row, positions)
+        keys = pack(b, rows.keys(b, elements), 32, I32)[word]
+        b.store(b.cast("zext", keys, I64) << 32 | positions, items, at)
+
+
+def _batches(b: Builder, items: Value, length: Value, has_tail: bool) -> Iterator[list[Value]]:
+    """Yields the items of a loop's body. Loading several before any store keeps the stores from stalling."""
+    whole = length & -_BATCH
+    with b.loop(0, whole, _BATCH) as at:
+        yield [b.load(I64, b.offset(items, at, I64), n) for n in range(_BATCH)]
+    if has_tail:
+        with b.loop(whole, length) as at:
+            yield [b.load(I64, items, at)]
+
+
+def _advance(b: Builder, counts: Value, digit: Value) -> Value:
+    before = b.load(I32, counts, digit)
+    b.store(before + 1, counts, digit)
+    return b.cast("zext", before, I64)
+
+
+def _count(b: Builder, batches: Iterator[list[Value]], shift: Value, counts: Value, buckets: int) -> None:
+    zeros = b.constant(0, I32.times(b.machine.lanes(4)))
+    with b.loop(0, buckets, zeros.type.lanes) as bucket:
+        b.store(zeros, counts, bucket)
+    for batch in batches:
+        for item in batch:
+            _advance(b, counts, item >> shift & buckets - 1)
+
+
+def _accumulate(b: Builder, counts: Value, buckets: int) -> None:
+    """Replaces each count with the sum of those before it."""
+    lanes = b.machine.lanes(4)
+    zeros = b.constant(0, I32.times(lanes))
+    carry = b.variable(zeros)
+    with b.loop(0, buckets, lanes) as bucket:
+        sums = own = b.load(zeros.type, counts, bucket)
+        for power in range(lanes.bit_length() - 1):
+            sums += b.shuffle(zeros, sums, range(lanes - (1 << power), 2 * lanes - (1 << power)))
+        before = carry.get()
+        b.store(sums - own + before, counts, bucket)
+        carry.set(before + b.shuffle(sums, sums, [lanes - 1] * lanes))
+
+
+def _distribute(
+    b: Builder, batches: Iterator[list[Value]], shift: Value, cursors: Value, buckets: int, target: Value
+) -> None:
+    for batch in batches:
+        places = [_advance(b, cursors, item >> shift & buckets - 1) for item in batch]
+        for item, place in zip(batch, places):
+            b.store(item, target, place)
+
+
+def _sort_function(unit: Unit, digit_bits: int, has_tail: bool) -> Function:
+    """Sorts items by the low `bits` of their word, and returns the one of two buffers that holds them."""
+    b = Builder(unit, "radix_sort", [POINTER, POINTER, I64, I64, POINTER], POINTER)
+    first, second, length, bits, counts = b.parameters
+    buckets, filled, spare = 1 << digit_bits, b.variable(first), b.variable(second)
+    with b.loop(32, bits + 32, digit_bits) as shift:
+        source, target = filled.get(), spare.get()
+        _count(b, _batches(b, source, length, has_tail), shift, counts, buckets)
+        like_first = b.load(I32, counts, b.load(I64, source) >> shift & buckets - 1)
+        with b.if_(b.cast("zext", like_first, I64) < length):
+            _accumulate(b, counts, buckets)
+            _distribute(b, _batches(b, source, length, has_tail), shift, counts, buckets, target)
+            filled.set(target)
+            spare.set(source)
+    b.return_(filled.get())
+    return b.function
+
+
+def _whole_rows_kernel(unit: Unit, rows: Rows) -> Kernel:
+    digit_bits, has_tail = _digit_bits(rows), rows.length % _BATCH > 0
+    sort = unit.shared(
+        ("radix_sort", digit_bits, has_tail), lambda: _sort_function(unit, digit_bits, has_tail)
+    )
+    b = Task(unit, "sort_radix", rows.node, Kernel())
+    counts_bytes, items_bytes = 4 << digit_bits, 8 * rows.length
+    counts = b.scratch(0, counts_bytes)
+    first, second = (b.scratch(counts_bytes + n * items_bytes, items_bytes) for n in (0, 1))
+    with launch_each(b, rows.count, _row_cycles(rows, digit_bits)) as row:
+        items = first
+        for word, bits in enumerate(_word_bits(rows)):
+            _fill(b, rows, row, word, items, b.constant(0), b.constant(rows.length))
+            spare = b.select(items.eq(first), second, first) if word else second
+            items = b.call(sort, items, spare, rows.length, bits, counts)
+        with b.loop(0, rows.kept) as rank:
+            rows.write(b, row, rank, b.load(I64, items, rank) & _POSITION_MASK)
+    return b.kernel
+
+
+def _count_function(unit: Unit, buckets: int) -> Function:
+    b = Builder(unit, "radix_count", [POINTER, I64, I64, POINTER])
+    items, length, shift, counts = b.parameters
+    _count(b, _batches(b, items, length, has_tail=True), shift, counts, buckets)
+    return b.function
+
+
+def _distribute_function(unit: Unit, buckets: int, chunks: int) -> Function:
+    """Moves a chunk's items behind all smaller digits, and the same digits of earlier chunks."""
+    b = Builder(unit, "radix_distribute", [POINTER, I64, I64, POINTER, I64, POINTER, POINTER])
+    items, length, shift, counts, chunk, cursors, target = b.parameters
+    vector = I32.times(b.machine.lanes(4))
+
+    def add_counts(initial_is_zero: bool, stop: Value | int) -> None:
+        with b.loop(0, buckets, vector.lanes) as bucket:
+            total = b.variable(0 if initial_is_zero else b.load(vector, cursors, bucket), vector)
+            with b.loop(0, stop) as other:
+                total.set(total.get() + b.load(vector, counts, other * buckets + bucket))
+            b.store(total.get(), cursors, bucket)
+
+    add_counts(True, chunks)
+    _accumulate(b, cursors, buckets)
+    add_counts(False, chunk)
+    _distribute(b, _batches(b, items, length, has_tail=True), shift, cursors, buckets, target)
+    return b.function
+
+
+def _chunked_kernel(unit: Unit, rows: Rows, chunks: int) -> Kernel:
+    digit_bits, kernel = _digit_bits(rows), Kernel()
+    buckets = 1 << digit_bits
+    count = unit.shared(("radix_count", buckets), lambda: _count_function(unit, buckets))
+    distribute = unit.shared(
+        ("radix_distribute", buckets, chunks), lambda: _distribute_function(unit, buckets, chunks)
+    )
+    filled, spare = (Workspace(8 * rows.count * rows.length) for _ in range(2))
+    counts = Workspace(4 * rows.count * chunks * buckets)
+
+    @contextmanager
+    def each_chunk(name: str, length: int) -> Iterator[tuple[Task, Value, Value, Value, Value]]:
+        b = Task(unit, name, rows.node, kernel)
+        row, chunk = divide(b.number, chunks)
+        yield b, row, chunk, b.op("udiv", chunk * length, chunks), b.op("udiv", (chunk + 1) * length, chunks)
+        b.launch(rows.count * chunks, rows.count * length * _PASS_CYCLES)
+
+    def items_of(b: Task, workspace: Workspace, row: Value) -> Value:
+        return b.offset(b.resource(workspace), row * rows.length, I64)
+
+    for word, bits in enumerate(_word_bits(rows)):
+        for shift in range(32, 32 + bits, digit_bits):
+            with each_chunk("sort_count", rows.length) as (b, row, chunk, start, stop):
+                items = items_of(b, filled, row)
+                if shift == 32:
+                    _fill(b, rows, row, word, items, start, stop)
+                own_counts = b.offset(b.resource(counts), b.number * buckets, I32)
+                b.call(count, b.offset(items, start, I64), stop - start, shift, own_counts)
+            with each_chunk("sort_distribute", rows.length) as (b, row, chunk, start, stop):
+                source, target = b.offset(items_of(b, filled, row), start, I64), items_of(b, spare, row)
+                row_counts = b.offset(b.resource(counts), row * (chunks * buckets), I32)
+                cursors = b.scratch(0, 4 * buckets)
+                b.call(distribute, source, stop - start, shift, row_counts, chunk, cursors, target)
+            filled, spare = spare, filled
+    with each_chunk("sort_write", rows.kept) as (b, row, chunk, start, stop), b.loop(start, stop) as rank:
+        rows.write(b, row, rank, b.load(I64, items_of(b, filled, row), rank) & _POSITION_MASK)
+    return kernel
+
+
+def radix_kernel(unit: Unit, rows: Rows) -> Kernel:
+    chunks = min(rows.length // _SHORTEST_CHUNK, _MOST_CHUNKS)
+    if rows.count < _FEW_ROWS and chunks > 1:
+        return _chunked_kernel(unit, rows, chunks)
+    return _whole_rows_kernel(unit, rows)

@@ -1,0 +1,1 @@
+"""`hlow.jit`, and the PJRT plug-in."""

@@ -1,0 +1,149 @@
+"""A function under `hlow.jit`: sorts out a call's arguments, and keeps one program for each signature."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hlow.errors import HlowError
+from hlow.frameworks.jax.program import TRACING, JaxArray, LeafType, Program, jax, trace_settings
+
+
+class Selection(NamedTuple):
+    """Some of a function's parameters, whether they are passed by position or by keyword."""
+
+    numbers: frozenset[int]
+    names: frozenset[str]
+
+    @staticmethod
+    def of(function: Callable[..., Any], option: str, numbers: Any, names: Any) -> Selection:
+        by_number = _set_of(int, numbers, f"{option}_argnums")
+        by_name = _set_of(str, names, f"{option}_argnames")
+        try:
+            parameters = inspect.signature(function).parameters.values()
+        except (TypeError, ValueError):
+            return Selection(by_number, by_name)
+        kinds = {p.kind for p in parameters}
+        positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        unknown: list[Any] = []
+        if inspect.Parameter.VAR_POSITIONAL not in kinds:
+            unknown += [n for n in by_number if not -len(positional) <= n < len(positional)]
+            by_number = frozenset(n + len(positional) if n < 0 else n for n in by_number)
+        if inspect.Parameter.VAR_KEYWORD not in kinds:
+            unknown += by_name - {p.name for p in parameters}
+        if unknown:
+            raise HlowError(f"{_name(function)} has no parameter {unknown[0]!r} to mark as {option}")
+        if names is None:
+            by_name = frozenset(name for n, name in enumerate(positional) if n in by_number)
+        elif numbers is None:
+            by_number = frozenset(n for n, name in enumerate(positional) if name in by_name)
+        return Selection(by_number, by_name)
+
+    def places(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        found = [n % len(args) for n in self.numbers if -len(args) <= n < len(args)]
+        return [*found, *(name for name in self.names if name in kwargs)]
+
+
+def _set_of(kind: type, values: Any, option: str) -> frozenset[Any]:
+    if values is None:
+        return frozenset()
+    items = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    if not all(isinstance(item, kind) for item in items):
+        raise HlowError(f"{option} takes one {kind.__name__} or several, not {values!r}")
+    return frozenset(items)
+
+
+def _name(function: Callable[..., Any]) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _quick_type(leaf: Any) -> Any:
+    """Settles the leaf's LeafType, and is cheaper to find."""
+    kind = type(leaf)
+    if kind is JaxArray:
+        return leaf.aval
+    if kind is np.ndarray:
+        return leaf.shape, leaf.dtype
+    return kind if kind in (float, int, bool) or isinstance(leaf, np.number) else LeafType.of(leaf)
+
+
+def jitted(
+    function: Callable[..., Any], static: Selection, donated: Selection, options: dict[str, Any]
+) -> Callable[..., Any]:
+    """A plain function: the call of any other object would leave references that donation cannot count."""
+    programs, has_static = _Programs(function, static, donated, options), any(static)
+
+    @functools.wraps(function, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if TRACING.get():
+            return programs.inlined(*args, **kwargs)
+        static_values: tuple[Any, ...] = ()
+        if has_static:
+            args, static_values = programs.take_static(args, kwargs)
+        leaves, tree = jax.tree_util.tree_flatten(given := (args, kwargs))
+        return programs.find(tree, static_values, leaves).run(leaves, given)
+
+    return call
+
+
+class _Programs:
+    def __init__(
+        self, function: Callable[..., Any], static: Selection, donated: Selection, options: dict[str, Any]
+    ) -> None:
+        self._function, self._static, self._donated, self._options = function, static, donated, options
+        self._by_quick_types: dict[Any, Program] = {}
+        self._by_types: dict[Any, Program] = {}
+
+    def find(self, tree: Any, static: tuple[Any, ...], leaves: list[Any]) -> Program:
+        context = tree, static, trace_settings()
+        key = context, *map(_quick_type, leaves)
+        if (program := self._by_quick_types.get(key)) is None:
+            leaf_types = tuple(map(LeafType.of, leaves))
+            if (context, leaf_types) not in self._by_types:
+                self._by_types[context, leaf_types] = self._compile(tree, static, leaf_types)
+            program = self._by_quick_types[key] = self._by_types[context, leaf_types]
+        return program
+
+    @functools.cached_property
+    def inlined(self) -> Callable[..., Any]:
+        """For the trace of an outer function. NumPy arguments must become JAX's there too."""
+        numbers, names = map(tuple, self._static)
+        return jax.jit(self._function, static_argnums=numbers, static_argnames=names, inline=True)
+
+    def take_static(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """Leaves None, which has no leaves, in the place of each static argument."""
+        rest, static = list(args), []
+        for place in dict.fromkeys(self._static.places(args, kwargs)):
+            holder: Any = kwargs if isinstance(place, str) else rest
+            value, holder[place] = holder[place], None
+            try:
+                hash(value)
+            except TypeError:
+                raise HlowError(
+                    f"static argument {place!r} of {_name(self._function)} must be hashable, "
+                    f"and this {type(value).__name__} is not"
+                ) from None
+            static.append((place, type(value), value))  # 1, 1.0 and True are equal, but trace differently.
+        return tuple(rest), tuple(static)
+
+    def _compile(self, tree: Any, static: tuple[Any, ...], leaf_types: tuple[LeafType, ...]) -> Program:
+        def on_leaves(*leaves: Any) -> Any:
+            args, kwargs = tree.unflatten(leaves)
+            args = list(args)
+            for place, _, value in static:
+                (kwargs if isinstance(place, str) else args)[place] = value
+            return self._function(*args, **kwargs)
+
+        on_leaves.__name__ = _name(self._function)
+        # JAX's errors then give the place of the user's function.
+        vars(on_leaves).update(__signature__=inspect.signature(on_leaves), __wrapped__=self._function)
+        donated = []
+        if self._donated.numbers or self._donated.names:
+            args, kwargs = tree.unflatten(range(len(leaf_types)))
+            places = self._donated.places(args, kwargs)
+            donated = jax.tree.leaves([(kwargs if isinstance(p, str) else args)[p] for p in set(places)])
+        return Program(on_leaves, leaf_types, donated, **self._options)

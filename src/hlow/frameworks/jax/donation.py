@@ -1,0 +1,93 @@
+"""Decides which donated arrays `hlow.jit` may overwrite, and deletes those, so that no use sees the change.
+
+Only results of calls with donation qualify: as under `jax.jit`, a caller's own array is never changed.
+A NumPy array is deleted in place, which every variable and container that holds it then shows. A view, a
+tensor or a jax Array would keep its own pointer, so an array with any such holder is copied instead.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections import Counter
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any, NoReturn
+
+import numpy as np
+
+from hlow.backends.gpu.arrays import DELETED_MESSAGE, DeviceArray
+from hlow.backends.gpu.memory import Allocation
+from hlow.errors import HlowError
+from hlow.frameworks.jax.holders import plainly_held
+
+REUSED_BYTES = 1 << 15  # A smaller array is copied as fast as it is checked and deleted.
+
+
+class _Memory(ctypes.c_char * (1 << 62)):  # type: ignore[misc]
+    """The base of a reusable result. It is no ndarray, so NumPy makes views refer to the result itself."""
+
+    owner: np.ndarray[Any, Any]
+
+
+class _Deleted:
+    """The one element that a deleted array has."""
+
+    def __repr__(self) -> str:
+        return "<deleted: it was donated>"
+
+    def _refuse(self, *arguments: object) -> NoReturn:
+        raise HlowError(DELETED_MESSAGE)
+
+
+_BINARY = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
+_OTHERS = "eq ne lt le gt ge neg pos abs invert bool int float complex str format getattr reduce_ex"
+for _name in (*_OTHERS.split(), *(side + name for name in _BINARY.split() for side in ("", "r"))):
+    setattr(_Deleted, f"__{_name}__", _Deleted._refuse)
+_DELETED_STATE = (1, (), np.dtype(object), False, [_Deleted()])  # as `pickle` has it
+
+
+def reusable(result: Any) -> Any:
+    """A result in the form that a later call may overwrite."""
+    if type(result) is DeviceArray:
+        result.is_reusable = True
+    elif type(result) is np.ndarray and result.nbytes >= REUSED_BYTES and result.flags.carray:
+        memory = _Memory.from_address(result.ctypes.data)
+        memory.owner = result
+        return np.ndarray(result.shape, result.dtype, memory)
+    return result
+
+
+def overwritable(leaves: list[Any], donated: Sequence[int], given: Any, caller: FrameType | None) -> set[int]:
+    """The donated leaves that nothing can see once deleted. `given` is the tree that the leaves came in."""
+    on_device = {n for n in donated if _is_own_on_device(leaves[n])}
+    if not (on_host := [n for n in donated if _is_own_on_host(leaves[n])]):
+        return on_device
+    uses = Counter(map(id, leaves))  # An array that is passed twice is also read as the other argument.
+    return on_device | plainly_held(leaves, [n for n in on_host if uses[id(leaves[n])] == 1], given, caller)
+
+
+def _is_own_on_device(array: Any) -> bool:
+    if type(array) is not DeviceArray or not array.is_reusable:
+        return False
+    return isinstance(array.owner, Allocation) and not array.owner.is_lent
+
+
+def _is_own_on_host(array: Any) -> bool:
+    return type(array) is np.ndarray and type(array.base) is _Memory and array.flags.writeable
+
+
+def memory_of(array: Any) -> Any:
+    """What the executable gets for an overwritable array. Results made from it outlive the deletion."""
+    return array if type(array) is DeviceArray else np.ndarray(array.shape, array.dtype, array.base.owner)
+
+
+def delete(array: Any) -> None:
+    if type(array) is DeviceArray:
+        array.delete()
+    else:
+        array.__setstate__(_DELETED_STATE)
+
+
+def refuse_deleted(value: Any) -> None:
+    if type(value) is np.ndarray and value.dtype == object and _Deleted in map(type, value.flat):
+        raise HlowError(DELETED_MESSAGE)

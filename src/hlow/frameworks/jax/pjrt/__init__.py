@@ -1,0 +1,23 @@
+"""The PJRT plug-in behind `JAX_PLATFORMS=hlow`.
+
+Every JAX process imports this file and calls `initialize`, so it loads nothing more until hlow is asked for.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hlow.frameworks.jax import internals
+
+
+def initialize() -> None:
+    internals.offer_platform(_make_client)
+
+
+def _make_client() -> Any:
+    if not internals.platform_is_requested():
+        raise RuntimeError("hlow is used only on request: set JAX_PLATFORMS=hlow")
+    internals.checked_jax()
+    from hlow.frameworks.jax.pjrt import callbacks, client
+
+    return internals.start_platform(client.api(), callbacks.emit)

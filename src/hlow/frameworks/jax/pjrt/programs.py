@@ -1,0 +1,118 @@
+"""Compiles what JAX sends, and answers its questions about the result."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+import re
+from collections.abc import Sequence
+
+from hlow.backends.artifact import Artifact, as_blob
+from hlow.compiler import cache, pipeline
+from hlow.compiler.dump import request
+from hlow.compiler.executable import Memory
+from hlow.frameworks.jax import internals, interrupts
+from hlow.frameworks.jax.pjrt import buffers, callbacks
+from hlow.frameworks.jax.pjrt.abi import ELEMENT_TYPES, PROGRAM_SLOTS, Loaded
+from hlow.frameworks.jax.pjrt.shutdown import stopped_at_exit
+from hlow.frameworks.jax.pjrt.table import Handler, Words, forever, reply, row_major, text, words_at
+from hlow.hlo.shapes import ArrayShape
+from hlow.readers.source import Source
+
+MEMORY_KIND = text(forever(b"device"))
+
+_MAX_CACHED_BYTECODE = 1 << 22  # Larger is mostly constants, which would be stored twice.
+_LAYOUT = re.compile(r'mhlo\.layout_mode = "\{([\d,]+)')  # minor to major
+
+
+def _decoded(code: bytes) -> str:
+    """Text without source locations, so that a program hits the cache from any line of any script."""
+    is_dumped = request.bypasses_cache()
+    if is_dumped or len(code) > _MAX_CACHED_BYTECODE:
+        return internals.bytecode_to_text(code, with_locations=is_dumped)
+
+    def decode() -> Artifact:
+        return Artifact({}, [as_blob(internals.bytecode_to_text(code).encode())])
+
+    return cache.fetch(("decoded", internals.versions()), code, decode).blobs[0].tobytes().decode()
+
+
+def _refuse_other_layouts(content: str) -> None:
+    for layout in _LAYOUT.findall(content):
+        axes = list(map(int, layout.split(",")))
+        if axes != sorted(axes, reverse=True):
+            raise NotImplementedError(f"arrays are row-major, and cannot have major_to_minor={axes[::-1]}")
+
+
+class _Program:
+    """Owns all the memory that JAX is told about."""
+
+    def __init__(self, code: bytes) -> None:
+        content = _decoded(code)
+        _refuse_other_layouts(content)
+        self.callbacks = callbacks.named_in(content)
+        self.executable = pipeline.compile(Source("stablehlo", content, "<jax>"), donate=True)
+        signature, donated = self.executable._signature, list(self.executable._donated)
+        self.run = self.executable._run_unshared
+        if donated:
+            self.run = functools.partial(interrupts.held_back, self.run)
+        self._kept: list[object] = []
+
+        parameters, results = signature.parameters, signature.results
+        types = [ELEMENT_TYPES.index(shape.dtype.name) for shape in results]
+        blanks = [buffers.blank(number, shape.dims) for number, shape in zip(types, results)]
+        type_array = (ctypes.c_int32 * len(results))(*types)
+        name, fingerprint = signature.name.encode(), hashlib.sha256(code).hexdigest().encode()
+        dims = self._array([size for shape in results for size in shape.dims])
+        answers = {
+            "Executable_Name": text(name),
+            "Executable_Fingerprint": text(fingerprint),
+            "Executable_NumOutputs": (len(results),),
+            "Executable_OutputElementTypes": (ctypes.addressof(type_array), len(results)),
+            "Executable_OutputDimensions": (len(results), dims, self._array([x.rank for x in results])),
+            "Executable_OutputMemoryKinds": self._memory_kinds(results),
+            "Executable_ParameterMemoryKinds": self._memory_kinds(parameters),
+            "Executable_OutputLayouts": self._layouts(results),
+            "Executable_ParameterLayouts": self._layouts(parameters),
+            "Executable_GetCompiledMemoryStats": _memory_statistics(self.executable.memory),
+        }
+        replies = [reply(answers[slot]) for slot in PROGRAM_SLOTS]
+        self._kept += [blanks, type_array, name, fingerprint, replies]
+        fields = {
+            Loaded.OWNER: id(self),
+            Loaded.RUN: id(self.run),
+            Loaded.PARAMETER_COUNT: len(parameters),
+            Loaded.DONATED: self._array(donated),
+            Loaded.DONATED_COUNT: len(donated),
+            Loaded.RESULTS: self._array([blank.address for blank in blanks]),
+            Loaded.RESULT_COUNT: len(results),
+            Loaded.REPLIES: self._array([each.address for each in replies]),
+        }
+        self.record = Words([fields[field] for field in Loaded])
+
+    def _array(self, values: Sequence[int]) -> int:
+        self._kept.append(words := Words(values))
+        return words.address
+
+    def _memory_kinds(self, shapes: Sequence[ArrayShape]) -> tuple[int, ...]:
+        return len(shapes), *(self._array([word] * len(shapes)) for word in MEMORY_KIND)
+
+    def _layouts(self, shapes: Sequence[ArrayShape]) -> tuple[int, ...]:
+        return len(shapes), self._array([row_major(shape.rank) for shape in shapes])
+
+
+def _memory_statistics(memory: Memory) -> tuple[int, ...]:
+    return 0, memory.argument_bytes, memory.result_bytes, 0, memory.temp_bytes, 0, 0, 0, 0, 0, sum(memory)
+
+
+def _compile(address: int) -> None:
+    args = words_at(address)
+    code, size, form, form_size = words_at(args[3])[2:6]
+    if ctypes.string_at(form, form_size) != b"mlir":
+        raise NotImplementedError("the plug-in takes only MLIR programs")
+    args[6] = forever(_Program(ctypes.string_at(code, size))).record.address  # until JAX destroys it
+
+
+# Executable_OptimizedProgram is left out: given one, jaxlib would parse it twice for every compile.
+HANDLERS: dict[str, Handler] = {"Client_Compile": stopped_at_exit(_compile)}

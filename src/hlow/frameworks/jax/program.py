@@ -1,0 +1,169 @@
+"""A JAX function compiled for one signature."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Collection, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hlow.backends.gpu import arrays as gpu_arrays
+from hlow.compiler import arguments, pipeline
+from hlow.errors import HlowError
+from hlow.frameworks.jax import donation, internals, interrupts
+
+jax = internals.checked_jax()
+JaxArray, trace_settings = internals.array_type(), internals.trace_settings()
+_debug_nans, _debug_infs = jax.debug_nans, jax.debug_infs
+
+__all__ = ["TRACING", "JaxArray", "LeafType", "Program", "jax", "trace_settings"]
+
+TRACING = ContextVar("hlow is tracing a function", default=False)
+
+
+def _refuse_tracers(values: Sequence[Any]) -> None:
+    if any(isinstance(value, jax.core.Tracer) for value in values):
+        raise HlowError(
+            "a function under hlow.jit cannot be traced by jax.grad, jax.vmap or jax.jit; "
+            "put hlow.jit outermost, as in hlow.jit(jax.grad(f))"
+        )
+
+
+def _is_key(dtype: Any) -> bool:
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+class LeafType(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: Any
+    weak_type: bool
+
+    @staticmethod
+    def of(value: Any) -> LeafType:
+        _refuse_tracers([value])
+        donation.refuse_deleted(value)
+        if arguments.is_masked(value):
+            raise HlowError(f"hlow.jit cannot take this argument: {arguments.MASKED_MESSAGE}")
+        if isinstance(value, gpu_arrays.DeviceArray):
+            return LeafType(value.shape, jax.dtypes.canonicalize_dtype(value.dtype), False)
+        try:
+            aval = jax.typeof(value)
+            if isinstance(value, jax.ShapeDtypeStruct) or not isinstance(aval, jax.core.ShapedArray):
+                raise HlowError(f"hlow.jit takes arrays, and a {type(value).__name__} is not one")
+            dtype = jax.dtypes.canonicalize_dtype(aval.dtype, allow_extended_dtype=True)
+        except (TypeError, ValueError, OverflowError, AttributeError) as error:
+            raise HlowError(
+                f"hlow.jit cannot take this {type(value).__name__} as an array; if it is not one, "
+                f"list its parameter in static_argnums or static_argnames. JAX says: {error}"
+            ) from None
+        return LeafType(aval.shape, dtype, aval.weak_type)
+
+
+def _to_stored(dtype: Any) -> Callable[[Any], Any] | None:
+    """How to get the array that StableHLO uses for a value that NumPy cannot convert."""
+    if dtype == jax.dtypes.float0:
+        return lambda value: np.zeros(value.shape, bool)
+    return jax.ensure_compile_time_eval()(jax.random.key_data) if _is_key(dtype) else None
+
+
+def _from_stored(dtype: Any) -> Callable[[Any], Any] | None:
+    if dtype == jax.dtypes.float0:
+        return lambda array: np.zeros(array.shape, dtype)
+    if _is_key(dtype):
+        return functools.partial(jax.random.wrap_key_data, impl=internals.key_implementation(dtype))
+    return None
+
+
+def _as_jax_array(leaf: Any) -> Any:
+    return jax.device_put(np.asarray(leaf) if type(leaf) is gpu_arrays.DeviceArray else leaf)
+
+
+def _forbidden_value(results: Sequence[Any]) -> str | None:
+    """The kind of value that JAX is set to look for, if a result holds one."""
+    arrays = [np.asarray(x) for x in results if jax.dtypes.issubdtype(x.dtype, np.inexact)]
+    for kind, setting, test in ("nan", _debug_nans, np.isnan), ("inf", _debug_infs, np.isinf):
+        if setting.value and any(test(array).any() for array in arrays):
+            return kind
+    return None
+
+
+class Program:
+    """Takes the leaves of the arguments, and gives a pytree of results."""
+
+    def __init__(
+        self, function: Callable[..., Any], types: Sequence[LeafType], donated: Sequence[int], **options: Any
+    ) -> None:
+        specs = [jax.ShapeDtypeStruct(shape, dtype, weak_type=weak) for shape, dtype, weak in types]
+        token = TRACING.set(True)
+        try:
+            traced = jax.jit(function, keep_unused=True).trace(*specs)
+        finally:
+            TRACING.reset(token)
+        _refuse_tracers(internals.closed_over(traced))
+        lowered = traced.lower(lowering_platforms=("cpu",))
+        if traced.jaxpr.effects or internals.calls_python(lowered):
+            raise HlowError(
+                f"hlow.jit cannot compile {function.__name__}: it has side effects or callbacks, "
+                "such as jax.debug.print or pure_callback; use jax.jit with JAX_PLATFORMS=hlow"
+            )
+        self._function = function
+        self._executable = pipeline.compile(lowered, donate=donated, **options)
+        self._donated = list(self._executable._donated)
+
+        results, self._result_tree = jax.tree.flatten(traced.out_info)
+        self._unwrappers = {n: f for n, leaf in enumerate(types) if (f := _to_stored(leaf.dtype))}
+        self._wrappers = {n: f for n, leaf in enumerate(results) if (f := _from_stored(leaf.dtype))}
+        self._dtypes = [None if n in self._unwrappers else leaf.dtype for n, leaf in enumerate(types)]
+
+    def run(self, leaves: list[Any], given: Any) -> Any:
+        if _debug_nans.value or _debug_infs.value:
+            return self._run_debugging(leaves)
+        if not self._donated:
+            return self._tree_of(self._executable._run_unshared(tuple(self._arrays(leaves))))
+        reused = donation.overwritable(leaves, self._donated, given, sys._getframe(1).f_back)
+        arrays = self._arrays(leaves, reused)
+        return interrupts.held_back(self._run_donating, (arrays, [leaves[n] for n in reused]))
+
+    def _arrays(self, leaves: list[Any], reused: Collection[int] = ()) -> list[Any]:
+        """The executable's arguments. Those that are donated but not reused are copies."""
+        if self._unwrappers:
+            leaves = [self._unwrappers[n](x) if n in self._unwrappers else x for n, x in enumerate(leaves)]
+        try:
+            arrays: list[Any] = [
+                x if type(x) is gpu_arrays.DeviceArray and x.dtype == dtype else np.asarray(x, dtype)
+                for x, dtype in zip(leaves, self._dtypes)
+            ]
+        except (OverflowError, RuntimeError) as error:  # a huge Python int; a deleted jax Array
+            raise HlowError(f"hlow.jit cannot read an argument: {error}") from None
+        for n in self._donated:
+            is_in_place = n in reused and arrays[n] is leaves[n]
+            arrays[n] = donation.memory_of(arrays[n]) if is_in_place else arrays[n].copy()
+        return arrays
+
+    def _run_donating(self, call: tuple[list[Any], list[Any]]) -> Any:
+        arrays, overwritten = call
+        try:
+            results = self._executable._run_unshared(tuple(arrays))
+        finally:
+            for array in overwritten:
+                donation.delete(array)
+        return self._tree_of(list(map(donation.reusable, results)))
+
+    def _run_debugging(self, leaves: list[Any]) -> Any:
+        """As `jax.jit` does, runs the function again one operation at a time, to name the culprit."""
+        results = self._executable._run_unshared(tuple(self._arrays(leaves)))
+        if (kind := _forbidden_value(results)) is None:
+            return self._tree_of(results)
+        self._function(*map(_as_jax_array, leaves))
+        raise FloatingPointError(
+            f"invalid value ({kind}) encountered in hlow.jit({self._function.__name__}), "
+            "though no one operation makes it when JAX runs them in turn"
+        )
+
+    def _tree_of(self, results: Sequence[Any]) -> Any:
+        if self._wrappers:
+            results = [self._wrappers[n](x) if n in self._wrappers else x for n, x in enumerate(results)]
+        return jax.tree_util.tree_unflatten(self._result_tree, results)

@@ -1,0 +1,1 @@
+"""Shape inference: the rule of each op in the table."""

@@ -1,0 +1,1 @@
+"""HLO as text that XLA reads."""

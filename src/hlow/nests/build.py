@@ -1,0 +1,156 @@
+"""Turns the stages of a fusion into loop nests. Stages that can share their loops do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hlow.hlo import ops
+from hlow.hlo.ir import Node
+from hlow.hlo.iteration import Iteration, as_matmul, is_pointwise, iteration, pads_its_input
+from hlow.hlo.packing import Packing, packing_of
+from hlow.hlo.shapes import leaves
+from hlow.nests import index as ix
+from hlow.nests.elements import ZERO, Elements
+from hlow.nests.index import Var
+from hlow.nests.ir import Array, Nest, Store
+from hlow.nests.statements import halo_of, overlapping_axes, reduction_of, update_stores
+from hlow.passes.fusion.fuse import stages_of
+from hlow.target.machine import Machine
+
+_LOOK_BACK = 3  # how many of the latest nests a stage tries to join
+
+
+@dataclass
+class Nests:
+    nests: list[Nest]
+    operands: list[Array]
+    results: list[Array]
+    updates: dict[int, int]  # result -> the operand whose value it starts from
+
+
+def _loops(node: Node, packing: Packing | None) -> Iteration:
+    loops = iteration(node)
+    return (
+        loops._replace(sizes=(*loops.sizes[:-1], -(-loops.sizes[-1] // packing.parts))) if packing else loops
+    )
+
+
+class _OpenNest:
+    """A nest that later stages may still join."""
+
+    def __init__(self, arrays: dict[Node, list[Array]], sizes: Sequence[int]) -> None:
+        self.nest = Nest([Var(size) for size in sizes if size != 1])
+        self.elements = Elements(arrays)
+        self.is_shared = True
+
+    def add(
+        self, node: Node, packing: Packing | None, shared_axes: Sequence[int], unwritten: set[Array]
+    ) -> bool:
+        """Adds the stage, unless its loops differ or it would load something that is not yet written."""
+        nest, is_first = self.nest, not (self.nest.stores or self.nest.reductions)
+        loops = _loops(node, packing)
+        axes = [axis for axis, size in enumerate(loops.sizes) if size != 1]
+        if [loops.sizes[axis] for axis in axes] != [variable.extent for variable in nest.variables]:
+            return False
+        variables = dict(zip(axes, nest.variables))
+        tiled = tuple(variables[axis] for axis in shared_axes)
+        reduced = frozenset(variables[axis] for axis in loops.reduced if axis in variables)
+        is_shared = is_pointwise(node) or node.op is ops.REDUCE
+        if not is_first and not (is_shared and self.is_shared and tiled == nest.tiled):
+            return False
+        if loops.reduced and nest.reductions and reduced != nest.reduced:
+            return False
+
+        at = tuple(ix.of(variables[axis]) if axis in variables else ZERO for axis in range(len(loops.sizes)))
+        part = Nest([])
+        if is_pointwise(node):
+            part.stores = [Store(self.elements.arrays[node][0], at, self.elements.compute(node, at))]
+        elif loops.result is None:
+            part.stores = update_stores(self.elements, node, at)
+            if node.op is ops.SCATTER:
+                innermost = overlapping_axes(node)
+                nest.variables = [
+                    variables[axis] for axis in sorted(axes, key=lambda axis: axis in innermost)
+                ]
+        else:
+            part.reductions = [reduction_of(self.elements, node, loops, at, packing)]
+        if not is_first and any(array in unwritten for array, _ in part.reads()):
+            return False
+
+        if is_pointwise(node):
+            self.elements.known[node, at] = part.stores[0].value
+        nest.stores += part.stores
+        nest.reductions += part.reductions
+        nest.tiled, nest.reduced = tiled, nest.reduced | reduced
+        nest.serial = frozenset(variables[axis] for axis in loops.serial if axis in variables)
+        nest.is_matmul = as_matmul(node) is not None
+        if nest.is_matmul and pads_its_input(node) and node.operands[0] not in self.elements.arrays:
+            nest.halo = halo_of(self.elements.arrays, node, at)
+        self.is_shared = is_shared
+        return True
+
+
+def build_nests(fusion: Node, machine: Machine | None = None) -> Nests:
+    """Given a machine, narrow factors are packed for its instructions."""
+    body, stages = fusion.attrs["to_apply"], stages_of(fusion)
+    arrays = {
+        node: [Array(shape, node) for shape in leaves(node.shape)] for node in (*body.parameters, *stages)
+    }
+    opened: list[_OpenNest] = []
+    for node, shared_axes in stages.items():
+        may_pack = len(iteration(node).sizes) - 1 not in shared_axes
+        packing, unwritten = packing_of(node, machine) if machine and may_pack else None, set()
+        for candidate in reversed(opened[-_LOOK_BACK:]):
+            unwritten |= {array for array, _ in candidate.nest.writes()}
+            if candidate.add(node, packing, shared_axes, unwritten):
+                break
+        else:
+            opened.append(_OpenNest(arrays, _loops(node, packing).sizes))
+            opened[-1].add(node, packing, shared_axes, set())
+
+    roots = body.root.operands if body.root.op is ops.TUPLE else [body.root]
+    results = [arrays[r.operands[0]][r.attrs["index"]] if r not in arrays else arrays[r][0] for r in roots]
+    needed, nests = set(results), []
+    for nest in (each.nest for each in reversed(opened)):
+        nest.stores = [store for store in nest.stores if store.array in needed]
+        needed.update(array for array, _ in nest.reads())
+        if nest.stores or nest.reductions:
+            nests.append(nest)
+    updates = {
+        results.index(array): operand.attrs["number"]
+        for node in stages
+        if iteration(node).result is None
+        for array, operand in zip(arrays[node], node.operands)
+    }
+    return Nests(nests[::-1], [arrays[parameter][0] for parameter in body.parameters], results, updates)
+
+
+def overwritable(found: Nests, is_cut: bool) -> dict[int, list[int]]:
+    """For each result, the operands that no nest can read once the result has been written on top of them."""
+    reads = [nest.reads() for nest in found.nests]
+    along = [[ix.of(variable) for variable in nest.tiled] for nest in found.nests]
+    allowed: dict[int, list[int]] = {}
+    for number, nest in enumerate(found.nests):
+        for store in nest.stores:
+            if store.array not in found.results:
+                continue
+            result = found.results.index(store.array)
+            address = store.array.address(store.indices)
+            cut = [store.indices.index(index) for index in along[number] if index in store.indices]
+            spoiled = {array for later in reads[number + 1 :] for array, _ in later}
+            spoiled |= {
+                array for array, indices in reads[number] if array.address(indices) != address or nest.serial
+            }
+            # An earlier nest still has other tiles to run, so it must read only within its own.
+            for earlier in range(number if is_cut else 0):
+                spoiled |= {
+                    array
+                    for array, indices in reads[earlier]
+                    if array.shape != store.array.shape or [indices[d] for d in cut] != along[earlier]
+                }
+            fits = [n for n, array in enumerate(found.operands) if array not in spoiled]
+            allowed[result] = [
+                n for n in fits if found.operands[n].shape.dtype.itemsize == store.array.shape.dtype.itemsize
+            ]
+    return allowed

@@ -1,0 +1,234 @@
+"""The expression for one element of a pointwise node. Views turn into index arithmetic here."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+from hlow.hlo import dtypes, ops
+from hlow.hlo.attributes import IndexingDims, Padding
+from hlow.hlo.ir import Computation, Node, Op
+from hlow.hlo.iteration import reshape_groups, rough_cost
+from hlow.hlo.scalars import evaluate_scalar
+from hlow.hlo.shapes import row_major_strides
+from hlow.nests import index as ix
+from hlow.nests.index import Index
+from hlow.nests.ir import (
+    Apply,
+    Array,
+    Choose,
+    Clamped,
+    Constant,
+    Expr,
+    Indices,
+    Load,
+    Position,
+    inside,
+    open_tests,
+    variables_of,
+)
+
+ZERO = ix.constant(0)
+
+
+class Elements:
+    """Lowers nodes to expressions, down to loads from the nodes that have arrays."""
+
+    def __init__(self, arrays: dict[Node, list[Array]]) -> None:
+        self.arrays = arrays
+        self.known: dict[tuple[Node, Indices], Expr] = {}
+
+    def at(self, node: Node, indices: Sequence[Index]) -> Expr:
+        key = node, tuple([index if size != 1 else ZERO for index, size in zip(indices, node.dims)])
+        expr = self.known.get(key)
+        if expr is None:
+            arrays = self.arrays.get(node)
+            expr = self.known[key] = Load(arrays[0], key[1]) if arrays else self.compute(*key)
+        return expr
+
+    def compute(self, node: Node, indices: Indices) -> Expr:
+        if rule := _RULES.get(node.op):
+            return rule(self, node, indices)
+        expr = _apply(node, [self.at(operand, indices) for operand in node.operands])
+        expr.origin = node
+        return expr
+
+    def start(self, node: Node, indices: Sequence[Index], low: int, high: int) -> Index:
+        """An element of an integer node as an index, clamped."""
+        expr = self.at(node, indices)
+        if low == high:
+            return ix.constant(low)
+        if isinstance(expr, Constant):
+            return ix.constant(min(max(int(expr.value), low), high))
+        return ix.of(Clamped(expr, low, high, variables_of(expr)))
+
+    def window_starts(self, starts: Sequence[Node], whole: Node, sizes: Sequence[int]) -> list[Index]:
+        return [self.start(start, (), 0, dim - size) for start, dim, size in zip(starts, whole.dims, sizes)]
+
+    def indexed(
+        self,
+        whole: Node,
+        starts: Node,
+        dims: IndexingDims,
+        sizes: Sequence[int],
+        indices: Indices,
+        margin: int,
+    ) -> tuple[list[Index], list[Index]]:
+        """For gather and scatter: where the window starts in `whole`, and where the element lies within it.
+
+        Starts are clamped to `margin` beyond the places where the window fits.
+        """
+        batch = [index for d, index in enumerate(indices) if d not in dims.window]
+        corner, within = [ZERO] * whole.rank, [ZERO] * whole.rank
+        vector = dims.index_vector_dim
+        for component, d in enumerate(dims.index_map):
+            place = batch[:vector] + [ix.constant(component)] * (vector < starts.rank) + batch[vector:]
+            corner[d] = self.start(starts, place, -margin, whole.dims[d] - sizes[d] + margin)
+        for d, source in zip(dims.operand_batch, dims.indices_batch):
+            within[d] = batch[source - (source > vector)]
+        for d, source in zip(dims.operand_window(whole.rank), dims.window):
+            within[d] = indices[source]
+        return corner, within
+
+    def padded(self, node: Node, padding: Iterable[Padding], indices: Sequence[Index], fill: Expr) -> Expr:
+        inner, tests = [], []
+        for index, (low, _, interior), size in zip(indices, padding, node.dims):
+            shifted = index - low
+            inner.append(shifted // (interior + 1))
+            tests += inside(shifted, (size - 1) * (interior + 1) + 1)
+            if interior:
+                tests.append(0 - shifted % (interior + 1))
+        return choose(tests, lambda: self.at(node, inner), lambda: fill)
+
+
+def choose(tests: Sequence[Index], if_so: Callable[[], Expr], otherwise: Callable[[], Expr]) -> Expr:
+    if any(test.high < 0 for test in tests):
+        return otherwise()
+    undecided = open_tests(tests)
+    return Choose(undecided, if_so(), otherwise()) if undecided else if_so()
+
+
+def _apply(node: Node, args: Sequence[Expr]) -> Expr:
+    if node.op is ops.CONSTANT:
+        return Constant(node.attrs["value"].reshape(())[()], node.dtype)
+    return Apply(node.op, node.attrs, node.dtype, args, rough_cost(node))
+
+
+def combined(combiner: Computation, args: Sequence[Expr]) -> list[Expr]:
+    return evaluate_scalar(combiner, args, _apply)
+
+
+def _iota(elements: Elements, node: Node, indices: Indices) -> Expr:
+    dimension = node.attrs["dimension"]
+    position = Position(indices[dimension], dtypes.S32 if node.dims[dimension] < 2**31 else dtypes.S64)
+    return position if position.dtype is node.dtype else Apply(ops.CONVERT, {}, node.dtype, [position])
+
+
+def _broadcast(elements: Elements, node: Node, indices: Indices) -> Expr:
+    return elements.at(node.operands[0], [indices[d] for d in node.attrs["dimensions"]])
+
+
+def _transpose(elements: Elements, node: Node, indices: Indices) -> Expr:
+    permutation = node.attrs["dimensions"]
+    return elements.at(node.operands[0], [indices[permutation.index(d)] for d in range(node.rank)])
+
+
+def _reshape(elements: Elements, node: Node, indices: Indices) -> Expr:
+    source = node.operands[0]
+    inner = [ZERO] * source.rank
+    for these, those in reshape_groups(source.dims, node.dims):
+        flat = ix.combine([indices[d] for d in those], row_major_strides(tuple(node.dims[d] for d in those)))
+        outer = None
+        for d, stride in zip(these, row_major_strides(tuple(source.dims[d] for d in these))):
+            size, quotient = source.dims[d], flat // stride
+            inner[d] = quotient if outer is None else (quotient - outer * size).within(0, size - 1)
+            outer = quotient
+    return elements.at(source, inner)
+
+
+def _reverse(elements: Elements, node: Node, indices: Indices) -> Expr:
+    flipped = node.attrs["dimensions"]
+    inner = [node.dims[d] - 1 - index if d in flipped else index for d, index in enumerate(indices)]
+    return elements.at(node.operands[0], inner)
+
+
+def _slice(elements: Elements, node: Node, indices: Indices) -> Expr:
+    ranges = zip(indices, node.attrs["starts"], node.attrs["strides"])
+    return elements.at(node.operands[0], [index * stride + start for index, start, stride in ranges])
+
+
+def _pad(elements: Elements, node: Node, indices: Indices) -> Expr:
+    source, fill = node.operands
+    return elements.padded(source, node.attrs["padding"], indices, elements.at(fill, ()))
+
+
+def _concatenate(elements: Elements, node: Node, indices: Indices) -> Expr:
+    axis = node.attrs["dimension"]
+    starts = [0, *itertools.accumulate(part.dims[axis] for part in node.operands)]
+
+    def among(first: int, last: int) -> Expr:
+        if first == last:
+            inner = (*indices[:axis], indices[axis] - starts[first], *indices[axis + 1 :])
+            return elements.at(node.operands[first], inner)
+        middle = (first + last + 1) // 2
+        return choose(
+            [indices[axis] - starts[middle]], lambda: among(middle, last), lambda: among(first, middle - 1)
+        )
+
+    return among(0, len(node.operands) - 1)
+
+
+def _dynamic_slice(elements: Elements, node: Node, indices: Indices) -> Expr:
+    source, *starts = node.operands
+    corner = elements.window_starts(starts, source, node.dims)
+    return elements.at(source, [start + index for start, index in zip(corner, indices)])
+
+
+def _dynamic_update_slice(elements: Elements, node: Node, indices: Indices) -> Expr:
+    source, update, *starts = node.operands
+    inner = [
+        index - start for index, start in zip(indices, elements.window_starts(starts, source, update.dims))
+    ]
+    tests = [test for index, size in zip(inner, update.dims) for test in inside(index, size)]
+    return choose(tests, lambda: elements.at(update, inner), lambda: elements.at(source, indices))
+
+
+def _gather(elements: Elements, node: Node, indices: Indices) -> Expr:
+    source, starts = node.operands
+    corner, within = elements.indexed(source, starts, node.attrs["dims"], node.attrs["sizes"], indices, 0)
+    return elements.at(source, [start + index for start, index in zip(corner, within)])
+
+
+def _unrolled_reduce(elements: Elements, node: Node, indices: Indices) -> Expr:
+    source, initial = node.operands
+    reduced, kept = node.attrs["dimensions"], iter(indices)
+    choices = [
+        map(ix.constant, range(size)) if d in reduced else [next(kept)] for d, size in enumerate(source.dims)
+    ]
+    assert math.prod(source.dims), "empty reductions are simplified away"
+    total = elements.at(initial, ())
+    for place in itertools.product(*choices):
+        (total,) = combined(node.attrs["to_apply"], [total, elements.at(source, place)])
+    return total
+
+
+def _tuple_element(elements: Elements, node: Node, indices: Indices) -> Expr:
+    return Load(elements.arrays[node.operands[0]][node.attrs["index"]], indices)
+
+
+_RULES: dict[Op, Callable[[Elements, Node, Indices], Expr]] = {
+    ops.IOTA: _iota,
+    ops.BROADCAST: _broadcast,
+    ops.TRANSPOSE: _transpose,
+    ops.RESHAPE: _reshape,
+    ops.REVERSE: _reverse,
+    ops.SLICE: _slice,
+    ops.PAD: _pad,
+    ops.CONCATENATE: _concatenate,
+    ops.DYNAMIC_SLICE: _dynamic_slice,
+    ops.DYNAMIC_UPDATE_SLICE: _dynamic_update_slice,
+    ops.GATHER: _gather,
+    ops.REDUCE: _unrolled_reduce,
+    ops.GET_TUPLE_ELEMENT: _tuple_element,
+}

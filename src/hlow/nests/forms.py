@@ -1,0 +1,37 @@
+"""The index arithmetic in a nest, from which a schedule chooses how to cut its loops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from hlow.nests.index import Index, Quotient, Var
+from hlow.nests.ir import Expr, Load, Nest
+
+
+def index_forms(nest: Nest) -> list[Index]:
+    """Every address and test of the nest."""
+    forms = [array.address(indices) for array, indices in nest.writes()]
+    forms += [test for store in nest.stores for test in store.tests]
+    return list(dict.fromkeys(forms + forms_of(nest.expressions())))
+
+
+def forms_of(expressions: Iterable[Expr]) -> list[Index]:
+    forms: list[Index] = []
+    for expr in expressions:
+        forms += [expr.array.address(expr.indices)] if isinstance(expr, Load) else expr.indices
+        forms += expr.tests
+    return forms
+
+
+def quotients(forms: Sequence[Index]) -> list[Quotient]:
+    found = [atom for form in forms for atom in form.terms if isinstance(atom, Quotient)]
+    return found and found + quotients([atom.dividend for atom in found])
+
+
+def split_factors(forms: Sequence[Index], variable: Var) -> list[int]:
+    """The sizes of inner loops that would remove a division of this variable."""
+    steps = [(atom.divisor, abs(atom.dividend.terms.get(variable, 0))) for atom in quotients(forms)]
+    factors = {divisor // step for divisor, step in steps if step and divisor % step == 0}
+    return sorted(
+        factor for factor in factors if 1 < factor < variable.extent and variable.extent % factor == 0
+    )

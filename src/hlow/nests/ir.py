@@ -1,0 +1,199 @@
+"""Loop nests of scalar expressions: what a fusion computes, before any choice of order or vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from hlow.hlo.dtypes import DType
+from hlow.hlo.ir import Attrs, Computation, Node, Op
+from hlow.hlo.packing import Packing
+from hlow.hlo.shapes import ArrayShape, row_major_strides
+from hlow.nests.index import Atom, Index, Quotient, Var, combine
+
+Indices = tuple[Index, ...]
+# Tests hold when none of their indices is negative.
+Tests = tuple[Index, ...]
+
+
+class Array:
+    """Memory that a nest reads or writes. One that lives in a tile's scratch gets the tile's strides."""
+
+    def __init__(self, shape: ArrayShape, origin: Node | None = None) -> None:
+        self.shape, self.origin = shape, origin
+        self.strides = row_major_strides(shape.dims)
+        self.is_updated = False  # read and written by one nest, so its loads stay where they are
+
+    def address(self, indices: Indices) -> Index:
+        return combine(indices, self.strides)
+
+
+class Expr:
+    dtype: DType
+    args: tuple[Expr, ...] = ()
+    indices: Indices = ()
+    tests: Tests = ()
+    origin: Node | None = None
+
+
+class Constant(Expr):
+    def __init__(self, value: Any, dtype: DType) -> None:
+        self.value, self.dtype = value, dtype
+
+
+class Position(Expr):
+    """The value of an index, as s32 or s64."""
+
+    def __init__(self, index: Index, dtype: DType) -> None:
+        self.indices, self.dtype = (index,), dtype
+
+
+class Load(Expr):
+    """Guards itself: where an index is out of bounds it touches nothing, and its value is arbitrary."""
+
+    def __init__(self, array: Array, indices: Indices) -> None:
+        self.array, self.indices, self.dtype, self.origin = array, indices, array.shape.dtype, array.origin
+        self.tests = open_tests(t for i, size in zip(indices, array.shape.dims) for t in inside(i, size))
+
+
+class Apply(Expr):
+    def __init__(self, op: Op, attrs: Attrs, dtype: DType, args: Sequence[Expr], cost: int = 1) -> None:
+        self.op, self.attrs, self.dtype, self.args, self.cost = op, attrs, dtype, tuple(args), cost
+
+
+class Choose(Expr):
+    def __init__(self, tests: Tests, if_so: Expr, otherwise: Expr) -> None:
+        self.tests, self.args, self.dtype = tests, (if_so, otherwise), if_so.dtype
+
+
+class Packed(Expr):
+    """Widened values, narrowed again to share a lane of 32 bits. The first lies lowest."""
+
+    def __init__(self, parts: Sequence[Expr]) -> None:
+        self.args, self.dtype = tuple(parts), parts[0].dtype
+
+
+class WidenedPair(Expr):
+    """The two bytes of a 16-bit value, each widened to half a lane of 32 bits."""
+
+    def __init__(self, pair: Expr, byte: DType, dtype: DType) -> None:
+        self.args, self.byte, self.dtype = (pair,), byte, dtype
+
+
+class Clamped(Atom):
+    """An integer from the program's data, held between two bounds."""
+
+    def __init__(self, value: Expr, low: int, high: int, variables: frozenset[Var]) -> None:
+        self.value, self.low, self.high, self.variables = value, low, high, variables
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Clamped) and (self.value, self.low, self.high) == (
+            other.value,
+            other.low,
+            other.high,
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+
+def inside(index: Index, size: int) -> list[Index]:
+    """The tests for 0 <= index < size that might fail."""
+    return [index] * (index.low < 0) + ([size - 1 - index] if index.high >= size else [])
+
+
+def open_tests(tests: Iterable[Index]) -> Tests:
+    return tuple(test for test in tests if test.low < 0)
+
+
+def _data_in(indices: Iterable[Index]) -> list[Expr]:
+    found = []
+    for index in indices:
+        for atom in index.terms:
+            if isinstance(atom, Clamped):
+                found.append(atom.value)
+            elif isinstance(atom, Quotient):
+                found += _data_in([atom.dividend])
+    return found
+
+
+def reachable(roots: Iterable[Expr], indices: Iterable[Index] = ()) -> list[Expr]:
+    """Every expression that these roots and indices need."""
+    found = list(dict.fromkeys([*roots, *_data_in(indices)]))
+    seen = set(found)
+    for expr in found:
+        for child in (
+            expr.args if isinstance(expr, Apply) else (*expr.args, *_data_in(expr.indices + expr.tests))
+        ):
+            if child not in seen:
+                seen.add(child)
+                found.append(child)
+    return found
+
+
+def variables_of(expr: Expr) -> frozenset[Var]:
+    return frozenset().union(*(i.variables for part in reachable([expr]) for i in part.indices + part.tests))
+
+
+class Store(NamedTuple):
+    array: Array
+    indices: Indices
+    value: Expr
+    tests: Tests = ()
+
+
+@dataclass(eq=False)
+class Reduction:
+    """Combines `values` along the nest's reduced variables, or, if running, along its serial one."""
+
+    arrays: list[Array]
+    indices: Indices
+    values: list[Expr]
+    initial: list[Expr]
+    combiner: Computation
+    can_reorder: bool
+    is_running: bool = False
+    is_product: bool = False  # a sum of products, which may use fused multiply-add
+    packing: Packing | None = None  # if both factors are `Packed`
+
+
+@dataclass(eq=False)
+class Nest:
+    variables: list[Var]  # outermost first
+    reduced: frozenset[Var] = frozenset()
+    serial: frozenset[Var] = frozenset()
+    stores: list[Store] = field(default_factory=list)
+    reductions: list[Reduction] = field(default_factory=list)
+    tiled: tuple[Var, ...] = ()  # the variable that runs along each of the fusion's shared axes
+    is_matmul: bool = False
+    # If a convolution pads its input itself: a nest that fills a padded array, and the left factor in that.
+    halo: tuple[Nest, Load] | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return any(reduction.is_running for reduction in self.reductions)
+
+    @property
+    def origin(self) -> Node | None:
+        """The instruction that its loops are mainly for."""
+        return (self.reductions[0].arrays[0] if self.reductions else self.stores[-1].array).origin
+
+    def expressions(self) -> list[Expr]:
+        roots = [store.value for store in self.stores]
+        roots += [expr for reduction in self.reductions for expr in reduction.values + reduction.initial]
+        return reachable(roots, [index for store in self.stores for index in store.indices + store.tests])
+
+    def writes(self) -> list[tuple[Array, Indices]]:
+        found = [(store.array, store.indices) for store in self.stores]
+        return found + [(array, each.indices) for each in self.reductions for array in each.arrays]
+
+    def reads(self) -> list[tuple[Array, Indices]]:
+        return [(expr.array, expr.indices) for expr in self.expressions() if isinstance(expr, Load)]
+
+
+def work(expressions: Iterable[Expr]) -> int:
+    """Roughly how many instructions one evaluation takes."""
+    return sum(
+        expr.cost if isinstance(expr, Apply) else not isinstance(expr, Constant) for expr in expressions
+    )

@@ -1,0 +1,134 @@
+"""What a reduction, a contraction or an update does at one point of its loops."""
+
+from __future__ import annotations
+
+from hlow.hlo import build, ops
+from hlow.hlo.combiners import can_reorder, cumulative_axis, swapped
+from hlow.hlo.ir import Node
+from hlow.hlo.iteration import CONTRACTIONS, Iteration, iteration
+from hlow.hlo.packing import Packing
+from hlow.nests import index as ix
+from hlow.nests.elements import ZERO, Elements, combined
+from hlow.nests.index import Index, Var
+from hlow.nests.ir import (
+    Apply,
+    Array,
+    Choose,
+    Constant,
+    Expr,
+    Indices,
+    Load,
+    Nest,
+    Packed,
+    Reduction,
+    Store,
+    open_tests,
+)
+
+
+def _contraction_factors(elements: Elements, node: Node, at: Indices) -> list[Expr]:
+    lhs, rhs = node.operands
+    numbers, inner = node.attrs["dims"], at[node.rank :]
+    if node.op is ops.DOT:
+        batch, free = len(numbers.lhs_batch), numbers.lhs_free(lhs.rank)
+        left = dict(zip(numbers.lhs_batch + free, at)) | dict(zip(numbers.lhs_contracting, inner))
+        right = dict(
+            zip(numbers.rhs_batch + numbers.rhs_free(rhs.rank), at[:batch] + at[batch + len(free) :])
+        )
+        right |= zip(numbers.rhs_contracting, inner)
+    else:  # passes.contractions has made the padding explicit
+        feature, channel = at[numbers.output_feature], inner[-1]
+        group = feature // (rhs.dims[numbers.kernel_output] // node.attrs["feature_group_count"])
+        left = {numbers.input_batch: at[numbers.output_batch]}
+        left[numbers.input_feature] = group * rhs.dims[numbers.kernel_input] + channel
+        for window, tap, source, target in zip(
+            node.attrs["window"], inner, numbers.input_spatial, numbers.output_spatial
+        ):
+            left[source] = at[target] * window.stride + tap * window.dilation
+        right = {numbers.kernel_input: channel, numbers.kernel_output: feature}
+        right |= zip(numbers.kernel_spatial, inner)
+    return [elements.at(x, [place[d] for d in range(x.rank)]) for x, place in ((lhs, left), (rhs, right))]
+
+
+def halo_of(arrays: dict[Node, list[Array]], convolution: Node, at: Indices) -> tuple[Nest, Load]:
+    """For `Nest.halo`."""
+    padded = convolution.operands[0]
+    array, variables = Array(padded.array), [Var(size) for size in padded.dims]
+    place = tuple(ix.of(variable) if variable.extent > 1 else ZERO for variable in variables)
+    store = Store(array, place, Elements(arrays).compute(padded, place))
+    load = _contraction_factors(Elements({**arrays, padded: [array]}), convolution, at)[0]
+    assert isinstance(load, Load)
+    return Nest([variable for variable in variables if variable.extent > 1], stores=[store]), load
+
+
+def _packed_factors(elements: Elements, node: Node, at: Indices, packing: Packing) -> list[Expr]:
+    zero, steps = Constant(node.dtype.numpy.type(0), node.dtype), []
+    for step in (at[-1] * packing.parts + n for n in range(packing.parts)):
+        exists = open_tests([iteration(node).sizes[-1] - 1 - step])
+        factors = _contraction_factors(elements, node, (*at[:-1], step))
+        steps.append([Choose(exists, x, zero) if exists else x for x in factors])
+    return [Packed(parts) for parts in zip(*steps)]
+
+
+def reduction_of(
+    elements: Elements, node: Node, loops: Iteration, at: Indices, packing: Packing | None
+) -> Reduction:
+    arrays, target = elements.arrays[node], tuple(at[axis] for axis in loops.result or ())
+    if node.op in CONTRACTIONS:
+        factors = (
+            _packed_factors(elements, node, at, packing)
+            if packing
+            else _contraction_factors(elements, node, at)
+        )
+        product = Apply(ops.MULTIPLY, {}, node.dtype, factors)
+        zero, add = Constant(node.dtype.numpy.type(0), node.dtype), build.combiner(ops.ADD, node.dtype)
+        return Reduction(
+            arrays, target, [product], [zero], add, can_reorder=True, is_product=True, packing=packing
+        )
+    inputs = node.operands[: len(arrays)]
+    initial = [elements.at(start, ()) for start in node.operands[len(arrays) :]]
+    cumulative, combiner = cumulative_axis(node), node.attrs["to_apply"]
+    if cumulative and cumulative[1]:
+        axis = cumulative[0]
+        target = at = (*at[:axis], loops.sizes[axis] - 1 - at[axis], *at[axis + 1 :])
+        combiner = swapped(combiner)  # Going backwards, each term lies to the left of the total.
+    if node.op is ops.REDUCE or cumulative:
+        values = [elements.at(x, at) for x in inputs]
+    else:
+        windows, taps = node.attrs["window"], at[len(target) :]
+        place = [index * w.stride + tap * w.dilation for w, index, tap in zip(windows, target, taps)]
+        values = [
+            elements.padded(x, (w.padding for w in windows), place, fill) for x, fill in zip(inputs, initial)
+        ]
+    return Reduction(arrays, target, values, initial, combiner, can_reorder(node), bool(cumulative))
+
+
+def update_stores(elements: Elements, node: Node, at: Indices) -> list[Store]:
+    arrays, whole = elements.arrays[node], node.operands[0]
+    if node.op is ops.DYNAMIC_UPDATE_SLICE:
+        update = node.operands[1]
+        corner = elements.window_starts(node.operands[2:], whole, update.dims)
+        return [Store(arrays[0], tuple(map(Index.__add__, corner, at)), elements.at(update, at))]
+    starts, *updates = node.operands[len(arrays) :]
+    dims, sizes = node.attrs["dims"], [1] * whole.rank
+    for d, source in zip(dims.operand_window(whole.rank), dims.window):
+        sizes[d] = updates[0].dims[source]
+    corner, within = elements.indexed(whole, starts, dims, sizes, at, margin=1)
+    target = tuple(map(Index.__add__, corner, within))
+    fits = open_tests(t for d in dims.index_map for t in (corner[d], whole.dims[d] - sizes[d] - corner[d]))
+    old = [Load(array, target) for array in arrays]
+    for array, load in zip(arrays, old):
+        array.is_updated, load.tests = True, fits
+    values = combined(node.attrs["to_apply"], [*old, *(elements.at(update, at) for update in updates)])
+    return [Store(array, target, value, fits) for array, value in zip(arrays, values)]
+
+
+def overlapping_axes(scatter: Node) -> set[int]:
+    """Axes to run innermost, so that where windows overlap the later one wins, as in XLA."""
+    dims = scatter.attrs["dims"]
+    indexed = [
+        axis
+        for d, axis in zip(dims.operand_window(scatter.operands[0].rank), dims.window)
+        if d in dims.index_map
+    ]
+    return {axis for axis in dims.window if indexed and axis >= min(indexed)}

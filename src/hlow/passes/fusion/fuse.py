@@ -1,0 +1,165 @@
+"""Wraps each group of stages in a fusion.
+
+The body is ordinary HLO. `backend_config` lists the stages in running order, each as its position in the
+body and its own axis along each of the shared axes: {"stages": [[position, [axis, ...]], ...]}.
+Tuning adds the "variant" of tile sizes that it measured to be fastest.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+
+from hlow.hlo import build, ops
+from hlow.hlo.ir import Computation, Module, Node
+from hlow.hlo.iteration import VIEWS
+from hlow.hlo.rewrite import rewrite_nodes
+from hlow.passes.fusion import unfused
+from hlow.passes.fusion.grouping import Group, OpenGroup, group_stages
+from hlow.passes.fusion.stages import Axes, Cone, Stage, Stages, Uses, is_scalar_constant
+from hlow.target.machine import Machine
+
+
+def stages_of(fusion: Node) -> dict[Node, Axes]:
+    nodes = fusion.attrs["to_apply"].nodes
+    return {
+        nodes[position]: tuple(axes)
+        for position, axes in json.loads(fusion.attrs["backend_config"])["stages"]
+    }
+
+
+def variant_of(fusion: Node) -> int:
+    return json.loads(fusion.attrs["backend_config"]).get("variant", 0)
+
+
+def with_variant(fusion: Node, variant: int) -> Node:
+    return fusion.with_attrs(
+        backend_config=json.dumps(json.loads(fusion.attrs["backend_config"]) | {"variant": variant})
+    )
+
+
+class _Body:
+    """Copies a group's stages, and what they recompute, onto parameters."""
+
+    def __init__(self, group: Group, found: Stages) -> None:
+        self.group = group
+        self.loaded = found.loaded
+        self.inputs: dict[Node, Node] = {}
+        self.copies: dict[Node, Node] = {}
+        self.stages: dict[Node, Node] = {}
+        for stage in group:
+            others = stage.node.operands[len(stage.targets) :]
+            operands = [*map(self._input, stage.targets), *map(self._copy, others)]
+            self.stages[stage.node] = stage.node.with_operands(operands)
+
+    def _input(self, node: Node) -> Node:
+        if node not in self.inputs:
+            self.inputs[node] = build.parameter(len(self.inputs), node.shape)
+        return self.inputs[node]
+
+    def _copy(self, node: Node) -> Node:
+        if node not in self.copies:
+            is_own_element = node.op is ops.GET_TUPLE_ELEMENT and node.operands[0] in self.stages
+            if node in self.loaded and not is_own_element:
+                self.copies[node] = self.stages.get(node) or self._input(node)
+            else:
+                self.copies[node] = node.with_operands([self._copy(operand) for operand in node.operands])
+        return self.copies[node]
+
+    def fusion(self, kept: list[Node], operands: list[Node]) -> Node:
+        """The fusion that gives the arrays of the stages in `kept`, in turn."""
+        results = [part for node in kept for part in build.elements(self.stages[node])]
+        body = Computation(
+            "fused", list(self.inputs.values()), build.one_or_tuple(results), self.stages.values()
+        )
+        position = {node: n for n, node in enumerate(body.nodes)}
+        stages = [[position[self.stages[stage.node]], axes] for stage, axes in self.group.items()]
+        config = json.dumps({"stages": stages})
+        fusion = build.make(ops.FUSION, *operands, to_apply=body, kind="kCustom", backend_config=config)
+        heaviest = max(self.group, key=lambda stage: stage.cycles).node
+        fusion.name, fusion.metadata = f"{heaviest.op.name}_fusion", heaviest.metadata
+        return fusion
+
+
+def _fuse(computation: Computation, found: Stages, open_group: Callable[[Stage], OpenGroup]) -> Computation:
+    log = unfused.Log() if unfused.listener.get() is not None else None
+    order = group_stages(computation, found, open_group, log.refusals if log else None)
+    needed = set(found.exposed)
+    for group in order:
+        if isinstance(group, dict):
+            own = {stage.node for stage in group}
+            needed.update(node for stage in group for node, _ in stage.reads if node not in own)
+
+    new: dict[Node, Node] = {}
+
+    def outside(node: Node) -> Node:
+        if node.op is ops.GET_TUPLE_ELEMENT and node not in new:
+            new[node] = build.element(new[node.operands[0]], node.attrs["index"])
+        return node if is_scalar_constant(node) else new[node]
+
+    for item in order:
+        if isinstance(item, Node):
+            if log:
+                log.add_group({item: item})
+            is_element = item.op is ops.GET_TUPLE_ELEMENT
+            new[item] = (
+                outside(item) if is_element else item.with_operands([outside(x) for x in item.operands])
+            )
+            continue
+        body = _Body(item, found)
+        if log:
+            log.add_group(body.stages)
+        kept = [stage.node for stage in item if stage.node in needed or stage.targets]
+        parts = iter(build.elements(body.fusion(kept, [outside(node) for node in body.inputs])))
+        for node in kept:
+            new[node] = (
+                build.tuple_([next(parts) for _ in build.elements(node)]) if node.is_tuple else next(parts)
+            )
+    if log:
+        log.report(found)
+    parameters = [new.get(parameter, parameter) for parameter in computation.parameters]
+    return Computation(
+        computation.name, parameters, outside(computation.root), [new[x] for x in computation.effects]
+    )
+
+
+def fuse(module: Module, machine: Machine) -> Module:
+    return fuse_with(module, lambda body: Stages(body, machine), lambda seed: OpenGroup(seed, machine))
+
+
+class _EveryValue(Stages):
+    def reason_to_store(self, node: Node, cone: Cone, uses: Uses) -> str | None:
+        return super().reason_to_store(node, cone, uses) if node.op in VIEWS else "fusion is disabled"
+
+
+class _Alone(OpenGroup):
+    def pays(self, stage: Stage, trial: Group) -> bool:
+        return self.refuse("fusion is disabled")
+
+
+def fuse_only_views(module: Module, machine: Machine) -> Module:
+    """Stands in for `fuse` when that is disabled, since a kernel is always made from a fusion."""
+    return fuse_with(module, lambda body: _EveryValue(body, machine), lambda seed: _Alone(seed, machine))
+
+
+def fuse_with(
+    module: Module, find_stages: Callable[[Computation], Stages], open_group: Callable[[Stage], OpenGroup]
+) -> Module:
+    """Fuses the entry and what its control flow runs. Combiners stay as they are."""
+    done: dict[Computation, Computation] = {}
+
+    def fuse_callees(node: Node) -> Node | None:
+        if node.op is ops.CONDITIONAL:
+            return node.with_attrs(branches=tuple(map(visit, node.attrs["branches"])))
+        if node.op is ops.WHILE:
+            return node.with_attrs(**{key: visit(callee) for key, callee in node.attrs.items()})
+        return None
+
+    def visit(computation: Computation) -> Computation:
+        if computation not in done:
+            fused = _fuse(computation, find_stages(computation), open_group)
+            done[computation] = rewrite_nodes(fused, fuse_callees)
+        return done[computation]
+
+    return replace(module, entry=visit(module.entry))

@@ -1,0 +1,1 @@
+"""Passes that arrange data as the kernels will read it."""

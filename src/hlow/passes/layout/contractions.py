@@ -1,0 +1,144 @@
+"""Puts contractions and reductions in the form that runs fastest, and that code generation expects."""
+
+from __future__ import annotations
+
+from hlow.hlo import build, ops
+from hlow.hlo.attributes import ConvDims, Dims, Padding, WindowDim
+from hlow.hlo.combiners import IDENTITY, is_neutral, plain_ops
+from hlow.hlo.ir import Module, Node, Op
+from hlow.hlo.iteration import is_pointwise, iteration
+from hlow.hlo.rewrite import Rule, rewrite_module
+from hlow.passes.layout.dilated_inputs import in_phases
+from hlow.passes.layout.dot_transposes import absorb_transposes
+from hlow.passes.layout.windows import in_smaller_windows
+from hlow.passes.simplify.views import argsort
+
+_LARGE_RESULT = 1 << 12
+_FEW_FEATURES, _LONG_ROW = 4, 24
+_MANY_GROUPS = 8
+
+
+def _best_order(node: Node) -> ConvDims:
+    """Vectors run along the output features or, if those are too few, along the rows of an image's planes."""
+    dims, windows, last = node.attrs["dims"], node.attrs["window"], node.rank - 1
+    kernel, spatial = (last - 1, last, tuple(range(last - 1))), tuple(range(1, last))
+    has_long_rows = (
+        windows
+        and windows[-1].stride == 1
+        and all(along.base_dilation == 1 for along in windows)
+        and node.dims[dims.output_spatial[-1]] >= _LONG_ROW
+    )
+    inputs, outputs = node.operands[0].dims[dims.input_feature], node.dims[dims.output_feature]
+    is_planar = dims.input_feature != last != dims.output_feature
+    # Other numbers of features fill a short vector, and many inputs are a vector's worth themselves.
+    is_colour = outputs == 3 and inputs <= _LONG_ROW
+    if has_long_rows and (is_colour or is_planar and outputs <= _FEW_FEATURES):
+        planes = 0, 1, tuple(range(2, node.rank))
+        return ConvDims(*planes, *kernel, *planes)
+    return ConvDims(0, last, spatial, *kernel, 0, last, spatial)
+
+
+def _axes(dims: ConvDims) -> list[Dims]:
+    """Of the image, the kernel and the result, by what they mean."""
+    return [
+        (dims.input_batch, dims.input_feature, *dims.input_spatial),
+        (dims.kernel_input, dims.kernel_output, *dims.kernel_spatial),
+        (dims.output_batch, dims.output_feature, *dims.output_spatial),
+    ]
+
+
+def _reordered(x: Node, now: Dims, wanted: Dims) -> Node:
+    return build.transpose(x, [now[place] for place in argsort(wanted)])
+
+
+def _in_best_order(node: Node) -> Node | None:
+    """Padding becomes explicit too, so the inner loops test no bounds."""
+    dims, windows, wanted = node.attrs["dims"], node.attrs["window"], _best_order(node)
+    if dims == wanted and not any(any(window.padding) for window in windows):
+        return None
+    now, then = _axes(dims), _axes(wanted)
+    image, kernel = map(_reordered, node.operands, now, then)
+    result = in_phases(build.make(ops.CONVOLUTION, image, kernel, **{**node.attrs, "dims": wanted}))
+    if result is None:
+        edges = dict(zip(wanted.input_spatial, (window.padding for window in windows)))
+        padding = [edges.get(axis, Padding()) for axis in range(image.rank)]
+        image = build.pad(image, build.constant(0, image.dtype), padding)
+        unpadded = tuple(window._replace(low=0, high=0, base_dilation=1) for window in windows)
+        result = build.make(
+            ops.CONVOLUTION, image, kernel, **{**node.attrs, "dims": wanted, "window": unpadded}
+        )
+    return _reordered(result, then[2], now[2])
+
+
+def _as_depthwise(node: Node) -> Node | None:
+    """Where each group has one output, its inputs become an axis of space, and vectors run across the groups.
+
+    The gradient of a depthwise filter is such a convolution.
+    """
+    (image, kernel), dims, groups = node.operands, node.attrs["dims"], node.attrs["feature_group_count"]
+    inputs = kernel.dims[dims.kernel_input]
+    if groups < _MANY_GROUPS or inputs <= 2 or node.dims[dims.output_feature] != groups:
+        return None
+    image_axes, kernel_axes, result_axes = _axes(dims)
+    image, kernel = build.transpose(image, image_axes), build.transpose(kernel, kernel_axes)
+    image = build.reshape(image, (image.dims[0], groups, inputs, *image.dims[2:]))
+    kernel = build.reshape(kernel, (1, *kernel.dims))
+    space = tuple(range(2, image.rank))
+    attrs = {
+        "dims": ConvDims(
+            0, 1, space, 0, 2, (1, *space[1:]), 0, image.rank - 1, tuple(range(1, image.rank - 1))
+        ),
+        "window": (WindowDim(inputs), *node.attrs["window"]),
+    }
+    deeper = build.make(ops.CONVOLUTION, image, kernel, **{**node.attrs, **attrs})
+    result = build.reshape(_in_best_order(deeper) or deeper, (deeper.dims[0], *deeper.dims[2:]))
+    return _reordered(result, (0, node.rank - 1, *range(1, node.rank - 1)), result_axes)
+
+
+def _spelled_out(node: Node) -> Node | None:
+    """dot(x, y) -> reduce(x * y), where a few terms make that a map.
+
+    A reader can recompute a map, which suits all pairs of points, and a map can interleave three components.
+    """
+    (lhs, rhs), dims, loops = node.operands, node.attrs["dims"], iteration(node)
+    if dims.lhs_batch or node.array.size < _LARGE_RESULT or not lhs.dtype is rhs.dtype is node.dtype:
+        return None
+    if node.dims[-1] != 3 and node.array.size < 8 * max(lhs.array.size, rhs.array.size):
+        return None
+    left, right = dims.lhs_free(lhs.rank), dims.rhs_free(rhs.rank)
+    factors = []
+    for x, order, first in (
+        (lhs, left + dims.lhs_contracting, 0),
+        (rhs, right + dims.rhs_contracting, len(left)),
+    ):
+        free = range(first, first + x.rank - len(loops.reduced))
+        factors.append(build.broadcast(build.transpose(x, order), loops.sizes, [*free, *loops.reduced]))
+    total = build.reduce(ops.ADD, build.make(ops.MULTIPLY, *factors), 0, loops.reduced)
+    return total if is_pointwise(total) else None
+
+
+def _neutral_start(node: Node) -> Node | None:
+    """reduce(x, c) -> c + reduce(x, 0), as partial sums must not each count c."""
+    found = plain_ops(node.attrs["to_apply"])
+    if not found or len(found) > 1 or is_neutral(found[0], node.operands[1]):
+        return None
+    (op,), (x, initial) = found, node.operands
+    if x.dtype.is_complex:
+        return None
+    identity = -0.0 if x.dtype.is_float and op is ops.ADD else IDENTITY[op]
+    total = node.with_operands([x, build.constant(identity, x.dtype)])
+    return build.make(op, build.broadcast(initial, node.dims, ()), total)
+
+
+_RULES: dict[Op, Rule] = {
+    ops.CONVOLUTION: lambda node: _as_depthwise(node) or _in_best_order(node),
+    ops.DOT: _spelled_out,
+    ops.REDUCE: _neutral_start,
+    ops.REDUCE_WINDOW: in_smaller_windows,
+}
+
+
+def canonicalise_contractions(module: Module) -> Module:
+    return rewrite_module(
+        absorb_transposes(module), lambda node: (rule := _RULES.get(node.op)) and rule(node)
+    )

@@ -1,0 +1,144 @@
+"""Rearranges a dot whose axes lie awkwardly, as in many an einsum, where that repays the copies it takes.
+
+A copy sits behind an opt-barrier, so this must follow the last simplification.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from hlow.hlo import build, ops
+from hlow.hlo.attributes import DotDims
+from hlow.hlo.ir import Computation, Module, Node
+from hlow.hlo.iteration import as_matmul, iteration
+from hlow.hlo.rewrite import rewrite_computations, rewrite_nodes
+from hlow.passes.layout.dot_costs import Arrangement, Axis, Order, cycles, least_cycles, volume
+from hlow.target.machine import Machine
+
+_LEAST_PRODUCTS = 1 << 18
+_LEAST_GAIN = 1.3  # The costs are rough, and a copy also keeps the dot from fusing with its neighbours.
+
+
+class _Factor(NamedTuple):
+    node: Node
+    axes: Order
+
+    @property
+    def source(self) -> _Factor:
+        """What it is read from, whose axes are in the order of memory."""
+        x, axes = self
+        while x.op in (ops.TRANSPOSE, ops.CONVERT):
+            if x.op is ops.TRANSPOSE:
+                axes = tuple(axes[x.attrs["dimensions"].index(d)] for d in range(x.rank))
+            x = x.operands[0]
+        return _Factor(x, axes)
+
+    def viewed(self, order: Sequence[Axis]) -> Node:
+        return build.transpose(self.node, map(self.axes.index, order))
+
+    def copied(self, order: Order) -> _Factor:
+        """A factor that is being widened is copied while it is narrow."""
+        x = self.node
+        is_widened = x.op is ops.CONVERT and x.operands[0].dtype.bits <= x.dtype.bits
+        copy = build.make(
+            ops.OPT_BARRIER, _Factor(x.operands[0] if is_widened else x, self.axes).viewed(order)
+        )
+        return _Factor(build.convert(copy, x.dtype), order)
+
+
+def _factors(dot: Node, axes: Order) -> Iterator[_Factor]:
+    dims = dot.attrs["dims"]
+    free = iter(axes[len(dims.lhs_batch) :])
+    sides = (dims.lhs_batch, dims.lhs_contracting), (dims.rhs_batch, dims.rhs_contracting)
+    for x, (batch, summed) in zip(dot.operands, sides):
+        shared = dict([*zip(batch, axes), *zip(summed, axes[dot.rank :])])
+        yield _Factor(x, tuple(shared.get(d) or next(free) for d in range(x.rank)))
+
+
+def _hides_its_layout(x: Node) -> bool:
+    return x.op is ops.BROADCAST or x.op is ops.RESHAPE and x.operands[0].op is ops.TRANSPOSE
+
+
+def _options(given: Arrangement) -> Iterator[Arrangement]:
+    """Each operand's own axes keep their order or take the result's, and each operand is copied or not."""
+    left, right, wanted = given
+    batch = tuple(axis for axis in wanted if axis in left and axis in right)
+    for for_rows, for_columns in itertools.product((wanted, left), (wanted, right)):
+        rows = tuple(axis for axis in for_rows if axis not in right)
+        columns = tuple(axis for axis in for_columns if axis not in left)
+        depths, right_depths = (
+            tuple(axis for axis in order if axis not in wanted) for order in (left, right)
+        )
+        result = batch + rows + columns
+        yield Arrangement(left, right, result)
+        yield Arrangement(left, batch + depths + columns, result)
+        yield Arrangement(batch + rows + right_depths, right, result)
+        yield Arrangement(batch + rows + depths, batch + depths + columns, result)
+
+
+@functools.lru_cache(256)
+def _better(given: Arrangement, result: Order, lanes: int) -> tuple[bool, Arrangement] | None:
+    """Whether to swap the operands, and their arrangement, if that is much quicker than the present one."""
+    bar = cycles(given, given._replace(result=result), lanes) / _LEAST_GAIN
+    if bar < least_cycles(given, lanes):
+        return None
+    sides = given, Arrangement(given.right, given.left, given.result)
+    least, swaps, best = min(
+        (cycles(side, option, lanes), side is not given, option)
+        for side in sides
+        for option in _options(side)
+    )
+    return (swaps, best) if least < bar else None
+
+
+def _product(factors: Sequence[_Factor], arrangement: Arrangement, like: Node) -> Node:
+    left, right, result = arrangement
+    batch = [axis for axis in result if axis in left and axis in right]
+    depths = [axis for axis in left if axis not in result]
+    operands, batches, sums = [], [], []
+    for factor, order in zip(factors, (left, right)):
+        free = iter(axis for axis in result if axis in order and axis not in batch)
+        view = [axis if axis in batch + depths else next(free) for axis in order]
+        operands.append((factor if order == factor.source.axes else factor.copied(order)).viewed(view))
+        batches.append(tuple(map(view.index, batch)))
+        sums.append(tuple(map(view.index, depths)))
+    product = build.dot(operands[0], operands[1], DotDims(*sums, *batches), like.dtype)
+    product.metadata = like.metadata
+    return product
+
+
+def _rearranged(dot: Node, permutation: Sequence[int], machine: Machine) -> Node | None:
+    axes = tuple(itertools.starmap(Axis, enumerate(iteration(dot).sizes)))
+    if volume(axes) < _LEAST_PRODUCTS or not as_matmul(dot):
+        return None
+    left, right = _factors(dot, axes)
+    if any(map(_hides_its_layout, (left.source.node, right.source.node))):
+        return None
+    given = Arrangement(left.source.axes, right.source.axes, tuple(axes[d] for d in permutation))
+    lanes = machine.lanes(max(dot.dtype.itemsize, 4), dot.dtype.is_integer)
+    if lanes == 1 or not (found := _better(given, axes[: dot.rank], lanes)):
+        return None
+    swaps, best = found
+    product = _product((right, left) if swaps else (left, right), best, dot)
+    return build.transpose(product, map(best.result.index, given.result))
+
+
+def lay_out_dots(module: Module, machine: Machine) -> Module:
+    def in_one(computation: Computation) -> Computation:
+        users = {node: computation.users[node] for node in computation.nodes if node.op is ops.DOT}
+        ends = {own[0] if [x.op for x in own] == [ops.TRANSPOSE] else dot for dot, own in users.items()}
+        originals = iter(computation.nodes)  # Nodes are offered in order, each in the place of its original.
+
+        def rule(node: Node) -> Node | None:
+            if next(originals) not in ends:
+                return None
+            if node.op is ops.DOT:
+                return _rearranged(node, range(node.rank), machine)
+            return _rearranged(node.operands[0], node.attrs["dimensions"], machine)
+
+        return rewrite_nodes(computation, rule) if ends else computation
+
+    return rewrite_computations(module, in_one)

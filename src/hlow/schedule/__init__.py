@@ -1,0 +1,1 @@
+"""Every decision about a kernel, as data. Nothing here generates code."""

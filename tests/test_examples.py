@@ -1,15 +1,13 @@
 import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import numpy as np
 import scipy.special
+from support import ROOT
 
 import hlow
-
-ROOT = Path(__file__).parents[1]
 
 
 def test_softmax():

@@ -14,9 +14,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 os.environ.update(HLOW_CACHE_DIR="", JAX_PLATFORMS="cpu")
 
-from cpu_targets import MACHINES, compile_for
-from guard_pages import run_guarded
-from random_programs import random_case
+from support.cpu_targets import MACHINES, compile_for
+from support.guard_pages import run_guarded
+from support.random_programs import random_case
 
 import hlow
 

@@ -15,8 +15,8 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-import accuracy
-from elementwise_runner import run
+from support import accuracy
+from support.elementwise_runner import run
 
 from hlow.hlo import dtypes, ops
 from hlow.hlo.ir import Op

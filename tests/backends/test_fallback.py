@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from oracle import assert_close, assert_identical
-from plugins import install
-from random_programs import random_case
+from support.oracle import assert_close, assert_identical
+from support.plugins import install
+from support.random_programs import random_case
 
 import hlow
 from hlow.backends import Runner

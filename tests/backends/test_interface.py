@@ -5,11 +5,11 @@ import shutil
 import subprocess
 import sys
 from importlib import metadata
-from pathlib import Path
 
 import numpy as np
 import pytest
-from plugins import install
+from support import ROOT
+from support.plugins import install
 
 import hlow
 from hlow import backends
@@ -55,7 +55,7 @@ def test_the_default_is_found_quickly_and_is_an_entry_point_too():
 
 
 def test_every_public_name_exists_and_is_in_the_guide():
-    guide = (Path(__file__).parents[2] / "docs/backends.md").read_text()
+    guide = (ROOT / "docs/backends.md").read_text()
     assert [name for name in backends.__all__ if not getattr(backends, name) or f"`{name}" not in guide] == []
 
 

@@ -6,9 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import gpu_programs
 import pytest
-from plugins import environment_with
+from support import ROOT, gpu_programs
+from support.plugins import environment_with
 
 from hlow.cli import main
 from hlow.cli.porting import scaffold, worker
@@ -16,7 +16,6 @@ from hlow.cli.porting.cases import CASES, TYPES
 from hlow.target.gpu import nvidia
 from hlow.toolchain import tools
 
-ROOT = Path(__file__).parents[2]
 SAMPLE = [f"--only={name}" for name in ("copy", "divide", "gather", "scatter", "while", "attention")]
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from gpu_targets import UNCHECKED
-from shipping_tools import CROSS_TARGETS, need_target, tool
+from support.gpu_targets import UNCHECKED
+from support.shipping_tools import CROSS_TARGETS, need_target, tool
 
 import hlow
 from hlow.compiler import pipeline, shipping

@@ -198,7 +198,7 @@ AS_ON_WINDOWS = """
 import os, sys, time, numpy
 del os.sysconf, os.register_at_fork, os.fork, time.CLOCK_MONOTONIC
 sys.platform, sys.modules["fcntl"] = "win32", None
-import hlow.frameworks.pjrt
+import hlow.frameworks.jax.pjrt
 """
 
 

@@ -2,11 +2,11 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from support import ROOT
 
-SOAK = Path(__file__).parents[2] / "tools" / "soak.py"
+SOAK = ROOT / "tools" / "soak.py"
 
 
 @pytest.mark.parametrize("check", ["fork", "calls", "cycles", "read_only", "damage", "kills", "sharing"])

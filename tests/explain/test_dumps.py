@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from explain_programs import MIXED, W, X, mixed_in_numpy
+from support.explain_programs import MIXED, W, X, mixed_in_numpy
 
 import hlow
 from hlow.cli import main

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from explain_programs import MIXED, W, X
+from support.explain_programs import MIXED, W, X
 
 import hlow
 from hlow.hlo import build, ops

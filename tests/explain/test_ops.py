@@ -1,19 +1,18 @@
-from pathlib import Path
-
 import ml_dtypes
 import numpy as np
 import pytest
 import scipy.special
+from support import ROOT
 
 import hlow
 from hlow.explain import op_pages
+from hlow.explain.attribute_reference import attribute_meaning
 from hlow.explain.instruction import Instructions, explain_text
+from hlow.explain.op_reference import ENTRIES
 from hlow.hlo import ops
-from hlow.hlo.attribute_reference import attribute_meaning
-from hlow.hlo.op_reference import ENTRIES
-from hlow.hlo.printer import show_shape
 from hlow.hlo.shapes import ArrayShape
-from hlow.hlo.syntax import FIELDS
+from hlow.hlo.text.printer import show_shape
+from hlow.hlo.text.syntax import FIELDS
 
 CALLEES = {"add": np.add, "double": lambda x: x + x, "is_small": lambda x: x < 9}
 HARDER = [
@@ -42,7 +41,7 @@ def test_every_op_and_attribute_is_described():
 
 
 def test_the_docs_are_in_step_with_the_op_table():
-    text = (Path(__file__).parents[2] / "docs/ops.md").read_text()
+    text = (ROOT / "docs/ops.md").read_text()
     assert text == op_pages.markdown() + "\n", "run: python -m hlow.explain.op_pages > docs/ops.md"
 
 

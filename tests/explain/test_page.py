@@ -3,8 +3,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from explain_programs import MIXED
 from playwright.sync_api import sync_playwright
+from support.explain_programs import MIXED
 
 import hlow
 from hlow.cli import main, peaks

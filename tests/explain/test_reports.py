@@ -2,8 +2,8 @@ from pathlib import Path
 
 import jax
 import pytest
-from explain_programs import ADD, MIXED
-from random_programs import random_program
+from support.explain_programs import ADD, MIXED
+from support.random_programs import random_program
 
 import hlow
 from hlow.compiler.dump.record import Record
@@ -52,7 +52,9 @@ def test_the_reasons_are_those_of_the_fusion_pass(cli):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_listening_changes_nothing_and_every_edge_has_a_reason(seed, monkeypatch):
-    monkeypatch.setattr("hlow.passes.grouping._SMALL_CYCLES", 1)  # so that small programs meet refusals
+    monkeypatch.setattr(
+        "hlow.passes.fusion.grouping._SMALL_CYCLES", 1
+    )  # so that small programs meet refusals
     text, backend = str(random_program(seed)[0]), backend_for("cpu")
     record = Record(text, backend, ["plan", "kernels"], stops=True)
     verify(record.stages["kernels"].functions if "kernels" in record.stages else [])

@@ -5,8 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import ROOT
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = ROOT / "docs"
 FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 
 

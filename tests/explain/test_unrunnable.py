@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from stablehlo_text import one_op, spell_out
+from support.stablehlo_text import one_op, spell_out
 
 PROGRAM = """HloModule m, num_partitions=2
 sum {{

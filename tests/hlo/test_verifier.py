@@ -1,7 +1,7 @@
 import re
 
 import pytest
-from hlo_samples import BODIES, SAMPLES, module_of
+from support.hlo_samples import BODIES, SAMPLES, module_of
 
 import hlow
 from hlow import HlowError

@@ -1,5 +1,5 @@
 import numpy as np
-from kernel_runner import compile_kernel
+from support.kernel_runner import compile_kernel
 
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import F32, I32, I64, Loop, Unit

@@ -4,12 +4,11 @@ import itertools
 import zlib
 from types import SimpleNamespace
 
-import accuracy
 import ml_dtypes
 import numpy as np
-import oracle
 import pytest
-from elementwise_runner import machines, run
+from support import accuracy, oracle
+from support.elementwise_runner import machines, run
 
 from hlow.hlo import dtypes, ops
 from hlow.kernel import formats

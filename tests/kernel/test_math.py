@@ -3,15 +3,16 @@
 import dataclasses
 import re
 
-import accuracy
 import numpy as np
 import pytest
-from elementwise_runner import machines, run
+from support import accuracy
+from support.elementwise_runner import machines, run
 
 from hlow.hlo import dtypes, ops
-from hlow.kernel import elementwise, formats, llvm
+from hlow.kernel import elementwise, formats
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import POINTER, Unit
+from hlow.kernel.render import llvm
 from hlow.target import cpu
 from hlow.toolchain import native
 

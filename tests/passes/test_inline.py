@@ -1,5 +1,5 @@
 import numpy as np
-from pass_checks import check, module_of, nodes_of, transformed
+from support.pass_checks import check, module_of, nodes_of, transformed
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.ir import Computation, Metadata, Module

@@ -1,6 +1,6 @@
 import pytest
-from pass_checks import module_of, nodes_of
-from random_programs import random_case
+from support.pass_checks import module_of, nodes_of
+from support.random_programs import random_case
 
 from hlow.errors import HlowError
 from hlow.hlo import build, dtypes, ops

@@ -4,7 +4,7 @@ import pytest
 import hlow
 from hlow.backends.cpu.build import lower
 from hlow.hlo import build, dtypes, ops
-from hlow.hlo.expression import Expr
+from hlow.hlo.formulas.expression import Expr
 from hlow.hlo.ir import Module
 from hlow.hlo.rewrite import instantiate
 from hlow.hlo.shapes import ArrayShape, TupleShape

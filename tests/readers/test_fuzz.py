@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 import pytest
-from hlo_samples import BODIES, RUNNABLE, SAMPLES, module_of
+from support.hlo_samples import BODIES, RUNNABLE, SAMPLES, module_of
 
 import hlow
 from hlow import HlowError

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hlo_samples import module_of
 from jaxlib import _hlo
-from oracle import assert_close, assert_identical
+from support.hlo_samples import module_of
+from support.oracle import assert_close, assert_identical
 
 import hlow
 from hlow import HlowError

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from hlo_samples import SAMPLES, module_of, xla_fingerprint
 from jaxlib import _hlo
+from support.hlo_samples import SAMPLES, module_of, xla_fingerprint
 
 import hlow
 from hlow import HlowError

@@ -5,7 +5,7 @@ import io
 import jax
 import numpy as np
 import pytest
-from oracle import assert_identical
+from support.oracle import assert_identical
 
 import hlow
 from hlow import HlowError

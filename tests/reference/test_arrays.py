@@ -4,7 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from oracle import assert_close, assert_identical, run_xla
+from support.oracle import assert_close, assert_identical, run_xla
 
 import hlow
 from hlow.hlo import build, dtypes, ops

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.lax import linalg
-from oracle import assert_close, assert_identical
+from support.oracle import assert_close, assert_identical
 
 import hlow
 from hlow.reference import evaluate

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from error_bounds import Bounded, IllConditioned, run
-from oracle import assert_close, assert_identical, run_xla, with_wide_sums
-from random_programs import random_case, random_program
+from support.error_bounds import Bounded, IllConditioned, run
+from support.oracle import assert_close, assert_identical, run_xla, with_wide_sums
+from support.random_programs import random_case, random_program
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.shapes import ArrayShape

@@ -7,7 +7,7 @@ import jaxlib.version
 import ml_dtypes
 import numpy as np
 import pytest
-from oracle import assert_identical, assert_within, run_xla
+from support.oracle import assert_identical, assert_within, run_xla
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.dtypes import BF16, C64, F16, F32, F64, PRED, S4, S32, S64, U4, U8, U64

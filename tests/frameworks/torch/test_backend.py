@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch_checks import check, compiled, random
+from support.torch_checks import check, compiled, random
 
 import hlow
 from hlow.frameworks.torch import segment

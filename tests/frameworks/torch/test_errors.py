@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from support.torch_checks import check, compiled, exported, random
 from torch import tensor
-from torch_checks import check, compiled, exported, random
 
 import hlow
 from hlow.passes.implicit import make_explicit

@@ -1,13 +1,13 @@
 import copy
 import runpy
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from support import ROOT
+from support.torch_checks import check, compiled, random
 from torch import nn
-from torch_checks import check, compiled, random
 
 import hlow
 from hlow.passes.pipeline import run_passes
@@ -149,6 +149,6 @@ def test_what_an_exported_program_may_not_do(model, settings, complaint):
 
 
 def test_the_example_learns():
-    example = runpy.run_path(str(Path(__file__).parents[3] / "examples/torch_spirals.py"))
+    example = runpy.run_path(str(ROOT / "examples/torch_spirals.py"))
     trained, shipped = example["main"]()
     assert trained == shipped > 0.95

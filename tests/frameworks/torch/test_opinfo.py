@@ -3,11 +3,11 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from support import ROOT
 
-TOOL = Path(__file__).parents[3] / "tools/torch_opinfo.py"
+TOOL = ROOT / "tools/torch_opinfo.py"
 
 
 @pytest.mark.parametrize(

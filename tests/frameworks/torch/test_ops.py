@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from torch_checks import check, compiled, exported, random
+from support.torch_checks import check, compiled, exported, random
 
 EDGES = [0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 1.5, 2.5, -2.5, 7.0, math.inf, -math.inf, math.nan, -math.nan]
 INTEGERS = [torch.uint8, torch.int8, torch.int32, torch.int64]

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch._functorch.config
 import torch.nn.functional as F
+from support.torch_checks import check, compiled, random
 from torch.utils.checkpoint import checkpoint
-from torch_checks import check, compiled, random
 
 import hlow
 

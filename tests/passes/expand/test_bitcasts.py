@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
-from expansion import expanded, run_expanded
+from support.expansion import expanded, run_expanded
 
 import hlow
 from hlow.hlo import build, ops

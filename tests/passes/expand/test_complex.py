@@ -3,7 +3,7 @@ import itertools
 import mpmath
 import numpy as np
 import pytest
-from expansion import check_against_reference, run_expanded, whole
+from support.expansion import check_against_reference, run_expanded, whole
 
 from hlow.hlo import build, dtypes, ops
 

@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
-from expansion import check_against_reference, run_expanded, whole
+from support.expansion import check_against_reference, run_expanded, whole
 
 from hlow.hlo import build, ops
 from hlow.hlo.attributes import ConvDims, DotDims, WindowDim

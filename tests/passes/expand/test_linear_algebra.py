@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 import scipy.linalg
-from expansion import check_against_reference, expanded, module_of, ops_in, run_expanded
+from support.expansion import check_against_reference, expanded, module_of, ops_in, run_expanded
 
 from hlow.hlo import build, ops
 from hlow.hlo.dtypes import BF16, C128, F32, F64, S32

@@ -1,9 +1,9 @@
 import jax
 import numpy as np
 import pytest
-from expansion import assert_close, module_of, run_expanded
 from jax import lax
 from scipy import stats
+from support.expansion import assert_close, module_of, run_expanded
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.dtypes import BF16, F32, F64, S8, S32

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from expansion import check_against_reference, expanded, module_of, ops_in, run_expanded, whole
+from support.expansion import check_against_reference, expanded, module_of, ops_in, run_expanded, whole
 
 from hlow.hlo import build, ops
 from hlow.hlo.attributes import WindowDim

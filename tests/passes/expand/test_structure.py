@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from expansion import expanded, ops_in
+from support.expansion import expanded, ops_in
 
 from hlow.errors import HlowError
 from hlow.hlo import ops

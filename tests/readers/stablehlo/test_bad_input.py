@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax import numpy as jnp
-from stablehlo_text import one_op, read, reprint
+from support.stablehlo_text import one_op, read, reprint
 
 from hlow import HlowError
 from hlow.hlo.verifier import verify

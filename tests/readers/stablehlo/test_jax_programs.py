@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from oracle import assert_close
-from stablehlo_text import reprint
+from support.oracle import assert_close
+from support.stablehlo_text import reprint
 
 import hlow
 from hlow.hlo import ops

@@ -1,8 +1,8 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from oracle import assert_identical
-from stablehlo_text import one_op, read, reprint, run, spell_out
+from support.oracle import assert_identical
+from support.stablehlo_text import one_op, read, reprint, run, spell_out
 
 from hlow import HlowError
 

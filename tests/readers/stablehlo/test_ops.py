@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from oracle import assert_close, assert_identical
-from stablehlo_text import one_op, read, run
+from support.oracle import assert_close, assert_identical
+from support.stablehlo_text import one_op, read, run
 
 from hlow.hlo.ir import Alias
 

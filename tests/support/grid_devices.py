@@ -1,0 +1,63 @@
+"""Simulated GPUs that check for races, so small that small programs get the schedules of large ones."""
+
+from dataclasses import replace
+from unittest import mock
+
+import jax
+import numpy as np
+
+import hlow
+from hlow.backends import registry
+from hlow.codegen.simt.generator import GridGenerator
+from hlow.hlo import ops
+from hlow.kernel.ir import Unit
+from hlow.passes.grid import grid_passes
+from hlow.passes.pipeline import run_passes
+from hlow.target.gpu import amd, nvidia
+from support.gpu_targets import HARDWARE
+from support.oracle import flatten
+
+DEVICES = {
+    "nvidia": replace(nvidia("sm_90"), multiprocessors=2),
+    "amd": replace(amd("gfx942"), multiprocessors=6),
+    # What OpenCL 1.2 offers.
+    "plain": replace(
+        nvidia("sm_70"),
+        multiprocessors=16,
+        shared_bytes=16 << 10,
+        max_threads=128,
+        max_buffers=60,
+        has_shuffles=False,
+        has_cooperative_launch=False,
+    ),
+}
+
+
+def lowered(function, *arguments):
+    with jax.enable_x64():
+        return jax.jit(function, keep_unused=True).lower(*arguments)
+
+
+def xla_results(program, arguments):
+    with jax.enable_x64():
+        return flatten(program.compile()(*arguments))
+
+
+def run_on(device, program, arguments, **options):
+    gpu = DEVICES[device]
+    if HARDWARE:
+        executable = hlow.compile(hlow.parse(program), HARDWARE, **options)
+    else:
+        with mock.patch.object(registry.backend_class(gpu.kind), "describe", lambda self, chip: gpu):
+            executable = hlow.compile(hlow.parse(program), f"{gpu.kind}:{gpu.chip}+sim+check", **options)
+    assert not executable.fallbacks
+    return flatten(executable(*(np.copy(x) for x in arguments)))
+
+
+def launches(function, *shapes, gpu, dtype=np.float32):
+    """Of the fusions in a program without control flow."""
+    program = lowered(function, *(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes))
+    module = run_passes(hlow.parse(program), gpu, table=grid_passes(), verify=True)
+    generator = GridGenerator(Unit(gpu))
+    fusions = [node for node in module.entry.nodes if node.op is ops.FUSION]
+    return [launch for node in fusions for launch in generator.kernel(node).launches]

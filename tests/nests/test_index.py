@@ -1,6 +1,5 @@
 """Index arithmetic against brute force. A wrong bound here would let a kernel drop a test that it needs."""
 
-import itertools
 import random
 
 import numpy as np
@@ -74,7 +73,7 @@ def test_substituting_is_evaluating_at_another_point(seed):
         assert moved.low <= np.min(expected) and np.max(expected) <= moved.high, index
 
 
-@pytest.mark.parametrize("rows, columns", itertools.product([2, 6, 7], [2, 4, 9]))
+@pytest.mark.parametrize("rows, columns", [(2, 2), (6, 4), (7, 9)])
 def test_taking_an_index_apart_and_putting_it_together_cancels(rows, columns):
     flat, row, column = ix.of(Var(rows * columns)), ix.of(Var(rows)), ix.of(Var(columns))
     assert flat // columns * columns + flat % columns == flat

@@ -7,11 +7,11 @@ import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
-import gpu_programs as programs
 import jax
 import ml_dtypes
 import numpy as np
 import pytest
+from support import gpu_programs as programs
 from support.gpu_programs import module, normal
 from support.gpu_targets import OPENCL, UNCHECKED
 from support.grid_devices import lowered

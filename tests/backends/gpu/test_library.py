@@ -2,10 +2,10 @@
 
 import subprocess
 
-import gpu_programs as programs
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from support import gpu_programs as programs
 from support import stub_drivers
 from support.gpu_programs import normal
 

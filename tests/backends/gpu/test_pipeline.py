@@ -3,10 +3,10 @@
 import re
 import struct
 
-import gpu_programs as programs
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
+from support import gpu_programs as programs
 from support.gpu_programs import normal
 
 import hlow

@@ -51,7 +51,14 @@ print(*sorted(name for name in sys.modules if name.startswith(("hlow", "llvmlite
 """
     refusal, loaded = output("-c", script, platform="cpu").splitlines()
     assert "JAX_PLATFORMS=hlow" in refusal
-    light = ["errors", "frameworks", "frameworks.jax_internals", "frameworks.pjrt", "lazy"]
+    light = [
+        "errors",
+        "frameworks",
+        "frameworks.jax",
+        "frameworks.jax.internals",
+        "frameworks.jax.pjrt",
+        "lazy",
+    ]
     assert loaded.split() == ["hlow", *(f"hlow.{name}" for name in light)]
 
 

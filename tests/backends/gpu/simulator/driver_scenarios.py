@@ -6,9 +6,9 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import gpu_programs as programs
 import numpy as np
 import pytest
+from support import gpu_programs as programs
 from support import stub_drivers
 from support.gpu_programs import module, normal
 

@@ -4,11 +4,11 @@ import os
 import subprocess
 import sys
 
-import gpu_programs as programs
 import jax
 import numpy as np
 import pytest
 from support import ROOT
+from support import gpu_programs as programs
 from support.gpu_targets import CUDA, ROCM
 
 import hlow

@@ -64,15 +64,18 @@ def assert_close(got, want):
 
 
 def check(function, *arguments, target="cpu"):
-    wanted = jax.tree.leaves(jax.jit(function)(*arguments))
+    wanted = jax.tree.leaves(function(*map(jnp.asarray, arguments)))
     for got, want in zip(run(function, *arguments, target=target), wanted, strict=True):
         assert got.dtype == want.dtype
         assert_close(got, want)
 
 
 def each(function):
-    """One program that applies the function to every argument, since compiling is most of a test's time."""
-    return lambda *arguments: [function(argument) for argument in arguments]
+    """One program that applies the function to every argument, since compiling is most of a test's time.
+
+    XLA takes them one at a time: on two cores, its batched LAPACK calls can wait on each other for ever.
+    """
+    return lambda *arguments: [jax.block_until_ready(jax.jit(function)(x)) for x in arguments]
 
 
 def rectangles(dtype):

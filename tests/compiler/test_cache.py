@@ -43,7 +43,7 @@ if sys.argv[1:]:
     from hlow.backends.cpu import native
     del native.to_object
 print(hlow.compile({PROGRAM!r})(numpy.ones(3, "f4")).tolist())
-print(any(name.startswith(("hlow.passes", "hlow.readers.hlo", "hlow.codegen.simd.fusion")) for name in sys.modules))
+print(any(name.startswith(("hlow.passes", "hlow.readers.hlo", "hlow.nests")) for name in sys.modules))
 """
     outputs = [
         subprocess.check_output([sys.executable, "-c", script, *x], text=True) for x in ([], ["again"])

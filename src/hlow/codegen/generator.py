@@ -13,8 +13,8 @@ from hlow.errors import HlowError
 from hlow.hlo import ops
 from hlow.hlo.ir import Node
 from hlow.kernel.ir import Unit
-from hlow.passes.cse import structure
-from hlow.plan.thunks import Needs
+from hlow.schedule.base import Schedule
+from hlow.schedule.scheduler import identity
 
 K = TypeVar("K", Kernel, GridKernel)
 
@@ -38,10 +38,10 @@ class BaseGenerator(ABC, Generic[K]):
     @abstractmethod
     def _generate(self, node: Node) -> K: ...
 
-    def needs(self, node: Node) -> Needs:
+    def needs(self, node: Node) -> Schedule:
         kernel = self.kernel(node)
-        workspaces = [resource.nbytes for resource in kernel.resources if isinstance(resource, Workspace)]
-        return Needs(kernel.updates, kernel.may_overwrite, workspaces)
+        workspaces = tuple(resource for resource in kernel.resources if isinstance(resource, Workspace))
+        return Schedule(updates=kernel.updates, may_overwrite=kernel.may_overwrite, workspaces=workspaces)
 
 
 class Generator(BaseGenerator[Kernel]):
@@ -67,12 +67,3 @@ class Generator(BaseGenerator[Kernel]):
 
                 return custom_call_kernel(self.unit, node)
         raise HlowError(f"no kernel for {node!r}")
-
-
-def identity(node: Node) -> Hashable:
-    """Equal for the nodes that one kernel serves."""
-    if node.op is ops.FUSION:
-        return structure(node.attrs["to_apply"]), node.attrs["backend_config"]
-    if node.op is ops.CUSTOM_CALL:
-        return node
-    return node.op, tuple(operand.shape for operand in node.operands), tuple(node.attrs.items())

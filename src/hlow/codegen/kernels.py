@@ -11,6 +11,7 @@ from hlow.hlo.ir import Node
 from hlow.hlo.shapes import leaves
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I64, POINTER, Function, Unit, Value
+from hlow.schedule.base import Schedule, Workspace
 
 # A thread's scratch starts with this many bytes, which are zero when a launch begins and keep what a task
 # leaves there for the thread's next task.
@@ -22,12 +23,6 @@ PARALLEL_CYCLES = 12_000
 
 def clear_memo(b: Builder, scratch: Value) -> None:
     b.store(b.constant(0, I64.times(MEMO_BYTES // 8)), scratch)
-
-
-class Workspace(NamedTuple):
-    """Memory that all tasks and launches of the kernel share. It starts out undefined."""
-
-    nbytes: int
 
 
 class Table(NamedTuple):
@@ -76,6 +71,14 @@ class Kernel:
     updates: dict[int, int] = field(default_factory=dict)
     # Result -> the operands whose memory it may take over.
     may_overwrite: dict[int, list[int]] = field(default_factory=dict)
+
+    @staticmethod
+    def of(schedule: Schedule) -> Kernel:
+        """With no launches yet. Its first resources are the schedule's workspaces."""
+        reusable = {result: list(operands) for result, operands in schedule.reusable.items()}
+        return Kernel(
+            resources=list(schedule.workspaces), updates=dict(schedule.updates), may_overwrite=reusable
+        )
 
 
 class Task(Builder):

@@ -3,53 +3,59 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from hlow.hlo import ops
 from hlow.hlo.ir import Node
-from hlow.hlo.iteration import Iteration, as_matmul, is_pointwise, iteration, pads_its_input
-from hlow.hlo.packing import Packing, packing_of
+from hlow.hlo.iteration import CONTRACTIONS, Iteration, as_matmul, is_pointwise, iteration, pads_its_input
 from hlow.hlo.shapes import leaves
 from hlow.nests import index as ix
 from hlow.nests.elements import ZERO, Elements
 from hlow.nests.index import Var
-from hlow.nests.ir import Array, Nest, Store
+from hlow.nests.ir import Array, Nest, Nests, Store
 from hlow.nests.statements import halo_of, overlapping_axes, reduction_of, update_stores
-from hlow.passes.fusion.fuse import stages_of
+from hlow.passes.fusion.config import FusionConfig
+from hlow.passes.layout.units import unit_of
 from hlow.target.machine import Machine
+from hlow.target.matrix_units import MULTIPLY_ADD, MatrixUnit
 
 _LOOK_BACK = 3  # how many of the latest nests a stage tries to join
 
 
-@dataclass
-class Nests:
-    nests: list[Nest]
-    operands: list[Array]
-    results: list[Array]
-    updates: dict[int, int]  # result -> the operand whose value it starts from
-
-
-def _loops(node: Node, packing: Packing | None) -> Iteration:
+def _loops(node: Node, unit: MatrixUnit | None) -> Iteration:
+    """The last one of a contraction runs over its unit's words."""
     loops = iteration(node)
-    return (
-        loops._replace(sizes=(*loops.sizes[:-1], -(-loops.sizes[-1] // packing.parts))) if packing else loops
-    )
+    if not unit or unit.parts == 1:
+        return loops
+    return loops._replace(sizes=(*loops.sizes[:-1], -(-loops.sizes[-1] // unit.parts)))
+
+
+def _unit(node: Node, shared_axes: Sequence[int], machine: Machine) -> MatrixUnit | None:
+    if node.op not in CONTRACTIONS:
+        return None
+    unit = unit_of(node, machine)
+    splits_words = unit.parts > 1 and len(iteration(node).sizes) - 1 in shared_axes
+    return MULTIPLY_ADD[unit.total] if splits_words else unit
+
+
+def _arrays(name: str, node: Node) -> list[Array]:
+    names = [f"{name}.{n}" for n in range(len(leaves(node.shape)))] if node.is_tuple else [name]
+    return [Array(*each, node, is_updated=node.op is ops.SCATTER) for each in zip(names, leaves(node.shape))]
 
 
 class _OpenNest:
     """A nest that later stages may still join."""
 
     def __init__(self, arrays: dict[Node, list[Array]], sizes: Sequence[int]) -> None:
-        self.nest = Nest([Var(size) for size in sizes if size != 1])
+        self.nest = Nest([Var(size, f"i{n}") for n, size in enumerate(size for size in sizes if size != 1)])
         self.elements = Elements(arrays)
         self.is_shared = True
 
     def add(
-        self, node: Node, packing: Packing | None, shared_axes: Sequence[int], unwritten: set[Array]
+        self, node: Node, unit: MatrixUnit | None, shared_axes: Sequence[int], unwritten: set[Array]
     ) -> bool:
         """Adds the stage, unless its loops differ or it would load something that is not yet written."""
         nest, is_first = self.nest, not (self.nest.stores or self.nest.reductions)
-        loops = _loops(node, packing)
+        loops = _loops(node, unit)
         axes = [axis for axis, size in enumerate(loops.sizes) if size != 1]
         if [loops.sizes[axis] for axis in axes] != [variable.extent for variable in nest.variables]:
             return False
@@ -74,7 +80,7 @@ class _OpenNest:
                     variables[axis] for axis in sorted(axes, key=lambda axis: axis in innermost)
                 ]
         else:
-            part.reductions = [reduction_of(self.elements, node, loops, at, packing)]
+            part.reductions = [reduction_of(self.elements, node, loops, at, unit)]
         if not is_first and any(array in unwritten for array, _ in part.reads()):
             return False
 
@@ -91,23 +97,21 @@ class _OpenNest:
         return True
 
 
-def build_nests(fusion: Node, machine: Machine | None = None) -> Nests:
-    """Given a machine, narrow factors are packed for its instructions."""
-    body, stages = fusion.attrs["to_apply"], stages_of(fusion)
-    arrays = {
-        node: [Array(shape, node) for shape in leaves(node.shape)] for node in (*body.parameters, *stages)
-    }
+def build_nests(fusion: Node, machine: Machine) -> Nests:
+    """The machine only lends its matrix units."""
+    body, stages = fusion.attrs["to_apply"], FusionConfig.of(fusion).stages
+    arrays = {node: _arrays(f"arg{n}", node) for n, node in enumerate(body.parameters)}
+    arrays |= {node: _arrays(f"{node.op.name.replace('-', '_')}{n}", node) for n, node in enumerate(stages)}
     opened: list[_OpenNest] = []
     for node, shared_axes in stages.items():
-        may_pack = len(iteration(node).sizes) - 1 not in shared_axes
-        packing, unwritten = packing_of(node, machine) if machine and may_pack else None, set()
+        unit, unwritten = _unit(node, shared_axes, machine), set()
         for candidate in reversed(opened[-_LOOK_BACK:]):
             unwritten |= {array for array, _ in candidate.nest.writes()}
-            if candidate.add(node, packing, shared_axes, unwritten):
+            if candidate.add(node, unit, shared_axes, unwritten):
                 break
         else:
-            opened.append(_OpenNest(arrays, _loops(node, packing).sizes))
-            opened[-1].add(node, packing, shared_axes, set())
+            opened.append(_OpenNest(arrays, _loops(node, unit).sizes))
+            opened[-1].add(node, unit, shared_axes, set())
 
     roots = body.root.operands if body.root.op is ops.TUPLE else [body.root]
     results = [arrays[r.operands[0]][r.attrs["index"]] if r not in arrays else arrays[r][0] for r in roots]

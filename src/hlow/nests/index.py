@@ -17,13 +17,13 @@ class Atom:
 
 
 class Var(Atom):
-    def __init__(self, extent: int) -> None:
-        self.extent = extent
+    def __init__(self, extent: int, name: str = "_") -> None:
+        self.extent, self.name = extent, name
         self.low, self.high = 0, extent - 1
         self.variables = frozenset({self})
 
     def __repr__(self) -> str:
-        return f"i<{self.extent}"
+        return self.name
 
 
 class Quotient(Atom):
@@ -41,24 +41,35 @@ class Quotient(Atom):
     def __hash__(self) -> int:
         return hash(self.dividend) + self.divisor
 
-    def __repr__(self) -> str:
-        return f"({self.dividend})//{self.divisor}"
-
 
 class Index:
     __slots__ = ("terms", "offset", "low", "high", "_hash")
 
-    def __init__(self, terms: dict[Atom, int], offset: int = 0) -> None:
+    def __init__(self, terms: dict[Atom, int], offset: int = 0, known: tuple[int, int] | None = None) -> None:
+        """`known` has bounds that hold, though the terms may not show them."""
         self.terms, self.offset = terms, offset
         low = high = offset
         for atom, factor in terms.items():
             low += factor * (atom.low if factor > 0 else atom.high)
             high += factor * (atom.high if factor > 0 else atom.low)
-        self.low, self.high = low, high
+        self.low, self.high = (max(low, known[0]), min(high, known[1])) if known else (low, high)
         self._hash = 0
 
     def __repr__(self) -> str:
-        return " + ".join([*(f"{factor}*{atom}" for atom, factor in self.terms.items()), str(self.offset)])
+        return self.text(str)
+
+    def text(self, name_of: Callable[[Atom], str]) -> str:
+        terms = []
+        for atom, factor in self.terms.items():
+            name = (
+                f"(({atom.dividend.text(name_of)}) // {atom.divisor})"
+                if isinstance(atom, Quotient)
+                else name_of(atom)
+            )
+            terms.append({1: "", -1: "-"}.get(factor, f"{factor}*") + name)
+        if self.offset or not terms:
+            terms.append(str(self.offset))
+        return " + ".join(terms).replace("+ -", "- ")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Index) and self.offset == other.offset and self.terms == other.terms
@@ -69,9 +80,10 @@ class Index:
         return self._hash
 
     def within(self, low: int, high: int) -> Index:
-        """Records bounds that are known to hold, though the terms do not show them."""
-        self.low, self.high = max(self.low, low), min(self.high, high)
-        return self
+        """The same index, where it is known to stay within these bounds."""
+        if low <= self.low and self.high <= high:
+            return self
+        return Index(self.terms, self.offset, (max(self.low, low), min(self.high, high)))
 
     @property
     def variables(self) -> frozenset[Var]:
@@ -79,7 +91,7 @@ class Index:
 
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, int):
-            return Index(self.terms, self.offset + other).within(self.low + other, self.high + other)
+            return Index(self.terms, self.offset + other, (self.low + other, self.high + other))
         return combine((self, other), (1, 1))
 
     def __sub__(self, other: Index | int) -> Index:
@@ -164,7 +176,7 @@ def combine(indices: Iterable[Index], factors: Iterable[int], offset: int = 0) -
                 terms[atom] = total
             else:
                 terms.pop(atom, None)
-    return Index(terms, offset).within(low, high)
+    return Index(terms, offset, (low, high))
 
 
 def simplest_test(index: Index) -> Index:

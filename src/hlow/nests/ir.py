@@ -6,11 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from hlow.hlo import dtypes
 from hlow.hlo.dtypes import DType
 from hlow.hlo.ir import Attrs, Computation, Node, Op
-from hlow.hlo.packing import Packing
 from hlow.hlo.shapes import ArrayShape, row_major_strides
 from hlow.nests.index import Atom, Index, Quotient, Var, combine
+from hlow.target.matrix_units import MatrixUnit
 
 Indices = tuple[Index, ...]
 # Tests hold when none of their indices is negative.
@@ -18,12 +19,22 @@ Tests = tuple[Index, ...]
 
 
 class Array:
-    """Memory that a nest reads or writes. One that lives in a tile's scratch gets the tile's strides."""
+    """Memory that a nest reads or writes. A schedule may keep just one tile of it, with other strides."""
 
-    def __init__(self, shape: ArrayShape, origin: Node | None = None) -> None:
-        self.shape, self.origin = shape, origin
-        self.strides = row_major_strides(shape.dims)
-        self.is_updated = False  # read and written by one nest, so its loads stay where they are
+    def __init__(
+        self,
+        name: str,
+        shape: ArrayShape,
+        origin: Node | None = None,
+        strides: tuple[int, ...] | None = None,
+        is_updated: bool = False,
+    ) -> None:
+        self.name, self.shape, self.origin = name, shape, origin
+        self.strides = row_major_strides(shape.dims) if strides is None else strides
+        self.is_updated = is_updated  # read and written by one nest, so its loads stay where they are
+
+    def __repr__(self) -> str:
+        return self.name
 
     def address(self, indices: Indices) -> Index:
         return combine(indices, self.strides)
@@ -52,9 +63,11 @@ class Position(Expr):
 class Load(Expr):
     """Guards itself: where an index is out of bounds it touches nothing, and its value is arbitrary."""
 
-    def __init__(self, array: Array, indices: Indices) -> None:
+    def __init__(self, array: Array, indices: Indices, tests: Tests | None = None) -> None:
+        """`tests` stand in for those of the bounds."""
         self.array, self.indices, self.dtype, self.origin = array, indices, array.shape.dtype, array.origin
-        self.tests = open_tests(t for i, size in zip(indices, array.shape.dims) for t in inside(i, size))
+        bounds = (test for index, size in zip(indices, array.shape.dims) for test in inside(index, size))
+        self.tests = open_tests(bounds) if tests is None else tests
 
 
 class Apply(Expr):
@@ -68,17 +81,24 @@ class Choose(Expr):
 
 
 class Packed(Expr):
-    """Widened values, narrowed again to share a lane of 32 bits. The first lies lowest."""
+    """A word of a matrix unit: values side by side, each widened to `part`. The first lies lowest."""
 
-    def __init__(self, parts: Sequence[Expr]) -> None:
-        self.args, self.dtype = tuple(parts), parts[0].dtype
+    def __init__(self, values: Sequence[Expr], part: DType) -> None:
+        self.args, self.part, self.dtype = tuple(values), part, dtypes.signed(part.bits * len(values))
 
 
 class WidenedPair(Expr):
-    """The two bytes of a 16-bit value, each widened to half a lane of 32 bits."""
+    """The two bytes of a 16-bit value, each widened to half a word of 32 bits."""
 
-    def __init__(self, pair: Expr, byte: DType, dtype: DType) -> None:
-        self.args, self.byte, self.dtype = (pair,), byte, dtype
+    def __init__(self, pair: Expr, byte: DType) -> None:
+        self.args, self.byte, self.dtype = (pair,), byte, dtypes.S32
+
+
+class Product(Expr):
+    """A term of a sum, which `unit` multiplies and adds in one step. Only a reduction's value can be one."""
+
+    def __init__(self, left: Expr, right: Expr, unit: MatrixUnit) -> None:
+        self.args, self.unit, self.dtype = (left, right), unit, dtypes.BY_NAME[unit.total]
 
 
 class Clamped(Atom):
@@ -154,8 +174,10 @@ class Reduction:
     combiner: Computation
     can_reorder: bool
     is_running: bool = False
-    is_product: bool = False  # a sum of products, which may use fused multiply-add
-    packing: Packing | None = None  # if both factors are `Packed`
+
+    @property
+    def product(self) -> Product | None:
+        return self.values[0] if isinstance(self.values[0], Product) else None
 
 
 @dataclass(eq=False)
@@ -190,6 +212,16 @@ class Nest:
 
     def reads(self) -> list[tuple[Array, Indices]]:
         return [(expr.array, expr.indices) for expr in self.expressions() if isinstance(expr, Load)]
+
+
+@dataclass(eq=False)
+class Nests:
+    """A fusion. Its nests run in order, on one tile of the shared axes at a time or on all at once."""
+
+    nests: list[Nest]
+    operands: list[Array]
+    results: list[Array]
+    updates: dict[int, int]  # result -> the operand whose value it starts from
 
 
 def work(expressions: Iterable[Expr]) -> int:

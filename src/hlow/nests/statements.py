@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from hlow.hlo import build, ops
+from hlow.hlo import build, dtypes, ops
 from hlow.hlo.combiners import can_reorder, cumulative_axis, swapped
 from hlow.hlo.ir import Node
-from hlow.hlo.iteration import CONTRACTIONS, Iteration, iteration
-from hlow.hlo.packing import Packing
+from hlow.hlo.iteration import Iteration, iteration
 from hlow.nests import index as ix
 from hlow.nests.elements import ZERO, Elements, combined
 from hlow.nests.index import Index, Var
@@ -20,10 +19,12 @@ from hlow.nests.ir import (
     Load,
     Nest,
     Packed,
+    Product,
     Reduction,
     Store,
     open_tests,
 )
+from hlow.target.matrix_units import MatrixUnit
 
 
 def _contraction_factors(elements: Elements, node: Node, at: Indices) -> list[Expr]:
@@ -53,7 +54,10 @@ def _contraction_factors(elements: Elements, node: Node, at: Indices) -> list[Ex
 def halo_of(arrays: dict[Node, list[Array]], convolution: Node, at: Indices) -> tuple[Nest, Load]:
     """For `Nest.halo`."""
     padded = convolution.operands[0]
-    array, variables = Array(padded.array), [Var(size) for size in padded.dims]
+    array, variables = (
+        Array("padded", padded.array),
+        [Var(size, f"p{n}") for n, size in enumerate(padded.dims)],
+    )
     place = tuple(ix.of(variable) if variable.extent > 1 else ZERO for variable in variables)
     store = Store(array, place, Elements(arrays).compute(padded, place))
     load = _contraction_factors(Elements({**arrays, padded: [array]}), convolution, at)[0]
@@ -61,30 +65,34 @@ def halo_of(arrays: dict[Node, list[Array]], convolution: Node, at: Indices) -> 
     return Nest([variable for variable in variables if variable.extent > 1], stores=[store]), load
 
 
-def _packed_factors(elements: Elements, node: Node, at: Indices, packing: Packing) -> list[Expr]:
-    zero, steps = Constant(node.dtype.numpy.type(0), node.dtype), []
-    for step in (at[-1] * packing.parts + n for n in range(packing.parts)):
+def _product(elements: Elements, node: Node, at: Indices, unit: MatrixUnit) -> Product:
+    """Here a factor is widened, if the unit takes a wider type. With words, the last index counts those."""
+    types = dtypes.BY_NAME[unit.left], dtypes.BY_NAME[unit.right]
+    if unit.parts == 1:
+        factors = zip(_contraction_factors(elements, node, at), types)
+        left, right = (x if x.dtype is wide else Apply(ops.CONVERT, {}, wide, [x]) for x, wide in factors)
+        return Product(left, right, unit)
+    steps = []
+    for step in (at[-1] * unit.parts + n for n in range(unit.parts)):
         exists = open_tests([iteration(node).sizes[-1] - 1 - step])
-        factors = _contraction_factors(elements, node, (*at[:-1], step))
-        steps.append([Choose(exists, x, zero) if exists else x for x in factors])
-    return [Packed(parts) for parts in zip(*steps)]
+        parts = _contraction_factors(elements, node, (*at[:-1], step))
+        steps.append([Choose(exists, x, _zero(x.dtype)) if exists else x for x in parts])
+    left, right = map(Packed, zip(*steps), types)
+    return Product(left, right, unit)
+
+
+def _zero(dtype: dtypes.DType) -> Constant:
+    return Constant(dtype.numpy.type(0), dtype)
 
 
 def reduction_of(
-    elements: Elements, node: Node, loops: Iteration, at: Indices, packing: Packing | None
+    elements: Elements, node: Node, loops: Iteration, at: Indices, unit: MatrixUnit | None
 ) -> Reduction:
+    """A contraction comes with its unit."""
     arrays, target = elements.arrays[node], tuple(at[axis] for axis in loops.result or ())
-    if node.op in CONTRACTIONS:
-        factors = (
-            _packed_factors(elements, node, at, packing)
-            if packing
-            else _contraction_factors(elements, node, at)
-        )
-        product = Apply(ops.MULTIPLY, {}, node.dtype, factors)
-        zero, add = Constant(node.dtype.numpy.type(0), node.dtype), build.combiner(ops.ADD, node.dtype)
-        return Reduction(
-            arrays, target, [product], [zero], add, can_reorder=True, is_product=True, packing=packing
-        )
+    if unit:
+        product, add = _product(elements, node, at, unit), build.combiner(ops.ADD, node.dtype)
+        return Reduction(arrays, target, [product], [_zero(node.dtype)], add, can_reorder=True)
     inputs = node.operands[: len(arrays)]
     initial = [elements.at(start, ()) for start in node.operands[len(arrays) :]]
     cumulative, combiner = cumulative_axis(node), node.attrs["to_apply"]
@@ -116,9 +124,7 @@ def update_stores(elements: Elements, node: Node, at: Indices) -> list[Store]:
     corner, within = elements.indexed(whole, starts, dims, sizes, at, margin=1)
     target = tuple(map(Index.__add__, corner, within))
     fits = open_tests(t for d in dims.index_map for t in (corner[d], whole.dims[d] - sizes[d] - corner[d]))
-    old = [Load(array, target) for array in arrays]
-    for array, load in zip(arrays, old):
-        array.is_updated, load.tests = True, fits
+    old = [Load(array, target, fits) for array in arrays]
     values = combined(node.attrs["to_apply"], [*old, *(elements.at(update, at) for update in updates)])
     return [Store(array, target, value, fits) for array, value in zip(arrays, values)]
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from hlow.hlo import ops
 from hlow.hlo.ir import Computation, Node
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape, leaves
-from hlow.plan.thunks import Needs
+from hlow.schedule.base import Schedule
 
 _SAME_MEMORY = (ops.RESHAPE, ops.COPY, ops.OPT_BARRIER, ops.ADD_DEPENDENCY)
 
@@ -47,7 +47,7 @@ class Flow:
     def __init__(
         self,
         computation: Computation,
-        needs_of: Callable[[Node], Needs],
+        schedule_of: Callable[[Node], Schedule],
         flow_of: Callable[[Computation], Flow],
     ) -> None:
         self.steps: list[Step] = []
@@ -90,7 +90,7 @@ class Flow:
                         v if n in step.updates else step.operands[n] for n, v in enumerate(step.results)
                     ]
                 elif node.op is not ops.CONDITIONAL:
-                    step.updates = dict(needs_of(node).updates)
+                    step.updates = dict(schedule_of(node).updates)
                 for value in dict.fromkeys(step.operands):
                     value.readers.append(step)
                 self.steps.append(step)

@@ -14,7 +14,8 @@ from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.shapes import leaves
 from hlow.plan.arena import assign_offsets
 from hlow.plan.flow import Flow, Step, Value
-from hlow.plan.thunks import Buffer, Call, Conditional, Copy, MayShare, Needs, Plan, Run, Thunk, While, walk
+from hlow.plan.thunks import Buffer, Call, Conditional, Copy, MayShare, Plan, Run, Thunk, While, walk
+from hlow.schedule.base import Schedule
 
 _LARGE_BYTES = 4096
 # A computation is planned afresh for each user, so that it can work in place. A nest of shared ones would
@@ -50,17 +51,27 @@ def _copies(moves: Iterable[tuple[Buffer, Buffer]]) -> list[Thunk]:
 
 
 class _Planner:
-    def __init__(self, needs_of: Callable[[Node], Needs]) -> None:
-        self.needs_of = needs_of
+    def __init__(self, schedule_of: Callable[[Node], Schedule], may_share: MayShare | None) -> None:
+        self.schedule_of, self._may_share = schedule_of, may_share
         self.routines: list[list[Thunk]] = []
         self._flows: dict[Computation, Flow] = {}
         self._routine_of: dict[Computation, _Routine] = {}
         self._planned: set[Computation] = set()
         self._repeated_steps = 0
 
+    def reusable(self, node: Node) -> dict[int, Sequence[int]]:
+        """Result -> the operands whose memory both the kernel and the back end let it take."""
+        offered, may_share = self.schedule_of(node).reusable, self._may_share
+        if may_share is None:
+            return offered
+        return {
+            result: [n for n in operands if may_share(node, result, n)]
+            for result, operands in offered.items()
+        }
+
     def flow(self, computation: Computation) -> Flow:
         if computation not in self._flows:
-            self._flows[computation] = Flow(computation, self.needs_of, self.flow)
+            self._flows[computation] = Flow(computation, self.schedule_of, self.flow)
         return self._flows[computation]
 
     def plan(
@@ -153,7 +164,7 @@ class _Scope:
             return {}
         return {
             result: operand
-            for result, operands in self.planner.needs_of(step.node).may_overwrite.items()
+            for result, operands in self.planner.reusable(step.node).items()
             for operand in operands
             if (old := step.operands[operand]).maker and last_reader[old] is step and not old.is_result
             if old.shape.nbytes == step.results[result].shape.nbytes >= _LARGE_BYTES
@@ -194,23 +205,24 @@ class _Scope:
         return buffer
 
     def run(self, step: Step) -> None:
-        needs = self.planner.needs_of(step.node)
+        reusable = self.planner.reusable(step.node)
 
         def may_share(result: int, old: Value) -> bool:
             places = [n for n, operand in enumerate(step.operands) if operand is old]
             if result in step.updates and places != [step.updates[result]]:
                 return False
-            return set(places) <= set(needs.may_overwrite.get(result, ()))
+            return set(places) <= set(reusable.get(result, ()))
 
         operands, results = [self.buffer(value) for value in step.operands], []
         for result, value in enumerate(step.results):
-            allowed = (step.operands[n] for n in needs.may_overwrite.get(result, ()))
+            allowed = (step.operands[n] for n in reusable.get(result, ()))
             choices = [old for old in allowed if old.shape.nbytes == value.shape.nbytes]
             results.append(self.place(step, result, partial(may_share, result), choices))
         self.thunks += _copies(
             (operands[operand], results[result]) for result, operand in step.updates.items()
         )
-        self.thunks.append(Run(step.node, operands, results, [Buffer(nbytes) for nbytes in needs.workspaces]))
+        workspaces = [Buffer(each.nbytes) for each in self.planner.schedule_of(step.node).workspaces]
+        self.thunks.append(Run(step.node, operands, results, workspaces))
 
     def loop(self, step: Step) -> None:
         initial, uses = [self.buffer(value) for value in step.operands], Counter(step.operands)
@@ -270,22 +282,12 @@ def _pair_donations(flow: Flow, donated: Collection[int]) -> dict[int, int]:
 
 def make_plan(
     module: Module,
-    needs_of: Callable[[Node], Needs],
+    schedule_of: Callable[[Node], Schedule],
     donated: Collection[int] = (),
     may_share: MayShare | None = None,
 ) -> Plan:
     """`donated` numbers the argument arrays that the program may overwrite."""
-
-    def allowed_needs(node: Node) -> Needs:
-        needs = needs_of(node)
-        if may_share is None:
-            return needs
-        choices = needs.may_overwrite.items()
-        return needs._replace(
-            may_overwrite={r: [n for n in ns if may_share(node, r, n)] for r, ns in choices}
-        )
-
-    planner = _Planner(allowed_needs)
+    planner = _Planner(schedule_of, may_share)
     flow = planner.flow(module.entry)
     arguments = [Buffer(value.shape.nbytes, "argument", n) for n, value in enumerate(flow.inputs)]
     pairs = _pair_donations(flow, donated)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
@@ -26,14 +26,6 @@ class Buffer:
 
 # (node, result, operand) -> whether the two may lie in the same memory, where the kernel would allow it.
 MayShare = Callable[[Node, int, int], bool]
-
-
-class Needs(NamedTuple):
-    """What the planner must know of a node's kernel. Operands and results count arrays, not tuples."""
-
-    updates: Mapping[int, int]  # result -> the operand whose value it must start with
-    may_overwrite: Mapping[int, Sequence[int]]  # result -> the operands whose memory it may share
-    workspaces: Sequence[int] = ()
 
 
 @dataclass(eq=False)

@@ -12,8 +12,8 @@ from support.oracle import assert_identical
 from support.random_contractions import random_convolution, random_einsum, random_use, whole
 
 import hlow
-from hlow.hlo import dtypes, ops
-from hlow.hlo.packing import Packing, packing_of
+from hlow.hlo import ops
+from hlow.passes.layout.units import unit_of
 from hlow.passes.pipeline import run_passes
 
 TYPES = [
@@ -80,4 +80,4 @@ def test_computed_and_padded_factors_stay_narrow_where_the_machine_can_pack_them
     zen4 = replace(MACHINES[0], chip="znver4", features=frozenset({"avx512bf16"}))
     module = run_passes(hlow.parse(jax.jit(layers).lower(x, w)), zen4)
     found = [node for each in module.computations for node in each.nodes if node.op is ops.CONVOLUTION]
-    assert [packing_of(node, zen4) for node in found] == [Packing(dtypes.BF16, dtypes.BF16)] * 2
+    assert [unit_of(node, zen4).instruction for node in found] == ["vdpbf16ps"] * 2

@@ -10,13 +10,13 @@ import numpy as np
 
 from hlow.backends.cpu.build import build_image
 from hlow.backends.cpu.loader import LoadedImage
-from hlow.codegen.generator import identity
 from hlow.codegen.simd.tiling import VARIANTS
 from hlow.hlo import build, costs, ops
 from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.rewrite import rewrite_module
 from hlow.hlo.shapes import leaves
-from hlow.passes.fusion.fuse import with_variant
+from hlow.passes.fusion.config import with_tiles
+from hlow.schedule.scheduler import identity
 from hlow.target.machine import Machine
 
 _LEAST_FLOPS = 1 << 20
@@ -30,7 +30,7 @@ def _fastest(fusion: Node, machine: Machine, enter: Callable[..., int], threads:
     runs: dict[int, Callable[[], object]] = {}
     seen = set()
     for variant in range(len(VARIANTS)):
-        alone = with_variant(fusion, variant).with_operands(
+        alone = with_tiles(fusion, [variant]).with_operands(
             [build.parameter(*pair) for pair in enumerate(shapes)]
         )
         image = build_image(Module("tuning", Computation("main", alone.operands, alone)), machine)
@@ -56,6 +56,6 @@ def tuned(module: Module, machine: Machine, enter: Callable[..., int], threads: 
             return None
         if (key := identity(node)) not in chosen:
             chosen[key] = _fastest(node, machine, enter, threads)
-        return with_variant(node, chosen[key])
+        return with_tiles(node, [chosen[key]])
 
     return rewrite_module(module, rule)

@@ -13,10 +13,10 @@ from hlow.codegen.simd.transpose import exchange
 from hlow.codegen.simd.walker import Walker
 from hlow.kernel import formats
 from hlow.kernel.ir import BOOL, I64, Value
-from hlow.kernel.packed_products import SIGN_BITS, multiply_add
+from hlow.kernel.matrix_instructions import bias, multiply_add
 from hlow.nests import index as ix
 from hlow.nests.ir import Expr, Nest
-from hlow.target.register_tiles import has_few_columns, has_few_rows
+from hlow.target.matrix_units import has_few_columns, has_few_rows
 
 _BLOCK_BYTES = 2048, 4096  # of each row: the least that memory delivers quickly, and the most worth having
 _HEIGHT, _WIDTH = 4, 4
@@ -29,11 +29,10 @@ def _even_part(size: int, most: int, multiple: int = 1) -> int:
 class DotProductEmitter(Product):
     def __init__(self, site: Site, nest: Nest) -> None:
         super().__init__(site, nest)
-        machine, packing = self.b.machine, self.reduction.packing
-        self.lanes = machine.lanes(self.element.nbytes, not self.element.is_float)
+        machine = self.b.machine
+        self.lanes = self.unit.lanes(machine)
         self.width = _WIDTH if machine.vector_registers >= 32 else _WIDTH // 2
-        self.is_biased = bool(packing and packing.needs_bias)
-        self.packing = packing.biased if packing and self.is_biased else packing
+        self.is_biased = self.unit.flips_left
         self.all_columns = math.prod(axis.variable.extent for axis in (*self.outer_columns, self.column))
         self.streams_left = self.all_columns < self.all_rows
 
@@ -104,7 +103,7 @@ class DotProductEmitter(Product):
         self, down: Sequence[Environment], across: Sequence[Environment], depths: list[Axis]
     ) -> list[Value]:
         """For each row, a vector of its sums with the columns. A further row finds what a bias adds."""
-        b, type = self.b, self.element.times(self.lanes)
+        b, type = self.b, self.total.times(self.lanes)
         sums = [[b.variable(0, type) for _ in across] for _ in range(len(down) + self.is_biased)]
 
         def step(place: Place) -> None:
@@ -119,9 +118,9 @@ class DotProductEmitter(Product):
             rights = [value(self.right, at) for at in across]
             for row, at in zip(sums, [*down, None]):
                 left = b.constant(0, type) if at is None else value(self.left, at)
-                left = left ^ SIGN_BITS if self.is_biased else left
+                left = left ^ bias(b, type) if self.is_biased else left
                 for total, right in zip(row, rights):
-                    total.set(multiply_add(b, left, right, total.get(), self.packing))
+                    total.set(multiply_add(b, self.unit, left, right, total.get()))
 
         Walker(b).scalar(depths[:-1], {}, lambda at: Walker(b).vector(depths[-1], at, self.lanes, 1, step))
         totals = [self._add_lanes([total.get() for total in row]) for row in sums]

@@ -10,13 +10,13 @@ from hlow.codegen.simd.loops import NestEmitter
 from hlow.codegen.simd.points import Environment, Place, Point, Site, corner
 from hlow.codegen.simd.strided import SHORT_STEP
 from hlow.codegen.simd.transpose import SHORTEST_SIDE
-from hlow.hlo import dtypes, ops
+from hlow.hlo import dtypes
 from hlow.hlo.shapes import ArrayShape
 from hlow.kernel import formats
 from hlow.kernel.ir import Value
 from hlow.nests import index as ix
 from hlow.nests.index import Index
-from hlow.nests.ir import Apply, Array, Expr, Load, Nest, Packed, Store, WidenedPair, reachable
+from hlow.nests.ir import Array, Expr, Load, Nest, Packed, Store, WidenedPair, reachable
 from hlow.target.machine import allows_unaligned
 
 
@@ -37,8 +37,9 @@ def as_plain_load(site: Site, factor: Expr) -> Expr:
     if not isinstance(factor, Packed) or not allows_unaligned(site.b.machine):
         return factor
     count = len(factor.args)
-    sources = [part.args[0] for part in factor.args if isinstance(part, Apply) and part.op is ops.CONVERT]
-    loads = [x for x in sources if isinstance(x, Load) and not x.tests and x.dtype.bits in (8, 32 // count)]
+    loads = [
+        x for x in factor.args if isinstance(x, Load) and not x.tests and x.dtype.bits in (8, 32 // count)
+    ]
     places = {(load.array, load.array.address(load.indices) - n) for n, load in enumerate(loads)}
     if len(loads) < count or len(places) > 1:
         return factor
@@ -47,10 +48,10 @@ def as_plain_load(site: Site, factor: Expr) -> Expr:
         return factor
     is_full = array.shape.dtype.bits * count == 32
     shape = ArrayShape(factor.dtype if is_full else dtypes.U16, (array.shape.size // count,))
-    words = Array(shape, array.origin)
+    words = Array(array.name, shape, array.origin)
     site.pointers[words] = site.pointers[array]
     load = _untested_load(words, [address // count])
-    return load if is_full else WidenedPair(load, array.shape.dtype, factor.dtype)
+    return load if is_full else WidenedPair(load, array.shape.dtype)
 
 
 def locate(site: Site, array: Array, address: Index, axes: Sequence[Axis], environment: Environment) -> Value:
@@ -90,6 +91,6 @@ def pack(
     if along := _crosswise_axis(site, factor, axes):  # Compute it as it lies, then transpose that.
         order = [*(axis for axis in axes if axis is not along), along]
         shape = ArrayShape(factor.dtype, tuple(axis.size for axis in order))
-        factor = _copy(site, factor, order, Array(shape), scratch(shape.nbytes), outer)
+        factor = _copy(site, factor, order, Array("t", shape), scratch(shape.nbytes), outer)
         site = replace(site, since=site.b.mark())
     _copy(site, factor, axes, *target, outer)

@@ -23,7 +23,6 @@ from hlow.nests import index as ix
 from hlow.nests.build import build_nests, overwritable
 from hlow.nests.index import Var
 from hlow.nests.ir import Array, Load, Nest, variables_of
-from hlow.passes.fusion.fuse import variant_of
 from hlow.target.machine import NOMINAL_CORES
 
 _FEWEST_CORES = 2
@@ -210,18 +209,18 @@ class _Launch:
         for reduction in nest.reductions:
             loads = []
             for array in reduction.arrays:
-                shares = Array(ArrayShape(array.shape.dtype, (chunks, *array.shape.dims)))
+                shares = Array("t", ArrayShape(array.shape.dtype, (chunks, *array.shape.dims)))
                 line = 64 // array.shape.dtype.itemsize  # Threads must not write to one cache line.
                 step = -(-array.shape.size // line) * line
                 shares.strides = (step, *array.strides)
-                workspace = Workspace(chunks * step * array.shape.dtype.itemsize)
+                workspace = Workspace("work", chunks * step * array.shape.dtype.itemsize)
                 self.locators[shares] = lambda task, workspace=workspace: task.resource(workspace)  # type: ignore[misc]
                 element = formats.storage_type(array.shape.dtype)
                 pointers[array] = self.b.offset(
                     self.b.resource(workspace), self.coordinates[self.tiling.summed] * step, element
                 )
                 loads.append(Load(shares, (ix.of(chunk), *reduction.indices)))
-            final.reductions.append(replace(reduction, values=list(loads), is_product=False, packing=None))
+            final.reductions.append(replace(reduction, values=list(loads)))
         self.final_sums.append(final)
         return pointers
 
@@ -290,7 +289,7 @@ def fusion_kernel(unit: Unit, node: Node) -> Kernel:
         array: lambda task, n=n: task.operand(n)  # type: ignore[misc]
         for n, array in enumerate(found.operands + found.results)
     }
-    main = _plan_launch(Task(unit, node.name, node, kernel), node, found.nests, locators, variant_of(node))
+    main = _plan_launch(Task(unit, node.name, node, kernel), node, found.nests, locators, 0)
     kernel.may_overwrite = overwritable(found, main.tiling.count > 1)
     main.emit()
     for nest in main.final_sums:

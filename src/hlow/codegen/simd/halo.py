@@ -9,13 +9,12 @@ from dataclasses import replace
 from hlow.codegen.simd.axes import Axis, Loops
 from hlow.codegen.simd.loops import NestEmitter
 from hlow.codegen.simd.points import Site
-from hlow.hlo import ops
 from hlow.hlo.shapes import row_major_strides
 from hlow.kernel import formats
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I64, Value
 from hlow.nests.index import Atom, Index, Var
-from hlow.nests.ir import Apply, Array, Nest
+from hlow.nests.ir import Array, Nest, Product
 
 
 def _span(index: Index, sizes: Mapping[Atom, int], extent: int) -> int:
@@ -67,5 +66,6 @@ def with_halo_copied(
     axes = {v: Axis(v, start, start + size, size) for v, (start, size) in zip(fill.variables, wide)}
     loops = Loops(b, fill, axes)
     NestEmitter(Site(b, loops, pointers, b.mark()), fill, loops.axes).emit({})
-    product = Apply(ops.MULTIPLY, {}, load.dtype, [load, reduction.values[0].args[1]])
+    assert reduction.product
+    product = Product(load, reduction.product.args[1], reduction.product.unit)
     return replace(nest, reductions=[replace(reduction, values=[product])])

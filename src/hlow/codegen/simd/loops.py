@@ -15,10 +15,10 @@ from hlow.codegen.simd.vectors import body_work, choose_vectors, components
 from hlow.codegen.simd.walker import Walker
 from hlow.kernel.builder import Variable
 from hlow.kernel.ir import I8, Value
-from hlow.kernel.packed_products import multiply_add
+from hlow.kernel.matrix_instructions import multiply_add
 from hlow.kernel.scalar import call_computation
 from hlow.nests import index as ix
-from hlow.nests.ir import Apply, Nest, Reduction
+from hlow.nests.ir import Nest, Reduction
 from hlow.schedule.chains import LONGEST_CHAIN, block_steps, needs_blocks
 
 _SHORT_ROW = 16  # vectors; adding up the lanes of each such row by itself would take a large part of the time
@@ -145,10 +145,9 @@ class NestEmitter:
         point.prefetch()
         values = [point.value(store.value) for store in self.nest.stores]
         for reduction, variables in zip(self.nest.reductions, totals):
-            term = reduction.values[0]
-            if reduction.is_product and isinstance(term, Apply):
+            if term := reduction.product:
                 (x, y), old = [*map(point.value, term.args)], _read(variables)
-                new = [multiply_add(b, x, y, old[0], reduction.packing)]
+                new = [multiply_add(b, term.unit, x, y, old[0])]
             else:
                 terms, old = [*map(point.value, reduction.values)], _read(variables)
                 new = self._combine(reduction, old, terms)

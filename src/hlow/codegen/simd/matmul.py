@@ -25,17 +25,14 @@ from hlow.codegen.simd.walker import Walker
 from hlow.hlo import dtypes, ops
 from hlow.hlo.shapes import ArrayShape, row_major_strides
 from hlow.kernel.ir import BOOL, I64, POINTER, Value
-from hlow.kernel.packed_products import SIGN_BITS
 from hlow.nests import index as ix
 from hlow.nests.index import Index
 from hlow.nests.ir import Apply, Array, Constant, Load, Nest, Packed
 from hlow.target.machine import Machine
-from hlow.target.register_tiles import (
+from hlow.target.matrix_units import (
     MAX_ROWS,
     MOST_KEPT_WHOLE_BYTES,
     most_kept_bytes,
-    panel_width,
-    tile_rows,
 )
 
 BLOCK_DEPTH = 256
@@ -81,18 +78,15 @@ class MatmulEmitter(Product):
         super().__init__(site, nest)
         self.memory, self.room = memory, room_to_keep(nest, site.b.machine)
         self.parts = len(self.right.args) if isinstance(self.right, Packed) else 1
-        if self.reduction.packing and self.reduction.packing.needs_bias:
-            bias = Constant(np.int32(SIGN_BITS), dtypes.S32)
+        if self.unit.flips_left:
+            bias = Constant(np.int32(-0x7F7F7F80), dtypes.S32)
             self.left = Apply(ops.XOR, {}, dtypes.S32, [self.left, bias])
         if (left := self._address(self.left)) is not None:
             self.depths.sort(key=lambda axis: -abs(left.terms.get(axis.variable, 0)))
         self.stored_depths = self._in_stored_order()
         self.column_step, self.depth_step = self._steps()
-        itemsize, is_integer = self.element.nbytes, not self.element.is_float
-        self.lanes = min(self.b.machine.lanes(itemsize, is_integer), 1 << (self.column.size - 1).bit_length())
-        self.width = panel_width(
-            self.b.machine, itemsize, self.all_rows, self.column.variable.extent, is_integer
-        )
+        self.lanes = self.unit.lanes(self.b.machine, self.column.size)
+        self.width = self.unit.panel_width(self.b.machine, self.all_rows, self.column.variable.extent)
         self.is_possible = self.lanes > 1 and self.has_minor_column
         self.like = like
 
@@ -129,7 +123,7 @@ class MatmulEmitter(Product):
     # Packing
 
     def _packed(self, axes: Sequence[Axis], last_size: int) -> Array:
-        return Array(ArrayShape(self.left.dtype, (*(axis.size for axis in axes[:-1]), last_size)))
+        return Array("t", ArrayShape(self.left.dtype, (*(axis.size for axis in axes[:-1]), last_size)))
 
     def _left_in_place(self, block_depth: int) -> Index | None:
         """The left factor's address, if it is a sum of one offset for the batch, the row and the depth."""
@@ -154,7 +148,7 @@ class MatmulEmitter(Product):
             row_sizes, depth = tuple(axis.size for axis in self.rows), math.prod(sizes)
             line = LINE_BYTES // self.element.nbytes
             pitch = depth + line * (depth % (4 * line) == 0)  # Rows must not compete for a few cache sets.
-            array = Array(ArrayShape(self.left.dtype, (*row_sizes, *sizes)))
+            array = Array("t", ArrayShape(self.left.dtype, (*row_sizes, *sizes)))
             array.strides = (
                 *(pitch * n for n in row_major_strides(row_sizes)),
                 *row_major_strides(tuple(sizes)),
@@ -194,7 +188,7 @@ class MatmulEmitter(Product):
         shallow = min(max(self.all_rows * 3 // 2, _STREAMED_DEPTHS[0]), _STREAMED_DEPTHS[1])
         # AMD's cores multiply subnormals at full speed. Elsewhere, only a long call repays the change.
         is_long = volume(self.rows) * volume(self.depths) >= 2048
-        flushes = self.element.is_float and is_long and "znver" not in machine.chip
+        flushes = self.total.is_float and is_long and "znver" not in machine.chip
         return MatmulOrder(depths, shallow if streams else BLOCK_DEPTH * (1 + is_deep), streams, flushes)
 
     def _arrange_right(self) -> list[int]:
@@ -354,13 +348,13 @@ class MatmulEmitter(Product):
     def _tile(self, columns: int) -> microkernel.Tile:
         rows, total = volume(self.rows), self.all_rows
         counts = [rows] * min(total // rows, 64) + [total % rows]
-        height = tile_rows(self.b.machine, math.ceil(columns / self.lanes), counts)
+        height = self.unit.tile_rows(self.b.machine, math.ceil(columns / self.lanes), counts)
         packs = self.packing_step is not None
         return microkernel.Tile(
-            self.element.times(self.lanes),
+            self.total.times(self.lanes),
             height,
             columns,
-            self.reduction.packing,
+            self.unit,
             packs,
             self.order.flushes,
         )

@@ -10,7 +10,6 @@ from hlow.codegen.simd.matmul import BLOCK_DEPTH, STREAMED_ROWS, room_to_keep
 from hlow.nests.index import Var
 from hlow.nests.ir import Array, Expr, Load, Nest, Packed, variables_of
 from hlow.target.machine import Machine
-from hlow.target.register_tiles import panel_width
 
 # Cycles for each vector of a factor that a tile takes in.
 _STREAMED, _FETCHED, _PACKED, _TRANSPOSED = 0.4, 1.2, 3.5, 7.0
@@ -35,14 +34,10 @@ class MatmulCost:
         self.columns = [v for v in others if v in in_right and v not in in_left] + [self.minor]
         self.batch = [v for v in others if v in in_right and v in in_left]
         self.itemsize, self.depth = left.dtype.itemsize, math.prod(v.extent for v in nest.reduced)
-        self.lanes = machine.lanes(self.itemsize, left.dtype.is_integer)
-        self.width = panel_width(
-            machine,
-            self.itemsize,
-            math.prod(v.extent for v in self.rows),
-            self.minor.extent,
-            left.dtype.is_integer,
-        )
+        assert nest.reductions[0].product
+        unit = nest.reductions[0].product.unit
+        self.lanes = unit.lanes(machine)
+        self.width = unit.panel_width(machine, math.prod(v.extent for v in self.rows), self.minor.extent)
         self.block_depth = min(self.depth, BLOCK_DEPTH)
         is_near = isinstance(left, Load) and left.array in scratch
         self.left_cost = 0 if is_near else _FETCHED if _runs_along(left, nest.reduced) else _TRANSPOSED

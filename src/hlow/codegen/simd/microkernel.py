@@ -5,11 +5,11 @@ from __future__ import annotations
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
-from hlow.hlo.packing import Packing
 from hlow.kernel import float_mode
 from hlow.kernel.builder import Builder, Variable
 from hlow.kernel.ir import BOOL, I64, POINTER, Operand, Type, Unit, Value
-from hlow.kernel.packed_products import SIGN_BITS, multiply_add
+from hlow.kernel.matrix_instructions import bias, multiply_add
+from hlow.target.matrix_units import MatrixUnit
 
 LINE_BYTES = 64
 
@@ -57,7 +57,7 @@ class Tile(NamedTuple):
     vector: Type
     rows: int
     columns: int
-    packing: Packing | None = None  # If it needs a bias, the left factor has been given that.
+    unit: MatrixUnit
     packs: bool = False  # it heeds `Unpacked`
     flushes: bool = False  # subnormals
 
@@ -76,8 +76,8 @@ class _Microkernel:
             (n, b.first_lanes(tile.columns - n, lanes) if n + lanes > tile.columns else None)
             for n in range(0, tile.columns, lanes)
         ]
-        is_biased = tile.packing is not None and tile.packing.needs_bias
-        self.packing = tile.packing.biased if tile.packing and is_biased else tile.packing
+        is_biased = tile.unit.flips_left
+        self.word = self.type.as_int if tile.unit.parts > 1 else self.type
         self.initial = self._undoing_bias() if is_biased else [b.constant(0, self.type)] * len(self.vectors)
         with (
             float_mode.flushing(b) if tile.flushes else nullcontext(),
@@ -87,12 +87,12 @@ class _Microkernel:
 
     def _undoing_bias(self) -> list[Value]:
         """Minus what the bias adds to every row's sums."""
-        b, given, bias = self.b, self.given, self.b.constant(SIGN_BITS, self.type)
+        b, given = self.b, self.given
         sums = [b.variable(0, self.type) for _ in self.vectors]
         with b.loop(0, given.group_count * given.depth) as k:
             for total, (n, mask) in zip(sums, self.vectors):
                 column = b.load(self.type, given.b, k * given.b_step + n, mask)
-                total.set(multiply_add(b, bias, column, total.get(), self.packing))
+                total.set(multiply_add(b, self.tile.unit, bias(b, self.type), column, total.get()))
         return [-total.get() for total in sums]
 
     def _rows(self, base: Value, table: Value, first: Value) -> list[Value]:
@@ -141,7 +141,7 @@ class _Microkernel:
         step: Value,
         copy: Variable | None = None,
     ) -> None:
-        b, given, type = self.b, self.given, self.type
+        b, given, type = self.b, self.given, self.word
         cursor, group = b.variable(panel), b.variable(0)
         with b.forever():
             along, remaining = b.variable(b.load(I64, given.groups, group.get())), b.variable(given.depth)
@@ -155,7 +155,7 @@ class _Microkernel:
                 for source, row in zip(sources, sums):
                     factor = b.splat(b.load(type.scalar, source, k), type.lanes)
                     for column, total in zip(columns, row):
-                        total.set(multiply_add(b, factor, column, total.get(), self.packing))
+                        total.set(multiply_add(b, self.tile.unit, factor, column, total.get()))
                 cursor.set(b.offset(here, step, type))
                 along.set(k + given.a_step)
                 remaining.set(remaining.get() - 1)

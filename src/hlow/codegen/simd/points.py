@@ -236,12 +236,16 @@ class Point:
         self.b.origin = outer
         return values[root]
 
-    def _pack(self, parts: Sequence[Value]) -> Value:
-        b, bits, lanes = self.b, 32 // len(parts), max(part.type.lanes for part in parts)
-        words = [b.reinterpret(b.splat(part, lanes), I32.times(lanes)) for part in parts]
-        fields = [b.op("lshr", x, bits) if parts[0].type.is_float else x & (1 << bits) - 1 for x in words]
-        whole = functools.reduce(operator.or_, (field << n * bits for n, field in enumerate(fields)))
-        return b.reinterpret(whole, parts[0].type.times(lanes))
+    def _pack(self, packed: Packed, parts: Sequence[Value]) -> Value:
+        b, bits, word = self.b, packed.part.bits, formats.storage_type(packed.dtype)
+        fields = []
+        for number, (expr, x) in enumerate(zip(packed.args, parts)):
+            if x.type.is_float:  # bf16, which is the upper half of the f32 that holds it
+                field = b.resize(b.op("lshr", b.reinterpret(x, x.type.as_int), bits), word, False)
+            else:
+                field = b.resize(x, word, expr.dtype.kind == "signed") & (1 << bits) - 1
+            fields.append(field << number * bits)
+        return functools.reduce(operator.or_, fields)
 
     def _compute(self, expr: Expr, args: list[Value]) -> Value:
         b = self.b
@@ -250,7 +254,7 @@ class Point:
         if isinstance(expr, Load):
             return self.load(expr.array, expr.indices, expr.tests)
         if isinstance(expr, Packed):
-            return self._pack(args)
+            return self._pack(expr, args)
         if isinstance(expr, WidenedPair):
             lanes = args[0].type.lanes
             halves = b.resize(b.reinterpret(args[0], I8.times(2 * lanes)), I16, expr.byte.kind == "signed")

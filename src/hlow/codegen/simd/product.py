@@ -24,6 +24,9 @@ class Product:
         self.site, self.b = site, site.b
         (self.reduction,) = nest.reductions
         self.left, self.right = (as_plain_load(site, x) for x in self.reduction.values[0].args)
+        assert self.reduction.product
+        self.unit = self.reduction.product.unit
+        self.total = formats.storage_type(self.reduction.product.dtype)
         self.source = main_load(self.right)
         self.element = formats.storage_type(self.left.dtype)
         self.target = site.loops.address(self.reduction.arrays[0], self.reduction.indices)

@@ -26,7 +26,7 @@ def below(value: Value, extent: int) -> Index:
 
 def assumed_below(index: Index, extent: int) -> Index:
     """For use only under a test that makes it so."""
-    return (index + 0).within(0, extent - 1)
+    return index.within(0, extent - 1)
 
 
 @contextmanager

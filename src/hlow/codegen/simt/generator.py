@@ -15,10 +15,10 @@ from hlow.hlo.custom_calls import CLAIMED, UNINITIALISED
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import leaves
 from hlow.kernel.ir import Unit
-from hlow.nests.build import Nests, build_nests, overwritable
-from hlow.nests.ir import Load, Nest
+from hlow.nests.build import build_nests, overwritable
+from hlow.nests.ir import Load, Nest, Nests
 from hlow.passes.expand.core import COMBINING
-from hlow.passes.fusion.fuse import stages_of
+from hlow.passes.fusion.config import FusionConfig
 from hlow.target.gpu import Gpu
 
 _MOST_WORKSPACES = 4  # of a sort, which has one for each word of its widest items
@@ -80,8 +80,8 @@ class GridGenerator(BaseGenerator[GridKernel]):
 
 
 def fusion_kernel(unit: Unit, node: Node) -> GridKernel:
-    found = build_nests(node)
-    fusion, nests, (first, *others) = Fusion(unit, node, found), found.nests, stages_of(node)
+    found = build_nests(node, unit.machine)
+    fusion, nests, (first, *others) = Fusion(unit, node, found), found.nests, FusionConfig.of(node).stages
     fusion.kernel.may_overwrite = _overwritable(found)
     if first.op is ops.SCATTER and not others:
         nests = launch_scatter(fusion, first, *nests)

@@ -10,6 +10,7 @@ from hlow.hlo.ir import Node
 from hlow.hlo.shapes import leaves
 from hlow.kernel.grid import Grid, GridLaunch
 from hlow.kernel.ir import VOID, Block, Function, Unit, Value
+from hlow.schedule.base import Schedule
 
 _MOST_BLOCKS = 2**31 - 1
 
@@ -26,6 +27,14 @@ class GridKernel:
     resources: list[Workspace | Table] = field(default_factory=list)
     updates: dict[int, int] = field(default_factory=dict)
     may_overwrite: dict[int, list[int]] = field(default_factory=dict)
+
+    @staticmethod
+    def of(schedule: Schedule) -> GridKernel:
+        """With no launches yet. Its first resources are the schedule's workspaces."""
+        reusable = {result: list(operands) for result, operands in schedule.reusable.items()}
+        return GridKernel(
+            resources=list(schedule.workspaces), updates=dict(schedule.updates), may_overwrite=reusable
+        )
 
 
 def routine_kernel(node: Node) -> GridKernel:

@@ -152,10 +152,10 @@ class NestEmitter:
 
     def _evaluate(self, points: Points, totals: Totals, before: Before = None) -> None:
         for number, reduction in enumerate(self.nest.reductions):
-            factors = reduction.values[0].args if reduction.is_product else reduction.values
+            factors = reduction.product.args if reduction.product else reduction.values
             sums, history = [_read(lane[number]) for lane in totals], []
             for lane, terms in zip(itertools.cycle(range(self.lanes)), zip(*map(points.values, factors))):
-                if reduction.is_product:
+                if reduction.product:
                     sums[lane] = [multiply_add(self.b, terms[0], terms[1], sums[lane][0])]
                 else:
                     sums[lane] = self._combine(reduction, sums[lane], terms)

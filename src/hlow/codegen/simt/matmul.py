@@ -18,7 +18,6 @@ from hlow.codegen.simt.matmul_cores import Core, PlainCore, TensorCore
 from hlow.codegen.simt.points import Environment, Points
 from hlow.codegen.simt.site import Fusion, Site
 from hlow.codegen.simt.tiles import in_chunks
-from hlow.hlo import dtypes, ops
 from hlow.hlo.dtypes import DType
 from hlow.kernel import formats
 from hlow.kernel.grid import ALIGNMENT
@@ -26,7 +25,7 @@ from hlow.kernel.ir import BOOL, Value
 from hlow.nests import index as ix
 from hlow.nests.forms import forms_of, split_factors
 from hlow.nests.index import Atom, Index, Var
-from hlow.nests.ir import Apply, Choose, Constant, Expr, Load, Nest, reachable, variables_of, work
+from hlow.nests.ir import Expr, Load, Nest, reachable, variables_of, work
 from hlow.target.gpu import Gpu
 
 _LATENCY_CYCLES = 400  # of one step, however little it does
@@ -82,17 +81,6 @@ class _Roles:
             | digits(k, self.depth)
         )
         return at | {variable: whole.substitute(at) for variable, whole in self._grouped.items()}
-
-
-def _narrowed(expr: Expr, dtype: DType) -> Expr | None:
-    """The same value in a narrow type, if it has only been widened from that and padded with zeros."""
-    if isinstance(expr, Choose):
-        if_so, otherwise = (_narrowed(arg, dtype) for arg in expr.args)
-        return if_so and otherwise and Choose(expr.tests, if_so, otherwise)
-    if isinstance(expr, Constant):
-        return Constant(expr.value, dtype) if expr.value == 0 else None
-    is_widened = isinstance(expr, Apply) and expr.op is ops.CONVERT and expr.args[0].dtype is dtype
-    return expr.args[0] if is_widened else None
 
 
 class _Schedule(NamedTuple):
@@ -253,12 +241,8 @@ class _Output:
 
 
 def _factors(nest: Nest, gpu: Gpu) -> tuple[type[Core], Sequence[Expr]]:
-    factors = nest.reductions[0].values[0].args
-    for dtype in (dtypes.BF16, dtypes.F16) if gpu.has_tensor_cores and factors[0].dtype is dtypes.F32 else ():
-        left, right = (_narrowed(factor, dtype) for factor in factors)
-        if left and right:
-            return TensorCore, (left, right)
-    return PlainCore, factors
+    assert (product := nest.reductions[0].product)
+    return TensorCore if product.unit.instruction == "mma" else PlainCore, product.args
 
 
 def launch_matmul(fusion: Fusion, nests: Sequence[Nest]) -> list[Nest] | None:

@@ -10,9 +10,8 @@ from hlow.codegen.simt.kernels import GridKernel, GridTask
 from hlow.hlo.ir import Node
 from hlow.kernel.ir import I8, Unit, Value
 from hlow.nests import index as ix
-from hlow.nests.build import Nests
 from hlow.nests.index import Index, Var
-from hlow.nests.ir import Array, Indices, Nest
+from hlow.nests.ir import Array, Indices, Nest, Nests
 from hlow.target.gpu import Gpu
 
 ROW = Var(1 << 20)  # which of its block's rows a point is in
@@ -47,7 +46,7 @@ class Site:
             return self._tiles[array][0]
         if array in fusion.places:
             return self.b.buffer(fusion.places[array])
-        return self.b.resource(fusion.workspaces.setdefault(array, Workspace(array.shape.nbytes)))
+        return self.b.resource(fusion.workspaces.setdefault(array, Workspace(array.name, array.shape.nbytes)))
 
     def address(self, array: Array, indices: Indices) -> Index:
         if array in self._tiles:

@@ -36,12 +36,13 @@ def in_chunks(nest: Nest, chunks: Var) -> tuple[Nest, Nest]:
     partial = replace(nest, reductions=[])
     final = Nest([chunks, *kept], frozenset({chunks}), tiled=nest.tiled)
     for reduction in nest.reductions:
-        shares = [Array(ArrayShape(x.shape.dtype, (chunks.extent, *x.shape.dims))) for x in reduction.arrays]
+        shares = [
+            Array(f"{x}_shares", ArrayShape(x.shape.dtype, (chunks.extent, *x.shape.dims)))
+            for x in reduction.arrays
+        ]
         indices = (ix.of(chunks), *reduction.indices)
         partial.reductions.append(replace(reduction, arrays=shares, indices=indices))
-        final.reductions.append(
-            replace(reduction, values=[Load(x, indices) for x in shares], is_product=False)
-        )
+        final.reductions.append(replace(reduction, values=[Load(x, indices) for x in shares]))
     return partial, final
 
 

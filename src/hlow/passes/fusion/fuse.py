@@ -1,13 +1,7 @@
-"""Wraps each group of stages in a fusion.
-
-The body is ordinary HLO. `backend_config` lists the stages in running order, each as its position in the
-body and its own axis along each of the shared axes: {"stages": [[position, [axis, ...]], ...]}.
-Tuning adds the "variant" of tile sizes that it measured to be fastest.
-"""
+"""Wraps each group of stages in a fusion, whose body is ordinary HLO."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -16,27 +10,10 @@ from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.iteration import VIEWS
 from hlow.hlo.rewrite import rewrite_nodes
 from hlow.passes.fusion import unfused
+from hlow.passes.fusion.config import FusionConfig
 from hlow.passes.fusion.grouping import Group, OpenGroup, group_stages
-from hlow.passes.fusion.stages import Axes, Cone, Stage, Stages, Uses, is_scalar_constant
+from hlow.passes.fusion.stages import Cone, Stage, Stages, Uses, is_scalar_constant
 from hlow.target.machine import Machine
-
-
-def stages_of(fusion: Node) -> dict[Node, Axes]:
-    nodes = fusion.attrs["to_apply"].nodes
-    return {
-        nodes[position]: tuple(axes)
-        for position, axes in json.loads(fusion.attrs["backend_config"])["stages"]
-    }
-
-
-def variant_of(fusion: Node) -> int:
-    return json.loads(fusion.attrs["backend_config"]).get("variant", 0)
-
-
-def with_variant(fusion: Node, variant: int) -> Node:
-    return fusion.with_attrs(
-        backend_config=json.dumps(json.loads(fusion.attrs["backend_config"]) | {"variant": variant})
-    )
 
 
 class _Body:
@@ -73,9 +50,9 @@ class _Body:
         body = Computation(
             "fused", list(self.inputs.values()), build.one_or_tuple(results), self.stages.values()
         )
-        position = {node: n for n, node in enumerate(body.nodes)}
-        stages = [[position[self.stages[stage.node]], axes] for stage, axes in self.group.items()]
-        config = json.dumps({"stages": stages})
+        config = FusionConfig({self.stages[stage.node]: axes for stage, axes in self.group.items()}).text(
+            body
+        )
         fusion = build.make(ops.FUSION, *operands, to_apply=body, kind="kCustom", backend_config=config)
         heaviest = max(self.group, key=lambda stage: stage.cycles).node
         fusion.name, fusion.metadata = f"{heaviest.op.name}_fusion", heaviest.metadata

@@ -16,7 +16,7 @@ from hlow.hlo.shapes import leaves
 from hlow.passes.fusion.stages import Axes, Stage, Stages
 from hlow.passes.fusion.unfused import Refusals
 from hlow.target.machine import NOMINAL_CORES, Machine
-from hlow.target.register_tiles import MOST_KEPT_WHOLE_BYTES, most_kept_bytes
+from hlow.target.matrix_units import MOST_KEPT_WHOLE_BYTES, most_kept_bytes
 
 # For each stage, in running order, its own axis along each of the group's shared axes.
 Group = dict[Stage, Axes]

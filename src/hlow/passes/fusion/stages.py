@@ -20,7 +20,6 @@ from hlow.hlo.iteration import (
     pads_its_input,
     rough_cost,
 )
-from hlow.hlo.packing import packing_of
 from hlow.hlo.shapes import leaves
 from hlow.passes.fusion.operand_indices import Nesting, preserved_axes
 from hlow.target.machine import Machine
@@ -213,16 +212,11 @@ class Stages:
         """The target's cost model: why the value is better stored than recomputed, if it is."""
         if node.op is ops.IOTA:
             return None
-        if node.op is ops.CONVERT and all(self._packs(stage, node) for stage, _ in uses):
-            return None
         if len(uses) == 1:
             ((reader, _),) = uses
             if reader.matmul and pads_its_input(reader.node) and reader.node.operands[0] is node:
                 return None
         return _reason_in_a_reader(node, uses) or _reason_in_its_cost(node, cone, uses)
-
-    def _packs(self, stage: Stage, factor: Node) -> bool:
-        return factor in stage.node.operands and packing_of(stage.node, self.machine) is not None
 
     def _decide(self, node: Node, cone: Cone, uses: Uses) -> str | None:
         """The cost model's reason, or one that holds on every target."""

@@ -9,7 +9,7 @@ import math
 from collections.abc import Collection
 from typing import NamedTuple
 
-from hlow.target.register_tiles import has_few_columns, has_few_rows
+from hlow.target.matrix_units import has_few_columns, has_few_rows
 
 _STEP = 0.75  # one vector multiply-add
 _BLOCK_SIDE = 8  # the least that a transpose through registers needs

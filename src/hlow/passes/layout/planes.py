@@ -11,7 +11,7 @@ from hlow.hlo import build, ops
 from hlow.hlo.ir import Module, Node
 from hlow.hlo.rewrite import rewrite_module
 from hlow.target.machine import Machine
-from hlow.target.register_tiles import has_few_columns
+from hlow.target.matrix_units import has_few_columns
 
 _SHORT = 64
 _REPEATS = 8

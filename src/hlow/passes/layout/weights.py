@@ -9,9 +9,9 @@ from hlow.hlo import build, ops
 from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.iteration import as_matmul
 from hlow.hlo.rewrite import rewrite_computations, rewrite_nodes
+from hlow.passes.layout.units import unit_of
 from hlow.passes.simplify.barriers import held_by_barrier
 from hlow.target.machine import Machine
-from hlow.target.register_tiles import panel_width
 
 _SHORT_ROW = 64
 
@@ -27,7 +27,7 @@ def _in_panels(node: Node, machine: Machine) -> Node | None:
     free = dims.rhs_free(rhs.rank) if node.op is ops.DOT else (dims.kernel_output,)
     if not matmul or len(free) != 1 or rhs.array.size != matmul.depth * matmul.columns:
         return None
-    width = panel_width(machine, rhs.dtype.itemsize, matmul.rows, matmul.columns, rhs.dtype.is_integer)
+    width = unit_of(node, machine).panel_width(machine, matmul.rows, matmul.columns)
     (axis,) = free
     if matmul.columns % width or matmul.columns == width or rhs.array.nbytes <= machine.l1_bytes // 2:
         return None

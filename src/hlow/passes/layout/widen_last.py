@@ -7,9 +7,9 @@ import numpy as np
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.ir import Module, Node
 from hlow.hlo.iteration import VIEWS, as_matmul
-from hlow.hlo.packing import packing_of
 from hlow.hlo.rewrite import rewrite_module
 from hlow.hlo.shapes import ArrayShape
+from hlow.passes.layout.units import unit_of
 from hlow.target.machine import Machine
 
 _MOST_MOVES = 8
@@ -25,7 +25,7 @@ def _narrow(x: Node, moves: int = _MOST_MOVES) -> Node | None:
     """x as it would be without the conversion that it starts from."""
     if x.op is ops.CONVERT:
         (source,) = x.operands
-        return source if source.dtype.is_integer or source.dtype is dtypes.BF16 else None
+        return source if source.dtype.is_integer or source.dtype in (dtypes.BF16, dtypes.F16) else None
     is_move = x.op in VIEWS or _pads_with_zero(x)
     if not is_move or not moves or not (inner := _narrow(x.operands[0], moves - 1)):
         return None
@@ -35,12 +35,12 @@ def _narrow(x: Node, moves: int = _MOST_MOVES) -> Node | None:
 
 def widen_last(module: Module, machine: Machine) -> Module:
     def rule(node: Node) -> Node | None:
-        if not as_matmul(node) or all(x.op is ops.CONVERT for x in node.operands):
+        if not as_matmul(node):
             return None
         left, right = map(_narrow, node.operands)
         if not left or not right:
             return None
-        moved = node.with_operands([build.convert(x, node.dtype) for x in (left, right)])
-        return moved if packing_of(moved, machine) else None
+        moved = node.with_operands([left, right])
+        return moved if unit_of(moved, machine).instruction != "multiply-add" else None
 
     return rewrite_module(module, rule)

@@ -144,7 +144,7 @@ def topk_kernel(unit: Unit, node: Node) -> Kernel:
             tournament.play(b, row, tree)
         return kernel
 
-    trees = Workspace(rows.count * tournament.nbytes)
+    trees = Workspace("work", rows.count * tournament.nbytes)
 
     def tree_of(b: Task, row: Value) -> Value:
         return b.offset(b.resource(trees), row * tournament.nbytes + 64)

@@ -59,7 +59,7 @@ class _Planner:
         return lambda b: b.resource(table)
 
     def workspace(self, count: int) -> Array:
-        workspace = Workspace(count * 2 * self.part.nbytes)
+        workspace = Workspace("work", count * 2 * self.part.nbytes)
         return lambda b: b.resource(workspace)
 
     def load(self, b: GridTask, array: Array, index: Value) -> Complex:

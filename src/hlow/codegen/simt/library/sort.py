@@ -85,7 +85,8 @@ class Network:
 
     def workspace(self, length: int) -> Stored:
         return Stored(
-            [Workspace(self.rows.count * length * self.word.nbytes) for _ in range(self.words)], length
+            [Workspace("work", self.rows.count * length * self.word.nbytes) for _ in range(self.words)],
+            length,
         )
 
     def _item(self, b: GridTask, source: Stored | None, row: Value, position: Value) -> list[Value]:

@@ -72,7 +72,7 @@ class Plan:
         return Task(self.unit, name, self.node, self.kernel)
 
     def workspace(self, reals: int) -> Workspace:
-        return Workspace(reals * self.real.nbytes)
+        return Workspace("work", reals * self.real.nbytes)
 
     def table(self, b: Task, numbers: Array) -> Value:
         """Integers become i32, and other numbers take the precision of the transform."""

@@ -59,7 +59,7 @@ def resume_threading(task: Task, before: Value) -> None:
 
 def launch_on_our_threads(task: Task, node: Node, tasks: int) -> None:
     """Launches the tasks in parallel, while the library starts no threads of its own."""
-    saved = Workspace(I32.nbytes)
+    saved = Workspace("work", I32.nbytes)
     opening = Task(task.unit, "stop_threading", node, task.kernel)
     opening.store(stop_threading(opening), opening.resource(saved))
     opening.launch()

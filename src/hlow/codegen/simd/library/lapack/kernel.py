@@ -39,7 +39,9 @@ def _calling_kernel(unit: Unit, node: Node, problem: Problem) -> Kernel:
         calls.launch_on_our_threads(task, node, tasks)
         return kernel
     before = calls.stop_threading(task) if cycles < _LARGE_CYCLES else None
-    private = task.resource(Workspace(placement.private_bytes)) if placement.private_bytes else task.memo
+    private = (
+        task.resource(Workspace("work", placement.private_bytes)) if placement.private_bytes else task.memo
+    )
     with task.loop(0, problem.batch) as index:
         Item(task, placement, index, private).solve()
     if before is not None:

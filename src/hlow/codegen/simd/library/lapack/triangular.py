@@ -80,7 +80,7 @@ def _cholesky_kernel(unit: Unit, node: Node, problem: Problem) -> Kernel:
         return kernel
 
     # The count of tasks that have begun, then each item's count of finished rows.
-    counters = Workspace((1 + batch) * I64.nbytes)
+    counters = Workspace("work", (1 + batch) * I64.nbytes)
     reset = Task(unit, "cholesky_reset", node, kernel)
     with reset.loop(0, 1 + batch) as index:
         reset.store(reset.constant(0), reset.resource(counters), index)

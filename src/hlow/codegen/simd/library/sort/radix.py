@@ -177,8 +177,8 @@ def _chunked_kernel(unit: Unit, rows: Rows, chunks: int) -> Kernel:
     distribute = unit.shared(
         ("radix_distribute", buckets, chunks), lambda: _distribute_function(unit, buckets, chunks)
     )
-    filled, spare = (Workspace(8 * rows.count * rows.length) for _ in range(2))
-    counts = Workspace(4 * rows.count * chunks * buckets)
+    filled, spare = (Workspace("work", 8 * rows.count * rows.length) for _ in range(2))
+    counts = Workspace("work", 4 * rows.count * chunks * buckets)
 
     @contextmanager
     def each_chunk(name: str, length: int) -> Iterator[tuple[Task, Value, Value, Value, Value]]:

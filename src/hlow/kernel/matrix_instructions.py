@@ -1,0 +1,102 @@
+"""The instruction of each of a CPU's matrix units. A vector too short for one goes part by part."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from hlow.kernel import scalar
+from hlow.kernel.builder import Builder
+from hlow.kernel.ir import I8, I16, I32, Type, Value
+from hlow.target.matrix_units import MatrixUnit
+
+# (builder, unit, a vector of the left's words, one of the right's, the sums) -> the new sums, or None
+Instruction = Callable[[Builder, MatrixUnit, Value, Value, Value], Value | None]
+
+
+def _split(b: Builder, part: Type, *vectors: Value) -> list[Value]:
+    return [b.reinterpret(x, part.times(x.type.nbytes // part.nbytes)) for x in vectors]
+
+
+def _left_is_unsigned(unit: MatrixUnit) -> bool:
+    """As the instruction gets it."""
+    return unit.left.startswith("u") != unit.flips_left
+
+
+def _fits_avx(b: Builder, total: Value) -> bool:
+    return 4 <= total.type.lanes <= (16 if b.machine.has("avx512f") else 8)
+
+
+def _vpdpbusd(b: Builder, unit: MatrixUnit, x: Value, y: Value, total: Value) -> Value | None:
+    if not _fits_avx(b, total):
+        return None
+    unsigned_first = _split(b, I8, x, y) if _left_is_unsigned(unit) else _split(b, I8, y, x)
+    return b.intrinsic(
+        f"llvm.x86.avx512.vpdpbusd.{32 * total.type.lanes}", total.type, total, *unsigned_first
+    )
+
+
+def _vdpbf16ps(b: Builder, unit: MatrixUnit, x: Value, y: Value, total: Value) -> Value | None:
+    name = f"llvm.x86.avx512bf16.dpbf16ps.{32 * total.type.lanes}"
+    return b.intrinsic(name, total.type, total, x, y) if _fits_avx(b, total) else None
+
+
+def _pairs(by_lanes: dict[int, tuple[str, str]]) -> Instruction:
+    """Multiplies 16-bit pairs, and leaves adding to the total to us. Each width has its own feature."""
+
+    def emit(b: Builder, unit: MatrixUnit, x: Value, y: Value, total: Value) -> Value | None:
+        feature, name = by_lanes.get(total.type.lanes, ("", ""))
+        return (
+            total + b.intrinsic(name, total.type, *_split(b, I16, x, y)) if b.machine.has(feature) else None
+        )
+
+    return emit
+
+
+def _vmpyhv(b: Builder, unit: MatrixUnit, x: Value, y: Value, total: Value) -> Value | None:
+    if total.type.lanes != 32:
+        return None
+    both = b.intrinsic("llvm.hexagon.V6.vmpyhv.128B", I32.times(64), x, y)  # even products, then odd
+    return total + (b.shuffle(both, both, range(32)) + b.shuffle(both, both, range(32, 64)))
+
+
+INSTRUCTIONS: dict[str, Instruction] = {
+    "vpdpbusd": _vpdpbusd,
+    "vdpbf16ps": _vdpbf16ps,
+    "pmaddwd": _pairs(
+        {
+            4: ("sse2", "llvm.x86.sse2.pmadd.wd"),
+            8: ("avx2", "llvm.x86.avx2.pmadd.wd"),
+            16: ("avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
+        }
+    ),
+    "dot_i16x8_s": _pairs({4: ("simd128", "llvm.wasm.dot")}),
+    "vmpyhv": _vmpyhv,
+}
+
+
+def bias(b: Builder, words: Type) -> Value:
+    """The left factor that zeros become when `flips_left` flips them."""
+    return b.constant(int.from_bytes(b"\x80" * words.scalar.nbytes, "little", signed=True), words)
+
+
+def multiply_add(b: Builder, unit: MatrixUnit, x: Value, y: Value, total: Value) -> Value:
+    """Adds to each lane of `total` the products of the parts in that lane's words."""
+    if unit.parts == 1:
+        return scalar.multiply_add(b, x, y, total)
+    x, y = b.splat(x, total.type.lanes), b.splat(y, total.type.lanes)
+    if (native := INSTRUCTIONS[unit.instruction](b, unit, x, y, total)) is not None:
+        return native
+    for number in range(unit.parts):
+        left = _part(b, x, number, unit.parts, _left_is_unsigned(unit), total.type)
+        right = _part(b, y, number, unit.parts, unit.right.startswith("u"), total.type)
+        total = scalar.multiply_add(b, left, right, total)
+    return total
+
+
+def _part(b: Builder, words: Value, number: int, parts: int, is_unsigned: bool, wide: Type) -> Value:
+    """One part of each word, widened. A float part is the upper half of an f32."""
+    bits = words.type.bits // parts
+    at_top = b.resize(b.op("lshr", words, number * bits), I32, False) << 32 - bits
+    if wide.is_float:
+        return b.reinterpret(at_top, wide)
+    return b.op("lshr" if is_unsigned else "ashr", at_top, 32 - bits)

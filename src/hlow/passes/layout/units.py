@@ -1,0 +1,33 @@
+"""Looks up the matrix unit that computes a contraction."""
+
+from __future__ import annotations
+
+from hlow.hlo import dtypes
+from hlow.hlo.dtypes import DType
+from hlow.hlo.ir import Node
+from hlow.hlo.iteration import as_matmul, iteration
+from hlow.target.machine import Machine
+from hlow.target.matrix_units import MATRIX_UNITS, MULTIPLY_ADD, MatrixUnit
+
+
+def _holds(name: str, factor: DType) -> bool:
+    """Whether the named type has every value of the factor's."""
+    wide = dtypes.BY_NAME[name]
+    if wide.kind == "signed" and factor.kind == "unsigned":
+        return wide.bits > factor.bits
+    return wide is factor or wide.is_integer and wide.kind == factor.kind and wide.bits >= factor.bits
+
+
+def unit_of(node: Node, machine: Machine) -> MatrixUnit:
+    """For a dot or a convolution whose result is of the type that it sums in."""
+    left, right = (x.dtype for x in node.operands)
+    if as_matmul(node):
+        for unit in MATRIX_UNITS:
+            takes_types = (
+                unit.total == node.dtype.name and _holds(unit.left, left) and _holds(unit.right, right)
+            )
+            # The parts of a word come from the last axis of the sum. So short a one would leave them empty.
+            fills_words = unit.parts == 1 or iteration(node).sizes[-1] > max(2, unit.parts // 2)
+            if takes_types and fills_words and unit.is_on(machine):
+                return unit
+    return MULTIPLY_ADD[node.dtype.name]

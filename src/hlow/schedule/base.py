@@ -1,0 +1,41 @@
+"""What every kernel's schedule has. Each kind of kernel adds its own decisions, in a frozen subclass."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from hlow.schedule.printer import print_schedule
+
+
+class Workspace(NamedTuple):
+    """Memory that all tasks and launches of a kernel share. It starts out undefined."""
+
+    name: str  # its own, among the kernel's workspaces
+    nbytes: int
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.nbytes} bytes)"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """This much is for the planner. Operands and results count arrays, not tuples.
+
+    A field that only points into the nests has `compare=False`, and is neither compared nor printed.
+    """
+
+    # Result -> the operand whose value it must start with, and whose memory it may take over.
+    updates: Mapping[int, int] = field(default_factory=dict)
+    # Result -> the operands whose memory it may take over. Results overlap nothing else.
+    may_overwrite: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    workspaces: tuple[Workspace, ...] = ()
+
+    def __str__(self) -> str:
+        return print_schedule(self)
+
+    @property
+    def reusable(self) -> dict[int, Sequence[int]]:
+        """Result -> every operand whose memory it may take over."""
+        return {result: (operand,) for result, operand in self.updates.items()} | dict(self.may_overwrite)

@@ -11,6 +11,9 @@ from dataclasses import dataclass
 from hlow.errors import HlowError
 from hlow.target.machine import Machine
 
+NARROWEST_TILE = 8  # neighbouring elements; memory is fetched in pieces of 32 bytes
+BLOCK_ELEMENTS = 8192  # one block gets through these in about the time of a launch
+
 
 @dataclass(frozen=True, kw_only=True)
 class Gpu(Machine):

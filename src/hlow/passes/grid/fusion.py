@@ -13,10 +13,8 @@ from hlow.passes.fusion.fuse import fuse_with
 from hlow.passes.fusion.grouping import FAR_MORE_WORK, Group, OpenGroup
 from hlow.passes.fusion.stages import Axes, Cone, Stage, Stages, Use, Uses, is_scalar_constant
 from hlow.passes.grid.scatters import FEW_UPDATES, ordered_updates
-from hlow.target.gpu import Gpu
+from hlow.target.gpu import BLOCK_ELEMENTS, NARROWEST_TILE, Gpu
 
-NARROWEST_TILE = 8  # neighbouring elements; memory is fetched in pieces of 32 bytes
-BLOCK_ELEMENTS = 8192  # one block gets through these in about the time of a launch
 _EPILOGUE_COST = 64  # it is repeated for each of a thread's sums
 _FINISHING = 16  # times smaller than the stage that it follows
 _REARRANGING = VIEWS - {ops.DYNAMIC_SLICE} | {ops.PAD}

@@ -12,13 +12,11 @@ from hlow.hlo.shapes import leaves
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I64, POINTER, Function, Unit, Value
 from hlow.schedule.base import Schedule, Workspace
+from hlow.target.machine import PARALLEL_CYCLES
 
 # A thread's scratch starts with this many bytes, which are zero when a launch begins and keep what a task
 # leaves there for the thread's next task.
 MEMO_BYTES = 64
-
-# Waking another thread does not pay for less work than this, in rough cycles.
-PARALLEL_CYCLES = 12_000
 
 
 def clear_memo(b: Builder, scratch: Value) -> None:

@@ -8,6 +8,9 @@ from dataclasses import dataclass, fields
 # machine. Each gets several tasks, so many more cores than this stay busy.
 NOMINAL_CORES = 8
 
+# Waking another thread does not pay for less work than this, in rough cycles.
+PARALLEL_CYCLES = 12_000
+
 
 @dataclass(frozen=True)
 class Machine:

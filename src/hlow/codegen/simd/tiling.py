@@ -7,13 +7,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from hlow.codegen.kernels import PARALLEL_CYCLES
 from hlow.codegen.simd.halo import halo_bytes
 from hlow.codegen.simd.matmul import BLOCK_DEPTH
 from hlow.codegen.simd.matmul_cost import MatmulCost
 from hlow.nests.forms import index_forms, split_factors
 from hlow.nests.ir import Array, Nest, work
-from hlow.target.machine import Machine
+from hlow.target.machine import PARALLEL_CYCLES, Machine
 
 # What tuning tries: tiles as if for this many times the cores, and this many times the cache.
 VARIANTS = [(1, 1), (1, 4), (1, 0.25), (4, 1), (4, 4), (16, 0.5)]

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from hlow.codegen.kernels import PARALLEL_CYCLES, External, Task, Workspace
+from hlow.codegen.kernels import External, Task, Workspace
 from hlow.hlo.ir import Node
 from hlow.kernel.ir import I32, VOID, Value
+from hlow.target.machine import PARALLEL_CYCLES
 
 # OpenBLAS keeps a fixed number of buffers for the threads that are inside it at once.
 MOST_THREADS = 32

@@ -6,12 +6,13 @@ no SciPy, wake none of OpenBLAS's spinning threads, and give the same bits for a
 
 from __future__ import annotations
 
-from hlow.codegen.kernels import PARALLEL_CYCLES, Kernel, Task, Workspace
+from hlow.codegen.kernels import Kernel, Task, Workspace
 from hlow.codegen.simd.library.lapack.matrices import part_type
 from hlow.codegen.simd.library.lapack.problem import Problem
 from hlow.codegen.simd.library.lapack.substitution import Diagonal, Panel, View
 from hlow.hlo.ir import Node
 from hlow.kernel.ir import I32, I64, Unit, Value
+from hlow.target.machine import PARALLEL_CYCLES
 
 _LARGEST_MATRIX_BYTES = 16 << 20
 # Below this much work, threads that share one factorisation spend their time waiting for each other.

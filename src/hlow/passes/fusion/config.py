@@ -1,7 +1,7 @@
 """What a fusion's `backend_config` says. It is JSON, so that XLA can still read the module.
 
 "stages" lists the stages in running order, each as its position in the body and its own axis along each of
-the shared axes: [[position, [axis, ...]], ...]. Tuning adds "tiles", the sizes that it measured to be fastest.
+the shared axes: [[position, [axis, ...]], ...]. Tuning adds "tiles", the sizes that it found fastest.
 """
 
 from __future__ import annotations

@@ -8,7 +8,7 @@ from support.random_programs import random_program
 import hlow
 from hlow.compiler.dump.record import Record
 from hlow.compiler.pipeline import backend_for
-from hlow.explain.program import Program
+from hlow.explain.program import ProgramReport
 from hlow.hlo import ops
 from hlow.kernel.verifier import verify
 from hlow.passes.pipeline import run_passes
@@ -59,7 +59,7 @@ def test_listening_changes_nothing_and_every_edge_has_a_reason(seed, monkeypatch
     record = Record(text, backend, ["plan", "kernels"], stops=True)
     verify(record.stages["kernels"].functions if "kernels" in record.stages else [])
     assert all(edge.reason for edge in record.unfused)
-    for kernel in Program(record).kernels:
+    for kernel in ProgramReport(record).kernels:
         makers = [x.operands[0] if x.op is ops.GET_TUPLE_ELEMENT else x for x in kernel.node.operands]
         assert {x.name for x in makers if x.op is ops.FUSION} <= {maker for maker, _ in kernel.inputs}
 

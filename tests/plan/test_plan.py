@@ -4,7 +4,7 @@ import pytest
 import hlow
 from hlow.backends.cpu.build import lower
 from hlow.hlo import build, dtypes, ops
-from hlow.hlo.formulas.expression import Expr
+from hlow.hlo.formulas.expression import Term
 from hlow.hlo.ir import Module
 from hlow.hlo.rewrite import instantiate
 from hlow.hlo.shapes import ArrayShape, TupleShape
@@ -80,16 +80,16 @@ def nest_of_shared_computations(depth, kind):
 
     def leaf(state):
         turns, x, step = build.elements(state)
-        return build.tuple_([(Expr(turns) - 1).node, (Expr(x) + Expr(step)).node, step])
+        return build.tuple_([(Term(turns) - 1).node, (Term(x) + Term(step)).node, step])
 
     def twice(state):
         if kind == "while":
             first = build.make(ops.WHILE, state, condition=goes_on, body=level)
             return build.make(ops.WHILE, first, condition=goes_on, body=level)
-        is_odd = (Expr(build.element(state, 0)) & 1).equals(1).node
+        is_odd = (Term(build.element(state, 0)) & 1).equals(1).node
         return build.make(ops.CONDITIONAL, is_odd, state, state, branches=(level, level))
 
-    goes_on = build.computation("goes_on", [state], lambda state: (Expr(build.element(state, 0)) > 0).node)
+    goes_on = build.computation("goes_on", [state], lambda state: (Term(build.element(state, 0)) > 0).node)
     level = build.computation("leaf", [state], leaf)
     for _ in range(depth):
         level = build.computation("level", [state], twice)

@@ -18,7 +18,7 @@ from hlow.errors import HlowError
 if TYPE_CHECKING:
     from hlow.explain.instruction import Explanation
     from hlow.explain.page.roofline import Profile
-    from hlow.explain.program import Program
+    from hlow.explain.program import ProgramReport
 
 _WIDTH, _LABEL_WIDTH, _PROFILE_RUNS = 110, 26, 5
 _LIKE_A_PATH = re.compile(r"[^=(]*[./][^=(]*")
@@ -185,7 +185,7 @@ def _program(
     return report(record, top)
 
 
-def _profile(program: Program, inputs: tuple[str, ...] | None) -> Profile | str:
+def _profile(program: ProgramReport, inputs: tuple[str, ...] | None) -> Profile | str:
     """Or why there is none."""
     from hlow.cli import arrays, peaks, profile
     from hlow.compiler.pipeline import loaded

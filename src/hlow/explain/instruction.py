@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 from hlow.errors import HlowError
 from hlow.explain.attribute_reference import attribute_meaning
-from hlow.explain.numpy_form import Call, numpy_form
-from hlow.explain.op_reference import ENTRIES, Entry
+from hlow.explain.numpy_form import PastedOp, numpy_form
+from hlow.explain.op_reference import ENTRIES, OpEntry
 from hlow.explain.words import count, size
 from hlow.hlo import ops
 from hlow.hlo.dtypes import DType
 from hlow.hlo.ir import Metadata
 from hlow.hlo.shapes import ArrayShape, Shape
 from hlow.hlo.text.notation import show_ints
-from hlow.readers.hlo_scanner import Scanner, Statement
+from hlow.readers.hlo_scanner import HloScanner, Statement
 from hlow.readers.hlo_text import StatementReader, read_shape
 
 _OP_NAMES = {
@@ -32,7 +32,7 @@ class Explanation(NamedTuple):
     numpy: str | None
 
 
-def entry_for(opcode: str) -> Entry:
+def entry_for(opcode: str) -> OpEntry:
     """Also knows the two halves of an asynchronous op."""
     if opcode in ENTRIES:
         return ENTRIES[opcode]
@@ -40,7 +40,7 @@ def entry_for(opcode: str) -> Entry:
     if stem in ENTRIES and half in ("start", "done"):
         verb = "Starts" if half == "start" else "Waits for"
         summary = f"{verb} an asynchronous {stem}, which other work may overlap. {ENTRIES[stem].summary}"
-        return Entry(ENTRIES[stem].group, summary)
+        return OpEntry(ENTRIES[stem].group, summary)
     raise HlowError(f"there is no op named {opcode[:60]!r}{suggestion(opcode, list(ENTRIES))}")
 
 
@@ -91,7 +91,7 @@ class Instructions:
     """The instructions of some HLO text."""
 
     def __init__(self, text: str, origin: str = "<text>") -> None:
-        self._scanner = Scanner(text, origin)
+        self._scanner = HloScanner(text, origin)
         self._reader = StatementReader(self._scanner)
         self.blocks = {key: {s.name: s for s in block} for key, block in self._scanner.blocks.items()}
 
@@ -106,7 +106,7 @@ class Instructions:
         root = self._reader.instruction(statements[2])
         return root.attrs.get("direction", root.opcode) if list(root.operands) == parameters else ""
 
-    def call(self, block: str, statement: Statement) -> Call:
+    def call(self, block: str, statement: Statement) -> PastedOp:
         read = self._reader.instruction(statement)
         if read.shape is None:
             raise self._scanner.error(statement.position, "expected a shape before the op")
@@ -118,7 +118,7 @@ class Instructions:
             {**ops.BY_NAME[read.opcode].defaults, **read.attrs} if read.opcode in ops.BY_NAME else read.attrs
         )
         combiner = self._combiner(attrs.get("to_apply"))
-        return Call(statement.name, read.opcode, read.shape, read.operands, shapes, attrs, combiner)
+        return PastedOp(statement.name, read.opcode, read.shape, read.operands, shapes, attrs, combiner)
 
     def explain(self, block: str, statement: Statement) -> Explanation:
         call = self.call(block, statement)
@@ -146,7 +146,7 @@ class Instructions:
         text = f"%{call.name} = {statement.shape} {statement.opcode}({statement.operands}){attributes}"
         return Explanation("ROOT " * statement.is_root + text, parts, numpy_form(call))
 
-    def _operand_parts(self, call: Call, statement: Statement) -> Iterator[tuple[str, str]]:
+    def _operand_parts(self, call: PastedOp, statement: Statement) -> Iterator[tuple[str, str]]:
         if call.opcode == "parameter":
             yield (
                 f"({call.attrs['number']})",

@@ -17,7 +17,7 @@ _UFUNCS |= {name: name for name in ("add", "multiply", "maximum", "minimum")}
 _RELATIONS = {"EQ": "==", "NE": "!=", "LT": "<", "LE": "<=", "GT": ">", "GE": ">="}
 
 
-class Call(NamedTuple):
+class PastedOp(NamedTuple):
     """An instruction, which may have been pasted without its module."""
 
     name: str
@@ -57,7 +57,7 @@ def _index(parts: Iterable[str]) -> str:
     return f"[{', '.join(parts) or '()'}]"
 
 
-def _constant(c: Call) -> str | None:
+def _constant(c: PastedOp) -> str | None:
     value = c.attrs["value"]
     if not isinstance(c.shape, ArrayShape) or value is None or value.size > 16:
         return None
@@ -65,11 +65,11 @@ def _constant(c: Call) -> str | None:
     return f"np.array({numbers}, {_type(c.array)})"
 
 
-def _divide(c: Call, x: str, y: str) -> str:
+def _divide(c: PastedOp, x: str, y: str) -> str:
     return f"({x} - np.fmod({x}, {y})) // {y}" if c.array.dtype.is_integer else f"{x} / {y}"
 
 
-def _broadcast(c: Call, x: str) -> str:
+def _broadcast(c: PastedOp, x: str) -> str:
     kept = list(c.attrs["dimensions"])
     if kept != sorted(kept):
         x += f".transpose({tuple(map(kept.index, sorted(kept)))})"
@@ -78,12 +78,12 @@ def _broadcast(c: Call, x: str) -> str:
     return f"np.broadcast_to({x}, {c.array.dims})"
 
 
-def _slice(c: Call, x: str) -> str:
+def _slice(c: PastedOp, x: str) -> str:
     ranges = zip(c.attrs["starts"], c.attrs["limits"], c.attrs["strides"])
     return x + _index(f"{a}:{b}" + f":{step}" * (step != 1) for a, b, step in ranges)
 
 
-def _pad(c: Call, x: str, fill: str) -> str | None:
+def _pad(c: PastedOp, x: str, fill: str) -> str | None:
     padding = c.attrs["padding"]
     if any(min(edge.low, edge.high) < 0 for edge in padding):
         return None
@@ -93,11 +93,11 @@ def _pad(c: Call, x: str, fill: str) -> str | None:
     return f"{c.name} = np.full({c.array.dims}, {fill})\n{c.name}{place} = {x}"
 
 
-def _dynamic_slice(c: Call, x: str, *starts: str) -> str:
+def _dynamic_slice(c: PastedOp, x: str, *starts: str) -> str:
     return x + _index(f"{start}:{start} + {size}" for start, size in zip(starts, c.attrs["sizes"]))
 
 
-def _dynamic_update_slice(c: Call, x: str, update: str, *starts: str) -> str:
+def _dynamic_update_slice(c: PastedOp, x: str, update: str, *starts: str) -> str:
     place = _index(f"{start}:{start} + {update}.shape[{d}]" for d, start in enumerate(starts))
     return f"{c.name} = {x}.copy()\n{c.name}{place} = {update}"
 
@@ -110,12 +110,12 @@ def _whole_rows(dims: IndexingDims, rank: int, indices: str) -> str | None:
     return f"{indices}.reshape({indices}.shape[:{batch}])"
 
 
-def _gather(c: Call, x: str, indices: str) -> str | None:
+def _gather(c: PastedOp, x: str, indices: str) -> str | None:
     rows = _whole_rows(c.attrs["dims"], c.array.rank, indices)
     return rows and x + _index([rows, *(f":{size}" for size in c.attrs["sizes"][1:])])
 
 
-def _scatter(c: Call, x: str, *rest: str) -> str | None:
+def _scatter(c: PastedOp, x: str, *rest: str) -> str | None:
     dims, updates = c.attrs["dims"], c.given(-1)
     rows = _whole_rows(dims, dims.index_vector_dim + len(dims.window), rest[0])
     is_partial = updates and updates.dims[dims.index_vector_dim :] != c.array.dims[1:]
@@ -124,7 +124,7 @@ def _scatter(c: Call, x: str, *rest: str) -> str | None:
     return f"{c.name} = {x}.copy()\n{c.ufunc}.at({c.name}, {rows}, {rest[1]})"
 
 
-def _bitcast(c: Call, x: str) -> str | None:
+def _bitcast(c: PastedOp, x: str) -> str | None:
     if not (source := c.given(0)) or source.dtype is not c.array.dtype:
         return None
     before, after = source.minor_to_major[::-1], c.array.minor_to_major[::-1]
@@ -133,7 +133,7 @@ def _bitcast(c: Call, x: str) -> str | None:
     return f"{x}.reshape({tuple(c.array.dims[d] for d in after)}){back}"
 
 
-def _reduce(c: Call, x: str, *rest: str) -> str | None:
+def _reduce(c: PastedOp, x: str, *rest: str) -> str | None:
     return (
         f"{c.ufunc}.reduce({x}, axis={c.attrs['dimensions']}, initial={rest[0]})" if len(rest) == 1 else None
     )
@@ -152,13 +152,13 @@ def _windows(x: str, window: Sequence[Any], axes: Sequence[int], rank: int, fill
     return view + steps * any(w.stride != 1 for w in window)
 
 
-def _reduce_window(c: Call, x: str, *rest: str) -> str | None:
+def _reduce_window(c: PastedOp, x: str, *rest: str) -> str | None:
     rank = c.array.rank
     view = _windows(x, c.attrs["window"], range(rank), rank, rest[0]) if len(rest) == 1 else None
     return view and f"{c.ufunc}.reduce({view}, axis={tuple(range(rank, 2 * rank))}, initial={rest[0]})"
 
 
-def _convolution(c: Call, x: str, w: str) -> str | None:
+def _convolution(c: PastedOp, x: str, w: str) -> str | None:
     d, rank = c.attrs["dims"], c.array.rank
     view = _windows(x, c.attrs["window"], d.input_spatial, rank, "0")
     if not view or c.attrs["feature_group_count"] * c.attrs["batch_group_count"] != 1 or rank > 5:
@@ -173,7 +173,7 @@ def _convolution(c: Call, x: str, w: str) -> str | None:
     return f'np.einsum("{left},{right}->{result}", {view}, {w})'
 
 
-def _dot(c: Call, x: str, y: str) -> str | None:
+def _dot(c: PastedOp, x: str, y: str) -> str | None:
     d, letters = c.attrs["dims"], iter(string.ascii_letters)
     if not d.lhs_batch:
         if d.lhs_contracting == (1,) and d.rhs_contracting == (0,) and c.array.rank == 2:
@@ -190,28 +190,28 @@ def _dot(c: Call, x: str, y: str) -> str | None:
     return f'np.einsum("{"".join(left)},{"".join(right)}->{"".join(result)}", {x}, {y})'
 
 
-def _sort(c: Call, x: str, *rest: str) -> str | None:
+def _sort(c: PastedOp, x: str, *rest: str) -> str | None:
     return f"np.sort({x}, axis={c.attrs['dimension']})" if c.combiner == "LT" and not rest else None
 
 
-def _topk(c: Call, x: str) -> str:
+def _topk(c: PastedOp, x: str) -> str:
     order = f'np.argsort({"-" * c.attrs["largest"]}{x}, kind="stable")[..., :{c.attrs["k"]}]'
     return f"order = {order}\n{c.name} = np.take_along_axis({x}, order, -1), order"
 
 
-def _fft(c: Call, x: str) -> str:
+def _fft(c: PastedOp, x: str) -> str:
     lengths = c.attrs["lengths"]
     return f"np.fft.{c.attrs['kind'].lower()}n({x}, {lengths}, {tuple(range(-len(lengths), 0))})"
 
 
-def _triangular_solve(c: Call, a: str, b: str) -> str | None:
+def _triangular_solve(c: PastedOp, a: str, b: str) -> str | None:
     if c.attrs["unit_diagonal"] or c.attrs["transpose_a"] != "NO_TRANSPOSE":
         return None
     inverse = f"np.linalg.inv(np.{'tril' if c.attrs['lower'] else 'triu'}({a}))"
     return f"{inverse} @ {b}" if c.attrs["left_side"] else f"{b} @ {inverse}"
 
 
-def _conditional(c: Call, selector: str, *values: str) -> str:
+def _conditional(c: PastedOp, selector: str, *values: str) -> str:
     calls = [f"{_identifier(branch)}({x})" for branch, x in zip(c.attrs["branches"], values)]
     if (kind := c.given(0)) and kind.dtype.kind == "pred":
         return f"{calls[0]} if {selector} else {calls[1]}"
@@ -243,7 +243,7 @@ _RULES: dict[str, Callable[..., str | None]] = {
 }
 
 
-def _filled(template: str, c: Call) -> str:
+def _filled(template: str, c: PastedOp) -> str:
     fields = {key: _identifier(x) if isinstance(x, str) else x for key, x in c.attrs.items()}
     if leaves(c.shape):
         bits = 8 * c.array.dtype.itemsize
@@ -254,7 +254,7 @@ def _filled(template: str, c: Call) -> str:
     )
 
 
-def numpy_form(call: Call) -> str | None:
+def numpy_form(call: PastedOp) -> str | None:
     """Python statements that leave the value in a variable of the instruction's name."""
     c = call._replace(name=_identifier(call.name), operands=[_identifier(x) for x in call.operands])
     try:

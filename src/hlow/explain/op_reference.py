@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 
-class Entry(NamedTuple):
+class OpEntry(NamedTuple):
     group: str
     summary: str
     # An instruction without its name. An elementwise op has none: its row of the op table makes one.
@@ -14,11 +14,11 @@ class Entry(NamedTuple):
     numpy: str = ""
 
 
-ENTRIES: dict[str, Entry] = {}
+ENTRIES: dict[str, OpEntry] = {}
 
 
 def _group(title: str, rows: dict[str, tuple[str, ...]]) -> None:
-    ENTRIES.update({name: Entry(title, *row) for name, row in rows.items()})
+    ENTRIES.update({name: OpEntry(title, *row) for name, row in rows.items()})
 
 
 def _each(what: str, numpy: str) -> tuple[str, str, str]:

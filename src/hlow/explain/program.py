@@ -35,7 +35,7 @@ def instruction_count(module: Module) -> int:
     return sum(len(computation.nodes) for computation in module.computations)
 
 
-class Kernel(NamedTuple):
+class KernelReport(NamedTuple):
     node: Node
     like: Node | None  # the earlier instruction whose code it shares
     inputs: list[tuple[str, Edge]]  # what it reads from other kernels, with the name of each one's maker
@@ -68,7 +68,7 @@ class Kernel(NamedTuple):
         return f"reads {size(self.read_bytes)}, writes {size(nbytes(self.node))}, {operations(flops)}"
 
 
-class Program:
+class ProgramReport:
     """One piece of a record, which has several only if the target leaves something to the CPU."""
 
     def __init__(self, record: Record, number: int = 0) -> None:
@@ -92,7 +92,7 @@ class Program:
         self.kernels = []
         for node in launched:
             like = first.setdefault(identity(node), node)
-            self.kernels.append(Kernel(node, None if like is node else like, inputs.pop(node.name, [])))
+            self.kernels.append(KernelReport(node, None if like is node else like, inputs.pop(node.name, [])))
         self.other_inputs = inputs  # of loops and conditionals
 
     def headline(self) -> str:
@@ -146,7 +146,7 @@ def report(record: Record, most: int) -> Iterator[str]:
         yield f"{record.split_in_words()}."
     for number in range(len(record.pieces)):
         yield from [""] * bool(number)
-        yield from Program(record, number).report(most)
+        yield from ProgramReport(record, number).report(most)
 
 
 def _row(label: str, text: str) -> list[str]:
@@ -177,7 +177,7 @@ def _input_lines(inputs: list[tuple[str, Edge]]) -> list[str]:
     return [line for paragraph in unfused_in_words(inputs) for line in _row("not fused", paragraph)]
 
 
-def _kernel_lines(kernel: Kernel, twins: list[str]) -> list[str]:
+def _kernel_lines(kernel: KernelReport, twins: list[str]) -> list[str]:
     return [
         f"{kernel.node.name} -> {textwrap.shorten(str(kernel.node.shape), 80)}",
         *_row("computes", kernel.operations),

@@ -31,7 +31,7 @@ def results_of(executable: Executable, case: Case) -> Sequence[Array]:
     return [x.__array__() for x in (results if isinstance(results, tuple) else [results])]
 
 
-class _Search:
+class _CulpritSearch:
     def __init__(self, backend: Backend, compare: Comparison) -> None:
         self.backend, self.compare = backend, compare
 
@@ -86,7 +86,7 @@ class _Search:
 
 def diagnose(case: Case, backend: Backend, compare: Comparison) -> list[str]:
     StableNames().apply(case.module)
-    search = _Search(backend, compare)
+    search = _CulpritSearch(backend, compare)
     if found := search.first_wrong(case):
         lines = ["the first instruction that differs is", *located(*found)]
     else:

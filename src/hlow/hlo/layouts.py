@@ -15,7 +15,7 @@ from hlow.hlo.shapes import ArrayShape
 JOINED = -(2**63)
 
 
-class Tiling(NamedTuple):
+class TileReshape(NamedTuple):
     """One tile's effect, as the shapes of a reshape, a pad, a reshape and a transpose."""
 
     joined: tuple[int, ...]
@@ -32,8 +32,8 @@ def major_to_minor_dims(shape: ArrayShape) -> tuple[int, ...]:
     return tuple(shape.dims[axis] for axis in reversed(shape.minor_to_major))
 
 
-def tilings(shape: ArrayShape) -> list[Tiling]:
-    steps: list[Tiling] = []
+def tilings(shape: ArrayShape) -> list[TileReshape]:
+    steps: list[TileReshape] = []
     for tile in shape.tiles:
         steps.append(_tiling(steps[-1].stored if steps else major_to_minor_dims(shape), tile))
     return steps
@@ -44,7 +44,7 @@ def stored_dims(shape: ArrayShape) -> tuple[int, ...]:
     return tilings(shape)[-1].stored if shape.tiles else major_to_minor_dims(shape)
 
 
-def _tiling(dims: tuple[int, ...], tile: tuple[int, ...]) -> Tiling:
+def _tiling(dims: tuple[int, ...], tile: tuple[int, ...]) -> TileReshape:
     dims = (1,) * (len(tile) - len(dims)) + dims  # A scalar may have a tile too.
     untouched = dims[: len(dims) - len(tile)]
     joined, padded, split = list(untouched), list(untouched), list(untouched)
@@ -59,4 +59,4 @@ def _tiling(dims: tuple[int, ...], tile: tuple[int, ...]) -> Tiling:
             group = []
     tiled = range(len(untouched), len(split))
     permutation = (*range(len(untouched)), *tiled[::2], *tiled[1::2])
-    return Tiling(tuple(joined), tuple(padded), tuple(split), permutation)
+    return TileReshape(tuple(joined), tuple(padded), tuple(split), permutation)

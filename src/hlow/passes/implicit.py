@@ -10,7 +10,7 @@ from dataclasses import replace
 from hlow.hlo import build, ops
 from hlow.hlo.checks import is_check
 from hlow.hlo.dtypes import S32, U64
-from hlow.hlo.formulas.expression import Expr, stack, where
+from hlow.hlo.formulas.expression import Term, stack, where
 from hlow.hlo.ir import Computation, Implicit, Module, Node
 from hlow.hlo.shapes import ArrayShape
 from hlow.passes.carry import carry_state
@@ -32,7 +32,7 @@ def _taking_seed(module: Module) -> Module:
     """The seed is the upper half of the 128-bit state, so that each call has 2^64 states to itself."""
     entry = module.entry
     seed = build.parameter(len(entry.parameters), ArrayShape(U64), "seed")
-    code = draws_from(module, stack([Expr(seed).like(0), Expr(seed)], 0).node)
+    code = draws_from(module, stack([Term(seed).like(0), Term(seed)], 0).node)
     return replace(module, entry=Computation(entry.name, [*entry.parameters, seed], *code))
 
 
@@ -40,8 +40,8 @@ def _giving_status(module: Module, complaints: tuple[str, ...]) -> Module:
     codes = {complaint: code for code, complaint in Implicit(complaints=complaints).statuses.items()}
 
     def step(check: Node, before: Node) -> tuple[Node, Node]:
-        status = Expr(before)
-        is_first_failure = status.equals(0) & ~Expr(check.operands[0])
+        status = Term(before)
+        is_first_failure = status.equals(0) & ~Term(check.operands[0])
         after = where(is_first_failure, codes[check.attrs["backend_config"]], status)
         return build.make(ops.AFTER_ALL), after.node
 

@@ -54,7 +54,7 @@ _CALLEE_FIELDS = {
 }
 
 
-class Assembler(ABC):
+class ModuleAssembler(ABC):
     """Only the computations that the entry reaches are read."""
 
     def __init__(self) -> None:

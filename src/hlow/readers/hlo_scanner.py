@@ -61,7 +61,7 @@ class Statement(NamedTuple):
     attributes: dict[str, str]
 
 
-class Scanner:
+class HloScanner:
     """After construction, holds the parts of the module."""
 
     def __init__(self, text: str, origin: str) -> None:

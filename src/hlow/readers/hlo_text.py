@@ -18,8 +18,8 @@ from hlow.hlo.text.literals import read_literal
 from hlow.hlo.text.notation import STRING_PATTERN, unquote
 from hlow.hlo.text.syntax import FIELDS, Field, read_attrs, wrapped_opcode
 from hlow.hlo.verifier import check_shape
-from hlow.readers.assembly import ELEMENT_TYPES, Assembler, Body, Instruction
-from hlow.readers.hlo_scanner import NAME, Scanner, Statement
+from hlow.readers.assembly import ELEMENT_TYPES, Body, Instruction, ModuleAssembler
+from hlow.readers.hlo_scanner import NAME, HloScanner, Statement
 from hlow.readers.places import line_number
 
 _SHAPE_TOKEN = re.compile(r"(\w++)\[([^\[\]]*+)\]\s*+(?:\{([^{}:]*+)([^{}]*+)\})?|[^\s,]")
@@ -54,7 +54,7 @@ _OLD_COMPARISONS = {
 
 
 def read_hlo_text(text: str, origin: str = "<text>") -> Module:
-    return _TextReader(Scanner(text, origin)).read()
+    return _TextReader(HloScanner(text, origin)).read()
 
 
 @lru_cache(maxsize=4096)
@@ -178,8 +178,8 @@ def _modernise(opcode: str, written: dict[str, str]) -> str:
     return opcode
 
 
-class _TextReader(Assembler):
-    def __init__(self, scanner: Scanner) -> None:
+class _TextReader(ModuleAssembler):
+    def __init__(self, scanner: HloScanner) -> None:
         super().__init__()
         self.scanner = scanner
         self.numbers = itertools.count()

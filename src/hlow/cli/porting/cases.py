@@ -30,7 +30,7 @@ STAGES = {
 }
 
 
-class Case(NamedTuple):
+class KitCase(NamedTuple):
     name: str
     stage: str
     body: str
@@ -85,12 +85,12 @@ def _given(**shapes: str) -> str:
     return "; ".join(f"{name} = {shape} parameter({n})" for n, (name, shape) in enumerate(shapes.items()))
 
 
-def _case(stage: str, name: str, body: str, kinds: tuple[str, ...] = (), /, **shapes: str) -> Case:
+def _case(stage: str, name: str, body: str, kinds: tuple[str, ...] = (), /, **shapes: str) -> KitCase:
     is_exact = stage in ("buffers", "elementwise", "movement", "control") or name in ("sort", "topk")
-    return Case(name, stage, f"{_given(**shapes)}; {body}", kinds, is_exact)
+    return KitCase(name, stage, f"{_given(**shapes)}; {body}", kinds, is_exact)
 
 
-def _elementwise(op: Op) -> Case:
+def _elementwise(op: Op) -> KitCase:
     names, result = "xyz"[: op.arity], "R" if op in (ops.ABS, ops.REAL, ops.IMAG) else "T"
     body = f"ROOT r = {'pred' if op is ops.IS_FINITE else result}[37] {op.name}({', '.join(names)})"
     kinds = op.kinds or (("pred", *_REALS) if op in (ops.MAXIMUM, ops.MINIMUM, ops.CLAMP) else ())
@@ -98,7 +98,7 @@ def _elementwise(op: Op) -> Case:
     return case._replace(exact=ops.APPROXIMATE not in op.traits)
 
 
-def _model(name: str, body: str, **shapes: str) -> Case:
+def _model(name: str, body: str, **shapes: str) -> KitCase:
     return _case("models", name, body, **shapes)._replace(only=("f32",))
 
 

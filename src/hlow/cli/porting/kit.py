@@ -14,13 +14,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from hlow.cli.porting.cases import STAGES, Case
+from hlow.cli.porting.cases import STAGES, KitCase
 
 FAILURES = ("wrong", "error", "crash", "hang")
 
 
 class Outcome(NamedTuple):
-    case: Case
+    case: KitCase
     type: str
     verdict: str  # ok, cpu or one of the failures
     detail: str
@@ -41,7 +41,7 @@ class Worker:
                 pass
             self._process = None
 
-    def _ask(self, case: Case, types: Sequence[str]) -> Sequence[str]:
+    def _ask(self, case: KitCase, types: Sequence[str]) -> Sequence[str]:
         if self._process is None:
             command = [sys.executable, "-P", "-m", "hlow.cli.porting.worker", self._target]
             pipe = subprocess.PIPE
@@ -60,7 +60,7 @@ class Worker:
         cause = signal.strsignal(-status) if status < 0 else f"status {status}"
         return "crash", f"the process ended with {cause}"
 
-    def run(self, case: Case, types: Sequence[str]) -> list[Outcome]:
+    def run(self, case: KitCase, types: Sequence[str]) -> list[Outcome]:
         """All types in one program, and one by one only if that does not simply pass."""
         if len(types) > 1 and self._ask(case, types)[0] == "ok":
             return [Outcome(case, type, "ok", "") for type in types]

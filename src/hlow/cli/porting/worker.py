@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from hlow.cli import results
-from hlow.cli.porting.cases import CASES, Case
+from hlow.cli.porting.cases import CASES, KitCase
 from hlow.compiler import pipeline
 from hlow.compiler.arguments import Array
 from hlow.compiler.fallback.runner import SplitRunner
@@ -30,7 +30,7 @@ from hlow.readers import parse
 _SPECIAL = (0.0, -0.0, 1.0, np.inf, -np.inf, np.nan, 2.5, 1000.0)
 
 
-def _values(case: Case, parameter: Node) -> Array:
+def _values(case: KitCase, parameter: Node) -> Array:
     random = np.random.default_rng(zlib.crc32(f"{case.name} {parameter.name}".encode()))
     dtype, dims = parameter.dtype, parameter.dims
     values: Any
@@ -72,7 +72,7 @@ def _inexact(got: Array, wanted: Array) -> str:
     return f"at {place} a result is {got[*place]!s}, and should be {wanted[*place]!s}"
 
 
-def _fault(case: Case, module: Module, got: Sequence[Array], wanted: Sequence[Array]) -> str:
+def _fault(case: KitCase, module: Module, got: Sequence[Array], wanted: Sequence[Array]) -> str:
     for x, y in zip(got, wanted):
         if (x.shape, x.dtype) != (y.shape, y.dtype):
             return f"a result is {x.dtype}{list(x.shape)}, and should be {y.dtype}{list(y.shape)}"
@@ -81,7 +81,7 @@ def _fault(case: Case, module: Module, got: Sequence[Array], wanted: Sequence[Ar
     return "".join(results.differences(module, got, wanted)[:1]).removeprefix("check failed: ")
 
 
-def judge(case: Case, types: Sequence[str], target: str) -> tuple[str, str]:
+def judge(case: KitCase, types: Sequence[str], target: str) -> tuple[str, str]:
     modules = [parse(case.text(type)) for type in types]
     inputs = [[_values(case, parameter) for parameter in module.entry.parameters] for module in modules]
     wanted = [results.as_tuple(pipeline.compile(m, "reference")(*given)) for m, given in zip(modules, inputs)]

@@ -9,7 +9,7 @@ from hlow.plan.arena import Lifetimes
 from hlow.plan.thunks import Buffer, Call, Conditional, Copy, Plan, Run, Thunk, While, buffers_of
 
 
-class Step(NamedTuple):
+class ListedThunk(NamedTuple):
     thunk: Thunk
     time: int | None  # None in a routine, and for a heading
     text: str
@@ -43,7 +43,7 @@ class PlanView:
         self._times, self.duration = lifetimes.times, lifetimes.now
         self.steps = list(self._steps(plan.thunks, 0))
         for number, routine in enumerate(plan.routines):
-            self.steps += [Step(Call(number), None, f"routine {number}:"), *self._steps(routine, 1)]
+            self.steps += [ListedThunk(Call(number), None, f"routine {number}:"), *self._steps(routine, 1)]
         writers: dict[Buffer, list[Thunk]] = {}
         for step in self.steps:
             for buffer in buffers_of(step.thunk)[1]:
@@ -54,28 +54,28 @@ class PlanView:
             if buffer.kind == "temporary" and buffer.nbytes
         ]
 
-    def _steps(self, thunks: Sequence[Thunk], depth: int) -> Iterator[Step]:
+    def _steps(self, thunks: Sequence[Thunk], depth: int) -> Iterator[ListedThunk]:
         indent = "  " * depth
         for thunk in thunks:
             time = self._times.get(thunk)
             if isinstance(thunk, While):
-                yield Step(thunk, None, f"{indent}loop {name_of(thunk)}:")
+                yield ListedThunk(thunk, None, f"{indent}loop {name_of(thunk)}:")
                 yield from self._steps(thunk.condition, depth + 1)
-                yield Step(thunk, time, f"{indent}  leave unless {thunk.predicate}")
+                yield ListedThunk(thunk, time, f"{indent}  leave unless {thunk.predicate}")
                 yield from self._steps(thunk.body, depth + 1)
             elif isinstance(thunk, Conditional):
                 for number, branch in enumerate(thunk.branches):
-                    yield Step(
+                    yield ListedThunk(
                         thunk, None if number else time, f"{indent}branch {number} of {thunk.selector}:"
                     )
                     yield from self._steps(branch, depth + 1)
             elif isinstance(thunk, Call):
-                yield Step(thunk, time, f"{indent}call routine {thunk.routine}")
+                yield ListedThunk(thunk, time, f"{indent}call routine {thunk.routine}")
             else:
                 read, written = (", ".join(map(str, buffers)) for buffers in buffers_of(thunk))
-                yield Step(thunk, time, f"{indent}{name_of(thunk)}({read}) -> {written}")
+                yield ListedThunk(thunk, time, f"{indent}{name_of(thunk)}({read}) -> {written}")
 
-    def peak(self) -> tuple[Step | None, list[Tenancy]]:
+    def peak(self) -> tuple[ListedThunk | None, list[Tenancy]]:
         """The step at which the most of the arena is live, and what is, largest first."""
         changes = [0] * (self.duration + 2)
         for each in self.temporaries:

@@ -34,7 +34,7 @@ class PassRun(NamedTuple):
     seconds: float
 
 
-class Piece(NamedTuple):
+class RecordedPiece(NamedTuple):
     """A whole program, or a part between instructions that the target leaves to the CPU."""
 
     stages: dict[str, Any]
@@ -57,7 +57,7 @@ class Record:
         self.backend, self._wanted, self._stops = backend, {"input", "optimised", *wanted}, stops
         self.stages: dict[str, Any] = {}
         self.passes: list[PassRun] = []
-        self.pieces: list[Piece] = []
+        self.pieces: list[RecordedPiece] = []
         self.left_to_cpu: str | None = None
         self._names, self._clock = StableNames(), time.perf_counter()
         self.options = pipeline.options_for(backend)
@@ -78,7 +78,9 @@ class Record:
         if stage == "optimised":
             self.stages = {"input": self.stages["input"]}
             heard = sum(len(piece.unfused) for piece in self.pieces)
-            self.pieces.insert(0, Piece(self.stages, self.unfused[heard:]))  # The last to run comes first.
+            self.pieces.insert(
+                0, RecordedPiece(self.stages, self.unfused[heard:])
+            )  # The last to run comes first.
         if stage in self._wanted:
             made = self.stages[stage] = make()
             if isinstance(made, Listing) and "llvm" in self._wanted:

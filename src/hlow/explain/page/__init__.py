@@ -16,18 +16,18 @@ from hlow.explain.folder import DumpedModule
 from hlow.explain.listings import pass_changes
 from hlow.explain.page.links import Links, tag_origins
 from hlow.explain.page.roofline import Profile, roofline
-from hlow.explain.program import Program, unfused_in_words
+from hlow.explain.program import ProgramReport, unfused_in_words
 from hlow.explain.words import count, size, some
 from hlow.readers import parse
 
 _PARTS = {"style": ["page.css"], "script": ["lines.js", "pictures.js", "page.js"]}
 
 
-def traced(source: object, backend: Backend) -> Program:
+def traced(source: object, backend: Backend) -> ProgramReport:
     """Compiles so that each line of each stage can be traced back."""
     module = parse(source)
     tag_origins(module)
-    return Program(Record(module, backend, {"plan", "kernels", "llvm", "asm"} & set(backend.stages)))
+    return ProgramReport(Record(module, backend, {"plan", "kernels", "llvm", "asm"} & set(backend.stages)))
 
 
 def _html(data: dict[str, Any]) -> str:
@@ -45,7 +45,7 @@ def _passes(changes: list[Change]) -> list[dict[str, Any]]:
     return [{**change._asdict(), "summary": change.summary} for change in changes]
 
 
-def _graph(program: Program, links: Links) -> dict[str, str]:
+def _graph(program: ProgramReport, links: Links) -> dict[str, str]:
     try:
         dot = graph.to_dot(program.module, lambda node: f"v{links.fused[node.name]}")
         return {"svg": graph.to_svg(dot)}
@@ -53,7 +53,7 @@ def _graph(program: Program, links: Links) -> dict[str, str]:
         return {"missing": f"There is no picture: {error}."}
 
 
-def _memory(program: Program, links: Links) -> dict[str, Any]:
+def _memory(program: ProgramReport, links: Links) -> dict[str, Any]:
     plan = program.plan
     if not plan or not plan.temporaries:
         return {"missing": program.peak_in_words()}
@@ -74,7 +74,7 @@ def _memory(program: Program, links: Links) -> dict[str, Any]:
     return {"buffers": buffers, "about": f"{program.peak_in_words()}.", **sizes}
 
 
-def program_page(program: Program, profile: Profile | str) -> str:
+def program_page(program: ProgramReport, profile: Profile | str) -> str:
     links = Links(program)
     kernels = [
         {

@@ -17,7 +17,7 @@ from hlow.explain.listings import short_text
 from hlow.explain.numpy_form import numpy_form
 from hlow.explain.page import debug_info
 from hlow.explain.places import source_lines
-from hlow.explain.program import Program, inside
+from hlow.explain.program import ProgramReport, inside
 from hlow.hlo import ops
 from hlow.hlo.ir import Metadata, Module, Node
 from hlow.kernel.ir import Function, If, Loop, Value
@@ -67,7 +67,7 @@ def _origin(statement: Value | Loop | If | None) -> Node | None:
 
 
 class Links:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: ProgramReport) -> None:
         self.program, self.stages = program, program.record.stages
         self.columns: list[dict[str, Any]] = []
         self.parents: list[list[int]] = []

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hlow.errors import HlowError
-from hlow.frameworks.jax.program import TRACING, JaxArray, LeafType, Program, jax, trace_settings
+from hlow.frameworks.jax.program import TRACING, CompiledFunction, JaxArray, LeafType, jax, trace_settings
 
 
 class Selection(NamedTuple):
@@ -95,10 +95,10 @@ class _Programs:
         self, function: Callable[..., Any], static: Selection, donated: Selection, options: dict[str, Any]
     ) -> None:
         self._function, self._static, self._donated, self._options = function, static, donated, options
-        self._by_quick_types: dict[Any, Program] = {}
-        self._by_types: dict[Any, Program] = {}
+        self._by_quick_types: dict[Any, CompiledFunction] = {}
+        self._by_types: dict[Any, CompiledFunction] = {}
 
-    def find(self, tree: Any, static: tuple[Any, ...], leaves: list[Any]) -> Program:
+    def find(self, tree: Any, static: tuple[Any, ...], leaves: list[Any]) -> CompiledFunction:
         context = tree, static, trace_settings()
         key = context, *map(_quick_type, leaves)
         if (program := self._by_quick_types.get(key)) is None:
@@ -130,7 +130,9 @@ class _Programs:
             static.append((place, type(value), value))  # 1, 1.0 and True are equal, but trace differently.
         return tuple(rest), tuple(static)
 
-    def _compile(self, tree: Any, static: tuple[Any, ...], leaf_types: tuple[LeafType, ...]) -> Program:
+    def _compile(
+        self, tree: Any, static: tuple[Any, ...], leaf_types: tuple[LeafType, ...]
+    ) -> CompiledFunction:
         def on_leaves(*leaves: Any) -> Any:
             args, kwargs = tree.unflatten(leaves)
             args = list(args)
@@ -146,4 +148,4 @@ class _Programs:
             args, kwargs = tree.unflatten(range(len(leaf_types)))
             places = self._donated.places(args, kwargs)
             donated = jax.tree.leaves([(kwargs if isinstance(p, str) else args)[p] for p in set(places)])
-        return Program(on_leaves, leaf_types, donated, **self._options)
+        return CompiledFunction(on_leaves, leaf_types, donated, **self._options)

@@ -21,7 +21,9 @@ _MEMBERS_A_LEAF = 16
 def plainly_held(leaves: list[Any], candidates: list[int], given: Any, caller: FrameType | None) -> set[int]:
     """Those of the candidates whose every reference is found. `given` is the tree that has these leaves."""
     unexplained = {id(leaves[n]): sys.getrefcount(leaves[n]) - 1 for n in candidates}
-    for references in _Search(_MOST_MEMBERS + _MEMBERS_A_LEAF * len(leaves)).run([leaves, given], caller):
+    for references in _HolderSearch(_MOST_MEMBERS + _MEMBERS_A_LEAF * len(leaves)).run(
+        [leaves, given], caller
+    ):
         for key in filter(unexplained.__contains__, map(id, references)):
             unexplained[key] -= 1
         if not any(unexplained.values()):
@@ -29,7 +31,7 @@ def plainly_held(leaves: list[Any], candidates: list[int], given: Any, caller: F
     return {n for n in candidates if not unexplained[id(leaves[n])]}
 
 
-class _Search:
+class _HolderSearch:
     """Yields what variables and containers refer to, nearest first, once for each reference."""
 
     def __init__(self, budget: int) -> None:

@@ -19,7 +19,7 @@ jax = internals.checked_jax()
 JaxArray, trace_settings = internals.array_type(), internals.trace_settings()
 _debug_nans, _debug_infs = jax.debug_nans, jax.debug_infs
 
-__all__ = ["TRACING", "JaxArray", "LeafType", "Program", "jax", "trace_settings"]
+__all__ = ["TRACING", "JaxArray", "LeafType", "CompiledFunction", "jax", "trace_settings"]
 
 TRACING = ContextVar("hlow is tracing a function", default=False)
 
@@ -90,7 +90,7 @@ def _forbidden_value(results: Sequence[Any]) -> str | None:
     return None
 
 
-class Program:
+class CompiledFunction:
     """Takes the leaves of the arguments, and gives a pytree of results."""
 
     def __init__(

@@ -11,16 +11,16 @@ from hlow.hlo.dtypes import DType
 from hlow.hlo.ir import Node, Op
 
 
-def _arithmetic(op: Op, reflected: bool = False) -> Callable[[Expr, Expr | float], Expr]:
+def _arithmetic(op: Op, reflected: bool = False) -> Callable[[Term, Term | float], Term]:
     return lambda x, y: apply(op, y, x) if reflected else apply(op, x, y)
 
 
-def _comparison(direction: str) -> Callable[[Expr, Expr | float], Expr]:
-    return lambda x, y: Expr(build.compare(direction, x.node, x.like(y).node))
+def _comparison(direction: str) -> Callable[[Term, Term | float], Term]:
+    return lambda x, y: Term(build.compare(direction, x.node, x.like(y).node))
 
 
-class Expr:
-    """A node under construction. `==` keeps its Python meaning: use `equals` and `differs`."""
+class Term:
+    """A node in a formula. `==` keeps its Python meaning: use `equals` and `differs`."""
 
     __slots__ = ("node",)
 
@@ -38,13 +38,13 @@ class Expr:
     __gt__, __ge__ = _comparison("GT"), _comparison("GE")
     equals, differs = _comparison("EQ"), _comparison("NE")
 
-    def __neg__(self) -> Expr:
+    def __neg__(self) -> Term:
         return apply(ops.NEGATE, self)
 
-    def __abs__(self) -> Expr:
+    def __abs__(self) -> Term:
         return apply(ops.ABS, self)
 
-    def __invert__(self) -> Expr:
+    def __invert__(self) -> Term:
         return apply(ops.NOT, self)
 
     @property
@@ -59,72 +59,72 @@ class Expr:
     def limits(self) -> np.finfo:
         return np.finfo(self.dtype.numpy)
 
-    def like(self, value: Expr | float) -> Expr:
-        return value if isinstance(value, Expr) else Expr(build.full_like(self.node, value))
+    def like(self, value: Term | float) -> Term:
+        return value if isinstance(value, Term) else Term(build.full_like(self.node, value))
 
-    def to(self, dtype: DType) -> Expr:
-        return Expr(build.convert(self.node, dtype))
+    def to(self, dtype: DType) -> Term:
+        return Term(build.convert(self.node, dtype))
 
-    def viewed_as(self, dtype: DType) -> Expr:
-        return Expr(build.bitcast_convert(self.node, dtype))
+    def viewed_as(self, dtype: DType) -> Term:
+        return Term(build.bitcast_convert(self.node, dtype))
 
-    def reshaped(self, dims: Iterable[int]) -> Expr:
-        return Expr(build.reshape(self.node, dims))
+    def reshaped(self, dims: Iterable[int]) -> Term:
+        return Term(build.reshape(self.node, dims))
 
-    def sliced(self, axis: int, start: int, limit: int) -> Expr:
-        return Expr(build.slice_along(self.node, axis % self.node.rank, start, limit))
+    def sliced(self, axis: int, start: int, limit: int) -> Term:
+        return Term(build.slice_along(self.node, axis % self.node.rank, start, limit))
 
-    def at(self, axis: int, index: int) -> Expr:
+    def at(self, axis: int, index: int) -> Term:
         """The slice at one index, without its axis."""
         axis %= self.node.rank
         return self.sliced(axis, index, index + 1).reshaped(self.dims[:axis] + self.dims[axis + 1 :])
 
-    def repeated(self, axis: int, count: int) -> Expr:
+    def repeated(self, axis: int, count: int) -> Term:
         """Copies along a new axis, which has this number in the result."""
         axis %= self.node.rank + 1
         dims = (*self.dims[:axis], count, *self.dims[axis:])
-        return Expr(build.broadcast(self.node, dims, (d for d in range(len(dims)) if d != axis)))
+        return Term(build.broadcast(self.node, dims, (d for d in range(len(dims)) if d != axis)))
 
-    def filling(self, dims: Iterable[int]) -> Expr:
+    def filling(self, dims: Iterable[int]) -> Term:
         """A scalar, broadcast."""
-        return Expr(build.broadcast(self.node, tuple(dims), ()))
+        return Term(build.broadcast(self.node, tuple(dims), ()))
 
 
-def apply(op: Op, *operands: Expr | float) -> Expr:
-    model = next(operand for operand in operands if isinstance(operand, Expr))
-    return Expr(build.make(op, *[model.like(operand).node for operand in operands]))
+def apply(op: Op, *operands: Term | float) -> Term:
+    model = next(operand for operand in operands if isinstance(operand, Term))
+    return Term(build.make(op, *[model.like(operand).node for operand in operands]))
 
 
-def where(condition: Expr, if_true: Expr | float, if_false: Expr | float) -> Expr:
-    model = if_true if isinstance(if_true, Expr) else if_false
-    assert isinstance(model, Expr), "one choice must give the type"
-    return Expr(build.select(condition.node, model.like(if_true).node, model.like(if_false).node))
+def where(condition: Term, if_true: Term | float, if_false: Term | float) -> Term:
+    model = if_true if isinstance(if_true, Term) else if_false
+    assert isinstance(model, Term), "one choice must give the type"
+    return Term(build.select(condition.node, model.like(if_true).node, model.like(if_false).node))
 
 
-def iota(dims: tuple[int, ...], axis: int, dtype: DType) -> Expr:
-    return Expr(build.iota(dims, axis % len(dims), dtype))
+def iota(dims: tuple[int, ...], axis: int, dtype: DType) -> Term:
+    return Term(build.iota(dims, axis % len(dims), dtype))
 
 
-def linear_index(dims: tuple[int, ...], axes: Iterable[int], dtype: DType) -> Expr:
+def linear_index(dims: tuple[int, ...], axes: Iterable[int], dtype: DType) -> Term:
     """Each element's row-major position among `axes`."""
     index = None
     for axis in axes:
         along = iota(dims, axis, dtype)
         index = along if index is None else index * dims[axis] + along
-    return index or Expr(build.full(dims, 0, dtype))
+    return index or Term(build.full(dims, 0, dtype))
 
 
-def concatenate(parts: Iterable[Expr], axis: int) -> Expr:
+def concatenate(parts: Iterable[Term], axis: int) -> Term:
     nodes = [part.node for part in parts]
     axis %= nodes[0].rank
-    return Expr(build.concatenate([node for node in nodes if node.dims[axis]] or nodes[:1], axis))
+    return Term(build.concatenate([node for node in nodes if node.dims[axis]] or nodes[:1], axis))
 
 
-def stack(parts: Iterable[Expr], axis: int) -> Expr:
+def stack(parts: Iterable[Term], axis: int) -> Term:
     return concatenate((part.repeated(axis, 1) for part in parts), axis)
 
 
-def copy_sign(magnitude: Expr | float, sign: Expr) -> Expr:
+def copy_sign(magnitude: Term | float, sign: Term) -> Term:
     """A magnitude that is not negative, given the sign bit of `sign`."""
     magnitude = sign.like(magnitude)
     return where(sign.viewed_as(dtypes.signed(sign.dtype.bits)) < 0, -magnitude, magnitude)

@@ -8,7 +8,7 @@ from functools import wraps
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.formulas import special_tables as tables
-from hlow.hlo.formulas.expression import Expr, apply, stack, where, widened
+from hlow.hlo.formulas.expression import Term, apply, stack, where, widened
 from hlow.hlo.inference.arrays import require, same
 from hlow.hlo.ir import Node
 
@@ -29,21 +29,21 @@ def _check_floats(*operands: Node) -> None:
     require(shape.dtype.is_float, f"it takes floating-point elements, not {shape.dtype}")
 
 
-def _on_floats(formula: Callable[..., Expr]) -> Callable[..., Node]:
+def _on_floats(formula: Callable[..., Term]) -> Callable[..., Node]:
     @wraps(formula)
     def builder(*operands: Node) -> Node:
         _check_floats(*operands)
-        return formula(*(Expr(x).to(widened(x.dtype)) for x in operands)).to(operands[0].dtype).node
+        return formula(*(Term(x).to(widened(x.dtype)) for x in operands)).to(operands[0].dtype).node
 
     return builder
 
 
-def _fitted(table: tables.Table, v: Expr) -> Expr:
+def _fitted(table: tables.Table, v: Term) -> Term:
     """Horner's rule, with each lane choosing the coefficients of its own piece."""
     pieces = table[v.dtype.bits]
     within = [v < end for end, _, _ in pieces[:-1]]
 
-    def choose(values: list[float]) -> Expr:
+    def choose(values: list[float]) -> Term:
         chosen = v.like(values[-1])
         for condition, value in zip(reversed(within), reversed(values[:-1])):
             chosen = where(condition, value, chosen)
@@ -58,21 +58,21 @@ def _fitted(table: tables.Table, v: Expr) -> Expr:
     return total
 
 
-def _is_whole(x: Expr) -> Expr:
+def _is_whole(x: Term) -> Term:
     return x.equals(apply(ops.FLOOR, x))
 
 
-def _is_even(x: Expr) -> Expr:
+def _is_even(x: Term) -> Term:
     return _is_whole(x * 0.5)
 
 
-def _fraction(x: Expr) -> Expr:
+def _fraction(x: Term) -> Term:
     """The exact distance from the nearest whole number, with its sign."""
     return x - apply(ops.ROUND_NEAREST_EVEN, x)
 
 
 @_on_floats
-def erfc(x: Expr) -> Expr:
+def erfc(x: Term) -> Term:
     a = apply(ops.MINIMUM, abs(x), 10.5 if x.dtype.bits == 32 else 27.5)  # where the result is already 0
     u = a / (a + 3)
     scaled = apply(ops.FMA, u, _fitted(tables.ERFC, u), 1) / (a + a + 1)
@@ -84,19 +84,19 @@ def erfc(x: Expr) -> Expr:
 
 
 @_on_floats
-def erf_inv(x: Expr) -> Expr:
+def erf_inv(x: Term) -> Term:
     v = apply(ops.SQRT, 4 - apply(ops.LOG, (1 - x) * (1 + x)))
     return x * where(abs(x).equals(1), math.inf, _fitted(tables.ERF_INV, v))
 
 
 @_on_floats
-def bessel_i1e(x: Expr) -> Expr:
+def bessel_i1e(x: Term) -> Term:
     a = abs(x)
     ratio = where(a.equals(math.inf), apply(ops.SIGN, x), x / (a + 1))
     return _fitted(tables.BESSEL_I1E, 4 / (a + 4)) * ratio / apply(ops.SQRT, a + 1)
 
 
-def _lgamma(x: Expr) -> Expr:
+def _lgamma(x: Term) -> Term:
     reflect = x < 0.5
     y = where(reflect, 1 - x, x)
     log, inverse = apply(ops.LOG, y), 1 / y
@@ -109,7 +109,7 @@ def _lgamma(x: Expr) -> Expr:
     return where(reflect & _is_whole(x), math.inf, value)
 
 
-def _digamma(x: Expr) -> Expr:
+def _digamma(x: Term) -> Term:
     reflect = x < 0.5
     y = where(reflect, 1 - x, x)
     log, inverse = apply(ops.LOG, y), 1 / y
@@ -120,7 +120,7 @@ def _digamma(x: Expr) -> Expr:
     return where(reflect & _is_whole(x), math.nan, value)
 
 
-def _zeta_of_positive(s: Expr, q: Expr) -> Expr:
+def _zeta_of_positive(s: Term, q: Term) -> Term:
     """The first terms of the sum, and the Euler-Maclaurin formula for the others."""
     terms, corrections = (5, 4) if s.dtype.bits == 32 else (10, 8)
     a = q + terms
@@ -135,7 +135,7 @@ def _zeta_of_positive(s: Expr, q: Expr) -> Expr:
     return total
 
 
-def _zeta(s: Expr, q: Expr) -> Expr:
+def _zeta(s: Term, q: Term) -> Term:
     # For q < 0, the terms left of zero are the difference of two more sums.
     negative, floor = q <= 0, apply(ops.FLOOR, q)
     starts = stack([where(negative, q - floor, q), (floor + 1) - q, 1 - q], 0)
@@ -151,7 +151,7 @@ lgamma, digamma, zeta = _on_floats(_lgamma), _on_floats(_digamma), _on_floats(_z
 
 
 @_on_floats
-def polygamma(n: Expr, x: Expr) -> Expr:
+def polygamma(n: Term, x: Term) -> Term:
     factorial = apply(ops.ROUND_NEAREST_EVEN, apply(ops.EXPONENTIAL, _lgamma(n + 1)))
     value = where(_is_even(n), -factorial, factorial) * _zeta(n + 1, x)
     return where((n < 0) | ~_is_whole(n), math.nan, where(n.equals(0), _digamma(x), value))
@@ -161,8 +161,8 @@ def next_after(start: Node, goal: Node) -> Node:
     _check_floats(start, goal)
     dtype = start.dtype
     require(f"u{dtype.bits}" in dtypes.BY_NAME, f"it does not take elements of type {dtype}")
-    x, y = Expr(start).to(widened(dtype)), Expr(goal).to(widened(dtype))
-    bits, goal_bits = (Expr(node).viewed_as(dtypes.unsigned(dtype.bits)) for node in (start, goal))
+    x, y = Term(start).to(widened(dtype)), Term(goal).to(widened(dtype))
+    bits, goal_bits = (Term(node).viewed_as(dtypes.unsigned(dtype.bits)) for node in (start, goal))
     sign = 1 << dtype.bits - 1
     step = where((x < y) ^ (x < 0), bits + 1, bits - 1)
     if dtype.name.endswith("fnuz"):  # there, the pattern of -0 is NaN
@@ -175,7 +175,7 @@ def next_after(start: Node, goal: Node) -> Node:
 def is_infinite(x: Node, sign: int = 0) -> Node:
     """Whether x is the infinity of this sign, or either one for 0."""
     _check_floats(x)
-    wide = Expr(x).to(widened(x.dtype))
+    wide = Term(x).to(widened(x.dtype))
     return (wide.equals(sign * math.inf) if sign else abs(wide).equals(math.inf)).node
 
 
@@ -203,7 +203,7 @@ def exp2(x: Node) -> Node:
 
 
 @_on_floats
-def _real_log2(x: Expr) -> Expr:
+def _real_log2(x: Term) -> Term:
     value = apply(ops.LOG, x) * (1 / math.log(2))
     mantissa = x.viewed_as(dtypes.unsigned(x.dtype.bits)) & (1 << int(x.limits.nmant)) - 1
     return where(mantissa.equals(0), apply(ops.ROUND_NEAREST_EVEN, value), value)
@@ -213,5 +213,5 @@ def log2(x: Node) -> Node:
     """Exact on normal powers of two."""
     if not x.dtype.is_complex:
         return _real_log2(x)
-    log = apply(ops.LOG, Expr(x))
+    log = apply(ops.LOG, Term(x))
     return apply(ops.COMPLEX, *(apply(part, log) / math.log(2) for part in (ops.REAL, ops.IMAG))).node

@@ -8,7 +8,7 @@ from hlow.hlo import build, dtypes, ops
 from hlow.hlo.attributes import DotDims
 from hlow.hlo.combiners import running_window
 from hlow.hlo.dtypes import DType
-from hlow.hlo.formulas.expression import Expr, iota, where
+from hlow.hlo.formulas.expression import Term, iota, where
 from hlow.hlo.inference.arrays import check_axes, require
 from hlow.hlo.ir import Computation, Node
 from hlow.hlo.shapes import ArrayShape
@@ -77,13 +77,13 @@ def scan(
         return [*stacks, *initial]
     if is_associative and (totals := _running_total(step, inputs, initial, dimension, reverse)):
         return totals
-    zero = Expr(build.constant(0, dtypes.S32 if count < 2**31 else dtypes.S64))
+    zero = Term(build.constant(0, dtypes.S32 if count < 2**31 else dtypes.S64))
     state = build.tuple_([zero.node, *stacks, *initial, *inputs, *invariants])
 
     def body(state: Node) -> Node:
         counter, *rest = build.elements(state)
         filled, carries, fixed = rest[:outputs], rest[outputs : len(results)], rest[len(results) :]
-        index = ((count - 1) - Expr(counter)).node if reverse else counter
+        index = ((count - 1) - Term(counter)).node if reverse else counter
 
         def corner(x: Node) -> list[Node]:
             return [index if d == dimension else build.full_like(index, 0) for d in range(x.rank)]
@@ -98,20 +98,20 @@ def scan(
 
         arguments = [*map(read, fixed, slices), *carries, *fixed[len(inputs) :]]
         made = build.elements(build.make(ops.CALL, *arguments, to_apply=step))
-        return build.tuple_([(Expr(counter) + 1).node, *map(write, filled, made), *made[outputs:], *fixed])
+        return build.tuple_([(Term(counter) + 1).node, *map(write, filled, made), *made[outputs:], *fixed])
 
     loop = build.make(
         ops.WHILE,
         state,
         condition=build.computation(
-            "more", [state.shape], lambda s: (Expr(build.element(s, 0)) < count).node
+            "more", [state.shape], lambda s: (Term(build.element(s, 0)) < count).node
         ),
         body=build.computation("scan", [state.shape], body),
     )
     return build.elements(loop)[1 : 1 + len(results)]
 
 
-def _membership(sizes: Node, dims: tuple[int, ...], prefix: Sequence[int], group: int, ragged: int) -> Expr:
+def _membership(sizes: Node, dims: tuple[int, ...], prefix: Sequence[int], group: int, ragged: int) -> Term:
     """Whether the index along `ragged` lies in the group that the index along `group` names."""
     sizes = build.convert(sizes, dtypes.S32 if sizes.dtype.bits <= 32 else dtypes.S64)
     window = running_window(sizes.dims, sizes.rank - 1)
@@ -120,7 +120,7 @@ def _membership(sizes: Node, dims: tuple[int, ...], prefix: Sequence[int], group
     axes = [*prefix, group] if sizes.rank > 1 else [group]
     order = sorted(range(len(axes)), key=axes.__getitem__)
     low, high = (
-        Expr(build.broadcast(build.transpose(bound, order), dims, sorted(axes)))
+        Term(build.broadcast(build.transpose(bound, order), dims, sorted(axes)))
         for bound in (build.make(ops.SUBTRACT, ends, sizes), ends)
     )
     index = iota(dims, ragged, sizes.dtype)
@@ -153,11 +153,11 @@ def ragged_dot(
         (group,) = rhs_group
         require(group in rhs_free and rhs.dims[group] == count, f"rhs must have {count} groups")
         axis = len(order) + rhs_free.index(group)
-        chosen = where(_membership(sizes, whole.dims, range(place), axis, place), Expr(whole), 0)
+        chosen = where(_membership(sizes, whole.dims, range(place), axis, place), Term(whole), 0)
         return build.reduce(ops.ADD, chosen.node, 0, [axis])
 
     def by_group(x: Node, axes: tuple[int, ...]) -> Node:
-        copies = Expr(x).repeated(0, count)
+        copies = Term(x).repeated(0, count)
         inside = _membership(sizes, copies.dims, [d + 1 for d in axes[:place]], 0, axes[place] + 1)
         return where(inside, copies, 0).node
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from hlow.hlo import build, ops
-from hlow.hlo.formulas.expression import Expr, apply, widened
+from hlow.hlo.formulas.expression import Term, apply, widened
 from hlow.hlo.ir import Node, Op
 from hlow.hlo.rewrite import Rule
 from hlow.hlo.shapes import leaves
@@ -20,18 +20,18 @@ class _Batch:
         self._feature = node.attrs["feature_index"]
         self._others = [axis for axis in range(x.rank) if axis != self._feature]
         self.count = math.prod(x.dims[axis] for axis in self._others)
-        self.operands = [Expr(operand).to(widened(x.dtype)) for operand in node.operands]
+        self.operands = [Term(operand).to(widened(x.dtype)) for operand in node.operands]
 
-    def spread(self, features: Expr) -> Expr:
-        return Expr(build.broadcast(features.node, self.operands[0].dims, (self._feature,)))
+    def spread(self, features: Term) -> Term:
+        return Term(build.broadcast(features.node, self.operands[0].dims, (self._feature,)))
 
-    def sum(self, x: Expr) -> Expr:
-        return Expr(build.reduce(ops.ADD, x.node, 0, self._others))
+    def sum(self, x: Term) -> Term:
+        return Term(build.reduce(ops.ADD, x.node, 0, self._others))
 
-    def inverse_deviation(self, variance: Expr) -> Expr:
+    def inverse_deviation(self, variance: Term) -> Term:
         return 1 / apply(ops.SQRT, variance + self._node.attrs["epsilon"])
 
-    def results(self, *values: Expr) -> Node:
+    def results(self, *values: Term) -> Node:
         shapes = leaves(self._node.shape)
         return build.one_or_tuple([value.to(shape.dtype).node for value, shape in zip(values, shapes)])
 

@@ -9,7 +9,7 @@ from hlow.errors import HlowError
 from hlow.hlo import build, dtypes, layouts, ops
 from hlow.hlo.attributes import Padding
 from hlow.hlo.dtypes import DType
-from hlow.hlo.formulas.expression import Expr, iota, stack
+from hlow.hlo.formulas.expression import Term, iota, stack
 from hlow.hlo.ir import Node, Op
 from hlow.hlo.rewrite import Rule
 from hlow.hlo.shapes import ArrayShape
@@ -54,15 +54,15 @@ def _word_type(dtype: DType) -> DType:
     return dtypes.U8 if dtype is dtypes.PRED else dtypes.unsigned(dtype.real.bits)
 
 
-def _to_words(x: Node) -> Expr:
+def _to_words(x: Node) -> Term:
     """Unsigned integers with the bits of x; a complex number gives two."""
     word = _word_type(x.dtype)
     if x.dtype is dtypes.PRED:
-        return Expr(x).to(word)
-    return (stack(split(x), -1) if x.dtype.is_complex else Expr(x)).viewed_as(word)
+        return Term(x).to(word)
+    return (stack(split(x), -1) if x.dtype.is_complex else Term(x)).viewed_as(word)
 
 
-def _from_words(words: Expr, shape: ArrayShape) -> Node:
+def _from_words(words: Term, shape: ArrayShape) -> Node:
     if shape.dtype is dtypes.PRED:
         return words.differs(0).reshaped(shape.dims).node
     values = words.viewed_as(shape.dtype.real)

@@ -11,41 +11,41 @@ import math
 from typing import NamedTuple
 
 from hlow.hlo import ops
-from hlow.hlo.formulas.expression import Expr, apply, copy_sign, where
+from hlow.hlo.formulas.expression import Term, apply, copy_sign, where
 
 INF = math.inf
 
 
 class Complex(NamedTuple):
-    re: Expr
-    im: Expr
+    re: Term
+    im: Term
 
 
-def choose(condition: Expr, if_true: tuple[Expr | float, Expr | float], if_false: Complex) -> Complex:
+def choose(condition: Term, if_true: tuple[Term | float, Term | float], if_false: Complex) -> Complex:
     return Complex(where(condition, if_true[0], if_false.re), where(condition, if_true[1], if_false.im))
 
 
-def _is_infinite(x: Expr) -> Expr:
+def _is_infinite(x: Term) -> Term:
     return abs(x).equals(INF)
 
 
-def _is_zero(z: Complex) -> Expr:
+def _is_zero(z: Complex) -> Term:
     return z.re.equals(0) & z.im.equals(0)
 
 
-def _larger_part(z: Complex) -> Expr:
+def _larger_part(z: Complex) -> Term:
     """Infinite if either part is, even beside a NaN."""
     return where(_is_infinite(z.re) | _is_infinite(z.im), INF, apply(ops.MAXIMUM, abs(z.re), abs(z.im)))
 
 
-def _size_and_excess(z: Complex) -> tuple[Expr, Expr]:
+def _size_and_excess(z: Complex) -> tuple[Term, Term]:
     """(s, e) such that |z|² = s² (1 + e), with e at most 1."""
     size = _larger_part(z)
     ratio = where(size.equals(0) | size.equals(INF), 0, apply(ops.MINIMUM, abs(z.re), abs(z.im)) / size)
     return size, ratio * ratio
 
 
-def _scale(z: Complex, factor: Expr) -> Complex:
+def _scale(z: Complex, factor: Term) -> Complex:
     return Complex(z.re * factor, z.im * factor)
 
 
@@ -74,7 +74,7 @@ def multiply(z: Complex, w: Complex) -> Complex:
     return Complex(z.re * w.re - z.im * w.im, z.re * w.im + z.im * w.re)
 
 
-def _headroom(z: Complex) -> Expr:
+def _headroom(z: Complex) -> Term:
     """A power of two that brings z away from both ends of the range."""
     size, limits = _larger_part(z), z.re.limits
     lift = where(size < float(limits.tiny / limits.eps), float(limits.eps) ** -2, size.like(1))
@@ -101,17 +101,17 @@ def divide(z: Complex, w: Complex) -> Complex:
     return choose(_is_zero(w), _scale(z, copy_sign(INF, w.re)), quotient)
 
 
-def absolute(z: Complex) -> Expr:
+def absolute(z: Complex) -> Term:
     size, excess = _size_and_excess(z)
     return size * apply(ops.SQRT, 1 + excess)
 
 
-def _log_absolute(z: Complex) -> Expr:
+def _log_absolute(z: Complex) -> Term:
     size, excess = _size_and_excess(z)
     return apply(ops.LOG, size) + 0.5 * apply(ops.LOG_PLUS_ONE, excess)
 
 
-def _angle(z: Complex) -> Expr:
+def _angle(z: Complex) -> Term:
     return apply(ops.ATAN2, z.im, z.re)
 
 
@@ -135,7 +135,7 @@ def rsqrt(z: Complex) -> Complex:
     return divide(_one(z), sqrt(z))
 
 
-def _from_polar(length: Expr, angle: Expr) -> Complex:
+def _from_polar(length: Term, angle: Term) -> Complex:
     turned = Complex(length * apply(ops.COSINE, angle), length * apply(ops.SINE, angle))
     return choose(angle.equals(0), (length, angle), turned)
 
@@ -146,7 +146,7 @@ def cbrt(z: Complex) -> Complex:
     return _from_polar(length, _angle(z) / 3)
 
 
-def _exp_overflows(x: Expr) -> Expr:
+def _exp_overflows(x: Term) -> Term:
     return x > math.floor(math.log(x.limits.max))
 
 
@@ -249,11 +249,11 @@ def tan(z: Complex) -> Complex:
     return _swap(tanh(_swap(z)))
 
 
-def _dwarfs_one(z: Complex) -> Expr:
+def _dwarfs_one(z: Complex) -> Term:
     return _larger_part(z) > 1 / float(z.re.limits.eps)
 
 
-def _arc(z: Complex) -> tuple[Expr, Expr]:
+def _arc(z: Complex) -> tuple[Term, Term]:
     """(c, h) such that asin z = atan2(re, c) + ih and acos z = atan2(c, re) - ih."""
     below, above = sqrt(Complex(1 - z.re, -z.im)), sqrt(Complex(1 + z.re, z.im))
     height = apply(ops.ASINH, below.re * above.im - below.im * above.re)
@@ -303,7 +303,7 @@ def atan2(y: Complex, x: Complex) -> Complex:
     return Complex(im, -re)
 
 
-def compare(direction: str, z: Complex, w: Complex) -> Expr:
+def compare(direction: str, z: Complex, w: Complex) -> Term:
     """Real parts decide, then imaginary parts."""
     if direction in ("GT", "GE"):
         return compare("L" + direction[1], w, z)
@@ -314,7 +314,7 @@ def compare(direction: str, z: Complex, w: Complex) -> Expr:
     return where(z.re.equals(w.re), z.im < w.im if direction == "LT" else z.im <= w.im, z.re < w.re)
 
 
-def _has_nan(z: Complex) -> Expr:
+def _has_nan(z: Complex) -> Term:
     return compare("NE", z, z)
 
 

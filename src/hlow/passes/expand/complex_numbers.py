@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from hlow.hlo import build, ops
-from hlow.hlo.formulas.expression import Expr
+from hlow.hlo.formulas.expression import Term
 from hlow.hlo.ir import Node, Op
 from hlow.hlo.rewrite import Rule
 from hlow.passes.expand import complex_math
@@ -48,16 +48,16 @@ _FUNCTIONS: dict[Op, Callable[..., Complex]] = {
 def split(x: Node) -> Complex:
     """The parts of a complex or real array."""
     if not x.dtype.is_complex:
-        return Complex(Expr(x), Expr(build.full_like(x, 0)))
+        return Complex(Term(x), Term(build.full_like(x, 0)))
     if x.op is ops.COMPLEX:
-        return Complex(*map(Expr, x.operands))
+        return Complex(*map(Term, x.operands))
     if x.op is ops.BROADCAST and x.operands[0].op in (ops.COMPLEX, ops.CONSTANT):
         parts = split(x.operands[0])
-        return Complex(*(Expr(build.broadcast(part.node, x.dims, x.attrs["dimensions"])) for part in parts))
-    return Complex(Expr(build.make(ops.REAL, x)), Expr(build.make(ops.IMAG, x)))
+        return Complex(*(Term(build.broadcast(part.node, x.dims, x.attrs["dimensions"])) for part in parts))
+    return Complex(Term(build.make(ops.REAL, x)), Term(build.make(ops.IMAG, x)))
 
 
-def join(re: Expr, im: Expr) -> Node:
+def join(re: Term, im: Term) -> Node:
     return build.make(ops.COMPLEX, re.node, im.node)
 
 
@@ -82,7 +82,7 @@ def _select(node: Node) -> Node | None:
     condition, x, y = node.operands
     if x.op is not ops.COMPLEX and y.op is not ops.COMPLEX:
         return None
-    return join(*complex_math.choose(Expr(condition), split(x), split(y)))
+    return join(*complex_math.choose(Term(condition), split(x), split(y)))
 
 
 def _compare(node: Node) -> Node | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.dtypes import DType
-from hlow.hlo.formulas.expression import Expr
+from hlow.hlo.formulas.expression import Term
 from hlow.hlo.ir import Node, Op
 from hlow.hlo.rewrite import Rule
 from hlow.hlo.shapes import ArrayShape
@@ -28,8 +28,8 @@ def _working_type(node: Node) -> DType:
 
 
 def _in_parts(node: Node, dtype: DType) -> Node:
-    def product(x: Expr, y: Expr) -> Expr:
-        return Expr(_contract(node, x.node, y.node, dtype))
+    def product(x: Term, y: Term) -> Term:
+        return Term(_contract(node, x.node, y.node, dtype))
 
     lhs, rhs = node.operands
     (a, b), (c, d) = split(lhs), split(rhs)

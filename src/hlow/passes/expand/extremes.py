@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.choices import is_orderless_choice, sides_kept_at_nans
-from hlow.hlo.formulas.expression import Expr, apply, iota, where
+from hlow.hlo.formulas.expression import Term, apply, iota, where
 from hlow.hlo.ir import Computation, Node
 from hlow.hlo.rewrite import instantiate
 from hlow.passes.simplify.elementwise import map_over
 
-Pair = tuple[Expr, Expr]  # a value and its index
+Pair = tuple[Term, Term]  # a value and its index
 
 _SHORT = 64  # A shorter reduction is quicker in order than in two passes.
 
@@ -42,15 +42,15 @@ def _amended(node: Node, amend: Callable[[Pair, Pair, Pair], Pair]) -> Computati
     combiner = node.attrs["to_apply"]
 
     def body(*arguments: Node) -> Node:
-        x, i, y, j = map(Expr, arguments)
-        value, index = map(Expr, build.elements(instantiate(combiner, arguments)[combiner.root]))
+        x, i, y, j = map(Term, arguments)
+        value, index = map(Term, build.elements(instantiate(combiner, arguments)[combiner.root]))
         return build.tuple_(each.node for each in amend((x, i), (y, j), (value, index)))
 
     amended = build.computation(combiner.name, [each.shape for each in combiner.parameters], body)
     return amended if is_orderless_choice(amended) else None
 
 
-def _is_nan(x: Expr) -> Expr:
+def _is_nan(x: Term) -> Term:
     return x.differs(x)
 
 
@@ -81,12 +81,12 @@ def _from_the_last_nan(node: Node) -> Node | None:
         )
         return value, index
 
-    x, (axis,) = Expr(node.operands[0]), node.attrs["dimensions"]
+    x, (axis,) = Term(node.operands[0]), node.attrs["dimensions"]
     if not _SHORT <= x.dims[axis] < 2**31 or not (combiner := _amended(node, skipping_nans)):
         return None
     places, others = iota(x.dims, axis, dtypes.S32), [d for d in range(len(x.dims)) if d != axis]
-    last = Expr(build.reduce(ops.MAXIMUM, where(_is_nan(x), places, -1).node, -1, [axis]))
-    rest = where(places < Expr(build.broadcast(last.node, x.dims, others)), math.nan, x)
+    last = Term(build.reduce(ops.MAXIMUM, where(_is_nan(x), places, -1).node, -1, [axis]))
+    rest = where(places < Term(build.broadcast(last.node, x.dims, others)), math.nan, x)
     nothing = build.constant(math.nan, x.dtype), build.constant(0, node.operands[1].dtype)
     attrs = {**node.attrs, "to_apply": combiner}
     found = build.elements(build.make(ops.REDUCE, rest.node, node.operands[1], *nothing, **attrs))
@@ -95,4 +95,4 @@ def _from_the_last_nan(node: Node) -> Node | None:
     whole = map_over(node.attrs["to_apply"], [*initial, *found])
     if not whole:
         return None
-    return build.tuple_(where(last < 0, Expr(a), Expr(b)).node for a, b in zip(whole, found))
+    return build.tuple_(where(last < 0, Term(a), Term(b)).node for a, b in zip(whole, found))

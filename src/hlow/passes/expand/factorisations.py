@@ -9,7 +9,7 @@ from hlow.errors import HlowError
 from hlow.hlo import build, ops
 from hlow.hlo.custom_calls import EIGH, HOUSEHOLDER_PRODUCT, LU, QR, eigh_options
 from hlow.hlo.dtypes import S32
-from hlow.hlo.formulas.expression import Expr, iota, where
+from hlow.hlo.formulas.expression import Term, iota, where
 from hlow.hlo.ir import Node
 from hlow.hlo.rewrite import Rule
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
@@ -49,7 +49,7 @@ def _lu(node: Node) -> Node:
     (a,) = _operands(node, 1)
     shapes = ArrayShape(S32, _one_for_each_step(a)), ArrayShape(S32, a.dims[:-2])
     factors, from_one, _ = _results("getrf", a, *shapes)
-    pivots = (Expr(from_one) - 1).node
+    pivots = (Term(from_one) - 1).node
     return build.tuple_(
         [build.convert(factors, node.operands[0].dtype), pivots, _permutation(pivots, a.dims[-2])]
     )
@@ -64,14 +64,14 @@ def _permutation(pivots: Node, height: int) -> Node:
 
     def undo_one(state: Node) -> Node:
         left, all_pivots, numbers = build.elements(state)
-        step, zeros = Expr(left) - 1, [build.constant(0, S32)] * len(batch)
+        step, zeros = Term(left) - 1, [build.constant(0, S32)] * len(batch)
         pivot = build.make(ops.DYNAMIC_SLICE, all_pivots, *zeros, step.node, sizes=(*batch, 1))
-        one, other, x = step.filling(rows.dims), Expr(pivot).at(-1, 0).repeated(-1, height), Expr(numbers)
+        one, other, x = step.filling(rows.dims), Term(pivot).at(-1, 0).repeated(-1, height), Term(numbers)
         swapped = where(x.equals(one), other, where(x.equals(other), one, x))
         return build.tuple_([step.node, all_pivots, swapped.node])
 
     start = build.tuple_([build.constant(steps, S32), pivots, rows])
-    condition = build.computation("swaps_left", [start.shape], lambda x: (Expr(build.element(x, 0)) > 0).node)
+    condition = build.computation("swaps_left", [start.shape], lambda x: (Term(build.element(x, 0)) > 0).node)
     body = build.computation("undo_swap", [start.shape], undo_one)
     return build.element(build.make(ops.WHILE, start, condition=condition, body=body), 2)
 
@@ -83,9 +83,9 @@ def _eigh(node: Node) -> Node:
     *results, info = _results(routine, a, *shapes, mode="V", uplo="L" if is_lower else "U")
     if not is_sorted:
         results = _with_padding_in_place(results)
-    failed, given = Expr(info).differs(0).node, node.operands[0].dtype
+    failed, given = Term(info).differs(0).node, node.operands[0].dtype
     return build.tuple_(
-        where(Expr(build.broadcast(failed, x.dims, range(a.rank - 2))), math.nan, Expr(x)).to(dtype).node
+        where(Term(build.broadcast(failed, x.dims, range(a.rank - 2))), math.nan, Term(x)).to(dtype).node
         for x, dtype in zip(results, (given, given.real))
     )
 
@@ -95,14 +95,14 @@ def _with_padding_in_place(vectors_and_values: Sequence[Node]) -> list[Node]:
 
     LAPACK sorts them in among the others. Ordering the vectors by their last nonzero row undoes that.
     """
-    vectors, values = map(Expr, vectors_and_values)
+    vectors, values = map(Term, vectors_and_values)
     rank = len(vectors.dims)
     used_rows = where(vectors.differs(0), iota(vectors.dims, -2, S32), 0)
-    keys = Expr(build.reduce(ops.MAXIMUM, used_rows.node, 0, [rank - 2]))
+    keys = Term(build.reduce(ops.MAXIMUM, used_rows.node, 0, [rank - 2]))
     return [_sorted_by(keys.repeated(-2, vectors.dims[-2]), vectors), _sorted_by(keys, values)]
 
 
-def _sorted_by(keys: Expr, x: Expr) -> Node:
+def _sorted_by(keys: Term, x: Term) -> Node:
     scalars = [ArrayShape(dtype) for dtype in (S32, S32, x.dtype, x.dtype)]
     is_before = build.computation("is_before", scalars, lambda a, b, *_: build.compare("LT", a, b))
     ordered = build.make(

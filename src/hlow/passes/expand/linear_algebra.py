@@ -7,7 +7,7 @@ import math
 from hlow.errors import HlowError
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.dtypes import DType
-from hlow.hlo.formulas.expression import Expr, iota, where, widened
+from hlow.hlo.formulas.expression import Term, iota, where, widened
 from hlow.hlo.ir import Alias, Node, Op
 from hlow.hlo.rewrite import Rule
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
@@ -53,10 +53,10 @@ def _cholesky(node: Node) -> Node:
     if not node.array.size:
         return node.operands[0]
     shape = TupleShape((column_major(a), ArrayShape(dtypes.S32, a.dims[:-2])))
-    factor, info = map(Expr, build.elements(lapack_call("potrf", [a], shape, uplo="L" if lower else "U")))
+    factor, info = map(Term, build.elements(lapack_call("potrf", [a], shape, uplo="L" if lower else "U")))
     rows, columns = iota(a.dims, -2, dtypes.S32), iota(a.dims, -1, dtypes.S32)
     triangle = where(rows >= columns if lower else rows <= columns, factor, 0)
-    failed = Expr(build.broadcast(info.differs(0).node, a.dims, range(a.rank - 2)))
+    failed = Term(build.broadcast(info.differs(0).node, a.dims, range(a.rank - 2)))
     return where(failed, math.nan, triangle).to(node.dtype).node
 
 

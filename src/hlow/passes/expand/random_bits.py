@@ -11,7 +11,7 @@ import math
 from hlow.errors import HlowError
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.dtypes import U32, U64
-from hlow.hlo.formulas.expression import Expr, iota, linear_index, stack
+from hlow.hlo.formulas.expression import Term, iota, linear_index, stack
 from hlow.hlo.ir import Node, Op
 from hlow.hlo.rewrite import Rule
 from hlow.hlo.shapes import leaves
@@ -24,15 +24,15 @@ _PHILOX_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _PHILOX_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 
 
-def _halves(x: Expr) -> tuple[Expr, Expr]:
+def _halves(x: Term) -> tuple[Term, Term]:
     return x.to(U32), (x >> 32).to(U32)
 
 
-def _whole(low: Expr, high: Expr) -> Expr:
+def _whole(low: Term, high: Term) -> Term:
     return low.to(U64) | (high.to(U64) << 32)
 
 
-def _threefry(key: Expr, counters: Expr) -> tuple[Expr, Expr]:
+def _threefry(key: Term, counters: Term) -> tuple[Term, Term]:
     low, high = _halves(key)
     keys, dims = (low, high, low ^ high ^ _THREEFRY_PARITY), counters.dims
     a, b = _halves(counters)
@@ -45,13 +45,13 @@ def _threefry(key: Expr, counters: Expr) -> tuple[Expr, Expr]:
     return a, b
 
 
-def hash_counters(key: Expr, counters: Expr) -> Expr:
+def hash_counters(key: Term, counters: Term) -> Term:
     """64 random bits for each u64 counter, under a scalar u64 key."""
     return _whole(*_threefry(key, counters))
 
 
-def _threefry_words(key: Expr, counter: Expr, dims: Dims, bits: int) -> tuple[Expr, list[Expr]]:
-    def counters(dims: Dims) -> Expr:
+def _threefry_words(key: Term, counter: Term, dims: Dims, bits: int) -> tuple[Term, list[Term]]:
+    def counters(dims: Dims) -> Term:
         return counter.filling(dims) + linear_index(dims, range(len(dims)), U64)
 
     if bits == 64:
@@ -65,7 +65,7 @@ def _threefry_words(key: Expr, counter: Expr, dims: Dims, bits: int) -> tuple[Ex
     return words.sliced(axis, 0, full[axis]).reshaped(dims), [counter + math.prod(blocks)]
 
 
-def _philox(key: Expr, words: tuple[Expr, Expr, Expr, Expr]) -> tuple[Expr, Expr, Expr, Expr]:
+def _philox(key: Term, words: tuple[Term, Term, Term, Term]) -> tuple[Term, Term, Term, Term]:
     a, b, c, d = words
     low, high = _halves(key)
     for _ in range(10):
@@ -76,13 +76,13 @@ def _philox(key: Expr, words: tuple[Expr, Expr, Expr, Expr]) -> tuple[Expr, Expr
     return a, b, c, d
 
 
-def advance(low: Expr, high: Expr, steps: Expr) -> list[Expr]:
+def advance(low: Term, high: Term, steps: Term) -> list[Term]:
     """A 128-bit scalar counter plus each of `steps`."""
     total = low.filling(steps.dims) + steps
     return [total, high.filling(steps.dims) + (total < steps).to(U64)]
 
 
-def _philox_words(key: Expr, low: Expr, high: Expr, dims: Dims, bits: int) -> tuple[Expr, list[Expr]]:
+def _philox_words(key: Term, low: Term, high: Term, dims: Dims, bits: int) -> tuple[Term, list[Term]]:
     size, per_block = math.prod(dims), 2 if bits == 64 else 4
     blocks = -(-size // per_block)
     lows, highs = advance(low, high, iota((blocks,), 0, U64))
@@ -101,7 +101,7 @@ def _rng_bit_generator(node: Node) -> Node:
     if state.rank != 1 or state.dtype.bits not in (32, 64) or state.array.nbytes not in (16, 24):
         raise HlowError(f"the state must be u64[2] or u64[3], not {state.shape}")
     length = state.array.nbytes // 8
-    packed = Expr(state).reshaped((length, 2) if state.dtype.bits == 32 else (length,)).viewed_as(U64)
+    packed = Term(state).reshaped((length, 2) if state.dtype.bits == 32 else (length,)).viewed_as(U64)
     key, *counter = (packed.at(0, index) for index in range(length))
     if node.attrs["algorithm"] == "three_fry":
         words, advanced = _threefry_words(key, counter[0], result.dims, word_type.bits)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.combiners import can_reorder, cumulative_axis, plain_ops
-from hlow.hlo.formulas.expression import Expr
+from hlow.hlo.formulas.expression import Term
 from hlow.hlo.ir import Node, Op
 from hlow.hlo.rewrite import Rule
 from hlow.passes.expand.complex_numbers import join, split
@@ -44,7 +44,7 @@ def _reduction(node: Node) -> Node | None:
         return build.convert(_reduce_with(node, op, *wide), node.dtype)
     if node.dtype.is_complex and op is ops.ADD:
         parts = zip(*map(split, node.operands))
-        return join(*(Expr(_reduce_with(node, op, x.node, initial.node)) for x, initial in parts))
+        return join(*(Term(_reduce_with(node, op, x.node, initial.node)) for x, initial in parts))
     return None
 
 

@@ -13,7 +13,7 @@ import ml_dtypes
 from hlow.errors import HlowError
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.dtypes import U64, DType
-from hlow.hlo.formulas.expression import Expr, apply, linear_index, stack, where, widened
+from hlow.hlo.formulas.expression import Term, apply, linear_index, stack, where, widened
 from hlow.hlo.ir import Computation, Module, Node
 from hlow.passes.carry import carry_state
 from hlow.passes.expand.random_bits import advance, hash_counters
@@ -22,14 +22,14 @@ from hlow.passes.loops.control import Code
 _STATES_FOR_EACH_CALL = 1 << 62  # more than any call uses
 
 
-def _fraction(bits: Expr, digits: int, dtype: DType) -> Expr:
+def _fraction(bits: Term, digits: int, dtype: DType) -> Term:
     """Uniform in [0, 1), with this many binary digits."""
     return (bits >> 64 - digits).to(dtypes.S32 if digits < 32 else dtypes.S64).to(dtype) * 2.0**-digits
 
 
-def _draw(node: Node, key: Expr) -> Node:
+def _draw(node: Node, key: Term) -> Node:
     dtype, dims = node.dtype, node.dims
-    a, b = (Expr(operand).filling(dims) for operand in node.operands)
+    a, b = (Term(operand).filling(dims) for operand in node.operands)
     positions = linear_index(dims, range(node.rank), U64)
     bits = hash_counters(key, positions)
     uniform = node.attrs["distribution"] == "uniform"
@@ -56,7 +56,7 @@ def draws(node: Node) -> bool:
 
 
 def _step(node: Node, state: Node) -> tuple[Node, Node]:
-    low, high = map(Expr, build.elements(state))
+    low, high = map(Term, build.elements(state))
     if node.op is ops.RNG:
         value, delta = _draw(node, hash_counters(high, low)), 1
     else:
@@ -67,7 +67,7 @@ def _step(node: Node, state: Node) -> tuple[Node, Node]:
 
 def draws_from(module: Module, start: Node) -> Code:
     """The entry's code, with this u64[2] as the hidden state that it starts from."""
-    halves = build.tuple_(Expr(start).at(0, n).node for n in range(2))
+    halves = build.tuple_(Term(start).at(0, n).node for n in range(2))
     pair, effects = carry_state(module, draws, _step, halves)
     return Code(build.element(pair, 0), effects)
 

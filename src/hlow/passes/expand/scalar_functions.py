@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from hlow.errors import HlowError
 from hlow.hlo import build, dtypes, ops
-from hlow.hlo.formulas.expression import Expr
+from hlow.hlo.formulas.expression import Term
 from hlow.hlo.ir import Computation, Node, Op
 from hlow.hlo.rewrite import Rule, instantiate
 from hlow.hlo.shapes import ArrayShape, leaves
@@ -56,7 +56,7 @@ def _all_branches(node: Node, operands: Sequence[Node], dims: tuple[int, ...]) -
     selector = operands[0]
     *others, result = (_lift(branch, [x], dims) for branch, x in zip(node.called, operands[1:]))
     for index, other in enumerate(others):
-        taken = selector if selector.dtype is dtypes.PRED else Expr(selector).equals(index).node
+        taken = selector if selector.dtype is dtypes.PRED else Term(selector).equals(index).node
         result = _select(taken, other, result)
     return result
 
@@ -104,14 +104,14 @@ def _map_in_a_loop(node: Node) -> Node:
     function, size = node.attrs["to_apply"], node.array.size
 
     def unfinished(state: Node) -> Node:
-        return (Expr(build.element(state, 0)) < size).node
+        return (Term(build.element(state, 0)) < size).node
 
     def step(state: Node) -> Node:
         index, results, *inputs = build.elements(state)
         scalars = [build.reshape(build.make(ops.DYNAMIC_SLICE, x, index, sizes=(1,)), ()) for x in inputs]
         value = build.reshape(instantiate(function, scalars)[function.root], (1,))
         results = build.make(ops.DYNAMIC_UPDATE_SLICE, results, value, index)
-        return build.tuple_([(Expr(index) + 1).node, results, *inputs])
+        return build.tuple_([(Term(index) + 1).node, results, *inputs])
 
     blank = build.broadcast(build.constant(0, node.dtype), (size,), ())
     if not size:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.attributes import IndexingDims, Padding, WindowDim
-from hlow.hlo.formulas.expression import Expr, linear_index, where
+from hlow.hlo.formulas.expression import Term, linear_index, where
 from hlow.hlo.ir import Node, Op
 from hlow.hlo.rewrite import Rule
 from hlow.hlo.shapes import ArrayShape
@@ -22,22 +22,22 @@ _MAX_COVERING_WINDOWS = 16
 _NOWHERE = -1  # the position of padding, which never wins
 
 
-def _positions(x: Node, axes: Sequence[int]) -> Expr:
+def _positions(x: Node, axes: Sequence[int]) -> Term:
     count = math.prod(x.dims[axis] for axis in axes)
     return linear_index(x.dims, axes, dtypes.S32 if count < 2**31 else dtypes.S64)
 
 
-def _winners(node: Node, positions: Expr) -> Node:
+def _winners(node: Node, positions: Term) -> Node:
     x = node.operands[0]
 
-    def prefers(first: Node, second: Node) -> Expr:
-        return Expr(apply_elementwise(node.attrs["select"], [first, second]))
+    def prefers(first: Node, second: Node) -> Term:
+        return Term(apply_elementwise(node.attrs["select"], [first, second]))
 
     def combine(a: Node, a_at: Node, b: Node, b_at: Node) -> Node:
         # `select` always sees the earlier element first, so ties fall alike in any order of reduction.
-        a_is_earlier = Expr(a_at) < Expr(b_at)
+        a_is_earlier = Term(a_at) < Term(b_at)
         a_wins = where(a_is_earlier, prefers(a, b), ~prefers(b, a))
-        keep = (Expr(b_at).equals(_NOWHERE) | (Expr(a_at).differs(_NOWHERE) & a_wins)).node
+        keep = (Term(b_at).equals(_NOWHERE) | (Term(a_at).differs(_NOWHERE) & a_wins)).node
         return build.tuple_([build.select(keep, a, b), build.select(keep, a_at, b_at)])
 
     combiner = build.computation("winner", [ArrayShape(x.dtype), ArrayShape(positions.dtype)] * 2, combine)
@@ -82,7 +82,7 @@ def _collect(node: Node) -> Node:
 
     total = build.broadcast(initial, x.dims, ())
     for back in itertools.product(*(reversed(range(_covering(along))) for along in window)):
-        won = positions.equals(Expr(from_window(winners, nowhere, back)))
+        won = positions.equals(Term(from_window(winners, nowhere, back)))
         updated = apply_elementwise(node.attrs["scatter"], [total, from_window(source, initial, back)])
         total = build.select(won.node, updated, total)
     return total

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.dtypes import S32
-from hlow.hlo.formulas.expression import Expr, apply, concatenate, iota, stack, where
+from hlow.hlo.formulas.expression import Term, apply, concatenate, iota, stack, where
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import ArrayShape
 from hlow.readers.stablehlo.call_attributes import decode_config
@@ -27,37 +27,37 @@ def _letter(node: Node, option: str, letters: str) -> str | None:
     return next((letter for letter in letters if ord(letter) == code), None)
 
 
-def _transposed(x: Expr) -> Expr:
+def _transposed(x: Term) -> Term:
     rank = len(x.dims)
-    return Expr(build.transpose(x.node, (*range(rank - 2), rank - 1, rank - 2)))
+    return Term(build.transpose(x.node, (*range(rank - 2), rank - 1, rank - 2)))
 
 
-def _across(scalars: Expr, row: Expr) -> Expr:
+def _across(scalars: Term, row: Term) -> Term:
     """One value for each matrix of the batch, repeated to the dimensions of a row or a matrix."""
-    return Expr(build.broadcast(scalars.node, row.dims, range(len(scalars.dims))))
+    return Term(build.broadcast(scalars.node, row.dims, range(len(scalars.dims))))
 
 
-def _outer(column: Expr, row: Expr) -> Expr:
+def _outer(column: Term, row: Term) -> Term:
     return column.repeated(_COLUMNS, row.dims[-1]) * row.repeated(_ROWS, column.dims[-1])
 
 
-def _rest(x: Expr, axis: int) -> Expr:
+def _rest(x: Term, axis: int) -> Term:
     return x.sliced(axis, 1, x.dims[axis])
 
 
-def _info(failures: list[Expr]) -> Node:
+def _info(failures: list[Term]) -> Node:
     """The number, from 1, of the first step that failed, or 0."""
-    info = Expr(build.full(failures[0].dims, 0, S32))
+    info = Term(build.full(failures[0].dims, 0, S32))
     for step, failed in reversed(list(enumerate(failures, 1))):
         info = where(failed, step, info)
     return info.node
 
 
 def _potrf(node: Node) -> Node | None:
-    uplo, a = _letter(node, "uplo", "LU"), Expr(node.operands[0])
+    uplo, a = _letter(node, "uplo", "LU"), Term(node.operands[0])
     if not uplo or a.dims[-1] != a.dims[-2]:
         return None
-    orient: Callable[[Expr], Expr] = _transposed if uplo == "U" else lambda x: x
+    orient: Callable[[Term], Term] = _transposed if uplo == "U" else lambda x: x
     a = remaining = orient(a)
     columns, failures = [], []
     for step in range(a.dims[-1]):
@@ -72,10 +72,10 @@ def _potrf(node: Node) -> Node | None:
     return build.tuple_([orient(stack(columns, _COLUMNS)).node, _info(failures)])
 
 
-def _find_pivot(rows: Expr, column: int) -> tuple[Expr, Expr]:
+def _find_pivot(rows: Term, column: int) -> tuple[Term, Term]:
     """The first row that is largest in this column, and its index."""
     best = rows.at(_ROWS, 0)
-    index = Expr(build.full(rows.dims[:-2], 0, S32))
+    index = Term(build.full(rows.dims[:-2], 0, S32))
     for position in range(1, rows.dims[_ROWS]):
         row = rows.at(_ROWS, position)
         larger = abs(row.at(-1, column)) > abs(best.at(-1, column))
@@ -84,7 +84,7 @@ def _find_pivot(rows: Expr, column: int) -> tuple[Expr, Expr]:
 
 
 def _getrf(node: Node) -> Node:
-    remaining = Expr(node.operands[0])
+    remaining = Term(node.operands[0])
     finished, pivots, failures = [], [], []
     for step in range(min(remaining.dims[-2:])):
         top, index = _find_pivot(remaining, step)
@@ -106,10 +106,10 @@ def _getrf(node: Node) -> Node:
     return build.tuple_([factors.node, stack(pivots, -1).node, _info(failures)])
 
 
-def _substitute(a: Expr, b: Expr, lower: bool, unit_diagonal: bool) -> Expr:
+def _substitute(a: Term, b: Term, lower: bool, unit_diagonal: bool) -> Term:
     """The x for which a x = b."""
     order = a.dims[-1]
-    solved: list[Expr] = []
+    solved: list[Term] = []
     for step in range(order) if lower else reversed(range(order)):
         column, row = a.at(_COLUMNS, step), b.at(_ROWS, 0 if lower else step)
         solved.append(row if unit_diagonal else row / _across(column.at(-1, step), row))
@@ -121,7 +121,7 @@ def _substitute(a: Expr, b: Expr, lower: bool, unit_diagonal: bool) -> Expr:
 
 
 def _trsm(node: Node) -> Node | None:
-    a, b = map(Expr, node.operands)
+    a, b = map(Term, node.operands)
     side, uplo = _letter(node, "side", "LR"), _letter(node, "uplo", "LU")
     transpose, diagonal = _letter(node, "trans_x", "NTC"), _letter(node, "diag", "NU")
     if not (side and uplo and transpose and diagonal):

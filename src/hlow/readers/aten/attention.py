@@ -6,13 +6,13 @@ import math
 from typing import Any
 
 from hlow.hlo import dtypes, ops
-from hlow.hlo.formulas.expression import Expr, apply, iota, where
+from hlow.hlo.formulas.expression import Term, apply, iota, where
 from hlow.readers.aten.arrays import contract, filled, reduce, unreduced, wide
 from hlow.readers.aten.normalisation import exponentials
-from hlow.readers.aten.table import Call, rule
+from hlow.readers.aten.table import OpCall, rule
 
 
-def _for_each_head(x: Expr, query: Expr) -> Expr:
+def _for_each_head(x: Term, query: Term) -> Term:
     """Keys or values, repeated where several heads share them."""
     batch, heads, *rest = x.dims
     if heads == query.dims[1]:
@@ -20,18 +20,18 @@ def _for_each_head(x: Expr, query: Expr) -> Expr:
     return x.repeated(2, query.dims[1] // heads).reshaped([batch, query.dims[1], *rest])
 
 
-def _over_sharing_heads(gradient: Expr, x: Expr) -> Expr:
+def _over_sharing_heads(gradient: Term, x: Term) -> Term:
     batch, heads, *rest = x.dims
     if gradient.dims == x.dims:
         return gradient
     return reduce(ops.ADD, gradient.reshaped([batch, heads, gradient.dims[1] // heads, *rest]), [2])
 
 
-def _factor(query: Expr, scale: float | None) -> float:
+def _factor(query: Term, scale: float | None) -> float:
     return query.dims[-1] ** -0.5 if scale is None else scale
 
 
-def _scores(query: Expr, key: Expr, is_causal: bool, mask: Expr | None, scale: float | None) -> Expr:
+def _scores(query: Term, key: Term, is_causal: bool, mask: Term | None, scale: float | None) -> Term:
     scores = contract(query, _for_each_head(key, query), 3, 3, 2) * _factor(query, scale)
     if is_causal:
         scores = where(
@@ -41,7 +41,9 @@ def _scores(query: Expr, key: Expr, is_causal: bool, mask: Expr | None, scale: f
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu")
-def _attention(call: Call, query: Expr, key: Expr, value: Expr, dropout: float, *options: Any) -> list[Expr]:
+def _attention(
+    call: OpCall, query: Term, key: Term, value: Term, dropout: float, *options: Any
+) -> list[Term]:
     """torch picks this op only where there is no dropout."""
     terms, total, peak = exponentials(_scores(query, key, *options), 3, masked=True)
     weights = terms * unreduced(1 / total, terms, [3])
@@ -52,7 +54,7 @@ def _attention(call: Call, query: Expr, key: Expr, value: Expr, dropout: float, 
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu_backward")
-def _gradients(call: Call, gradient: Expr, query: Expr, key: Expr, value: Expr, *rest: Any) -> list[Expr]:
+def _gradients(call: OpCall, gradient: Term, query: Term, key: Term, value: Term, *rest: Any) -> list[Term]:
     result, log_total, _dropout, is_causal, mask, scale = rest
     scores = _scores(query, key, is_causal, mask, scale)
     weights = apply(ops.EXPONENTIAL, scores - unreduced(log_total, scores, [3]))

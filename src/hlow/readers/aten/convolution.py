@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 from hlow.hlo import build, ops
 from hlow.hlo.attributes import ConvDims, WindowDim
-from hlow.hlo.formulas.expression import Expr, widened
+from hlow.hlo.formulas.expression import Term, widened
 from hlow.hlo.shapes import ArrayShape
 from hlow.readers.aten.arrays import Dims, along, each_axis, move_axis, other_axes, reduce, wide
-from hlow.readers.aten.table import Call, rule
+from hlow.readers.aten.table import OpCall, rule
 
 
 def _convolve(
-    x: Expr, kernel: Expr, windows: Sequence[WindowDim], dims: Dims, batch: int, **groups: int
-) -> Expr:
+    x: Term, kernel: Term, windows: Sequence[WindowDim], dims: Dims, batch: int, **groups: int
+) -> Term:
     """Pads the high ends to give `dims`. `batch` is 0, or 1 to swap the roles of the first two axes."""
     fitted = []
     for window, size, wanted in zip(windows, x.dims[2:], dims[2:]):
@@ -29,7 +29,7 @@ def _convolve(
     spatial, feature = tuple(range(2, len(dims))), 1 - batch
     numbers = ConvDims(batch, feature, spatial, feature, batch, spatial, batch, feature, spatial)
     shape = ArrayShape(widened(x.dtype))
-    return Expr(
+    return Term(
         build.make(
             ops.CONVOLUTION, x.node, kernel.node, shape=shape, window=tuple(fitted), dims=numbers, **groups
         )
@@ -41,35 +41,35 @@ class _Geometry(NamedTuple):
     groups: int
 
     @staticmethod
-    def of(x: Expr, stride: Dims, padding: Dims, dilation: Dims, groups: int) -> _Geometry:
+    def of(x: Term, stride: Dims, padding: Dims, dilation: Dims, groups: int) -> _Geometry:
         columns = [each_axis(values, len(x.dims) - 2) for values in (stride, padding, dilation)]
         return _Geometry(list(zip(columns[0], columns[1], columns[2])), groups)
 
-    def forward(self, x: Expr, kernel: Expr, dims: Dims) -> Expr:
+    def forward(self, x: Term, kernel: Term, dims: Dims) -> Term:
         windows = [WindowDim(k, s, p, dilation=d) for k, (s, p, d) in zip(kernel.dims[2:], self.axes)]
         return _convolve(x, kernel, windows, dims, 0, feature_group_count=self.groups)
 
-    def backward(self, y: Expr, kernel: Expr, dims: Dims) -> Expr:
+    def backward(self, y: Term, kernel: Term, dims: Dims) -> Term:
         outputs, inputs, *sizes = kernel.dims
         if self.groups == 1:
             kernel = move_axis(kernel, 1, 0)
         else:
             grouped = move_axis(kernel.reshaped([self.groups, outputs // self.groups, inputs, *sizes]), 2, 1)
             kernel = grouped.reshaped([self.groups * inputs, outputs // self.groups, *sizes])
-        kernel = Expr(build.reverse(kernel.node, range(2, len(dims))))
+        kernel = Term(build.reverse(kernel.node, range(2, len(dims))))
         windows = [
             WindowDim(k, low=d * (k - 1) - p, base_dilation=s, dilation=d)
             for k, (s, p, d) in zip(sizes, self.axes)
         ]
         return _convolve(y, kernel, windows, dims, 0, feature_group_count=self.groups)
 
-    def kernel_gradient(self, x: Expr, y: Expr, dims: Dims) -> Expr:
+    def kernel_gradient(self, x: Term, y: Term, dims: Dims) -> Term:
         windows = [WindowDim(n, d, p, dilation=s) for n, (s, p, d) in zip(y.dims[2:], self.axes)]
         return _convolve(x, y, windows, dims, 1, batch_group_count=self.groups)
 
 
 @rule("convolution")
-def _convolution(call: Call, x: Expr, kernel: Expr, bias: Expr | None, *options: Any) -> Expr:
+def _convolution(call: OpCall, x: Term, kernel: Term, bias: Term | None, *options: Any) -> Term:
     stride, padding, dilation, transposed, _output_padding, groups = options
     geometry = _Geometry.of(x, stride, padding, dilation, groups)
     result = (geometry.backward if transposed else geometry.forward)(x, kernel, call.dims)
@@ -77,7 +77,7 @@ def _convolution(call: Call, x: Expr, kernel: Expr, bias: Expr | None, *options:
 
 
 @rule("convolution_backward")
-def _gradients(call: Call, gradient: Expr, x: Expr, kernel: Expr, *options: Any) -> list[Expr]:
+def _gradients(call: OpCall, gradient: Term, x: Term, kernel: Term, *options: Any) -> list[Term]:
     _bias_sizes, stride, padding, dilation, transposed, _output_padding, groups, _wanted = options
     geometry = _Geometry.of(x, stride, padding, dilation, groups)
     source, image = (gradient, x) if transposed else (x, gradient)

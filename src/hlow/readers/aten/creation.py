@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from hlow.hlo import dtypes
-from hlow.hlo.formulas.expression import Expr, iota
+from hlow.hlo.formulas.expression import Term, iota
 from hlow.readers.aten.arrays import Operand, filled
-from hlow.readers.aten.table import Call, rule
+from hlow.readers.aten.table import OpCall, rule
 
 
-def _full(call: Call, value: Operand) -> Expr:
+def _full(call: OpCall, value: Operand) -> Term:
     return filled(value, call.dims, call.dtype)
 
 
@@ -20,7 +20,7 @@ rule("empty.memory_format empty_strided empty_permuted new_empty_strided")(lambd
 
 
 @rule("arange.start_step")
-def _arange(call: Call, start: float, end: float, step: float, *_: Any) -> Expr:
+def _arange(call: OpCall, start: float, end: float, step: float, *_: Any) -> Term:
     dtype = dtypes.F64 if call.dtype.is_float else dtypes.S64
     return iota(call.dims, 0, dtype) * step + start
 

@@ -12,7 +12,7 @@ import torch
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.attributes import IndexingDims
-from hlow.hlo.formulas.expression import Expr, iota, stack, where
+from hlow.hlo.formulas.expression import Term, iota, stack, where
 from hlow.hlo.ir import Op
 from hlow.hlo.shapes import ArrayShape
 from hlow.readers.aten.arrays import (
@@ -30,16 +30,16 @@ from hlow.readers.aten.arrays import (
     wide,
 )
 from hlow.readers.aten.reductions import running
-from hlow.readers.aten.table import Call, rule
+from hlow.readers.aten.table import OpCall, rule
 from hlow.readers.aten.types import inverse, memory_order
 
 
-def _from_either_end(indices: Expr, size: int) -> Expr:
+def _from_either_end(indices: Term, size: int) -> Term:
     indices = indices.to(dtypes.S64)
     return where(indices < 0, indices + size, indices)
 
 
-def _checked(call: Call, indices: Expr, size: int) -> Expr:
+def _checked(call: OpCall, indices: Term, size: int) -> Term:
     indices = indices.to(dtypes.S64)
     call.require(
         (indices >= 0) & (indices < size), f"an index is out of range for a dimension of size {size}"
@@ -47,7 +47,7 @@ def _checked(call: Call, indices: Expr, size: int) -> Expr:
     return indices
 
 
-def _scatter(op: Op | None, x: Expr, indices: Expr, updates: Expr, dims: IndexingDims) -> Expr:
+def _scatter(op: Op | None, x: Term, indices: Term, updates: Term, dims: IndexingDims) -> Term:
     """Without an op, an update replaces what was there."""
     if not math.prod(updates.dims):
         return x
@@ -55,11 +55,11 @@ def _scatter(op: Op | None, x: Expr, indices: Expr, updates: Expr, dims: Indexin
         x, updates = wide(x), wide(updates)
     replace = build.computation("replace", [ArrayShape(x.dtype)] * 2, lambda old, new: new)
     combiner = build.combiner(op, x.dtype) if op else replace
-    return Expr(build.make(ops.SCATTER, x.node, indices.node, updates.node, dims=dims, to_apply=combiner))
+    return Term(build.make(ops.SCATTER, x.node, indices.node, updates.node, dims=dims, to_apply=combiner))
 
 
 @rule("index_select")
-def _index_select(call: Call, x: Expr, dim: int, indices: Expr) -> Expr:
+def _index_select(call: OpCall, x: Term, dim: int, indices: Term) -> Term:
     x = at_least_1d(x)
     return take(x, axis_of(x, dim), _checked(call, indices, x.dims[dim]))
 
@@ -67,42 +67,44 @@ def _index_select(call: Call, x: Expr, dim: int, indices: Expr) -> Expr:
 rule("embedding")(lambda call, table, indices, *_: _index_select(call, table, 0, indices))
 
 
-def _corner(x: Expr, dims: Sequence[int]) -> Expr:
-    return Expr(build.slice_(x.node, [0] * len(dims), dims))
+def _corner(x: Term, dims: Sequence[int]) -> Term:
+    return Term(build.slice_(x.node, [0] * len(dims), dims))
 
 
-def _one_axis(x: Expr, axis: int) -> IndexingDims:
+def _one_axis(x: Term, axis: int) -> IndexingDims:
     batch = tuple(other_axes(x, [axis]))
     return IndexingDims((), (axis,), (axis,), len(x.dims), batch, batch)
 
 
-def _reached(x: Expr, axis: int, indices: Expr) -> Expr:
+def _reached(x: Term, axis: int, indices: Term) -> Term:
     return _corner(x, [x.dims[axis] if d == axis else size for d, size in enumerate(indices.dims)])
 
 
 @rule("gather")
-def _gather(call: Call, x: Expr, dim: int, indices: Expr, *_: Any) -> Expr:
+def _gather(call: OpCall, x: Term, dim: int, indices: Term, *_: Any) -> Term:
     x, axis = at_least_1d(x), axis_of(x, dim)
     indices = _checked(call, at_least_1d(indices), x.dims[axis])
     operands = _reached(x, axis, indices).node, indices.node
-    return Expr(build.make(ops.GATHER, *operands, dims=_one_axis(x, axis), sizes=(1,) * len(x.dims)))
+    return Term(build.make(ops.GATHER, *operands, dims=_one_axis(x, axis), sizes=(1,) * len(x.dims)))
 
 
-def scatter_along(op: Op | None, x: Expr, axis: int, indices: Expr, updates: Expr) -> Expr:
+def scatter_along(op: Op | None, x: Term, axis: int, indices: Term, updates: Term) -> Term:
     part = _scatter(op, _reached(x, axis, indices), indices, updates, _one_axis(x, axis)).to(x.dtype)
     if part.dims == x.dims:
         return part
     origin = [build.constant(0, dtypes.S32)] * len(x.dims)
-    return Expr(build.make(ops.DYNAMIC_UPDATE_SLICE, x.node, part.node, *origin))
+    return Term(build.make(ops.DYNAMIC_UPDATE_SLICE, x.node, part.node, *origin))
 
 
 @rule("scatter.src scatter.value")
-def _put_along(call: Call, x: Expr, dim: int, indices: Expr, updates: Operand, op: Op | None = None) -> Expr:
+def _put_along(
+    call: OpCall, x: Term, dim: int, indices: Term, updates: Operand, op: Op | None = None
+) -> Term:
     if not math.prod(indices.dims):
         return x
     x, axis = at_least_1d(x), axis_of(x, dim)
     indices = _checked(call, at_least_1d(indices), x.dims[axis])
-    if isinstance(updates, Expr):
+    if isinstance(updates, Term):
         updates = _corner(at_least_1d(updates), indices.dims)
     return scatter_along(op, x, axis, indices, filled(updates, indices.dims, x.dtype))
 
@@ -114,16 +116,16 @@ _COMBINERS = {"sum": ops.ADD, "prod": ops.MULTIPLY, "amax": ops.MAXIMUM, "amin":
 
 @rule("scatter_reduce.two", unless=lambda x, dim, indices, updates, kind, *_: kind not in _COMBINERS)
 def _combine_along(
-    call: Call, x: Expr, dim: int, indices: Expr, updates: Expr, kind: str, keep: bool
-) -> Expr:
+    call: OpCall, x: Term, dim: int, indices: Term, updates: Term, kind: str, keep: bool
+) -> Term:
     op = _COMBINERS[kind]
     start = x if keep else _put_along(call, x, dim, indices, identity(op, x.dtype))
     return _put_along(call, start, dim, indices, updates, op)
 
 
 def _advanced(
-    call: Call, x: Expr, indices: Sequence[Expr | None], is_trusted: bool = False
-) -> tuple[Expr, IndexingDims, Dims]:
+    call: OpCall, x: Term, indices: Sequence[Term | None], is_trusted: bool = False
+) -> tuple[Term, IndexingDims, Dims]:
     """NumPy's advanced indexing: the index vectors, the dimension numbers, and the size of what is picked."""
     given = {axis: _from_either_end(each, x.dims[axis]) for axis, each in enumerate(indices) if each}
     if not is_trusted:
@@ -143,10 +145,10 @@ def _has_mask(x: Any, indices: Sequence[Any], *_: Any) -> bool:
 
 
 @rule("index.Tensor", unless=_has_mask)
-def _index(call: Call, x: Expr, indices: Sequence[Expr | None], is_trusted: bool = False) -> Expr:
+def _index(call: OpCall, x: Term, indices: Sequence[Term | None], is_trusted: bool = False) -> Term:
     vectors, dims, _ = _advanced(call, x, indices, is_trusted)
     sizes = tuple(1 if axis in dims.collapsed else size for axis, size in enumerate(x.dims))
-    return Expr(build.make(ops.GATHER, x.node, vectors.node, dims=dims, sizes=sizes))
+    return Term(build.make(ops.GATHER, x.node, vectors.node, dims=dims, sizes=sizes))
 
 
 # Decompositions use this form for indices that they have made themselves.
@@ -158,7 +160,7 @@ def _puts_many_by_mask(x: Any, indices: Sequence[Any], values: Any, *_: Any) -> 
 
 
 @rule("index_put", unless=_puts_many_by_mask)
-def _index_put(call: Call, x: Expr, indices: Sequence[Expr | None], values: Expr, accumulate: bool) -> Expr:
+def _index_put(call: OpCall, x: Term, indices: Sequence[Term | None], values: Term, accumulate: bool) -> Term:
     axis, mask = next((axis, each) for axis, each in enumerate(indices) if each)
     if mask.dtype in (dtypes.PRED, dtypes.U8):
         mask = mask.reshaped(mask.dims + (1,) * (len(x.dims) - len(mask.dims) - axis))
@@ -170,7 +172,7 @@ def _index_put(call: Call, x: Expr, indices: Sequence[Expr | None], values: Expr
 
 
 @rule("masked_scatter")
-def _fill_in_order(call: Call, x: Expr, mask: Expr, source: Expr) -> Expr:
+def _fill_in_order(call: OpCall, x: Term, mask: Term, source: Term) -> Term:
     x, size = expand(x, call.dims), math.prod(source.dims)
     chosen = reshape(expand(mask, call.dims), [math.prod(call.dims)])
     counts = running(ops.ADD, chosen.to(dtypes.S64), 0)
@@ -190,13 +192,13 @@ def _shares_storage(x: Any, *_: Any) -> bool:
     return str(sizes[0]) != str(sizes[1])
 
 
-def _storage(call: Call, x: Expr) -> tuple[Expr, tuple[int, ...]]:
+def _storage(call: OpCall, x: Term) -> tuple[Term, tuple[int, ...]]:
     order = memory_order(x.dims, call.source.stride())
     assert order is not None
     return permute(x, order), order
 
 
-def _offsets(dims: Dims, strides: Sequence[int], start: int | None) -> Expr:
+def _offsets(dims: Dims, strides: Sequence[int], start: int | None) -> Term:
     total = filled(start or 0, dims, dtypes.S64)
     for axis, stride in enumerate(strides):
         total += iota(dims, axis, dtypes.S64) * stride
@@ -204,7 +206,7 @@ def _offsets(dims: Dims, strides: Sequence[int], start: int | None) -> Expr:
 
 
 @rule("as_strided", unless=_shares_storage)
-def _as_strided(call: Call, x: Expr, dims: Dims, strides: Sequence[int], start: int | None) -> Expr:
+def _as_strided(call: OpCall, x: Term, dims: Dims, strides: Sequence[int], start: int | None) -> Term:
     (storage, _), size, order = _storage(call, x), math.prod(x.dims), memory_order(dims, strides)
     if order is not None and math.prod(dims) == size:
         return permute(reshape(storage, (dims[axis] for axis in order)), inverse(order))
@@ -213,8 +215,8 @@ def _as_strided(call: Call, x: Expr, dims: Dims, strides: Sequence[int], start: 
 
 @rule("as_strided_scatter", unless=_shares_storage)
 def _strided_put(
-    call: Call, x: Expr, part: Expr, dims: Dims, strides: Sequence[int], start: int | None
-) -> Expr:
+    call: OpCall, x: Term, part: Term, dims: Dims, strides: Sequence[int], start: int | None
+) -> Term:
     storage, order = _storage(call, x)
     flat, numbers = reshape(storage, [math.prod(x.dims)]), IndexingDims((), (0,), (0,), len(dims))
     flat = _scatter(None, flat, _offsets(part.dims, strides, start), part.to(x.dtype), numbers)

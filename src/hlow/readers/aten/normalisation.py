@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from hlow.hlo import ops
-from hlow.hlo.formulas.expression import Expr, apply, where
+from hlow.hlo.formulas.expression import Term, apply, where
 from hlow.readers.aten.arrays import along, at_least_1d, axis_of, cast, expand, reduce, unreduced, wide
 from hlow.readers.aten.reductions import moments
-from hlow.readers.aten.table import Call, rule
+from hlow.readers.aten.table import OpCall, rule
 
 
-def exponentials(x: Expr, axis: int, masked: bool = False) -> tuple[Expr, Expr, Expr]:
+def exponentials(x: Term, axis: int, masked: bool = False) -> tuple[Term, Term, Term]:
     """exp(x - peak), its sum, and the peak. With `masked`, a row that is all -inf gives 0, 1 and 0."""
     peak = reduce(ops.MAXIMUM, x, [axis])
     if masked:
@@ -24,7 +24,7 @@ def exponentials(x: Expr, axis: int, masked: bool = False) -> tuple[Expr, Expr, 
 
 
 @rule("_softmax")
-def _softmax(call: Call, x: Expr, dim: int, *_: Any, masked: bool = False) -> Expr:
+def _softmax(call: OpCall, x: Term, dim: int, *_: Any, masked: bool = False) -> Term:
     x, axis = at_least_1d(wide(cast(x, call.dtype))), axis_of(x, dim)
     terms, total, _peak = exponentials(x, axis, masked)
     return terms * unreduced(1 / total, x, [axis])
@@ -34,7 +34,7 @@ rule("_safe_softmax")(lambda *args: _softmax(*args, masked=True))
 
 
 @rule("_log_softmax")
-def _log_softmax(call: Call, x: Expr, dim: int, *_: Any) -> Expr:
+def _log_softmax(call: OpCall, x: Term, dim: int, *_: Any) -> Term:
     x, axis = at_least_1d(wide(x)), axis_of(x, dim)
     _terms, total, peak = exponentials(x, axis)
     return x - unreduced(peak, x, [axis]) - unreduced(apply(ops.LOG, total), x, [axis])
@@ -42,8 +42,8 @@ def _log_softmax(call: Call, x: Expr, dim: int, *_: Any) -> Expr:
 
 @rule("native_layer_norm")
 def _layer_norm(
-    call: Call, x: Expr, shape: Sequence[int], weight: Expr | None, bias: Expr | None, epsilon: float
-) -> tuple[Expr, Expr, Expr]:
+    call: OpCall, x: Term, shape: Sequence[int], weight: Term | None, bias: Term | None, epsilon: float
+) -> tuple[Term, Term, Term]:
     x, axes = wide(x), range(len(x.dims) - len(shape), len(x.dims))
     variance, mean = moments(x, axes)
     scale = apply(ops.RSQRT, variance + epsilon)
@@ -57,8 +57,8 @@ def _layer_norm(
 
 @rule("_native_batch_norm_legit_no_training")
 def _batch_norm(
-    call: Call, x: Expr, weight: Expr | None, bias: Expr | None, mean: Expr, variance: Expr, *rates: float
-) -> tuple[Expr, None, None]:
+    call: OpCall, x: Term, weight: Term | None, bias: Term | None, mean: Term, variance: Term, *rates: float
+) -> tuple[Term, None, None]:
     x, (_momentum, epsilon) = wide(x), rates
     scale = apply(ops.RSQRT, variance.to(x.dtype) + epsilon)
     if weight:

@@ -13,68 +13,68 @@ from hlow.errors import HlowError
 from hlow.hlo import dtypes, ops
 from hlow.hlo.dtypes import DType
 from hlow.hlo.formulas import special
-from hlow.hlo.formulas.expression import Expr, apply, copy_sign, where
+from hlow.hlo.formulas.expression import Term, apply, copy_sign, where
 from hlow.hlo.ir import Node, Op
 from hlow.readers.aten.arrays import Operand, cast, filled
-from hlow.readers.aten.table import Call, rule
+from hlow.readers.aten.table import OpCall, rule
 from hlow.readers.aten.types import FROM_TORCH, TO_TORCH
 
 
-def promoted(call: Call, *operands: Operand) -> list[Expr]:
+def promoted(call: OpCall, *operands: Operand) -> list[Term]:
     """Arrays round to the result's type first. Scalars go straight to the wider one."""
-    rounded = [cast(x, call.dtype) if isinstance(x, Expr) and x.dims else x for x in operands]
+    rounded = [cast(x, call.dtype) if isinstance(x, Term) and x.dims else x for x in operands]
     return [filled(x, call.dims, call.wide) for x in rounded]
 
 
-def _formula(names: str, arity: int, formula: Callable[..., Expr]) -> None:
+def _formula(names: str, arity: int, formula: Callable[..., Term]) -> None:
     """The first `arity` arguments are promoted; the others are passed as they are."""
     rule(names)(lambda call, *args: formula(*promoted(call, *args[:arity]), *args[arity:]))
 
 
-def _plain(op: Op) -> Callable[..., Expr]:
+def _plain(op: Op) -> Callable[..., Term]:
     return lambda *args: apply(op, *args[: op.arity])
 
 
-def _special(function: Callable[[Node], Node]) -> Callable[[Expr], Expr]:
-    return lambda x: Expr(function(x.node))
+def _special(function: Callable[[Node], Node]) -> Callable[[Term], Term]:
+    return lambda x: Term(function(x.node))
 
 
-def _rounding(op: Op) -> Callable[[Expr], Expr]:
+def _rounding(op: Op) -> Callable[[Term], Term]:
     return lambda x: apply(op, x) if x.dtype.is_float else x
 
 
-def _truncate(x: Expr) -> Expr:
+def _truncate(x: Term) -> Term:
     return where(x < 0, apply(ops.CEIL, x), apply(ops.FLOOR, x)) if x.dtype.is_float else x
 
 
-def _scaled(x: Expr, factor: Any) -> Expr:
+def _scaled(x: Term, factor: Any) -> Term:
     return x if factor == 1 else x * filled(factor, x.dims, x.dtype)
 
 
-def _relu(x: Expr) -> Expr:
+def _relu(x: Term) -> Term:
     return apply(ops.MAXIMUM, x, 0)
 
 
-def _gelu(x: Expr, approximate: str) -> Expr:
+def _gelu(x: Term, approximate: str) -> Term:
     if approximate == "tanh":
         return x * 0.5 * (1 + apply(ops.TANH, math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
     return x * 0.5 * (1 + apply(ops.ERF, x * math.sqrt(0.5)))
 
 
-def _elu(x: Expr, alpha: float, scale: float, input_scale: float) -> Expr:
+def _elu(x: Term, alpha: float, scale: float, input_scale: float) -> Term:
     return where(x > 0, x * scale, apply(ops.EXPONENTIAL_MINUS_ONE, x * input_scale) * (alpha * scale))
 
 
-def _sign(x: Expr) -> Expr:
+def _sign(x: Term) -> Term:
     return x if x.dtype is dtypes.PRED else where(x > 0, x.like(1), where(x < 0, -x.like(1), 0))
 
 
-def _digamma(x: Expr) -> Expr:
+def _digamma(x: Term) -> Term:
     """At zero torch takes the limit from that zero's side."""
-    return where(x.equals(0), -1 / x, Expr(special.digamma(x.node)))
+    return where(x.equals(0), -1 / x, Term(special.digamma(x.node)))
 
 
-def _power(x: Expr, y: Expr) -> Expr:
+def _power(x: Term, y: Term) -> Term:
     result = apply(ops.POWER, x, y)
     if x.dtype.kind != "signed":
         return result
@@ -138,7 +138,7 @@ _formula(
 )
 
 # torch's own special cases, which differ from pow at -0 and -inf.
-_POWERS: dict[float, Callable[[Expr], Expr]] = {
+_POWERS: dict[float, Callable[[Term], Term]] = {
     0: lambda x: x.like(1),
     1: lambda x: x,
     2: lambda x: x * x,
@@ -151,7 +151,7 @@ _POWERS: dict[float, Callable[[Expr], Expr]] = {
 
 
 @rule("pow.Tensor_Scalar")
-def _power_of_constant(call: Call, x: Expr, exponent: float) -> Expr:
+def _power_of_constant(call: OpCall, x: Term, exponent: float) -> Term:
     if call.dtype.is_integer and exponent < 0:
         raise HlowError("an integer cannot be raised to a negative integer power")
     x, y = promoted(call, x, exponent)
@@ -159,7 +159,7 @@ def _power_of_constant(call: Call, x: Expr, exponent: float) -> Expr:
 
 
 @rule("clamp clamp.Tensor hardtanh")
-def _clamp(call: Call, x: Expr, low: Operand | None, high: Operand | None) -> Expr:
+def _clamp(call: OpCall, x: Term, low: Operand | None, high: Operand | None) -> Term:
     (x,) = promoted(call, x)
     for op, bound in (ops.MAXIMUM, low), (ops.MINIMUM, high):
         if bound is not None:
@@ -167,38 +167,38 @@ def _clamp(call: Call, x: Expr, low: Operand | None, high: Operand | None) -> Ex
     return x
 
 
-def _dividing(call: Call, dividend: Operand, divisor: Operand) -> list[Expr]:
+def _dividing(call: OpCall, dividend: Operand, divisor: Operand) -> list[Term]:
     x, y = promoted(call, dividend, divisor)
-    if y.dtype.is_integer and (isinstance(divisor, Expr) or divisor % 2**y.dtype.bits == 0):
+    if y.dtype.is_integer and (isinstance(divisor, Term) or divisor % 2**y.dtype.bits == 0):
         call.require(y.differs(0), "integer division by zero")
     return [x, y]
 
 
-def _remainder_operands(call: Call, *operands: Operand) -> list[Expr]:
+def _remainder_operands(call: OpCall, *operands: Operand) -> list[Term]:
     """Here torch rounds scalars to a narrow float too."""
     return _dividing(call, *(cast(x, call.dtype) if call.dtype.is_narrow_float else x for x in operands))
 
 
-def _rounds_up(remainder: Expr, divisor: Expr) -> Expr:
+def _rounds_up(remainder: Term, divisor: Term) -> Term:
     """Whether truncating this division gave more than its floor."""
     return remainder.differs(0) & ((remainder < 0) ^ (divisor < 0))
 
 
 @rule("fmod.Tensor fmod.Scalar")
-def _fmod(call: Call, *operands: Operand) -> Expr:
+def _fmod(call: OpCall, *operands: Operand) -> Term:
     x, y = _remainder_operands(call, *operands)
     return x % y
 
 
 @rule("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")
-def _remainder(call: Call, *operands: Operand) -> Expr:
+def _remainder(call: OpCall, *operands: Operand) -> Term:
     x, y = _remainder_operands(call, *operands)
     rest = x % y
     return where(_rounds_up(rest, y), rest + y, rest)
 
 
 @rule("div.Tensor_mode div.Scalar_mode")
-def _rounded_quotient(call: Call, dividend: Operand, divisor: Operand, mode: str | None) -> Expr:
+def _rounded_quotient(call: OpCall, dividend: Operand, divisor: Operand, mode: str | None) -> Term:
     x, y = _dividing(call, dividend, divisor)
     if mode != "floor":
         return _truncate(x / y) if mode else x / y
@@ -214,33 +214,33 @@ def _rounded_quotient(call: Call, dividend: Operand, divisor: Operand, mode: str
 def _common_type(*operands: Any) -> DType:
     examples = [
         torch.empty([1] if x.dims else [], dtype=TO_TORCH[x.dtype], device="meta")
-        if isinstance(x, Expr)
+        if isinstance(x, Term)
         else x
         for x in operands
     ]
     return FROM_TORCH[torch.result_type(*examples)]
 
 
-def _compare(test: Callable[[Expr, Expr], Expr], call: Call, x: Expr, y: Operand) -> Expr:
+def _compare(test: Callable[[Term, Term], Term], call: OpCall, x: Term, y: Operand) -> Term:
     dtype = _common_type(x, y)
     return test(filled(x, call.dims, dtype), filled(y, call.dims, dtype))
 
 
 for _name in ("lt", "le", "gt", "ge"):
-    rule(f"{_name}.Tensor {_name}.Scalar")(partial(_compare, getattr(Expr, f"__{_name}__")))
-rule("eq.Tensor eq.Scalar")(partial(_compare, Expr.equals))
-rule("ne.Tensor ne.Scalar")(partial(_compare, Expr.differs))
+    rule(f"{_name}.Tensor {_name}.Scalar")(partial(_compare, getattr(Term, f"__{_name}__")))
+rule("eq.Tensor eq.Scalar")(partial(_compare, Term.equals))
+rule("ne.Tensor ne.Scalar")(partial(_compare, Term.differs))
 
 # Their results are booleans, so promotion tests the operands against zero.
 for _names, _op in {"not": ops.NOT, "and": ops.AND, "or": ops.OR, "xor": ops.XOR}.items():
     _formula(f"logical_{_names}", _op.arity or 0, _plain(_op))
 
 rule("isnan")(lambda call, x: x.differs(x))
-rule("isinf")(lambda call, x: Expr(special.is_infinite(x.node)) if x.dtype.is_float else x.differs(x))
+rule("isinf")(lambda call, x: Term(special.is_infinite(x.node)) if x.dtype.is_float else x.differs(x))
 rule("signbit")(lambda call, x: (x.viewed_as(dtypes.signed(x.dtype.bits)) if x.dtype.is_float else x) < 0)
 
 
 @rule("where.self")
-def _where(call: Call, condition: Expr, x: Expr, y: Expr) -> Expr:
+def _where(call: OpCall, condition: Term, x: Term, y: Term) -> Term:
     choices = (filled(choice, call.dims, call.dtype) for choice in (x, y))
     return where(filled(condition, call.dims, dtypes.PRED), *choices)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.attributes import WindowDim
-from hlow.hlo.formulas.expression import Expr, iota, linear_index, where
+from hlow.hlo.formulas.expression import Term, iota, linear_index, where
 from hlow.hlo.ir import Computation, Node, Op
 from hlow.readers.aten.arrays import (
     Dims,
@@ -28,7 +28,7 @@ from hlow.readers.aten.arrays import (
 )
 from hlow.readers.aten.indexing import scatter_along
 from hlow.readers.aten.reductions import extreme_with_place
-from hlow.readers.aten.table import Call, rule
+from hlow.readers.aten.table import OpCall, rule
 
 # For each position along an axis, where its window starts and ends.
 Ranges = tuple[NDArray[Any], NDArray[Any]]
@@ -45,20 +45,20 @@ def _windows(
     ]
 
 
-def _slide(operands: Sequence[Node], combiner: Computation, windows: Sequence[WindowDim]) -> list[Expr]:
+def _slide(operands: Sequence[Node], combiner: Computation, windows: Sequence[WindowDim]) -> list[Term]:
     channel = operands[0].rank - len(windows) - 1
-    moved = [move_axis(Expr(x), channel, -1).node if x.rank else x for x in operands]
+    moved = [move_axis(Term(x), channel, -1).node if x.rank else x for x in operands]
     window = (*[WindowDim(1)] * channel, *windows, WindowDim(1))
     results = build.make(ops.REDUCE_WINDOW, *moved, window=window, to_apply=combiner)
-    return [move_axis(Expr(x), -1, channel) for x in build.elements(results)]
+    return [move_axis(Term(x), -1, channel) for x in build.elements(results)]
 
 
-def _pooled(op: Op, x: Expr, windows: Sequence[WindowDim]) -> Expr:
+def _pooled(op: Op, x: Term, windows: Sequence[WindowDim]) -> Term:
     start = literal(identity(op, x.dtype), x.dtype)
     return _slide([x.node, start.node], build.combiner(op, x.dtype), windows)[0]
 
 
-def _maximum(count: int, call: Call, x: Expr, *options: Any) -> tuple[Expr, Expr]:
+def _maximum(count: int, call: OpCall, x: Term, *options: Any) -> tuple[Term, Term]:
     windows = _windows(count, x.dims, call.dims, *options[:4])
     dtype = dtypes.S32 if math.prod(x.dims[-count:]) < 2**31 else dtypes.S64
     places = linear_index(x.dims, range(-count, 0), dtype)
@@ -66,15 +66,15 @@ def _maximum(count: int, call: Call, x: Expr, *options: Any) -> tuple[Expr, Expr
     return _pooled(ops.MAXIMUM, x, windows), chosen
 
 
-def _maximum_gradient(count: int, call: Call, gradient: Expr, x: Expr, *options: Any) -> Expr:
-    def flat(y: Expr) -> Expr:
+def _maximum_gradient(count: int, call: OpCall, gradient: Term, x: Term, *options: Any) -> Term:
+    def flat(y: Term) -> Term:
         return y.reshaped([math.prod(y.dims[:-count]), math.prod(y.dims[-count:])])
 
     zeros = filled(0, flat(x).dims, call.wide)
     return scatter_along(ops.ADD, zeros, 1, flat(options[-1]), flat(wide(gradient)))
 
 
-def _range_sums(x: Expr, ranges: Sequence[Ranges]) -> Expr:
+def _range_sums(x: Term, ranges: Sequence[Ranges]) -> Term:
     for axis, (starts, ends) in enumerate(ranges, len(x.dims) - len(ranges)):
         grid = (len(starts), max(int((ends - starts).max()), 1))
         first, limit = (along(literal(bound, dtypes.S32), grid, [0]) for bound in (starts, ends))
@@ -84,7 +84,7 @@ def _range_sums(x: Expr, ranges: Sequence[Ranges]) -> Expr:
     return x
 
 
-def _spread(gradient: Expr, ranges: Sequence[Ranges], dims: Dims) -> Expr:
+def _spread(gradient: Term, ranges: Sequence[Ranges], dims: Dims) -> Term:
     """The transpose of `_range_sums`: the windows that cover a position are a range too."""
     covering = [
         (np.searchsorted(ends, np.arange(size), "right"), np.searchsorted(starts, np.arange(size), "right"))
@@ -93,7 +93,7 @@ def _spread(gradient: Expr, ranges: Sequence[Ranges], dims: Dims) -> Expr:
     return _range_sums(gradient, covering)
 
 
-def _per_element(x: Expr, ranges: Sequence[Ranges]) -> Expr:
+def _per_element(x: Term, ranges: Sequence[Ranges]) -> Term:
     count = x.like(1)
     for axis, (starts, ends) in enumerate(ranges, len(x.dims) - len(ranges)):
         lengths = ends - starts
@@ -117,17 +117,19 @@ def _covered(windows: Sequence[WindowDim], dims: Dims, with_padding: bool) -> li
 
 
 def _averaged(
-    x: Expr, windows: Sequence[WindowDim], dims: Dims, with_padding: bool, divisor: int | None
-) -> Expr:
+    x: Term, windows: Sequence[WindowDim], dims: Dims, with_padding: bool, divisor: int | None
+) -> Term:
     return x / divisor if divisor else _per_element(x, _covered(windows, dims, with_padding))
 
 
-def _average(count: int, call: Call, x: Expr, size: Dims, stride: Dims, padding: Dims, *options: Any) -> Expr:
+def _average(
+    count: int, call: OpCall, x: Term, size: Dims, stride: Dims, padding: Dims, *options: Any
+) -> Term:
     windows = _windows(count, x.dims, call.dims, size, stride, padding, 1)
     return _averaged(_pooled(ops.ADD, wide(x), windows), windows, x.dims, *options[1:])
 
 
-def _average_gradient(count: int, call: Call, gradient: Expr, x: Expr, *options: Any) -> Expr:
+def _average_gradient(count: int, call: OpCall, gradient: Term, x: Term, *options: Any) -> Term:
     size, stride, padding, _ceil_mode, *division = options
     windows = _windows(count, x.dims, gradient.dims, size, stride, padding, 1)
     shares = _averaged(wide(gradient), windows, x.dims, *division)
@@ -139,12 +141,12 @@ def _adaptive_ranges(count: int, before: Dims, after: Dims) -> list[Ranges]:
     return [(np.arange(m) * n // m, -(-np.arange(1, m + 1) * n // m)) for n, m in sizes]
 
 
-def _adaptive_average(count: int, call: Call, x: Expr, *_: Any) -> Expr:
+def _adaptive_average(count: int, call: OpCall, x: Term, *_: Any) -> Term:
     ranges = _adaptive_ranges(count, x.dims, call.dims)
     return _per_element(_range_sums(wide(x), ranges), ranges)
 
 
-def _adaptive_average_gradient(count: int, call: Call, gradient: Expr, x: Expr) -> Expr:
+def _adaptive_average_gradient(count: int, call: OpCall, gradient: Term, x: Term) -> Term:
     ranges = _adaptive_ranges(count, x.dims, gradient.dims)
     return _spread(_per_element(wide(gradient), ranges), ranges, x.dims)
 

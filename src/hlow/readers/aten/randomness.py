@@ -14,10 +14,10 @@ from torch import Tensor
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.dtypes import DType
-from hlow.hlo.formulas.expression import Expr, stack
+from hlow.hlo.formulas.expression import Term, stack
 from hlow.hlo.shapes import ArrayShape, TupleShape
 from hlow.readers.aten.arrays import Dims, literal
-from hlow.readers.aten.table import Call, rule
+from hlow.readers.aten.table import OpCall, rule
 from hlow.readers.aten.types import FROM_TORCH
 
 aten = torch.ops.aten
@@ -40,23 +40,23 @@ def _in_torch(seed: Tensor, size: Sequence[int], digits: int) -> Tensor:
     return _example(seed, size, digits).copy_(whole) * 2.0**-digits
 
 
-def _bits(seed: Expr, dims: Dims, dtype: DType) -> Expr:
+def _bits(seed: Term, dims: Dims, dtype: DType) -> Term:
     state = stack([seed.to(dtypes.U64), literal(0, dtypes.U64)], 0).node
     shape = TupleShape((state.shape, ArrayShape(dtype, dims)))
-    return Expr(
+    return Term(
         build.element(build.make(ops.RNG_BIT_GENERATOR, state, shape=shape, algorithm="three_fry"), 1)
     )
 
 
 @rule("hlow::uniform")
-def _fractions(call: Call, seed: Expr, size: Dims, digits: int) -> Expr:
+def _fractions(call: OpCall, seed: Term, size: Dims, digits: int) -> Term:
     width = call.dtype.bits
     whole = _bits(seed, call.dims, dtypes.unsigned(width)) >> width - digits
     return whole.to(dtypes.signed(width)).to(call.dtype) * 2.0**-digits
 
 
 @rule("randint", unless=lambda high, size, *_: high != _SEEDS or size)
-def _seed(call: Call, *_: Any) -> Expr:
+def _seed(call: OpCall, *_: Any) -> Term:
     """torch knows that `randint` is random, so it neither merges two draws nor folds one."""
     return call.fresh_seed() & _SEEDS - 1
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.combiners import running_window
-from hlow.hlo.formulas.expression import Expr, iota, where
+from hlow.hlo.formulas.expression import Term, iota, where
 from hlow.hlo.ir import Computation, Node, Op
 from hlow.hlo.shapes import ArrayShape
 from hlow.readers.aten.arrays import (
@@ -23,26 +23,26 @@ from hlow.readers.aten.arrays import (
     unreduced,
     wide,
 )
-from hlow.readers.aten.table import Call, rule
+from hlow.readers.aten.table import OpCall, rule
 
 Axes = Sequence[int] | int | None
 
 
-def _axes(x: Expr, dims: Axes) -> list[int]:
+def _axes(x: Term, dims: Axes) -> list[int]:
     """No axes at all means every one."""
     dims = [dims] if isinstance(dims, int) else dims
     return [axis_of(x, dim) for dim in dims] if dims and x.dims else list(range(len(x.dims)))
 
 
-def _count(x: Expr, axes: Sequence[int]) -> int:
+def _count(x: Term, axes: Sequence[int]) -> int:
     return math.prod(x.dims[axis] for axis in axes)
 
 
-def _reduction(op: Op, call: Call, x: Expr, dims: Axes = None, *_: Any) -> Expr:
+def _reduction(op: Op, call: OpCall, x: Term, dims: Axes = None, *_: Any) -> Term:
     return reduce(op, wide(cast(x, call.dtype)), _axes(x, dims))
 
 
-def _whole_reduction(op: Op, call: Call, x: Expr, *_: Any) -> Expr:
+def _whole_reduction(op: Op, call: OpCall, x: Term, *_: Any) -> Term:
     return _reduction(op, call, x)
 
 
@@ -57,19 +57,19 @@ for _op, _whole, _along in (
 
 
 @rule("any any.dim any.dims")
-def _any(call: Call, x: Expr, dims: Axes = None, *_: Any) -> Expr:
+def _any(call: OpCall, x: Term, dims: Axes = None, *_: Any) -> Term:
     return reduce(ops.OR, x.to(dtypes.PRED), [] if dims == [] else _axes(x, dims))
 
 
 @rule("mean.dim")
-def _mean(call: Call, x: Expr, dims: Axes, *_: Any) -> Expr:
+def _mean(call: OpCall, x: Term, dims: Axes, *_: Any) -> Term:
     return _reduction(ops.ADD, call, x, dims) / _count(x, _axes(x, dims))
 
 
 rule("mean")(lambda call, x, *_: _mean(call, x, None))
 
 
-def moments(x: Expr, axes: Sequence[int], correction: float = 0) -> tuple[Expr, Expr]:
+def moments(x: Term, axes: Sequence[int], correction: float = 0) -> tuple[Term, Term]:
     """The variance and the mean."""
     mean = reduce(ops.ADD, x, axes) / _count(x, axes)
     deviation = x - unreduced(mean, x, axes)
@@ -77,20 +77,22 @@ def moments(x: Expr, axes: Sequence[int], correction: float = 0) -> tuple[Expr, 
 
 
 @rule("var_mean.correction")
-def _variance_and_mean(call: Call, x: Expr, dims: Axes, correction: float | None, *_: Any) -> Sequence[Expr]:
+def _variance_and_mean(
+    call: OpCall, x: Term, dims: Axes, correction: float | None, *_: Any
+) -> Sequence[Term]:
     return moments(wide(x), _axes(x, dims), 1 if correction is None else correction)
 
 
 rule("var.correction")(lambda *args: _variance_and_mean(*args)[0])
 
 
-def running(op: Op, x: Expr, axis: int) -> Expr:
+def running(op: Op, x: Term, axis: int) -> Term:
     window = running_window(x.dims, axis)
     start, combiner = literal(identity(op, x.dtype), x.dtype), build.combiner(op, x.dtype)
-    return Expr(build.make(ops.REDUCE_WINDOW, x.node, start.node, window=window, to_apply=combiner))
+    return Term(build.make(ops.REDUCE_WINDOW, x.node, start.node, window=window, to_apply=combiner))
 
 
-def _cumulative(op: Op, call: Call, x: Expr, dim: int, *_: Any) -> Expr:
+def _cumulative(op: Op, call: OpCall, x: Term, dim: int, *_: Any) -> Term:
     return running(op, at_least_1d(wide(cast(x, call.dtype))), axis_of(x, dim))
 
 
@@ -99,12 +101,12 @@ rule("cumprod")(partial(_cumulative, ops.MULTIPLY))
 
 
 def extreme_with_place(
-    op: Op, x: Expr, places: Expr, last_nan: bool = False
+    op: Op, x: Term, places: Term, last_nan: bool = False
 ) -> tuple[list[Node], Computation]:
     """The operands and the combiner of a reduction that finds an extreme and where it is."""
 
     def combine(*nodes: Node) -> Node:
-        a, a_at, b, b_at = map(Expr, nodes)
+        a, a_at, b, b_at = map(Term, nodes)
         a_is_nan, b_is_nan = a.differs(a), b.differs(b)
         beats = (a > b if op is ops.MAXIMUM else a < b) | (a_is_nan & ~b_is_nan)
         is_first = a_at < b_at
@@ -121,18 +123,18 @@ def extreme_with_place(
     return [each.node for each in (x, places, *starts)], combiner
 
 
-def _places(x: Expr, axis: int) -> Expr:
+def _places(x: Term, axis: int) -> Term:
     return iota(x.dims, axis, dtypes.S32 if x.dims[axis] < 2**31 else dtypes.S64)
 
 
-def _place_of_extreme(op: Op, call: Call, x: Expr, dim: int | None, *_: Any) -> Expr:
+def _place_of_extreme(op: Op, call: OpCall, x: Term, dim: int | None, *_: Any) -> Term:
     x = x.reshaped([math.prod(x.dims)]) if dim is None else at_least_1d(x)
     axis = axis_of(x, dim or 0)
     operands, combiner = extreme_with_place(op, x, _places(x, axis))
-    return Expr(build.element(build.make(ops.REDUCE, *operands, dimensions=(axis,), to_apply=combiner), 1))
+    return Term(build.element(build.make(ops.REDUCE, *operands, dimensions=(axis,), to_apply=combiner), 1))
 
 
-def _extreme_and_place(op: Op, *args: Any) -> tuple[Expr, Expr]:
+def _extreme_and_place(op: Op, *args: Any) -> tuple[Term, Term]:
     return _reduction(op, *args), _place_of_extreme(op, *args)
 
 
@@ -141,15 +143,15 @@ for _op, _name in (ops.MAXIMUM, "max"), (ops.MINIMUM, "min"):
     rule(f"{_name}.dim")(partial(_extreme_and_place, _op))
 
 
-def _positive_nan(x: Expr) -> Expr:
+def _positive_nan(x: Term) -> Term:
     """A total order puts negative NaN first."""
     return where(x.differs(x), math.nan, x) if x.dtype.is_float else x
 
 
 @rule("sort")
-def _sort(call: Call, x: Expr, dim: int, descending: bool) -> list[Expr]:
+def _sort(call: OpCall, x: Term, dim: int, descending: bool) -> list[Term]:
     def precedes(a: Node, b: Node, *_: Node) -> Node:
-        keys = [Expr(a), Expr(b)]
+        keys = [Term(a), Term(b)]
         if a.dtype.is_float:
             keys = [_positive_nan(where(key.equals(0), 0, key)) for key in keys]
         direction = "GT" if descending else "LT"
@@ -164,14 +166,14 @@ def _sort(call: Call, x: Expr, dim: int, descending: bool) -> list[Expr]:
         "precedes", [ArrayShape(each.dtype) for each in (x, x, places, places)], precedes
     )
     pairs = build.make(ops.SORT, x.node, places.node, dimension=axis, to_apply=order, is_stable=True)
-    return list(map(Expr, build.elements(pairs)))
+    return list(map(Term, build.elements(pairs)))
 
 
 rule("sort.stable")(lambda call, x, stable, dim, descending: _sort(call, x, dim, descending))
 
 
 @rule("topk")
-def _top_k(call: Call, x: Expr, k: int, dim: int, largest: bool, *_: Any) -> list[Expr]:
+def _top_k(call: OpCall, x: Term, k: int, dim: int, largest: bool, *_: Any) -> list[Term]:
     rows = move_axis(_positive_nan(at_least_1d(x)), dim, -1)
     pairs = build.make(ops.TOPK, rows.node, k=k, largest=largest)
-    return [move_axis(Expr(part), -1, dim) for part in build.elements(pairs)]
+    return [move_axis(Term(part), -1, dim) for part in build.elements(pairs)]

@@ -1,6 +1,6 @@
-"""The table of rules. A rule takes a `Call`, then the op's arguments in the order of its schema.
+"""The table of rules. A rule takes a `OpCall`, then the op's arguments in the order of its schema.
 
-Tensors arrive as `Expr`. A rule's results are converted and reshaped to what torch says they are, so it may
+Tensors arrive as `Term`. A rule's results are converted and reshaped to what torch says they are, so it may
 return them in a wider type and without dimensions of size 1.
 """
 
@@ -13,20 +13,20 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from hlow.hlo.dtypes import DType
-from hlow.hlo.formulas.expression import Expr, widened
+from hlow.hlo.formulas.expression import Term, widened
 from hlow.readers.aten.types import FROM_TORCH
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclass
-class Call:
+class OpCall:
     """What a rule may know beyond its arguments."""
 
     source: Any  # torch's example of the first argument
     result: torch.Tensor  # and of the first result, if there is one
-    require: Callable[[Expr, str], None]  # fails the run with this complaint, unless all elements are true
-    fresh_seed: Callable[[], Expr]  # a u64[] that no other op has, in this call or another
+    require: Callable[[Term, str], None]  # fails the run with this complaint, unless all elements are true
+    fresh_seed: Callable[[], Term]  # a u64[] that no other op has, in this call or another
 
     @property
     def dtype(self) -> DType:

@@ -14,11 +14,11 @@ from torch.utils._pytree import tree_leaves
 
 from hlow.errors import HlowError
 from hlow.hlo import build, checks, dtypes, ops
-from hlow.hlo.formulas.expression import Expr
+from hlow.hlo.formulas.expression import Term
 from hlow.hlo.ir import Computation, Metadata, Module, Node, post_order
 from hlow.hlo.shapes import ArrayShape
 from hlow.readers.aten.arrays import filled, permute, reduce, reshape
-from hlow.readers.aten.table import RULES, Call
+from hlow.readers.aten.table import RULES, OpCall
 from hlow.readers.aten.types import FROM_TORCH, inverse, shape_of
 
 _FRAME = re.compile(r'File "([^\n]+)", line (\d+)')
@@ -104,7 +104,7 @@ class Translation:
         stored = self._parameter(
             ArrayShape(shape.dtype, tuple(shape.dims[axis] for axis in order)), node.name
         )
-        self._values[node] = permute(Expr(stored), inverse(order))
+        self._values[node] = permute(Term(stored), inverse(order))
 
     def value(self, node: fx.Node) -> Any:
         return self._values[node] if node in self._values else self._examples[node]
@@ -119,7 +119,7 @@ class Translation:
         example = self._examples[node]
         several = isinstance(example, list | tuple)
         examples = example if several else [example]
-        results: list[Expr | None] = []
+        results: list[Term | None] = []
         for value, each in zip(self._lowered(node, examples, several), examples):
             if each is None:
                 results.append(None)
@@ -133,35 +133,35 @@ class Translation:
         self._values[node] = results if several else results[0]
 
     def _hold_back(self, nodes: Sequence[fx.Node]) -> None:
-        nodes = [node for node in nodes if isinstance(self._values.get(node), Expr)]
+        nodes = [node for node in nodes if isinstance(self._values.get(node), Term)]
         if len(nodes) > 1:
             barrier = build.make(ops.OPT_BARRIER, build.tuple_(self._values[node].node for node in nodes))
-            self._values.update(zip(nodes, map(Expr, build.elements(barrier))))
+            self._values.update(zip(nodes, map(Term, build.elements(barrier))))
 
-    def _lowered(self, node: fx.Node, examples: Sequence[Any], several: bool) -> Sequence[Expr | None]:
+    def _lowered(self, node: fx.Node, examples: Sequence[Any], several: bool) -> Sequence[Term | None]:
         tensors = [each for each in examples if each is not None]
         if tensors and not any(each.numel() for each in tensors):
             return [None] * len(examples)
 
-        def require(holds: Expr, complaint: str) -> None:
+        def require(holds: Term, complaint: str) -> None:
             if math.prod(holds.dims):
                 everywhere = reduce(ops.AND, holds, range(len(holds.dims)))
                 self.checks.append(checks.require(everywhere.node, f"{describe(node)}: {complaint}"))
 
         arguments = _arguments(node)
         source = self._examples[arguments[0]] if isinstance(arguments[0], fx.Node) else None
-        call = Call(source, next(iter(tensors), None), require, self._fresh_seed)
+        call = OpCall(source, next(iter(tensors), None), require, self._fresh_seed)
         try:
             result = RULES[name_of(node)].lower(call, *fx.map_arg(arguments, self.value))
         except HlowError as error:
             raise HlowError(f"{describe(node)}: {error}") from None
         return result if several else [result]
 
-    def _fresh_seed(self) -> Expr:
+    def _fresh_seed(self) -> Term:
         self._seed = self._seed or self._parameter(ArrayShape(dtypes.U64), "seed")
         self._draws += 1
-        return Expr(self._seed) + self._draws
+        return Term(self._seed) + self._draws
 
-    def module(self, results: Sequence[Expr], checked: bool = True) -> Module:
+    def module(self, results: Sequence[Term], checked: bool = True) -> Module:
         root = build.one_or_tuple([each.node for each in results])
         return Module("torch", Computation("main", self._parameters, root, self.checks if checked else ()))

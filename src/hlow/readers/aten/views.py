@@ -9,16 +9,16 @@ from typing import Any
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.attributes import Padding
-from hlow.hlo.formulas.expression import Expr, concatenate, iota, where
+from hlow.hlo.formulas.expression import Term, concatenate, iota, where
 from hlow.readers.aten.arrays import along, axis_of, cast, expand, filled, literal, move_axis, permute, take
-from hlow.readers.aten.table import Call, rule
+from hlow.readers.aten.table import OpCall, rule
 
 
 @rule("""
     alias detach clone lift_fresh_copy view view_copy squeeze squeeze.dim squeeze.dims unsqueeze
     _to_copy prims::convert_element_type
 """)
-def _same_elements(call: Call, x: Expr, *_: Any) -> Expr:
+def _same_elements(call: OpCall, x: Term, *_: Any) -> Term:
     return cast(x, call.dtype)
 
 
@@ -26,7 +26,7 @@ def _same_elements(call: Call, x: Expr, *_: Any) -> Expr:
     "view.dtype",
     unless=lambda x, dtype: x.meta["val"].dtype.itemsize != dtype.itemsize or dtype.itemsize == 1,
 )
-def _same_bits(call: Call, x: Expr, *_: Any) -> Expr:
+def _same_bits(call: OpCall, x: Term, *_: Any) -> Term:
     return x.viewed_as(call.dtype)
 
 
@@ -34,96 +34,96 @@ rule("expand")(lambda call, x, *_: expand(x, call.dims))
 rule("copy")(lambda call, old, new, *_: filled(new, call.dims, call.dtype))
 rule("permute permute_copy")(lambda call, x, order: permute(x, (axis_of(x, dim) for dim in order)))
 rule("t")(lambda call, x: permute(x, reversed(range(len(x.dims)))))
-rule("flip")(lambda call, x, dims: Expr(build.reverse(x.node, sorted(axis_of(x, d) for d in dims if x.dims))))
+rule("flip")(lambda call, x, dims: Term(build.reverse(x.node, sorted(axis_of(x, d) for d in dims if x.dims))))
 rule("select.int")(lambda call, x, dim, index: x.at(dim, index % x.dims[dim]))
 
 
 @rule("transpose.int")
-def _swap(call: Call, x: Expr, first: int, second: int) -> Expr:
+def _swap(call: OpCall, x: Term, first: int, second: int) -> Term:
     a, b = axis_of(x, first), axis_of(x, second)
     return permute(x, ({a: b, b: a}.get(axis, axis) for axis in range(len(x.dims))))
 
 
 @rule("slice.Tensor slice_copy.Tensor")
-def _slice(call: Call, x: Expr, dim: int, *bounds: int | None) -> Expr:
-    return Expr(build.slice_along(x.node, axis_of(x, dim), *slice(*bounds).indices(x.dims[dim])))
+def _slice(call: OpCall, x: Term, dim: int, *bounds: int | None) -> Term:
+    return Term(build.slice_along(x.node, axis_of(x, dim), *slice(*bounds).indices(x.dims[dim])))
 
 
 @rule("split_with_sizes")
-def _split(call: Call, x: Expr, sizes: Sequence[int], dim: int) -> list[Expr]:
+def _split(call: OpCall, x: Term, sizes: Sequence[int], dim: int) -> list[Term]:
     return [x.sliced(dim, *ends) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
 
 
 @rule("cat")
-def _cat(call: Call, parts: Sequence[Expr], dim: int) -> Expr:
+def _cat(call: OpCall, parts: Sequence[Term], dim: int) -> Term:
     return concatenate((x.to(call.dtype) for x in parts if math.prod(x.dims)), dim)
 
 
 @rule("repeat")
-def _repeat(call: Call, x: Expr, counts: Sequence[int]) -> Expr:
+def _repeat(call: OpCall, x: Term, counts: Sequence[int]) -> Term:
     sizes = (1,) * (len(counts) - len(x.dims)) + x.dims
     dims = [n for pair in zip(counts, sizes) for n in pair]
     return along(x.reshaped(sizes), dims, range(1, len(dims), 2))
 
 
 @rule("constant_pad_nd")
-def _pad(call: Call, x: Expr, amounts: Sequence[int], value: float) -> Expr:
+def _pad(call: OpCall, x: Term, amounts: Sequence[int], value: float) -> Term:
     edges = [Padding(*pair) for pair in zip(amounts[::2], amounts[1::2])]
     edges += [Padding()] * (len(x.dims) - len(edges))
-    return Expr(build.pad(x.node, literal(value, x.dtype).node, reversed(edges)))
+    return Term(build.pad(x.node, literal(value, x.dtype).node, reversed(edges)))
 
 
 @rule("slice_scatter")
-def _replace_slice(call: Call, x: Expr, part: Expr, dim: int, *bounds: int | None) -> Expr:
+def _replace_slice(call: OpCall, x: Term, part: Term, dim: int, *bounds: int | None) -> Term:
     axis, part = axis_of(x, dim), part.to(x.dtype)
     places = range(*slice(*bounds).indices(x.dims[axis]))
     if len(places) in (0, x.dims[axis]):
         return part if places else x
     if places.step == 1:
         starts = (literal(places[0] * (d == axis), dtypes.S64).node for d in range(len(x.dims)))
-        return Expr(build.make(ops.DYNAMIC_UPDATE_SLICE, x.node, part.node, *starts))
+        return Term(build.make(ops.DYNAMIC_UPDATE_SLICE, x.node, part.node, *starts))
     edge = Padding(places[0], x.dims[axis] - 1 - places[-1], places.step - 1)
     edges = [edge if d == axis else Padding() for d in range(len(x.dims))]
     spread = build.pad(part.node, literal(0, x.dtype).node, edges)
     inside = build.pad(build.full([len(places)], True, dtypes.PRED), build.constant(False), [edge])
-    return where(along(Expr(inside), x.dims, [axis]), Expr(spread), x)
+    return where(along(Term(inside), x.dims, [axis]), Term(spread), x)
 
 
 @rule("select_scatter")
-def _replace_row(call: Call, x: Expr, row: Expr, dim: int, index: int) -> Expr:
+def _replace_row(call: OpCall, x: Term, row: Term, dim: int, index: int) -> Term:
     index %= x.dims[dim]
     return _replace_slice(call, x, row.repeated(dim, 1), dim, index, index + 1, 1)
 
 
-def _matrices_last(x: Expr, first: int, second: int) -> list[int]:
+def _matrices_last(x: Term, first: int, second: int) -> list[int]:
     pair = [axis_of(x, first), axis_of(x, second)]
     return [axis for axis in range(len(x.dims)) if axis not in pair] + pair
 
 
 @rule("diagonal")
-def _diagonal(call: Call, x: Expr, offset: int, first: int, second: int) -> Expr:
+def _diagonal(call: OpCall, x: Term, offset: int, first: int, second: int) -> Term:
     x = permute(x, _matrices_last(x, first, second))
     *batch, rows, columns = x.dims
     start = offset if offset > 0 else -offset * columns
     limit = start + (call.dims[-1] - 1) * (columns + 1) + 1
     flat = x.reshaped([*batch, rows * columns])
-    return Expr(build.slice_along(flat.node, len(batch), start, limit, columns + 1))
+    return Term(build.slice_along(flat.node, len(batch), start, limit, columns + 1))
 
 
 @rule("diagonal_scatter")
-def _replace_diagonal(call: Call, x: Expr, part: Expr, offset: int, first: int, second: int) -> Expr:
+def _replace_diagonal(call: OpCall, x: Term, part: Term, offset: int, first: int, second: int) -> Term:
     if not part.dims[-1]:
         return x
     *batch, row, column = _matrices_last(x, first, second)
     axis = row if offset >= 0 else column
     edges = [Padding()] * len(batch) + [Padding(0, x.dims[axis] - part.dims[-1])]
-    padded = Expr(build.pad(part.to(x.dtype).node, literal(0, x.dtype).node, edges))
+    padded = Term(build.pad(part.to(x.dtype).node, literal(0, x.dtype).node, edges))
     inside = (iota(x.dims, row, dtypes.S64) + offset).equals(iota(x.dims, column, dtypes.S64))
     return where(inside, along(padded, x.dims, [*batch, axis]), x)
 
 
 @rule("unfold", unless=lambda x, *_: not x.meta["val"].ndim)
-def _windows(call: Call, x: Expr, dim: int, size: int, step: int) -> Expr:
+def _windows(call: OpCall, x: Term, dim: int, size: int, step: int) -> Term:
     axis = axis_of(x, dim)
     grid = (call.dims[axis], size)
     places = iota(grid, 0, dtypes.S64) * step + iota(grid, 1, dtypes.S64)

@@ -12,7 +12,7 @@ from hlow.hlo.ir import Alias, Devices, Metadata, Module
 from hlow.hlo.shapes import ArrayShape, Shape
 from hlow.hlo.text import notation
 from hlow.hlo.text.syntax import Field, read_attrs, wrapped_opcode
-from hlow.readers.assembly import Assembler, Body, Instruction
+from hlow.readers.assembly import Body, Instruction, ModuleAssembler
 from hlow.readers.proto import opaque
 from hlow.readers.proto.schema import message_class
 from hlow.readers.proto.values import read_field, read_literal, read_row, read_shape
@@ -45,7 +45,7 @@ def _tiles(sharding: Any) -> str:
     return f"{{devices=[{counts}]{devices}}}"
 
 
-class _ProtoReader(Assembler):
+class _ProtoReader(ModuleAssembler):
     def __init__(self, message: Any, origin: str) -> None:
         super().__init__()
         self.message, self.origin = message, origin

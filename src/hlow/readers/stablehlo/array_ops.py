@@ -13,7 +13,7 @@ from hlow.hlo.ir import Node, Op
 from hlow.readers.stablehlo.attributes import Attributes
 from hlow.readers.stablehlo.shape_ops import constant_integers
 from hlow.readers.stablehlo.syntax import RNG_STATE
-from hlow.readers.stablehlo.translate import Handlers, Site
+from hlow.readers.stablehlo.translate import Handlers, OpSite
 
 HANDLERS = Handlers()
 
@@ -25,7 +25,7 @@ PLAIN = {
 }
 
 
-def plain(op: Op, site: Site) -> Node:
+def plain(op: Op, site: OpSite) -> Node:
     return site.node(op, *site.arrays(op.arity))
 
 
@@ -37,19 +37,19 @@ def _spread(x: Node, like: Node) -> Node:
 
 
 @HANDLERS.of("select")
-def _select(site: Site) -> Node:
+def _select(site: OpSite) -> Node:
     condition, if_true, if_false = site.arrays(3)
     return site.node(ops.SELECT, _spread(condition, if_true), if_true, if_false)
 
 
 @HANDLERS.of("clamp")
-def _clamp(site: Site) -> Node:
+def _clamp(site: OpSite) -> Node:
     low, x, high = site.arrays(3)
     return site.node(ops.CLAMP, _spread(low, x), x, _spread(high, x))
 
 
 @HANDLERS.of("compare")
-def compare(site: Site) -> Node:
+def compare(site: OpSite) -> Node:
     x, y = site.arrays(2)
     direction = site.attrs.choice("comparison_direction", "0", among=DIRECTIONS)
     kinds = ("NOTYPE", "FLOAT", "TOTALORDER", "SIGNED", "UNSIGNED")
@@ -59,7 +59,7 @@ def compare(site: Site) -> Node:
 
 
 @HANDLERS.of("reduce_precision")
-def _reduce_precision(site: Site) -> Node:
+def _reduce_precision(site: OpSite) -> Node:
     if found := re.fullmatch(r"e([0-9]{1,9})m([0-9]{1,9})", site.attrs.string("format", default="")):
         exponent, mantissa = map(int, found.groups())
     else:
@@ -73,7 +73,7 @@ def dot_dims(numbers: Attributes) -> DotDims:
 
 
 @HANDLERS.of("dot_general")
-def _dot_general(site: Site) -> Node:
+def _dot_general(site: OpSite) -> Node:
     if "dot_dimension_numbers" in site.attrs:
         dims = dot_dims(site.attrs.record("dot_dimension_numbers"))
     else:
@@ -83,13 +83,13 @@ def _dot_general(site: Site) -> Node:
 
 
 @HANDLERS.of("dot")
-def _dot(site: Site) -> Node:
+def _dot(site: OpSite) -> Node:
     lhs, rhs = site.arrays(2)
     return site.node(ops.DOT, lhs, rhs, dims=DotDims((lhs.rank - 1,), (0,)))
 
 
 @HANDLERS.of("einsum", "unary_einsum")
-def _einsum(site: Site) -> Node:
+def _einsum(site: OpSite) -> Node:
     operands = site.arrays()
     formula = site.attrs.string("einsum_config", "config").replace(" ", "")
     if len(operands) == 1:
@@ -162,7 +162,7 @@ def _conv_dims(attrs: Attributes) -> ConvDims:
     return ConvDims(*roles(layouts[0], "b", "f"), *roles(layouts[1], "i", "o"), *roles(layouts[2], "b", "f"))
 
 
-def _convolve(site: Site, image: Node, kernel: Node, window_attrs: Attributes) -> Node:
+def _convolve(site: OpSite, image: Node, kernel: Node, window_attrs: Attributes) -> Node:
     dims = _conv_dims(site.attrs)
     check_axes(dims.kernel_spatial, kernel.rank)
     return site.node(
@@ -177,37 +177,37 @@ def _convolve(site: Site, image: Node, kernel: Node, window_attrs: Attributes) -
 
 
 @HANDLERS.of("convolution")
-def _convolution(site: Site) -> Node:
+def _convolution(site: OpSite) -> Node:
     image, kernel = site.arrays(2)
     return _convolve(site, image, kernel, site.attrs.record("window") or site.attrs)
 
 
 @HANDLERS.of("dynamic_conv")
-def _dynamic_conv(site: Site) -> Node:
+def _dynamic_conv(site: OpSite) -> Node:
     image, kernel, padding = site.arrays(3)
     attrs = Attributes(site.attrs.record("window") or site.attrs, padding=list(constant_integers(padding)))
     return _convolve(site, image, kernel, attrs)
 
 
 @HANDLERS.of("fft")
-def _fft(site: Site) -> Node:
+def _fft(site: OpSite) -> Node:
     kind = site.attrs.choice("fft_type", "type", among=FFT_KINDS)
     return site.node(ops.FFT, *site.arrays(1), kind=kind, lengths=site.attrs.integers("fft_length", "length"))
 
 
 @HANDLERS.of("cholesky")
-def _cholesky(site: Site) -> Node:
+def _cholesky(site: OpSite) -> Node:
     return site.node(ops.CHOLESKY, *site.arrays(1), lower=site.attrs.flag("lower"))
 
 
 @HANDLERS.of("triangular_solve")
-def _triangular_solve(site: Site) -> Node:
+def _triangular_solve(site: OpSite) -> Node:
     flags = {key: site.attrs.flag(key) for key in ("left_side", "lower", "unit_diagonal")}
     transpose = site.attrs.choice("transpose_a", among=TRANSPOSES)
     return site.node(ops.TRIANGULAR_SOLVE, *site.arrays(2), transpose_a=transpose, **flags)
 
 
-def _batch_norm(op: Op, site: Site) -> Node:
+def _batch_norm(op: Op, site: OpSite) -> Node:
     epsilon, feature = site.attrs.number("epsilon"), site.attrs.integer("feature_index")
     return site.node(op, *site.arrays(op.arity), epsilon=epsilon, feature_index=feature)
 
@@ -217,18 +217,18 @@ for _op in (ops.BATCH_NORM_INFERENCE, ops.BATCH_NORM_TRAINING, ops.BATCH_NORM_GR
 
 
 @HANDLERS.of("rng")
-def _rng(site: Site) -> Node:
+def _rng(site: OpSite) -> Node:
     a, b, _ = site.arrays(3)
     distribution = site.attrs.choice("rng_distribution", "distribution", among=("UNIFORM", "NORMAL"))
     return site.node(ops.RNG, a, b, distribution=distribution.lower())
 
 
 @HANDLERS.of(RNG_STATE)
-def _rng_state(site: Site) -> Node:
+def _rng_state(site: OpSite) -> Node:
     return site.node(ops.RNG_GET_AND_UPDATE_STATE, *site.operands, delta=site.attrs.integer("delta"))
 
 
 @HANDLERS.of("rng_bit_generator")
-def _rng_bit_generator(site: Site) -> Node:
+def _rng_bit_generator(site: OpSite) -> Node:
     algorithm = site.attrs.choice("rng_algorithm", "algorithm", among=("DEFAULT", "THREE_FRY", "PHILOX"))
     return site.node(ops.RNG_BIT_GENERATOR, *site.arrays(1), algorithm=algorithm.lower())

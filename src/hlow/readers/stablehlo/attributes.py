@@ -13,7 +13,7 @@ from hlow.hlo.inference.arrays import ShapeError, require
 from hlow.hlo.shapes import ArrayShape
 from hlow.hlo.text.notation import unquote_mlir
 from hlow.readers.stablehlo.literals import Dense
-from hlow.readers.stablehlo.scanner import ALIAS, STRING, WORD, Scanner
+from hlow.readers.stablehlo.scanner import ALIAS, STRING, WORD, MlirScanner
 
 _MAX_LIST_LENGTH = 1 << 20
 
@@ -101,7 +101,7 @@ def as_integers(value: Any, key: str) -> tuple[int, ...]:
     raise ShapeError(f"attribute '{key}' must be a list of integers")
 
 
-class AttributeParser(Scanner):
+class AttributeParser(MlirScanner):
     def __init__(self, text: str, origin: str) -> None:
         super().__init__(text, origin)
         self.aliases: dict[str, Any] = {}

@@ -13,21 +13,21 @@ from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
 from hlow.readers.shards import across_border
 from hlow.readers.stablehlo.attributes import Attributes, as_integers
 from hlow.readers.stablehlo.syntax import RNG_STATE
-from hlow.readers.stablehlo.translate import Handlers, Site, checked
+from hlow.readers.stablehlo.translate import Handlers, OpSite, checked
 
 HANDLERS = Handlers()
 
 _FFI_FUNCTIONS = {"cpu_lgamma_ffi": "chlo.lgamma", "cpu_digamma_ffi": "chlo.digamma"}
 
 
-def _function(site: Site, name: object) -> Computation:
+def _function(site: OpSite, name: object) -> Computation:
     functions = site.block.context.functions
     if not isinstance(name, str) or name not in functions:
         raise ShapeError("it must name a function, as in @f")
     return functions[name]
 
 
-def _as_op(site: Site, name: str, attrs: Attributes) -> Node | list[Node] | None:
+def _as_op(site: OpSite, name: str, attrs: Attributes) -> Node | list[Node] | None:
     """Exporters wrap an op that StableHLO lacks in a composite or a custom call of the op's name."""
     dialect, _, op_name = name.partition(".")
     key = op_name if op_name == RNG_STATE else f"chlo.{op_name}"
@@ -39,18 +39,18 @@ def _as_op(site: Site, name: str, attrs: Attributes) -> Node | list[Node] | None
 
 
 @HANDLERS.of("call")
-def _call(site: Site) -> Node:
+def _call(site: OpSite) -> Node:
     return site.node(ops.CALL, *site.operands, to_apply=_function(site, site.attrs.string("callee", "0")))
 
 
 @HANDLERS.of("composite")
-def _composite(site: Site) -> Node | list[Node]:
+def _composite(site: OpSite) -> Node | list[Node]:
     attrs = site.attrs
     call = site.node(ops.CALL, *site.operands, to_apply=_function(site, attrs.string("decomposition")))
     return _as_op(site, attrs.string("name", "0"), attrs.record("composite_attributes")) or call
 
 
-def _layouts(site: Site, key: str, shapes: list[Shape]) -> list[tuple[int, ...]]:
+def _layouts(site: OpSite, key: str, shapes: list[Shape]) -> list[tuple[int, ...]]:
     layouts = [as_integers(layout, key) for layout in site.attrs.items_of(key)]
     require(len(layouts) == len(shapes), f"'{key}' must list {len(shapes)} layouts")
     for layout, shape in zip(layouts, shapes):
@@ -59,7 +59,7 @@ def _layouts(site: Site, key: str, shapes: list[Shape]) -> list[tuple[int, ...]]
     return layouts
 
 
-def _shape_with_layouts(site: Site) -> Shape:
+def _shape_with_layouts(site: OpSite) -> Shape:
     shape = site.shape
     if "result_layouts" not in site.attrs:
         return shape
@@ -78,7 +78,7 @@ def _config_and_api_version(attrs: Attributes) -> tuple[str, str]:
     return attrs.string("backend_config", default=""), API_VERSIONS[version]
 
 
-def _annotated(site: Site, target: str) -> list[Node] | None:
+def _annotated(site: OpSite, target: str) -> list[Node] | None:
     """None if it splits or joins shards in a way that hlow cannot follow. Only running it is then refused."""
     block, own = site.block, str(site.attrs.get("mhlo.sharding", ""))
     block.shardings.update(dict.fromkeys(site.operation.results, own))
@@ -93,7 +93,7 @@ def _annotated(site: Site, target: str) -> list[Node] | None:
 
 
 @HANDLERS.of("custom_call")
-def _custom_call(site: Site) -> Node | list[Node]:
+def _custom_call(site: OpSite) -> Node | list[Node]:
     attrs = site.attrs
     target = attrs.string("call_target_name", "0")
     if target in ANNOTATIONS and (annotated := _annotated(site, target)) is not None:
@@ -129,12 +129,12 @@ def _custom_call(site: Site) -> Node | list[Node]:
 @HANDLERS.of("sdy.sharding_constraint", "sdy.reshard", "sdy.propagation_barrier", "sdy.data_flow_edge")
 @HANDLERS.of("sdy.all_gather", "sdy.all_slice", "sdy.all_to_all", "sdy.collective_permute")
 @HANDLERS.of("async_done", "domain")
-def _unchanged(site: Site) -> list[Node]:
+def _unchanged(site: OpSite) -> list[Node]:
     shapes = [operand.shape for operand in site.operands]
     require(shapes == site.types, "it splits or joins shards, which hlow does only for a manual computation")
     return site.operands
 
 
 @HANDLERS.of("sdy.sharding_group")
-def _sharding_group(site: Site) -> list[Node]:
+def _sharding_group(site: OpSite) -> list[Node]:
     return site.operands if site.types else []

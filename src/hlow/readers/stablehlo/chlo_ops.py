@@ -12,7 +12,7 @@ from hlow.hlo.ir import Computation, Node
 from hlow.readers.stablehlo import array_ops
 from hlow.readers.stablehlo.closures import Closure, parameters_of
 from hlow.readers.stablehlo.shape_ops import stretch
-from hlow.readers.stablehlo.translate import Handler, Handlers, Site
+from hlow.readers.stablehlo.translate import Handler, Handlers, OpSite
 
 HANDLERS = Handlers()
 
@@ -44,7 +44,7 @@ for _name in ("acos", "acosh", "asin", "asinh", "atanh", "cosh", "sinh", "tan", 
     HANDLERS[f"chlo.{_name}"] = array_ops.HANDLERS[_name]
 
 
-def _broadcasting(handler: Handler, site: Site) -> Node | list[Node]:
+def _broadcasting(handler: Handler, site: OpSite) -> Node | list[Node]:
     """Operands line up at their last dimension, unless `broadcast_dimensions` places the shorter one."""
     dims = site.result.dims
     placed = site.attrs.integers("broadcast_dimensions", default=())
@@ -67,24 +67,24 @@ for _name in (
 
 
 @HANDLERS.of("chlo.square")
-def _square(site: Site) -> Node:
+def _square(site: OpSite) -> Node:
     return site.node(ops.MULTIPLY, *site.arrays(1) * 2)
 
 
 @HANDLERS.of("chlo.constant_like")
-def _constant_like(site: Site) -> Node:
+def _constant_like(site: OpSite) -> Node:
     (like,) = site.arrays(1)
     return build.full(like.dims, site.attrs.scalar("value", site.result.dtype), site.result.dtype)
 
 
 @HANDLERS.of("chlo.top_k", "chlo.topk", "topk")
-def _top_k(site: Site) -> Node:
+def _top_k(site: OpSite) -> Node:
     largest = site.attrs.flag("largest", default=True)
     return site.node(ops.TOPK, *site.arrays(1), k=site.attrs.integer("k"), largest=largest)
 
 
 @HANDLERS.of("chlo.ragged_dot", "ragged_dot")
-def _ragged_dot(site: Site) -> Node:
+def _ragged_dot(site: OpSite) -> Node:
     lhs, rhs, sizes = site.arrays(3)
     numbers = site.attrs.record("ragged_dot_dimension_numbers")
     dims = array_ops.dot_dims(numbers.record("dot_dimension_numbers") or numbers)
@@ -97,7 +97,7 @@ def _ragged_dot(site: Site) -> Node:
 
 
 @HANDLERS.of("chlo.scan", "scan")
-def _scan(site: Site) -> list[Node]:
+def _scan(site: OpSite) -> list[Node]:
     (region,), operands = site.regions(1), site.arrays()
     closure = Closure(site, [region])
     shapes = [argument.shape for argument in region.arguments]

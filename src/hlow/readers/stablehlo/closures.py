@@ -8,7 +8,7 @@ from hlow.hlo import build, ops
 from hlow.hlo.inference.arrays import require
 from hlow.hlo.ir import Computation, Node, post_order
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
-from hlow.readers.stablehlo.translate import Block, Site
+from hlow.readers.stablehlo.translate import OpSite, Scope
 from hlow.readers.stablehlo.tree import Region
 
 _MAX_CLONED_NODES = 32
@@ -36,7 +36,7 @@ def _is_cheap_constant(root: Node) -> bool:
 class Closure:
     """What some regions of one operation capture. Cheap constants are cloned in; the rest is `passed`."""
 
-    def __init__(self, site: Site, regions: Sequence[Region]) -> None:
+    def __init__(self, site: OpSite, regions: Sequence[Region]) -> None:
         self._context = site.block.context
         self._outer = {name: site.block.lookup(name) for region in regions for name in region.captures}
         self.passed = [node for node in dict.fromkeys(self._outer.values()) if not _is_cheap_constant(node)]
@@ -48,7 +48,7 @@ class Closure:
         inner = dict(zip(self.passed, passed))
         for node in post_order([self._outer[name] for name in region.captures], set(inner)):
             inner[node] = node.with_operands([inner[operand] for operand in node.operands])
-        block = Block(self._context, {name: inner[self._outer[name]] for name in region.captures})
+        block = Scope(self._context, {name: inner[self._outer[name]] for name in region.captures})
         return block.run(region, arguments), block.effects
 
     def over_tuple(

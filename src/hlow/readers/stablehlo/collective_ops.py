@@ -15,7 +15,7 @@ from hlow.hlo.shapes import ArrayShape, Shape
 from hlow.readers.shards import Axes, Sharding, shard, whole
 from hlow.readers.stablehlo.attributes import Attributes
 from hlow.readers.stablehlo.region_ops import combiner_of, run_region
-from hlow.readers.stablehlo.translate import Context, Handlers, Site, checked
+from hlow.readers.stablehlo.translate import Handlers, ModuleScope, OpSite, checked
 from hlow.readers.stablehlo.tree import Operation
 
 HANDLERS = Handlers()
@@ -26,7 +26,7 @@ _SHARDING = re.compile(r'@("[^"]*"|[\w$.-]+)\s*,\s*\[((?:"[^"]*"|[^]"])*)\]')
 _DIMENSION = re.compile(r'\{((?:"[^"]*"|[^}"])*)\}')
 
 
-def _mesh(context: Context, name: str) -> Mesh:
+def _mesh(context: ModuleScope, name: str) -> Mesh:
     text = context.meshes.get(name.strip('"'))
     if text is None:
         raise ShapeError(f"the mesh @{name} is not defined")
@@ -35,23 +35,23 @@ def _mesh(context: Context, name: str) -> Mesh:
     return Mesh({axis: int(size) for axis, size in _MESH_AXIS.findall(axes)}, order)
 
 
-def _device_number(site: Site, kind: str) -> Node:
+def _device_number(site: OpSite, kind: str) -> Node:
     is_alone = site.block.context.devices[kind == "partition"] == 1
     shape = ArrayShape(dtypes.U32)
     return build.constant(0, dtypes.U32) if is_alone else checked(ops.BY_NAME[f"{kind}-id"], shape)
 
 
 @HANDLERS.of("replica_id")
-def _replica_id(site: Site) -> Node:
+def _replica_id(site: OpSite) -> Node:
     return _device_number(site, "replica")
 
 
 @HANDLERS.of("partition_id")
-def _partition_id(site: Site) -> Node:
+def _partition_id(site: OpSite) -> Node:
     return _device_number(site, "partition")
 
 
-def _groups(context: Context, attrs: Attributes, key: str) -> Groups:
+def _groups(context: ModuleScope, attrs: Attributes, key: str) -> Groups:
     value = attrs.get(key)
     if isinstance(value, Attributes):
         parts = [(axis.string("name"), axis.record("sub_axis_info")) for axis in value.records("axes")]
@@ -66,7 +66,7 @@ def _groups(context: Context, attrs: Attributes, key: str) -> Groups:
     return [[number for number in row if number >= 0] for row in rows]  # Short groups are padded with -1.
 
 
-def _participants(context: Context, opcode: str, attrs: Attributes) -> dict[str, str]:
+def _participants(context: ModuleScope, opcode: str, attrs: Attributes) -> dict[str, str]:
     """The attributes that say which devices take part, as HLO writes them."""
     key = "source_target_pairs" if opcode == "collective-permute" else "replica_groups"
     stated = {key: show_groups(_groups(context, attrs, key))}
@@ -77,7 +77,7 @@ def _participants(context: Context, opcode: str, attrs: Attributes) -> dict[str,
     return stated
 
 
-def devices_named_in(context: Context, operations: list[Operation]) -> Devices:
+def devices_named_in(context: ModuleScope, operations: list[Operation]) -> Devices:
     """For a module that does not say how many it has."""
     counts = [Devices()]
     for form, *_, position in operations:
@@ -93,7 +93,7 @@ def devices_named_in(context: Context, operations: list[Operation]) -> Devices:
 
 
 def _collective(
-    site: Site, opcode: str, x: Node, shape: Shape, axis: int | None = None, **attrs: Any
+    site: OpSite, opcode: str, x: Node, shape: Shape, axis: int | None = None, **attrs: Any
 ) -> Node:
     stated = _participants(site.block.context, opcode, site.attrs)
     if not isinstance(shape, ArrayShape):
@@ -109,7 +109,7 @@ def _collective(
     return checked(ops.BY_NAME[opcode], shape, x, attributes=tuple(stated.items()), **attrs)
 
 
-def _each(site: Site, opcode: str, axis: int | None = None, **attrs: Any) -> list[Node]:
+def _each(site: OpSite, opcode: str, axis: int | None = None, **attrs: Any) -> list[Node]:
     count = len(site.arrays()) - site.attrs.flag("has_dynamic_root")
     require(len(site.types) == count, "it must have one result for each operand")
     require(count == len(site.operands) or site.block.context.devices.count == 1, "its root must be fixed")
@@ -117,34 +117,34 @@ def _each(site: Site, opcode: str, axis: int | None = None, **attrs: Any) -> lis
 
 
 @HANDLERS.of("all_reduce")
-def _all_reduce(site: Site) -> list[Node]:
+def _all_reduce(site: OpSite) -> list[Node]:
     is_alone = site.block.context.devices.count == 1
     return _each(site, "all-reduce", to_apply=None if is_alone else combiner_of(site))
 
 
 @HANDLERS.of("reduce_scatter")
-def _reduce_scatter(site: Site) -> list[Node]:
+def _reduce_scatter(site: OpSite) -> list[Node]:
     return _each(site, "reduce-scatter", site.attrs.integer("scatter_dimension"), to_apply=combiner_of(site))
 
 
 @HANDLERS.of("collective_reduce", "cross-replica-sum")
-def _rare_reduction(site: Site) -> list[Node]:
+def _rare_reduction(site: OpSite) -> list[Node]:
     require(site.block.context.devices.count == 1, "it is supported on one device only")
     return _each(site, "all-reduce")
 
 
 @HANDLERS.of("all_gather")
-def _all_gather(site: Site) -> list[Node]:
+def _all_gather(site: OpSite) -> list[Node]:
     return _each(site, "all-gather", site.attrs.integer("all_gather_dim"))
 
 
 @HANDLERS.of("collective_broadcast")
-def _collective_broadcast(site: Site) -> list[Node]:
+def _collective_broadcast(site: OpSite) -> list[Node]:
     return _each(site, "collective-broadcast")
 
 
 @HANDLERS.of("collective_permute")
-def _collective_permute(site: Site) -> list[Node]:
+def _collective_permute(site: OpSite) -> list[Node]:
     return _each(site, "collective-permute")
 
 
@@ -156,7 +156,7 @@ def _joined(parts: Node, source: int, target: int) -> Node:
 
 
 @HANDLERS.of("all_to_all")
-def _all_to_all(site: Site) -> list[Node]:
+def _all_to_all(site: OpSite) -> list[Node]:
     split, concat, count = (
         site.attrs.integer(key) for key in ("split_dimension", "concat_dimension", "split_count")
     )
@@ -170,7 +170,7 @@ def _all_to_all(site: Site) -> list[Node]:
     return results
 
 
-def _shardings(site: Site, key: str, count: int) -> list[Sharding]:
+def _shardings(site: OpSite, key: str, count: int) -> list[Sharding]:
     """For each array, its mesh and the manual axes that cut each of its dimensions."""
     value, manual = site.attrs.get(key, []), site.attrs.get("manual_axes", "")
     if isinstance(manual, Attributes):  # the pretty form, {"x", "y"}, parses as a dictionary
@@ -195,7 +195,7 @@ def _shardings(site: Site, key: str, count: int) -> list[Sharding]:
 
 
 @HANDLERS.of("sdy.manual_computation")
-def _manual_computation(site: Site) -> list[Node]:
+def _manual_computation(site: OpSite) -> list[Node]:
     (region,), devices = site.regions(1), site.block.context.devices
     if devices.count == 1:
         return run_region(site, site.operands)

@@ -16,7 +16,7 @@ from hlow.hlo.verifier import check_module
 from hlow.readers.stablehlo.attributes import Attributes, Symbol
 from hlow.readers.stablehlo.collective_ops import devices_named_in
 from hlow.readers.stablehlo.syntax import Parser
-from hlow.readers.stablehlo.translate import Block, Context, Handler, listed
+from hlow.readers.stablehlo.translate import Handler, ModuleScope, Scope, listed
 from hlow.readers.stablehlo.tree import Operation, Region
 
 
@@ -27,7 +27,7 @@ def translate_module(parser: Parser, operations: list[Operation], handlers: Mapp
     functions = _functions(parser, operations)
     public = [name for name, f in functions.items() if f.form.attrs.get("sym_visibility") != "private"]
     entry = "main" if "main" in functions else (public or list(functions))[0]
-    context = Context(parser, handlers, attrs)
+    context = ModuleScope(parser, handlers, attrs)
     meshes = (operation.form.attrs for operation in operations if operation.form.name == "sdy.mesh")
     context.meshes = {str(mesh.get("sym_name")): str(mesh.get("mesh")) for mesh in meshes}
     name = entry
@@ -107,11 +107,11 @@ def _callees_first(parser: Parser, functions: dict[str, Operation], entry: str) 
     return list(heights)
 
 
-def _translate_function(context: Context, name: str, function: Operation) -> Computation:
+def _translate_function(context: ModuleScope, name: str, function: Operation) -> Computation:
     attrs, (body,) = function.form.attrs, function.form.regions
     names = _parameter_names(context, attrs, body)
     parameters = [build.parameter(number, a.shape, names[number]) for number, a in enumerate(body.arguments)]
-    block = Block(context, {})
+    block = Scope(context, {})
     results = block.run(body, parameters)
     signature, shapes = attrs.get("function_type"), [result.shape for result in results]
     if isinstance(signature, tuple) and isinstance(signature[1], list) and shapes != signature[1]:
@@ -119,7 +119,7 @@ def _translate_function(context: Context, name: str, function: Operation) -> Com
     return Computation(name, parameters, build.one_or_tuple(results), block.effects)
 
 
-def _parameter_names(context: Context, attrs: Attributes, body: Region) -> list[str]:
+def _parameter_names(context: ModuleScope, attrs: Attributes, body: Region) -> list[str]:
     """The user's name for each argument where it has one of its own, and otherwise the text's."""
     records = dict(enumerate(attrs.records("arg_attrs")))
     names = []

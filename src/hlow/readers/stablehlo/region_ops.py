@@ -15,7 +15,7 @@ from hlow.hlo.ir import Computation, Node, Op
 from hlow.hlo.shapes import ArrayShape
 from hlow.readers.stablehlo.array_ops import PLAIN, window
 from hlow.readers.stablehlo.closures import Closure, parameters_of
-from hlow.readers.stablehlo.translate import Handlers, Site, checked
+from hlow.readers.stablehlo.translate import Handlers, OpSite, checked
 from hlow.readers.stablehlo.tree import Region
 
 HANDLERS = Handlers()
@@ -40,7 +40,7 @@ def _promoted(values: Sequence[Node], shapes: Sequence[ArrayShape]) -> list[Node
     return [build.convert(x, shape.dtype) for x, shape in zip(values, shapes)]
 
 
-def _combiner(site: Site, region: Region, count: int) -> tuple[Computation, list[ArrayShape], list[Node]]:
+def _combiner(site: OpSite, region: Region, count: int) -> tuple[Computation, list[ArrayShape], list[Node]]:
     """A region that merges two groups of `count` scalars; their types; and the captured scalars."""
     declared = _argument_types(region, 2 * count)
     closure = Closure(site, [region])
@@ -56,7 +56,7 @@ def _combiner(site: Site, region: Region, count: int) -> tuple[Computation, list
 
 
 def _with_extra_results(
-    site: Site, op: Op, operands: list[Node], extra: list[Node], **attrs: Any
+    site: OpSite, op: Op, operands: list[Node], extra: list[Node], **attrs: Any
 ) -> Node | list[Node]:
     if not extra:
         return site.node(op, *operands, **attrs)
@@ -66,7 +66,7 @@ def _with_extra_results(
     return build.elements(checked(op, shape, *operands, **attrs))[: len(shapes)]
 
 
-def _reduction(site: Site, op: Op, **attrs: Any) -> Node | list[Node]:
+def _reduction(site: OpSite, op: Op, **attrs: Any) -> Node | list[Node]:
     operands = site.arrays()
     count, odd = divmod(len(operands), 2)
     require(not odd, "it needs one initial value for each input")
@@ -85,18 +85,18 @@ def _reduction(site: Site, op: Op, **attrs: Any) -> Node | list[Node]:
 
 
 @HANDLERS.of("reduce")
-def _reduce(site: Site) -> Node | list[Node]:
+def _reduce(site: OpSite) -> Node | list[Node]:
     return _reduction(site, ops.REDUCE, dimensions=tuple(sorted(site.attrs.integers("dimensions"))))
 
 
 @HANDLERS.of("reduce_window")
-def _reduce_window(site: Site) -> Node | list[Node]:
+def _reduce_window(site: OpSite) -> Node | list[Node]:
     sizes = site.attrs.integers("window_dimensions")
     return _reduction(site, ops.REDUCE_WINDOW, window=window(sizes, site.attrs))
 
 
 @HANDLERS.of("scatter")
-def _scatter(site: Site) -> Node | list[Node]:
+def _scatter(site: OpSite) -> Node | list[Node]:
     operands = site.arrays()
     count, odd = divmod(len(operands), 2)
     require(count and odd, "it takes inputs, indices, and one update for each input")
@@ -118,7 +118,7 @@ def _scatter(site: Site) -> Node | list[Node]:
 
 
 def _scalar_function(
-    site: Site, name: str, region: Region, count: int, copies: int = 1
+    site: OpSite, name: str, region: Region, count: int, copies: int = 1
 ) -> tuple[Computation, list[Node]]:
     """A region of `count` scalars, which takes `copies` of each captured scalar after those."""
     closure = Closure(site, [region])
@@ -130,7 +130,7 @@ def _scalar_function(
 
 
 @HANDLERS.of("sort")
-def _sort(site: Site) -> Node | list[Node]:
+def _sort(site: OpSite) -> Node | list[Node]:
     inputs = site.arrays()
     comparator, captured = _scalar_function(site, "comparator", site.regions(1)[0], 2 * len(inputs), 2)
     axis = site.attrs.integer("dimension", default=-1)
@@ -146,14 +146,14 @@ def _sort(site: Site) -> Node | list[Node]:
 
 
 @HANDLERS.of("map")
-def _map(site: Site) -> Node:
+def _map(site: OpSite) -> Node:
     inputs = site.arrays()
     function, captured = _scalar_function(site, "mapped", site.regions(1)[0], len(inputs))
     return site.node(ops.MAP, *inputs, *_everywhere(captured, inputs[0]), to_apply=function)
 
 
 @HANDLERS.of("select_and_scatter")
-def _select_and_scatter(site: Site) -> Node:
+def _select_and_scatter(site: OpSite) -> Node:
     x, source, initial = site.arrays(3)
     select_region, scatter_region = site.regions(2)
     scatter, types, captured = _combiner(site, scatter_region, 1)
@@ -173,14 +173,14 @@ def _select_and_scatter(site: Site) -> Node:
     )
 
 
-def _results_of(site: Site, node: Node) -> list[Node]:
+def _results_of(site: OpSite, node: Node) -> list[Node]:
     """The leading elements of a tuple, which runs for its effects even if there are none."""
     site.kept.append(node)
     return [build.element(node, index) for index in range(len(site.types))]
 
 
 @HANDLERS.of("while")
-def _while(site: Site) -> list[Node]:
+def _while(site: OpSite) -> list[Node]:
     condition_region, body_region = site.regions(2)
     closure = Closure(site, site.regions(2))
     state = build.tuple_(site.operands + closure.passed)
@@ -190,7 +190,7 @@ def _while(site: Site) -> list[Node]:
     return _results_of(site, checked(ops.WHILE, state.shape, state, condition=condition, body=body))
 
 
-def _branch_on(site: Site, regions: Sequence[Region]) -> Node:
+def _branch_on(site: OpSite, regions: Sequence[Region]) -> Node:
     operands, branches = [], []
     for region in regions:
         closure = Closure(site, [region])
@@ -200,24 +200,24 @@ def _branch_on(site: Site, regions: Sequence[Region]) -> Node:
 
 
 @HANDLERS.of("if")
-def _if(site: Site) -> Node:
+def _if(site: OpSite) -> Node:
     require(site.arrays(1)[0].dtype.kind == "pred", "its condition must be of type i1")
     return _branch_on(site, site.regions(2))
 
 
 @HANDLERS.of("case")
-def _case(site: Site) -> Node:
+def _case(site: OpSite) -> Node:
     require(site.arrays(1)[0].dtype.is_integer, "its index must be an integer")
     return _branch_on(site, site.regions())
 
 
-def combiner_of(site: Site) -> Computation:
+def combiner_of(site: OpSite) -> Computation:
     combiner, _, captured = _combiner(site, site.regions(1)[0], 1)
     require(not captured, "its region may capture only constants")
     return combiner
 
 
-def run_region(site: Site, arguments: list[Node]) -> list[Node]:
+def run_region(site: OpSite, arguments: list[Node]) -> list[Node]:
     (region,) = site.regions(1)
     closure = Closure(site, [region])
     operands = arguments + closure.passed
@@ -229,5 +229,5 @@ def run_region(site: Site, arguments: list[Node]) -> list[Node]:
 
 
 @HANDLERS.of("fusion", "sdy.named_computation", "async_start")
-def _inline_region(site: Site) -> list[Node]:
+def _inline_region(site: OpSite) -> list[Node]:
     return run_region(site, site.operands if site.regions(1)[0].arguments else [])

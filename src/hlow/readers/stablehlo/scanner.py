@@ -45,7 +45,7 @@ ELEMENT_TYPES = {
 }
 
 
-class Scanner:
+class MlirScanner:
     """Between calls, `position` rests on the next token and `end` just after the last one."""
 
     def __init__(self, text: str, origin: str) -> None:

@@ -11,7 +11,7 @@ from hlow.hlo.attributes import IndexingDims, Padding
 from hlow.hlo.inference.arrays import ShapeError, check_axes, require
 from hlow.hlo.ir import Node, Op, post_order
 from hlow.hlo.shapes import ArrayShape
-from hlow.readers.stablehlo.translate import Handlers, Site, checked
+from hlow.readers.stablehlo.translate import Handlers, OpSite, checked
 
 HANDLERS = Handlers()
 
@@ -65,13 +65,13 @@ def constant_integers(node: Node) -> tuple[int, ...]:
     return found
 
 
-def _check_result_sizes(site: Site, sizes: Node) -> None:
+def _check_result_sizes(site: OpSite, sizes: Node) -> None:
     known = known_integers(sizes)
     require(known in (None, site.result.dims), f"its shape operand says {known}, but its type {site.result}")
 
 
 @HANDLERS.of("constant")
-def _constant(site: Site) -> Node:
+def _constant(site: OpSite) -> Node:
     site.arrays(0)
     literal = site.attrs.literal("value")
     shape, value = literal.shape, literal.decode()
@@ -84,7 +84,7 @@ def _constant(site: Site) -> Node:
 
 
 @HANDLERS.of("iota", "dynamic_iota")
-def _iota(site: Site) -> Node:
+def _iota(site: OpSite) -> Node:
     if site.operands:
         _check_result_sizes(site, *site.arrays(1))
     return checked(ops.IOTA, site.result, dimension=site.attrs.integer("iota_dimension", "dim"))
@@ -104,60 +104,60 @@ def stretch(x: Node, dims: tuple[int, ...], dimensions: Sequence[int]) -> Node:
 
 
 @HANDLERS.of("broadcast_in_dim")
-def _broadcast_in_dim(site: Site) -> Node:
+def _broadcast_in_dim(site: OpSite) -> Node:
     (x,) = site.arrays(1)
     return stretch(x, site.result.dims, site.attrs.integers("broadcast_dimensions", "dims"))
 
 
 @HANDLERS.of("dynamic_broadcast_in_dim")
-def _dynamic_broadcast_in_dim(site: Site) -> Node:
+def _dynamic_broadcast_in_dim(site: OpSite) -> Node:
     x, sizes = site.arrays(2)
     _check_result_sizes(site, sizes)
     return stretch(x, site.result.dims, site.attrs.integers("broadcast_dimensions", "dims"))
 
 
 @HANDLERS.of("broadcast")
-def _broadcast(site: Site) -> Node:
+def _broadcast(site: OpSite) -> Node:
     (x,) = site.arrays(1)
     dims = site.attrs.integers("broadcast_sizes", "sizes") + x.dims
     return stretch(x, dims, range(len(dims) - x.rank, len(dims)))
 
 
 @HANDLERS.of("reshape")
-def _reshape(site: Site) -> Node:
+def _reshape(site: OpSite) -> Node:
     return checked(ops.RESHAPE, site.result, *site.arrays(1))
 
 
 @HANDLERS.of("dynamic_reshape")
-def _dynamic_reshape(site: Site) -> Node:
+def _dynamic_reshape(site: OpSite) -> Node:
     x, sizes = site.arrays(2)
     _check_result_sizes(site, sizes)
     return checked(ops.RESHAPE, site.result, x)
 
 
 @HANDLERS.of("transpose")
-def _transpose(site: Site) -> Node:
+def _transpose(site: OpSite) -> Node:
     return site.node(ops.TRANSPOSE, *site.arrays(1), dimensions=site.attrs.integers("permutation", "dims"))
 
 
 @HANDLERS.of("reverse")
-def _reverse(site: Site) -> Node:
+def _reverse(site: OpSite) -> Node:
     return site.node(ops.REVERSE, *site.arrays(1), dimensions=site.attrs.integers("dimensions", "dims"))
 
 
 @HANDLERS.of("concatenate")
-def _concatenate(site: Site) -> Node:
+def _concatenate(site: OpSite) -> Node:
     return site.node(ops.CONCATENATE, *site.arrays(), dimension=site.attrs.integer("dimension", "dim"))
 
 
 @HANDLERS.of("slice")
-def _slice(site: Site) -> Node:
+def _slice(site: OpSite) -> Node:
     starts, limits, strides = map(site.attrs.integers, ("start_indices", "limit_indices", "strides"))
     return site.node(ops.SLICE, *site.arrays(1), starts=starts, limits=limits, strides=strides)
 
 
 @HANDLERS.of("real_dynamic_slice")
-def _real_dynamic_slice(site: Site) -> Node:
+def _real_dynamic_slice(site: OpSite) -> Node:
     x, starts, limits, steps = site.arrays(4)
     strides, first, last = constant_integers(steps), known_integers(starts), known_integers(limits)
     if first is not None and last is not None:
@@ -171,22 +171,22 @@ def _real_dynamic_slice(site: Site) -> Node:
 
 
 @HANDLERS.of("dynamic_slice")
-def _dynamic_slice(site: Site) -> Node:
+def _dynamic_slice(site: OpSite) -> Node:
     return site.node(ops.DYNAMIC_SLICE, *site.arrays(), sizes=site.attrs.integers("slice_sizes", "sizes"))
 
 
 @HANDLERS.of("dynamic_update_slice")
-def _dynamic_update_slice(site: Site) -> Node:
+def _dynamic_update_slice(site: OpSite) -> Node:
     return site.node(ops.DYNAMIC_UPDATE_SLICE, *site.arrays())
 
 
-def _padded(site: Site, low: Sequence[int], high: Sequence[int], interior: Sequence[int]) -> Node:
+def _padded(site: OpSite, low: Sequence[int], high: Sequence[int], interior: Sequence[int]) -> Node:
     require(len(low) == len(high) == len(interior), "its three lists of padding differ in length")
     return site.node(ops.PAD, *site.operands[:2], padding=tuple(map(Padding, low, high, interior)))
 
 
 @HANDLERS.of("pad")
-def _pad(site: Site) -> Node:
+def _pad(site: OpSite) -> Node:
     site.arrays(2)
     get = site.attrs.integers
     low, high = get("edge_padding_low", "low"), get("edge_padding_high", "high")
@@ -194,11 +194,11 @@ def _pad(site: Site) -> Node:
 
 
 @HANDLERS.of("dynamic_pad")
-def _dynamic_pad(site: Site) -> Node:
+def _dynamic_pad(site: OpSite) -> Node:
     return _padded(site, *map(constant_integers, site.arrays(5)[2:]))
 
 
-def _gather_with(site: Site, sizes: tuple[int, ...]) -> Node:
+def _gather_with(site: OpSite, sizes: tuple[int, ...]) -> Node:
     numbers = site.attrs.record("dimension_numbers")
     dims = IndexingDims(
         numbers.integers("offset_dims", default=()),
@@ -213,18 +213,18 @@ def _gather_with(site: Site, sizes: tuple[int, ...]) -> Node:
 
 
 @HANDLERS.of("gather")
-def _gather(site: Site) -> Node:
+def _gather(site: OpSite) -> Node:
     site.arrays(2)
     return _gather_with(site, site.attrs.integers("slice_sizes"))
 
 
 @HANDLERS.of("dynamic_gather")
-def _dynamic_gather(site: Site) -> Node:
+def _dynamic_gather(site: OpSite) -> Node:
     return _gather_with(site, constant_integers(site.arrays(3)[2]))
 
 
 @HANDLERS.of("torch_index_select")
-def _torch_index_select(site: Site) -> Node:
+def _torch_index_select(site: OpSite) -> Node:
     x, index = site.arrays(2)
     axis, batch_rank = site.attrs.integer("dim"), site.attrs.integer("batch_dims")
     axis, batch_rank = axis + x.rank * (axis < 0), batch_rank + index.rank * (batch_rank < 0)
@@ -236,53 +236,53 @@ def _torch_index_select(site: Site) -> Node:
     return site.node(ops.GATHER, x, index, dims=dims, sizes=sizes)
 
 
-def _dimension_size(site: Site, x: Node) -> int:
+def _dimension_size(site: OpSite, x: Node) -> int:
     axis = site.attrs.integer("dimension", "dim")
     check_axes([axis], x.rank)
     return x.dims[axis]
 
 
 @HANDLERS.of("get_dimension_size")
-def _get_dimension_size(site: Site) -> Node:
+def _get_dimension_size(site: OpSite) -> Node:
     size = _dimension_size(site, *site.arrays(1))
     require(size < 2**31, f"{size} does not fit its 32-bit result")
     return build.constant(size, dtypes.S32)
 
 
 @HANDLERS.of("set_dimension_size")
-def _set_dimension_size(site: Site) -> Node:
+def _set_dimension_size(site: OpSite) -> Node:
     x, size = site.arrays(2)
     require(constant_integers(size) == (_dimension_size(site, x),), "dynamic shapes are not supported")
     return x
 
 
 @HANDLERS.of("tuple")
-def _tuple(site: Site) -> Node:
+def _tuple(site: OpSite) -> Node:
     return site.node(ops.TUPLE, *site.operands)
 
 
 @HANDLERS.of("get_tuple_element")
-def _get_tuple_element(site: Site) -> Node:
+def _get_tuple_element(site: OpSite) -> Node:
     index = site.attrs.integers("0") if "0" in site.attrs else (site.attrs.integer("index"),)
     require(len(index) == 1, "it takes one index")
     return site.node(ops.GET_TUPLE_ELEMENT, *site.operands, index=index[0])
 
 
 @HANDLERS.of("copy")
-def _copy(site: Site) -> Node:
+def _copy(site: OpSite) -> Node:
     return site.node(ops.COPY, *site.operands)
 
 
 @HANDLERS.of("optimization_barrier")
-def _optimization_barrier(site: Site) -> Node | list[Node]:
+def _optimization_barrier(site: OpSite) -> Node | list[Node]:
     return site.node(ops.OPT_BARRIER, build.one_or_tuple(site.operands)) if site.operands else []
 
 
 @HANDLERS.of("after_all", "create_token")
-def _after_all(site: Site) -> Node:
+def _after_all(site: OpSite) -> Node:
     return site.node(ops.AFTER_ALL, *site.operands)
 
 
 @HANDLERS.of("add_dependency")
-def _add_dependency(site: Site) -> Node:
+def _add_dependency(site: OpSite) -> Node:
     return site.node(ops.ADD_DEPENDENCY, *site.operands)

@@ -27,10 +27,10 @@ def listed(shapes: Sequence[Shape]) -> str:
     return str(TupleShape(tuple(shapes)))
 
 
-class Site:
+class OpSite:
     """One operation, as its handler sees it."""
 
-    def __init__(self, block: Block, operation: Operation, operands: list[Node]) -> None:
+    def __init__(self, block: Scope, operation: Operation, operands: list[Node]) -> None:
         form = operation.form
         self.block, self.operation = block, operation
         self.attrs: Attributes = form.attrs
@@ -72,7 +72,7 @@ class Site:
 
 
 # A handler gives the results, or one node: the result itself, or a tuple where there is not exactly one.
-Handler = Callable[[Site], Node | list[Node]]
+Handler = Callable[[OpSite], Node | list[Node]]
 
 
 class Handlers(dict[str, Handler]):
@@ -84,7 +84,7 @@ class Handlers(dict[str, Handler]):
         return register
 
 
-class Context:
+class ModuleScope:
     """What all the blocks of a module share."""
 
     def __init__(self, parser: Parser, handlers: Mapping[str, Handler], attrs: Attributes) -> None:
@@ -99,10 +99,10 @@ class Context:
         self.examples: dict[Form, tuple[Node, list[Shape]]] = {}
 
 
-class Block:
+class Scope:
     """The values in scope, and the effects so far, of one computation in the making."""
 
-    def __init__(self, context: Context, values: dict[str, Node]) -> None:
+    def __init__(self, context: ModuleScope, values: dict[str, Node]) -> None:
         self.context = context
         self.values = values
         self.effects: list[Node] = []
@@ -163,7 +163,7 @@ class Block:
     def _translate(self, operation: Operation) -> None:
         form, operands = operation.form, self._operands(operation)
         require(form.name in self.context.handlers, "it cannot stand here")
-        site = Site(self, operation, operands)
+        site = OpSite(self, operation, operands)
         made = self.context.handlers[form.name](site)
         if isinstance(made, Node):
             results = [made] if len(form.result_types) == 1 else build.elements(made)

@@ -40,10 +40,11 @@ def test_a_second_process_needs_no_parser_pass_or_code_generation(folder):
     script = f"""
 import sys, hlow, numpy
 if sys.argv[1:]:
-    from hlow.backends.cpu import native
+    from hlow.toolchain import native
     del native.to_object
 print(hlow.compile({PROGRAM!r})(numpy.ones(3, "f4")).tolist())
-print(any(name.startswith(("hlow.passes", "hlow.readers.hlo", "hlow.nests")) for name in sys.modules))
+stages = "hlow.passes", "hlow.readers.hlo", "hlow.nests", "hlow.schedule.simd", "hlow.codegen.simd"
+print(any(name.startswith(stages) for name in sys.modules))
 """
     outputs = [
         subprocess.check_output([sys.executable, "-c", script, *x], text=True) for x in ([], ["again"])

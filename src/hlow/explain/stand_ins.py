@@ -9,11 +9,11 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from hlow.backends.interface import Backend
-from hlow.codegen.simd.library.custom_call import BUILT_IN_TARGETS
 from hlow.errors import HlowError
 from hlow.explain.words import some
 from hlow.hlo import build, ops
 from hlow.hlo.checks import is_check
+from hlow.hlo.custom_calls import BUILT_IN_TARGETS
 from hlow.hlo.ir import Devices, Module, Node
 from hlow.hlo.rewrite import rewrite_module
 from hlow.passes.expand import custom_calls

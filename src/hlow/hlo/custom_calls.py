@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Container
 
 from hlow.errors import HlowError
-from hlow.hlo.ir import Node
+from hlow.hlo import lapack, ops
+from hlow.hlo.ir import Module, Node
+from hlow.hlo.shapes import Shape, TupleShape, leaves
 
 EXCHANGE = "hlow_exchange"  # the target that collectives are lowered to
 CLAIMED = "hlow_claimed"  # the backend_config of a call to one of a back end's own routines
@@ -28,6 +31,15 @@ ANNOTATIONS = (
     "MoveToDevice",
     "MoveToHost",
 )
+# What is left after expansion, and has a kernel on the CPU.
+BUILT_IN_TARGETS = frozenset({*lapack.TARGETS, UNINITIALISED, EXCHANGE})
+
+
+def unsupported_targets(module: Module, registered: Container[str]) -> list[str]:
+    """The targets that are neither built in nor registered, in a module that has been expanded."""
+    calls = (node for c in module.computations for node in c.nodes if node.op is ops.CUSTOM_CALL)
+    targets = dict.fromkeys(node.attrs["target"] for node in calls)
+    return [target for target in targets if target not in BUILT_IN_TARGETS and target not in registered]
 
 
 def eigh_options(node: Node) -> tuple[bool, bool]:
@@ -36,3 +48,24 @@ def eigh_options(node: Node) -> tuple[bool, bool]:
     if not (options := re.fullmatch(r"([01]), *([01]),[^,]+,[^,]+", text)):
         raise HlowError(f"expected the options lower,sort,sweeps,tolerance, not {text[:100]!r}")
     return options[1] == "1", options[2] == "1"
+
+
+def aliased_results(node: Node) -> dict[int, int]:
+    """Result -> operand, counting arrays, for the results that start out as an operand."""
+    operands = TupleShape(tuple(operand.shape for operand in node.operands))
+    updates: dict[int, int] = {}
+    for alias in node.attrs["output_aliases"]:
+        first_result, result = _locate(node.shape, alias.output_path)
+        first_operand, _ = _locate(operands, (alias.parameter, *alias.parameter_path))
+        updates |= {first_result + n: first_operand + n for n in range(len(leaves(result)))}
+    return updates
+
+
+def _locate(shape: Shape, path: tuple[int, ...]) -> tuple[int, Shape]:
+    """How many arrays come before that part of a shape, and the part."""
+    before = 0
+    for step in path:
+        assert isinstance(shape, TupleShape)
+        before += sum(len(leaves(element)) for element in shape.elements[:step])
+        shape = shape.elements[step]
+    return before, shape

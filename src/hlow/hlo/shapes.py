@@ -78,3 +78,7 @@ def row_major_strides(dims: tuple[int, ...]) -> tuple[int, ...]:
     for axis in range(len(dims) - 1, 0, -1):
         strides[axis - 1] = strides[axis] * dims[axis]
     return tuple(strides)
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hlow.codegen.simd.library.custom_call import BUILT_IN_TARGETS, CallSite, aliased_results
+from hlow.codegen.call_site import CallSite
 from hlow.errors import HlowError
 from hlow.hlo import dtypes
+from hlow.hlo.custom_calls import BUILT_IN_TARGETS, aliased_results
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import ArrayShape, Shape, leaves
 from hlow.reference.values import Array, Value, flatten

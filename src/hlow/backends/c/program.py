@@ -11,8 +11,8 @@ from hlow.backends.c.data import Data
 from hlow.backends.c.names import custom_call_symbol
 from hlow.backends.cpu.build import lower
 from hlow.backends.interface import Options
+from hlow.codegen.call_site import REPORT_FAILURE
 from hlow.codegen.kernels import External
-from hlow.codegen.simd.library.custom_call import REPORT_FAILURE
 from hlow.errors import HlowError
 from hlow.hlo.ir import Module
 from hlow.kernel.builder import Builder

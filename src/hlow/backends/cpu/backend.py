@@ -8,6 +8,7 @@ from hlow.backends.artifact import Artifact, as_blob
 from hlow.backends.cpu import image_format, loader
 from hlow.backends.interface import Availability, Backend, Export, Options, Runner, Signature
 from hlow.errors import HlowError
+from hlow.hlo.custom_calls import unsupported_targets
 from hlow.hlo.ir import Module
 from hlow.runtime import user_calls
 from hlow.target import cpu
@@ -41,7 +42,6 @@ class CpuBackend(Backend):
 
     def compile(self, module: Module, options: Options) -> Artifact:
         from hlow.backends.cpu.build import build_image
-        from hlow.codegen.simd.library.custom_call import unsupported_targets
 
         if unknown := unsupported_targets(module, user_calls.registered_targets()):
             raise HlowError(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from hlow.codegen.simd.library.custom_call import CallSite
+from hlow.codegen.call_site import CallSite
 from hlow.codegen.simt.generator import GridGenerator
 from hlow.codegen.simt.kernels import GridKernel, GridTask
 from hlow.errors import HlowError

@@ -9,10 +9,10 @@ from support.cpu_targets import CPU_TARGETS, MACHINES, compile_for
 from support.gpu_targets import CUDA, OPENCL, ROCM, UNCHECKED
 
 import hlow
-from hlow.codegen.simd.library.sort.keys import find_keys
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.ir import Module
 from hlow.hlo.shapes import ArrayShape
+from hlow.schedule.library.keys import find_keys
 
 
 def shape_of(x):

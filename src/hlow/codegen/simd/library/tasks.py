@@ -6,14 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hlow.codegen.kernels import Task
+from hlow.hlo.shapes import ceil_div
 from hlow.kernel.ir import Value
 
 # Enough work to hide the cost of fetching a task.
 _TASK_CYCLES = 20_000
-
-
-def ceil_div(numerator: int, denominator: int) -> int:
-    return -(-numerator // denominator)
 
 
 @contextmanager
@@ -30,11 +27,3 @@ def launch_each(b: Task, count: int, cycles_each: float) -> Iterator[Value]:
         with b.loop(first, b.op("smin", first + pieces, count)) as piece:
             yield piece
     b.launch(ceil_div(count, pieces), count * cycles_each)
-
-
-def divide(x: Value, divisor: int) -> tuple[Value, Value]:
-    """The quotient and remainder of a number that is not negative."""
-    if divisor == 1:
-        return x, x.builder.constant(0, x.type)
-    quotient = x.builder.op("udiv", x, divisor)
-    return quotient, x - quotient * divisor

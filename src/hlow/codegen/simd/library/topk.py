@@ -7,12 +7,16 @@ That is O(n + k log n) whatever the data, and the results come out in order.
 from __future__ import annotations
 
 from hlow.codegen.kernels import Kernel, Task, Workspace
+from hlow.codegen.library.indices import divide
+from hlow.codegen.library.keys import key_of, key_type
+from hlow.codegen.library.rows import RowAccess
 from hlow.codegen.simd.library.sort.kernel import key_sort_cycles, key_sort_kernel
-from hlow.codegen.simd.library.sort.rows import Rows, rows_of_top_k
-from hlow.codegen.simd.library.tasks import ceil_div, divide, launch_each
+from hlow.codegen.simd.library.tasks import launch_each
 from hlow.hlo.ir import Node
+from hlow.hlo.shapes import ceil_div
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I64, Unit, Value
+from hlow.schedule.library.rows import rows_of_top_k
 
 _SCAN_CYCLES = 0.25  # for each element
 _ROUND_CYCLES = 130
@@ -45,9 +49,9 @@ def _equal_bits(b: Builder, keys: Value, key: Value) -> Value:
 class _Tournament:
     """The tree is an array: the root is slot -1, and the children of slot s start at (s + 1) * fanout."""
 
-    def __init__(self, unit: Unit, rows: Rows) -> None:
+    def __init__(self, unit: Unit, rows: RowAccess) -> None:
         self.rows = rows
-        self.type = rows.orders[0].type
+        self.type = key_type(rows.orders[0])
         self.leaf_size = min(64, 1 << rows.length.bit_length() - 1)
         self.lanes = unit.machine.lanes(self.type.nbytes)
         self.leaves = ceil_div(rows.length, self.leaf_size)
@@ -67,7 +71,7 @@ class _Tournament:
         return b.op("smin", leaf * self.leaf_size, self.rows.length - self.leaf_size)
 
     def _keys(self, b: Task, row: Value, first: Value, lanes: int) -> Value:
-        return self.rows.orders[0].key(b, *self.rows.along(b, row, first, lanes))
+        return key_of(b, self.rows.orders[0], *self.rows.along(b, row, first, lanes))
 
     def _children(self, b: Task, tree: Value, slot: Value) -> Value:
         return b.load(self.type.times(self.fanout), tree, (slot + 1) * self.fanout)
@@ -130,7 +134,7 @@ class _Tournament:
 
 
 def topk_kernel(unit: Unit, node: Node) -> Kernel:
-    rows = rows_of_top_k(node)
+    rows = RowAccess.of(node, rows_of_top_k(node))
     scan_cycles, play_cycles = rows.length * _SCAN_CYCLES, rows.kept * _ROUND_CYCLES
     if key_sort_cycles(unit, rows) < rows.count * (scan_cycles + play_cycles):
         return key_sort_kernel(unit, rows)

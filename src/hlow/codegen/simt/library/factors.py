@@ -6,14 +6,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from hlow.codegen.simd.library.lapack.problem import Problem, read_problem
-from hlow.codegen.simd.library.lapack.routines import TARGETS
-from hlow.codegen.simd.library.tasks import ceil_div, divide
+from hlow.codegen.library.indices import divide
 from hlow.codegen.simt.kernels import GridKernel, GridTask
 from hlow.codegen.simt.library.blocks import next_power_of_two, wide
 from hlow.hlo.ir import Node
+from hlow.hlo.lapack import TARGETS
+from hlow.hlo.shapes import ceil_div
 from hlow.kernel.formats import storage_type
 from hlow.kernel.ir import I32, Type, Unit, Value
+from hlow.schedule.library.lapack import Problem, read_problem
 
 # One block would take longer over a larger factorisation than the CPU does, copies included.
 _MOST_WORK = 512**3

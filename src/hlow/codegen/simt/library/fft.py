@@ -14,14 +14,15 @@ from typing import NamedTuple
 import numpy as np
 
 from hlow.codegen.kernels import Table, Workspace
-from hlow.codegen.simd.library.fft import tables as fft_tables
-from hlow.codegen.simd.library.fft.butterflies import Complex, small_transform
-from hlow.codegen.simd.library.tasks import ceil_div, divide
+from hlow.codegen.library.dft import Complex, small_transform
+from hlow.codegen.library.indices import divide
 from hlow.codegen.simt.kernels import GridKernel, GridTask
 from hlow.codegen.simt.library.blocks import next_power_of_two, shared_out, wide
 from hlow.hlo.ir import Node
+from hlow.hlo.shapes import ceil_div
 from hlow.kernel.formats import storage_type
 from hlow.kernel.ir import I32, Unit, Value
+from hlow.schedule.library import fft_tables
 from hlow.target.gpu import Gpu
 
 _BLOCK_ELEMENTS = 2048  # that a block takes when it may choose

@@ -13,13 +13,15 @@ from typing import NamedTuple
 import numpy as np
 
 from hlow.codegen.kernels import Workspace
-from hlow.codegen.simd.library.sort.keys import pack
-from hlow.codegen.simd.library.sort.rows import Rows, rows_to_sort
-from hlow.codegen.simd.library.tasks import ceil_div, divide
+from hlow.codegen.library.indices import divide
+from hlow.codegen.library.keys import pack
+from hlow.codegen.library.rows import RowAccess
 from hlow.codegen.simt.kernels import GridKernel, GridTask
 from hlow.codegen.simt.library.blocks import next_power_of_two, shared_out, wide
 from hlow.hlo.ir import Node
+from hlow.hlo.shapes import ceil_div
 from hlow.kernel.ir import I32, I64, Unit, Value
+from hlow.schedule.library.rows import rows_to_sort
 from hlow.target.gpu import Gpu
 
 _MOST_ITEM_BITS = 256
@@ -71,7 +73,7 @@ def _spread(x: Value, bit: Value | int, zeros: Value | int) -> Value:
 
 
 class Network:
-    def __init__(self, unit: Unit, rows: Rows) -> None:
+    def __init__(self, unit: Unit, rows: RowAccess) -> None:
         assert isinstance(unit.machine, Gpu)
         self.unit, self.rows, self.gpu = unit, rows, unit.machine
         self.kernel = GridKernel()
@@ -199,4 +201,4 @@ class Network:
 
 
 def sort_kernel(unit: Unit, node: Node) -> GridKernel:
-    return Network(unit, rows_to_sort(node)).sort()
+    return Network(unit, RowAccess.of(node, rows_to_sort(node))).sort()

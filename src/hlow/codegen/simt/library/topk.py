@@ -6,13 +6,14 @@ of both, and need only one merge, so each round halves what is left of a tile.
 
 from __future__ import annotations
 
-from hlow.codegen.simd.library.sort.rows import rows_of_top_k
-from hlow.codegen.simd.library.tasks import ceil_div
+from hlow.codegen.library.rows import RowAccess
 from hlow.codegen.simt.kernels import GridKernel
 from hlow.codegen.simt.library.blocks import next_power_of_two
 from hlow.codegen.simt.library.sort import ASCENDING, Network, Step, Stored, Sweep, sorting_steps
 from hlow.hlo.ir import Node
+from hlow.hlo.shapes import ceil_div
 from hlow.kernel.ir import Unit
+from hlow.schedule.library.rows import rows_of_top_k
 
 
 def _selecting_steps(kept: int, span: int) -> list[Step]:
@@ -26,7 +27,7 @@ def _selecting_steps(kept: int, span: int) -> list[Step]:
 
 
 def topk_kernel(unit: Unit, node: Node) -> GridKernel:
-    network = Network(unit, rows_of_top_k(node))
+    network = Network(unit, RowAccess.of(node, rows_of_top_k(node)))
     kept, length, tile = next_power_of_two(network.rows.kept), network.rows.length, network.largest_tile
     if kept > tile // 4:
         return network.sort()

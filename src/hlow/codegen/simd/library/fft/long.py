@@ -8,10 +8,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from hlow.codegen.kernels import Task
-from hlow.codegen.simd.library.fft import tables
+from hlow.codegen.library.indices import divide
 from hlow.codegen.simd.library.fft.sweep import LARGEST_PANEL_BYTES, Lines, Plan, Sweep, panel_slots
-from hlow.codegen.simd.library.tasks import ceil_div, divide, launch_each
+from hlow.codegen.simd.library.tasks import launch_each
+from hlow.hlo.shapes import ceil_div
 from hlow.kernel.ir import Value
+from hlow.schedule.library import fft_tables as tables
 
 _SHORTEST_LINE = 256
 _CHUNK_REALS = 8192

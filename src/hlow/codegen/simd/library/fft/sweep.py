@@ -12,12 +12,15 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from hlow.codegen.kernels import Kernel, Table, Task, Workspace
-from hlow.codegen.simd.library.fft import butterflies, tables
+from hlow.codegen.library.indices import divide
+from hlow.codegen.simd.library.fft import butterflies
 from hlow.codegen.simd.library.fft.moves import move_across, move_along, move_scattered
-from hlow.codegen.simd.library.fft.tables import Array
-from hlow.codegen.simd.library.tasks import ceil_div, divide, launch_each
+from hlow.codegen.simd.library.tasks import launch_each
 from hlow.hlo.ir import Node
+from hlow.hlo.shapes import ceil_div
 from hlow.kernel.ir import F32, F64, Function, Operand, Unit, Value
+from hlow.schedule.library import fft_tables as tables
+from hlow.schedule.library.fft_tables import Array
 
 LARGEST_PANEL_BYTES = 1 << 20
 

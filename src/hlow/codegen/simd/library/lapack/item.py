@@ -6,9 +6,9 @@ import numpy as np
 
 from hlow.codegen.kernels import Task
 from hlow.codegen.simd.library.lapack import calls, matrices
-from hlow.codegen.simd.library.lapack.problem import Problem
-from hlow.codegen.simd.library.lapack.routines import LETTERS, PERTURBED_SOLVE, full_name
+from hlow.hlo.lapack import LETTERS, PERTURBED_SOLVE, full_name
 from hlow.kernel.ir import I32, POINTER, Value
+from hlow.schedule.library.lapack import Problem
 
 _OPPOSITE = {"L": {"uplo": "U", "side": "R"}, "U": {"uplo": "L"}, "R": {"side": "L"}}
 # Result -> the option that is N when LAPACK leaves it unwritten.

@@ -9,11 +9,11 @@ from __future__ import annotations
 from hlow.codegen.kernels import Kernel, Task, Workspace
 from hlow.codegen.simd.library.lapack import calls
 from hlow.codegen.simd.library.lapack.item import Item, Placement
-from hlow.codegen.simd.library.lapack.problem import Problem, read_problem
 from hlow.codegen.simd.library.lapack.small_lu import small_lu_kernel
 from hlow.codegen.simd.library.lapack.triangular import triangular_kernel
 from hlow.hlo.ir import Node
 from hlow.kernel.ir import Unit
+from hlow.schedule.library.lapack import Problem, read_problem
 from hlow.target.machine import PARALLEL_CYCLES
 
 # An item of this much work is worth OpenBLAS's own threads.

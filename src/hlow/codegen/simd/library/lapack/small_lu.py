@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from hlow.codegen.kernels import Kernel, Task
 from hlow.codegen.simd.library.lapack.matrices import part_type
-from hlow.codegen.simd.library.lapack.problem import Problem
 from hlow.codegen.simd.library.tasks import launch_each
 from hlow.hlo.ir import Node
 from hlow.kernel.ir import I32, Type, Unit, Value
+from hlow.schedule.library.lapack import Problem
 
 _MAX_ORDER = 32
 

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from hlow.codegen.kernels import Kernel, Task, Workspace
 from hlow.codegen.simd.library.lapack.matrices import part_type
-from hlow.codegen.simd.library.lapack.problem import Problem
 from hlow.codegen.simd.library.lapack.substitution import Diagonal, Panel, View
 from hlow.hlo.ir import Node
 from hlow.kernel.ir import I32, I64, Unit, Value
+from hlow.schedule.library.lapack import Problem
 from hlow.target.machine import PARALLEL_CYCLES
 
 _LARGEST_MATRIX_BYTES = 16 << 20

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from hlow.codegen.kernels import Kernel, Task
-from hlow.codegen.simd.library.sort.rows import Rows
+from hlow.codegen.library.rows import RowAccess
 from hlow.codegen.simd.library.tasks import launch_each
 from hlow.kernel.ir import I32, I64, Unit, Value
 
 _STEP_CYCLES = 25  # to place one element at one level
 
 
-def merge_kernel(unit: Unit, rows: Rows) -> Kernel:
+def merge_kernel(unit: Unit, rows: RowAccess) -> Kernel:
     b = Task(unit, "sort_merge", rows.node, Kernel())
     length = rows.length
     type = I32 if length < 2**31 else I64

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hlow.codegen.kernels import Kernel, Table, Task
-from hlow.codegen.simd.library.sort.keys import pack
-from hlow.codegen.simd.library.sort.rows import Rows
-from hlow.codegen.simd.library.tasks import ceil_div, launch_each
+from hlow.codegen.library.keys import pack
+from hlow.codegen.library.rows import RowAccess
+from hlow.codegen.simd.library.tasks import launch_each
+from hlow.hlo.shapes import ceil_div
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import F64, I32, I64, POINTER, Function, Type, Unit
 from hlow.target.machine import Machine
@@ -30,7 +31,7 @@ class _Items(NamedTuple):
     words: int
 
 
-def _items(machine: Machine, rows: Rows) -> _Items:
+def _items(machine: Machine, rows: RowAccess) -> _Items:
     position_bits = max((rows.length - 1).bit_length(), 1)
     bits = rows.key_bits + position_bits
     lanes = min(machine.lanes(4), 1 << (rows.count - 1).bit_length())
@@ -38,14 +39,14 @@ def _items(machine: Machine, rows: Rows) -> _Items:
     return _Items(position_bits, word.times(lanes), word_bits, ceil_div(bits, word_bits))
 
 
-def _group_cycles(machine: Machine, rows: Rows) -> float:
+def _group_cycles(machine: Machine, rows: RowAccess) -> float:
     items = _items(machine, rows)
     exchanges = rows.length * items.position_bits * (items.position_bits - 0.5) / 4
     registers = ceil_div(items.word.nbytes, machine.vector_bytes) * items.words
     return exchanges * (1 + 2 * registers) + 4 * rows.length * items.word.lanes
 
 
-def network_cycles(machine: Machine, rows: Rows) -> float:
+def network_cycles(machine: Machine, rows: RowAccess) -> float:
     if rows.length > _LONGEST_ROW:
         return float("inf")
     return ceil_div(rows.count, _items(machine, rows).word.lanes) * _group_cycles(machine, rows)
@@ -90,7 +91,7 @@ def _exchange_function(unit: Unit, word: Type, words: int) -> Function:
     return b.function
 
 
-def network_kernel(unit: Unit, rows: Rows) -> Kernel:
+def network_kernel(unit: Unit, rows: RowAccess) -> Kernel:
     position_bits, word, word_bits, words = _items(unit.machine, rows)
     lanes, item_bytes = word.lanes, word.nbytes * words
     offsets = _exchanges(rows.length) * np.int32(item_bytes)

@@ -9,9 +9,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hlow.codegen.kernels import Kernel, Task, Workspace
-from hlow.codegen.simd.library.sort.keys import pack
-from hlow.codegen.simd.library.sort.rows import Rows
-from hlow.codegen.simd.library.tasks import ceil_div, divide, launch_each
+from hlow.codegen.library.indices import divide
+from hlow.codegen.library.keys import pack
+from hlow.codegen.library.rows import RowAccess
+from hlow.codegen.simd.library.tasks import launch_each
+from hlow.hlo.shapes import ceil_div
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, I64, POINTER, Function, Unit, Value
 
@@ -24,26 +26,26 @@ _BUCKET_CYCLES = 1
 _FEW_ROWS, _SHORTEST_CHUNK, _MOST_CHUNKS = 4, 16_384, 16
 
 
-def _word_bits(rows: Rows) -> list[int]:
+def _word_bits(rows: RowAccess) -> list[int]:
     return [min(rows.key_bits - done, 32) for done in range(0, rows.key_bits, 32)]
 
 
-def _row_cycles(rows: Rows, digit_bits: int) -> float:
+def _row_cycles(rows: RowAccess, digit_bits: int) -> float:
     passes = sum(ceil_div(bits, digit_bits) for bits in _word_bits(rows))
     return passes * (rows.length * _PASS_CYCLES + (_BUCKET_CYCLES << digit_bits)) + 3 * rows.length
 
 
-def _digit_bits(rows: Rows) -> int:
+def _digit_bits(rows: RowAccess) -> int:
     return min(range(6, 12), key=lambda bits: _row_cycles(rows, bits))
 
 
-def radix_cycles(rows: Rows) -> float:
+def radix_cycles(rows: RowAccess) -> float:
     if not 16 <= rows.length <= _POSITION_MASK:
         return float("inf")
     return rows.count * _row_cycles(rows, _digit_bits(rows))
 
 
-def _fill(b: Task, rows: Rows, row: Value, word: int, items: Value, start: Value, stop: Value) -> None:
+def _fill(b: Task, rows: RowAccess, row: Value, word: int, items: Value, start: Value, stop: Value) -> None:
     """Puts a word of keys into a range of items. After the first word, they keep their positions."""
     lanes = min(b.machine.lanes(4), 16)
     with b.loop(start, stop, lanes) as step:
@@ -123,7 +125,7 @@ def _sort_function(unit: Unit, digit_bits: int, has_tail: bool) -> Function:
     return b.function
 
 
-def _whole_rows_kernel(unit: Unit, rows: Rows) -> Kernel:
+def _whole_rows_kernel(unit: Unit, rows: RowAccess) -> Kernel:
     digit_bits, has_tail = _digit_bits(rows), rows.length % _BATCH > 0
     sort = unit.shared(
         ("radix_sort", digit_bits, has_tail), lambda: _sort_function(unit, digit_bits, has_tail)
@@ -170,7 +172,7 @@ def _distribute_function(unit: Unit, buckets: int, chunks: int) -> Function:
     return b.function
 
 
-def _chunked_kernel(unit: Unit, rows: Rows, chunks: int) -> Kernel:
+def _chunked_kernel(unit: Unit, rows: RowAccess, chunks: int) -> Kernel:
     digit_bits, kernel = _digit_bits(rows), Kernel()
     buckets = 1 << digit_bits
     count = unit.shared(("radix_count", buckets), lambda: _count_function(unit, buckets))
@@ -209,7 +211,7 @@ def _chunked_kernel(unit: Unit, rows: Rows, chunks: int) -> Kernel:
     return kernel
 
 
-def radix_kernel(unit: Unit, rows: Rows) -> Kernel:
+def radix_kernel(unit: Unit, rows: RowAccess) -> Kernel:
     chunks = min(rows.length // _SHORTEST_CHUNK, _MOST_CHUNKS)
     if rows.count < _FEW_ROWS and chunks > 1:
         return _chunked_kernel(unit, rows, chunks)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -11,9 +11,6 @@ from hlow.hlo import ops
 from hlow.hlo.dtypes import PRED, DType
 from hlow.hlo.ir import Computation, Node
 from hlow.hlo.shapes import ArrayShape
-from hlow.kernel.builder import Builder
-from hlow.kernel.formats import encode
-from hlow.kernel.ir import I32, I64, Type, Value
 
 # Finding the order of the keys takes time cubic in their number.
 _MOST_KEYS = 24
@@ -45,49 +42,16 @@ class Order(NamedTuple):
         return self.dtype.bits
 
     @property
-    def type(self) -> Type:
-        return I32 if self.bits <= 32 else I64
+    def key_bytes(self) -> int:
+        return 4 if self.bits <= 32 else 8
 
-    def key(self, b: Builder, x: Value) -> Value:
-        """The key of a value in its compute type."""
-        ones = (1 << self.bits) - 1
-        if not self.dtype.is_float:
-            sign = 1 << self.bits - 1 if self.dtype.kind == "signed" else 0
-            key = b.resize(x, self.type, False) ^ (sign ^ ones if self.descending else sign)
-            return key & ones if self.bits < x.type.bits else key
-        word = encode(b, x, self.dtype) if self.dtype.bits == 16 else b.reinterpret(x, x.type.as_int)
-        width, sign = word.type.bits, 1 << word.type.bits - 1
-        if not self.total:
-            word = b.select(x.ne(x), sign - 1, b.select(x.eq(0), 0, word))
-        negative = b.op("ashr", word, width - 1)
-        key = word ^ (~negative & sign - 1 if self.descending else negative | sign)
-        return b.resize(key >> width - self.bits, self.type, False)
+    def __str__(self) -> str:
+        return f"{self.dtype} {'descending' if self.descending else 'ascending'}"
 
 
 class Key(NamedTuple):
     value: Node  # of the comparator, computed from its even parameters
     order: Order
-
-
-def pack(b: Builder, fields: Sequence[tuple[Value, int]], word_bits: int, word: Type) -> list[Value]:
-    """Joins unsigned (value, bits) fields and cuts the result into words, both least significant first."""
-    words: list[Value] = []
-    used = word_bits
-    for value, bits in fields:
-        taken = 0
-        while taken < bits:
-            count = min(bits - taken, word_bits - used % word_bits)
-            piece = b.resize(value >> taken, word, False)
-            if taken + count < bits and used % word_bits + count < word.bits:
-                piece &= (1 << count) - 1
-            if used == word_bits:
-                words.append(piece)
-                used = count
-            else:
-                words[-1] |= piece << used
-                used += count
-            taken += count
-    return words
 
 
 class _Comparison(NamedTuple):

@@ -1,4 +1,4 @@
-"""One row for each routine: the arrays of jaxlib's custom call, and how LAPACK takes them.
+"""One row for each LAPACK routine: the arrays of jaxlib's custom call, and how LAPACK takes them.
 
 An array is written `name:type[sizes]` for one item of the batch. The type is `int`, `real` or `complex`;
 without one it is the routine's own. A result that has an operand's name starts out with that operand's value.

@@ -7,7 +7,11 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from hlow.codegen.simd.library.lapack.routines import (
+from hlow.errors import HlowError
+from hlow.hlo import dtypes
+from hlow.hlo.dtypes import DType
+from hlow.hlo.ir import Node
+from hlow.hlo.lapack import (
     LETTERS,
     ONLY_COMPLEX,
     ONLY_REAL,
@@ -16,10 +20,6 @@ from hlow.codegen.simd.library.lapack.routines import (
     Option,
     Routine,
 )
-from hlow.errors import HlowError
-from hlow.hlo import dtypes
-from hlow.hlo.dtypes import DType
-from hlow.hlo.ir import Node
 from hlow.hlo.shapes import ArrayShape, leaves
 from hlow.readers.stablehlo.call_attributes import decode_config
 

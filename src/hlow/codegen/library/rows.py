@@ -1,47 +1,37 @@
-"""The rows that a sort or a top-k orders: where their elements lie, their keys and their results."""
+"""Reads the elements and keys of the rows that a sort or a top-k orders, and writes its results."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from hlow.codegen.kernels import Task
-from hlow.codegen.simd.library.sort.keys import Order, find_keys
-from hlow.codegen.simd.library.tasks import divide
+from hlow.codegen.library.indices import divide
+from hlow.codegen.library.keys import key_of
 from hlow.codegen.simt.kernels import GridTask
-from hlow.hlo.ir import Computation, Node
+from hlow.hlo.ir import Node
 from hlow.hlo.shapes import leaves
 from hlow.kernel.formats import decode, storage_type
 from hlow.kernel.ir import I32, I64, Type, Value
 from hlow.kernel.scalar import call_computation
+from hlow.schedule.library.rows import Rows
 
 AnyTask = Task | GridTask
 
-# One element of each operand -> the values that are compared.
-KeyValues = Callable[[AnyTask, list[Value]], Sequence[Value]]
 
+@dataclass(frozen=True)
+class RowAccess(Rows):
+    """Rows, in the arrays of one node."""
 
-class Rows:
-    """Each result holds the first `kept` elements of an operand's ordered rows; one more, their positions."""
+    node: Node
 
-    def __init__(
-        self,
-        node: Node,
-        dimension: int,
-        orders: Sequence[Order] = (),
-        key_values: KeyValues = lambda b, elements: elements,
-    ) -> None:
-        dims, results = node.operands[0].dims, leaves(node.shape)
-        self.node = node
-        self.length = dims[dimension]
-        self.count = math.prod(dims) // self.length
-        self.stride = math.prod(dims[dimension + 1 :])
-        self.kept = results[0].dims[dimension]
-        self.orders = orders
-        self.key_bits = sum(order.bits for order in orders)
-        self._key_values = key_values
-        self._types = [storage_type(operand.dtype) for operand in node.operands]
-        self._wants_positions = len(results) > len(node.operands)
+    @staticmethod
+    def of(node: Node, rows: Rows) -> RowAccess:
+        return RowAccess(node=node, **vars(rows))
+
+    @property
+    def _types(self) -> list[Type]:
+        return [storage_type(operand.dtype) for operand in self.node.operands]
 
     def _start(self, row: Value, length: int) -> Value:
         outer, inner = divide(row, self.stride)
@@ -78,8 +68,10 @@ class Rows:
 
     def keys(self, b: AnyTask, elements: list[Value]) -> list[tuple[Value, int]]:
         """The keys with their widths, least significant first."""
-        values = self._key_values(b, elements)
-        return [(order.key(b, x), order.bits) for order, x in zip(self.orders, values, strict=True)][::-1]
+        arguments = _interleave(elements, elements)
+        values = [call_computation(b, function, arguments)[0] for function in self.key_functions] or elements
+        keys = [(key_of(b, order, x), order.bits) for order, x in zip(self.orders, values, strict=True)]
+        return keys[::-1]
 
     def precedes(self, b: AnyTask, row: Value, one: Value, other: Value) -> Value:
         """What a sort's comparator says of the elements at two positions."""
@@ -89,7 +81,8 @@ class Rows:
     def write(self, b: AnyTask, row: Value, rank: Value, position: Value) -> None:
         """Makes the element at `position` number `rank` of the results."""
         values = [b.load(type, start, position * self.stride) for type, start in self._operands(b, row)]
-        if self._wants_positions:
+        wants_positions = len(leaves(self.node.shape)) > len(values)
+        if wants_positions:
             values.append(b.resize(position, I32, False))
         for number, x in enumerate(values):
             b.store(x, b.offset(b.result(number), self._start(row, self.kept), x.type), rank * self.stride)
@@ -97,19 +90,3 @@ class Rows:
 
 def _interleave(lefts: list[Value], rights: list[Value]) -> list[Value]:
     return [x for pair in zip(lefts, rights) for x in pair]
-
-
-def rows_to_sort(node: Node) -> Rows:
-    """They have no `orders` unless the comparator is an order of keys."""
-    comparator, keys = node.attrs["to_apply"], find_keys(node.attrs["to_apply"]) or []
-    functions = [Computation("key", comparator.parameters, key.value) for key in keys]
-
-    def key_values(b: AnyTask, elements: list[Value]) -> list[Value]:
-        return [call_computation(b, function, _interleave(elements, elements))[0] for function in functions]
-
-    return Rows(node, node.attrs["dimension"], [key.order for key in keys], key_values)
-
-
-def rows_of_top_k(node: Node) -> Rows:
-    (x,) = node.operands
-    return Rows(node, x.rank - 1, [Order(x.dtype, node.attrs["largest"], total=True)])

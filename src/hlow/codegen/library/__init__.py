@@ -1,0 +1,1 @@
+"""The parts of sorts and FFTs that are the same code on any machine."""

@@ -1,0 +1,1 @@
+"""What the schedules of sorts, FFTs and factorisations need to know on any machine."""

@@ -3,6 +3,7 @@ import pytest
 from hlow.errors import HlowError
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import F32, I64, POINTER, VOID, Unit
+from hlow.kernel.printer import Listing
 from hlow.kernel.verifier import verify
 from hlow.target import cpu
 
@@ -21,7 +22,7 @@ def doubling():
 def test_the_text_has_what_is_needed():
     b, _ = doubling()
     verify([b.function])
-    assert str(b.function).splitlines() == [
+    assert str(Listing([b.function])).splitlines() == [
         "function @double_1(arg0: ptr, arg1: i64):",
         "  for n2 in range(0, arg1, 4):",
         "    v3: ptr = offset f32 arg0, n2",

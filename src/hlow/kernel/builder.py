@@ -442,9 +442,13 @@ class Builder:
     def call_pointer(self, pointer: Value, result: Type, *args: Value) -> Value:
         return self.effect("call_pointer", result, pointer, *args)
 
+    def call_c(self, name: str, result: Type, *args: Value) -> Value:
+        """A function that the linker finds by name."""
+        return self.call_pointer(self.address_of(name), result, *args)
+
     def call_intrinsic(self, name: str, result: Type, *args: Value) -> Value:
-        """An LLVM intrinsic that has an effect."""
-        return self.effect("intrinsic", result, *args, detail=name)
+        """An LLVM intrinsic that has an effect, so it is kept even if its result is not used."""
+        return self.effect("call_intrinsic", result, *args, detail=name)
 
     def return_(self, *value: Operand) -> None:
         self.effect("return", VOID, *(self.coerce(x, self.function.result) for x in value))

@@ -14,7 +14,6 @@ from hlow.target.machine import Machine
 
 if TYPE_CHECKING:
     from hlow.hlo.ir import Node
-    from hlow.kernel.builder import Builder
 
 
 class Type(NamedTuple):
@@ -74,10 +73,8 @@ class Value:
 
     __slots__ = ("builder", "op", "type", "args", "detail", "block", "text", "origin")
 
-    def __init__(
-        self, builder: Builder, op: str, type: Type, args: tuple[Value, ...], detail: Any, block: Block
-    ):
-        self.builder = builder
+    def __init__(self, builder: Any, op: str, type: Type, args: tuple[Value, ...], detail: Any, block: Block):
+        self.builder = builder  # the `Builder` that made it, which operators add to
         self.op = op
         self.type = type
         self.args = args
@@ -191,11 +188,6 @@ class Function:
     callees: dict[Function, None] = field(default_factory=dict)
     inline: bool = False
     origin: Node | None = None  # the instruction whose kernel it is part of
-
-    def __str__(self) -> str:
-        from hlow.kernel.printer import Listing
-
-        return str(Listing([self]))
 
 
 def with_callees(functions: Iterable[Function]) -> list[Function]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hlow.kernel.ir import VOID, Block, Function, Loop, Value
 
-_RESULTS_WITH_EFFECTS = ("call", "call_pointer", "atomic", "compare_exchange")
+_RESULTS_WITH_EFFECTS = ("call", "call_pointer", "call_intrinsic", "atomic", "compare_exchange")
 
 
 def live_values(function: Function) -> set[Value]:

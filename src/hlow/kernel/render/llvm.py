@@ -309,6 +309,10 @@ def _prefetch(r: Renderer, v: Value, pointer: Value) -> str:
     return r.intrinsic("llvm.prefetch.p0", VOID, r.pair(pointer), *options)
 
 
+def _named_intrinsic(r: Renderer, v: Value, *args: Value) -> str:
+    return r.intrinsic(v.detail, v.type, *map(r.pair, args))
+
+
 def _call(r: Renderer, v: Value, callee: str, args: Sequence[Value]) -> str:
     return f"call {type_text(v.type)} {callee}({', '.join(map(r.typed, args))})"
 
@@ -324,7 +328,8 @@ RULES: dict[str, Callable[..., str]] = {
     "compare": _compare,
     "select": lambda r, v, c, x, y: _select(r, r.typed(c), x, y),
     "cast": _cast,
-    "intrinsic": lambda r, v, *args: r.intrinsic(v.detail, v.type, *map(r.pair, args)),
+    "intrinsic": _named_intrinsic,
+    "call_intrinsic": _named_intrinsic,
     "splat": _splat,
     "shuffle": _shuffle,
     "extract": lambda r, v, x, lane: f"extractelement {r.typed(x)}, {r.typed(lane)}",

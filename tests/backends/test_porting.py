@@ -58,7 +58,7 @@ def test_llvm_takes_what_the_gpu_template_renders(new, tmp_path):
     (tmp_path / "total.hlo").write_text(gpu_programs.TOTAL)
     command = [sys.executable, "-m", "hlow", "compile", "total.hlo", "--target=my-chip", "--emit=llvm"]
     text = subprocess.check_output(command, env=environment, cwd=tmp_path, text=True)
-    ptx = tools.llvm("assembly", nvidia("sm_90"), text=text).decode()
+    ptx = tools.for_gpu(nvidia("sm_90"), text, "assembly").decode()
     assert re.search(r"\.reqntid 256\b", ptx) and "nanosleep" in ptx
 
 

@@ -63,8 +63,8 @@ def test_workers_are_few_for_each_core_and_sleep_when_idle():
 
 def test_ctrl_c_is_not_lost_as_a_python_custom_call_starts():
     script = """
-        from hlow.backends.cpu import native
-        from hlow.kernel import llvm
+        from hlow.toolchain import native
+        from hlow.kernel.render import llvm
         from hlow.kernel.builder import Builder
         from hlow.kernel.ir import I32, Unit
         from hlow.target import cpu
@@ -89,7 +89,7 @@ def test_ctrl_c_is_not_lost_as_a_python_custom_call_starts():
 
 def test_ctrl_c_is_not_lost_in_a_finaliser_during_a_compile():
     script = """
-        from hlow.backends.cpu import native
+        from hlow.toolchain import native
 
         class Interrupted:
             def __del__(self):

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hlow.compiler import dropped_interrupts
-from hlow.toolchain import native
+from hlow.toolchain import llvm_driver
 
 # A compilation may itself be waiting for the thread that forks, or for another rank.
 _LONGEST_WAIT_SECONDS = 60
@@ -58,9 +58,11 @@ def _in_child() -> None:
 
 
 def _release_llvm() -> None:
-    native.LOCK.__exit__()
+    llvm_driver.LOCK.__exit__()
 
 
 # Dropping an executable takes LLVM's lock too. Hooks run last to first, so this is taken after the wait.
-os.register_at_fork(before=native.LOCK.__enter__, after_in_parent=_release_llvm, after_in_child=_release_llvm)
+os.register_at_fork(
+    before=llvm_driver.LOCK.__enter__, after_in_parent=_release_llvm, after_in_child=_release_llvm
+)
 os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -9,7 +9,7 @@ from hlow.kernel.ir import Unit
 from hlow.kernel.render import llvm
 from hlow.runtime.python_callback import CALLABLE, python_callback
 from hlow.target import cpu
-from hlow.toolchain import native
+from hlow.toolchain import llvm_driver, native
 
 Callback = Callable[[int, int], None]
 
@@ -27,7 +27,7 @@ def _code() -> bytes:
 
 def address_of(function: Callback) -> int:
     """Of `int f(word, word)`, valid for the life of the process. The program's call raises what `f` does."""
-    with native.LOCK:
+    with llvm_driver.LOCK:
         if function not in _LINKED:
             _LINKED[function] = native.Library(_code(), [_ENTRY], imports={CALLABLE: id(function)})
     return _LINKED[function].address(_ENTRY)

@@ -1,4 +1,4 @@
-"""Chooses the functions that keep their vectors on Hexagon.
+"""Keeps Hexagon's code away from the faults of LLVM.
 
 LLVM handles plain integer arithmetic on HVX well. It miscompiles short vectors and vectors of predicates, so
 every other function is taken apart into scalars first.
@@ -10,10 +10,20 @@ from hlow.kernel.ir import Function, Value
 from hlow.kernel.liveness import live_values
 from hlow.kernel.render.scalarise import scalarise
 from hlow.target.machine import Machine
+from hlow.toolchain import tools
+from hlow.toolchain.llvm_driver import Request
 
 _MOVES = {"load", "store", "get", "set", "splat", "shuffle", "extract", "insert", "select"}
 _ARITHMETIC = {"add", "sub", "mul", "and", "or", "xor", "shl", "lshr", "ashr", "smin", "smax", "umin", "umax"}
 _LEAST_LANES = 16
+_FLAGS = (
+    # These track single bits, which is slow and fails on vectors of predicates.
+    ("hexagon-bit", False),
+    ("hexagon-insert", False),
+    ("hexagon-loop-resched", False),
+    ("hexagon-vector-combine", False),  # Its search for fixed-point idioms mixes up types.
+    ("hexagon-masked-vmem", False),  # Its masked load reads the lanes that are off.
+)
 
 
 def _is_plain(value: Value) -> bool:
@@ -45,3 +55,8 @@ def legalised(functions: list[Function], machine: Machine) -> list[Function]:
     """The same functions, in order."""
     by_name = {function.name: function for function in scalarise(functions, machine, keep=_suits_hvx)}
     return [by_name[function.name] for function in functions]
+
+
+def run_llvm(request: Request) -> bytes:
+    """In a worker, since this part of LLVM aborts on some valid input."""
+    return tools.in_worker(request._replace(flags=request.flags + _FLAGS), request.processor.chip)

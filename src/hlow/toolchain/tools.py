@@ -1,4 +1,4 @@
-"""Runs the programs that make device code."""
+"""Runs the programs that make code outside this process: LLVM as a worker, and the vendors' tools."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from hlow.errors import HlowError
 from hlow.target.gpu import Gpu
+from hlow.toolchain.llvm_driver import Output, Passes, Processor, Request
 
 
 def _run(title: str, command: Sequence[str], **options: Any) -> subprocess.CompletedProcess[bytes]:
@@ -27,16 +28,22 @@ def _run(title: str, command: Sequence[str], **options: Any) -> subprocess.Compl
     return done
 
 
-def llvm(task: str, gpu: Gpu, **arguments: Any) -> bytes:
-    """What the function of that name in `llvm_worker` gives."""
-    features = ",".join(f"+{name}" for name in sorted(gpu.features))
-    request = {"task": task, "triple": gpu.triple, "chip": gpu.chip, "features": features, **arguments}
+def in_worker(request: Request, target: str) -> bytes:
+    """`llvm_driver.run` in a process of its own, where LLVM may abort. `target` is for the error."""
     return _run(
-        f"cannot make code for {gpu.kind}:{gpu.chip}",
-        [sys.executable, "-P", str(Path(__file__).with_name("llvm_worker.py"))],
+        f"cannot make code for {target}",
+        [sys.executable, "-P", str(Path(__file__).with_name("llvm_driver.py"))],
         input=json.dumps(request).encode(),
         env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
     ).stdout
+
+
+def for_gpu(gpu: Gpu, text: str, output: Output, libraries: Iterable[object] = ()) -> bytes:
+    """Always in a worker, since a user's bitcode may hold anything. Text is linked, but not optimised."""
+    processor = Processor(gpu.triple, gpu.chip, ",".join(f"+{name}" for name in sorted(gpu.features)))
+    passes: Passes = "prune" if output == "text" else "standard"
+    request = Request(processor, text, output, passes, libraries=tuple(map(str, libraries)))
+    return in_worker(request, f"{gpu.kind}:{gpu.chip}")
 
 
 def convert(command: Sequence[str], data: bytes) -> tuple[bytes, str]:

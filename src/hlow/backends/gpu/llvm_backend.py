@@ -103,11 +103,9 @@ class LlvmGpuBackend(GpuBackend):
 
     @functools.cached_property
     def _user_functions(self) -> list[str]:
-        return (
-            json.loads(tools.llvm("functions", self.machine, libraries=self._bitcode))
-            if self._bitcode
-            else []
-        )
+        if not self._bitcode:
+            return []
+        return json.loads(tools.for_gpu(self.machine, "", "library functions", self._bitcode))
 
     def _is_device_function(self, node: Node) -> bool:
         if node.op is not ops.CUSTOM_CALL or not _IDENTIFIER.fullmatch(name := node.attrs["target"]):
@@ -131,17 +129,15 @@ class LlvmGpuBackend(GpuBackend):
         """The user's files may call the vendor's library, which is needed only if something does."""
         text, gpu = module.text, module.gpu
         if self._bitcode:
-            text = tools.llvm("link", gpu, text=text, libraries=self._bitcode).decode()
+            text = tools.for_gpu(gpu, text, "text", self._bitcode).decode()
         if any(name.startswith(self.vendor_prefix) for name in _undefined(text)):
-            text = tools.llvm(
-                "link", gpu, text=text, libraries=[*map(str, self.vendor_bitcode(gpu))]
-            ).decode()
+            text = tools.for_gpu(gpu, text, "text", self.vendor_bitcode(gpu)).decode()
         if missing := _undefined(text):
             raise HlowError(f"no bitcode for {gpu.kind}:{gpu.chip} defines {', '.join(missing)}")
         return DeviceModule(gpu, text)
 
     def assembly(self, module: DeviceModule) -> str:
-        return tools.llvm("assembly", module.gpu, text=module.text).decode()
+        return tools.for_gpu(module.gpu, module.text, "assembly").decode()
 
 
 def _undefined(text: str) -> list[str]:

@@ -21,7 +21,7 @@ from hlow.runtime import shared_pool
 from hlow.runtime.image import Static
 from hlow.runtime.interpreter import Context, Header, interpreter
 from hlow.target.machine import Machine
-from hlow.toolchain import hexagon, isolated, libm, native
+from hlow.toolchain import hexagon, libm, llvm_driver, native
 
 _STATICS = "hlow.statics"
 
@@ -121,6 +121,6 @@ class Standalone:
                     f"the custom call {name!r} has the name of a symbol in the library: rename it"
                 )
         self._observe("llvm", lambda: text)
-        compiler = isolated if is_hexagon else native
-        self._observe("asm", lambda: compiler.to_assembly(text, self.machine))
-        return self._data.filled_in(compiler.to_object(text, self.machine))
+        run_llvm = hexagon.run_llvm if is_hexagon else llvm_driver.run
+        self._observe("asm", lambda: run_llvm(native.request(text, self.machine, "assembly")).decode())
+        return self._data.filled_in(run_llvm(native.request(text, self.machine, "object")))

@@ -71,5 +71,5 @@ class RocmBackend(LlvmGpuBackend):
             raise HlowError(
                 "code for rocm needs the linker ld.lld, which is not on PATH or in ROCm: install lld"
             )
-        code = tools.llvm("object_file", module.gpu, text=module.text)
+        code = tools.for_gpu(module.gpu, module.text, "object")
         return tools.convert([lld, "-shared", "--no-undefined", "--threads=1"], code)[0]

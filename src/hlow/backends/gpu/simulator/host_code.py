@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 
-import llvmlite.binding as llvm
-
 from hlow.backends.gpu.simulator import checker, collectives, fibres, scheduler
 from hlow.backends.gpu.simulator.state import STATE_SYMBOL, STATE_WORDS
 from hlow.kernel.ir import Unit
 from hlow.kernel.render.llvm import render
 from hlow.target.cpu import host
+from hlow.toolchain import llvm_driver, native
 
 _RUNTIME = {
     "hlow_sim_launch": scheduler.launch,
@@ -25,24 +24,10 @@ _RUNTIME = {
 RUNTIME_SYMBOLS = (STATE_SYMBOL, *_RUNTIME)
 
 
-@functools.cache
-def _target_machine(level: int) -> llvm.TargetMachine:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    llvm.initialize_native_asmparser()
-    machine = host()
-    features = llvm.get_host_cpu_features().flatten() if machine.features else ""
-    target = llvm.Target.from_triple(machine.triple)
-    return target.create_target_machine(machine.chip, features, opt=level, reloc="pic", codemodel="small")
-
-
 def to_object(text: str, level: int = 0) -> bytes:
     """Without optimising, by default: most simulated kernels take longer to compile than to run."""
-    target = _target_machine(level)
-    module = llvm.parse_assembly(text)
-    module.triple, module.data_layout = target.triple, str(target.target_data)
-    module.verify()
-    return target.emit_object(module)
+    processor = native.processor(host())._replace(level=level)
+    return llvm_driver.run(llvm_driver.Request(processor, text, "object"))
 
 
 @functools.cache

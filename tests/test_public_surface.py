@@ -42,7 +42,7 @@ INTERNAL = {
     backends.Device: "is_pooled launch_within",
     backends.Gpu: "has_fma",
     backends.Machine: "description has has_fma lanes",
-    backends.Runner: "run_unchecked",
+    backends.Runner: "reads_unaligned run_unchecked",
     backends.Signature: "describe",
     backends.Simulator: "launch_within",
 }

@@ -11,10 +11,10 @@ if sys.platform == "win32":
     sys.meta_path.insert(0, Refusal())
 
 if TYPE_CHECKING:
+    from hlow.compiler.entry import compile as compile
+    from hlow.compiler.entry import load as load
     from hlow.compiler.executable import Executable as Executable
     from hlow.compiler.implicit import seed as seed
-    from hlow.compiler.pipeline import compile as compile
-    from hlow.compiler.saved import load as load
     from hlow.errors import FallbackWarning as FallbackWarning
     from hlow.errors import HlowError as HlowError
     from hlow.frameworks.jax.jit import jit as jit
@@ -27,8 +27,7 @@ else:  # The same names, loaded on first use, so that importing hlow takes no ti
             "hlow.runtime.user_calls": ["register_custom_call"],
             "hlow.compiler.executable": ["Executable"],
             "hlow.compiler.implicit": ["seed"],
-            "hlow.compiler.pipeline": ["compile"],
-            "hlow.compiler.saved": ["load"],
+            "hlow.compiler.entry": ["compile", "load"],
             "hlow.errors": ["FallbackWarning", "HlowError"],
             "hlow.frameworks.jax.jit": ["jit"],
             "hlow.readers": ["parse"],

@@ -93,7 +93,7 @@ class Runner(ABC):
     """A loaded program. Several threads may call it at once."""
 
     temp_bytes: int = 0  # all the scratch that one run takes
-    _reads_unaligned: bool = False
+    reads_unaligned: bool = False  # Internal: `run` takes unaligned arrays too.
 
     @abstractmethod
     def run(self, arguments: tuple[Any, ...]) -> Sequence[Any]:

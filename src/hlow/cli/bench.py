@@ -38,8 +38,10 @@ def bench(program: str, inputs: tuple[str, ...], target: str | None, top: int) -
 
     from hlow.cli import arrays, profile
     from hlow.cli.profile import duration
+    from hlow.compiler.entry import compile
+    from hlow.compiler.executable import program_of
     from hlow.compiler.implicit import WithImplicit
-    from hlow.compiler.pipeline import chosen_target, compile
+    from hlow.compiler.pipeline import chosen_target
     from hlow.readers import parse
     from hlow.runtime.threads import thread_count
 
@@ -50,10 +52,11 @@ def bench(program: str, inputs: tuple[str, ...], target: str | None, top: int) -
         start = time.perf_counter()
         executable = compile(parse(source), target)
         compile_seconds = time.perf_counter() - start
-    arguments = arrays.arguments_for(executable._signature, inputs)
-    bare = profile.bare_call(executable, arguments)
+    loaded = program_of(executable)
+    arguments = arrays.arguments_for(loaded.signature, inputs)
+    bare = profile.bare_call(loaded, arguments)
     # Made-up inputs need not pass the program's checks, and take as long if they fail.
-    skips_checks = not inputs and isinstance(executable._runner, WithImplicit)
+    skips_checks = not inputs and isinstance(loaded.runner, WithImplicit)
     with progress("Timing"):
         times = _times(bare.run if bare and skips_checks else lambda: executable(*arguments))
     median = duration(statistics.median(times))

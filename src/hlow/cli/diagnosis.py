@@ -11,7 +11,8 @@ from hlow.cli import results
 from hlow.cli.common import print_lines, progress
 from hlow.compiler.arguments import Array
 from hlow.compiler.dump.request import quietly
-from hlow.compiler.pipeline import backend_for, compile
+from hlow.compiler.entry import compile
+from hlow.compiler.pipeline import backend_for
 from hlow.errors import HlowError
 from hlow.explain import nans, wrong_numbers
 from hlow.explain.cases import Case

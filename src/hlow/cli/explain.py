@@ -188,26 +188,26 @@ def _program(
 def _profile(program: ProgramReport, inputs: tuple[str, ...] | None) -> Profile | str:
     """Or why there is none."""
     from hlow.cli import arrays, peaks, profile
-    from hlow.compiler.pipeline import loaded
+    from hlow.compiler import pipeline
     from hlow.explain.page.roofline import Profile
 
     record, backend = program.record, program.record.backend
     if inputs is None or backend.target.kind != "cpu":
         return "The program was not run." if inputs is None else "Only programs for the CPU are profiled."
     try:
-        executable = loaded(record.compiled, backend, record.options)
+        loaded = pipeline.loaded(record.compiled, backend, record.options)
     except HlowError as error:
         return f"The program does not run here: {error}"
-    arguments, threads = arrays.arguments_for(executable._signature, inputs), record.options.threads
-    if not (call := profile.bare_call(executable, arguments)):
+    arguments = arrays.arguments_for(loaded.signature, inputs)
+    if not (call := profile.bare_call(loaded, arguments)):
         return "This program cannot be profiled."
     call.run()
     if not (kernels := profile.measure(call, _PROFILE_RUNS)):
         return "The program runs no kernel."
     return Profile(
         [(x.info, x.seconds, x.calls) for x in kernels],
-        peaks.flops_per_second(backend.machine, kernels[0].bits, threads),
-        peaks.bytes_per_second(str(backend.target), threads),
+        peaks.flops_per_second(backend.machine, kernels[0].bits, record.options.threads),
+        peaks.bytes_per_second(str(backend.target), record.options.threads),
     )
 
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from hlow.compiler.dump.request import quietly
-from hlow.compiler.pipeline import compile
+from hlow.compiler.entry import compile
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import POINTER, Type, Unit
 from hlow.kernel.render import llvm

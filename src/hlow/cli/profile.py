@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hlow.backends.cpu.loader import LoadedImage
 from hlow.cli import peaks
 from hlow.compiler.arguments import Array
-from hlow.compiler.executable import Executable
+from hlow.compiler.executable import LoadedProgram
 from hlow.compiler.implicit import WithImplicit
 from hlow.compiler.pipeline import machine_for
 from hlow.runtime.image import StepInfo
@@ -39,9 +39,9 @@ class BareCall(NamedTuple):
         return self.runner.run(self.arguments)
 
 
-def bare_call(executable: Executable, arguments: tuple[Array, ...]) -> BareCall | None:
+def bare_call(program: LoadedProgram, arguments: tuple[Array, ...]) -> BareCall | None:
     """None unless it all runs on this CPU."""
-    runner = executable._runner
+    runner = program.runner
     if isinstance(runner, WithImplicit):
         arguments, runner = runner.completed(arguments), runner.inner
     return BareCall(runner, arguments) if isinstance(runner, LoadedImage) else None

@@ -48,7 +48,8 @@ def run(
     """
     from hlow.cli import arrays, outputs, results
     from hlow.compiler import implicit, saved
-    from hlow.compiler.pipeline import compile
+    from hlow.compiler.entry import compile, load_saved
+    from hlow.compiler.executable import program_of
     from hlow.readers import parse
 
     world = launched_world()
@@ -66,8 +67,11 @@ def run(
     stored = saved.Saved.read(program) if saved.is_saved(program) else None
     source = stored.source() if stored else load_program(program)
     with progress("Compiling"):
-        executable = stored.load(target) if stored and not world else compile(source, target, comm=world)
-    arguments = arrays.arguments_for(executable._signature, inputs)
+        executable = (
+            load_saved(stored, target) if stored and not world else compile(source, target, comm=world)
+        )
+    signature = program_of(executable).signature
+    arguments = arrays.arguments_for(signature, inputs)
     # Even a fresh seed is chosen here, since a diagnosis must draw the same numbers.
     seed = secrets.randbits(64) if seed is None else (seed + int(rank)) % 2**64
     implicit.seed(seed)
@@ -79,8 +83,7 @@ def run(
         arrays.save(output, values)
     if is_quiet:
         return 0
-    shapes = executable._signature.results
-    print_table([(f"out{n}", str(shapes[n]), results.summary(x)) for n, x in enumerate(values)])
+    print_table([(f"out{n}", str(signature.results[n]), results.summary(x)) for n, x in enumerate(values)])
     if not (check or find_nan):
         return 0
     from hlow.cli import diagnosis

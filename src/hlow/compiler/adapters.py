@@ -10,7 +10,7 @@ import numpy as np
 
 from hlow.backends.interface import Runner
 from hlow.compiler.arguments import flatten
-from hlow.compiler.executable import Executable
+from hlow.compiler.executable import Executable, LoadedProgram
 from hlow.errors import HlowError
 from hlow.readers import jax_export
 
@@ -33,7 +33,7 @@ class Specialising(Executable):
         return f"<hlow executable {self._description}>"
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("memory", "fallbacks", "_origin"):
+        if name in ("memory", "fallbacks", "_program", "_save"):
             raise HlowError(f"{self._description} has symbolic shapes, so it is not one compiled program")
         raise AttributeError(name)
 
@@ -49,23 +49,24 @@ class Specialising(Executable):
 
 
 class _WithCaptures(Runner):
-    def __init__(self, inner: Executable, captures: Captures) -> None:
-        self._inner, self._captures, self.temp_bytes = inner, captures, inner.memory.temp_bytes
+    def __init__(self, inner: LoadedProgram, captures: Captures) -> None:
+        self._inner, self._captures = inner, captures
+        self.temp_bytes = inner.runner.temp_bytes
 
     def run(self, arguments: tuple[Any, ...]) -> Sequence[Any]:
-        results = self._inner._run_unshared((*arguments, *self._captures.read()))
+        results = self._inner.run_unshared((*arguments, *self._captures.read()))
         self._captures.write(results)
         return results[: self._captures.result_count]
 
 
-def with_captures(inner: Executable, captures: Captures) -> Executable:
+def with_captures(inner: LoadedProgram, captures: Captures) -> LoadedProgram:
     """Reads a TensorFlow function's variables before each call, and assigns to them after it."""
-    signature, count = inner._signature, captures.argument_count
-    if any(number >= count for number in inner._donated):
+    signature, count = inner.signature, captures.argument_count
+    if any(number >= count for number in inner.donated):
         raise HlowError("only a TensorFlow function's own arguments can be donated, not its variables")
     visible = signature._replace(
         parameter_names=signature.parameter_names[:count],
         parameters=signature.parameters[:count],
         results=signature.results[: captures.result_count],
     )
-    return Executable(visible, _WithCaptures(inner, captures), inner._donated, inner.fallbacks)
+    return LoadedProgram(visible, _WithCaptures(inner, captures), inner.donated, inner.fallbacks)

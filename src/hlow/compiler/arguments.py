@@ -74,7 +74,7 @@ def prepared(value: Any, signature: Signature, number: int, runner: Runner | Non
         known = next((each for each in dtypes.BY_NAME.values() if each.numpy == dtype), None)
         given = ArrayShape(known, array.shape) if known else f"a {type(value).__name__} of {dtype}"
         raise HlowError(f"{signature.describe(number)} is {shape}, but the argument is {given}")
-    is_readable = array.flags.aligned or runner and runner._reads_unaligned
+    is_readable = array.flags.aligned or runner and runner.reads_unaligned
     if not (array.flags.c_contiguous and is_readable and array.dtype.isnative):
         array = array.astype(dtype, order="C")
     return array if array.dtype is shape.dtype.numpy else array.view(shape.dtype.numpy)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 from hlow.backends.interface import Runner, Signature
 from hlow.compiler import forks
 from hlow.compiler.arguments import prepare
-from hlow.compiler.compiled import Origin
 from hlow.errors import HlowError
 
 
@@ -19,23 +19,44 @@ class Memory(NamedTuple):
     result_bytes: int
 
 
+@dataclass(frozen=True)
+class LoadedProgram:
+    """What an `Executable` holds. The frameworks and the commands use this, and users never see it."""
+
+    signature: Signature
+    runner: Runner
+    donated: Collection[int]
+    fallbacks: tuple[str, ...] = ()
+
+    def run_checked(self, arguments: tuple[Any, ...]) -> Sequence[Any]:
+        """Converts or refuses each argument, and copies a donated one that may not be overwritten."""
+        return self.runner.run(prepare(arguments, self.signature, self.donated, self.runner))
+
+    def run_unshared(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        """For a caller that passes every argument, and has applied `backends.donation` itself."""
+        results = self.runner.run_unchecked(arguments)
+        return tuple(self.run_checked(arguments) if results is None else results)
+
+
 class Executable:
     """A compiled program. Call it with one array for each parameter, from any thread."""
 
-    def __init__(
-        self, signature: Signature, runner: Runner, donated: Collection[int], fallbacks: Sequence[str] = ()
-    ) -> None:
-        self.fallbacks = tuple(fallbacks)  # one for each instruction that the target leaves to the CPU
-        self._signature, self._runner, self._donated = signature, runner, donated
-        self._direct_count = -1 if donated else len(signature.parameters)
-        sizes = (
-            sum(shape.nbytes for shape in shapes) for shapes in (signature.parameters, signature.results)
+    def __init__(self, program: LoadedProgram, save: Callable[[Any], None] | None = None) -> None:
+        self._program = program
+        self._runner = program.runner
+        self._save = save
+        signature = program.signature
+        # A call with this many arguments may take the runner's short cut, which knows nothing of donation.
+        self._direct_count = -1 if program.donated else len(signature.parameters)
+        self.fallbacks = program.fallbacks  # one for each instruction that the target leaves to the CPU
+        self.memory = Memory(
+            temp_bytes=program.runner.temp_bytes,
+            argument_bytes=sum(shape.nbytes for shape in signature.parameters),
+            result_bytes=sum(shape.nbytes for shape in signature.results),
         )
-        self.memory = Memory(runner.temp_bytes, *sizes)
-        self._origin: Origin | None = None
 
     def __repr__(self) -> str:
-        name, _, parameters, results = self._signature
+        name, _, parameters, results = self._program.signature
         return (
             f"<hlow executable {name}({', '.join(map(str, parameters))}) -> {', '.join(map(str, results))}>"
         )
@@ -51,24 +72,18 @@ class Executable:
 
         A name that ends in .o, .a, .so or .wasm gets a C library instead, with its header beside it.
         """
-        from hlow.compiler import shipping
-
-        if self._origin is None:
+        if self._save is None:
             raise HlowError("a program that runs on several ranks, or reads live variables, cannot be saved")
         with forks.held_back():
-            shipping.save(path, self._origin)
+            self._save(path)
 
     def __call__(self, *arguments: Any) -> Any:
         """One array, or a flat tuple if the program has several results."""
         results = self._runner.run_unchecked(arguments) if len(arguments) == self._direct_count else None
         if results is None:
-            results = self._run_checked(arguments)
+            results = self._program.run_checked(arguments)
         return results[0] if len(results) == 1 else tuple(results)
 
-    def _run_unshared(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        """For a framework, which passes every argument and vouches that the donated ones share no memory."""
-        results = self._runner.run_unchecked(arguments)
-        return tuple(self._run_checked(arguments) if results is None else results)
 
-    def _run_checked(self, arguments: tuple[Any, ...]) -> Sequence[Any]:
-        return self._runner.run(prepare(arguments, self._signature, self._donated, self._runner))
+def program_of(executable: Executable) -> LoadedProgram:
+    return executable._program

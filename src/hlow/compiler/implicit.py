@@ -43,7 +43,7 @@ class WithImplicit(Runner):
 
     def __init__(self, inner: Runner, implicit: Implicit) -> None:
         self.inner, self._takes_seed, self._statuses = inner, implicit.takes_seed, implicit.statuses
-        self.temp_bytes, self._reads_unaligned = inner.temp_bytes, inner._reads_unaligned
+        self.temp_bytes, self.reads_unaligned = inner.temp_bytes, inner.reads_unaligned
 
     def adopt(self, value: Any, shape: ArrayShape) -> Any:
         return self.inner.adopt(value, shape)

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 from hlow.backends import artifact
 from hlow.backends.artifact import Artifact, as_blob
 from hlow.backends.interface import Backend
-from hlow.compiler import cache, forks, pipeline
+from hlow.compiler import cache, pipeline
 from hlow.compiler.compiled import Compiled, Origin
-from hlow.compiler.executable import Executable
 from hlow.compiler.files import writing
 from hlow.errors import HlowError
 from hlow.readers import parse
@@ -85,29 +84,23 @@ class Saved(NamedTuple):
     def source(self) -> Source:
         return Source("proto", self.content.blobs[0].tobytes(), self.path)
 
-    def _target_here(self, settings: dict[str, Any]) -> str:
-        """The saved target, or this machine's own chip if it cannot stand in for the saved one."""
-        target = Target.parse(self.content.header["target"])
+    def target_and_settings(self, target: str | None) -> tuple[str, dict[str, Any]]:
+        """What to load it for. The saved options apply only to the saved kind of target."""
+        saved, settings = Target.parse(self.content.header["target"]), self.content.header["settings"]
+        if target:
+            return target, settings if Target.parse(target).kind == saved.kind else {}
         try:
-            pipeline.backend_for(str(target), **settings).machine.description()
-        except HlowError:
-            target = target._replace(chip="")
-        return str(target)
+            pipeline.backend_for(str(saved), **settings).machine.description()
+        except HlowError:  # This machine cannot stand in for the saved chip, so take its own.
+            saved = saved._replace(chip="")
+        return str(saved), settings
 
-    def load(self, target: str | None = None, threads: int | None = None) -> Executable:
+    def compiled_for(self, backend: Backend) -> Compiled | None:
+        """The saved code, unless it is from another hlow or for another chip."""
         header, blobs = self.content
-        is_same_kind = not target or Target.parse(target).kind == Target.parse(header["target"]).kind
-        settings = header["settings"] if is_same_kind else {}
-        target = target or self._target_here(settings)
-        backend = pipeline.backend_for(target, **settings)
         if header["made_for"] != _made_for(backend, header["uses_host"]):
-            return pipeline.compile(
-                self.source(), target, threads=threads, donate=header["donated"], **settings
-            )
-        compiled = Compiled.unpack(Artifact(header["compiled"], blobs[1:]))
-        executable = pipeline.loaded(compiled, backend, pipeline.options_for(backend, threads))
-        executable._origin = Origin(self, backend, settings, compiled)
-        return executable
+            return None
+        return Compiled.unpack(Artifact(header["compiled"], blobs[1:]))
 
 
 def is_saved(path: str) -> bool:
@@ -118,14 +111,3 @@ def is_saved(path: str) -> bool:
         return False
     with open(path, "rb") as file:
         return file.read(len(artifact.MAGIC)) == artifact.MAGIC
-
-
-def load(
-    path: str | os.PathLike[str], target: str | None = None, *, threads: int | None = None
-) -> Executable:
-    """Load what `Executable.save` or `hlow compile` wrote. This runs the file's code, so trust its source.
-
-    It compiles only if the file is from another hlow or for another chip, or if `target` names another.
-    """
-    with forks.held_back():
-        return Saved.read(path).load(target, threads)

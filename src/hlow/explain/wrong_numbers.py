@@ -23,7 +23,7 @@ Comparison = Callable[[Module, Sequence[Array], Sequence[Array]], list[str]]
 
 def compiled(module: Module, backend: Backend) -> Executable:
     options = pipeline.options_for(backend)
-    return pipeline.loaded(pipeline.build(module, backend, options), backend, options)
+    return Executable(pipeline.loaded(pipeline.build(module, backend, options), backend, options))
 
 
 def results_of(executable: Executable, case: Case) -> Sequence[Array]:

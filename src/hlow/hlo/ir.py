@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from hlow.hlo.dtypes import DType
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
@@ -200,14 +200,13 @@ class Module:
     donors: tuple[int, ...] = ()
     devices: Devices = Devices()
     implicit: Implicit = Implicit()  # set only for a library, whose own code must hide them
+    printer: ClassVar[Callable[[Module], str]]  # It builds on this file, so the package supplies it.
 
     def __repr__(self) -> str:
         return f"<hlow module {self.name}>"
 
     def __str__(self) -> str:
-        from hlow.hlo.text.printer import print_module
-
-        return print_module(self)
+        return Module.printer(self)
 
     @cached_property
     def computations(self) -> list[Computation]:

@@ -9,6 +9,7 @@ import pytest
 import hlow
 from hlow.backends import artifact
 from hlow.backends.cpu.backend import CpuBackend
+from hlow.compiler.executable import program_of
 from hlow.target import cpu
 
 # version-1.hlow was saved from this program. Every later hlow must run it: never write it again.
@@ -89,7 +90,7 @@ def test_donation_and_the_target_are_kept():
     assert np.shares_memory(hlow.load("p.hlow")(x, np.int32(1))[0], x)
     hlow.compile(PROGRAM, "reference").save("p.hlow")
     check(loaded := hlow.load("p.hlow"))
-    assert type(loaded._runner).__name__ == "Interpreted"
+    assert type(program_of(loaded).runner).__name__ == "Interpreted"
 
 
 def test_a_cut_or_altered_file_is_refused(compilations):

@@ -34,7 +34,8 @@ def with_assembly(text, target):
     need_target(target)
     stages, backend = {}, pipeline.backend_for(target)
     options = Options(observe=lambda stage, make: stages.update({stage: make()} if stage == "asm" else {}))
-    return pipeline.loaded(pipeline.build(text, backend, options), backend, options), stages["asm"]
+    program = pipeline.loaded(pipeline.build(text, backend, options), backend, options)
+    return hlow.Executable(program), stages["asm"]
 
 
 def small_integers(dims, type):

@@ -4,17 +4,18 @@ import torch.nn.functional as F
 from support.torch_checks import check, compiled, random
 
 import hlow
+from hlow.compiler.executable import LoadedProgram
 from hlow.frameworks.torch import segment
 
 
 def test_dense_tensors_are_not_copied_in_or_out(monkeypatch):
-    calls, run = [], hlow.Executable._run_unshared
+    calls, run = [], LoadedProgram.run_unshared
 
     def spy(executable, arguments):
         calls.append((arguments, run(executable, arguments)))
         return calls[-1][1]
 
-    monkeypatch.setattr(hlow.Executable, "_run_unshared", spy)
+    monkeypatch.setattr(LoadedProgram, "run_unshared", spy)
     x = random(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
     y = random(5, 4, dtype=torch.bfloat16).T
     results = compiled(lambda x, y: (x * 2, y + y))(x, y)
@@ -68,7 +69,7 @@ def test_updates_in_place():
 
 
 def test_an_updated_input_lends_its_memory_to_no_other_result(monkeypatch):
-    calls, run = [], hlow.Executable._run_checked
+    calls, run = [], LoadedProgram.run_checked
 
     def spy(executable, arguments):
         calls.append(run(executable, arguments))
@@ -81,7 +82,7 @@ def test_an_updated_input_lends_its_memory_to_no_other_result(monkeypatch):
         cache[place] = 1.0
         return before, other
 
-    monkeypatch.setattr(hlow.Executable, "_run_checked", spy)
+    monkeypatch.setattr(LoadedProgram, "run_checked", spy)
     inputs = [random(6), random(6), random(600, 2), torch.tensor([1, 4])]
     twins = [x.clone() for x in inputs]
     torch.testing.assert_close((compiled(function)(*inputs), inputs), (function(*twins), twins))

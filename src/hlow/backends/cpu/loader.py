@@ -78,7 +78,7 @@ class LoadedImage(Runner):
         self._statics = np.array([self._address(static) for static in image.statics], np.uint64)
         # Weights that are mapped from a file are often unaligned. Only other people's code could mind.
         calls_out = any(isinstance(static, External) for static in image.statics)
-        self._reads_unaligned = allows_unaligned(cpu.host()) and not calls_out
+        self.reads_unaligned = allows_unaligned(cpu.host()) and not calls_out
         words = {
             Program.TABLE: image.table.ctypes.data,
             Program.STATICS: self._statics.ctypes.data,
@@ -86,7 +86,7 @@ class LoadedImage(Runner):
             Program.POOL: ctypes.addressof(threads.POOL_ADDRESS),
             Program.ADDRESSES: addresses,
             Program.RESULT_COUNT: len(results),
-            Program.ARRAY_FLAGS: DENSE if self._reads_unaligned else DENSE | ALIGNED,
+            Program.ARRAY_FLAGS: DENSE if self.reads_unaligned else DENSE | ALIGNED,
         }
         self._program = python_entry.describe(words, arguments)
         self._program_address = self._program.ctypes.data

@@ -18,8 +18,9 @@ import numpy as np
 
 from hlow.cli import results
 from hlow.cli.porting.cases import CASES, KitCase
-from hlow.compiler import pipeline
+from hlow.compiler import entry
 from hlow.compiler.arguments import Array
+from hlow.compiler.executable import program_of
 from hlow.compiler.fallback.runner import SplitRunner
 from hlow.errors import FallbackWarning, HlowError
 from hlow.hlo import build
@@ -84,8 +85,8 @@ def _fault(case: KitCase, module: Module, got: Sequence[Array], wanted: Sequence
 def judge(case: KitCase, types: Sequence[str], target: str) -> tuple[str, str]:
     modules = [parse(case.text(type)) for type in types]
     inputs = [[_values(case, parameter) for parameter in module.entry.parameters] for module in modules]
-    wanted = [results.as_tuple(pipeline.compile(m, "reference")(*given)) for m, given in zip(modules, inputs)]
-    executable, arguments = pipeline.compile(_side_by_side(modules), target), [x for xs in inputs for x in xs]
+    wanted = [results.as_tuple(entry.compile(m, "reference")(*given)) for m, given in zip(modules, inputs)]
+    executable, arguments = entry.compile(_side_by_side(modules), target), [x for xs in inputs for x in xs]
     copies = [x.copy() for x in arguments]
     returned = executable(*copies)
     if any(x.tobytes() != y.tobytes() for x, y in zip(arguments, copies)):
@@ -100,7 +101,7 @@ def judge(case: KitCase, types: Sequence[str], target: str) -> tuple[str, str]:
     for module, expected in zip(modules, wanted):
         if fault := _fault(case, module, [got.pop(0) for _ in expected], expected):
             return "wrong", fault
-    is_split = isinstance(executable._runner, SplitRunner)
+    is_split = isinstance(program_of(executable).runner, SplitRunner)
     return ("cpu", ", ".join(dict.fromkeys(executable.fallbacks))) if is_split else ("ok", "")
 
 

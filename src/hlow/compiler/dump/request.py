@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from hlow.errors import HlowError
 
 if TYPE_CHECKING:
-    from hlow.backends.interface import Observer
     from hlow.passes.pipeline import Pass
 
 STANDARD_OUTPUT = "-"
@@ -101,7 +100,7 @@ def _pattern(flags: Mapping[str, str], name: str) -> re.Pattern[str] | None:
         raise HlowError(f"--{name}={flags[name]} is not a regular expression: {error}") from None
 
 
-def current() -> Request:
+def _current() -> Request:
     flags = _flags()
     formats = frozenset(name for name in _FORMATS if f"xla_dump_hlo_as_{name}" in flags)
     wanted = [(flags.get(name), kinds) for name, kinds in _OLD_FOLDERS.items()]
@@ -119,14 +118,11 @@ def current() -> Request:
     )
 
 
-def observer() -> Observer | None:
-    """What writes the dumps and the log, if anyone wants them."""
-    request = current()
-    if "quiet" in _flags() or not (request.folders or log.isEnabledFor(logging.DEBUG)):
-        return None
-    from hlow.compiler.dump.writer import Dumper
-
-    return Dumper(request)
+def wanted() -> Request | None:
+    """None unless someone wants dumps or the log."""
+    request = _current()
+    is_wanted = request.folders or log.isEnabledFor(logging.DEBUG)
+    return request if is_wanted and "quiet" not in _flags() else None
 
 
 def enabled_passes(table: list[Pass]) -> list[Pass]:

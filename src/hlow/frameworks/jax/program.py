@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hlow.backends.gpu import arrays as gpu_arrays
-from hlow.compiler import arguments, pipeline
+from hlow.compiler import arguments, entry
+from hlow.compiler.executable import program_of
 from hlow.errors import HlowError
 from hlow.frameworks.jax import donation, internals, interrupts
 
@@ -110,8 +111,8 @@ class CompiledFunction:
                 "such as jax.debug.print or pure_callback; use jax.jit with JAX_PLATFORMS=hlow"
             )
         self._function = function
-        self._executable = pipeline.compile(lowered, donate=donated, **options)
-        self._donated = list(self._executable._donated)
+        self._program = program_of(entry.compile(lowered, donate=donated, **options))
+        self._donated = list(self._program.donated)
 
         results, self._result_tree = jax.tree.flatten(traced.out_info)
         self._unwrappers = {n: f for n, leaf in enumerate(types) if (f := _to_stored(leaf.dtype))}
@@ -122,7 +123,7 @@ class CompiledFunction:
         if _debug_nans.value or _debug_infs.value:
             return self._run_debugging(leaves)
         if not self._donated:
-            return self._tree_of(self._executable._run_unshared(tuple(self._arrays(leaves))))
+            return self._tree_of(self._program.run_unshared(tuple(self._arrays(leaves))))
         reused = donation.overwritable(leaves, self._donated, given, sys._getframe(1).f_back)
         arrays = self._arrays(leaves, reused)
         return interrupts.held_back(self._run_donating, (arrays, [leaves[n] for n in reused]))
@@ -146,7 +147,7 @@ class CompiledFunction:
     def _run_donating(self, call: tuple[list[Any], list[Any]]) -> Any:
         arrays, overwritten = call
         try:
-            results = self._executable._run_unshared(tuple(arrays))
+            results = self._program.run_unshared(tuple(arrays))
         finally:
             for array in overwritten:
                 donation.delete(array)
@@ -154,7 +155,7 @@ class CompiledFunction:
 
     def _run_debugging(self, leaves: list[Any]) -> Any:
         """As `jax.jit` does, runs the function again one operation at a time, to name the culprit."""
-        results = self._executable._run_unshared(tuple(self._arrays(leaves)))
+        results = self._program.run_unshared(tuple(self._arrays(leaves)))
         if (kind := _forbidden_value(results)) is None:
             return self._tree_of(results)
         self._function(*map(_as_jax_array, leaves))

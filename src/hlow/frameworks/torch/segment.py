@@ -14,7 +14,8 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from hlow.compiler.pipeline import compile
+from hlow.compiler.entry import compile
+from hlow.compiler.executable import program_of
 from hlow.hlo import ops
 from hlow.hlo.ir import Node, post_order
 from hlow.readers.aten.arrays import permute
@@ -91,12 +92,12 @@ class _Version:
         self._checks = None
         if self._updates and translation.checks:
             if _work(translation.checks) < sum(results[result].node.array.size for result in self._updates):
-                self._checks = compile(str(translation.module([])), **segment.options)
+                self._checks = program_of(compile(str(translation.module([])), **segment.options))
             else:
                 self._updates = {}
         donated = [n for n, (place, _) in enumerate(self._arguments) if place in self._updates.values()]
         module = translation.module(results, checked=self._checks is None)
-        self._executable = compile(str(module), donate=donated, **segment.options)
+        self._program = program_of(compile(str(module), donate=donated, **segment.options))
 
     def run(self, values: Sequence[Any]) -> list[torch.Tensor]:
         arrays = [
@@ -106,8 +107,8 @@ class _Version:
         if self._takes_seed:
             arrays.append(torch.empty((), dtype=torch.int64, device="cpu").random_().numpy().view(np.uint64))
         if self._checks:
-            self._checks._run_unshared(tuple(arrays))
-        run = self._executable._run_checked if self._updates else self._executable._run_unshared
+            self._checks.run_unshared(tuple(arrays))
+        run = self._program.run_checked if self._updates else self._program.run_unshared
         results = list(map(np.asarray, run(tuple(arrays))))
         tensors = [layout.tensor(array) for layout, array in zip(self._layouts, results)]
         if self._updates:

@@ -9,9 +9,9 @@ import re
 from collections.abc import Sequence
 
 from hlow.backends.artifact import Artifact, as_blob
-from hlow.compiler import cache, pipeline
+from hlow.compiler import cache, entry
 from hlow.compiler.dump import request
-from hlow.compiler.executable import Memory
+from hlow.compiler.executable import Memory, program_of
 from hlow.frameworks.jax import internals, interrupts
 from hlow.frameworks.jax.pjrt import buffers, callbacks
 from hlow.frameworks.jax.pjrt.abi import ELEMENT_TYPES, PROGRAM_SLOTS, Loaded
@@ -52,9 +52,10 @@ class _Program:
         content = _decoded(code)
         _refuse_other_layouts(content)
         self.callbacks = callbacks.named_in(content)
-        self.executable = pipeline.compile(Source("stablehlo", content, "<jax>"), donate=True)
-        signature, donated = self.executable._signature, list(self.executable._donated)
-        self.run = self.executable._run_unshared
+        self.executable = entry.compile(Source("stablehlo", content, "<jax>"), donate=True)
+        program = program_of(self.executable)
+        signature, donated = program.signature, list(program.donated)
+        self.run = program.run_unshared
         if donated:
             self.run = functools.partial(interrupts.held_back, self.run)
         self._kept: list[object] = []

@@ -1,0 +1,121 @@
+"""`hlow.compile` and `hlow.load`: from what a user passes to an executable."""
+
+from __future__ import annotations
+
+import gc
+import operator
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from hlow.compiler import adapters, forks, pipeline
+from hlow.compiler.compiled import Origin
+from hlow.compiler.dump import request
+from hlow.compiler.executable import Executable
+from hlow.errors import HlowError
+from hlow.hlo.ir import Module
+from hlow.readers import parse
+from hlow.readers.source import Source
+from hlow.readers.source import load as load_source
+from hlow.runtime import mpi
+
+if TYPE_CHECKING:
+    from hlow.compiler.saved import Saved
+
+
+def compile(
+    source: object,
+    target: str | None = None,
+    *,
+    threads: int | None = None,
+    donate: bool | Iterable[int] = False,
+    tune: bool = False,
+    comm: Any = None,
+    dump: str | os.PathLike[str] | None = None,
+    **settings: Any,
+) -> Executable:
+    """Compile a program: a path, text, bytes, a Module, or what JAX, PyTorch or TensorFlow exports.
+
+    `target` is one that `hlow targets` lists; the default is `HLOW_TARGET`, or else `cpu`.
+    `threads` defaults to `HLOW_THREADS`, or else the cores that this process may use; 1 starts no thread.
+    `donate` numbers the arguments that a call may overwrite; True takes those that the program marks.
+    `tune` times several tile sizes for each large kernel, and keeps the fastest; the cache remembers them.
+    `comm` is an mpi4py communicator with one rank for each device, all of which compile and call together.
+    `dump` names a folder in which to write every stage; the default is `HLOW_DUMP`.
+    Any other keyword is an option of the target's back end.
+    """
+    if comm is not None:
+        from hlow.compiler import distributed
+
+        threads = distributed.threads_for(comm, threads)
+        source = distributed.for_ranks(parse(source), comm)
+    with forks.held_back(), request.asking({"dump": dump}), _collector_paused(), mpi.using(comm):
+        backend = pipeline.backend_for(target, **settings)
+        options = pipeline.options_for(backend, threads, tune)
+        donate = _donation(donate)
+        source = source if isinstance(source, Module | Source) else load_source(source)
+        if isinstance(source, Source) and source.form == "symbolic":
+            same = {"threads": threads, "donate": donate, "tune": tune, "dump": dump, **settings}
+            return adapters.Specialising(source.content, lambda x: compile(x, str(backend.target), **same))
+        compiled = pipeline.cached_or_built(source, backend, options, donate)
+        program = pipeline.loaded(compiled, backend, options)
+    if isinstance(source, Source) and source.captures:
+        return Executable(adapters.with_captures(program, source.captures))
+    origin = Origin(source, backend, settings, compiled)
+    return Executable(program, partial(_save, origin) if comm is None else None)
+
+
+def load(
+    path: str | os.PathLike[str], target: str | None = None, *, threads: int | None = None
+) -> Executable:
+    """Load what `Executable.save` or `hlow compile` wrote. This runs the file's code, so trust its source.
+
+    It compiles only if the file is from another hlow or for another chip, or if `target` names another.
+    """
+    from hlow.compiler.saved import Saved
+
+    with forks.held_back():
+        return load_saved(Saved.read(path), target, threads)
+
+
+def load_saved(saved: Saved, target: str | None, threads: int | None = None) -> Executable:
+    target, settings = saved.target_and_settings(target)
+    backend = pipeline.backend_for(target, **settings)
+    if (compiled := saved.compiled_for(backend)) is None:
+        donated = saved.content.header["donated"]
+        return compile(saved.source(), target, threads=threads, donate=donated, **settings)
+    program = pipeline.loaded(compiled, backend, pipeline.options_for(backend, threads))
+    return Executable(program, partial(_save, Origin(saved, backend, settings, compiled)))
+
+
+def _save(origin: Origin, path: str | os.PathLike[str]) -> None:
+    from hlow.compiler import shipping
+
+    shipping.save(path, origin)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Compiling makes many objects that live until it ends, which the collector would scan in vain."""
+    if not gc.isenabled():  # Another thread may be about to enable it, and must not be undone.
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def _donation(donate: bool | Iterable[int]) -> pipeline.Donation:
+    if donate is True:
+        return True
+    if donate is False or donate is None:
+        return []
+    with suppress(TypeError):
+        numbers = list(donate) if isinstance(donate, Iterable) else [donate]
+        if not any(isinstance(number, bool) for number in numbers):  # A mask would read as arguments 0 and 1.
+            return sorted(set(map(operator.index, numbers)))
+    raise HlowError(f"donate must be True, False or the numbers of arguments, not {donate!r}")

@@ -33,9 +33,8 @@ from typing import Literal, NamedTuple
 from hlow.errors import HlowError
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import F32, I32, I64, POINTER, VOID, Function, Type, Unit, Value
-from hlow.target.gpu import Gpu
+from hlow.target.gpu import ALIGNMENT, Gpu
 
-ALIGNMENT = 16
 ATOMICS = ("add", "and", "or", "xchg", "min", "max")  # min and max are signed
 
 Space = Literal["global", "shared", "private", "constant"]

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from hlow.errors import HlowError
 from hlow.target.machine import Machine
 
+ALIGNMENT = 16  # bytes, of every buffer and every array in shared memory
 NARROWEST_TILE = 8  # neighbouring elements; memory is fetched in pieces of 32 bytes
 BLOCK_ELEMENTS = 8192  # one block gets through these in about the time of a launch
 

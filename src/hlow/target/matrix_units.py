@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from hlow.target.gpu import Gpu
 from hlow.target.machine import Machine
@@ -32,6 +33,9 @@ class MatrixUnit:
     # is off by 128, which the kernel takes out of the sums again.
     flips_left: bool = False
     per_cycle: float = 2  # instructions, on one core or multiprocessor
+    # Of an instruction that a GPU's warp runs together: its columns, and the steps of the sum that it takes.
+    warp_columns: int = 0
+    warp_depth: int = 0
 
     def __str__(self) -> str:
         return f"{self.instruction}({self.left}, {self.right}) -> {self.total}"
@@ -82,6 +86,7 @@ def _has_tensor_cores(machine: Machine) -> bool:
 
 
 _VNNI = _with("avx512vnni", "avxvnni")
+_M16N8K16: dict[str, Any] = {"rows": 16, "warp_columns": 8, "warp_depth": 16, "per_cycle": 0.5}
 
 # The first row that a machine has, and whose types hold the factors, is used.
 MATRIX_UNITS = [
@@ -96,8 +101,8 @@ MATRIX_UNITS = [
     MatrixUnit("dot_i16x8_s", "s16", "s16", "s32", _with("simd128"), parts=2),
     MatrixUnit("vmpyhv", "s16", "s16", "s32", _with("hvx-length128b"), parts=2),
     # NVIDIA
-    MatrixUnit("mma", "bf16", "bf16", "f32", _has_tensor_cores, rows=16, per_cycle=0.5),
-    MatrixUnit("mma", "f16", "f16", "f32", _has_tensor_cores, rows=16, per_cycle=0.5),
+    MatrixUnit("mma", "bf16", "bf16", "f32", _has_tensor_cores, **_M16N8K16),
+    MatrixUnit("mma", "f16", "f16", "f32", _has_tensor_cores, **_M16N8K16),
 ]
 
 # What every machine has, by the type of the sum.

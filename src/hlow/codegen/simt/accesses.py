@@ -6,10 +6,11 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from hlow.kernel.grid import ALIGNMENT, Grid
+from hlow.kernel.grid import Grid
 from hlow.kernel.ir import BOOL, I32, I64, Type, Value
 from hlow.nests import index as ix
 from hlow.nests.index import Atom, Index, Quotient
+from hlow.target.gpu import ALIGNMENT
 
 Guard = Value | bool
 

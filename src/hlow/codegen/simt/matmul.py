@@ -20,13 +20,12 @@ from hlow.codegen.simt.site import Fusion, Site
 from hlow.codegen.simt.tiles import in_chunks
 from hlow.hlo.dtypes import DType
 from hlow.kernel import formats
-from hlow.kernel.grid import ALIGNMENT
 from hlow.kernel.ir import BOOL, Value
 from hlow.nests import index as ix
 from hlow.nests.forms import forms_of, split_factors
 from hlow.nests.index import Atom, Index, Var
 from hlow.nests.ir import Expr, Load, Nest, reachable, variables_of, work
-from hlow.target.gpu import Gpu
+from hlow.target.gpu import ALIGNMENT, Gpu
 
 _LATENCY_CYCLES = 400  # of one step, however little it does
 _RESIDENT_BLOCKS = 4

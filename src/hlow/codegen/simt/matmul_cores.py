@@ -10,11 +10,11 @@ from hlow.codegen.simt.accesses import locate, read
 from hlow.codegen.simt.site import Site
 from hlow.hlo.dtypes import DType
 from hlow.kernel import formats
-from hlow.kernel.grid import ALIGNMENT
 from hlow.kernel.ir import F32, I16, Value
 from hlow.kernel.scalar import multiply_add
 from hlow.nests import index as ix
 from hlow.nests.index import Index
+from hlow.target.gpu import ALIGNMENT
 
 
 class Panel(NamedTuple):

@@ -19,11 +19,10 @@ from hlow.codegen.simt.layout import (
 from hlow.codegen.simt.loops import LEAST_STEPS, NestEmitter, Part
 from hlow.codegen.simt.site import Fusion, Site
 from hlow.hlo.shapes import ArrayShape, row_major_strides
-from hlow.kernel.grid import ALIGNMENT
 from hlow.nests import index as ix
 from hlow.nests.index import Index, Var
 from hlow.nests.ir import Array, Indices, Load, Nest
-from hlow.target.gpu import BLOCK_ELEMENTS, NARROWEST_TILE
+from hlow.target.gpu import ALIGNMENT, BLOCK_ELEMENTS, NARROWEST_TILE
 
 _TILE_ELEMENTS = 4096  # enough to cover the cost of starting a block and of adding up its threads' totals
 _BLOCKS_FOR_EACH_MULTIPROCESSOR = 4

@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
-from hlow.kernel.grid import ALIGNMENT, GridLaunch, space
+from hlow.kernel.grid import GridLaunch, space
 from hlow.kernel.ir import I32, POINTER, VOID, Function, Type, Value, with_callees
 from hlow.kernel.render.llvm import RULES, UNLIKELY_WEIGHTS, Renderer, type_text
-from hlow.target.gpu import Gpu
+from hlow.target.gpu import ALIGNMENT, Gpu
 
 GRID_BARRIER = "hlow_grid_barrier"
 

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from hlow.kernel.grid import ALIGNMENT, GridLaunch, space
+from hlow.kernel.grid import GridLaunch, space
 from hlow.kernel.ir import Function, Type, Value
 from hlow.kernel.render import c
-from hlow.target.gpu import Gpu
+from hlow.target.gpu import ALIGNMENT, Gpu
 
 _HEADER = """\
 #pragma OPENCL FP_CONTRACT OFF

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import codecs
 import gzip
 import io
+import json
 import os
 import re
 import warnings
@@ -29,14 +29,9 @@ class Source(NamedTuple):
     captures: Any = None  # of a TensorFlow function, whose trailing parameters they supply
 
 
-_BYTE_ORDER_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-]
 _CONTROL_BYTES = re.compile(rb"[\x00-\x06\x0e-\x19]")
+# The tag of its first or second field, then that field's length. The rest is full of small numbers.
+_PROTO_START = re.compile(rb"[\x0a\x12][^\0]")
 _UNDECODED = "\ufffd"
 _HEADER = re.compile(r"HloModule |ENTRY |func\.func|module [@{]")
 _CHUNK_BYTES = 1 << 24
@@ -133,19 +128,12 @@ def from_bytes(data: bytes, origin: str) -> Source:
         from hlow.readers.jax_export import deserialise
 
         return _from_exported(deserialise(data, origin), origin)
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return _from_text(data.decode(encoding, "replace"), origin)
-    for encoding, high_bytes in (("utf-16-le", data[1:16:2]), ("utf-16-be", data[0:16:2])):
-        if high_bytes == bytes(8):
-            return _from_text(data.decode(encoding, "replace"), origin)
     is_binary = _CONTROL_BYTES.search(data, 0, 1 << 16)
-    # A proto starts with the tag of its first or second field, and is full of small numbers.
-    if data[:1] in (b"\x0a", b"\x12") and is_binary:
+    if is_binary and _PROTO_START.match(data):
         return Source("proto", data, origin)
     if is_binary or data.startswith(b"node {"):
         foreign.check_not_foreign(data, origin)
-    text = data.decode("utf-8", "replace")
+    text = data.decode(json.detect_encoding(data), "replace")  # As in JSON, a program starts in ASCII.
     # Enough random bytes hold something like the start of a program. A log may hold a few beside a real one.
     if is_binary and _UNDECODED in text and not _HEADER.search(text):
         raise HlowError(f"{origin} is not a program: expected {FORMS}, found binary data")

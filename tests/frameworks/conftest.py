@@ -1,3 +1,20 @@
 import importlib.util
 
+import pytest
+
 collect_ignore = [] if importlib.util.find_spec("tensorflow") else ["test_tensorflow.py"]
+
+
+@pytest.fixture(scope="session")
+def plugin_device():
+    """Starts the plug-in beside XLA, which stays the default for all other tests."""
+    import jax
+    from jax._src import xla_bridge
+
+    jax.devices()
+    jax.config.update("jax_platforms", "cpu,hlow")
+    try:
+        xla_bridge._backends["hlow"] = xla_bridge._init_backend("hlow")
+    finally:
+        jax.config.update("jax_platforms", "cpu")
+    return jax.devices("hlow")[0]

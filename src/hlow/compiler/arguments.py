@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from hlow.backends.donation import overwritable
 from hlow.backends.gpu import dlpack
 from hlow.backends.interface import Runner, Signature
 from hlow.errors import HlowError
@@ -80,15 +81,8 @@ def prepared(value: Any, signature: Signature, number: int, runner: Runner | Non
     return array if array.dtype is shape.dtype.numpy else array.view(shape.dtype.numpy)
 
 
-def _shared(arrays: dict[int, Array]) -> set[int]:
-    """The arrays that overlap another."""
-    found, reach, farthest = set(), 0, 0
-    for start, n in sorted((array.ctypes.data, n) for n, array in arrays.items() if array.size):
-        if start < reach:
-            found |= {n, farthest}
-        if start + arrays[n].nbytes > reach:
-            reach, farthest = start + arrays[n].nbytes, n
-    return found
+def _is_writable(argument: Any) -> bool:
+    return isinstance(argument, np.ndarray) and argument.flags.behaved
 
 
 def prepare(
@@ -102,9 +96,11 @@ def prepare(
             f"{signature.name} takes {count} argument{'s' * (count != 1)}, not {len(flat)}{missing}"
         )
     arrays = [prepared(value, signature, number, runner) for number, value in enumerate(flat)]
-    on_host = {n: x for n, x in enumerate(arrays) if isinstance(x, np.ndarray)} if donated else {}
-    shared = _shared(on_host)
-    for number in donated:
-        if number in on_host and (number in shared or not arrays[number].flags.behaved):
-            arrays[number] = arrays[number].copy()
+    if donated:
+        on_host = {n: x for n, x in enumerate(arrays) if isinstance(x, np.ndarray)}
+        extents = ((x.ctypes.data, x.nbytes, n) for n, x in on_host.items())
+        reused = overwritable(arrays, donated, _is_writable, extents)
+        for number in donated:
+            if number in on_host and number not in reused:  # The runner sees to those on its device.
+                arrays[number] = arrays[number].copy()
     return tuple(arrays)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from hlow.backends.artifact import Array, as_blob
+from hlow.backends.donation import overwritable
 from hlow.backends.gpu import dlpack
 from hlow.backends.gpu.arrays import DeviceArray
 from hlow.backends.gpu.device import Address, Device
@@ -65,8 +66,8 @@ def _grouped(steps: list[Step]) -> list[Any]:
     return grouped
 
 
-def _overlaps(x: DeviceArray, y: DeviceArray) -> bool:
-    return x.address < y.address + y.nbytes and y.address < x.address + x.nbytes
+def _is_on_device(argument: Any) -> bool:
+    return isinstance(argument, DeviceArray)
 
 
 class Executor(Runner):
@@ -100,7 +101,8 @@ class Executor(Runner):
 
     def run(self, arguments: tuple[Any, ...]) -> list[DeviceArray]:
         with self._pool.held():
-            inputs = [self._input(number, arguments) for number in range(len(arguments))]
+            shared = self._shared(arguments) if self._donated else ()
+            inputs = [self._input(x, n in shared) for n, x in enumerate(arguments)]
             outputs = [
                 inputs[self._donations[n]] if n in self._donations else self._fresh(shape.nbytes)
                 for n, shape in enumerate(self._results)
@@ -124,16 +126,16 @@ class Executor(Runner):
             self.device.write(allocation.address, as_blob(data))
         return allocation
 
-    def _input(self, number: int, arguments: tuple[Any, ...]) -> tuple[object, Address]:
+    def _shared(self, arguments: tuple[Any, ...]) -> set[int]:
+        """The donated arguments that may not be overwritten."""
+        extents = ((x.address, x.nbytes, n) for n, x in enumerate(arguments) if _is_on_device(x))
+        return set(self._donated) - overwritable(arguments, self._donated, _is_on_device, extents)
+
+    def _input(self, value: Any, is_shared: bool) -> tuple[object, Address]:
         """What keeps the argument's memory alive, and its address."""
-        value = arguments[number]
         if not isinstance(value, DeviceArray):
             allocation = self._upload(value)
             return allocation, allocation.address
-        is_shared = number in self._donated and any(
-            n != number and isinstance(other, DeviceArray) and _overlaps(value, other)
-            for n, other in enumerate(arguments)
-        )
         if is_shared or value.address % _ALIGNMENT or not value.nbytes:
             value = value.copy()
         return value.owner, value.address

@@ -8,13 +8,13 @@ tensor or a jax Array would keep its own pointer, so an array with any such hold
 from __future__ import annotations
 
 import ctypes
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any, NoReturn
 
 import numpy as np
 
+from hlow.backends.donation import Extent, overwritable
 from hlow.backends.gpu.arrays import DELETED_MESSAGE, DeviceArray
 from hlow.backends.gpu.memory import Allocation
 from hlow.errors import HlowError
@@ -57,23 +57,27 @@ def reusable(result: Any) -> Any:
     return result
 
 
-def overwritable(leaves: list[Any], donated: Sequence[int], given: Any, caller: FrameType | None) -> set[int]:
+def reused(leaves: list[Any], donated: Sequence[int], given: Any, caller: FrameType | None) -> set[int]:
     """The donated leaves that nothing can see once deleted. `given` is the tree that the leaves came in."""
-    on_device = {n for n in donated if _is_own_on_device(leaves[n])}
-    if not (on_host := [n for n in donated if _is_own_on_host(leaves[n])]):
-        return on_device
-    uses = Counter(map(id, leaves))  # An array that is passed twice is also read as the other argument.
-    return on_device | plainly_held(leaves, [n for n in on_host if uses[id(leaves[n])] == 1], given, caller)
+
+    def unviewed(numbers: list[int]) -> set[int]:
+        on_host = [n for n in numbers if type(leaves[n]) is np.ndarray]
+        on_device = {n for n in numbers if type(leaves[n]) is DeviceArray and not leaves[n].owner.is_lent}
+        return on_device | plainly_held(leaves, on_host, given, caller) if on_host else on_device
+
+    return overwritable(leaves, donated, _is_own_result, _identities(leaves, donated), unviewed)
 
 
-def _is_own_on_device(array: Any) -> bool:
-    if type(array) is not DeviceArray or not array.is_reusable:
-        return False
-    return isinstance(array.owner, Allocation) and not array.owner.is_lent
+def _is_own_result(array: Any) -> bool:
+    if type(array) is np.ndarray:
+        return type(array.base) is _Memory and array.flags.writeable
+    return type(array) is DeviceArray and array.is_reusable and isinstance(array.owner, Allocation)
 
 
-def _is_own_on_host(array: Any) -> bool:
-    return type(array) is np.ndarray and type(array.base) is _Memory and array.flags.writeable
+def _identities(leaves: list[Any], donated: Sequence[int]) -> Iterator[Extent]:
+    """A result without views overlaps only itself, so its identity serves for its address."""
+    wanted = {id(leaves[n]) for n in donated}
+    yield from [(identity, 1, n) for n, identity in enumerate(map(id, leaves)) if identity in wanted]
 
 
 def memory_of(array: Any) -> Any:

@@ -124,7 +124,7 @@ class CompiledFunction:
             return self._run_debugging(leaves)
         if not self._donated:
             return self._tree_of(self._program.run_unshared(tuple(self._arrays(leaves))))
-        reused = donation.overwritable(leaves, self._donated, given, sys._getframe(1).f_back)
+        reused = donation.reused(leaves, self._donated, given, sys._getframe(1).f_back)
         arrays = self._arrays(leaves, reused)
         return interrupts.held_back(self._run_donating, (arrays, [leaves[n] for n in reused]))
 

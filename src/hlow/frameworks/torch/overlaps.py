@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from hlow.backends.donation import overlapping
 from hlow.frameworks.torch.segment import KEPT_VERSIONS
 
 
@@ -36,16 +37,8 @@ def _overlapping(
     inputs: Sequence[Any], updated: Collection[int], extent: Callable[[torch.Tensor], tuple[int, int]]
 ) -> Iterator[list[int]]:
     """Each group of inputs whose extents run into each other, if one of them is updated."""
-    extents = sorted([(*extent(x), place) for place, x in enumerate(inputs) if _has_memory(x)])
-    groups: dict[int, list[int]] = {}  # by their first member
-    first = end = 0
-    for start, size, place in extents:
-        if start < end:
-            groups.setdefault(first, [first]).append(place)
-            end = max(end, start + size)
-        else:
-            first, end = place, start + size
-    return (sorted(group) for group in groups.values() if any(place in updated for place in group))
+    groups = overlapping((*extent(x), place) for place, x in enumerate(inputs) if _has_memory(x))
+    return (sorted(group) for group in groups if any(place in updated for place in group))
 
 
 def _view(x: torch.Tensor) -> Hashable:
@@ -53,10 +46,10 @@ def _view(x: torch.Tensor) -> Hashable:
     return x.shape, x.stride(), x.storage_offset(), x._base is not None and _view(x._base)
 
 
-def _can_trace(overlapping: Sequence[torch.Tensor]) -> bool:
+def _can_trace(group: Sequence[torch.Tensor]) -> bool:
     """torch rebuilds them from one base. `detach` and `inference_mode` make views that have forgotten it."""
-    has_lost_base = any(x._base is None and x.nbytes < x.untyped_storage().nbytes() for x in overlapping)
-    return not has_lost_base and len({x.untyped_storage()._cdata for x in overlapping}) == 1
+    has_lost_base = any(x._base is None and x.nbytes < x.untyped_storage().nbytes() for x in group)
+    return not has_lost_base and len({x.untyped_storage()._cdata for x in group}) == 1
 
 
 class OverlapGuard:

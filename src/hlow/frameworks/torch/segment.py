@@ -108,6 +108,7 @@ class _Version:
             arrays.append(torch.empty((), dtype=torch.int64, device="cpu").random_().numpy().view(np.uint64))
         if self._checks:
             self._checks.run_unshared(tuple(arrays))
+        # An updated input may overlap another, so the rule of donation must look at each call.
         run = self._program.run_checked if self._updates else self._program.run_unshared
         results = list(map(np.asarray, run(tuple(arrays))))
         tensors = [layout.tensor(array) for layout, array in zip(self._layouts, results)]

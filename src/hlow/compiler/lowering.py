@@ -8,7 +8,7 @@ from dataclasses import replace
 from hlow.backends import registry
 from hlow.backends.interface import Backend, Options, Signature
 from hlow.compiler.compiled import Compiled
-from hlow.compiler.dump.request import enabled_passes
+from hlow.compiler.dump.request import checked, enabled_passes
 from hlow.errors import HlowError
 from hlow.hlo import build, ops
 from hlow.hlo.custom_calls import CLAIMED, UNINITIALISED
@@ -75,7 +75,7 @@ class Lowering:
         partition, options, pieces = Partition(module, refused), replace(self.options, donated=()), []
         fallbacks = [describe(node) for node in refused if node.op not in _PLUMBING]
         self.options.observe("split", lambda: ", ".join(dict.fromkeys(fallbacks)))
-        on_host = Lowering(registry.find("cpu"), replace(options, observe=Options.observe))
+        on_host = Lowering(registry.find("cpu"), replace(options, observe=checked(Options.observe)))
         for piece, on_cpu in partition.pieces:
             if on_cpu:
                 with unfused.listening():  # Like the observer, a listener hears only of the target's pieces.

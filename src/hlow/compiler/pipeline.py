@@ -53,6 +53,7 @@ def options_for(backend: Backend, threads: int | None = None, tune: bool = False
         from hlow.compiler.dump.writer import Dumper
 
         observe = Dumper(dumps)
+    observe = request.checked(observe)
     return Options(threads=thread_count(threads), tune=bool(tune), observe=observe, cached=cached)
 
 

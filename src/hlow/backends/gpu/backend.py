@@ -148,8 +148,8 @@ class GpuBackend(Backend):
         return lowered
 
     def _show(self, observe: Observer, stage: str, make: Callable[[int], object]) -> None:
-        def every_chip() -> str:
-            return "\n".join(f"==== {gpu.chip}\n{make(n)}" for n, gpu in enumerate(self._gpus))
+        def every_chip() -> _ByChip:
+            return _ByChip({gpu.chip: make(n) for n, gpu in enumerate(self._gpus)})
 
         if stage in self.stages:
             observe(stage, every_chip if len(self._gpus) > 1 else lambda: make(0))
@@ -163,6 +163,11 @@ class GpuBackend(Backend):
                 f"code for {chips} cannot run on {device.name}: compile for {self.target.kind}:{device.chip}"
             )
         return Executor(max(ranks, key=ranks.__getitem__), device, signature, options.donated)
+
+
+class _ByChip(dict[str, object]):
+    def __str__(self) -> str:
+        return "\n".join(f"==== {chip}\n{stage}" for chip, stage in self.items())
 
 
 def _summary(binary: bytes, launches: Sequence[GridLaunch]) -> str:

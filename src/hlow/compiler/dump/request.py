@@ -1,4 +1,4 @@
-"""What the user asked to see: by `dump=`, by HLOW_DUMP, and by XLA's flags."""
+"""What the user asked to see: by `dump=`, by HLOW_DUMP and by XLA's flags. And whether to verify it."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from hlow.errors import HlowError
 
 if TYPE_CHECKING:
+    from hlow.backends.interface import Observer
     from hlow.passes.pipeline import Pass
 
 STANDARD_OUTPUT = "-"
@@ -89,8 +90,21 @@ def _flags() -> dict[str, str]:
     }
 
 
+def verifies() -> bool:
+    return os.environ.get("HLOW_VERIFY", "").lower() not in ("", "0", "false")
+
+
 def bypasses_cache() -> bool:
-    return bool(_flags())
+    return bool(_flags()) or verifies()
+
+
+def checked(observe: Observer) -> Observer:
+    """With the verifiers behind it, if they are asked for."""
+    if not verifies():
+        return observe
+    from hlow.compiler.verification import verifying
+
+    return verifying(observe)
 
 
 def _pattern(flags: Mapping[str, str], name: str) -> re.Pattern[str] | None:

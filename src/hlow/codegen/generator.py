@@ -8,13 +8,14 @@ from typing import Generic, TypeVar
 
 from hlow.codegen.kernels import Kernel, Workspace
 from hlow.codegen.simd.fusion import fusion_kernel
+from hlow.codegen.simd.library import library_kernel
 from hlow.codegen.simt.kernels import GridKernel
-from hlow.errors import HlowError
 from hlow.hlo import ops
 from hlow.hlo.ir import Node
 from hlow.kernel.ir import Unit
 from hlow.schedule.base import Schedule
 from hlow.schedule.scheduler import identity
+from hlow.schedule.simd.library import schedule_library
 
 K = TypeVar("K", Kernel, GridKernel)
 
@@ -46,24 +47,6 @@ class BaseGenerator(ABC, Generic[K]):
 
 class Generator(BaseGenerator[Kernel]):
     def _generate(self, node: Node) -> Kernel:
-        # The library is imported on first use, as most programs need none of it.
-        match node.op:
-            case ops.FUSION:
-                return fusion_kernel(self.unit, node)
-            case ops.SORT:
-                from hlow.codegen.simd.library.sort.kernel import sort_kernel
-
-                return sort_kernel(self.unit, node)
-            case ops.TOPK:
-                from hlow.codegen.simd.library.topk import topk_kernel
-
-                return topk_kernel(self.unit, node)
-            case ops.FFT:
-                from hlow.codegen.simd.library.fft.kernel import fft_kernel
-
-                return fft_kernel(self.unit, node)
-            case ops.CUSTOM_CALL:
-                from hlow.codegen.simd.library.custom_call import custom_call_kernel
-
-                return custom_call_kernel(self.unit, node)
-        raise HlowError(f"no kernel for {node!r}")
+        if node.op is ops.FUSION:
+            return fusion_kernel(self.unit, node)
+        return library_kernel(self.unit, node, schedule_library(node, self.unit.machine))

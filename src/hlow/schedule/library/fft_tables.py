@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,7 @@ def is_smooth(length: int) -> bool:
     return math.prod(radices(length, 0)) == length
 
 
-def output_order(passes: list[int]) -> Array:
+def output_order(passes: Sequence[int]) -> Array:
     """For each frequency, the slot in which these passes leave it."""
     order = np.zeros(1, np.int64)
     for radix in passes:

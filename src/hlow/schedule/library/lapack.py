@@ -25,6 +25,8 @@ from hlow.readers.stablehlo.call_attributes import decode_config
 
 _ARRAY = re.compile(r"(\w+):?(\w*)\[([\w,]*)\]")
 _LARGEST_INT = 2**31 - 1
+# Result -> the option that is N when LAPACK leaves it unwritten.
+_WRITTEN_UNLESS = {"u": "mode", "vt": "mode", "vs": "mode", "left": "compute_left", "right": "compute_right"}
 
 
 class _Mismatch(Exception):
@@ -49,6 +51,21 @@ class Problem:
 
     def applies(self, word: str) -> bool:
         return _applies(word, self.dtype)
+
+    def is_transposed(self, name: str) -> bool:
+        """Whether LAPACK takes the array in another order than ours."""
+        dims = self.arrays[name].dims
+        return len(dims) == 2 and min(dims) > 1 and not self.routine.row_major
+
+    def is_packed(self, name: str) -> bool:
+        """Real geev packs complex vectors into a real matrix."""
+        return self.arrays[name].dtype.is_complex and not self.dtype.is_complex
+
+    def is_delivered(self, name: str) -> bool:
+        """Whether the result holds something afterwards."""
+        if name in _WRITTEN_UNLESS:
+            return getattr(self.facts, _WRITTEN_UNLESS[name]) != "N"
+        return name != "a" or not self.routine.destroys_a
 
 
 def read_problem(node: Node) -> Problem:

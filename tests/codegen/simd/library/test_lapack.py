@@ -355,7 +355,7 @@ def test_a_call_that_does_not_fit_its_routine_is_refused(target, operands, resul
 def test_finding_lapack_leaves_scipy_linalg_unimported_and_intact():
     script = """
 import sys
-from hlow.backends.cpu import externals
+from hlow.runtime import externals
 from hlow.codegen.kernels import External
 assert externals.resolve(External("lapack", "dtrsm")) and "scipy.linalg" not in sys.modules
 import scipy.linalg.cython_lapack

@@ -1,1 +1,23 @@
 """Kernels for whole-array algorithms, which take no part in fusion."""
+
+from __future__ import annotations
+
+from hlow.codegen.kernels import Kernel, Task
+from hlow.hlo import ops
+from hlow.hlo.ir import Node
+from hlow.kernel.ir import Unit
+from hlow.schedule.base import Schedule
+
+
+def library_kernel(unit: Unit, node: Node, schedule: Schedule) -> Kernel:
+    # Each kind is imported on first use, as most programs need none.
+    match node.op:
+        case ops.SORT | ops.TOPK:
+            from hlow.codegen.simd.library.sort import emit
+        case ops.FFT:
+            from hlow.codegen.simd.library.fft import emit
+        case _:
+            from hlow.codegen.simd.library.custom_call import emit
+    kernel = Kernel.of(schedule)
+    emit(lambda name: Task(unit, name, node, kernel), node, schedule)
+    return kernel

@@ -3,29 +3,40 @@
 from __future__ import annotations
 
 from hlow.codegen.call_site import REPORT_FAILURE, CallSite
-from hlow.codegen.kernels import External, Kernel, Status, Task
-from hlow.codegen.simd.library.exchange import exchange_kernel
-from hlow.codegen.simd.library.lapack.kernel import lapack_kernel
-from hlow.hlo.custom_calls import BUILT_IN_TARGETS, EXCHANGE, UNINITIALISED, aliased_results
+from hlow.codegen.kernels import External, Status, Task
+from hlow.codegen.simd.library import exchange
+from hlow.codegen.simd.library.lapack import item, small_lu, triangular
+from hlow.codegen.simd.library.tasks import NewTask
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import leaves
-from hlow.kernel.ir import I32, POINTER, VOID, Unit
+from hlow.kernel.ir import I32, POINTER, VOID
+from hlow.schedule.base import Schedule
+from hlow.schedule.simd.library.custom_call import Exchange, Uninitialised, UserCall
+from hlow.schedule.simd.library.lapack import Cholesky, LapackCall, SmallLu, TriangularSolve
 
 
-def custom_call_kernel(unit: Unit, node: Node) -> Kernel:
-    if node.attrs["target"] == UNINITIALISED:
-        return Kernel()
-    if node.attrs["target"] == EXCHANGE:
-        return exchange_kernel(unit, node)
-    if node.attrs["target"] in BUILT_IN_TARGETS:
-        return lapack_kernel(unit, node)
-    return _user_kernel(unit, node)
+def emit(new_task: NewTask, node: Node, schedule: Schedule) -> None:
+    match schedule:
+        case Uninitialised():
+            pass
+        case Exchange():
+            exchange.emit(new_task("exchange"), node)
+        case UserCall():
+            _call_user(new_task("custom_call"), node)
+        case TriangularSolve():
+            triangular.emit_solve(new_task("triangular_solve"), schedule)
+        case Cholesky():
+            triangular.emit_cholesky(new_task, schedule)
+        case SmallLu():
+            small_lu.emit(new_task("lu"), schedule)
+        case LapackCall():
+            item.emit(new_task, schedule)
+        case _:
+            raise AssertionError(f"no emitter for {schedule}")
 
 
-def _user_kernel(unit: Unit, node: Node) -> Kernel:
+def _call_user(task: Task, node: Node) -> None:
     """Calls int f(const void *const *operands, void *const *results) on the caller's thread."""
-    kernel = Kernel(updates=aliased_results(node))
-    task = Task(unit, "custom_call", node, kernel)
     call = CallSite.of(node)
     site = task.table(call.encode())
     operand_count = sum(len(leaves(operand.shape)) for operand in node.operands)
@@ -42,4 +53,3 @@ def _user_kernel(unit: Unit, node: Node) -> Kernel:
         task.call_pointer(task.resource(REPORT_FAILURE), VOID, site, status)
         task.store(task.constant(1, I32), task.resource(Status()))
     task.launch()
-    return kernel

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import json
 
-from hlow.codegen.kernels import External, Kernel, Status, Task
+from hlow.codegen.kernels import External, Status, Task
 from hlow.hlo.ir import Node
-from hlow.kernel.ir import I8, I32, I64, Unit, Value
+from hlow.kernel.ir import I8, I32, I64, Value
 
 _STATUS_WORDS = 16  # room for any library's MPI_Status
 
 
-def exchange_kernel(unit: Unit, node: Node) -> Kernel:
-    config, kernel = json.loads(node.attrs["backend_config"]), Kernel()
+def emit(b: Task, node: Node) -> None:
+    config = json.loads(node.attrs["backend_config"])
     kind, groups, nbytes = config["kind"], config["groups"], node.array.nbytes
-    b = Task(unit, "exchange", node, kernel)
 
     def ask(*question: object) -> Value:
         return b.resource(External("mpi", json.dumps(question)))
@@ -53,4 +52,3 @@ def exchange_kernel(unit: Unit, node: Node) -> Kernel:
         function = {"all-gather": "MPI_Allgather", "all-to-all": "MPI_Alltoall"}[kind]
         call(function, b.operand(0), *block, b.result(), *block, ask("group", groups))
     b.launch()
-    return kernel

@@ -1,29 +1,34 @@
-"""Shares equal pieces of work among the tasks of a launch."""
+"""Builds and launches the tasks that a schedule asks for."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
 from hlow.codegen.kernels import Task
-from hlow.hlo.shapes import ceil_div
-from hlow.kernel.ir import Value
+from hlow.kernel.builder import Builder
+from hlow.kernel.ir import Function, Value
+from hlow.schedule.simd.library.tasks import Tasks
 
-# Enough work to hide the cost of fetching a task.
-_TASK_CYCLES = 20_000
+# Begins the function of a kernel's next launch, under this name.
+NewTask = Callable[[str], Task]
 
 
 @contextmanager
-def launch_each(b: Task, count: int, cycles_each: float) -> Iterator[Value]:
+def launch_each(b: Task, tasks: Tasks) -> Iterator[Value]:
     """Yields the number of each piece, then launches the task, which must need nothing more."""
-    pieces = max(int(_TASK_CYCLES // max(cycles_each, 1)), 1)
-    if pieces >= count:
-        with b.loop(0, count) as piece:
+    if tasks.count <= 1:
+        with b.loop(0, tasks.pieces) as piece:
             yield piece
-    elif pieces == 1:
+    elif tasks.pieces_per_task == 1:
         yield b.number
     else:
-        first = b.number * pieces
-        with b.loop(first, b.op("smin", first + pieces, count)) as piece:
+        first = b.number * tasks.pieces_per_task
+        with b.loop(first, b.op("smin", first + tasks.pieces_per_task, tasks.pieces)) as piece:
             yield piece
-    b.launch(ceil_div(count, pieces), count * cycles_each)
+    b.launch(tasks.count, tasks.cycles)
+
+
+def shared(b: Builder, build: Callable[..., Function], *options: Hashable) -> Function:
+    """build(unit, *options), once for all the kernels of a program."""
+    return b.unit.shared((build, *options), lambda: build(b.unit, *options))

@@ -1,1 +1,31 @@
 """Fourier transforms."""
+
+from __future__ import annotations
+
+import functools
+
+from hlow.codegen.simd.library.fft import sweep, vector_passes
+from hlow.codegen.simd.library.fft.arrays import Arrays
+from hlow.codegen.simd.library.tasks import NewTask
+from hlow.hlo.ir import Node
+from hlow.kernel.formats import storage_type
+from hlow.schedule.base import Schedule
+from hlow.schedule.library import fft_tables
+from hlow.schedule.simd.library.fft import FourierTransform
+from hlow.schedule.simd.library.fft_steps import Fold, Sweep, Weigh
+
+
+def emit(new_task: NewTask, node: Node, schedule: Schedule) -> None:
+    assert isinstance(schedule, FourierTransform)
+    arrays = Arrays(storage_type(node.dtype.real))
+    bluestein = functools.cache(fft_tables.bluestein)
+    for step in schedule.steps:
+        match step:
+            case Sweep():
+                sweep.emit(new_task("fft"), arrays, step)
+            case Fold():
+                vector_passes.fold(new_task("fft_fold"), arrays, step, schedule.lanes)
+            case Weigh():
+                chirp, spectrum = bluestein(*step.bluestein_lengths, step.inverse)
+                weights = chirp if step.table == "chirp" else spectrum
+                vector_passes.weigh(new_task("fft_weigh"), arrays, step, schedule.lanes, weights)

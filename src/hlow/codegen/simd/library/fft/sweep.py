@@ -6,95 +6,30 @@ The lines of a panel are in separate lanes, so the arithmetic needs no shuffles 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from hlow.codegen.kernels import Kernel, Table, Task, Workspace
+from hlow.codegen.kernels import Task
 from hlow.codegen.library.indices import divide
 from hlow.codegen.simd.library.fft import butterflies
+from hlow.codegen.simd.library.fft.arrays import Arrays
 from hlow.codegen.simd.library.fft.moves import move_across, move_along, move_scattered
-from hlow.codegen.simd.library.tasks import launch_each
-from hlow.hlo.ir import Node
+from hlow.codegen.simd.library.tasks import launch_each, shared
 from hlow.hlo.shapes import ceil_div
-from hlow.kernel.ir import F32, F64, Function, Operand, Unit, Value
+from hlow.kernel.ir import Function, Operand, Value
 from hlow.schedule.library import fft_tables as tables
 from hlow.schedule.library.fft_tables import Array
+from hlow.schedule.simd.library.fft_steps import Lines, Move, Sweep
 
-LARGEST_PANEL_BYTES = 1 << 20
-
-
-class Lines(NamedTuple):
-    """Where lines lie, counted in reals. `step` goes from one pair of reals to the next."""
-
-    buffer: Literal["operand", "result"] | Workspace
-    line_stride: int
-    step: int = 2
-    outer_stride: int = 0
-    offset: int = 0
-
-    def swapped(self) -> Lines:
-        return self._replace(line_stride=self.outer_stride, outer_stride=self.line_stride)
+_MOVERS = {Move.ALONG: move_along, Move.ACROSS: move_across, Move.SCATTERED: move_scattered}
 
 
-@dataclass(frozen=True)
-class Sweep:
-    """Unscaled transforms of outer * lines lines, times `scale`. Source and target may be the same."""
-
-    source: Lines
-    target: Lines
-    length: int
-    lines: int
-    outer: int = 1
-    inverse: bool = False
-    real: bool = False  # whether one side is real, and the other holds length // 2 + 1 frequencies
-    scale: float = 1
-    twisted: bool = False  # whether frequency k of line n turns by k * n / (length * lines)
-    last_frequency: Lines | None = None  # where the source's last element lies, if apart from the rest
-
-    @property
-    def complex_length(self) -> int:
-        return self.length // 2 if self.real and self.length % 2 == 0 else self.length
-
-
-def panel_slots(length: int) -> int:
-    return length + 1 if tables.is_smooth(length) else 2 * tables.convolution_length(length)
-
-
-class Plan:
-    """The kernel of an FFT node, as its launches are added."""
-
-    def __init__(self, unit: Unit, node: Node) -> None:
-        self.unit, self.node, self.kernel = unit, node, Kernel()
-        self.real = F32 if node.dtype.real.bits == 32 else F64
-        self.lanes = unit.machine.lanes(self.real.nbytes)
-        self._tables: dict[bytes, Table] = {}
-
-    def task(self, name: str) -> Task:
-        return Task(self.unit, name, self.node, self.kernel)
-
-    def workspace(self, reals: int) -> Workspace:
-        return Workspace("work", reals * self.real.nbytes)
-
-    def table(self, b: Task, numbers: Array) -> Value:
-        """Integers become i32, and other numbers take the precision of the transform."""
-        types = {"i": "i4", "f": f"f{self.real.nbytes}", "c": f"c{2 * self.real.nbytes}"}
-        data = np.ascontiguousarray(numbers, types[numbers.dtype.kind])
-        return b.resource(self._tables.setdefault(data.tobytes(), Table(data)))
-
-    def address(self, b: Task, lines: Lines, line: Value, outer: Value | int = 0) -> Value:
-        if isinstance(lines.buffer, Workspace):
-            base = b.resource(lines.buffer)
-        else:
-            base = b.operand(0) if lines.buffer == "operand" else b.result()
-        return b.offset(base, line * lines.line_stride + outer * lines.outer_stride + lines.offset, self.real)
-
-    def sweep(self, sweep: Sweep) -> None:
-        if sweep.lines < min(sweep.outer, self.lanes // 2) and not sweep.twisted:
-            source, target = sweep.source.swapped(), sweep.target.swapped()
-            sweep = replace(sweep, source=source, target=target, lines=sweep.outer, outer=sweep.lines)
-        _Panel(self, sweep).launch()
+def emit(b: Task, arrays: Arrays, sweep: Sweep) -> None:
+    panel, work = _Panel(b, arrays, sweep), sweep.transforms
+    with launch_each(b, sweep.tasks) as piece:
+        outer, number = divide(piece, ceil_div(work.lines, sweep.lanes)) if work.outer > 1 else (0, piece)
+        panel.transform_lines(_Position(number * sweep.lanes, outer))
 
 
 def _places(order: Array) -> Array:
@@ -110,21 +45,19 @@ class _Position(NamedTuple):
 class _Panel:
     """Builds the task of a sweep. An `order` gives the slot of each element."""
 
-    def __init__(self, plan: Plan, sweep: Sweep) -> None:
-        self.plan, self.sweep, self.b = plan, sweep, plan.task("fft")
-        self.slots = panel_slots(sweep.complex_length)
-        lanes = plan.lanes
-        while lanes > 1 and 2 * self.slots * lanes * plan.real.nbytes > LARGEST_PANEL_BYTES:
-            lanes //= 2
-        self.vector = plan.real.times(lanes)
-        self.panel = self.b.scratch(0, 2 * self.slots * self.vector.nbytes)
+    def __init__(self, b: Task, arrays: Arrays, sweep: Sweep) -> None:
+        self.b, self.arrays = b, arrays
+        self.sweep, self.work = sweep, sweep.transforms
+        self.vector = arrays.real.times(sweep.lanes)
+        self.panel = b.scratch(0, 2 * sweep.slots * self.vector.nbytes)
 
     def _call(
         self, build: Callable[..., Function], options: tuple[Hashable, ...], *args: Operand | Array
     ) -> None:
-        unit = self.plan.unit
-        function = unit.shared((build, self.vector, options), lambda: build(unit, self.vector, *options))
-        self.b.call(function, *(self.plan.table(self.b, x) if isinstance(x, np.ndarray) else x for x in args))
+        function = shared(self.b, build, self.vector, *options)
+        self.b.call(
+            function, *(self.arrays.table(self.b, x) if isinstance(x, np.ndarray) else x for x in args)
+        )
 
     def _place(self, place: Value | int) -> Value:
         return self.b.offset(self.panel, place * self.vector.nbytes)
@@ -134,41 +67,41 @@ class _Panel:
             self.b.store(self.b.constant(0, self.vector), self._place(place))
 
     def _passes(self, panel: Value, length: int) -> Array:
-        radices, block = tables.radices(length, self.b.machine.vector_registers), length
-        for radix in radices:
+        block = length
+        for radix in self.sweep.radices:
             span = block // radix
             twiddles = tables.roots(np.outer(np.arange(span), np.arange(1, radix)), block)
-            options = radix, span == 1
-            self._call(
-                butterflies.butterfly_pass, options, panel, length, span, twiddles if span > 1 else panel
-            )
+            is_last = span == 1
+            table = panel if is_last else twiddles  # The last pass reads none.
+            self._call(butterflies.butterfly_pass, (radix, is_last), panel, length, span, table)
             block = span
-        return tables.output_order(radices)
+        return tables.output_order(self.sweep.radices)
 
     def _transform(self, length: int) -> Array:
         """Transforms the first slots, and returns their order. The inverse only reverses it."""
         order = natural = np.arange(length)
-        if tables.is_smooth(length):
+        padded = self.sweep.bluestein_length
+        if padded is None:
             order = self._passes(self.panel, length)
         else:
-            padded = tables.convolution_length(length)
-            (chirp, spectrum), second = tables.bluestein(length, padded), self._place(2 * padded)
+            chirp, spectrum = tables.bluestein(length, padded)
+            second = self._place(2 * padded)
             self._call(butterflies.weigh, (), self.panel, self.panel, natural, chirp, length)
             self._clear(2 * length, 2 * padded)
             forwards = self._passes(self.panel, padded)
             self._call(butterflies.weigh, (), second, self.panel, forwards, spectrum, padded)
             backwards = self._passes(second, padded)[-natural]
             self._call(butterflies.weigh, (), self.panel, second, backwards, chirp, length)
-        return order[-natural] if self.sweep.inverse else order
+        return order[-natural] if self.work.inverse else order
 
     def _fold(self, order: Array) -> None:
-        half = self.sweep.complex_length
-        twiddles = tables.fold_twiddles(half, half // 2 + 1, self.sweep.inverse)
+        half = self.work.complex_length
+        twiddles = tables.fold_twiddles(half, half // 2 + 1, self.work.inverse)
         self._call(butterflies.fold, (), self.panel, order, twiddles, half)
 
     def _from_reals(self) -> Array:
         """Like `_to_reals`, returns the places of the result."""
-        b, length, half = self.b, self.sweep.length, self.sweep.length // 2
+        b, length, half = self.b, self.work.length, self.work.length // 2
         if length % 2:
             self._clear(1, 2 * length, 2)
             return _places(self._transform(length)[: half + 1])
@@ -179,7 +112,7 @@ class _Panel:
         return _places(order)
 
     def _to_reals(self) -> Array:
-        b, length, half = self.b, self.sweep.length, self.sweep.length // 2
+        b, length, half = self.b, self.work.length, self.work.length // 2
         self._clear(1, 2)  # the first frequency is taken to be real, and so is the last of an even length
         if length % 2:
             with b.loop(2, length + 1, 2) as place:
@@ -191,61 +124,55 @@ class _Panel:
         return _places(self._transform(half))
 
     def _twist(self, order: Array, first_line: Value) -> None:
-        sweep, lanes = self.sweep, self.vector.lanes
-        frequencies, whole = np.arange(sweep.length), sweep.length * sweep.lines
-        common = tables.roots(np.outer(np.arange(0, sweep.lines, lanes), frequencies), whole, sweep.inverse)
-        by_lane = tables.roots(np.outer(frequencies, np.arange(lanes)), whole, sweep.inverse)
+        work, lanes = self.work, self.vector.lanes
+        frequencies, whole = np.arange(work.length), work.length * work.lines
+        common = tables.roots(np.outer(np.arange(0, work.lines, lanes), frequencies), whole, work.inverse)
+        by_lane = tables.roots(np.outer(frequencies, np.arange(lanes)), whole, work.inverse)
         own = self.b.offset(
-            self.plan.table(self.b, common), divide(first_line, lanes)[0] * (2 * sweep.length), self.vector
+            self.arrays.table(self.b, common), divide(first_line, lanes)[0] * (2 * work.length), self.vector
         )
         parts = np.stack([by_lane.real, by_lane.imag], 1)
-        self._call(butterflies.twist, (), self.panel, order, own, parts, sweep.length)
+        self._call(butterflies.twist, (), self.panel, order, own, parts, work.length)
 
-    def _move(self, lines: Lines, panel: _Position, places: Array, scale: float | None = None) -> None:
+    def _move(
+        self, how: Move, lines: Lines, at: _Position, places: Array, scale: float | None = None
+    ) -> None:
         """Fills the panel from the lines, or with a `scale` writes it to them."""
-        b, lanes, (first, outer) = self.b, self.vector.lanes, panel
-        is_ragged = self.sweep.lines % lanes > 0
-        count = b.op("smin", self.sweep.lines - first, lanes) if is_ragged else b.constant(lanes)
-        array = self.plan.address(b, lines, first, outer)
+        b, lanes = self.b, self.vector.lanes
+        is_ragged = self.work.lines % lanes > 0
+        count = b.op("smin", self.work.lines - at.first_line, lanes) if is_ragged else b.constant(lanes)
+        array = self.arrays.address(b, lines, at.first_line, at.outer)
 
-        def move(mover: Callable[..., Function]) -> None:
+        def move(how: Move) -> None:
             where = array, lines.line_stride, lines.step, count, len(places)
-            self._call(mover, (scale is None,), self.panel, places * lanes, *where, scale or 1)
+            self._call(_MOVERS[how], (scale is None,), self.panel, places * lanes, *where, scale or 1)
 
-        if lanes > 1 and lines.step == 2 and len(places) >= lanes:
-            move(move_along)
-        elif not 1 < lanes <= self.sweep.lines or lines.line_stride != 2 or self.sweep.real:
-            move(move_scattered)
-        elif is_ragged:
+        if how is Move.ACROSS and is_ragged:
             with b.if_(count.eq(lanes)):
-                move(move_across)
+                move(how)
             with b.else_():
-                move(move_scattered)
+                move(Move.SCATTERED)
         else:
-            move(move_across)
+            move(how)
 
-    def _work(self, panel: _Position) -> None:
-        sweep = self.sweep
-        if not sweep.real:
-            self._move(sweep.source, panel, np.arange(2 * sweep.length))
-            order = self._transform(sweep.length)
-            if sweep.twisted:
-                self._twist(order, panel.first_line)
-            self._move(sweep.target, panel, _places(order), sweep.scale)
-        elif not sweep.inverse:
-            is_odd = sweep.length % 2
-            self._move(sweep.source, panel, np.arange(sweep.length) * (2 if is_odd else 1))
-            self._move(sweep.target, panel, self._from_reals(), sweep.scale if is_odd else sweep.scale / 2)
+    def transform_lines(self, at: _Position) -> None:
+        sweep, work, scale = self.sweep, self.work, self.work.scale
+        if not work.real:
+            self._move(sweep.move_in, work.source, at, np.arange(2 * work.length))
+            order = self._transform(work.length)
+            if work.twisted:
+                self._twist(order, at.first_line)
+            places = _places(order)
+        elif not work.inverse:
+            # Reals go in as pairs, and folding then doubles them. An odd number of them takes a slot each.
+            is_odd = work.length % 2
+            self._move(sweep.move_in, work.source, at, np.arange(work.length) * (2 if is_odd else 1))
+            places = self._from_reals()
+            scale = scale if is_odd else scale / 2
         else:
-            places = np.arange(2 * (sweep.length // 2 + 1))
-            self._move(sweep.source, panel, places[:-2] if sweep.last_frequency else places)
-            if sweep.last_frequency:
-                self._move(sweep.last_frequency, panel, places[-2:])
-            self._move(sweep.target, panel, self._to_reals(), sweep.scale)
-
-    def launch(self) -> None:
-        panels = ceil_div(self.sweep.lines, self.vector.lanes)
-        cycles = 3 * self.slots * self.slots.bit_length()
-        with launch_each(self.b, self.sweep.outer * panels, cycles) as piece:
-            outer, panel = divide(piece, panels) if self.sweep.outer > 1 else (0, piece)
-            self._work(_Position(panel * self.vector.lanes, outer))
+            spectrum = np.arange(2 * (work.length // 2 + 1))
+            self._move(sweep.move_in, work.source, at, spectrum[:-2] if work.last_frequency else spectrum)
+            if work.last_frequency and sweep.move_last_frequency:
+                self._move(sweep.move_last_frequency, work.last_frequency, at, spectrum[-2:])
+            places = self._to_reals()
+        self._move(sweep.move_out, work.target, at, places, scale)

@@ -6,13 +6,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from hlow.codegen.kernels import External, Task, Workspace
-from hlow.hlo.ir import Node
+from hlow.codegen.kernels import External, Task
 from hlow.kernel.ir import I32, VOID, Value
-from hlow.target.machine import PARALLEL_CYCLES
-
-# OpenBLAS keeps a fixed number of buffers for the threads that are inside it at once.
-MOST_THREADS = 32
 
 # A pointer is passed as it is. An i64 Value, an int, a letter or a NumPy scalar is passed by address.
 Argument = Value | int | str | np.generic
@@ -56,15 +51,3 @@ def resume_threading(task: Task, before: Value) -> None:
     """Of programs that overlap, only those that lowered the count raise it, so it never stays at one."""
     with task.if_(before > 1):
         task.call_pointer(external(task, "lapack-threads", "set"), VOID, before)
-
-
-def launch_on_our_threads(task: Task, node: Node, tasks: int) -> None:
-    """Launches the tasks in parallel, while the library starts no threads of its own."""
-    saved = Workspace("work", I32.nbytes)
-    opening = Task(task.unit, "stop_threading", node, task.kernel)
-    opening.store(stop_threading(opening), opening.resource(saved))
-    opening.launch()
-    task.launch(tasks, PARALLEL_CYCLES)
-    closing = Task(task.unit, "resume_threading", node, task.kernel)
-    resume_threading(closing, closing.load(I32, closing.resource(saved)))
-    closing.launch()

@@ -1,34 +1,25 @@
-"""LU factors of small real matrices, a row to a vector. Calling LAPACK would take longer than the work."""
+"""LU factors of small real matrices, a row to a vector."""
 
 from __future__ import annotations
 
-from hlow.codegen.kernels import Kernel, Task
+from hlow.codegen.kernels import Task
 from hlow.codegen.simd.library.lapack.matrices import part_type
 from hlow.codegen.simd.library.tasks import launch_each
-from hlow.hlo.ir import Node
-from hlow.kernel.ir import I32, Type, Unit, Value
-from hlow.schedule.library.lapack import Problem
-
-_MAX_ORDER = 32
+from hlow.kernel.ir import I32, Type, Value
+from hlow.schedule.simd.library.lapack import SmallLu
 
 
-def small_lu_kernel(unit: Unit, node: Node, problem: Problem) -> Kernel | None:
-    order = problem.facts.n
-    is_small = problem.batch and 1 < order == problem.facts.m <= _MAX_ORDER
-    if problem.routine.name != "getrf" or problem.dtype.is_complex or not is_small:
-        return None
-    row = part_type(problem.dtype).times(1 << (order - 1).bit_length())
-    kernel = Kernel(may_overwrite={0: [0]})
-    b = Task(unit, "lu", node, kernel)
+def emit(b: Task, schedule: SmallLu) -> None:
+    order = schedule.problem.facts.n
+    row = part_type(schedule.problem.dtype).times(schedule.lanes)
     rows, mask = b.scratch(0, order * row.nbytes), b.first_lanes(order, row.lanes)
-    with launch_each(b, problem.batch, 8 * order * order) as item:
+    with launch_each(b, schedule.tasks) as item:
         with b.loop(0, order) as i:
             b.store(b.load(row, b.operand(0), (item * order + i) * order, mask), rows, i * row.lanes)
         info = _eliminate(b, row, rows, order, b.offset(b.result(1), item * order, I32))
         b.store(info, b.result(2), item)
         with b.loop(0, order) as i:
             b.store(b.load(row, rows, i * row.lanes), b.result(0), (item * order + i) * order, mask)
-    return kernel
 
 
 def _eliminate(b: Task, row: Type, rows: Value, order: int, pivots: Value) -> Value:

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
+from hlow.codegen.simd.library.lapack.matrices import part_type
+from hlow.codegen.simd.library.tasks import shared
+from hlow.hlo.dtypes import DType
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I64, POINTER, Function, Type, Unit, Value
-from hlow.target.machine import Machine
-
-_MOST_VECTORS = 3
+from hlow.schedule.simd.library.lapack import Panel
 
 
 class View(NamedTuple):
@@ -33,20 +34,18 @@ class Diagonal(IntEnum):
 
 
 @dataclass(frozen=True)
-class Panel:
-    vector: Type
-    vectors: int  # in a row
-    tile_rows: int
+class Substitution(Panel):
+    """The code for panels of one element type."""
+
+    element: Type
 
     @staticmethod
-    def fitting(machine: Machine, element: Type, wanted_width: int) -> Panel:
-        lanes = machine.lanes(element.nbytes)
-        vectors = min(-(-wanted_width // lanes), _MOST_VECTORS)
-        return Panel(element.times(lanes), vectors, 8 if machine.vector_registers >= 32 else 4)
+    def of(panel: Panel, dtype: DType) -> Substitution:
+        return Substitution(element=part_type(dtype), **vars(panel))
 
     @property
-    def width(self) -> int:
-        return self.vectors * self.vector.lanes
+    def vector(self) -> Type:
+        return self.element.times(self.lanes)
 
     def nbytes(self, order: int) -> int:
         return order * self.vectors * self.vector.nbytes
@@ -59,28 +58,26 @@ class Panel:
         b.call(function, panel, *triangle, first, last, how)
 
     def copy(self, b: Builder, target: View, source: View, rows: Value | int, columns: Value | int) -> None:
-        element = self.vector.scalar
-        function = b.unit.shared(("strided copy", element), lambda: _strided_copy(b.unit, element))
-        b.call(function, *target, *source, rows, columns)
+        b.call(shared(b, _strided_copy, self.element), *target, *source, rows, columns)
 
     def clear(self, b: Builder, panel: Value, order: Value | int) -> None:
         """Unused lanes must hold no subnormal leftovers, which are slow."""
-        with b.loop(0, order * self.width, self.vector.lanes) as index:
+        with b.loop(0, order * self.width, self.lanes) as index:
             b.store(b.constant(0, self.vector), panel, index)
 
     def _load_row(self, b: Builder, array: Value, row: Value) -> list[Value]:
         start = b.offset(array, row * self.width, self.vector)
-        return [b.load(self.vector, start, n * self.vector.lanes) for n in range(self.vectors)]
+        return [b.load(self.vector, start, n * self.lanes) for n in range(self.vectors)]
 
     def _store_row(self, b: Builder, values: list[Value], array: Value, row: Value | int) -> None:
         start = b.offset(array, row * self.width, self.vector)
         for n, value in enumerate(values):
-            b.store(value, start, n * self.vector.lanes)
+            b.store(value, start, n * self.lanes)
 
     def _substitution(self, unit: Unit) -> Function:
         b = Builder(unit, "substitute", [POINTER, POINTER, I64, I64, I64, I64, I64])
         panel, triangle, row_stride, column_stride, first, last, how = b.parameters
-        element, sums = self.vector.scalar, b.local(self.vector, self.tile_rows * self.vectors)
+        element, sums = self.element, b.local(self.vector, self.tile_rows * self.vectors)
 
         def row_of_triangle(row: Value) -> Value:
             return b.offset(triangle, row * row_stride, element)
@@ -113,7 +110,7 @@ class Panel:
     def _divide_row(
         self, b: Builder, rests: list[Value], panel: Value, row: Value, corner: Value, is_root: Value
     ) -> None:
-        pivot = b.variable(b.load(self.vector.scalar, corner))
+        pivot = b.variable(b.load(self.element, corner))
         with b.if_(is_root):
             pivot.set(b.op("sqrt", b.op("fmax", 0, pivot.get())))
         self._store_row(b, [rest / pivot.get() for rest in rests], panel, row)

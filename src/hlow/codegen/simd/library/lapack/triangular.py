@@ -1,53 +1,33 @@
 """Real Cholesky factors and triangular solves without LAPACK, on our own threads.
 
-Up to the size where a triangle outgrows the cache these match or beat OpenBLAS on one thread. They need
-no SciPy, wake none of OpenBLAS's spinning threads, and give the same bits for any number of threads.
+They need no SciPy, wake none of OpenBLAS's spinning threads, and give the same bits on any number of ours.
 """
 
 from __future__ import annotations
 
-from hlow.codegen.kernels import Kernel, Task, Workspace
-from hlow.codegen.simd.library.lapack.matrices import part_type
-from hlow.codegen.simd.library.lapack.substitution import Diagonal, Panel, View
-from hlow.hlo.ir import Node
-from hlow.kernel.ir import I32, I64, Unit, Value
+from hlow.codegen.kernels import Task
+from hlow.codegen.simd.library.lapack.substitution import Diagonal, Substitution, View
+from hlow.codegen.simd.library.tasks import NewTask
+from hlow.hlo.shapes import ceil_div
+from hlow.kernel.ir import I32, I64, Value
 from hlow.schedule.library.lapack import Problem
-from hlow.target.machine import PARALLEL_CYCLES
-
-_LARGEST_MATRIX_BYTES = 16 << 20
-# Below this much work, threads that share one factorisation spend their time waiting for each other.
-_SHARED_CHOLESKY_CYCLES = 100_000
+from hlow.schedule.simd.library.lapack import Cholesky, TriangularSolve
 
 
-def triangular_kernel(unit: Unit, node: Node, problem: Problem) -> Kernel | None:
-    """None if the call is better left to LAPACK."""
-    build = {"potrf": _cholesky_kernel, "trsm": _solve_kernel}.get(problem.routine.name)
-    if not build or problem.dtype.is_complex or not problem.batch * problem.facts.m * problem.facts.n:
-        return None
-    return build(unit, node, problem) if problem.arrays["a"].nbytes <= _LARGEST_MATRIX_BYTES else None
-
-
-def _substitution_cycles(panel: Panel, order: int) -> float:
-    return order * (order * panel.vectors / 4 + 4 * panel.width + 30)
-
-
-def _solve_kernel(unit: Unit, node: Node, problem: Problem) -> Kernel | None:
+def emit_solve(task: Task, schedule: TriangularSolve) -> None:
     """Every case is lower @ x = b, once the strides transpose the matrices or reverse their order."""
-    facts, element = problem.facts, part_type(problem.dtype)
+    panel = Substitution.of(schedule.panel, schedule.problem.dtype)
+    facts, element = schedule.problem.facts, panel.element
     order, is_left = facts.k, facts.side == "L"
     count = facts.n if is_left else facts.m
     is_transposed = (facts.trans_x != "N") == is_left
-    if count == 1 and is_transposed and problem.arrays["a"].nbytes > 4 * unit.machine.l2_bytes:
-        return None  # BLAS's trsv reads the triangle along its rows, where this would stride across them.
     step = 1 if (facts.uplo == "L") != is_transposed else -1
     origin = 0 if step == 1 else order - 1
     along, across = (facts.n, 1) if is_left else (1, facts.n)
 
-    panel = Panel.fitting(unit.machine, element, count)
-    panels = -(-count // panel.width)
-    kernel = Kernel(updates={0: 1})
-    task = Task(unit, "triangular_solve", node, kernel)
-    item, first = task.op("udiv", task.number, panels), task.op("urem", task.number, panels) * panel.width
+    panels = ceil_div(count, panel.width)
+    item = task.op("udiv", task.number, panels)
+    first = task.op("urem", task.number, panels) * panel.width
     a = task.offset(task.operand(0), item * order * order + origin * (order + 1), element)
     lower = View(a, step, step * order) if is_transposed else View(a, step * order, step)
     b = task.offset(task.result(), item * order * count + origin * along + first * across, element)
@@ -58,47 +38,40 @@ def _solve_kernel(unit: Unit, node: Node, problem: Problem) -> Kernel | None:
         with task.if_(width < panel.width):
             panel.clear(task, packed.start, order)
     panel.copy(task, packed, vectors, order, width)
-    panel.substitute(
-        task, packed.start, lower, 0, order, Diagonal.ONES if facts.diag == "U" else Diagonal.GIVEN
-    )
+    diagonal = Diagonal.ONES if facts.diag == "U" else Diagonal.GIVEN
+    panel.substitute(task, packed.start, lower, 0, order, diagonal)
     panel.copy(task, vectors, packed, order, width)
-    tasks = problem.batch * panels
-    task.launch(tasks, tasks * _substitution_cycles(panel, order))
-    return kernel
+    task.launch(schedule.tasks.count, schedule.tasks.cycles)
 
 
-def _cholesky_kernel(unit: Unit, node: Node, problem: Problem) -> Kernel:
-    order, batch = problem.facts.n, problem.batch
-    panel = Panel.fitting(unit.machine, part_type(problem.dtype), order)
-    panels = -(-order // panel.width)
-    cycles = panels * _substitution_cycles(panel, order) / 3
-    kernel = Kernel(updates={0: 0})
-    task = Task(unit, "cholesky", node, kernel)
-    if cycles < _SHARED_CHOLESKY_CYCLES:
-        with task.loop(0, order, panel.width) as top:
+def emit_cholesky(new_task: NewTask, schedule: Cholesky) -> None:
+    problem, batch, tasks = schedule.problem, schedule.problem.batch, schedule.tasks
+    panel = Substitution.of(schedule.panel, problem.dtype)
+    task = new_task("cholesky")
+    if not schedule.is_pipelined:
+        with task.loop(0, problem.facts.n, panel.width) as top:
             _factor_rows(task, problem, panel, task.number, top, None)
-        task.launch(batch, batch * cycles)
-        return kernel
+        task.launch(tasks.count, tasks.cycles)
+        return
 
-    # The count of tasks that have begun, then each item's count of finished rows.
-    counters = Workspace("work", (1 + batch) * I64.nbytes)
-    reset = Task(unit, "cholesky_reset", node, kernel)
+    (counters,) = schedule.workspaces
+    reset = new_task("cholesky_reset")
     with reset.loop(0, 1 + batch) as index:
         reset.store(reset.constant(0), reset.resource(counters), index)
     reset.launch()
     # Panels are handed out in order of arrival, so a task only ever waits for one that is running.
     ticket = task.atomic("add", task.resource(counters), task.constant(1))
-    item, top = task.op("urem", ticket, batch), task.op("udiv", ticket, batch) * panel.width
+    item = task.op("urem", ticket, batch)
+    top = task.op("udiv", ticket, batch) * panel.width
     _factor_rows(task, problem, panel, item, top, task.offset(task.resource(counters), item + 1, I64))
-    task.launch(batch * panels, PARALLEL_CYCLES)
-    return kernel
+    task.launch(tasks.count, tasks.cycles)
 
 
 def _factor_rows(
-    task: Task, problem: Problem, panel: Panel, item: Value, top: Value, finished: Value | None
+    task: Task, problem: Problem, panel: Substitution, item: Value, top: Value, finished: Value | None
 ) -> None:
     """One panel's rows of L: each solves L @ x = a's row up to the diagonal block, which is factored last."""
-    order, element = problem.facts.n, panel.vector.scalar
+    order, element = problem.facts.n, panel.element
     row_stride, column_stride = (order, 1) if problem.facts.uplo == "L" else (1, order)
     a = task.offset(task.result(0), item * order * order, element)
     lower = View(a, row_stride, column_stride)
@@ -132,7 +105,7 @@ def _factor_rows(
 
 
 def _substitute_as_rows_finish(
-    task: Task, panel: Panel, packed: Value, lower: View, top: Value, finished: Value
+    task: Task, panel: Substitution, packed: Value, lower: View, top: Value, finished: Value
 ) -> None:
     done = task.variable(0)
     with task.forever():

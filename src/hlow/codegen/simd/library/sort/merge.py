@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from hlow.codegen.kernels import Kernel, Task
+from hlow.codegen.kernels import Task
 from hlow.codegen.library.rows import RowAccess
 from hlow.codegen.simd.library.tasks import launch_each
-from hlow.kernel.ir import I32, I64, Unit, Value
+from hlow.kernel.ir import I32, I64, Value
+from hlow.schedule.simd.library.sort import MergeSort
 
-_STEP_CYCLES = 25  # to place one element at one level
 
-
-def merge_kernel(unit: Unit, rows: RowAccess) -> Kernel:
-    b = Task(unit, "sort_merge", rows.node, Kernel())
+def emit(b: Task, rows: RowAccess, schedule: MergeSort) -> None:
     length = rows.length
     type = I32 if length < 2**31 else I64
     first, second = (b.scratch(n * length * type.nbytes, length * type.nbytes) for n in (0, 1))
@@ -19,7 +17,7 @@ def merge_kernel(unit: Unit, rows: RowAccess) -> Kernel:
     def position_at(positions: Value, at: Value) -> Value:
         return b.resize(b.load(type, positions, at), I64, False)
 
-    with launch_each(b, rows.count, _STEP_CYCLES * length * length.bit_length()) as row:
+    with launch_each(b, schedule.tasks) as row:
         with b.loop(0, length) as at:
             b.store(b.resize(at, type, False), first, at)
         filled, spare = b.variable(first), b.variable(second)
@@ -32,7 +30,7 @@ def merge_kernel(unit: Unit, rows: RowAccess) -> Kernel:
                     left = taken_left.get()
                     right = at - left + middle
                     x, y = (position_at(source, b.op("smin", head, stop - 1)) for head in (left, right))
-                    from_right = (left >= middle) | (right < stop) & rows.precedes(b, row, y, x)
+                    from_right = (left >= middle) | ((right < stop) & rows.precedes(b, row, y, x))
                     b.store(b.resize(b.select(from_right, y, x), type, False), target, at)
                     taken_left.set(left + b.cast("zext", ~from_right, I64))
             filled.set(target)
@@ -40,4 +38,3 @@ def merge_kernel(unit: Unit, rows: RowAccess) -> Kernel:
         ordered = filled.get()
         with b.loop(0, rows.kept) as rank:
             rows.write(b, row, rank, position_at(ordered, rank))
-    return b.kernel

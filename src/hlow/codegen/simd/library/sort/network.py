@@ -5,51 +5,17 @@ An item is the keys followed by the position, so no two are equal and the sort i
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from hlow.codegen.kernels import Kernel, Table, Task
+from hlow.codegen.kernels import Table, Task
 from hlow.codegen.library.keys import pack
 from hlow.codegen.library.rows import RowAccess
-from hlow.codegen.simd.library.tasks import launch_each
-from hlow.hlo.shapes import ceil_div
+from hlow.codegen.simd.library.tasks import launch_each, shared
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import F64, I32, I64, POINTER, Function, Type, Unit
-from hlow.target.machine import Machine
-
-_LONGEST_ROW = 1024
-
-# Few machines have a minimum of 64-bit integers. With this bit set, a smaller number is a normal f64.
-_NORMAL_BIT = 61
-
-
-class _Items(NamedTuple):
-    position_bits: int
-    word: Type  # with a lane for each row
-    word_bits: int
-    words: int
-
-
-def _items(machine: Machine, rows: RowAccess) -> _Items:
-    position_bits = max((rows.length - 1).bit_length(), 1)
-    bits = rows.key_bits + position_bits
-    lanes = min(machine.lanes(4), 1 << (rows.count - 1).bit_length())
-    word, word_bits = (I32, 31) if bits <= 31 else (I64, _NORMAL_BIT)
-    return _Items(position_bits, word.times(lanes), word_bits, ceil_div(bits, word_bits))
-
-
-def _group_cycles(machine: Machine, rows: RowAccess) -> float:
-    items = _items(machine, rows)
-    exchanges = rows.length * items.position_bits * (items.position_bits - 0.5) / 4
-    registers = ceil_div(items.word.nbytes, machine.vector_bytes) * items.words
-    return exchanges * (1 + 2 * registers) + 4 * rows.length * items.word.lanes
-
-
-def network_cycles(machine: Machine, rows: RowAccess) -> float:
-    if rows.length > _LONGEST_ROW:
-        return float("inf")
-    return ceil_div(rows.count, _items(machine, rows).word.lanes) * _group_cycles(machine, rows)
+from hlow.schedule.simd.library.sort import NORMAL_BIT, SortingNetwork
 
 
 def _exchanges(length: int) -> np.ndarray[Any, Any]:
@@ -60,7 +26,7 @@ def _exchanges(length: int) -> np.ndarray[Any, Any]:
     for bit in powers:
         for distance, wanted in [(bit, 0), *((power - bit, bit) for power in powers if power > bit)]:
             low = positions[: length - distance]
-            low = low[low & bit == wanted]
+            low = low[(low & bit) == wanted]
             rounds.append(np.stack([low, low + distance], 1))
     return np.concatenate(rounds)
 
@@ -78,7 +44,7 @@ def _exchange_function(unit: Unit, word: Type, words: int) -> Function:
         if words > 1:
             swap = ys[0] < xs[0]
             for x, y in zip(xs[1:], ys[1:]):
-                swap = (y < x) | y.eq(x) & swap
+                swap = (y < x) | (y.eq(x) & swap)
             ordered = [(b.select(swap, y, x), b.select(swap, x, y)) for x, y in zip(xs, ys)]
         elif word.bits == 32:
             ordered = [(b.op("smin", *xs, *ys), b.op("smax", *xs, *ys))]
@@ -91,25 +57,24 @@ def _exchange_function(unit: Unit, word: Type, words: int) -> Function:
     return b.function
 
 
-def network_kernel(unit: Unit, rows: RowAccess) -> Kernel:
-    position_bits, word, word_bits, words = _items(unit.machine, rows)
-    lanes, item_bytes = word.lanes, word.nbytes * words
+def emit(b: Task, rows: RowAccess, schedule: SortingNetwork) -> None:
+    lanes, words, position_bits = schedule.lanes, schedule.words, schedule.position_bits
+    word = (I64 if schedule.word_bits == NORMAL_BIT else I32).times(lanes)
+    item_bytes = word.nbytes * words
     offsets = _exchanges(rows.length) * np.int32(item_bytes)
-    exchange = unit.shared(("exchange", word, words), lambda: _exchange_function(unit, word, words))
-    b = Task(unit, "sort_network", rows.node, Kernel())
+    exchange = shared(b, _exchange_function, word, words)
     items = b.scratch(0, rows.length * item_bytes)
-    with launch_each(b, ceil_div(rows.count, lanes), _group_cycles(unit.machine, rows)) as group:
+    with launch_each(b, schedule.tasks) as group:
         first = group * lanes
         group_rows = [first + lane for lane in range(lanes)]
         if rows.count % lanes:
             group_rows = [b.op("smin", row, rows.count - 1) for row in group_rows]
         with b.loop(0, rows.length) as position:
             fields = [(position, position_bits), *rows.keys(b, rows.across(b, group_rows, position))]
-            for n, packed in enumerate(pack(b, fields, word_bits, word)):
-                packed = packed | 1 << _NORMAL_BIT if word.bits == 64 else packed
+            for n, packed in enumerate(pack(b, fields, schedule.word_bits, word)):
+                packed = packed | (1 << NORMAL_BIT) if word.bits == 64 else packed
                 b.store(b.splat(packed, lanes), items, (position * words + n) * lanes)
         b.call(exchange, items, items, b.resource(Table(offsets)), offsets.size)
         with b.loop(first, b.op("smin", first + lanes, rows.count)) as row, b.loop(0, rows.kept) as rank:
             item = b.load(word.scalar, b.offset(items, row - first, word), rank * (words * lanes))
-            rows.write(b, row, rank, b.resize(item & (1 << position_bits) - 1, I64, False))
-    return b.kernel
+            rows.write(b, row, rank, b.resize(item & ((1 << position_bits) - 1), I64, False))

@@ -8,46 +8,25 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hlow.codegen.kernels import Kernel, Task, Workspace
+from hlow.codegen.kernels import Task
 from hlow.codegen.library.indices import divide
 from hlow.codegen.library.keys import pack
 from hlow.codegen.library.rows import RowAccess
-from hlow.codegen.simd.library.tasks import launch_each
-from hlow.hlo.shapes import ceil_div
+from hlow.codegen.simd.library.tasks import NewTask, launch_each, shared
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, I64, POINTER, Function, Unit, Value
+from hlow.schedule.base import Workspace
+from hlow.schedule.simd.library.sort import ChunkedRadixSort, RadixSort, radix_word_bits
+from hlow.schedule.simd.library.tasks import Tasks
 
 _POSITION_MASK = 2**32 - 1
 _BATCH = 4
-_PASS_CYCLES = 5  # for each element
-_BUCKET_CYCLES = 1
-
-# With fewer rows than this, threads share each row in chunks of at least that many elements.
-_FEW_ROWS, _SHORTEST_CHUNK, _MOST_CHUNKS = 4, 16_384, 16
 
 
-def _word_bits(rows: RowAccess) -> list[int]:
-    return [min(rows.key_bits - done, 32) for done in range(0, rows.key_bits, 32)]
-
-
-def _row_cycles(rows: RowAccess, digit_bits: int) -> float:
-    passes = sum(ceil_div(bits, digit_bits) for bits in _word_bits(rows))
-    return passes * (rows.length * _PASS_CYCLES + (_BUCKET_CYCLES << digit_bits)) + 3 * rows.length
-
-
-def _digit_bits(rows: RowAccess) -> int:
-    return min(range(6, 12), key=lambda bits: _row_cycles(rows, bits))
-
-
-def radix_cycles(rows: RowAccess) -> float:
-    if not 16 <= rows.length <= _POSITION_MASK:
-        return float("inf")
-    return rows.count * _row_cycles(rows, _digit_bits(rows))
-
-
-def _fill(b: Task, rows: RowAccess, row: Value, word: int, items: Value, start: Value, stop: Value) -> None:
+def _fill(
+    b: Task, rows: RowAccess, row: Value, word: int, items: Value, start: Value, stop: Value, lanes: int
+) -> None:
     """Puts a word of keys into a range of items. After the first word, they keep their positions."""
-    lanes = min(b.machine.lanes(4), 16)
     with b.loop(start, stop, lanes) as step:
         at = b.op("smin", step, stop - lanes)
         if word == 0:
@@ -56,7 +35,7 @@ def _fill(b: Task, rows: RowAccess, row: Value, word: int, items: Value, start: 
             positions = b.load(I64.times(lanes), items, at) & _POSITION_MASK
             elements = rows.at(b, row, positions)
         keys = pack(b, rows.keys(b, elements), 32, I32)[word]
-        b.store(b.cast("zext", keys, I64) << 32 | positions, items, at)
+        b.store((b.cast("zext", keys, I64) << 32) | positions, items, at)
 
 
 def _batches(b: Builder, items: Value, length: Value, has_tail: bool) -> Iterator[list[Value]]:
@@ -67,6 +46,10 @@ def _batches(b: Builder, items: Value, length: Value, has_tail: bool) -> Iterato
     if has_tail:
         with b.loop(whole, length) as at:
             yield [b.load(I64, items, at)]
+
+
+def _digit(item: Value, shift: Value, buckets: int) -> Value:
+    return (item >> shift) & (buckets - 1)
 
 
 def _advance(b: Builder, counts: Value, digit: Value) -> Value:
@@ -81,7 +64,7 @@ def _count(b: Builder, batches: Iterator[list[Value]], shift: Value, counts: Val
         b.store(zeros, counts, bucket)
     for batch in batches:
         for item in batch:
-            _advance(b, counts, item >> shift & buckets - 1)
+            _advance(b, counts, _digit(item, shift, buckets))
 
 
 def _accumulate(b: Builder, counts: Value, buckets: int) -> None:
@@ -102,7 +85,7 @@ def _distribute(
     b: Builder, batches: Iterator[list[Value]], shift: Value, cursors: Value, buckets: int, target: Value
 ) -> None:
     for batch in batches:
-        places = [_advance(b, cursors, item >> shift & buckets - 1) for item in batch]
+        places = [_advance(b, cursors, _digit(item, shift, buckets)) for item in batch]
         for item, place in zip(batch, places):
             b.store(item, target, place)
 
@@ -115,7 +98,8 @@ def _sort_function(unit: Unit, digit_bits: int, has_tail: bool) -> Function:
     with b.loop(32, bits + 32, digit_bits) as shift:
         source, target = filled.get(), spare.get()
         _count(b, _batches(b, source, length, has_tail), shift, counts, buckets)
-        like_first = b.load(I32, counts, b.load(I64, source) >> shift & buckets - 1)
+        # A digit that all items share needs no pass.
+        like_first = b.load(I32, counts, _digit(b.load(I64, source), shift, buckets))
         with b.if_(b.cast("zext", like_first, I64) < length):
             _accumulate(b, counts, buckets)
             _distribute(b, _batches(b, source, length, has_tail), shift, counts, buckets, target)
@@ -125,24 +109,20 @@ def _sort_function(unit: Unit, digit_bits: int, has_tail: bool) -> Function:
     return b.function
 
 
-def _whole_rows_kernel(unit: Unit, rows: RowAccess) -> Kernel:
-    digit_bits, has_tail = _digit_bits(rows), rows.length % _BATCH > 0
-    sort = unit.shared(
-        ("radix_sort", digit_bits, has_tail), lambda: _sort_function(unit, digit_bits, has_tail)
-    )
-    b = Task(unit, "sort_radix", rows.node, Kernel())
+def emit(b: Task, rows: RowAccess, schedule: RadixSort) -> None:
+    digit_bits = schedule.digit_bits
+    sort = shared(b, _sort_function, digit_bits, rows.length % _BATCH > 0)
     counts_bytes, items_bytes = 4 << digit_bits, 8 * rows.length
     counts = b.scratch(0, counts_bytes)
     first, second = (b.scratch(counts_bytes + n * items_bytes, items_bytes) for n in (0, 1))
-    with launch_each(b, rows.count, _row_cycles(rows, digit_bits)) as row:
+    with launch_each(b, schedule.tasks) as row:
         items = first
-        for word, bits in enumerate(_word_bits(rows)):
-            _fill(b, rows, row, word, items, b.constant(0), b.constant(rows.length))
+        for word, bits in enumerate(radix_word_bits(rows)):
+            _fill(b, rows, row, word, items, b.constant(0), b.constant(rows.length), schedule.lanes)
             spare = b.select(items.eq(first), second, first) if word else second
             items = b.call(sort, items, spare, rows.length, bits, counts)
         with b.loop(0, rows.kept) as rank:
             rows.write(b, row, rank, b.load(I64, items, rank) & _POSITION_MASK)
-    return b.kernel
 
 
 def _count_function(unit: Unit, buckets: int) -> Function:
@@ -172,47 +152,38 @@ def _distribute_function(unit: Unit, buckets: int, chunks: int) -> Function:
     return b.function
 
 
-def _chunked_kernel(unit: Unit, rows: RowAccess, chunks: int) -> Kernel:
-    digit_bits, kernel = _digit_bits(rows), Kernel()
+def emit_chunked(new_task: NewTask, rows: RowAccess, schedule: ChunkedRadixSort) -> None:
+    chunks, digit_bits = schedule.chunks, schedule.digit_bits
     buckets = 1 << digit_bits
-    count = unit.shared(("radix_count", buckets), lambda: _count_function(unit, buckets))
-    distribute = unit.shared(
-        ("radix_distribute", buckets, chunks), lambda: _distribute_function(unit, buckets, chunks)
-    )
-    filled, spare = (Workspace("work", 8 * rows.count * rows.length) for _ in range(2))
-    counts = Workspace("work", 4 * rows.count * chunks * buckets)
+    filled, spare, counts = schedule.workspaces
 
     @contextmanager
-    def each_chunk(name: str, length: int) -> Iterator[tuple[Task, Value, Value, Value, Value]]:
-        b = Task(unit, name, rows.node, kernel)
+    def each_chunk(name: str, length: int, tasks: Tasks) -> Iterator[tuple[Task, Value, Value, Value, Value]]:
+        """Yields the task, its row, its chunk of that row, and where that starts and stops."""
+        b = new_task(name)
         row, chunk = divide(b.number, chunks)
         yield b, row, chunk, b.op("udiv", chunk * length, chunks), b.op("udiv", (chunk + 1) * length, chunks)
-        b.launch(rows.count * chunks, rows.count * length * _PASS_CYCLES)
+        b.launch(tasks.count, tasks.cycles)
 
     def items_of(b: Task, workspace: Workspace, row: Value) -> Value:
         return b.offset(b.resource(workspace), row * rows.length, I64)
 
-    for word, bits in enumerate(_word_bits(rows)):
+    for word, bits in enumerate(radix_word_bits(rows)):
         for shift in range(32, 32 + bits, digit_bits):
-            with each_chunk("sort_count", rows.length) as (b, row, chunk, start, stop):
+            with each_chunk("sort_count", rows.length, schedule.tasks) as (b, row, chunk, start, stop):
                 items = items_of(b, filled, row)
                 if shift == 32:
-                    _fill(b, rows, row, word, items, start, stop)
+                    _fill(b, rows, row, word, items, start, stop, schedule.lanes)
                 own_counts = b.offset(b.resource(counts), b.number * buckets, I32)
+                count = shared(b, _count_function, buckets)
                 b.call(count, b.offset(items, start, I64), stop - start, shift, own_counts)
-            with each_chunk("sort_distribute", rows.length) as (b, row, chunk, start, stop):
+            with each_chunk("sort_distribute", rows.length, schedule.tasks) as (b, row, chunk, start, stop):
                 source, target = b.offset(items_of(b, filled, row), start, I64), items_of(b, spare, row)
                 row_counts = b.offset(b.resource(counts), row * (chunks * buckets), I32)
                 cursors = b.scratch(0, 4 * buckets)
+                distribute = shared(b, _distribute_function, buckets, chunks)
                 b.call(distribute, source, stop - start, shift, row_counts, chunk, cursors, target)
             filled, spare = spare, filled
-    with each_chunk("sort_write", rows.kept) as (b, row, chunk, start, stop), b.loop(start, stop) as rank:
+    each_write = each_chunk("sort_write", rows.kept, schedule.write_tasks)
+    with each_write as (b, row, chunk, start, stop), b.loop(start, stop) as rank:
         rows.write(b, row, rank, b.load(I64, items_of(b, filled, row), rank) & _POSITION_MASK)
-    return kernel
-
-
-def radix_kernel(unit: Unit, rows: RowAccess) -> Kernel:
-    chunks = min(rows.length // _SHORTEST_CHUNK, _MOST_CHUNKS)
-    if rows.count < _FEW_ROWS and chunks > 1:
-        return _chunked_kernel(unit, rows, chunks)
-    return _whole_rows_kernel(unit, rows)

@@ -6,23 +6,15 @@ That is O(n + k log n) whatever the data, and the results come out in order.
 
 from __future__ import annotations
 
-from hlow.codegen.kernels import Kernel, Task, Workspace
+from hlow.codegen.kernels import Task
 from hlow.codegen.library.indices import divide
 from hlow.codegen.library.keys import key_of, key_type
 from hlow.codegen.library.rows import RowAccess
-from hlow.codegen.simd.library.sort.kernel import key_sort_cycles, key_sort_kernel
-from hlow.codegen.simd.library.tasks import launch_each
-from hlow.hlo.ir import Node
+from hlow.codegen.simd.library.tasks import NewTask, launch_each
 from hlow.hlo.shapes import ceil_div
 from hlow.kernel.builder import Builder
-from hlow.kernel.ir import I64, Unit, Value
-from hlow.schedule.library.rows import rows_of_top_k
-
-_SCAN_CYCLES = 0.25  # for each element
-_ROUND_CYCLES = 130
-
-# With fewer rows than this, threads share the scan of each row in chunks of that many leaves.
-_FEW_ROWS, _CHUNK_LEAVES = 4, 1024
+from hlow.kernel.ir import I64, Value
+from hlow.schedule.simd.library.sort import Tournament
 
 # The key of a subtree with nothing left in it. Elements may have it too.
 _LAST = -1
@@ -39,32 +31,20 @@ def _least(b: Builder, keys: Value) -> Value:
 
 
 def _lowest_set_bit(b: Builder, bits: Value) -> Value:
-    return b.op("ctpop", ~bits & bits - 1)
+    return b.op("ctpop", ~bits & (bits - 1))
 
 
 def _equal_bits(b: Builder, keys: Value, key: Value) -> Value:
     return b.resize(b.mask_bits(keys.eq(key)), I64, False)
 
 
-class _Tournament:
-    """The tree is an array: the root is slot -1, and the children of slot s start at (s + 1) * fanout."""
-
-    def __init__(self, unit: Unit, rows: RowAccess) -> None:
-        self.rows = rows
+class _Player:
+    def __init__(self, rows: RowAccess, schedule: Tournament) -> None:
+        self.rows, self.lanes = rows, schedule.lanes
         self.type = key_type(rows.orders[0])
-        self.leaf_size = min(64, 1 << rows.length.bit_length() - 1)
-        self.lanes = unit.machine.lanes(self.type.nbytes)
-        self.leaves = ceil_div(rows.length, self.leaf_size)
-        # The narrowest nodes that give the least depth.
-        fanouts = [min(max(self.lanes * vectors, 2), 64) for vectors in (1, 2, 4)]
-        self.fanout = min(fanouts, key=self._depth)
-        self.depth = self._depth(self.fanout)
-        self.first_leaf = sum(self.fanout**level for level in range(1, self.depth))
-        slots = self.first_leaf + self.leaves + self.fanout
-        self.nbytes = 64 + ceil_div(slots * self.type.nbytes, 64) * 64
-
-    def _depth(self, fanout: int) -> int:
-        return max(ceil_div((self.leaves - 1).bit_length(), fanout.bit_length() - 1), 1)
+        tree = schedule.tree
+        self.leaves, self.leaf_size, self.first_leaf = tree.leaves, tree.leaf_size, tree.first_leaf
+        self.fanout, self.depth = tree.fanout, tree.depth
 
     def _leaf_start(self, b: Task, leaf: Value) -> Value:
         """The last leaf overlaps the one before, and may lose a round over an element that is not its own."""
@@ -100,10 +80,10 @@ class _Tournament:
         found, gap = b.variable(0), b.variable(_LAST, self.type.times(lanes))
         with b.loop(0, self.leaf_size, lanes) as at:
             keys = self._keys(b, row, start + at, lanes)
-            found.set(found.get() | _equal_bits(b, keys, key) << at)
+            found.set(found.get() | (_equal_bits(b, keys, key) << at))
             gap.set(b.op("umin", gap.get(), keys + ~key))  # keys up to `key` wrap round to be the largest
         following = _least(b, gap.get()) - ~key
-        own = found.get() >> leaf * self.leaf_size - start
+        own = found.get() >> (leaf * self.leaf_size - start)
         return own, b.select(b.compare("ugt", following, key), following, _LAST)
 
     def play(self, b: Task, row: Value, tree: Value) -> None:
@@ -124,7 +104,7 @@ class _Tournament:
             with b.loop(first, rank.get()) as at:
                 bits = pending.get()
                 self.rows.write(b, row, at, leaf * self.leaf_size + _lowest_set_bit(b, bits))
-                pending.set(bits & bits - 1)
+                pending.set(bits & (bits - 1))
             b.leave_if(rank.get().eq(self.rows.kept) | swept.get().eq(self.leaves))
             b.store(following, tree, slot.get())
             with b.loop(0, self.depth):
@@ -133,32 +113,24 @@ class _Tournament:
                 slot.set(parent)
 
 
-def topk_kernel(unit: Unit, node: Node) -> Kernel:
-    rows = RowAccess.of(node, rows_of_top_k(node))
-    scan_cycles, play_cycles = rows.length * _SCAN_CYCLES, rows.kept * _ROUND_CYCLES
-    if key_sort_cycles(unit, rows) < rows.count * (scan_cycles + play_cycles):
-        return key_sort_kernel(unit, rows)
-    kernel, tournament = Kernel(), _Tournament(unit, rows)
-    chunks = ceil_div(tournament.leaves, _CHUNK_LEAVES)
-    if rows.count >= _FEW_ROWS or chunks == 1:
-        b = Task(unit, "topk", node, kernel)
-        tree = b.offset(b.scratch(0, tournament.nbytes), 64)
-        with launch_each(b, rows.count, scan_cycles + play_cycles) as row:
-            tournament.scan(b, row, tree, 0, tournament.leaves)
-            tournament.play(b, row, tree)
-        return kernel
-
-    trees = Workspace("work", rows.count * tournament.nbytes)
+def emit(new_task: NewTask, rows: RowAccess, schedule: Tournament) -> None:
+    player, tree = _Player(rows, schedule), schedule.tree
+    if schedule.scan_tasks is None:
+        b = new_task("topk")
+        slots = b.offset(b.scratch(0, tree.nbytes), tree.ROOT_BYTES)
+        with launch_each(b, schedule.tasks) as row:
+            player.scan(b, row, slots, 0, tree.leaves)
+            player.play(b, row, slots)
+        return
 
     def tree_of(b: Task, row: Value) -> Value:
-        return b.offset(b.resource(trees), row * tournament.nbytes + 64)
+        return b.offset(b.resource(*schedule.workspaces), row * tree.nbytes + tree.ROOT_BYTES)
 
-    b = Task(unit, "topk_scan", node, kernel)
-    with launch_each(b, rows.count * chunks, scan_cycles / chunks) as piece:
-        row, chunk = divide(piece, chunks)
-        stop = b.op("smin", (chunk + 1) * _CHUNK_LEAVES, tournament.leaves)
-        tournament.scan(b, row, tree_of(b, row), chunk * _CHUNK_LEAVES, stop)
-    b = Task(unit, "topk_play", node, kernel)
-    with launch_each(b, rows.count, play_cycles) as row:
-        tournament.play(b, row, tree_of(b, row))
-    return kernel
+    b = new_task("topk_scan")
+    with launch_each(b, schedule.scan_tasks) as piece:
+        row, chunk = divide(piece, ceil_div(tree.leaves, schedule.chunk_leaves))
+        stop = b.op("smin", (chunk + 1) * schedule.chunk_leaves, tree.leaves)
+        player.scan(b, row, tree_of(b, row), chunk * schedule.chunk_leaves, stop)
+    b = new_task("topk_play")
+    with launch_each(b, schedule.tasks) as row:
+        player.play(b, row, tree_of(b, row))

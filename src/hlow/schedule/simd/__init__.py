@@ -1,0 +1,1 @@
+"""Schedules for cores with vector registers."""

@@ -1,0 +1,197 @@
+"""Schedules an FFT of one to three dimensions as sweeps along each, in the result's memory where it can."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from hlow.hlo.ir import Node
+from hlow.hlo.shapes import ceil_div
+from hlow.schedule.base import Schedule, Workspace
+from hlow.schedule.library import fft_tables
+from hlow.schedule.simd.library.fft_steps import Fold, Lines, Move, Sweep, Transforms, Weigh
+from hlow.schedule.simd.library.tasks import Tasks
+from hlow.target.machine import Machine
+
+# A panel is read once for each pass, so it should stay near L2.
+_LARGEST_PANEL_BYTES = 1 << 20
+# Below these, a line folded into a matrix has too few rows or columns to fill the lanes.
+_SHORTEST_LONG_LINE, _LEAST_HEIGHT = 256, 8
+_CHUNK_REALS = 8192
+
+
+@dataclass(frozen=True)
+class FourierTransform(Schedule):
+    lanes: int
+    steps: tuple[Sweep | Fold | Weigh, ...]
+
+
+def schedule_fft(node: Node, machine: Machine) -> Schedule:
+    (x,), kind = node.operands, node.attrs["kind"]
+    *heights, length = node.attrs["lengths"]
+    inverse, real = kind.startswith("I"), "R" in kind
+    lines = math.prod(x.dims[:-1])
+    leading = lines // math.prod(heights), *heights
+    operand = Lines("operand", x.dims[-1] * (2 if x.dtype.is_complex else 1))
+    result = Lines("result", node.dims[-1] * (2 if node.dtype.is_complex else 1))
+    scale = 1 / math.prod(node.attrs["lengths"]) if inverse else 1
+    rows = Transforms(operand, result, length, lines, inverse=inverse, real=real, scale=scale)
+
+    steps = _Steps(machine, node.dtype.real.itemsize)
+    rows_come_last = kind == "IRFFT" and heights  # Columns are transformed while they are complex.
+    if not rows_come_last:
+        steps.rows(rows)
+        steps.columns(result, result, (*leading, node.dims[-1]), inverse)
+    elif length % 2 or steps.is_long(rows):
+        spectrum = steps.temporary("spectrum", lines, x.dims[-1])
+        steps.columns(operand, spectrum, (*leading, x.dims[-1]), inverse)
+        steps.rows(replace(rows, source=spectrum))
+    else:
+        # The result has room for all frequencies but the last.
+        last = steps.temporary("last frequency", lines, 1)
+        steps.columns(operand._replace(offset=length), last, (*leading, 1), inverse)
+        steps.columns(operand, result, (*leading, length // 2), inverse)
+        steps.sweep(replace(rows, source=result, last_frequency=last))
+    return FourierTransform(steps.lanes, tuple(steps.steps), workspaces=tuple(steps.workspaces))
+
+
+class _Steps:
+    """Collects the steps of one FFT, and the workspaces between them."""
+
+    def __init__(self, machine: Machine, real_bytes: int) -> None:
+        self.machine, self.real_bytes = machine, real_bytes
+        self.lanes = machine.lanes(real_bytes)
+        self.steps: list[Sweep | Fold | Weigh] = []
+        self.workspaces: list[Workspace] = []
+
+    def temporary(self, name: str, lines: int, length: int) -> Lines:
+        self.workspaces.append(Workspace(name, 2 * lines * length * self.real_bytes))
+        return Lines(self.workspaces[-1], 2 * length)
+
+    def rows(self, rows: Transforms) -> None:
+        if self.is_long(rows):
+            self._long_rows(rows)
+        else:
+            self.sweep(rows)
+
+    def columns(self, source: Lines, target: Lines, dims: Sequence[int], inverse: bool) -> None:
+        """Transforms all but the last dimension of (batch, *lengths, width). Target rows have no gaps."""
+        for axis in reversed(range(1, len(dims) - 1)):
+            length, rows = dims[axis], math.prod(dims[axis + 1 : -1])
+            before, after = (_columns_of(lines, length, rows) for lines in (source, target))
+            self.sweep(Transforms(before, after, length, rows * dims[-1], math.prod(dims[:axis]), inverse))
+            source = target
+
+    def sweep(self, work: Transforms) -> None:
+        outer_fills_more_lanes = work.lines < min(work.outer, self.lanes // 2)
+        if outer_fills_more_lanes and not work.twisted:
+            source, target = work.source.swapped(), work.target.swapped()
+            work = replace(work, source=source, target=target, lines=work.outer, outer=work.lines)
+        length, lanes = work.complex_length, self.lanes
+        while lanes > 1 and not self._panel_fits(length, lanes):
+            lanes //= 2
+        slots = _panel_slots(length)
+        tasks = Tasks.sharing(work.outer * ceil_div(work.lines, lanes), 3 * slots * slots.bit_length())
+        padded = None if fft_tables.is_smooth(length) else fft_tables.convolution_length(length)
+        radices = tuple(fft_tables.radices(padded or length, self.machine.vector_registers))
+        self.steps.append(Sweep(work, tasks, lanes, slots, radices, padded, *_moves(work, lanes)))
+
+    def _panel_fits(self, length: int, lanes: int) -> bool:
+        return 2 * _panel_slots(length) * lanes * self.real_bytes <= _LARGEST_PANEL_BYTES
+
+    def is_long(self, rows: Transforms) -> bool:
+        """Whether contiguous lines are better folded into matrices, which gives the lanes more to do."""
+        is_odd_and_real = rows.real and rows.length % 2
+        if rows.complex_length < _SHORTEST_LONG_LINE or is_odd_and_real:
+            return False
+        leaves_lanes_idle = 2 * rows.lines <= self.lanes
+        return leaves_lanes_idle or not self._panel_fits(rows.complex_length, self.lanes)
+
+    def _long_rows(self, rows: Transforms) -> None:
+        """The source and the target must be apart."""
+        if rows.real:
+            pairs = self.temporary("pairs", rows.lines, rows.complex_length)
+            halved = replace(rows, real=False, length=rows.complex_length)
+            if rows.inverse:
+                self._fold(replace(halved, target=pairs))
+                self._long_rows(replace(halved, source=pairs))
+            else:
+                self._long_rows(replace(halved, target=pairs, scale=rows.scale / 2))
+                self._fold(replace(halved, source=pairs))
+        elif _height(rows.length) >= _LEAST_HEIGHT:
+            self._four_step(rows)
+        else:
+            self._bluestein(rows)
+
+    def _four_step(self, work: Transforms) -> None:
+        """Sees a line as a matrix: transforms its columns, twists and transposes, and does so again."""
+        height = _height(work.length)
+        width = work.length // height
+
+        def matrix(lines: Lines, line_stride: int, step: int) -> Lines:
+            return Lines(lines.buffer, line_stride, step, lines.line_stride, lines.offset)
+
+        source = matrix(work.source, 2, 2 * width)
+        rows = matrix(work.target, 2 * height, 2)
+        columns = matrix(work.target, 2, 2 * height)
+        self.sweep(Transforms(source, rows, height, width, work.lines, work.inverse, twisted=True))
+        self.sweep(Transforms(columns, columns, width, height, work.lines, work.inverse, scale=work.scale))
+
+    def _bluestein(self, work: Transforms) -> None:
+        lines, padded = work.lines, fft_tables.convolution_length(work.length, self.lanes)
+        signal = self.temporary("signal", lines, padded)
+        frequencies = self.temporary("frequencies", lines, padded)
+
+        def weigh(source: Lines, target: Lines, length: int, table: Literal["chirp", "spectrum"]) -> None:
+            tasks, lengths = _chunk_tasks(lines, 2 * length), (work.length, padded)
+            step = Weigh(source, target, length, lines, work.inverse, tasks, _CHUNK_REALS, table, lengths)
+            self.steps.append(step)
+
+        weigh(work.source, signal, padded, "chirp")
+        self._four_step(Transforms(signal, frequencies, padded, lines))
+        weigh(frequencies, frequencies, padded, "spectrum")
+        self._four_step(Transforms(frequencies, signal, padded, lines, inverse=True, scale=work.scale))
+        weigh(signal, work.target, work.length, "chirp")
+
+    def _fold(self, work: Transforms) -> None:
+        tasks = _chunk_tasks(work.lines, 2 * work.length - 2)  # The first frequency is apart.
+        step = Fold(work.source, work.target, work.length, work.lines, work.inverse, tasks, _CHUNK_REALS)
+        self.steps.append(step)
+
+
+def _columns_of(lines: Lines, length: int, rows_apart: int) -> Lines:
+    step = rows_apart * lines.line_stride
+    return lines._replace(line_stride=2, step=step, outer_stride=length * step)
+
+
+def _panel_slots(length: int) -> int:
+    return length + 1 if fft_tables.is_smooth(length) else 2 * fft_tables.convolution_length(length)
+
+
+def _height(length: int) -> int:
+    """Of the squarest matrix with this many elements."""
+    return next(factor for factor in range(math.isqrt(length), 0, -1) if length % factor == 0)
+
+
+def _chunk_tasks(lines: int, reals: int) -> Tasks:
+    chunks = ceil_div(reals, _CHUNK_REALS)
+    return Tasks.sharing(lines * chunks, reals / chunks)
+
+
+def _moves(work: Transforms, lanes: int) -> tuple[Move, Move | None, Move]:
+    """For the source, its last frequency if that is apart, and the target."""
+
+    def move(lines: Lines, reals: int) -> Move:
+        if lines.step == 2 and 1 < lanes <= reals:
+            return Move.ALONG
+        is_side_by_side = lines.line_stride == 2 and not work.real
+        return Move.ACROSS if is_side_by_side and 1 < lanes <= work.lines else Move.SCATTERED
+
+    signal = work.length if work.real else 2 * work.length
+    spectrum = 2 * (work.length // 2 + 1) if work.real else signal
+    reals_in, reals_out = (spectrum, signal) if work.inverse else (signal, spectrum)
+    if work.last_frequency:
+        return move(work.source, reals_in - 2), move(work.last_frequency, 2), move(work.target, reals_out)
+    return move(work.source, reals_in), None, move(work.target, reals_out)

@@ -1,0 +1,200 @@
+"""Chooses the algorithm for a sort or a top-k. All are stable, and order positions before moving elements."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from hlow.hlo import ops
+from hlow.hlo.ir import Node
+from hlow.hlo.shapes import ceil_div
+from hlow.schedule.base import Schedule, Workspace
+from hlow.schedule.library.rows import Rows, rows_of_top_k, rows_to_sort
+from hlow.schedule.simd.library.tasks import Tasks
+from hlow.target.machine import Machine
+
+_MERGE_CYCLES = 25  # to place one element at one level
+_PASS_CYCLES = 5  # for each element, in one pass of a radix sort
+_SCAN_CYCLES = 0.25  # for each element of a tournament
+_ROUND_CYCLES = 130  # for each that it keeps
+
+# A network's table of exchanges grows as n log² n.
+_LONGEST_NETWORK = 1024
+# Few machines have a minimum of 64-bit integers. With this bit set, a smaller number is a normal f64.
+NORMAL_BIT = 61
+
+# A radix sort fills its items a vector at a time, and each has 32 bits for a position.
+_WIDEST_FILL, _LONGEST_RADIX_ROW = 16, 2**32 - 1
+# The counts of up to 2**11 digits stay in L1.
+_DIGIT_BITS = range(6, 12)
+
+# With fewer rows than this, threads share each row in chunks.
+_FEW_ROWS = 4
+_SHORTEST_RADIX_CHUNK, _MOST_RADIX_CHUNKS = 16_384, 16
+_CHUNK_LEAVES = 1024
+
+# A tournament finds a key among a leaf's elements or a node's children as a bit of one word.
+_MASK_BITS = 64
+
+
+@dataclass(frozen=True)
+class MergeSort(Schedule):
+    rows: Rows
+    tasks: Tasks  # a piece is a row
+
+
+@dataclass(frozen=True)
+class SortingNetwork(Schedule):
+    rows: Rows
+    tasks: Tasks  # a piece has a row for each lane
+    lanes: int
+    position_bits: int
+    words: int  # in an item, which is the keys and then the position
+    word_bits: int  # that are used: 31 of 32, or those below NORMAL_BIT of 64
+
+
+@dataclass(frozen=True)
+class RadixSort(Schedule):
+    rows: Rows
+    tasks: Tasks  # a piece is a row
+    lanes: int
+    digit_bits: int
+
+
+@dataclass(frozen=True)
+class ChunkedRadixSort(Schedule):
+    """Each pass is a launch that counts and one that distributes."""
+
+    rows: Rows
+    tasks: Tasks  # of each of those launches; a piece is a chunk
+    write_tasks: Tasks
+    lanes: int
+    digit_bits: int
+    chunks: int  # in a row
+
+
+@dataclass(frozen=True)
+class TournamentTree:
+    """An array of keys: the root is slot -1, and the children of slot s start at (s + 1) * fanout."""
+
+    leaves: int
+    leaf_size: int
+    fanout: int
+    depth: int
+    key_bytes: int
+
+    ROOT_BYTES = 64  # before slot 0, so that children are aligned
+
+    @property
+    def first_leaf(self) -> int:
+        return sum(self.fanout**level for level in range(1, self.depth))
+
+    @property
+    def nbytes(self) -> int:
+        slots = self.first_leaf + self.leaves + self.fanout
+        return self.ROOT_BYTES + ceil_div(slots * self.key_bytes, 64) * 64
+
+
+@dataclass(frozen=True)
+class Tournament(Schedule):
+    rows: Rows
+    tasks: Tasks  # a piece is a row
+    lanes: int
+    tree: TournamentTree
+    # If threads share the scan of a row, that is a launch of its own, and a piece is this many leaves.
+    scan_tasks: Tasks | None = None
+    chunk_leaves: int = 0
+
+
+def schedule_sort(node: Node, machine: Machine) -> Schedule:
+    is_top_k = node.op is ops.TOPK
+    rows = rows_of_top_k(node) if is_top_k else rows_to_sort(node)
+    candidates: list[Tournament | RadixSort | SortingNetwork] = []  # of equals, the first wins
+    if is_top_k:
+        candidates.append(_tournament(rows, machine))
+    if rows.orders and _WIDEST_FILL <= rows.length <= _LONGEST_RADIX_ROW:
+        candidates.append(_radix_sort(rows, machine))
+    if rows.orders and rows.length <= _LONGEST_NETWORK:
+        candidates.append(_network(rows, machine))
+    if not candidates:
+        levels = rows.length.bit_length()
+        return MergeSort(rows, Tasks.sharing(rows.count, _MERGE_CYCLES * rows.length * levels))
+
+    best = min(candidates, key=lambda candidate: candidate.tasks.cycles)
+    if rows.count >= _FEW_ROWS or isinstance(best, SortingNetwork):
+        return best
+    return _chunked_radix_sort(best) if isinstance(best, RadixSort) else _chunked_tournament(best)
+
+
+def _network(rows: Rows, machine: Machine) -> SortingNetwork:
+    lanes = min(machine.lanes(4), 1 << (rows.count - 1).bit_length())
+    position_bits = max((rows.length - 1).bit_length(), 1)
+    item_bits = rows.key_bits + position_bits
+    word_bytes, word_bits = (4, 31) if item_bits <= 31 else (8, NORMAL_BIT)
+    words = ceil_div(item_bits, word_bits)
+
+    exchanges = rows.length * position_bits * (position_bits - 0.5) / 4
+    item_registers = ceil_div(word_bytes * lanes, machine.vector_bytes) * words
+    moving_cycles = 4 * rows.length * lanes  # in and out, an element at a time
+    tasks = Tasks.sharing(ceil_div(rows.count, lanes), exchanges * (1 + 2 * item_registers) + moving_cycles)
+    return SortingNetwork(rows, tasks, lanes, position_bits, words, word_bits)
+
+
+def radix_word_bits(rows: Rows) -> list[int]:
+    """A radix sort takes the keys 32 bits at a time."""
+    return [min(rows.key_bits - done, 32) for done in range(0, rows.key_bits, 32)]
+
+
+def _radix_sort(rows: Rows, machine: Machine) -> RadixSort:
+    def row_cycles(digit_bits: int) -> int:
+        passes = sum(ceil_div(bits, digit_bits) for bits in radix_word_bits(rows))
+        buckets = 1 << digit_bits
+        moving_cycles = 3 * rows.length
+        return passes * (rows.length * _PASS_CYCLES + buckets) + moving_cycles
+
+    digit_bits = min(_DIGIT_BITS, key=row_cycles)
+    lanes = min(machine.lanes(4), _WIDEST_FILL)
+    return RadixSort(rows, Tasks.sharing(rows.count, row_cycles(digit_bits)), lanes, digit_bits)
+
+
+def _chunked_radix_sort(whole: RadixSort) -> Schedule:
+    rows = whole.rows
+    chunks = min(rows.length // _SHORTEST_RADIX_CHUNK, _MOST_RADIX_CHUNKS)
+    if chunks <= 1:
+        return whole
+    pieces = rows.count * chunks
+    tasks = Tasks(pieces, rows.count * rows.length * _PASS_CYCLES)
+    write_tasks = Tasks(pieces, rows.count * rows.kept * _PASS_CYCLES)
+    items = Workspace("items", 8 * rows.count * rows.length)
+    counts = Workspace("counts", pieces * (4 << whole.digit_bits))
+    workspaces = items, Workspace("spare items", items.nbytes), counts
+    return ChunkedRadixSort(
+        rows, tasks, write_tasks, whole.lanes, whole.digit_bits, chunks, workspaces=workspaces
+    )
+
+
+def _tournament(rows: Rows, machine: Machine) -> Tournament:
+    key_bytes = rows.orders[0].key_bytes
+    lanes = machine.lanes(key_bytes)
+    leaf_size = min(_MASK_BITS, 1 << (rows.length.bit_length() - 1))
+    leaves = ceil_div(rows.length, leaf_size)
+
+    def depth(fanout: int) -> int:
+        return max(ceil_div((leaves - 1).bit_length(), fanout.bit_length() - 1), 1)
+
+    # The narrowest nodes that give the least depth.
+    fanouts = [min(max(lanes * vectors, 2), _MASK_BITS) for vectors in (1, 2, 4)]
+    fanout = min(fanouts, key=depth)
+    tree = TournamentTree(leaves, leaf_size, fanout, depth(fanout), key_bytes)
+    row_cycles = rows.length * _SCAN_CYCLES + rows.kept * _ROUND_CYCLES
+    return Tournament(rows, Tasks.sharing(rows.count, row_cycles), lanes, tree)
+
+
+def _chunked_tournament(whole: Tournament) -> Tournament:
+    rows, tree = whole.rows, whole.tree
+    chunks = ceil_div(tree.leaves, _CHUNK_LEAVES)
+    if chunks == 1:
+        return whole
+    tasks = Tasks.sharing(rows.count, rows.kept * _ROUND_CYCLES)
+    scan_tasks = Tasks.sharing(rows.count * chunks, rows.length * _SCAN_CYCLES / chunks)
+    trees = Workspace("trees", rows.count * tree.nbytes)
+    return Tournament(rows, tasks, whole.lanes, tree, scan_tasks, _CHUNK_LEAVES, workspaces=(trees,))

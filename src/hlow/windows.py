@@ -17,5 +17,5 @@ class Refusal:
         if name == "hlow.cli":
             print(f"hlow: {_MESSAGE}", file=sys.stderr)
             sys.exit(2)
-        if name in ("hlow.compiler", "hlow.backends"):
+        if name in ("hlow.compiler", "hlow.backends", "hlow.runtime"):
             raise HlowError(_MESSAGE)

@@ -2,44 +2,45 @@
 
 from __future__ import annotations
 
-from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, I64, POINTER, Operand, Value
+from hlow.kernel.structs import Field, Struct
 
 CANCELLED = 2  # as a status; a custom call that fails leaves 1
 _CYCLES_BETWEEN_POLLS = 1 << 25
-# A run's record is 64-bit words. The first holds its status, an i32.
-_CYCLES_LEFT, _IS_CANCELLED, _CONTEXT = 1, 2, 3
 
 
-def start_record(b: Builder, record: Value, is_cancelled: Value, context: Value) -> None:
-    """`is_cancelled` is null, or i32 f(context)."""
-    b.store(b.constant(0, I32), record)
-    for word, value in (
-        (_CYCLES_LEFT, b.constant(_CYCLES_BETWEEN_POLLS)),
-        (_IS_CANCELLED, is_cancelled),
-        (_CONTEXT, context),
-    ):
-        b.store(value, b.offset(record, word, I64))
+class RunRecord(Struct):
+    status = Field(I32)  # first, since kernels are given the record's address as that of the status
+    cycles_left = Field(I64)
+    is_cancelled = Field(POINTER)  # null, or i32 f(context)
+    context = Field(POINTER)
+
+    def start(self, is_cancelled: Value, context: Value) -> None:
+        self.status = 0
+        self.cycles_left = _CYCLES_BETWEEN_POLLS
+        self.is_cancelled = is_cancelled
+        self.context = context
 
 
 class Stopwatch:
     """Keeps the count in a register until it is closed."""
 
-    def __init__(self, b: Builder, record: Value) -> None:
-        self.b, self.record = b, record
-        self.left = b.variable(b.load(I64, record, _CYCLES_LEFT))
+    def __init__(self, record: RunRecord) -> None:
+        self.record = record
+        self.left = record.b.variable(record.cycles_left)
 
     def spend(self, cycles: Operand) -> Value:
         """Whether the program has just been cancelled."""
-        b, is_over = self.b, self.b.variable(0, I32)
+        record, b = self.record, self.record.b
+        is_over = b.variable(0, I32)
         self.left.set(self.left.get() - cycles)
         with b.if_(self.left.get() < 0, unlikely=True):
             self.left.set(_CYCLES_BETWEEN_POLLS)
-            ask, context = (b.load(POINTER, b.offset(self.record, n, I64)) for n in (_IS_CANCELLED, _CONTEXT))
+            ask, context = record.is_cancelled, record.context
             with b.if_(ask.ne(0)):
                 is_over.set(b.call_pointer(ask, I32, context))
-                b.store(is_over.get() * CANCELLED, self.record)
+                record.status = is_over.get() * CANCELLED
         return is_over.get().ne(0)
 
     def close(self) -> None:
-        self.b.store(self.left.get(), self.record, _CYCLES_LEFT)
+        self.record.cycles_left = self.left.get()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -15,24 +15,15 @@ from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I64, POINTER, Function, Unit
 from hlow.plan.thunks import Buffer, Call, Conditional, Copy, Plan, Run, Thunk, While
 from hlow.runtime.image import Image, Static, StepInfo
-from hlow.runtime.interpreter import POINTERS_OFFSET, STEP_WORDS, Base, Header, Step
+from hlow.runtime.interpreter import POINTERS_OFFSET, Base, Opcode, TableHeader, TableStep
 
-Recipe = tuple[int, int]
+_Recipe = tuple[int, int]  # the fields of an `interpreter.Recipe`
+_Row = Any  # a `TableStep` in ctypes, whose target is set late where that step is still to come
 
 _WORKSPACE, _ARENA, _NULL = (4 * index + Base.OWN for index in range(3))
 _COPY_TASK_BYTES = 1 << 16
 _STEP_CYCLES = 20
 _ALIGNMENT = 128  # so that no two threads' scratch shares a pair of cache lines
-
-
-@dataclass
-class _Row:
-    """A step's words. `first` is set late where it is the number of a step that is still to come."""
-
-    kind: Step
-    pointer: int
-    first: int
-    second: int
 
 
 def _round_up(nbytes: int) -> int:
@@ -55,7 +46,7 @@ class Assembler:
         self.plan, self.generator = plan, generator
         self.functions: dict[Function, None] = {}
         self._steps: list[_Row] = []
-        self._recipes: list[Recipe] = []
+        self._recipes: list[_Recipe] = []
         self._statics: list[Static] = []
         self._static_numbers: dict[Hashable, int] = {}
         self._infos: dict[int, StepInfo] = {}
@@ -66,54 +57,53 @@ class Assembler:
         for thunks in (plan.thunks, *plan.routines):
             starts.append(len(self._steps))
             self._sequence(thunks)
-            self._add(Step.RETURN)
+            self._add(Opcode.RETURN)
         for call in self._calls:
-            call.first = starts[1 + call.first]
+            call.target = starts[1 + call.target]
 
     def image(self, code: bytes) -> Image:
         arena = _round_up(POINTERS_OFFSET + 8 * len(self._recipes))
-        header = {
-            Header.RECIPES: len(Header) + STEP_WORDS * len(self._steps),
-            Header.POINTER_COUNT: len(self._recipes),
-            Header.ARENA: arena,
-            Header.SCRATCH: arena + _round_up(self.plan.arena_bytes),
-            Header.SCRATCH_STEP: _round_up(MEMO_BYTES + self._scratch_bytes),
-        }
-        steps = [(step.kind, step.pointer, step.first, step.second) for step in self._steps]
-        rows: list[Sequence[int]] = [[header[name] for name in Header], *steps, *self._recipes]
-        table = np.array([word for row in rows for word in row], np.int64)
-        is_parallel = any(step.kind == Step.PARALLEL for step in self._steps)
+        header = TableHeader.words(
+            recipes=TableHeader.SIZE + TableStep.SIZE * len(self._steps),
+            recipe_count=len(self._recipes),
+            arena=arena,
+            scratch=arena + _round_up(self.plan.arena_bytes),
+            scratch_step=_round_up(MEMO_BYTES + self._scratch_bytes),
+        )
+        parts = [np.array(header, np.int64), *self._steps, np.array(self._recipes, np.int64)]
+        table = np.frombuffer(b"".join(map(bytes, parts)), np.int64)
+        is_parallel = any(step.opcode == Opcode.PARALLEL for step in self._steps)
         donations = {
             n: buffer.number for n, buffer in enumerate(self.plan.results) if buffer.kind == "argument"
         }
         return Image(code, table, self._statics, self.plan.arena_bytes, is_parallel, donations, self._infos)
 
-    def _static(self, static: Static) -> Recipe:
+    def _static(self, static: Static) -> _Recipe:
         key = id(static) if isinstance(static, np.ndarray) else static
         if key not in self._static_numbers:
             self._static_numbers[key] = len(self._statics)
             self._statics.append(static)
         return 4 * self._static_numbers[key] + Base.STATIC, 0
 
-    def _recipe(self, buffer: Buffer) -> Recipe:
+    def _recipe(self, buffer: Buffer) -> _Recipe:
         if buffer.data is not None:
             return self._static(buffer.data)
         if buffer.kind == "temporary":
             return _ARENA, buffer.number
         return 4 * buffer.number + (Base.ARGUMENT if buffer.kind == "argument" else Base.RESULT), 0
 
-    def _add(self, kind: Step, recipes: Sequence[Recipe] = (), first: int = 0, second: int = 0) -> _Row:
-        self._steps.append(_Row(kind, len(self._recipes), first, second))
+    def _add(self, opcode: Opcode, recipes: Sequence[_Recipe] = (), **fields: int) -> _Row:
+        self._steps.append(TableStep.ctype()(opcode=opcode, pointer=len(self._recipes), **fields))
         self._recipes += recipes
         self._cycles += _STEP_CYCLES
         return self._steps[-1]
 
-    def _launch(self, launch: Launch, recipes: Sequence[Recipe], info: StepInfo) -> None:
+    def _launch(self, launch: Launch, recipes: Sequence[_Recipe], info: StepInfo) -> None:
         self.functions[launch.function] = None
         self._infos[len(self._steps)] = info
         self._cycles += int(launch.cycles)
-        kind = Step.PARALLEL if launch.parallel else Step.SERIAL
-        self._add(kind, [self._static(launch.function.name), *recipes], launch.tasks)
+        opcode = Opcode.PARALLEL if launch.parallel else Opcode.SERIAL
+        self._add(opcode, [self._static(launch.function.name), *recipes], count=launch.tasks)
 
     def _sequence(self, thunks: Sequence[Thunk]) -> None:
         for thunk in thunks:
@@ -127,7 +117,7 @@ class Assembler:
                 case Conditional():
                     self._conditional(thunk)
                 case Call():
-                    self._calls.append(self._add(Step.CALL, (), thunk.routine))
+                    self._calls.append(self._add(Opcode.CALL, target=thunk.routine))
 
     def _run(self, run: Run) -> None:
         kernel, workspaces = self.generator.kernel(run.node), iter(run.workspaces)
@@ -164,23 +154,23 @@ class Assembler:
             return
         start, cycles = len(self._steps), self._cycles
         self._sequence(loop.condition)
-        leave = self._add(Step.BRANCH, [self._recipe(loop.predicate)])
+        leave = self._add(Opcode.BRANCH, [self._recipe(loop.predicate)])
         self._sequence(loop.body)
-        self._add(Step.JUMP, (), start, self._cycles - cycles)
-        leave.first = len(self._steps)
+        self._add(Opcode.JUMP, target=start, count=self._cycles - cycles)
+        leave.target = len(self._steps)
 
     def _conditional(self, choice: Conditional) -> None:
         selector, exits = [self._recipe(choice.selector)], []
         entries: list[_Row | None]
         if choice.selector.nbytes == 1:
-            entries = [None, self._add(Step.BRANCH, selector)]
+            entries = [None, self._add(Opcode.BRANCH, selector)]
         else:
-            self._add(Step.SWITCH, selector, len(choice.branches) - 1)
-            entries = [self._add(Step.JUMP) for _ in choice.branches]
+            self._add(Opcode.SWITCH, selector, count=len(choice.branches) - 1)
+            entries = [self._add(Opcode.JUMP) for _ in choice.branches]
         for entry, branch in zip(entries, choice.branches):
-            if entry:
-                entry.first = len(self._steps)
+            if entry is not None:
+                entry.target = len(self._steps)
             self._sequence(branch)
-            exits.append(self._add(Step.JUMP))
+            exits.append(self._add(Opcode.JUMP))
         for jump in exits:
-            jump.first = len(self._steps)
+            jump.target = len(self._steps)

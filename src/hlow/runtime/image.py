@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hlow.codegen.kernels import External
+from hlow.runtime.interpreter import TableHeader
 
 # The name of one of the image's functions, constant data, or something to look up.
 Static = str | np.ndarray[Any, Any] | External
@@ -31,3 +32,11 @@ class Image:
     is_parallel: bool
     donations: dict[int, int]  # result -> the argument whose memory it takes
     steps: dict[int, StepInfo]
+
+    @property
+    def scratch_bytes(self) -> int:
+        """For each thread."""
+        return TableHeader.at(self.table.ctypes.data).scratch_step
+
+    def workspace_bytes(self, threads: int) -> int:
+        return TableHeader.at(self.table.ctypes.data).scratch + threads * self.scratch_bytes

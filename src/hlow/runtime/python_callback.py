@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hlow.kernel.builder import Builder
-from hlow.kernel.ir import I32, POINTER, VOID, Function, Type, Unit, Value
+from hlow.kernel.ir import I32, POINTER, VOID, Function, Unit
 
 CALLABLE = "hlow_callable"  # the symbol to link to the Python object
 
@@ -14,20 +14,18 @@ def python_callback(unit: Unit) -> Function:
     The exception stays set, so it reaches whoever entered the program, and nothing more is called until then.
     """
     b = Builder(unit, "callback", [POINTER, POINTER], I32)
-
-    def python(name: str, result: Type, *args: Value) -> Value:
-        return b.call_pointer(b.address_of(name), result, *args)
-
-    state, arguments = python("PyGILState_Ensure", I32), b.local(POINTER, 2)
-    with b.if_(python("PyErr_Occurred", POINTER).eq(0)):
-        numbers = [python("PyLong_FromVoidPtr", POINTER, word) for word in b.parameters]
+    state, arguments = b.call_c("PyGILState_Ensure", I32), b.local(POINTER, 2)
+    with b.if_(b.call_c("PyErr_Occurred", POINTER).eq(0)):
+        numbers = [b.call_c("PyLong_FromVoidPtr", POINTER, word) for word in b.parameters]
         for position, number in enumerate(numbers):
             b.store(number, arguments, position)
         count, no_keywords = b.constant(len(numbers)), b.constant(0, POINTER)
-        result = python("PyObject_Vectorcall", POINTER, b.address_of(CALLABLE), arguments, count, no_keywords)
+        result = b.call_c(
+            "PyObject_Vectorcall", POINTER, b.address_of(CALLABLE), arguments, count, no_keywords
+        )
         for reference in (*numbers, result):
-            python("Py_DecRef", VOID, reference)
-    has_raised = python("PyErr_Occurred", POINTER).ne(0)
-    python("PyGILState_Release", VOID, state)
+            b.call_c("Py_DecRef", VOID, reference)
+    has_raised = b.call_c("PyErr_Occurred", POINTER).ne(0)
+    b.call_c("PyGILState_Release", VOID, state)
     b.return_(b.cast("zext", has_raised, I32))
     return b.function

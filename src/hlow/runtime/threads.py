@@ -7,7 +7,7 @@ import os
 
 from hlow.errors import HlowError
 from hlow.runtime import limits
-from hlow.runtime.pool import MAX_THREADS, POOL_BYTES
+from hlow.runtime.pool import MAX_THREADS, ThreadPool
 
 POOL_ADDRESS = ctypes.c_void_p()
 
@@ -19,7 +19,7 @@ def _new_pool() -> None:
     """Never freed, since workers outlive the interpreter. A forked child has none, so it starts anew."""
     calloc = ctypes.CDLL(None).calloc
     calloc.restype = ctypes.c_size_t
-    start = calloc(ctypes.c_size_t(1), ctypes.c_size_t(POOL_BYTES + _POOL_ALIGNMENT))
+    start = calloc(ctypes.c_size_t(1), ctypes.c_size_t(ThreadPool.SIZE + _POOL_ALIGNMENT))
     POOL_ADDRESS.value = start + -start % _POOL_ALIGNMENT
 
 

@@ -13,7 +13,7 @@ enum { MOST_PARAMETERS = 512, MOST_OBJECTS = 1 << 16, POISON = 0xFF };
 /* For tests to read. */
 struct { long refusals, launches, cooperative_launches, graph_launches, transfers, objects[8]; } stub_counts;
 
-/* hlow.backends.simulator.state.Kernel */
+/* hlow.backends.gpu.simulator.state.KernelRecord */
 typedef struct { int64_t entry, waits, stack_bytes, warp, variables, variable_count, parameters, threads; } Record;
 
 typedef struct Object Object;

@@ -16,10 +16,10 @@ from hlow.codegen.kernels import External
 from hlow.errors import HlowError
 from hlow.hlo.ir import Module
 from hlow.kernel.builder import Builder
-from hlow.kernel.ir import I32, I64, POINTER, Function, Unit
+from hlow.kernel.ir import I32, POINTER, Function, Unit
 from hlow.kernel.printer import Listing
 from hlow.kernel.render import c
-from hlow.runtime.interpreter import Context, Header, interpreter
+from hlow.runtime.interpreter import RunContext, interpreter
 from hlow.target.machine import Machine
 
 
@@ -72,10 +72,8 @@ class CProgram(NamedTuple):
             else:
                 address = b.address_of(_external(static, unit, symbols))
             b.store(address, statics, n)
-        context = b.local(I64, len(Context))
-        b.store(b.constant(0, I64.times(len(Context))), context)
+        context = RunContext.local(b).base
         b.return_(b.call(interpreter(unit), table, arguments, results, statics, workspace, context))
         source = c.render([b.function], machine)
         options.observe("c", lambda: source)
-        workspace_bytes = int(image.table[Header.SCRATCH] + image.table[Header.SCRATCH_STEP])
-        return CProgram(source, constants.joined(), workspace_bytes)
+        return CProgram(source, constants.joined(), image.workspace_bytes(1))

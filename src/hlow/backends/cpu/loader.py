@@ -17,9 +17,9 @@ from hlow.kernel.ir import Unit
 from hlow.kernel.render import llvm
 from hlow.runtime import externals, memory, python_entry, threads
 from hlow.runtime.image import Image, Static
-from hlow.runtime.interpreter import Header, interpreter
+from hlow.runtime.interpreter import interpreter
 from hlow.runtime.pool import parallel_for
-from hlow.runtime.python_entry import ALIGNED, DENSE, STACK_BYTES, UNFIT_ARGUMENT, Program
+from hlow.runtime.python_entry import ALIGNED, DENSE, STACK_BYTES, UNFIT_ARGUMENT
 from hlow.target import cpu
 from hlow.target.machine import allows_unaligned
 from hlow.toolchain import native
@@ -60,9 +60,8 @@ class LoadedImage(Runner):
     ) -> None:
         self.image, self._enter = image, enter
         thread_count = threads.worth_starting(thread_count) if image.is_parallel else 1
-        scratch_bytes = thread_count * int(image.table[Header.SCRATCH_STEP])
-        self.temp_bytes = image.arena_bytes + scratch_bytes
-        addresses = int(image.table[Header.SCRATCH]) + scratch_bytes
+        self.temp_bytes = image.arena_bytes + thread_count * image.scratch_bytes
+        addresses = image.workspace_bytes(thread_count)
         self._workspace_bytes = addresses + 8 * (len(arguments) + len(results))
         self._needed_bytes = self._workspace_bytes + sum(shape.nbytes for shape in results)
         self._fits = self._needed_bytes <= memory.physical_bytes()
@@ -79,16 +78,16 @@ class LoadedImage(Runner):
         # Weights that are mapped from a file are often unaligned. Only other people's code could mind.
         calls_out = any(isinstance(static, External) for static in image.statics)
         self.reads_unaligned = allows_unaligned(cpu.host()) and not calls_out
-        words = {
-            Program.TABLE: image.table.ctypes.data,
-            Program.STATICS: self._statics.ctypes.data,
-            Program.THREADS: thread_count,
-            Program.POOL: ctypes.addressof(threads.POOL_ADDRESS),
-            Program.ADDRESSES: addresses,
-            Program.RESULT_COUNT: len(results),
-            Program.ARRAY_FLAGS: DENSE if self.reads_unaligned else DENSE | ALIGNED,
-        }
-        self._program = python_entry.describe(words, arguments)
+        self._program = python_entry.describe(
+            arguments,
+            table=image.table.ctypes.data,
+            statics=self._statics.ctypes.data,
+            threads=thread_count,
+            pool=ctypes.addressof(threads.POOL_ADDRESS),
+            addresses=addresses,
+            result_count=len(results),
+            array_flags=DENSE if self.reads_unaligned else DENSE | ALIGNED,
+        )
         self._program_address = self._program.ctypes.data
 
     def _address(self, static: Static) -> int:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hlow.codegen.generator import Generator
 from hlow.codegen.kernels import Launch, clear_memo
-from hlow.codegen.stopwatch import Stopwatch
+from hlow.codegen.stopwatch import RunRecord, Stopwatch
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I8, I32, I64, POINTER
 from hlow.plan.thunks import Buffer, Conditional, Copy, Run, Thunk, While, buffers_of, walk
@@ -49,7 +49,7 @@ class _Inliner:
         outside = {buffer: b.load(POINTER, table, n) for n, buffer in enumerate(self.buffers)}
         local = {each: b.local(I8, each.nbytes) for each in self.buffers if 0 < each.nbytes <= _LOCAL_BYTES}
         self.pointers = outside | local
-        self.stopwatch = Stopwatch(b, b.load(POINTER, table, len(self.buffers)))
+        self.stopwatch = Stopwatch(RunRecord(b, b.load(POINTER, table, len(self.buffers))))
 
         for buffer in local:
             if buffer in loop.state or buffer not in changed:

@@ -7,7 +7,7 @@ import pytest
 from hlow import HlowError
 from hlow.backends.gpu.device import Entry
 from hlow.backends.gpu.simulator.device import Simulator
-from hlow.backends.gpu.simulator.program import Program
+from hlow.backends.gpu.simulator.program import SimulatedModule
 from hlow.kernel.grid import Grid
 from hlow.kernel.ir import F32, I16, I32, Unit
 from hlow.kernel.render.llvm_gpu import render
@@ -153,13 +153,13 @@ def test_modes_of_shfl(mode, clamp, want):
         attributes #0 = {{ "target-cpu"="sm_90" }}
     """
     out = np.zeros(32, np.int32)
-    Program(ir, warp=32).launch("shuffle", 1, 32, [out.ctypes.data, 3])
+    SimulatedModule(ir, warp=32).launch("shuffle", 1, 32, [out.ctypes.data, 3])
     assert out.tolist() == [want(lane) for lane in range(32)]
 
 
 def test_unknown_intrinsic_is_refused():
     with pytest.raises(HlowError, match="cannot run llvm.nvvm.read.ptx.sreg.smid"):
-        Program("declare i32 @llvm.nvvm.read.ptx.sreg.smid()", warp=32)
+        SimulatedModule("declare i32 @llvm.nvvm.read.ptx.sreg.smid()", warp=32)
 
 
 def test_unwritten_shared_memory_is_nan():

@@ -19,7 +19,7 @@ from hlow.kernel.printer import Listing
 from hlow.kernel.render import llvm
 from hlow.runtime import shared_pool
 from hlow.runtime.image import Static
-from hlow.runtime.interpreter import Context, Header, interpreter
+from hlow.runtime.interpreter import RunContext, interpreter
 from hlow.target.machine import Machine
 from hlow.toolchain import hexagon, libm, llvm_driver, native
 
@@ -36,11 +36,10 @@ class Standalone:
         observe("kernels", lambda: Listing(assembler.functions))
         self.machine, self.unit, self._observe = machine, assembler.generator.unit, observe
         self.has_threads, self.is_parallel = has_threads, has_threads and image.is_parallel
-        step = int(image.table[Header.SCRATCH_STEP])
         # LLVM loads half an HVX vector by loading a whole one.
         self.overread_bytes = machine.integer_vector_bytes
-        self.workspace_bytes = data.ALIGNMENT + int(image.table[Header.SCRATCH]) + step + self.overread_bytes
-        self.bytes_per_extra_thread = step if self.is_parallel else 0
+        self.workspace_bytes = data.ALIGNMENT + image.workspace_bytes(1) + self.overread_bytes
+        self.bytes_per_extra_thread = image.scratch_bytes if self.is_parallel else 0
         self.lapack_symbols: list[str] = []
         self.user_symbols: dict[str, str] = {}  # symbol -> the custom call's target
         self._functions = dict(assembler.functions)
@@ -92,14 +91,12 @@ class Standalone:
         for slots, arrays in zip(lists, (arguments, results)):
             for n, address in enumerate(arrays):
                 b.store(address, slots, n)
-        context = b.local(I64, len(Context))
-        for word in Context:
-            b.store(b.constant(0), context, word)
+        context = RunContext.local(b)
         if self.is_parallel:
             self._definitions |= shared_pool.lend(b, context, b.resize(threads, I64, True))
         aligned = b.offset(workspace, -b.cast("ptrtoint", workspace, I64) & data.ALIGNMENT - 1)
         table, statics = b.address_of(data.SYMBOL), b.address_of(_STATICS)
-        return b.call(interpreter(self.unit), table, *lists, statics, aligned, context)
+        return b.call(interpreter(self.unit), table, *lists, statics, aligned, context.base)
 
     def object_file(self, entries: list[Function], definitions: dict[str, str] | None = None) -> bytes:
         """Only the entries are visible. `definitions` has LLVM text for other names that they use."""

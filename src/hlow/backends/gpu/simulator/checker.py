@@ -10,13 +10,10 @@ from hlow.backends.gpu.simulator import fibres
 from hlow.backends.gpu.simulator.state import (
     Access,
     Fault,
-    Kernel,
     OtherThread,
     Region,
     Runtime,
     Space,
-    State,
-    Thread,
 )
 from hlow.kernel.ir import I8, I64, POINTER, Function, Unit, Value
 
@@ -26,8 +23,8 @@ _TIME_SHIFT, _ATOMIC, _THREAD_MASK = 12, 1 << 11, (1 << 11) - 1
 def _check_bytes(unit: Unit) -> Function:
     b = Runtime(unit, "check_bytes", [POINTER, I64, I64, POINTER, I64])
     pointer, nbytes, access, shadow, space = b.parameters
-    thread, epoch = b.get(State.THREAD_ID), b.get(State.EPOCH)
-    round_start, turn_start = b.get(State.ROUND_START), b.get(State.TURN_START)
+    thread, epoch = b.state.thread_id, b.state.epoch
+    round_start, turn_start = b.state.round_start, b.state.turn_start
     writes = access.eq(Access.WRITE) | access.eq(Access.ATOMIC_WRITE)
     atomic = access >= Access.ATOMIC_READ
     own = epoch << _TIME_SHIFT | thread | b.select(atomic, b.constant(_ATOMIC), 0)
@@ -45,7 +42,7 @@ def _check_bytes(unit: Unit) -> Function:
             other = b.select(
                 from_another_block(stamp), int(OtherThread.OF_ANOTHER_BLOCK), stamp & _THREAD_MASK
             )
-            b.set(State.FAULT_OTHER, other)
+            b.state.fault_other = other
             fibres.abort(b, fault)
 
     def merged(stamp: Value) -> Value:
@@ -57,7 +54,7 @@ def _check_bytes(unit: Unit) -> Function:
         stamps = b.offset(shadow, byte * 2, I64)
         written, read = b.load(I64, stamps, 0), b.load(I64, stamps, 1)
         # Threads may store equal values in one place, as tiles that are clamped at an edge do.
-        unchanged = b.load(I8, pointer, byte).eq(b.load(I8, b.address(State.STAGED), byte))
+        unchanged = b.load(I8, pointer, byte).eq(b.load(I8, b.state.staged, byte))
         harmless = b.select((written & _ATOMIC).ne(0), atomic, access.eq(Access.WRITE) & unchanged)
         report_if(is_unordered(written) & ~harmless, Fault.RACE_WITH_WRITE, written)
         report_if(writes & is_unordered(read), Fault.RACE_WITH_READ, read)
@@ -74,26 +71,26 @@ def check(unit: Unit) -> Function:
     b = Runtime(unit, "check", [POINTER, I64, I64, I64, I64])
     pointer, nbytes, alignment, access, line = b.parameters
     address = b.cast("ptrtoint", pointer, I64)
-    b.set(State.LINE, line)
-    b.set(State.FAULT_ADDRESS, address)
-    b.set(State.FAULT_BYTES, nbytes)
-    b.set(State.FAULT_ACCESS, access)
+    b.state.line = line
+    b.state.fault_address = address
+    b.state.fault_bytes = nbytes
+    b.state.fault_access = access
 
     def lies_in(start: Value, size: Value) -> Value:
         return (address >= start) & (address - start <= size - nbytes)
 
     with b.if_((address & alignment - 1).ne(0), unlikely=True):
         fibres.abort(b, Fault.MISALIGNED)
-    stack_bytes = b.of_kernel(Kernel.STACK_BYTES)
-    with b.if_(lies_in(b.field(b.get(State.THREAD, POINTER), Thread.STACK_TOP) - stack_bytes, stack_bytes)):
+    stack_bytes = b.kernel.stack_bytes
+    with b.if_(lies_in(b.cast("ptrtoint", b.thread.stack_top, I64) - stack_bytes, stack_bytes)):
         b.return_()
-    with b.loop(0, b.get(State.REGION_COUNT)) as number:
-        region = b.offset(b.get(State.REGIONS, POINTER), number * len(Region), I64)
-        start = b.field(region, Region.START)
-        with b.if_(lies_in(start, b.field(region, Region.BYTES))):
-            space = b.field(region, Region.SPACE)
+    with b.loop(0, b.state.region_count) as number:
+        region = Region(b, b.state.regions, number)
+        start = b.cast("ptrtoint", region.start, I64)
+        with b.if_(lies_in(start, region.nbytes)):
+            space = region.space
             with b.if_(space.ne(Space.CONSTANT)):
-                shadow = b.offset(b.field(region, Region.SHADOW, POINTER), (address - start) * 2, I64)
+                shadow = b.offset(region.shadow, (address - start) * 2, I64)
                 b.call(check_bytes, pointer, nbytes, access, shadow, space)
                 b.return_()
             with b.if_(access.eq(Access.READ)):

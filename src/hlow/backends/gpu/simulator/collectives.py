@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from hlow.backends.gpu.simulator import fibres
-from hlow.backends.gpu.simulator.state import PAYLOAD_BYTES, Fault, Runtime, State, Status, Thread
+from hlow.backends.gpu.simulator.state import PAYLOAD_BYTES, Fault, Runtime, Status
 from hlow.kernel.ir import F32, I16, I32, I64, POINTER, Function, Unit, Value
 
 
@@ -28,31 +28,27 @@ def after_atomic(unit: Unit) -> Function:
     b = Runtime(unit, "after_atomic", [I64])
     wrote = b.parameters[0].ne(0)
     with b.if_(wrote):
-        b.set(State.IDLE_ROUNDS, 0)
-    with b.if_(~wrote | b.get(State.COOPERATIVE).ne(0)):
+        b.state.idle_rounds = 0
+    with b.if_(~wrote | b.state.cooperative.ne(0)):
         fibres.suspend(b, Status.PAUSED)
     return b.function
 
 
-def _payload(b: Runtime) -> Value:
-    return b.offset(b.get(State.THREAD, POINTER), int(Thread.PAYLOAD), I64)
-
-
 def _offered_by(b: Runtime, lane: Value) -> Value:
-    return b.offset(b.address(State.EXCHANGE), lane * PAYLOAD_BYTES)
+    return b.offset(b.state.exchange, lane * PAYLOAD_BYTES)
 
 
 def _lane(b: Runtime) -> Value:
-    return b.get(State.THREAD_ID) & b.get(State.WARP) - 1
+    return b.state.thread_id & b.state.warp - 1
 
 
 def shuffle(unit: Unit) -> Function:
     """(word, lane) -> the word of that lane."""
     b = Runtime(unit, "shuffle", [I32, I32], I32)
     word, lane = b.parameters
-    b.store(word, _payload(b))
+    b.store(word, b.thread.payload)
     fibres.suspend(b, Status.AT_EXCHANGE)
-    b.return_(b.load(I32, _offered_by(b, b.resize(lane, I64, False) & b.get(State.WARP) - 1)))
+    b.return_(b.load(I32, _offered_by(b, b.resize(lane, I64, False) & b.state.warp - 1)))
     return b.function
 
 
@@ -60,7 +56,7 @@ def load_matrices(unit: Unit) -> Function:
     """ldmatrix.m8n8.x4: (this lane's row, whether transposed, where to put four words)."""
     b = Runtime(unit, "load_matrices", [POINTER, I64, POINTER])
     row, transposed, words = b.parameters
-    b.copy(_payload(b), row, 16)
+    b.copy(b.thread.payload, row, 16)
     fibres.suspend(b, Status.AT_EXCHANGE)
     lane = _lane(b)
     with b.loop(0, 8) as element:
@@ -100,13 +96,13 @@ def mma(unit: Unit) -> Function:
     factors = [[(lefts[row, k], rights[k, column]) for k in range(16)] for row, column in results]
     b = Runtime(unit, "mma", [POINTER])
     (fragments,) = b.parameters
-    b.copy(_payload(b), fragments, PAYLOAD_BYTES)
+    b.copy(b.thread.payload, fragments, PAYLOAD_BYTES)
     fibres.suspend(b, Status.AT_EXCHANGE)
     table = b.offset(b.table(np.array(factors, np.int16).tobytes()), _lane(b) * (4 * 16 * 2), I16)
     with b.loop(0, 4) as i:
         total = b.variable(b.load(F32, fragments, i + 12))
         with b.loop(i * 32, i * 32 + 32, 2) as pair:
-            x, y = (b.load(F32, b.address(State.EXCHANGE), b.load(I16, table, pair + n)) for n in (0, 1))
+            x, y = (b.load(F32, b.state.exchange, b.load(I16, table, pair + n)) for n in (0, 1))
             total.set(total.get() + x * y)
         b.store(total.get(), fragments, i + 12)
     return b.function

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from hlow.backends.gpu.device import Address, Bytes, Device, Entry, OutOfDeviceMemory
-from hlow.backends.gpu.simulator.program import Memory, Program
+from hlow.backends.gpu.simulator.program import CheckedMemory, SimulatedModule
 from hlow.backends.gpu.simulator.scheduler import POISON
 from hlow.target.gpu import Gpu
 
@@ -24,14 +24,14 @@ class Simulator(Device):
         self.name, self.chip = f"simulated {gpu.chip}", gpu.chip
         self._warp, self._checked = gpu.warp, checked
         self._allocations: dict[Address, Bytes] = {}
-        self._memories: dict[Address, Memory] = {}
+        self._memories: dict[Address, CheckedMemory] = {}
 
     def allocate(self, nbytes: int) -> Address:
         try:
             storage = np.full(nbytes + _ALIGNMENT, POISON, np.uint8)
             address = storage.ctypes.data + -storage.ctypes.data % _ALIGNMENT
             if self._checked:
-                self._memories[address] = Memory.of("", address, nbytes)
+                self._memories[address] = CheckedMemory.of("", address, nbytes)
         except (MemoryError, ValueError):
             raise OutOfDeviceMemory(f"the {self.name} cannot allocate {nbytes} bytes") from None
         self._allocations[address] = storage
@@ -50,26 +50,28 @@ class Simulator(Device):
     def copy(self, target: Address, source: Address, nbytes: int) -> None:
         ctypes.memmove(target, source, nbytes)
 
-    def load(self, binary: bytes, entries: Sequence[Entry]) -> Sequence[Program]:
-        return [Program(binary.decode(), self._warp, self._checked)] * len(entries) if entries else []
+    def load(self, binary: bytes, entries: Sequence[Entry]) -> Sequence[SimulatedModule]:
+        return [SimulatedModule(binary.decode(), self._warp, self._checked)] * len(entries) if entries else []
 
-    def launch(self, kernel: Program, entry: Entry, arguments: Sequence[Address]) -> None:
+    def launch(self, kernel: SimulatedModule, entry: Entry, arguments: Sequence[Address]) -> None:
         self._run(kernel, entry, arguments, [sys.maxsize] * len(arguments))
 
     def launch_within(
-        self, kernel: Program, entry: Entry, arguments: Sequence[Address], sizes: Sequence[int]
+        self, kernel: SimulatedModule, entry: Entry, arguments: Sequence[Address], sizes: Sequence[int]
     ) -> None:
         if self._checked:
             self._run(kernel, entry, arguments, sizes)
         else:
             self.launch(kernel, entry, arguments)
 
-    def _run(self, kernel: Program, entry: Entry, arguments: Sequence[Address], sizes: Sequence[int]) -> None:
+    def _run(
+        self, kernel: SimulatedModule, entry: Entry, arguments: Sequence[Address], sizes: Sequence[int]
+    ) -> None:
         blocks = min(entry.blocks, _RESIDENT_BLOCKS) if entry.cooperative else entry.blocks
         buffers = list(self._buffers(arguments, sizes)) if self._checked else ()
         kernel.launch(entry.name, blocks, entry.threads, arguments, entry.cooperative, buffers)
 
-    def _buffers(self, arguments: Sequence[Address], sizes: Sequence[int]) -> Iterator[Memory]:
+    def _buffers(self, arguments: Sequence[Address], sizes: Sequence[int]) -> Iterator[CheckedMemory]:
         """Arguments that overlap share their allocation's shadow."""
         memories = self._memories.copy()
         starts = sorted(memories)
@@ -77,7 +79,9 @@ class Simulator(Device):
             whole = memories[starts[bisect.bisect(starts, address) - 1]]
             if 0 <= (offset := address - whole.start) < whole.nbytes:
                 size = min(size, whole.nbytes - offset)
-                yield Memory(f"argument {number}", address, size, whole.space, whole.shadow[2 * offset :])
+                yield CheckedMemory(
+                    f"argument {number}", address, size, whole.space, whole.shadow[2 * offset :]
+                )
 
     def synchronise(self) -> None:
         """Launches have finished when they return."""

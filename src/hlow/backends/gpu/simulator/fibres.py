@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from hlow.backends.gpu.simulator.state import Fault, Runtime, State, Status, Thread
+from hlow.backends.gpu.simulator.state import Fault, LaunchState, Runtime, Status, Thread
 from hlow.errors import HlowError
-from hlow.kernel.ir import I64, POINTER, VOID, Function, Value
+from hlow.kernel.ir import I64, VOID, Function, Value
 from hlow.target.machine import Machine
 
 # void switch(void **save, void *stack): saves the callee's registers on this stack, and takes them from that.
@@ -58,30 +58,29 @@ def switch_assembly(machine: Machine) -> str:
     return "\n".join(f'module asm "{line}"' for line in lines + _convention(machine).instructions)
 
 
-def prepare(b: Runtime, thread: Value, stack_top: Value, main: Function) -> None:
+def prepare(b: Runtime, thread: Thread, stack_top: Value, main: Function) -> None:
     """Makes the thread's first `resume` call `main`, which must not return."""
     convention = _convention(b.machine)
     frame = b.offset(stack_top, -convention.frame_words, I64)
-    b.put(frame, convention.return_word, b.address_of(main))
-    b.put(thread, Thread.STACK_POINTER, frame)
-    b.put(thread, Thread.STACK_TOP, stack_top)
-    b.put(thread, Thread.STATUS, Status.READY)
+    b.store(b.address_of(main), frame, convention.return_word)
+    thread.stack_pointer = frame
+    thread.stack_top = stack_top
+    thread.status = Status.READY
 
 
-def resume(b: Runtime, thread: Value) -> None:
-    b.set(State.THREAD, thread)
-    stack = b.field(thread, Thread.STACK_POINTER, POINTER)
-    b.external(_SWITCH, VOID, b.address(State.SCHEDULER_STACK), stack)
+def resume(b: Runtime, thread: Thread) -> None:
+    b.state.thread = thread.base
+    b.call_c(_SWITCH, VOID, b.state.address(LaunchState.scheduler_stack), thread.stack_pointer)
 
 
 def suspend(b: Runtime, status: Status) -> None:
-    thread = b.get(State.THREAD, POINTER)
-    b.put(thread, Thread.STATUS, status)
-    b.put(thread, Thread.LINE, b.get(State.LINE))
-    b.external(_SWITCH, VOID, thread, b.get(State.SCHEDULER_STACK, POINTER))
+    thread = b.thread
+    thread.status = status
+    thread.line = b.state.line
+    b.call_c(_SWITCH, VOID, thread.address(Thread.stack_pointer), b.state.scheduler_stack)
 
 
 def abort(b: Runtime, fault: Fault) -> None:
     """Ends the launch from within a thread."""
-    b.set(State.FAULT, fault)
+    b.state.fault = fault
     suspend(b, Status.FINISHED)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from hlow.backends.gpu.simulator import checker, collectives, fibres, scheduler
-from hlow.backends.gpu.simulator.state import STATE_SYMBOL, STATE_WORDS
+from hlow.backends.gpu.simulator.state import STATE_SYMBOL, LaunchState
 from hlow.kernel.ir import Unit
 from hlow.kernel.render.llvm import render
 from hlow.target.cpu import host
@@ -36,6 +36,6 @@ def runtime_object() -> bytes:
     functions = [build(unit) for build in _RUNTIME.values()]
     for function, name in zip(functions, _RUNTIME):
         function.name = name
-    state = f"@{STATE_SYMBOL} = protected global [{STATE_WORDS} x i64] zeroinitializer, align 64"
+    state = f"@{STATE_SYMBOL} = protected global [{LaunchState.SIZE} x i8] zeroinitializer, align 64"
     text = render(functions, unit.machine).replace(f"declare void @{STATE_SYMBOL}()", state)
     return to_object(f"{text}\n{fibres.switch_assembly(unit.machine)}", level=1)

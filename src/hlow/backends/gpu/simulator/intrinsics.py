@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hlow.backends.gpu.simulator.state import STATE_SYMBOL, WIDEST_WARP, Access, State
+from hlow.backends.gpu.simulator.state import STATE_SYMBOL, WIDEST_WARP, Access, LaunchState
+from hlow.kernel.structs import Field
 
 
 class Emulation(NamedTuple):
@@ -15,35 +16,35 @@ class Emulation(NamedTuple):
     lanes: int = 0  # that it reaches, if it works on a whole warp
 
 
-class Signature(NamedTuple):
+class IntrinsicType(NamedTuple):
     result: str
     parameters: list[str]
 
 
-def state(field: State) -> str:
-    return f"ptr getelementptr (i64, ptr @{STATE_SYMBOL}, i64 {field})"
+def state(field: Field) -> str:
+    return f"ptr getelementptr (i8, ptr @{STATE_SYMBOL}, i64 {field.offset})"
 
 
 _LANE = f"""
-    %thread = load i32, {state(State.THREAD_ID)}
-    %warp = load i32, {state(State.WARP)}
+    %thread = load i32, {state(LaunchState.thread_id)}
+    %warp = load i32, {state(LaunchState.warp)}
     %lane = urem i32 %thread, %warp"""
 _REGISTERS = {
-    **dict.fromkeys(("tid", "workitem.id"), (State.THREAD_ID, 0)),
-    **dict.fromkeys(("ctaid", "workgroup.id"), (State.BLOCK_ID, 0)),
-    "ntid": (State.THREADS, 1),
-    "nctaid": (State.BLOCKS, 1),
+    **dict.fromkeys(("tid", "workitem.id"), (LaunchState.thread_id, 0)),
+    **dict.fromkeys(("ctaid", "workgroup.id"), (LaunchState.block_id, 0)),
+    "ntid": (LaunchState.threads, 1),
+    "nctaid": (LaunchState.blocks, 1),
 }
 
 
-def _register(signature: Signature, name: str, axis: str) -> Emulation:
+def _register(signature: IntrinsicType, name: str, axis: str) -> Emulation:
     field, on_other_axes = _REGISTERS[name]
     return Emulation(
         f"%x = load i32, {state(field)}\nret i32 %x" if axis == "x" else f"ret i32 {on_other_axes}"
     )
 
 
-def _nvidia_shuffle(signature: Signature, mode: str) -> Emulation:
+def _nvidia_shuffle(signature: IntrinsicType, mode: str) -> Emulation:
     """shfl.sync: the last operand holds the highest lane of a segment, and above it a mask of segments."""
     source = {
         "up": "sub i32 %lane, %b",
@@ -71,13 +72,13 @@ def _nvidia_shuffle(signature: Signature, mode: str) -> Emulation:
     return Emulation(body, waits=True, lanes=32)
 
 
-def _amd_permute(signature: Signature) -> Emulation:
+def _amd_permute(signature: IntrinsicType) -> Emulation:
     """ds_bpermute_b32 names a lane by four times its number."""
     body = "%lane = lshr i32 %a0, 2\n%x = call i32 @hlow_sim_shuffle(i32 %a1, i32 %lane)\nret i32 %x"
     return Emulation(body, waits=True, lanes=WIDEST_WARP)
 
 
-def _amd_lower_lanes(signature: Signature, half: str) -> Emulation:
+def _amd_lower_lanes(signature: IntrinsicType, half: str) -> Emulation:
     """mbcnt adds the number of lower lanes that are in one half of a mask."""
     return Emulation(f"""{_LANE}
         %wide = zext i32 %lane to i64
@@ -100,14 +101,14 @@ def _return_four(result: str, element: str, first: int) -> list[str]:
     ]
 
 
-def _load_matrices(signature: Signature, transposed: str | None) -> Emulation:
+def _load_matrices(signature: IntrinsicType, transposed: str | None) -> Emulation:
     lines = [
         "%words = alloca [4 x i32]",
-        f"%regions = load i64, {state(State.REGIONS)}",
+        f"%regions = load i64, {state(LaunchState.regions)}",
         "%checked = icmp ne i64 %regions, 0",
         "br i1 %checked, label %check, label %load",
         "check:",
-        f"%line = load i64, {state(State.LINE)}",
+        f"%line = load i64, {state(LaunchState.line)}",
         f"call void @hlow_sim_check(ptr %a0, i64 16, i64 16, i64 {Access.READ}, i64 %line)",
         "br label %load",
         "load:",
@@ -116,7 +117,7 @@ def _load_matrices(signature: Signature, transposed: str | None) -> Emulation:
     return Emulation("\n".join(lines + _return_four(signature.result, "i32", 0)), waits=True, lanes=32)
 
 
-def _mma(signature: Signature, element: str) -> Emulation:
+def _mma(signature: IntrinsicType, element: str) -> Emulation:
     lines = ["%words = alloca [16 x float]"]
     for n, type in enumerate(signature.parameters):
         if type == "float":
@@ -148,8 +149,8 @@ _EMULATIONS: dict[str, Callable[..., Emulation]] = {
     r"amdgcn\.(workitem\.id|workgroup\.id)\.([xyz])": _register,
     r"nvvm\.read\.ptx\.sreg\.laneid": _fixed(f"{_LANE}\nret i32 %lane"),
     r"amdgcn\.mbcnt\.(lo|hi)": _amd_lower_lanes,
-    r"amdgcn\.dispatch\.ptr": _fixed(f"ret {state(State.DISPATCH_PACKET)}"),
-    r"amdgcn\.implicitarg\.ptr": _fixed(f"ret {state(State.IMPLICIT_ARGUMENTS)}"),
+    r"amdgcn\.dispatch\.ptr": _fixed(f"ret {state(LaunchState.dispatch_packet)}"),
+    r"amdgcn\.implicitarg\.ptr": _fixed(f"ret {state(LaunchState.implicit_arguments)}"),
     r"nvvm\.barrier\.cta\.sync\.aligned\.all|nvvm\.barrier0|amdgcn\.s\.barrier": _fixed(
         "call void @hlow_sim_barrier()\nret void", waits=True
     ),
@@ -162,7 +163,7 @@ _EMULATIONS: dict[str, Callable[..., Emulation]] = {
 }
 
 
-def emulate(intrinsic: str, signature: Signature) -> Emulation | None:
+def emulate(intrinsic: str, signature: IntrinsicType) -> Emulation | None:
     """`intrinsic` is what follows "llvm." in its name."""
     for pattern, define in _EMULATIONS.items():
         if match := re.fullmatch(pattern, intrinsic):

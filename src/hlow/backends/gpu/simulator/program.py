@@ -15,14 +15,13 @@ from hlow.backends.gpu.simulator import host_code
 from hlow.backends.gpu.simulator.retarget import RECORD_SUFFIX, retarget
 from hlow.backends.gpu.simulator.state import (
     STATE_SYMBOL,
-    STATE_WORDS,
     Access,
     Fault,
-    Kernel,
+    KernelRecord,
+    LaunchState,
     OtherThread,
     Region,
     Space,
-    State,
 )
 from hlow.errors import HlowError
 from hlow.toolchain.native import Library
@@ -33,7 +32,7 @@ os.register_at_fork(
 )
 
 
-class Memory(NamedTuple):
+class CheckedMemory(NamedTuple):
     """What a checked kernel may touch."""
 
     name: str
@@ -43,21 +42,17 @@ class Memory(NamedTuple):
     shadow: np.ndarray[Any, Any]
 
     @staticmethod
-    def of(name: str, start: int, nbytes: int, space: Space = Space.GLOBAL) -> Memory:
-        return Memory(
+    def of(name: str, start: int, nbytes: int, space: Space = Space.GLOBAL) -> CheckedMemory:
+        return CheckedMemory(
             name, start, nbytes, space, np.zeros(0 if space == Space.CONSTANT else 2 * nbytes, np.int64)
         )
-
-
-def _words(address: int, count: int) -> Any:
-    return (ctypes.c_int64 * count).from_address(address)
 
 
 class _Runtime:
     def __init__(self) -> None:
         self._library = Library(host_code.runtime_object(), host_code.RUNTIME_SYMBOLS)
         self.symbols = {name: self._library.address(name) for name in host_code.RUNTIME_SYMBOLS}
-        self.state = _words(self.symbols[STATE_SYMBOL], STATE_WORDS)
+        self.state = LaunchState.at(self.symbols[STATE_SYMBOL])
         prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3)
         self.launch = prototype(self.symbols["hlow_sim_launch"])
 
@@ -65,7 +60,7 @@ class _Runtime:
 _runtime = functools.cache(_Runtime)
 
 
-class Program:
+class SimulatedModule:
     def __init__(self, ir: str, warp: int, checked: bool = False) -> None:
         self._ir, self._checked = ir, checked
         self._runtime = _runtime()
@@ -80,13 +75,9 @@ class Program:
             name: self._memories(name, names) for name, names in module.kernels.items() if checked
         }
 
-    def _memories(self, kernel: str, names: list[str]) -> list[Memory]:
-        table = _words(self._records[kernel], len(Kernel))[Kernel.VARIABLES]
-        regions = (_words(table + 8 * len(Region) * n, len(Region)) for n in range(len(names)))
-        return [
-            Memory.of(name, region[Region.START], region[Region.BYTES], Space(region[Region.SPACE]))
-            for name, region in zip(names, regions)
-        ]
+    def _memories(self, kernel: str, names: list[str]) -> list[CheckedMemory]:
+        regions = (Region.ctype() * len(names)).from_address(KernelRecord.at(self._records[kernel]).variables)
+        return [CheckedMemory.of(name, x.start, x.nbytes, Space(x.space)) for name, x in zip(names, regions)]
 
     def launch(
         self,
@@ -95,47 +86,41 @@ class Program:
         threads: int,
         arguments: Sequence[int],
         cooperative: bool = False,
-        buffers: Sequence[Memory] = (),
+        buffers: Sequence[CheckedMemory] = (),
     ) -> None:
         """Arguments are addresses or integers. A checked kernel may touch `buffers` and its variables."""
         if kernel not in self._records:
             raise HlowError(f"the module has no kernel {kernel}")
-        record = _words(self._records[kernel], len(Kernel))
-        if len(arguments) != record[Kernel.PARAMETER_COUNT]:
-            raise HlowError(
-                f"kernel {kernel} takes {record[Kernel.PARAMETER_COUNT]} arguments, not {len(arguments)}"
-            )
-        if not (0 < threads <= record[Kernel.MOST_THREADS] and 0 < blocks < 1 << 31):
+        record = KernelRecord.at(self._records[kernel])
+        if len(arguments) != record.parameter_count:
+            raise HlowError(f"kernel {kernel} takes {record.parameter_count} arguments, not {len(arguments)}")
+        if not (0 < threads <= record.most_threads and 0 < blocks < 1 << 31):
             raise HlowError(f"kernel {kernel} cannot run as {blocks} blocks of {threads} threads")
         values = (ctypes.c_int64 * len(arguments))(*arguments)
         first = ctypes.addressof(values)
         pointers = (ctypes.c_int64 * len(arguments))(*range(first, first + 8 * len(arguments), 8))
         state, memories = self._runtime.state, []
         if self._checked:
-            amd_packets = Memory.of(
-                "the grid's description", self._word_address(State.DISPATCH_PACKET), 128, Space.CONSTANT
-            )
+            packets = ctypes.addressof(state.dispatch_packet)  # and the implicit arguments after it
+            amd_packets = CheckedMemory.of("the grid's description", packets, 128, Space.CONSTANT)
             memories = [*self._variables[kernel], *buffers, amd_packets]
         regions = np.array([(x.start, x.nbytes, x.space, x.shadow.ctypes.data) for x in memories], np.int64)
         with _LAUNCH_LOCK:
-            state[State.REGIONS] = regions.ctypes.data if self._checked else 0
-            state[State.REGION_COUNT] = len(regions)
-            if fault := self._runtime.launch(record, pointers, blocks, threads, cooperative):
+            state.regions = regions.ctypes.data if self._checked else 0
+            state.region_count = len(regions)
+            if fault := self._runtime.launch(self._records[kernel], pointers, blocks, threads, cooperative):
                 raise HlowError(f"kernel {kernel}: {self._describe(Fault(fault), memories, cooperative)}")
-
-    def _word_address(self, field: State) -> int:
-        return self._runtime.symbols[STATE_SYMBOL] + 8 * field
 
     def _quote(self, line: int) -> str:
         return f"\n  line {line} of its LLVM IR: " + self._ir.split("\n")[line - 1].strip()
 
-    def _describe(self, fault: Fault, memories: list[Memory], cooperative: bool) -> str:
+    def _describe(self, fault: Fault, memories: list[CheckedMemory], cooperative: bool) -> str:
         state = self._runtime.state
-        thread = f"thread {state[State.THREAD_ID]} of block {state[State.BLOCK_ID]}"
-        other = state[State.FAULT_OTHER]
+        thread = f"thread {state.thread_id} of block {state.block_id}"
+        other = state.fault_other
         if fault == Fault.OUT_OF_MEMORY:
             return "the simulator has no memory left for its threads' stacks"
-        where = self._quote(state[State.LINE])
+        where = self._quote(state.line)
         if fault == Fault.TRAP:
             return f"{thread} trapped{where}"
         if fault == Fault.DEADLOCK:
@@ -143,11 +128,11 @@ class Program:
             return f"deadlock: threads poll memory that nothing changes{hint}{where}"
         if fault in (Fault.DIVERGENT_BARRIER, Fault.DIVERGENT_WARP):
             what = "barrier" if fault == Fault.DIVERGENT_BARRIER else "warp instruction"
-            line = state[State.FAULT_OTHER_LINE]
+            line = state.fault_other_line
             elsewhere = f"waits at line {line}" if line else "has finished"
             return f"divergent {what}: {thread} waits at it, but thread {other} {elsewhere}{where}"
-        address, nbytes = state[State.FAULT_ADDRESS], state[State.FAULT_BYTES]
-        verb = "reads" if state[State.FAULT_ACCESS] in (Access.READ, Access.ATOMIC_READ) else "writes"
+        address, nbytes = state.fault_address, state.fault_bytes
+        verb = "reads" if state.fault_access in (Access.READ, Access.ATOMIC_READ) else "writes"
         nearest = min(memories, key=lambda x: max(x.start - address, address - x.start - x.nbytes + 1, 0))
         access = (
             f"{thread} {verb} {nbytes} bytes at offset {address - nearest.start} of {nearest.name} "

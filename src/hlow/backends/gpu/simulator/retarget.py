@@ -1,6 +1,6 @@
 """Rewrites a GPU module's LLVM IR for the host, line by line, leaving its arithmetic as it is.
 
-Address spaces go, intrinsics get host definitions, and each kernel gets a `state.Kernel` record.
+Address spaces go, intrinsics get host definitions, and each kernel gets a `KernelRecord`.
 """
 
 from __future__ import annotations
@@ -9,13 +9,13 @@ import math
 import re
 from dataclasses import dataclass, field
 
-from hlow.backends.gpu.simulator.intrinsics import Signature, emulate, state
-from hlow.backends.gpu.simulator.state import STATE_SYMBOL, STATE_WORDS, Access, Space, State
+from hlow.backends.gpu.simulator.intrinsics import IntrinsicType, emulate, state
+from hlow.backends.gpu.simulator.state import STATE_SYMBOL, Access, KernelRecord, LaunchState, Space
 from hlow.errors import HlowError
 
 RECORD_SUFFIX = ".simulated"
 
-_REGION = "{ptr, i64, i64, i64}"
+_REGION = "{ptr, i64, i64, i64}"  # a `state.Region`
 
 _NAME = r'@(?:[-\w.$]+|"[^"]*")'
 _SYMBOL = re.compile(_NAME)
@@ -41,7 +41,7 @@ _OPCODE = re.compile(r"(?:\S+ = )?(?:tail )?(\w+)")
 _ALIGNMENT = re.compile(r", align \d+")
 
 _PRELUDE = f"""
-@{STATE_SYMBOL} = external global [{STATE_WORDS} x i64]
+@{STATE_SYMBOL} = external global [{LaunchState.SIZE} x i8]
 declare void @hlow_sim_barrier()
 declare void @hlow_sim_trap()
 declare void @hlow_sim_after_atomic(i64)
@@ -103,7 +103,7 @@ class _Rewriter:
             self.output.append(line)
             return
         parameters = _parameter_types(rest)
-        emulation = emulate(intrinsic[1], Signature(result, parameters)) if intrinsic else None
+        emulation = emulate(intrinsic[1], IntrinsicType(result, parameters)) if intrinsic else None
         if intrinsic is None or emulation is None:
             raise HlowError(f"the GPU simulator cannot run {name[1:]}")
         if 0 < emulation.lanes < self.warp:
@@ -126,7 +126,9 @@ class _Rewriter:
             return
         if self.checked:
             if writes and not atomic:
-                self.output.append(f"store {match['type']} {match['value']}, {state(State.STAGED)}, align 1")
+                self.output.append(
+                    f"store {match['type']} {match['value']}, {state(LaunchState.staged)}, align 1"
+                )
             kind, size = Access(writes + 2 * atomic), _size(match["type"])
             arguments = (
                 f"ptr {match['pointer']}, {size}, i64 {match['alignment'] or 1}, i64 {kind}, i64 {number}"
@@ -134,7 +136,7 @@ class _Rewriter:
             self.output.append(f"call void @hlow_sim_check({arguments})")
         if atomic:
             function.waits = True
-            self.output += [line, f"store i64 {number}, {state(State.LINE)}"]
+            self.output += [line, f"store i64 {number}, {state(LaunchState.line)}"]
             self.output.append(f"call void @hlow_sim_after_atomic(i64 {int(writes)})")
         else:  # The host would crash where a GPU reports a misaligned address.
             self.output.append(_ALIGNMENT.sub(", align 1", line))
@@ -154,7 +156,7 @@ class _Rewriter:
         elif opcode == "call" and " asm " in line:
             raise HlowError(f"the GPU simulator cannot run inline assembly: {line}")
         elif opcode == "call" and _GPU_ONLY.search(line):
-            self.output.append(f"store i64 {number}, {state(State.LINE)}")
+            self.output.append(f"store i64 {number}, {state(LaunchState.line)}")
             line = _GPU_ONLY.sub(r"@emulated.\1", line)
         self.output.append(line)
 
@@ -197,16 +199,17 @@ class _Rewriter:
         limit = _MOST_THREADS.search(" ".join([kernel.header, *attributes]))
         # An odd number of cache lines, or the tops of all stacks would compete for one set of the cache.
         stack_bytes = (16384 + sum(function.stack_bytes for function in functions)) // 128 * 128 + 64
-        fields = [
-            f"ptr {name}.entry",
-            f"i64 {int(self.checked or any(function.waits for function in functions))}",
-            f"i64 {stack_bytes}",
-            f"i64 {self.warp}",
-            f"ptr {name}.variables",
-            f"i64 {len(variables)}",
-            f"i64 {len(kernel.parameters)}",
-            f"i64 {limit[1] if limit else 1024}",
-        ]
+        values = {
+            KernelRecord.entry: f"ptr {name}.entry",
+            KernelRecord.waits: f"i64 {int(self.checked or any(function.waits for function in functions))}",
+            KernelRecord.stack_bytes: f"i64 {stack_bytes}",
+            KernelRecord.warp: f"i64 {self.warp}",
+            KernelRecord.variables: f"ptr {name}.variables",
+            KernelRecord.variable_count: f"i64 {len(variables)}",
+            KernelRecord.parameter_count: f"i64 {len(kernel.parameters)}",
+            KernelRecord.most_threads: f"i64 {limit[1] if limit else 1024}",
+        }
+        fields = [values[field] for field in KernelRecord.FIELDS.values()]
         types = ", ".join(field.split()[0] for field in fields)
         self.output += [
             f"{name}.variables = private constant [{len(regions)} x {_REGION}] [{', '.join(regions)}]",

@@ -12,13 +12,10 @@ from contextlib import contextmanager
 from hlow.backends.gpu.simulator import fibres
 from hlow.backends.gpu.simulator.state import (
     PAYLOAD_BYTES,
-    THREAD_BYTES,
     Fault,
-    Kernel,
     Region,
     Runtime,
     Space,
-    State,
     Status,
     Thread,
 )
@@ -32,36 +29,32 @@ POISON = 0xFF
 
 
 def _poison(b: Runtime, pointer: Value, nbytes: Value) -> None:
-    b.external("memset", POINTER, pointer, b.constant(POISON, I32), nbytes)
-
-
-def _thread(b: Runtime, block: Value, number: Value) -> Value:
-    return b.offset(block, number * THREAD_BYTES)
+    b.call_c("memset", POINTER, pointer, b.constant(POISON, I32), nbytes)
 
 
 def _stop_at_fault(b: Runtime, *result: int) -> None:
-    with b.if_(b.get(State.FAULT).ne(0), unlikely=True):
+    with b.if_(b.state.fault.ne(0), unlikely=True):
         b.return_(*result)
 
 
 @contextmanager
 def _shared_variables(b: Runtime) -> Iterator[tuple[Value, Value]]:
-    variables = b.of_kernel(Kernel.VARIABLES, POINTER)
-    with b.loop(0, b.of_kernel(Kernel.VARIABLE_COUNT)) as number:
-        region = b.offset(variables, number * len(Region), I64)
-        with b.if_(b.field(region, Region.SPACE).eq(Space.SHARED)):
-            yield b.field(region, Region.START, POINTER), b.field(region, Region.BYTES)
+    variables = b.kernel.variables
+    with b.loop(0, b.kernel.variable_count) as number:
+        region = Region(b, variables, number)
+        with b.if_(region.space.eq(Space.SHARED)):
+            yield region.start, region.nbytes
 
 
 def _call_kernel(b: Runtime) -> None:
-    b.call_pointer(b.of_kernel(Kernel.ENTRY, POINTER), VOID, b.get(State.ARGUMENTS, POINTER))
+    b.call_pointer(b.kernel.entry, VOID, b.state.arguments)
 
 
 def _thread_main(unit: Unit) -> Function:
     b = Runtime(unit, "thread_main", [])
     _call_kernel(b)
-    b.set(State.LINE, 0)
-    b.set(State.IDLE_ROUNDS, 0)
+    b.state.line = 0
+    b.state.idle_rounds = 0
     fibres.suspend(b, Status.FINISHED)
     return b.function
 
@@ -76,24 +69,22 @@ def _meeting(unit: Unit) -> Function:
     block, first, stop, wanted = b.parameters
     leader = b.variable(-1)
     with b.loop(first, stop) as number:
-        status = b.field(_thread(b, block, number), Thread.STATUS)
+        status = Thread(b, block, number).status
         with b.if_(status.eq(Status.PAUSED)):
             b.return_(0)
         leader.set(b.select(status.eq(wanted) & (leader.get() < 0), number, leader.get()))
     with b.if_(leader.get() < 0):
         b.return_(0)
-    line, unchecked = b.field(_thread(b, block, leader.get()), Thread.LINE), b.get(State.REGIONS).eq(0)
+    line, unchecked = Thread(b, block, leader.get()).line, b.state.regions.eq(0)
     with b.loop(first, stop) as number:
-        own_line = b.field(_thread(b, block, number), Thread.LINE)
+        own_line = Thread(b, block, number).line
         with b.if_(own_line.ne(line) & ~(own_line.eq(0) & unchecked), unlikely=True):
             at_barrier = wanted.eq(Status.AT_BARRIER)
-            b.set(
-                State.FAULT, b.select(at_barrier, b.constant(Fault.DIVERGENT_BARRIER), Fault.DIVERGENT_WARP)
-            )
-            b.set(State.THREAD_ID, leader.get())
-            b.set(State.LINE, line)
-            b.set(State.FAULT_OTHER, number)
-            b.set(State.FAULT_OTHER_LINE, own_line)
+            b.state.fault = b.select(at_barrier, b.constant(Fault.DIVERGENT_BARRIER), Fault.DIVERGENT_WARP)
+            b.state.thread_id = leader.get()
+            b.state.line = line
+            b.state.fault_other = number
+            b.state.fault_other_line = own_line
             b.return_(0)
     b.return_(1)
     return b.function
@@ -101,18 +92,18 @@ def _meeting(unit: Unit) -> Function:
 
 def _wake(b: Runtime, block: Value, first: Value | int, stop: Value, status: Status) -> None:
     with b.loop(first, stop) as number:
-        thread = _thread(b, block, number)
-        with b.if_(b.field(thread, Thread.STATUS).eq(status)):
-            b.put(thread, Thread.STATUS, Status.READY)
+        thread = Thread(b, block, number)
+        with b.if_(thread.status.eq(status)):
+            thread.status = Status.READY
 
 
 def _exchange(b: Runtime, block: Value, first: Value, stop: Value) -> None:
-    with b.loop(0, b.get(State.WARP)) as lane:
-        slot = b.offset(b.address(State.EXCHANGE), lane * PAYLOAD_BYTES)
-        thread = _thread(b, block, b.op("smin", first + lane, stop - 1))
-        with b.if_((first + lane < stop) & b.field(thread, Thread.STATUS).eq(Status.AT_EXCHANGE)):
-            b.copy(slot, b.offset(thread, int(Thread.PAYLOAD), I64), PAYLOAD_BYTES)
-            b.put(thread, Thread.STATUS, Status.READY)
+    with b.loop(0, b.state.warp) as lane:
+        slot = b.offset(b.state.exchange, lane * PAYLOAD_BYTES)
+        thread = Thread(b, block, b.op("smin", first + lane, stop - 1))
+        with b.if_((first + lane < stop) & thread.status.eq(Status.AT_EXCHANGE)):
+            b.copy(slot, thread.payload, PAYLOAD_BYTES)
+            thread.status = Status.READY
         with b.else_():
             _poison(b, slot, b.constant(PAYLOAD_BYTES))
 
@@ -122,16 +113,16 @@ def _turn(unit: Unit) -> Function:
     meeting = _meeting(unit)
     b = Runtime(unit, "turn", [POINTER], I64)
     (block,) = b.parameters
-    threads, warp = b.get(State.THREADS), b.get(State.WARP)
+    threads, warp = b.state.threads, b.state.warp
     _wake(b, block, 0, threads, Status.PAUSED)
     with b.forever():
         with b.loop(0, threads, warp) as first:
             stop = b.op("smin", first + warp, threads)
             with b.forever():
                 with b.loop(first, stop) as number:
-                    thread = _thread(b, block, number)
-                    with b.if_(b.field(thread, Thread.STATUS).eq(Status.READY)):
-                        b.set(State.THREAD_ID, number)
+                    thread = Thread(b, block, number)
+                    with b.if_(thread.status.eq(Status.READY)):
+                        b.state.thread_id = number
                         fibres.resume(b, thread)
                         _stop_at_fault(b, 0)
                 b.leave_if(b.call(meeting, block, first, stop, int(Status.AT_EXCHANGE)).eq(0))
@@ -139,11 +130,11 @@ def _turn(unit: Unit) -> Function:
             _stop_at_fault(b, 0)
         b.leave_if(b.call(meeting, block, 0, threads, int(Status.AT_BARRIER)).eq(0))
         _wake(b, block, 0, threads, Status.AT_BARRIER)
-        b.set(State.IDLE_ROUNDS, 0)
+        b.state.idle_rounds = 0
         b.tick()
     with (
         b.loop(0, threads) as number,
-        b.if_(b.field(_thread(b, block, number), Thread.STATUS).eq(Status.PAUSED)),
+        b.if_(Thread(b, block, number).status.eq(Status.PAUSED)),
     ):
         b.return_(1)
     b.return_(0)
@@ -152,27 +143,28 @@ def _turn(unit: Unit) -> Function:
 
 def _reserve(b: Runtime, nbytes: Value) -> Value:
     """Only the pages that get used cost anything."""
-    with b.if_(b.get(State.MEMORY_BYTES) < nbytes):
-        b.external("free", VOID, b.get(State.MEMORY, POINTER))
-        b.set(State.MEMORY, b.external("malloc", POINTER, nbytes))
-        b.set(State.MEMORY_BYTES, nbytes)
-        with b.if_(b.get(State.MEMORY).eq(0)):
-            b.set(State.MEMORY_BYTES, 0)
-            b.set(State.FAULT, Fault.OUT_OF_MEMORY)
+    with b.if_(b.state.memory_bytes < nbytes):
+        b.call_c("free", VOID, b.state.memory)
+        b.state.memory = b.call_c("malloc", POINTER, nbytes)
+        b.state.memory_bytes = nbytes
+        with b.if_(b.state.memory.eq(0)):
+            b.state.memory_bytes = 0
+            b.state.fault = Fault.OUT_OF_MEMORY
             b.return_()
-    return b.get(State.MEMORY, POINTER)
+    return b.state.memory
 
 
 def _run_fibres(unit: Unit) -> Function:
     main, turn = _thread_main(unit), _turn(unit)
     b = Runtime(unit, "run_fibres", [])
-    blocks, threads, cooperative = b.get(State.BLOCKS), b.get(State.THREADS), b.get(State.COOPERATIVE).ne(0)
-    resident, stack_bytes = b.select(cooperative, blocks, 1), b.of_kernel(Kernel.STACK_BYTES)
+    blocks, threads, stack_bytes = b.state.blocks, b.state.threads, b.kernel.stack_bytes
+    cooperative = b.state.cooperative.ne(0)
+    resident = b.select(cooperative, blocks, 1)
     shared_bytes = b.variable(0)
     with _shared_variables(b) as (_, nbytes):
         shared_bytes.set(shared_bytes.get() + nbytes)
     # Each resident block has its threads' records, their stacks, and a copy of its shared memory.
-    stacks_at, shared_at = threads * THREAD_BYTES, threads * (stack_bytes + THREAD_BYTES)
+    stacks_at, shared_at = threads * Thread.SIZE, threads * (stack_bytes + Thread.SIZE)
     block_bytes = shared_at + shared_bytes.get() + 63 & -64
     memory = _reserve(b, resident * block_bytes)
 
@@ -191,32 +183,32 @@ def _run_fibres(unit: Unit) -> Function:
             swap_shared(block, restore=False)
             with b.loop(0, threads) as number:
                 top = b.offset(block, stacks_at + (number + 1) * stack_bytes)
-                fibres.prepare(b, _thread(b, block, number), top, main)
-        b.set(State.TURN_START, b.tick())
-        b.set(State.IDLE_ROUNDS, 0)
+                fibres.prepare(b, Thread(b, block, number), top, main)
+        b.state.turn_start = b.tick()
+        b.state.idle_rounds = 0
         with b.forever():
             unfinished = b.variable(0, BOOL)
             with b.if_(cooperative):
-                b.set(State.ROUND_START, b.tick())
+                b.state.round_start = b.tick()
             with b.loop(0, resident) as place:
                 block = b.offset(memory, place * block_bytes)
-                b.set(State.BLOCK_ID, first + place)
+                b.state.block_id = first + place
                 with b.if_(cooperative):
-                    b.set(State.TURN_START, b.tick())
+                    b.state.turn_start = b.tick()
                 swap_shared(block, restore=True)
                 unfinished.set(b.call(turn, block).ne(0) | unfinished.get())
                 _stop_at_fault(b)
                 swap_shared(block, restore=False)
             b.leave_if(~unfinished.get())
-            b.set(State.IDLE_ROUNDS, b.get(State.IDLE_ROUNDS) + 1)
-            with b.if_(b.get(State.IDLE_ROUNDS) > _MOST_IDLE_ROUNDS):
-                b.set(State.FAULT, Fault.DEADLOCK)
+            b.state.idle_rounds += 1
+            with b.if_(b.state.idle_rounds > _MOST_IDLE_ROUNDS):
+                b.state.fault = Fault.DEADLOCK
                 b.return_()
     return b.function
 
 
 def _describe_grid_to_amd(b: Runtime, blocks: Value, threads: Value) -> None:
-    packet, hidden = b.address(State.DISPATCH_PACKET), b.address(State.IMPLICIT_ARGUMENTS)
+    packet, hidden = b.state.dispatch_packet, b.state.implicit_arguments
     for record, at, type, extent in (
         (packet, 4, I16, threads),
         (packet, 12, I32, blocks * threads),
@@ -231,21 +223,20 @@ def launch(unit: Unit) -> Function:
     """(kernel, arguments, blocks, threads, cooperative) -> a Fault."""
     run_fibres = _run_fibres(unit)
     b = Runtime(unit, "launch", [POINTER, POINTER, I64, I64, I64], I64)
-    fields = State.KERNEL, State.ARGUMENTS, State.BLOCKS, State.THREADS, State.COOPERATIVE
-    for field, x in zip(fields, b.parameters):
-        b.set(field, x)
-    blocks, threads, cooperative = b.parameters[2:]
-    b.set(State.WARP, b.of_kernel(Kernel.WARP))
-    b.set(State.FAULT, Fault.NONE)
-    b.set(State.THREAD, 0)
-    b.set(State.ROUND_START, b.tick())
+    kernel, arguments, blocks, threads, cooperative = b.parameters
+    b.state.kernel, b.state.arguments = kernel, arguments
+    b.state.blocks, b.state.threads, b.state.cooperative = blocks, threads, cooperative
+    b.state.warp = b.kernel.warp
+    b.state.fault = Fault.NONE
+    b.state.thread = 0
+    b.state.round_start = b.tick()
     _describe_grid_to_amd(b, blocks, threads)
-    with b.if_((b.of_kernel(Kernel.WAITS) | cooperative).ne(0)):
+    with b.if_((b.kernel.waits | cooperative).ne(0)):
         b.call(run_fibres)
     with b.else_(), b.loop(0, blocks) as block:
-        b.set(State.BLOCK_ID, block)
+        b.state.block_id = block
         with b.loop(0, threads) as thread:
-            b.set(State.THREAD_ID, thread)
+            b.state.thread_id = thread
             _call_kernel(b)
-    b.return_(b.get(State.FAULT))
+    b.return_(b.state.fault)
     return b.function

@@ -5,7 +5,8 @@ from __future__ import annotations
 from enum import IntEnum, auto
 
 from hlow.kernel.builder import Builder
-from hlow.kernel.ir import I64, POINTER, Operand, Type, Value
+from hlow.kernel.ir import I64, POINTER, Value
+from hlow.kernel.structs import Field, Inline, Struct
 
 STATE_SYMBOL = "hlow_sim_state"
 PAYLOAD_BYTES = 64  # what each lane offers its warp in a shuffle or a matrix instruction
@@ -18,60 +19,57 @@ class _FromZero(IntEnum):
         return count
 
 
-class State(_FromZero):
+class LaunchState(Struct):
     """The one launch that is running."""
 
-    THREAD_ID = auto()
-    BLOCK_ID = auto()
-    THREADS = auto()
-    BLOCKS = auto()
-    WARP = auto()
-    LINE = auto()  # of the IR, at which the thread last waited or made a checked access
-    KERNEL = auto()
-    ARGUMENTS = auto()
-    COOPERATIVE = auto()
-    THREAD = auto()  # the running one's record, or null if threads are plain calls
-    SCHEDULER_STACK = auto()
-    MEMORY = auto()  # for threads' records and stacks; it only grows
-    MEMORY_BYTES = auto()
-    IDLE_ROUNDS = auto()
+    thread_id = Field(I64)
+    block_id = Field(I64)
+    threads = Field(I64)
+    blocks = Field(I64)
+    warp = Field(I64)
+    line = Field(I64)  # of the IR, at which the thread last waited or made a checked access
+    kernel = Field(POINTER)
+    arguments = Field(POINTER)
+    cooperative = Field(I64)
+    thread = Field(POINTER)  # the running one's record, or null if threads are plain calls
+    scheduler_stack = Field(POINTER)
+    memory = Field(POINTER)  # for threads' records and stacks; it only grows
+    memory_bytes = Field(I64)
+    idle_rounds = Field(I64)
     # The checker's clock. It ticks at each barrier, and whenever another block takes its turn.
-    EPOCH = auto()
-    TURN_START = auto()
-    ROUND_START = auto()  # all that came before this is visible to every block
-    REGIONS = auto()  # null unless the launch is checked
-    REGION_COUNT = auto()
-    FAULT = auto()
-    FAULT_ADDRESS = auto()
-    FAULT_BYTES = auto()
-    FAULT_ACCESS = auto()
-    FAULT_OTHER = auto()  # the other thread, or one of `OtherThread`
-    FAULT_OTHER_LINE = auto()  # where it waits; zero if it has finished
-    DISPATCH_PACKET = 32  # the start of HSA's kernel dispatch packet
-    IMPLICIT_ARGUMENTS = 40  # the start of AMD's hidden kernel arguments, as in code object 5
-    STAGED = 48  # the value that a checked store is about to write
-    EXCHANGE = 80  # each lane's payload
+    epoch = Field(I64)
+    turn_start = Field(I64)
+    round_start = Field(I64)  # all that came before this is visible to every block
+    regions = Field(POINTER)  # null unless the launch is checked
+    region_count = Field(I64)
+    fault = Field(I64)
+    fault_address = Field(I64)
+    fault_bytes = Field(I64)
+    fault_access = Field(I64)
+    fault_other = Field(I64)  # the other thread, or one of `OtherThread`
+    fault_other_line = Field(I64)  # where it waits; zero if it has finished
+    dispatch_packet = Inline(I64, 8, word=32)  # the start of HSA's kernel dispatch packet
+    implicit_arguments = Inline(I64, 8)  # the start of AMD's hidden kernel arguments, as in code object 5
+    staged = Inline(I64, 32)  # the value that a checked store is about to write
+    exchange = Inline(I64, WIDEST_WARP * PAYLOAD_BYTES // 8)  # each lane's payload
 
 
-STATE_WORDS = State.EXCHANGE + WIDEST_WARP * PAYLOAD_BYTES // 8
+class KernelRecord(Struct):
+    entry = Field(POINTER)  # void entry(void **arguments)
+    waits = Field(I64)  # whether its threads need stacks of their own
+    stack_bytes = Field(I64)
+    warp = Field(I64)
+    variables = Field(POINTER)  # the regions of the module that it uses
+    variable_count = Field(I64)
+    parameter_count = Field(I64)
+    most_threads = Field(I64)
 
 
-class Kernel(_FromZero):
-    ENTRY = auto()  # void entry(void **arguments)
-    WAITS = auto()  # whether its threads need stacks of their own
-    STACK_BYTES = auto()
-    WARP = auto()
-    VARIABLES = auto()  # the regions of the module that it uses
-    VARIABLE_COUNT = auto()
-    PARAMETER_COUNT = auto()
-    MOST_THREADS = auto()
-
-
-class Region(_FromZero):
-    START = auto()
-    BYTES = auto()
-    SPACE = auto()
-    SHADOW = auto()  # two stamps for each byte: of its writes, and of its reads
+class Region(Struct):
+    start = Field(POINTER)
+    nbytes = Field(I64)
+    space = Field(I64)
+    shadow = Field(POINTER)  # two stamps for each byte: of its writes, and of its reads
 
 
 class Space(_FromZero):
@@ -87,15 +85,12 @@ class Access(_FromZero):
     ATOMIC_WRITE = auto()
 
 
-class Thread(_FromZero):
-    STACK_POINTER = auto()
-    STATUS = auto()
-    LINE = auto()
-    STACK_TOP = auto()
-    PAYLOAD = auto()
-
-
-THREAD_BYTES = 8 * Thread.PAYLOAD + PAYLOAD_BYTES
+class Thread(Struct):
+    stack_pointer = Field(POINTER)
+    status = Field(I64)
+    line = Field(I64)
+    stack_top = Field(POINTER)
+    payload = Inline(I64, PAYLOAD_BYTES // 8)
 
 
 class Status(_FromZero):
@@ -127,28 +122,18 @@ class OtherThread(IntEnum):
 class Runtime(Builder):
     """Builds a function that reads and writes the state."""
 
-    def address(self, field: int) -> Value:
-        return self.offset(self.address_of(STATE_SYMBOL), int(field), I64)
+    @property
+    def state(self) -> LaunchState:
+        return LaunchState(self, self.address_of(STATE_SYMBOL))
 
-    def get(self, field: State, type: Type = I64) -> Value:
-        return self.load(type, self.address(field))
+    @property
+    def kernel(self) -> KernelRecord:
+        return KernelRecord(self, self.state.kernel)
 
-    def set(self, field: State, x: Operand) -> None:
-        self.put(self.address(field), 0, x)
-
-    def field(self, record: Value, field: int, type: Type = I64) -> Value:
-        return self.load(type, record, int(field))
-
-    def put(self, record: Value, field: int, x: Operand) -> None:
-        self.store(x if isinstance(x, Value) else self.constant(int(x)), record, int(field))
-
-    def of_kernel(self, field: Kernel, type: Type = I64) -> Value:
-        return self.field(self.get(State.KERNEL, POINTER), field, type)
-
-    def external(self, name: str, result: Type, *args: Value) -> Value:
-        return self.call_pointer(self.address_of(name), result, *args)
+    @property
+    def thread(self) -> Thread:
+        return Thread(self, self.state.thread)
 
     def tick(self) -> Value:
-        epoch = self.get(State.EPOCH) + 1
-        self.set(State.EPOCH, epoch)
+        self.state.epoch = epoch = self.state.epoch + 1
         return epoch

@@ -17,9 +17,8 @@ _ODD_RADICES = (3, 5, 7, 11, 13)
 def roots(powers: Array, length: int, inverse: bool = False) -> Array:
     """exp(-2 pi i powers / length), or the conjugate. Whole quarter turns are exact."""
     quarters, rest = np.divmod(4 * powers + length // 2, length)
-    turned = (
-        np.exp((rest - length // 2) * (-0.5j * np.pi / length)) * np.array([1, -1j, -1, 1j])[quarters % 4]
-    )
+    quarter_turns = np.array([1, -1j, -1, 1j])[quarters % 4]
+    turned = np.exp((rest - length // 2) * (-0.5j * np.pi / length)) * quarter_turns
     return turned.conj() if inverse else turned
 
 
@@ -27,7 +26,7 @@ def radices(length: int, registers: int) -> list[int]:
     """The passes for the small prime factors. Radix 8 with twiddles needs more than 16 registers."""
     twos = (length & -length).bit_length() - 1
     if registers > 16:
-        fours = min(-twos % 3, twos // 2)
+        fours = min(-twos % 3, twos // 2)  # as few as leave a power of 8
         found = [4] * fours + [8] * ((twos - 2 * fours) // 3)
     else:
         found = [4] * (twos // 2 - twos % 2) + [8] * (twos % 2)
@@ -55,9 +54,8 @@ def output_order(passes: Sequence[int]) -> Array:
 
 def convolution_length(length: int, multiple: int = 1) -> int:
     """A quick length for Bluestein's convolution, divisible by the power of two `multiple`."""
-    return min(
-        odd * max(1 << ((2 * length - 2) // odd).bit_length(), multiple) for odd in (1, 3, 5, 9, 15, 25)
-    )
+    too_short = 2 * length - 2
+    return min(odd * max(1 << (too_short // odd).bit_length(), multiple) for odd in (1, 3, 5, 9, 15, 25))
 
 
 def bluestein(length: int, padded: int, inverse: bool = False) -> tuple[Array, Array]:

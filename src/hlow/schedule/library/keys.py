@@ -113,7 +113,8 @@ def _verdict(
             result = bool(node.attrs["value"])
         elif node.op in (ops.AND, ops.OR):
             decisive = node.op is ops.OR
-            result = decisive if decisive in inputs else None if None in inputs else not decisive
+            if decisive in inputs or None not in inputs:
+                result = decisive if decisive in inputs else not decisive
         elif node.op is ops.SELECT and inputs[0] is not None:
             result = inputs[1] if inputs[0] else inputs[2]
         elif node.op is ops.NOT and inputs[0] is not None:

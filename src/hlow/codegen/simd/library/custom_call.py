@@ -1,4 +1,4 @@
-"""Kernels for custom calls: LAPACK's, and those that users register."""
+"""Kernels for custom calls: hlow's own, LAPACK's, and those that users register."""
 
 from __future__ import annotations
 
@@ -7,21 +7,20 @@ from hlow.codegen.kernels import External, Status, Task
 from hlow.codegen.simd.library import exchange
 from hlow.codegen.simd.library.lapack import item, small_lu, triangular
 from hlow.codegen.simd.library.tasks import NewTask
+from hlow.hlo.custom_calls import EXCHANGE, UNINITIALISED
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import leaves
 from hlow.kernel.ir import I32, POINTER, VOID
 from hlow.schedule.base import Schedule
-from hlow.schedule.simd.library.custom_call import Exchange, Uninitialised, UserCall
+from hlow.schedule.simd.library import CustomCall
 from hlow.schedule.simd.library.lapack import Cholesky, LapackCall, SmallLu, TriangularSolve
 
 
 def emit(new_task: NewTask, node: Node, schedule: Schedule) -> None:
     match schedule:
-        case Uninitialised():
-            pass
-        case Exchange():
+        case CustomCall(target) if target == EXCHANGE:
             exchange.emit(new_task("exchange"), node)
-        case UserCall():
+        case CustomCall(target) if target != UNINITIALISED:
             _call_user(new_task("custom_call"), node)
         case TriangularSolve():
             triangular.emit_solve(new_task("triangular_solve"), schedule)
@@ -32,7 +31,7 @@ def emit(new_task: NewTask, node: Node, schedule: Schedule) -> None:
         case LapackCall():
             item.emit(new_task, schedule)
         case _:
-            raise AssertionError(f"no emitter for {schedule}")
+            assert schedule == CustomCall(UNINITIALISED), schedule
 
 
 def _call_user(task: Task, node: Node) -> None:
@@ -46,9 +45,8 @@ def _call_user(task: Task, node: Node) -> None:
     for position, address in enumerate([site, *inputs, *results]):
         task.store(address, slots, position)
     function = task.resource(External("user", node.attrs["target"]))
-    status = task.call_pointer(
-        function, I32, task.offset(slots, 1, POINTER), task.offset(slots, 1 + len(inputs), POINTER)
-    )
+    lists = task.offset(slots, 1, POINTER), task.offset(slots, 1 + len(inputs), POINTER)
+    status = task.call_pointer(function, I32, *lists)
     with task.if_(status.ne(0), unlikely=True):
         task.call_pointer(task.resource(REPORT_FAILURE), VOID, site, status)
         task.store(task.constant(1, I32), task.resource(Status()))

@@ -146,7 +146,7 @@ class _Steps:
 
         def weigh(source: Lines, target: Lines, length: int, table: Literal["chirp", "spectrum"]) -> None:
             tasks, lengths = _chunk_tasks(lines, 2 * length), (work.length, padded)
-            step = Weigh(source, target, length, lines, work.inverse, tasks, _CHUNK_REALS, table, lengths)
+            step = Weigh(source, target, length, work.inverse, tasks, _CHUNK_REALS, table, lengths)
             self.steps.append(step)
 
         weigh(work.source, signal, padded, "chirp")
@@ -157,8 +157,7 @@ class _Steps:
 
     def _fold(self, work: Transforms) -> None:
         tasks = _chunk_tasks(work.lines, 2 * work.length - 2)  # The first frequency is apart.
-        step = Fold(work.source, work.target, work.length, work.lines, work.inverse, tasks, _CHUNK_REALS)
-        self.steps.append(step)
+        self.steps.append(Fold(work.source, work.target, work.length, work.inverse, tasks, _CHUNK_REALS))
 
 
 def _columns_of(lines: Lines, length: int, rows_apart: int) -> Lines:

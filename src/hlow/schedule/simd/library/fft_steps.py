@@ -24,9 +24,9 @@ class Lines(NamedTuple):
 
     def __str__(self) -> str:
         name = self.buffer if isinstance(self.buffer, str) else self.buffer.name
-        terms = [f"{self.outer_stride} * outer"] * (self.outer_stride > 0)
-        terms += [f"{self.line_stride} * line", f"{self.step} * pair"]
-        return f"{name}[{' + '.join(terms + [str(self.offset)] * (self.offset > 0))}]"
+        outer = f"{self.outer_stride} * outer + " if self.outer_stride else ""
+        offset = f" + {self.offset}" if self.offset else ""
+        return f"{name}[{outer}{self.line_stride} * line + {self.step} * pair{offset}]"
 
 
 @dataclass(frozen=True)
@@ -74,12 +74,11 @@ class Sweep:
 
 @dataclass(frozen=True)
 class VectorPass:
-    """Goes over contiguous lines of `length` complex numbers, in vectors. A piece is a chunk of a line."""
+    """Goes over contiguous complex lines in vectors. A piece is a chunk of a line."""
 
     source: Lines
     target: Lines
     length: int
-    lines: int
     inverse: bool
     tasks: Tasks
     chunk_reals: int

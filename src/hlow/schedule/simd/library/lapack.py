@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from hlow.hlo.ir import Node
@@ -162,19 +162,8 @@ def _call(problem: Problem) -> LapackCall:
     else:
         tasks = Tasks(1, 0)
         workspaces = (Workspace("private", nbytes),) if nbytes else ()
-    routine, arguments = _routine(problem)
-    return LapackCall(
-        problem,
-        routine,
-        arguments,
-        threads,
-        tasks,
-        offsets,
-        nbytes,
-        updates=updates,
-        may_overwrite=may_overwrite,
-        workspaces=workspaces,
-    )
+    call = LapackCall(problem, *_routine(problem), threads, tasks, offsets, nbytes)
+    return replace(call, updates=updates, may_overwrite=may_overwrite, workspaces=workspaces)
 
 
 def _fits_in_place(problem: Problem, name: str) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hlow.hlo import ops
 from hlow.hlo.ir import Node
@@ -58,29 +58,25 @@ class RadixSort(Schedule):
     tasks: Tasks  # a piece is a row
     lanes: int
     digit_bits: int
+    # If threads share each row, a piece is a chunk, and a pass is a launch to count and one to distribute.
+    chunks: int = 1
+    write_tasks: Tasks | None = None
 
 
 @dataclass(frozen=True)
-class ChunkedRadixSort(Schedule):
-    """Each pass is a launch that counts and one that distributes."""
+class Tournament(Schedule):
+    """The tree is an array: the root is slot -1, and the children of slot s start at (s + 1) * fanout."""
 
     rows: Rows
-    tasks: Tasks  # of each of those launches; a piece is a chunk
-    write_tasks: Tasks
+    tasks: Tasks  # a piece is a row
     lanes: int
-    digit_bits: int
-    chunks: int  # in a row
-
-
-@dataclass(frozen=True)
-class TournamentTree:
-    """An array of keys: the root is slot -1, and the children of slot s start at (s + 1) * fanout."""
-
     leaves: int
     leaf_size: int
     fanout: int
     depth: int
-    key_bytes: int
+    # If threads share the scan of a row, that is a launch of its own, and a piece is this many leaves.
+    scan_tasks: Tasks | None = None
+    chunk_leaves: int = 0
 
     ROOT_BYTES = 64  # before slot 0, so that children are aligned
 
@@ -89,20 +85,9 @@ class TournamentTree:
         return sum(self.fanout**level for level in range(1, self.depth))
 
     @property
-    def nbytes(self) -> int:
+    def tree_bytes(self) -> int:
         slots = self.first_leaf + self.leaves + self.fanout
-        return self.ROOT_BYTES + ceil_div(slots * self.key_bytes, 64) * 64
-
-
-@dataclass(frozen=True)
-class Tournament(Schedule):
-    rows: Rows
-    tasks: Tasks  # a piece is a row
-    lanes: int
-    tree: TournamentTree
-    # If threads share the scan of a row, that is a launch of its own, and a piece is this many leaves.
-    scan_tasks: Tasks | None = None
-    chunk_leaves: int = 0
+        return self.ROOT_BYTES + ceil_div(slots * self.rows.orders[0].key_bytes, 64) * 64
 
 
 def schedule_sort(node: Node, machine: Machine) -> Schedule:
@@ -156,7 +141,7 @@ def _radix_sort(rows: Rows, machine: Machine) -> RadixSort:
     return RadixSort(rows, Tasks.sharing(rows.count, row_cycles(digit_bits)), lanes, digit_bits)
 
 
-def _chunked_radix_sort(whole: RadixSort) -> Schedule:
+def _chunked_radix_sort(whole: RadixSort) -> RadixSort:
     rows = whole.rows
     chunks = min(rows.length // _SHORTEST_RADIX_CHUNK, _MOST_RADIX_CHUNKS)
     if chunks <= 1:
@@ -167,14 +152,11 @@ def _chunked_radix_sort(whole: RadixSort) -> Schedule:
     items = Workspace("items", 8 * rows.count * rows.length)
     counts = Workspace("counts", pieces * (4 << whole.digit_bits))
     workspaces = items, Workspace("spare items", items.nbytes), counts
-    return ChunkedRadixSort(
-        rows, tasks, write_tasks, whole.lanes, whole.digit_bits, chunks, workspaces=workspaces
-    )
+    return replace(whole, tasks=tasks, chunks=chunks, write_tasks=write_tasks, workspaces=workspaces)
 
 
 def _tournament(rows: Rows, machine: Machine) -> Tournament:
-    key_bytes = rows.orders[0].key_bytes
-    lanes = machine.lanes(key_bytes)
+    lanes = machine.lanes(rows.orders[0].key_bytes)
     leaf_size = min(_MASK_BITS, 1 << (rows.length.bit_length() - 1))
     leaves = ceil_div(rows.length, leaf_size)
 
@@ -184,17 +166,18 @@ def _tournament(rows: Rows, machine: Machine) -> Tournament:
     # The narrowest nodes that give the least depth.
     fanouts = [min(max(lanes * vectors, 2), _MASK_BITS) for vectors in (1, 2, 4)]
     fanout = min(fanouts, key=depth)
-    tree = TournamentTree(leaves, leaf_size, fanout, depth(fanout), key_bytes)
     row_cycles = rows.length * _SCAN_CYCLES + rows.kept * _ROUND_CYCLES
-    return Tournament(rows, Tasks.sharing(rows.count, row_cycles), lanes, tree)
+    return Tournament(
+        rows, Tasks.sharing(rows.count, row_cycles), lanes, leaves, leaf_size, fanout, depth(fanout)
+    )
 
 
 def _chunked_tournament(whole: Tournament) -> Tournament:
-    rows, tree = whole.rows, whole.tree
-    chunks = ceil_div(tree.leaves, _CHUNK_LEAVES)
+    rows = whole.rows
+    chunks = ceil_div(whole.leaves, _CHUNK_LEAVES)
     if chunks == 1:
         return whole
     tasks = Tasks.sharing(rows.count, rows.kept * _ROUND_CYCLES)
     scan_tasks = Tasks.sharing(rows.count * chunks, rows.length * _SCAN_CYCLES / chunks)
-    trees = Workspace("trees", rows.count * tree.nbytes)
-    return Tournament(rows, tasks, whole.lanes, tree, scan_tasks, _CHUNK_LEAVES, workspaces=(trees,))
+    trees = Workspace("trees", rows.count * whole.tree_bytes)
+    return replace(whole, tasks=tasks, scan_tasks=scan_tasks, chunk_leaves=_CHUNK_LEAVES, workspaces=(trees,))

@@ -16,14 +16,12 @@ def _transpose(b: Builder, rows: list[Value]) -> list[Value]:
     lanes = len(rows)
     chunk = min(128 // rows[0].type.bits, lanes)
     half = chunk // 2
-    zips = [
-        [lane - lane % chunk + side + lane % chunk // 2 + lane % 2 * lanes for lane in range(lanes)]
-        for side in (0, half)
-    ]
+    # Within each chunk: 0, 0, 1, 1, ... A zip takes these from two vectors in turn, as x86's unpack does.
+    firsts = [n - n % chunk + (n % chunk) // 2 for n in range(lanes)]
+    zips = [[first + side + (n % 2) * lanes for n, first in enumerate(firsts)] for side in (0, half)]
     for _ in range(chunk.bit_length() - 1):
-        firsts = [row - row % chunk + row % chunk // 2 for row in range(lanes)]
         rows = [b.shuffle(rows[first], rows[first + half], zips[row % 2]) for row, first in enumerate(firsts)]
-    while chunk < lanes:
+    while chunk < lanes:  # Swaps the blocks off the diagonal, of twice the size each time.
         low = [lane - chunk + lanes if lane & chunk else lane for lane in range(lanes)]
         high = [lane + chunk for lane in low]
         rows = [

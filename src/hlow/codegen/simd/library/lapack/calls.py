@@ -15,11 +15,8 @@ Argument = Value | int | str | np.generic
 
 def external(task: Task, provider: str, name: str) -> Value:
     wanted = External(provider, name)
-    return task.resource(next((known for known in task.kernel.resources if _same(known, wanted)), wanted))
-
-
-def _same(resource: object, wanted: External) -> bool:
-    return isinstance(resource, External) and resource == wanted
+    known = [each for each in task.kernel.resources if isinstance(each, External) and each == wanted]
+    return task.resource(known[0] if known else wanted)
 
 
 def call(task: Task, name: str, arguments: Iterable[Argument]) -> None:

@@ -8,6 +8,7 @@ from hlow.codegen.kernels import Task
 from hlow.codegen.simd.library.lapack import calls, matrices
 from hlow.codegen.simd.library.tasks import NewTask
 from hlow.hlo.lapack import LETTERS, PERTURBED_SOLVE
+from hlow.kernel.formats import storage_type
 from hlow.kernel.ir import I32, POINTER, Value
 from hlow.schedule.simd.library.lapack import LapackCall, Threads
 
@@ -91,7 +92,7 @@ class _Item:
     def _bring_out(self, name: str) -> None:
         shape, source, target = self.problem.arrays[name], self.arrays[name], self.results[name]
         if self.problem.is_packed(name):
-            part = matrices.part_type(shape.dtype)
+            part = storage_type(shape.dtype.real)
             matrices.unpack_eigenvectors(self.task, target, source, self.arrays["wi"], part, shape.dims[0])
         elif self.problem.is_transposed(name):
             matrices.transpose(self.task, target, source, shape.dtype, *reversed(shape.dims))

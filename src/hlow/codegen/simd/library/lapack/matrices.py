@@ -8,14 +8,11 @@ from contextlib import contextmanager
 from hlow.hlo.dtypes import DType
 from hlow.hlo.shapes import ArrayShape
 from hlow.kernel.builder import Builder
+from hlow.kernel.formats import storage_type
 from hlow.kernel.ir import BOOL, I64, POINTER, Function, Type, Value
 
 # A tile's rows stay in one cache set's ways even when the row length is a power of two.
 _TILE = 8
-
-
-def part_type(dtype: DType) -> Type:
-    return Type("float" if dtype.real.is_float else "int", dtype.real.bits)
 
 
 def parts(dtype: DType) -> int:
@@ -36,7 +33,7 @@ def _tiled(b: Builder, rows: Value, columns: Value, below_diagonal: bool) -> Ite
 
 def transpose(b: Builder, target: Value, source: Value, dtype: DType, rows: int, columns: int) -> None:
     """The source is row-major with these sizes. The target is separate, or else the very same Value."""
-    in_place, element = target is source, part_type(dtype).times(parts(dtype))
+    in_place, element = target is source, storage_type(dtype.real).times(parts(dtype))
 
     def build() -> Function:
         f = Builder(b.unit, "transpose", [POINTER, POINTER, I64, I64])
@@ -56,7 +53,7 @@ def transpose(b: Builder, target: Value, source: Value, dtype: DType, rows: int,
 def is_finite(b: Builder, matrix: Value, shape: ArrayShape, triangle: str | None) -> Value:
     """Whether a column-major matrix, or its triangle L or U, is free of NaN and infinity."""
     rows, columns = shape.dims
-    type, count = part_type(shape.dtype), parts(shape.dtype)
+    type, count = storage_type(shape.dtype.real), parts(shape.dtype)
     finite = b.variable(1, BOOL)
     with b.loop(0, columns) as column:
         first = column if triangle == "L" else 0
@@ -67,7 +64,7 @@ def is_finite(b: Builder, matrix: Value, shape: ArrayShape, triangle: str | None
 
 
 def largest_part(b: Builder, array: Value, dtype: DType, size: int) -> Value:
-    largest = b.variable(0, part_type(dtype))
+    largest = b.variable(0, storage_type(dtype.real))
     with b.loop(0, size * parts(dtype)) as index:
         largest.set(b.op("fmax", b.op("fabs", b.load(largest.type, array, index)), largest.get()))
     return largest.get()
@@ -75,7 +72,7 @@ def largest_part(b: Builder, array: Value, dtype: DType, size: int) -> Value:
 
 def fill(b: Builder, array: Value, shape: ArrayShape, number: float) -> None:
     with b.loop(0, shape.size * parts(shape.dtype)) as index:
-        b.store(b.constant(number, part_type(shape.dtype)), array, index)
+        b.store(b.constant(number, storage_type(shape.dtype.real)), array, index)
 
 
 def unpack_eigenvectors(b: Builder, target: Value, packed: Value, wi: Value, type: Type, n: int) -> None:

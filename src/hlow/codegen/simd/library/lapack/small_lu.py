@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from hlow.codegen.kernels import Task
-from hlow.codegen.simd.library.lapack.matrices import part_type
 from hlow.codegen.simd.library.tasks import launch_each
+from hlow.kernel.formats import storage_type
 from hlow.kernel.ir import I32, Type, Value
 from hlow.schedule.simd.library.lapack import SmallLu
 
 
 def emit(b: Task, schedule: SmallLu) -> None:
     order = schedule.problem.facts.n
-    row = part_type(schedule.problem.dtype).times(schedule.lanes)
+    row = storage_type(schedule.problem.dtype.real).times(schedule.lanes)
     rows, mask = b.scratch(0, order * row.nbytes), b.first_lanes(order, row.lanes)
     with launch_each(b, schedule.tasks) as item:
         with b.loop(0, order) as i:

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
-from hlow.codegen.simd.library.lapack.matrices import part_type
 from hlow.codegen.simd.library.tasks import shared
 from hlow.hlo.dtypes import DType
 from hlow.kernel.builder import Builder
+from hlow.kernel.formats import storage_type
 from hlow.kernel.ir import I64, POINTER, Function, Type, Unit, Value
 from hlow.schedule.simd.library.lapack import Panel
 
@@ -41,7 +41,7 @@ class Substitution(Panel):
 
     @staticmethod
     def of(panel: Panel, dtype: DType) -> Substitution:
-        return Substitution(element=part_type(dtype), **vars(panel))
+        return Substitution(element=storage_type(dtype.real), **vars(panel))
 
     @property
     def vector(self) -> Type:

@@ -16,7 +16,7 @@ from hlow.codegen.simd.library.tasks import NewTask, launch_each, shared
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, I64, POINTER, Function, Unit, Value
 from hlow.schedule.base import Workspace
-from hlow.schedule.simd.library.sort import ChunkedRadixSort, RadixSort, radix_word_bits
+from hlow.schedule.simd.library.sort import RadixSort, radix_word_bits
 from hlow.schedule.simd.library.tasks import Tasks
 
 _POSITION_MASK = 2**32 - 1
@@ -152,7 +152,7 @@ def _distribute_function(unit: Unit, buckets: int, chunks: int) -> Function:
     return b.function
 
 
-def emit_chunked(new_task: NewTask, rows: RowAccess, schedule: ChunkedRadixSort) -> None:
+def emit_chunked(new_task: NewTask, rows: RowAccess, schedule: RadixSort) -> None:
     chunks, digit_bits = schedule.chunks, schedule.digit_bits
     buckets = 1 << digit_bits
     filled, spare, counts = schedule.workspaces
@@ -184,6 +184,7 @@ def emit_chunked(new_task: NewTask, rows: RowAccess, schedule: ChunkedRadixSort)
                 distribute = shared(b, _distribute_function, buckets, chunks)
                 b.call(distribute, source, stop - start, shift, row_counts, chunk, cursors, target)
             filled, spare = spare, filled
+    assert schedule.write_tasks
     each_write = each_chunk("sort_write", rows.kept, schedule.write_tasks)
     with each_write as (b, row, chunk, start, stop), b.loop(start, stop) as rank:
         rows.write(b, row, rank, b.load(I64, items_of(b, filled, row), rank) & _POSITION_MASK)

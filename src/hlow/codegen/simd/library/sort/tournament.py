@@ -42,9 +42,8 @@ class _Player:
     def __init__(self, rows: RowAccess, schedule: Tournament) -> None:
         self.rows, self.lanes = rows, schedule.lanes
         self.type = key_type(rows.orders[0])
-        tree = schedule.tree
-        self.leaves, self.leaf_size, self.first_leaf = tree.leaves, tree.leaf_size, tree.first_leaf
-        self.fanout, self.depth = tree.fanout, tree.depth
+        self.leaves, self.leaf_size = schedule.leaves, schedule.leaf_size
+        self.fanout, self.depth, self.first_leaf = schedule.fanout, schedule.depth, schedule.first_leaf
 
     def _leaf_start(self, b: Task, leaf: Value) -> Value:
         """The last leaf overlaps the one before, and may lose a round over an element that is not its own."""
@@ -114,22 +113,22 @@ class _Player:
 
 
 def emit(new_task: NewTask, rows: RowAccess, schedule: Tournament) -> None:
-    player, tree = _Player(rows, schedule), schedule.tree
+    player = _Player(rows, schedule)
     if schedule.scan_tasks is None:
         b = new_task("topk")
-        slots = b.offset(b.scratch(0, tree.nbytes), tree.ROOT_BYTES)
+        tree = b.offset(b.scratch(0, schedule.tree_bytes), schedule.ROOT_BYTES)
         with launch_each(b, schedule.tasks) as row:
-            player.scan(b, row, slots, 0, tree.leaves)
-            player.play(b, row, slots)
+            player.scan(b, row, tree, 0, schedule.leaves)
+            player.play(b, row, tree)
         return
 
     def tree_of(b: Task, row: Value) -> Value:
-        return b.offset(b.resource(*schedule.workspaces), row * tree.nbytes + tree.ROOT_BYTES)
+        return b.offset(b.resource(*schedule.workspaces), row * schedule.tree_bytes + schedule.ROOT_BYTES)
 
     b = new_task("topk_scan")
     with launch_each(b, schedule.scan_tasks) as piece:
-        row, chunk = divide(piece, ceil_div(tree.leaves, schedule.chunk_leaves))
-        stop = b.op("smin", (chunk + 1) * schedule.chunk_leaves, tree.leaves)
+        row, chunk = divide(piece, ceil_div(schedule.leaves, schedule.chunk_leaves))
+        stop = b.op("smin", (chunk + 1) * schedule.chunk_leaves, schedule.leaves)
         player.scan(b, row, tree_of(b, row), chunk * schedule.chunk_leaves, stop)
     b = new_task("topk_play")
     with launch_each(b, schedule.tasks) as row:

@@ -1,0 +1,163 @@
+"""Which algorithm a sort, an FFT or a factorisation gets on a described CPU. Nothing here runs."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.lax import linalg
+from support.decisions import AVX2, AVX512, Decisions, array
+
+import hlow
+from hlow.codegen.simd.library import library_kernel
+from hlow.hlo import ops
+from hlow.kernel.ir import Unit
+from hlow.schedule.base import Workspace
+from hlow.schedule.simd.library import CustomCall, schedule_library
+from hlow.schedule.simd.library.fft_steps import Fold, Move, Sweep, Weigh
+from hlow.schedule.simd.library.lapack import Cholesky, LapackCall, SmallLu, Threads, TriangularSolve
+from hlow.schedule.simd.library.sort import MergeSort, RadixSort, SortingNetwork, Tournament
+
+
+def checked(module, machine=AVX2):
+    """The schedule of the module's one library node, which must be all that its kernel needs."""
+    nodes = [node for each in module.computations for node in each.nodes]
+    (node,) = [node for node in nodes if node.op in (ops.SORT, ops.TOPK, ops.FFT, ops.CUSTOM_CALL)]
+    schedule = schedule_library(node, machine)
+    assert schedule == schedule_library(node, machine)
+    assert len({each.name for each in schedule.workspaces}) == len(schedule.workspaces)
+    resources = library_kernel(Unit(machine), node, schedule).resources
+    assert tuple(each for each in resources if isinstance(each, Workspace)) == schedule.workspaces
+    return schedule
+
+
+def schedule_of(function, *arguments, machine=AVX2):
+    return checked(Decisions(function, *arguments, machine=machine).module, machine)
+
+
+@pytest.mark.parametrize(("machine", "lanes"), [(AVX2, 8), (AVX512, 16)])
+def test_many_short_rows_take_a_lane_each_of_a_network(machine, lanes):
+    schedule = schedule_of(jnp.sort, array(1000, 40), machine=machine)
+    assert isinstance(schedule, SortingNetwork) and schedule.lanes == lanes
+
+
+@pytest.mark.parametrize(
+    ("dims", "chunks"), [((2, 1500), 1), ((8, 100_000), 1), ((100_000,), 6), ((1 << 22,), 16)]
+)
+def test_long_rows_get_a_radix_sort_and_threads_share_a_few(dims, chunks):
+    schedule = schedule_of(jnp.sort, array(*dims))
+    assert isinstance(schedule, RadixSort) and schedule.chunks == chunks
+    assert bool(schedule.workspaces) == (chunks > 1)
+
+
+def test_a_comparator_without_keys_gets_a_merge_sort():
+    program = """HloModule m
+    by_difference {
+      x = s32[] parameter(0)
+      y = s32[] parameter(1)
+      difference = s32[] subtract(x, y)
+      zero = s32[] constant(0)
+      ROOT less = pred[] compare(difference, zero), direction=LT
+    }
+    ENTRY main {
+      x = s32[3,50] parameter(0)
+      ROOT sorted = s32[3,50] sort(x), dimensions={1}, to_apply=by_difference
+    }"""
+    assert isinstance(checked(hlow.parse(program)), MergeSort)
+
+
+@pytest.mark.parametrize(
+    ("dims", "k", "kind"),
+    [((8, 50_000), 40, Tournament), ((2, 3000), 3000, RadixSort), ((1000, 8), 4, SortingNetwork)],
+)
+def test_top_k_sorts_when_it_keeps_most_of_a_row(dims, k, kind):
+    assert isinstance(schedule_of(lambda x: jax.lax.top_k(x, k), array(*dims)), kind)
+
+
+@pytest.mark.parametrize(("rows", "is_shared"), [(1, True), (8, False)])
+def test_threads_share_the_scan_of_a_few_long_rows(rows, is_shared):
+    schedule = schedule_of(lambda x: jax.lax.top_k(x, 40), array(rows, 200_000))
+    assert bool(schedule.scan_tasks) == bool(schedule.workspaces) == is_shared
+
+
+@pytest.mark.parametrize(("machine", "radices"), [(AVX2, (4, 4, 4, 8)), (AVX512, (8, 8, 8))])
+def test_the_registers_decide_the_radices(machine, radices):
+    (sweep,) = schedule_of(jnp.fft.fft, array(64, 512, dtype=np.complex64), machine=machine).steps
+    assert sweep.radices == radices and sweep.lanes == machine.lanes(4)
+
+
+def test_an_image_is_transformed_in_the_result_and_in_whole_vectors():
+    schedule = schedule_of(jnp.fft.fft2, array(128, 128, dtype=np.complex64))
+    moves = [(sweep.move_in, sweep.move_out) for sweep in schedule.steps]
+    assert moves == [(Move.ALONG, Move.ALONG), (Move.ACROSS, Move.ACROSS)] and not schedule.workspaces
+
+
+def test_one_long_line_is_folded_into_a_matrix():
+    columns, rows, fold = schedule_of(jnp.fft.rfft, array(1 << 17)).steps
+    assert columns.transforms.twisted and columns.transforms.length == rows.transforms.length == 256
+    assert isinstance(fold, Fold)
+
+
+def test_a_prime_length_becomes_a_convolution():
+    (sweep,) = schedule_of(jnp.fft.fft, array(64, 17, dtype=np.complex64)).steps
+    assert sweep.bluestein_length == 36
+    steps = schedule_of(jnp.fft.fft, array(4099, dtype=np.complex64)).steps
+    assert list(map(type, steps)) == [Weigh, Sweep, Sweep, Weigh, Sweep, Sweep, Weigh]
+
+
+def solve(a, b):
+    return linalg.triangular_solve(a, b, left_side=True, transpose_a=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "kind"),
+    [
+        (linalg.cholesky, [array(500, 500)], Cholesky),
+        (linalg.cholesky, [array(3000, 3000)], LapackCall),
+        (linalg.cholesky, [array(50, 50, dtype=np.complex64)], LapackCall),
+        (linalg.lu, [array(100, 32, 32)], SmallLu),
+        (linalg.lu, [array(100, 33, 33)], LapackCall),
+        (solve, [array(1000, 1000), array(1000, 30)], TriangularSolve),
+    ],
+)
+def test_real_matrices_of_moderate_size_need_no_lapack(function, arguments, kind):
+    assert isinstance(schedule_of(function, *arguments), kind)
+
+
+@pytest.mark.parametrize(("order", "is_pipelined"), [(40, False), (500, True)])
+def test_threads_share_a_large_cholesky_in_place(order, is_pipelined):
+    schedule = schedule_of(linalg.cholesky, array(order, order))
+    assert schedule.is_pipelined == is_pipelined and schedule.updates == {0: 0}
+
+
+def test_one_vector_against_a_large_transposed_triangle_goes_to_trsv():
+    assert schedule_of(solve, array(1000, 1000), array(1000, 1)).routine == "strsv"
+
+
+@pytest.mark.parametrize(
+    ("dims", "threads"),
+    [((20, 20), Threads.ONE), ((100, 20, 20), Threads.OURS), ((500, 500), Threads.OPENBLAS)],
+)
+def test_only_large_matrices_get_the_threads_of_openblas(dims, threads):
+    assert schedule_of(jnp.linalg.eigh, array(*dims)).threads is threads
+
+
+def test_only_a_square_matrix_is_transposed_in_place():
+    square, tall = (schedule_of(linalg.lu, array(rows, 40)) for rows in (40, 60))
+    assert square.updates == {0: 0} and not square.workspaces
+    assert tall.may_overwrite == {0: (0,)} and list(tall.private_offsets) == ["a"]
+
+
+def test_a_users_call_updates_what_it_aliases():
+    program = """x = f32[3] parameter(0)
+    ROOT y = f32[3] custom-call(x), custom_call_target="mine", output_to_operand_aliasing={{}: (0, {})}"""
+    assert checked(hlow.parse(program)) == CustomCall("mine", updates={0: 0})
+
+
+def test_a_schedule_prints_its_decisions():
+    assert str(schedule_of(jnp.sort, array(2, 1500))).splitlines() == [
+        "radix sort",
+        "  rows: 2 of length 1500 and stride 1, first 1500 by f32 ascending",
+        "  tasks: 2, for 2 pieces and 66288 cycles",
+        "  lanes: 8",
+        "  digit bits: 11",
+    ]

@@ -13,6 +13,7 @@ from hlow.hlo import ops
 from hlow.kernel.ir import Unit
 from hlow.passes.grid import grid_passes
 from hlow.passes.pipeline import run_passes
+from hlow.schedule.simt.decide import decide
 from hlow.target.gpu import amd, nvidia
 from support.gpu_targets import HARDWARE
 from support.oracle import flatten
@@ -54,10 +55,19 @@ def run_on(device, program, arguments, **options):
     return flatten(executable(*(np.copy(x) for x in arguments)))
 
 
-def launches(function, *shapes, gpu, dtype=np.float32):
-    """Of the fusions in a program without control flow."""
+def scheduled_nodes(function, *shapes, gpu, dtype=np.float32):
+    """Those that have kernels, in a program without control flow."""
     program = lowered(function, *(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes))
     module = run_passes(hlow.parse(program), gpu, table=grid_passes(), verify=True)
+    kinds = ops.FUSION, ops.SORT, ops.TOPK, ops.FFT, ops.CUSTOM_CALL
+    return [node for node in module.entry.nodes if node.op in kinds]
+
+
+def schedules(function, *shapes, gpu, dtype=np.float32):
+    return [decide(node, gpu) for node in scheduled_nodes(function, *shapes, gpu=gpu, dtype=dtype)]
+
+
+def launches(function, *shapes, gpu, dtype=np.float32):
     generator = GridGenerator(Unit(gpu))
-    fusions = [node for node in module.entry.nodes if node.op is ops.FUSION]
-    return [launch for node in fusions for launch in generator.kernel(node).launches]
+    nodes = scheduled_nodes(function, *shapes, gpu=gpu, dtype=dtype)
+    return [launch for node in nodes for launch in generator.kernel(node).launches]

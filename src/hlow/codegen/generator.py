@@ -9,7 +9,6 @@ from typing import Generic, TypeVar
 from hlow.codegen.kernels import Kernel, Workspace
 from hlow.codegen.simd.fusion import fusion_kernel
 from hlow.codegen.simd.library import library_kernel
-from hlow.codegen.simt.kernels import GridKernel
 from hlow.hlo import ops
 from hlow.hlo.ir import Node
 from hlow.kernel.ir import Unit
@@ -17,7 +16,7 @@ from hlow.schedule.base import Schedule
 from hlow.schedule.scheduler import identity
 from hlow.schedule.simd.library import schedule_library
 
-K = TypeVar("K", Kernel, GridKernel)
+K = TypeVar("K", bound=Kernel)
 
 
 class BaseGenerator(ABC, Generic[K]):

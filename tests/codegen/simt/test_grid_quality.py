@@ -14,9 +14,9 @@ import hlow
 from hlow.backends import registry
 from hlow.backends.gpu.cuda import toolkit
 from hlow.backends.interface import Options
-from hlow.codegen.simt.generator import supports
 from hlow.compiler import pipeline
 from hlow.kernel.render import llvm_gpu
+from hlow.schedule.simt.decide import supports
 from hlow.target.gpu import amd, nvidia, opencl
 
 H100 = nvidia("sm_90")

@@ -18,9 +18,7 @@ from hlow.target.gpu import Gpu
 from hlow.target.names import Target
 
 if TYPE_CHECKING:
-    from hlow.codegen.simt.generator import GridGenerator
     from hlow.kernel.grid import GridLaunch
-    from hlow.kernel.ir import Unit
     from hlow.passes.pipeline import Pass
 
 
@@ -78,11 +76,6 @@ class GpuBackend(Backend):
 
     # The rest is shared
 
-    def _generator(self, unit: Unit) -> GridGenerator:
-        from hlow.codegen.simt.generator import GridGenerator
-
-        return GridGenerator(unit)
-
     @classmethod
     def survey(cls, kind: str) -> Iterator[Availability]:
         try:
@@ -108,7 +101,7 @@ class GpuBackend(Backend):
         return grid_passes(standard)
 
     def supports(self, node: Node) -> bool:
-        from hlow.codegen.simt.generator import supports
+        from hlow.schedule.simt.decide import supports
 
         return supports(node, self.machine)
 
@@ -118,15 +111,14 @@ class GpuBackend(Backend):
     def _programs(self, module: Module, options: Options) -> list[Program]:
         """One for each chip."""
         from hlow.backends.gpu.launches import launches_of, lower_launches
+        from hlow.codegen.simt.generator import GridGenerator
         from hlow.kernel.ir import Unit
         from hlow.kernel.printer import Listing
         from hlow.plan.planner import make_plan
 
         signature, show = Signature.of(module), functools.partial(self._show, options.observe)
-        generators = [self._generator(Unit(gpu)) for gpu in self._gpus]
-        plans = [
-            make_plan(module, generator.needs, options.donated, options.may_share) for generator in generators
-        ]
+        generators = [GridGenerator(Unit(gpu)) for gpu in self._gpus]
+        plans = [make_plan(module, x.schedules.of, options.donated, options.may_share) for x in generators]
         show("plan", lambda n: plans[n])
         launches = [launches_of(plan, generator.kernel) for plan, generator in zip(plans, generators)]
         coded = [[launch for launch in each if launch.threads] for each in launches]

@@ -24,9 +24,7 @@ from hlow.target.names import Target
 from hlow.toolchain import tools
 
 if TYPE_CHECKING:
-    from hlow.codegen.simt.generator import GridGenerator
     from hlow.kernel.grid import GridLaunch
-    from hlow.kernel.ir import Unit
 
 File = str | os.PathLike[str]
 
@@ -114,11 +112,6 @@ class LlvmGpuBackend(GpuBackend):
 
     def supports(self, node: Node) -> bool:
         return self._is_device_function(node) or super().supports(node)
-
-    def _generator(self, unit: Unit) -> GridGenerator:
-        from hlow.backends.gpu.device_functions import GeneratorWithFunctions
-
-        return GeneratorWithFunctions(unit, self._is_device_function)
 
     def render(self, launches: Sequence[GridLaunch], gpu: Gpu) -> str:
         from hlow.kernel.render import llvm_gpu

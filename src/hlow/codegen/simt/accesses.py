@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from hlow.kernel.grid import Grid
 from hlow.kernel.ir import BOOL, I32, I64, Type, Value
 from hlow.nests import index as ix
-from hlow.nests.index import Atom, Index, Quotient
+from hlow.nests.index import Atom, Index, Quotient, Var
+from hlow.schedule.simt.launch import volume
 from hlow.target.gpu import ALIGNMENT
 
 Guard = Value | bool
@@ -28,6 +29,19 @@ def below(value: Value, extent: int) -> Index:
 def assumed_below(index: Index, extent: int) -> Index:
     """For use only under a test that makes it so."""
     return index.within(0, extent - 1)
+
+
+def digits(flat: Index, variables: Sequence[Var]) -> dict[Atom, Index]:
+    """The point at a row-major position, which must be in range. Dense addresses cancel the divisions."""
+    point: dict[Atom, Index] = {}
+    stride, outer = volume(variables), ix.constant(0)
+    flat = assumed_below(flat, stride)
+    for variable in variables:
+        stride //= variable.extent
+        quotient = flat // stride
+        point[variable] = (quotient - outer * variable.extent).within(0, variable.high)
+        outer = quotient
+    return point
 
 
 @contextmanager

@@ -1,57 +1,44 @@
-"""Launches a scatter with a thread for each element of its updates, where that cannot change the result."""
+"""Runs a scatter with a thread for each element of its updates."""
 
 from __future__ import annotations
 
-import math
-from dataclasses import replace
-
-from hlow.codegen.simt.accesses import below, holds, integer, locate, under
-from hlow.codegen.simt.layout import block_threads, digits, volume
+from hlow.codegen.simt.accesses import below, digits, holds, integer, locate, under
 from hlow.codegen.simt.points import Environment, Points
-from hlow.codegen.simt.site import Fusion, Site
-from hlow.hlo.ir import Node
+from hlow.codegen.simt.scope import LaunchScope
 from hlow.kernel.ir import I32, I64, Value
 from hlow.nests.ir import Load, Nest
-from hlow.passes.grid.scatters import atomic_for
+from hlow.schedule.simt.fusion import ScatterLaunch
+from hlow.schedule.simt.launch import volume
 
 
-def launch_scatter(fusion: Fusion, scatter: Node, nest: Nest) -> list[Nest]:
-    """Gives what is left to launch as ordinary loops, which apply the updates in order."""
-    if scatter.attrs["unique_indices"]:
-        return [replace(nest, serial=frozenset())]
-    atomic = atomic_for(scatter)
-    if not nest.serial or not (atomic or scatter.attrs["indices_are_sorted"]):
-        return [nest]
-    site, count = Site(fusion, [nest], block_threads(fusion.gpu)), volume(nest.variables)
-    b, blocks = site.b, math.ceil(count / site.b.threads)
-    position = below(b.block_id, blocks) * b.threads + site.thread
-    with under(b, holds(b, [count - 1 - position])):
-        point = Points(site, [digits(position, nest.variables)])
+def emit_scatter(scope: LaunchScope, launch: ScatterLaunch) -> None:
+    b, (nest,) = scope.b, launch.nests
+    position = below(b.block_id, launch.blocks) * b.threads + scope.thread
+    with under(b, holds(b, [volume(nest.variables) - 1 - position])):
+        point = Points(scope, [digits(position, nest.variables)])
         with under(b, point.guards(nest.stores[0].tests)[0]):
-            if atomic:
-                _apply_atomically(point, nest, atomic)
+            if launch.atomic:
+                _apply_atomically(point, nest, launch.atomic)
             else:
                 _apply_run(point, nest)
-    b.launch(blocks)
-    return []
 
 
 def _apply_atomically(point: Points, nest: Nest, how: str) -> None:
     (store,) = nest.stores
     (update,) = (x for x in store.value.args if not (isinstance(x, Load) and x.array is store.array))
     target = locate(
-        point.b, point.site.pointer(store.array), I32, point.addresses(store.array, store.indices)[0]
+        point.b, point.scope.pointer(store.array), I32, point.addresses(store.array, store.indices)[0]
     )
     point.b.atomic(how, target, point.values(update)[0])
 
 
 def _apply_run(point: Points, nest: Nest) -> None:
     """The updates are sorted, with any out of bounds last. The first for each place applies them all."""
-    site, b, (pick,), stores = point.site, point.b, nest.serial, nest.stores
+    scope, b, (pick,), stores = point.scope, point.b, nest.serial, nest.stores
     own: Environment = point.environments[0]
 
     def at(number: Value) -> Points:
-        return Points(site, [{**own, pick: below(number, pick.extent)}])
+        return Points(scope, [{**own, pick: below(number, pick.extent)}])
 
     def place(there: Points) -> Value:
         return b.resize(integer(b, there.addresses(stores[0].array, stores[0].indices)[0]), I64, True)

@@ -5,21 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from hlow.codegen.simt.site import Site
+from hlow.codegen.simt.scope import LaunchScope
 from hlow.kernel.ir import BOOL, I8, Value
+from hlow.schedule.simt.threads import Team
 
 Values = Sequence[Value]
 Combine = Callable[[Values, Values], Values]
 
-_FAN_IN = 8  # of one round through shared memory
 
+class TeamExchange(NamedTuple):
+    """The whole block must take part."""
 
-class Team(NamedTuple):
-    """`size` threads that are `spacing` apart; both are powers of two. The whole block must take part."""
-
-    site: Site
-    size: int
-    spacing: int
+    scope: LaunchScope
+    team: Team
 
     def total(self, values: Values, combine: Combine) -> Values:
         """The order is fixed, so the result is the same on every run."""
@@ -27,7 +25,7 @@ class Team(NamedTuple):
 
     def scan(self, values: Values, combine: Combine, start: Values | None) -> tuple[Values, Values]:
         """The total, and `start` combined with the values of the members before this one."""
-        b, span, end = self.site.b, self.spacing, self.spacing * self.size
+        b, span = self.scope.b, self.team.spacing
         before: Values = start or []
         others: Values
 
@@ -35,26 +33,25 @@ class Team(NamedTuple):
             pairs = zip(combine(before, others), before) if start else ()
             return [b.select(condition, new, old) for new, old in pairs]
 
-        while span < end:
-            if b.gpu.has_shuffles and span < b.gpu.warp and all(x.type.bits <= 64 for x in values):
-                others = [b.warp_shuffle(x, b.thread_id & b.gpu.warp - 1 ^ span) for x in values]
-                before, values = include(others, (b.thread_id & span).ne(0)), combine(values, others)
-                span *= 2
-                continue
-            count = min(_FAN_IN, end // span)
+        for _ in range(self.team.shuffles):
+            others = [b.warp_shuffle(x, b.thread_id & b.gpu.warp - 1 ^ span) for x in values]
+            before = include(others, (b.thread_id & span).ne(0))
+            values = combine(values, others)
+            span *= 2
+        for count in self.team.fan_ins:
             own = b.thread_id & (count - 1) * span
-            for n, others in enumerate(
-                self._exchange(values, [b.thread_id - own + n * span for n in range(count)])
-            ):
-                before, values = include(others, own > n * span), combine(values, others) if n else others
+            partners = [b.thread_id - own + n * span for n in range(count)]
+            for n, others in enumerate(self._exchange(values, partners)):
+                before = include(others, own > n * span)
+                values = combine(values, others) if n else others
             span *= count
         return values, before
 
     def _exchange(self, values: Values, threads: Values) -> list[Values]:
         """The values of each of these threads."""
-        b = self.site.b
+        b = self.scope.b
         stored = [b.cast("zext", x, I8) if x.type == BOOL else x for x in values]
-        scratch, columns = self.site.scratch(sum(x.type.nbytes for x in stored) * b.threads), []
+        scratch, columns = self.scope.scratch(sum(x.type.nbytes for x in stored) * b.threads), []
         for x in stored:
             columns.append(scratch)
             b.store(x, scratch, b.thread_id)

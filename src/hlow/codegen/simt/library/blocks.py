@@ -13,10 +13,6 @@ def wide(x: Value) -> Value:
     return x.builder.resize(x, I64, False)
 
 
-def next_power_of_two(n: int) -> int:
-    return 1 << (n - 1).bit_length()
-
-
 @contextmanager
 def shared_out(b: Grid, count: Value | int) -> Iterator[Value]:
     """Yields each i32 below `count` in one thread, with neighbours in neighbouring threads."""

@@ -8,17 +8,12 @@ from typing import NamedTuple
 
 from hlow.codegen.library.indices import divide
 from hlow.codegen.simt.kernels import GridKernel, GridTask
-from hlow.codegen.simt.library.blocks import next_power_of_two, wide
+from hlow.codegen.simt.library.blocks import wide
 from hlow.hlo.ir import Node
-from hlow.hlo.lapack import TARGETS
 from hlow.hlo.shapes import ceil_div
 from hlow.kernel.formats import storage_type
 from hlow.kernel.ir import I32, Type, Unit, Value
-from hlow.schedule.library.lapack import Problem, read_problem
-
-# One block would take longer over a larger factorisation than the CPU does, copies included.
-_MOST_WORK = 512**3
-_THREADS, _WIDEST_ROW = 256, 32
+from hlow.schedule.simt.library.calls import BlockFactorisation
 
 Number = list[Value]  # the real part, and then the imaginary one if it has that
 
@@ -78,15 +73,14 @@ class _Matrix(NamedTuple):
         b.store(parts, self.start, self._index(row, column))
 
 
-class _Block(GridTask):
+class _MatrixTask(GridTask):
     """Its threads form a rectangle that is `width` across."""
 
-    def __init__(self, unit: Unit, node: Node, problem: Problem, height: int, width: int) -> None:
-        self.width = min(next_power_of_two(width), _WIDEST_ROW)
-        self.height = min(next_power_of_two(height), _THREADS // self.width)
-        last = len(problem.operands) - 1
-        kernel = GridKernel(updates={0: last}, may_overwrite={0: [last]})
-        super().__init__(unit, problem.routine.name, node, kernel, self.height * self.width)
+    def __init__(self, unit: Unit, node: Node, kernel: GridKernel, schedule: BlockFactorisation) -> None:
+        super().__init__(unit, schedule.routine, node, kernel, schedule)
+        problem = schedule.problem
+        self.facts, self.searchers = problem.facts, schedule.searchers
+        self.width, self.height = schedule.width, schedule.threads // schedule.width
         self.down, self.across = divide(wide(self.thread_id), self.width)
         self.type = storage_type(problem.dtype.real).times(1 + problem.dtype.is_complex)
 
@@ -120,9 +114,8 @@ class _Block(GridTask):
             self.store(info.get(), self.result(result), self.block_id)
 
 
-def _cholesky(unit: Unit, node: Node, problem: Problem) -> GridKernel:
-    order, lower = problem.facts.n, problem.facts.uplo == "L"
-    b = _Block(unit, node, problem, order, order)
+def _cholesky(b: _MatrixTask) -> None:
+    order, lower = b.facts.n, b.facts.uplo == "L"
     a = b.matrix(b.result(), wide(b.block_id), order, order)
     factor = a if lower else a.transposed
     with b.steps_with_info(order, result=1) as (k, fail_if):
@@ -141,13 +134,11 @@ def _cholesky(unit: Unit, node: Node, problem: Problem) -> GridKernel:
                     i, j, _minus_product(factor.get(i, j), factor.get(i, k), _conjugate(factor.get(j, k)))
                 )
         b.barrier()
-    b.launch(problem.batch)
-    return b.kernel
 
 
-def _find_pivot(b: _Block, a: _Matrix, k: Value, rows: int) -> Value:
+def _find_pivot(b: _MatrixTask, a: _Matrix, k: Value, rows: int) -> Value:
     """The first row from k on that is largest in column k, in every thread."""
-    searchers = min(b.threads, _WIDEST_ROW)
+    searchers = b.searchers
     sizes, places = b.shared(b.type.scalar, searchers), b.shared(I32, searchers)
     largest, chosen = b.variable(-1, b.type.scalar), b.variable(b.resize(k, I32, False))
 
@@ -167,9 +158,8 @@ def _find_pivot(b: _Block, a: _Matrix, k: Value, rows: int) -> Value:
     return wide(chosen.get())
 
 
-def _lu(unit: Unit, node: Node, problem: Problem) -> GridKernel:
-    rows, columns, steps = problem.facts.m, problem.facts.n, problem.facts.k
-    b = _Block(unit, node, problem, rows, columns)
+def _lu(b: _MatrixTask) -> None:
+    rows, columns, steps = b.facts.m, b.facts.n, b.facts.k
     a = b.matrix(b.result(), wide(b.block_id), rows, columns)
     with b.steps_with_info(steps, result=2) as (k, fail_if):
         chosen = _find_pivot(b, a, k, rows)
@@ -189,15 +179,12 @@ def _lu(unit: Unit, node: Node, problem: Problem) -> GridKernel:
         with b.each_cell(k + 1, rows, columns) as (i, j):
             a.put(i, j, _minus_product(a.get(i, j), a.get(i, k), a.get(k, j)))
         b.barrier()
-    b.launch(problem.batch)
-    return b.kernel
 
 
-def _triangular_solve(unit: Unit, node: Node, problem: Problem) -> GridKernel:
+def _triangular_solve(b: _MatrixTask) -> None:
     """Each block has a few right-hand sides. They are divided by the diagonal last, which saves barriers."""
-    facts, order, left = problem.facts, problem.facts.k, problem.facts.side == "L"
+    facts, order, left = b.facts, b.facts.k, b.facts.side == "L"
     sides = facts.n if left else facts.m
-    b = _Block(unit, node, problem, order, sides)
     groups = ceil_div(sides, b.width)
     item, group = divide(wide(b.block_id), groups)
     a, x = b.matrix(b.operand(0), item, order, order), b.matrix(b.result(), item, facts.m, facts.n)
@@ -223,22 +210,12 @@ def _triangular_solve(unit: Unit, node: Node, problem: Problem) -> GridKernel:
         b.barrier()
     with b.if_(side < sides), b.loop(b.down, order, b.height) as i:
         x.put(i, side, solved(i))
-    b.launch(problem.batch * groups)
-    return b.kernel
 
 
 _ROUTINES = {"potrf": _cholesky, "getrf": _lu, "trsm": _triangular_solve}
 
 
-def has_factors_kernel(node: Node) -> bool:
-    """Of a custom call."""
-    if node.attrs["target"] not in TARGETS or TARGETS[node.attrs["target"]][0].name not in _ROUTINES:
-        return False
-    problem = read_problem(node)
-    work = problem.facts.m * problem.facts.n * problem.facts.k
-    return problem.batch * work > 0 and (problem.routine.name == "trsm" or work <= _MOST_WORK)
-
-
-def factors_kernel(unit: Unit, node: Node) -> GridKernel:
-    problem = read_problem(node)
-    return _ROUTINES[problem.routine.name](unit, node, problem)
+def emit_factorisation(unit: Unit, node: Node, kernel: GridKernel, schedule: BlockFactorisation) -> None:
+    b = _MatrixTask(unit, node, kernel, schedule)
+    _ROUTINES[schedule.routine](b)
+    b.launch()

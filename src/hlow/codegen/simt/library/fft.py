@@ -1,44 +1,28 @@
-"""FFTs of any length. A block transforms whole lines in shared memory.
-
-A line that is too long for that is a matrix whose columns and then rows are transformed, and one whose length
-has a large prime factor is a convolution (Bluestein's). Both only change how a transform loads and stores.
-"""
+"""Runs an FFT. The four-step method and Bluestein's only change how a block's transforms load and store."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
-from hlow.codegen.kernels import Table, Workspace
+from hlow.codegen.kernels import Table
 from hlow.codegen.library.dft import Complex, small_transform
 from hlow.codegen.library.indices import divide
 from hlow.codegen.simt.kernels import GridKernel, GridTask
-from hlow.codegen.simt.library.blocks import next_power_of_two, shared_out, wide
+from hlow.codegen.simt.library.blocks import shared_out, wide
 from hlow.hlo.ir import Node
-from hlow.hlo.shapes import ceil_div
 from hlow.kernel.formats import storage_type
 from hlow.kernel.ir import I32, Unit, Value
 from hlow.schedule.library import fft_tables
-from hlow.target.gpu import Gpu
-
-_BLOCK_ELEMENTS = 2048  # that a block takes when it may choose
-_REGISTERS = 32  # enough for radix 8
+from hlow.schedule.simt.library.fft import BANKS, Bluestein, FourStep, GridFft, InBlock, Transform
 
 Array = Callable[[GridTask], Value]
-
-
-class _Source(NamedTuple):
-    load: Callable[[GridTask, Value, Value], Complex]  # (line, place)
-    across: bool = False  # Neighbours in memory are of successive lines, not of one.
-
-
-class _Target(NamedTuple):
-    store: Callable[[GridTask, Value, Value, Complex], None]
-    across: bool = False
+# Both take a line and a place in it.
+_Source = Callable[[GridTask, Value, Value], Complex]
+_Target = Callable[[GridTask, Value, Value, Complex], None]
 
 
 def _swapped(x: Complex) -> Complex:
@@ -46,22 +30,17 @@ def _swapped(x: Complex) -> Complex:
     return Complex(x.imag, x.real)
 
 
-class _Planner:
-    def __init__(self, unit: Unit, node: Node) -> None:
-        assert isinstance(unit.machine, Gpu)
-        self.unit, self.node, self.gpu = unit, node, unit.machine
-        self.kernel = GridKernel()
+class _FftEmitter:
+    def __init__(self, unit: Unit, node: Node, kernel: GridKernel) -> None:
+        self.unit, self.node, self.kernel = unit, node, kernel
         self.part = storage_type(node.dtype.real)
-        # The most numbers in a block. `skewed` leaves one slot in 33 empty, and each plane is rounded up.
-        self.capacity = (self.gpu.shared_bytes - 64) // (2 * self.part.nbytes) * 32 // 33
 
     def table(self, numbers: fft_tables.Array) -> Array:
         table = Table(numbers.astype(f"c{2 * self.part.nbytes}"))
         return lambda b: b.resource(table)
 
-    def workspace(self, count: int) -> Array:
-        workspace = Workspace("work", count * 2 * self.part.nbytes)
-        return lambda b: b.resource(workspace)
+    def workspace(self, name: str) -> Array:
+        return lambda b: b.workspace(name)
 
     def load(self, b: GridTask, array: Array, index: Value) -> Complex:
         pair = b.load(self.part.times(2), array(b), index * 2)
@@ -78,57 +57,55 @@ class _Planner:
             return (outer * length + place) * stride + inner
 
         return (
-            _Source(lambda b, line, place: self.load(b, array, index(line, place)), stride > 1),
-            _Target(lambda b, line, place, x: self.store(b, array, index(line, place), x), stride > 1),
+            lambda b, line, place: self.load(b, array, index(line, place)),
+            lambda b, line, place, x: self.store(b, array, index(line, place), x),
         )
 
-    def transform(
-        self, lines: int, length: int, source: _Source, target: _Target, inverse: bool = False
-    ) -> None:
+    def transform(self, how: Transform, source: _Source, target: _Target, inverse: bool = False) -> None:
         """Unscaled. All of a line is loaded before any of it is stored."""
         if inverse:
-            swapped_source = source._replace(load=lambda b, *at: _swapped(source.load(b, *at)))
-            swapped_target = target._replace(
-                store=lambda b, line, k, x: target.store(b, line, k, _swapped(x))
+            self.transform(
+                how,
+                lambda b, line, place: _swapped(source(b, line, place)),
+                lambda b, line, k, x: target(b, line, k, _swapped(x)),
             )
-            self.transform(lines, length, swapped_source, swapped_target)
-        elif not fft_tables.is_smooth(length):
-            self._convolve(lines, length, source, target)
-        elif length | 1 > self.capacity:
-            self._split(lines, length, source, target)
+        elif isinstance(how, Bluestein):
+            self._convolve(how, source, target)
+        elif isinstance(how, FourStep):
+            self._split(how, source, target)
         else:
-            self._launch(lines, length, source, target)
+            self._launch(how, source, target)
 
-    def _convolve(self, lines: int, length: int, source: _Source, target: _Target) -> None:
-        padded = fft_tables.convolution_length(length)
+    def _convolve(self, how: Bluestein, source: _Source, target: _Target) -> None:
+        length, padded = how.length, how.forward.length
         chirp, spectrum = map(self.table, fft_tables.bluestein(length, padded))
-        products, to_products = self.lines_of(self.workspace(lines * padded), padded)
+        products, to_products = self.lines_of(self.workspace(how.workspace), padded)
 
         def load(b: GridTask, line: Value, place: Value) -> Complex:
             inside = b.op("umin", place, length - 1)
-            x = source.load(b, line, inside).times(self.load(b, chirp, inside))
+            x = source(b, line, inside).times(self.load(b, chirp, inside))
             return Complex(*(b.select(place < length, part, 0) for part in x))
 
         def weigh(b: GridTask, line: Value, k: Value, x: Complex) -> None:
-            to_products.store(b, line, k, x.times(self.load(b, spectrum, k)))
+            to_products(b, line, k, x.times(self.load(b, spectrum, k)))
 
         def store(b: GridTask, line: Value, k: Value, x: Complex) -> None:
             with b.if_(k < length):
-                target.store(b, line, k, x.times(self.load(b, chirp, k)))
+                target(b, line, k, x.times(self.load(b, chirp, k)))
 
-        self.transform(lines, padded, source._replace(load=load), _Target(weigh))
-        self.transform(lines, padded, products, target._replace(store=store), inverse=True)
+        self.transform(how.forward, load, weigh)
+        self.transform(how.backward, products, store, inverse=True)
 
-    def _split(self, lines: int, length: int, source: _Source, target: _Target) -> None:
-        height = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
-        width, matrices = length // height, self.workspace(lines * length)
+    def _split(self, how: FourStep, source: _Source, target: _Target) -> None:
+        length, height, width = how.length, how.columns.length, how.rows.length
+        matrices = self.workspace(how.workspace)
         # A twiddle is the product of two, so that the tables stay small.
         coarse = self.table(fft_tables.roots(np.arange(height) * width, length))
         fine = self.table(fft_tables.roots(np.arange(width), length))
 
         def load(b: GridTask, column: Value, place: Value) -> Complex:
             line, across = divide(column, width)
-            return source.load(b, line, place * width + across)
+            return source(b, line, place * width + across)
 
         def twiddle(b: GridTask, column: Value, k: Value, x: Complex) -> None:
             line, across = divide(column, width)
@@ -138,22 +115,19 @@ class _Planner:
 
         def store(b: GridTask, row: Value, k: Value, x: Complex) -> None:
             line, down = divide(row, height)
-            target.store(b, line, k * height + down, x)
+            target(b, line, k * height + down, x)
 
-        self.transform(lines * width, height, _Source(load, across=True), _Target(twiddle, across=True))
-        self.transform(lines * height, width, self.lines_of(matrices, width)[0], _Target(store, across=True))
+        self.transform(how.columns, load, twiddle)
+        self.transform(how.rows, self.lines_of(matrices, width)[0], store)
 
-    def _launch(self, lines: int, length: int, source: _Source, target: _Target) -> None:
-        pitch, passes = length | 1, fft_tables.radices(length, _REGISTERS)
-        room = self.capacity if source.across or target.across else min(self.capacity, _BLOCK_ELEMENTS)
-        group = min(1 << max(room // pitch, 1).bit_length() - 1, lines)
-        threads = min(max(next_power_of_two(group * length) // 8, 32), 256, self.gpu.max_threads)
-        b = GridTask(self.unit, "fft", self.node, self.kernel, threads)
-        planes = [b.shared(self.part, group * pitch * 33 // 32 + 1) for _ in range(2)]
+    def _launch(self, how: InBlock, source: _Source, target: _Target) -> None:
+        lines, length, group, pitch = how.lines, how.length, how.group, how.pitch
+        b = GridTask(self.unit, "fft", self.node, self.kernel, how)
+        planes = [b.shared(self.part, group * pitch * (BANKS + 1) // BANKS + 1) for _ in range(2)]
 
         def skewed(slot: Value) -> Value:
             """Strides that are powers of two would meet in one bank."""
-            return slot + (slot >> 5)
+            return slot + (slot >> BANKS.bit_length() - 1)
 
         def get(slot: Value) -> Complex:
             return Complex(*(b.load(self.part, plane, skewed(slot)) for plane in planes))
@@ -168,12 +142,12 @@ class _Planner:
             return wide(b.block_id) * group + wide(own), own, place
 
         with shared_out(b, group * length) as number:
-            line, own, place = locate(number, source.across)
-            put(own * pitch + place, source.load(b, b.op("umin", line, lines - 1), wide(place)))
+            line, own, place = locate(number, how.loads_across)
+            put(own * pitch + place, source(b, b.op("umin", line, lines - 1), wide(place)))
         b.barrier()
 
         roots, span = self.table(fft_tables.roots(np.arange(length), length)), length
-        for radix in passes:
+        for radix in how.radices:
             span //= radix
             with shared_out(b, group * length // radix) as number:
                 own, butterfly = divide(number, length // radix)
@@ -185,42 +159,40 @@ class _Planner:
                     put(slots[n], y)
             b.barrier()
 
-        order = Table(fft_tables.output_order(passes).astype(np.int32))
+        order = Table(fft_tables.output_order(list(how.radices)).astype(np.int32))
         with shared_out(b, group * length) as number:
-            line, own, k = locate(number, target.across)
+            line, own, k = locate(number, how.stores_across)
             with b.if_(line < lines):
-                target.store(b, line, wide(k), get(own * pitch + b.load(I32, b.resource(order), k)))
-        b.launch(ceil_div(lines, group))
+                target(b, line, wide(k), get(own * pitch + b.load(I32, b.resource(order), k)))
+        b.launch()
 
 
-def fft_kernel(unit: Unit, node: Node) -> GridKernel:
-    planner, kind, lengths = _Planner(unit, node), node.attrs["kind"], node.attrs["lengths"]
-    (operand,), length, inverse = node.operands, lengths[-1], kind.startswith("I")
-    lines, half = math.prod(node.dims[:-1]), length // 2 + 1
-    scale = 1 / math.prod(lengths)
+def fft_kernel(unit: Unit, node: Node, schedule: GridFft) -> GridKernel:
+    emitter = _FftEmitter(unit, node, GridKernel.of(schedule))
+    kind, lengths = node.attrs["kind"], node.attrs["lengths"]
+    length, inverse = lengths[-1], kind.startswith("I")
+    half, scale = length // 2 + 1, 1 / math.prod(lengths)
 
-    def transform_columns(source: Array, target: Array, dims: tuple[int, ...]) -> Array:
-        """Along all transformed axes but the last. Returns where the outcome is."""
-        for axis in range(-len(lengths), -1):
+    def transform_other_axes(source: Array, target: Array, dims: tuple[int, ...]) -> None:
+        for axis, how in enumerate(schedule.other_axes, -len(lengths)):
             stride = math.prod(dims[axis + 1 :])
-            columns = (
-                planner.lines_of(source, dims[axis], stride)[0],
-                planner.lines_of(target, dims[axis], stride)[1],
-            )
-            planner.transform(math.prod(dims) // dims[axis], dims[axis], *columns, inverse)
+            load, _ = emitter.lines_of(source, dims[axis], stride)
+            _, store = emitter.lines_of(target, dims[axis], stride)
+            emitter.transform(how, load, store, inverse)
             source = target
-        return source
 
     given: Array = functools.partial(GridTask.operand, index=0)
-    if kind == "IRFFT":
-        given = transform_columns(given, planner.workspace(operand.array.size), operand.dims)
+    if schedule.spectrum:
+        spectrum = emitter.workspace(schedule.spectrum)
+        transform_other_axes(given, spectrum, node.operands[0].dims)
+        given = spectrum
 
     def load(b: GridTask, line: Value, place: Value) -> Complex:
         if kind == "RFFT":
-            return Complex(b.load(planner.part, given(b), line * length + place), b.constant(0, planner.part))
+            return Complex(b.load(emitter.part, given(b), line * length + place), b.constant(0, emitter.part))
         if kind != "IRFFT":
-            return planner.load(b, given, line * length + place)
-        x = planner.load(b, given, line * half + b.op("umin", place, length - place))
+            return emitter.load(b, given, line * length + place)
+        x = emitter.load(b, given, line * half + b.op("umin", place, length - place))
         is_real = place.eq(0) | (place * 2).eq(length)
         return Complex(x.real, b.select(is_real, 0, b.select(place < half, x.imag, -x.imag)))
 
@@ -230,9 +202,9 @@ def fft_kernel(unit: Unit, node: Node) -> GridKernel:
             b.store(x.real, b.result(), line * length + k)
             return
         with b.if_(k < node.dims[-1]):
-            planner.store(b, GridTask.result, line * node.dims[-1] + k, x)
+            emitter.store(b, GridTask.result, line * node.dims[-1] + k, x)
 
-    planner.transform(lines, length, _Source(load), _Target(store), inverse)
-    if kind != "IRFFT":
-        transform_columns(GridTask.result, GridTask.result, node.dims)
-    return planner.kernel
+    emitter.transform(schedule.last_axis, load, store, inverse)
+    if not schedule.spectrum:
+        transform_other_axes(GridTask.result, GridTask.result, node.dims)
+    return emitter.kernel

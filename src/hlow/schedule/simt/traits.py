@@ -5,47 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-from hlow.codegen.simt.accesses import assumed_below
-from hlow.kernel import formats
+from hlow.hlo.dtypes import DType
 from hlow.nests import index as ix
-from hlow.nests.index import Atom, Index, Var
+from hlow.nests.index import Var
 from hlow.nests.ir import Clamped, Expr, Load, Nest, work
+from hlow.schedule.simt.launch import THREADS, power_below, volume
 from hlow.target.gpu import Gpu
 
-THREADS = 256
-SCRATCH_SHARE = 4  # a team's exchanges may take one part in this many of shared memory
+EXCHANGE_SHARE = 4  # a team's exchanges may take one part in this many of shared memory
 _SHORT_REDUCTION = 16  # one thread does better than a team
 _VECTOR_WORK = 400  # instructions for all the lanes of a vector
-
-
-def volume(variables: Iterable[Var]) -> int:
-    return math.prod(variable.extent for variable in variables)
-
-
-def power_below(n: float) -> int:
-    """The largest power of two up to `n`, and at least 1."""
-    return 1 << max(int(n), 1).bit_length() - 1
-
-
-def power_above(n: float) -> int:
-    return 1 << max(math.ceil(n) - 1, 0).bit_length()
-
-
-def block_threads(gpu: Gpu, wanted: int = THREADS) -> int:
-    return min(wanted, power_below(gpu.max_threads))
-
-
-def digits(flat: Index, variables: Sequence[Var]) -> dict[Atom, Index]:
-    """The point at a row-major position, which must be in range. Dense addresses cancel the divisions."""
-    point: dict[Atom, Index] = {}
-    stride, outer = volume(variables), ix.constant(0)
-    flat = assumed_below(flat, stride)
-    for variable in variables:
-        stride //= variable.extent
-        quotient = flat // stride
-        point[variable] = (quotient - outer * variable.extent).within(0, variable.high)
-        outer = quotient
-    return point
+_MOST_LANES = 8
 
 
 def step(load: Load, variable: Var) -> float:
@@ -86,7 +56,12 @@ def _overlapping(nest: Nest) -> frozenset[Var]:
     return frozenset(a for index in moved for a in index.terms if isinstance(a, Var) and nest.serial)
 
 
-class Layout:
+def register_bytes(dtype: DType) -> int:
+    """In registers, a narrow float is an f32."""
+    return 4 if dtype.is_narrow_float else dtype.itemsize
+
+
+class NestTraits:
     """Points that differ in a `parallel` variable are independent; `ordered` ones feed the same results."""
 
     def __init__(self, nest: Nest, gpu: Gpu) -> None:
@@ -101,21 +76,16 @@ class Layout:
 
         # For each thread, as it exchanges the totals of one reduction.
         self.exchanged_bytes = max(
-            (
-                sum(max(formats.compute_type(x.dtype).nbytes, 1) for x in each.values)
-                for each in nest.reductions
-            ),
-            default=0,
+            (sum(register_bytes(x.dtype) for x in each.values) for each in nest.reductions), default=0
         )
-        can_share = (
-            self.length > _SHORT_REDUCTION
-            and 0 < self.exchanged_bytes * 2 * THREADS * SCRATCH_SHARE <= gpu.shared_bytes
-            and all(reduction.can_reorder for reduction in nest.reductions)
-        )
-        # Whether a team of threads may share the ordered points, and whether it should be neighbours.
+        widest_block = 2 * THREADS
+        has_room = 0 < self.exchanged_bytes * widest_block <= gpu.shared_bytes / EXCHANGE_SHARE
+        commutes = all(reduction.can_reorder for reduction in nest.reductions)
+        can_share = self.length > _SHORT_REDUCTION and has_room and commutes
+        # Whether a team of threads may share the ordered points. It is of neighbours if that coalesces loads.
         self.is_team_adjacent = can_share and (not self.parallel or runs_along(loads, ordered, self.parallel))
         self.has_team = self.is_team_adjacent or can_share and not nest.is_running
 
         arrays = [load.array for load in loads] + [store.array for store in nest.stores]
         self.itemsize = max((array.shape.dtype.itemsize for array in arrays), default=4)
-        self.lanes = power_below(min(gpu.vector_bytes / self.itemsize, _VECTOR_WORK / self.work, 8))
+        self.lanes = power_below(min(gpu.vector_bytes / self.itemsize, _VECTOR_WORK / self.work, _MOST_LANES))

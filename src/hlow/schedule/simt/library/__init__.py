@@ -1,0 +1,1 @@
+"""Grid schedules for the instructions that are not fused."""

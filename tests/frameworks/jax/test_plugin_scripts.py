@@ -96,7 +96,7 @@ def endless(code):
     os.kill(os.getpid(), signal.SIGINT)
     while True:
         time.sleep(0.01)
-programs._Program = endless
+programs._LoadedExecutable = endless
 signal.signal(signal.SIGINT, signal.default_int_handler)
 try:
     jax.jit(lambda x: -x).lower(1.0).compile()

@@ -1,18 +1,17 @@
-"""What the plug-in needs to know of the PJRT C API, and the records that it hands out as handles.
-
-Each slot takes a pointer to one structure, which we read as 64-bit words: two of header, then usually a
-handle. A narrower field that stands alone is padded to a word.
-"""
+"""What the plug-in needs to know of the PJRT C API, and the records that it hands out as handles."""
 
 from __future__ import annotations
 
 from enum import IntEnum
 
+from hlow.kernel.ir import I8, I64, POINTER
+from hlow.kernel.structs import Field, Inline, Struct
+
 VERSION = (0, 115)
 API_SLOT_COUNT = 138
 LAYOUTS_EXTENSION = 4  # its PJRT_Extension_Type
 SLOT_COUNT = API_SLOT_COUNT + 7  # We number that extension's slots after the others.
-HANDLE, ANSWER = 2, 3  # where most slots have their input, and the first word of their output
+STATE, NEW_BUFFER = "hlow_pjrt_state", "hlow_pjrt_new_buffer"  # symbols
 
 # fmt: off
 SLOTS = {
@@ -66,7 +65,11 @@ ELEMENT_TYPES = [
 # fmt: on
 
 
-class Code(IntEnum):
+def slot_symbol(slot: int | str) -> str:
+    return f"hlow_pjrt_{slot}"
+
+
+class ErrorCode(IntEnum):
     CANCELLED = 1
     INVALID_ARGUMENT = 3
     RESOURCE_EXHAUSTED = 8
@@ -74,23 +77,22 @@ class Code(IntEnum):
     INTERNAL = 13
 
 
-class Error(IntEnum):
-    """The words of an error, which its message follows."""
-
-    FUNCTIONS = 0  # a PJRT_Error_FunctionTable
-    CODE = 1
-    LENGTH = 2
-
-
-class Memory(IntEnum):
-    FUNCTIONS = 0  # a PJRT_Memory_FunctionTable
-    USER_DATA = 1  # a list of `UserData`, the newest first
+class ErrorRecord(Struct):
+    functions = Field(POINTER)  # a PJRT_Error_FunctionTable
+    code = Field(I64)
+    length = Field(I64)
+    message = Inline(I8, 0)
 
 
-class UserData(IntEnum):
-    KEY = 0
-    DATA = 1
-    NEXT = 2
+class MemoryRecord(Struct):
+    functions = Field(POINTER)  # a PJRT_Memory_FunctionTable
+    user_data = Field(POINTER)  # a list of `UserData`, the newest first
+
+
+class UserData(Struct):
+    key = Field(POINTER)
+    data = Field(POINTER)
+    next = Field(POINTER)
 
 
 ERROR_FUNCTIONS = ["error_destroy", "error_message", "error_code", "error_payloads"]
@@ -101,59 +103,61 @@ MAX_RANK = 64  # NumPy's
 DELETED, PIN = 1, 2
 
 
-class Buffer(IntEnum):
-    """The words of a buffer, which its dimensions follow."""
-
-    ARRAY = 0  # a NumPy array or a back end's device array; null once released
-    DATA = 1  # null unless the array is dense host memory
-    USES = 2  # DELETED or not, plus a PIN for each. One atomic word, since Python may have no GIL.
-    IS_BORROWED = 3  # The memory is the caller's. The buffer then doubles as the event of its release.
-    ON_RELEASE = 4
-    ON_RELEASE_ARGUMENT = 5
-    ELEMENT_TYPE = 6
-    NBYTES = 7
-    RANK = 8
-
-
-class Loaded(IntEnum):
-    """The words of a loaded executable."""
-
-    OWNER = 0  # the Python object that keeps all this alive
-    RUN = 1  # a Python function from a tuple of arrays to another
-    PARAMETER_COUNT = 2
-    DONATED = 3  # points to the numbers of arguments
-    DONATED_COUNT = 4
-    RESULTS = 5  # points to the address of a blank buffer for each result
-    RESULT_COUNT = 6
-    REPLIES = 7  # points to the address of a `Reply` for each of PROGRAM_SLOTS
+class BufferRecord(Struct):
+    array = Field(POINTER)  # a NumPy array or a back end's device array; null once released
+    data = Field(POINTER)  # null unless the array is dense host memory
+    uses = Inline(I64)  # DELETED or not, plus a PIN for each. One atomic word, since Python may have no GIL.
+    is_borrowed = Field(
+        I64
+    )  # The memory is the caller's, and the buffer doubles as the event of its release.
+    on_release = Field(POINTER)
+    on_release_argument = Field(POINTER)
+    element_type = Field(I64)
+    nbytes = Field(I64)
+    rank = Field(I64)
+    dims = Inline(I64, 0)
 
 
-class State(IntEnum):
-    """The words that native code shares with Python. Two for each slot follow: a `Reply`, and a handler."""
-
-    DESCRIBE_ERROR = 0  # a Python function from an exception to the bytes of an `Error`
-    COPY_ARRAY = 1
-    ARRAY_TYPE = 2
-    MAIN_THREAD = 3
-    STOPPED_ERROR = 4
-    DELETED_ERROR = 5
-    COUNT_ERROR = 6
-    RANK_ERROR = 7
-    CANCELLED_ERROR = 8
-    DISCARDED = 9  # a list of `Discarded`
-    LAYOUTS = 10  # points to the row-major layout of each rank. A layout is its `Reply` to Layout_Serialize.
+class ExecutableRecord(Struct):
+    owner = Field(POINTER)  # the Python object that keeps all this alive
+    run = Field(POINTER)  # a Python function from a tuple of arrays to another
+    parameter_count = Field(I64)
+    donated = Field(POINTER)  # points to the numbers of arguments
+    donated_count = Field(I64)
+    results = Field(POINTER)  # points to the address of a blank buffer for each result
+    result_count = Field(I64)
+    replies = Field(POINTER)  # points to the address of a `Reply` for each of PROGRAM_SLOTS
 
 
-class Discarded(IntEnum):
+class PluginState(Struct):
+    """What native code shares with Python."""
+
+    describe_error = Field(POINTER)  # a Python function from an exception to the bytes of an `ErrorRecord`
+    copy_array = Field(POINTER)
+    array_type = Field(POINTER)
+    main_thread = Field(I64)
+    stopped_error = Field(POINTER)
+    deleted_error = Field(POINTER)
+    count_error = Field(POINTER)
+    rank_error = Field(POINTER)
+    cancelled_error = Field(POINTER)
+    discarded = Inline(POINTER)  # an atomic list of `Discarded`
+    layouts = Inline(POINTER, MAX_RANK + 1)  # row-major. A layout is its `Reply` to Layout_Serialize.
+    replies = Inline(POINTER, SLOT_COUNT)  # a `Reply`, or null
+    handlers = Inline(POINTER, SLOT_COUNT)  # a Python function, for a slot with no reply
+
+
+class Discarded(Struct):
     """A handle that one of JAX's own threads has dropped, for the next holder of the GIL to destroy."""
 
-    DESTROY = 0
-    HANDLE = 1
-    NEXT = 2
+    destroy = Field(POINTER)
+    handle = Field(POINTER)
+    next = Field(POINTER)
 
 
-class Reply(IntEnum):
-    """A slot's unchanging output, whose words follow."""
+class Reply(Struct):
+    """A slot's unchanging output."""
 
-    POSITION = 0
-    LENGTH = 1
+    offset = Field(I64)  # in the slot's structure
+    length = Field(I64)  # in words
+    values = Inline(I64, 0)

@@ -14,13 +14,17 @@ from jaxlib.mlir.dialects import stablehlo
 from hlow.compiler import pipeline
 from hlow.errors import HlowError
 from hlow.frameworks.jax.pjrt import buffers, programs, table
-from hlow.frameworks.jax.pjrt.abi import ANSWER, HANDLE
+from hlow.frameworks.jax.pjrt.arguments import (
+    CreateClientArgs,
+    HandleArgs,
+    LookupDeviceArgs,
+    QueryArgs,
+    TrackingEventArgs,
+)
 from hlow.frameworks.jax.pjrt.table import NO_DELETER, READY_EVENT, Replies, constant, forever
 
 _NAMED_VALUE_BYTES = 56
 _INTEGER_LIST = 2  # a PJRT_NamedValue_Type
-_CREATED_CLIENT = 8  # the word of PJRT_Client_Create_Args
-_TRACKING_EVENT = 5  # the word of PJRT_Device_CreateAsyncTrackingEvent_Args
 _ONE_DEVICE_ASSIGNED = b"\x08\x01\x10\x01\x1a\x03\x0a\x01\x00"  # a DeviceAssignmentProto
 
 _CLIENT, _DEVICE = constant(0), constant(0)
@@ -89,17 +93,21 @@ def _replies(target: str) -> Replies:
         "Layout_Destroy": (),
     }
     return {
-        **{name: (ANSWER, words) for name, words in answers.items()},
-        "Plugin_Attributes": (HANDLE, _attributes()),
-        "Client_Create": (_CREATED_CLIENT, (_CLIENT,)),
-        "Device_CreateAsyncTrackingEvent": (_TRACKING_EVENT, (0,)),  # Null means that none is kept.
+        **{name: (QueryArgs.answer, words) for name, words in answers.items()},
+        "Plugin_Attributes": (
+            HandleArgs.handle,
+            _attributes(),
+        ),  # It is about nothing, so its answer comes first.
+        "Client_Create": (CreateClientArgs.client, (_CLIENT,)),
+        "Device_CreateAsyncTrackingEvent": (TrackingEventArgs.event, (0,)),  # Null means that none is kept.
     }
 
 
 def _look_up_device(address: int) -> None:
-    if number := ctypes.c_int32.from_address(address + 8 * ANSWER).value:
-        raise HlowError(f"there is no device {number}: the plug-in has one")
-    table.words_at(address)[ANSWER + 1] = _DEVICE
+    args = LookupDeviceArgs.at(address)
+    if args.id:
+        raise HlowError(f"there is no device {args.id}: the plug-in has one")
+    args.device = _DEVICE
 
 
 @functools.cache

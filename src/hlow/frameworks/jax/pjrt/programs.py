@@ -14,9 +14,10 @@ from hlow.compiler.dump import request
 from hlow.compiler.executable import Memory, program_of
 from hlow.frameworks.jax import internals, interrupts
 from hlow.frameworks.jax.pjrt import buffers, callbacks
-from hlow.frameworks.jax.pjrt.abi import ELEMENT_TYPES, PROGRAM_SLOTS, Loaded
+from hlow.frameworks.jax.pjrt.abi import ELEMENT_TYPES, PROGRAM_SLOTS, ExecutableRecord
+from hlow.frameworks.jax.pjrt.arguments import CompileArgs, MemoryStatistics, ProgramCode
 from hlow.frameworks.jax.pjrt.shutdown import stopped_at_exit
-from hlow.frameworks.jax.pjrt.table import Handler, Words, forever, reply, row_major, text, words_at
+from hlow.frameworks.jax.pjrt.table import Handler, Words, forever, reply, row_major, text
 from hlow.hlo.shapes import ArrayShape
 from hlow.readers.source import Source
 
@@ -45,7 +46,7 @@ def _refuse_other_layouts(content: str) -> None:
             raise NotImplementedError(f"arrays are row-major, and cannot have major_to_minor={axes[::-1]}")
 
 
-class _Program:
+class _LoadedExecutable:
     """Owns all the memory that JAX is told about."""
 
     def __init__(self, code: bytes) -> None:
@@ -66,7 +67,7 @@ class _Program:
         type_array = (ctypes.c_int32 * len(results))(*types)
         name, fingerprint = signature.name.encode(), hashlib.sha256(code).hexdigest().encode()
         dims = self._array([size for shape in results for size in shape.dims])
-        answers = {
+        answers: dict[str, Sequence[int]] = {
             "Executable_Name": text(name),
             "Executable_Fingerprint": text(fingerprint),
             "Executable_NumOutputs": (len(results),),
@@ -80,17 +81,17 @@ class _Program:
         }
         replies = [reply(answers[slot]) for slot in PROGRAM_SLOTS]
         self._kept += [blanks, type_array, name, fingerprint, replies]
-        fields = {
-            Loaded.OWNER: id(self),
-            Loaded.RUN: id(self.run),
-            Loaded.PARAMETER_COUNT: len(parameters),
-            Loaded.DONATED: self._array(donated),
-            Loaded.DONATED_COUNT: len(donated),
-            Loaded.RESULTS: self._array([blank.address for blank in blanks]),
-            Loaded.RESULT_COUNT: len(results),
-            Loaded.REPLIES: self._array([each.address for each in replies]),
-        }
-        self.record = Words([fields[field] for field in Loaded])
+        fields = ExecutableRecord.words(
+            owner=id(self),
+            run=id(self.run),
+            parameter_count=len(parameters),
+            donated=self._array(donated),
+            donated_count=len(donated),
+            results=self._array([blank.address for blank in blanks]),
+            result_count=len(results),
+            replies=self._array([each.address for each in replies]),
+        )
+        self.record = Words(fields)
 
     def _array(self, values: Sequence[int]) -> int:
         self._kept.append(words := Words(values))
@@ -103,16 +104,22 @@ class _Program:
         return len(shapes), self._array([row_major(shape.rank) for shape in shapes])
 
 
-def _memory_statistics(memory: Memory) -> tuple[int, ...]:
-    return 0, memory.argument_bytes, memory.result_bytes, 0, memory.temp_bytes, 0, 0, 0, 0, 0, sum(memory)
+def _memory_statistics(memory: Memory) -> list[int]:
+    return MemoryStatistics.words(
+        argument_size_in_bytes=memory.argument_bytes,
+        output_size_in_bytes=memory.result_bytes,
+        temp_size_in_bytes=memory.temp_bytes,
+        peak_memory_in_bytes=sum(memory),
+    )
 
 
 def _compile(address: int) -> None:
-    args = words_at(address)
-    code, size, form, form_size = words_at(args[3])[2:6]
-    if ctypes.string_at(form, form_size) != b"mlir":
+    args = CompileArgs.at(address)
+    program = ProgramCode.at(args.program)
+    if ctypes.string_at(program.format, program.format_size) != b"mlir":
         raise NotImplementedError("the plug-in takes only MLIR programs")
-    args[6] = forever(_Program(ctypes.string_at(code, size))).record.address  # until JAX destroys it
+    code = ctypes.string_at(program.code, program.code_size)
+    args.executable = forever(_LoadedExecutable(code)).record.address  # until JAX destroys it
 
 
 # Executable_OptimizedProgram is left out: given one, jaxlib would parse it twice for every compile.

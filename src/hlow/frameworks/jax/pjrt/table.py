@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import struct
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,33 +15,35 @@ from hlow.backends.artifact import Artifact, as_blob
 from hlow.compiler import cache
 from hlow.errors import HlowError
 from hlow.frameworks.jax.pjrt.abi import (
-    ANSWER,
     API_SLOT_COUNT,
     ERROR_FUNCTIONS,
     LAYOUTS_EXTENSION,
     MAX_RANK,
     MEMORY_FUNCTIONS,
+    NEW_BUFFER,
     SLOT_COUNT,
     SLOTS,
+    STATE,
     VERSION,
-    Code,
-    State,
+    ErrorCode,
+    ErrorRecord,
+    MemoryRecord,
+    PluginState,
+    Reply,
+    slot_symbol,
 )
+from hlow.frameworks.jax.pjrt.arguments import QueryArgs
+from hlow.kernel.structs import Field
 from hlow.target import cpu
 from hlow.toolchain import native
 
-STATE, NEW_BUFFER = "hlow_pjrt_state", "hlow_pjrt_new_buffer"
 NO_DELETER = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, ctypes.c_void_p).value or 0  # It does nothing.
 
 Handler = Callable[[int], None]  # gets the address of a slot's structure
-Replies = Mapping[str, tuple[int, Sequence[int]]]  # by slot: the first word to write, and what to write
+Replies = Mapping[str, tuple[Field, Sequence[int]]]  # by slot: the first field to write, and the words
 
-# Takes an address. Only the words that the structure has are ever touched.
+# Takes the address of an array. Only the words that it has are ever touched.
 words_at: Callable[[int], Any] = (ctypes.c_int64 * (1 << 20)).from_address
-
-
-def object_at(record: int, field: int) -> Any:
-    return ctypes.py_object.from_address(record + 8 * field).value
 
 
 class Words:
@@ -68,18 +69,14 @@ def text(value: bytes) -> tuple[int, int]:
     return ctypes.cast(ctypes.c_char_p(value), ctypes.c_void_p).value or 0, len(value)
 
 
-def reply(values: Sequence[int], position: int = ANSWER) -> Words:
-    return Words([position, len(values), *values])
+def reply(values: Sequence[int], first: Field = QueryArgs.answer) -> Words:
+    return Words([*Reply.words(offset=first.offset, length=len(values)), *values])
 
 
 @functools.cache
 def row_major(rank: int) -> int:
     serialised = "{" + ",".join(map(str, reversed(range(rank)))) + "}"
     return forever(reply([*text(forever(serialised.encode())), 0, NO_DELETER])).address
-
-
-def slot_symbol(slot: int | str) -> str:
-    return f"hlow_pjrt_{slot}"
 
 
 def _addresses(slots: Iterable[int | str]) -> list[int]:
@@ -94,35 +91,41 @@ def _error_functions() -> int:
 
 def new_memory() -> int:
     functions = constant(8 * (3 + len(MEMORY_FUNCTIONS)), 0, 8, *_addresses(MEMORY_FUNCTIONS))
-    return constant(functions, 0)
+    return constant(*MemoryRecord.words(functions=functions))
 
 
-def _error(code: Code, message: str) -> bytes:
+def _error(code: ErrorCode, message: str) -> bytes:
     encoded = message.encode(errors="replace")
-    return struct.pack("3q", _error_functions(), code, len(encoded)) + encoded
+    return bytes(ErrorRecord.ctype()(functions=_error_functions(), code=code, length=len(encoded))) + encoded
+
+
+def _lasting_error(message: str, code: ErrorCode = ErrorCode.INVALID_ARGUMENT) -> int:
+    return text(forever(_error(code, f"hlow: {message}")))[0]
 
 
 def _describe(failure: BaseException) -> bytes:
     if isinstance(failure, KeyboardInterrupt):
-        return _error(Code.CANCELLED, "interrupted")
+        return _error(ErrorCode.CANCELLED, "interrupted")
     if isinstance(failure, NotImplementedError):
-        return _error(Code.UNIMPLEMENTED, f"hlow: {failure}")
+        return _error(ErrorCode.UNIMPLEMENTED, f"hlow: {failure}")
     if isinstance(failure, MemoryError):
-        return _error(Code.RESOURCE_EXHAUSTED, f"hlow: out of memory. {failure}")
+        return _error(ErrorCode.RESOURCE_EXHAUSTED, f"hlow: out of memory. {failure}")
     if isinstance(failure, HlowError) and failure.__cause__ is None:
-        return _error(Code.INVALID_ARGUMENT, f"hlow: {failure}")
+        return _error(ErrorCode.INVALID_ARGUMENT, f"hlow: {failure}")
     # As from XLA, a callback's exception arrives as the text of its traceback, which Equinox relies on.
     cause = failure.__cause__ if isinstance(failure, HlowError) else None
     place = "a callback raised an exception" if cause else "internal error"
-    return _error(Code.INTERNAL, f"hlow: {place}:\n{''.join(traceback.format_exception(cause or failure))}")
+    return _error(
+        ErrorCode.INTERNAL, f"hlow: {place}:\n{''.join(traceback.format_exception(cause or failure))}"
+    )
 
 
 def _unimplemented(slot: int, args: int) -> None:
     raise NotImplementedError(f"the plug-in lacks this part of PJRT (slot {slot})")
 
 
-_state = forever(Words([0] * (len(State) + 2 * SLOT_COUNT)))
-READY_EVENT = _state.address
+_state = forever(PluginState.ctype()())
+READY_EVENT = ctypes.addressof(_state)
 
 
 def _build() -> Artifact:
@@ -135,7 +138,7 @@ def _build() -> Artifact:
 def _library() -> native.Library:
     code = cache.fetch(("pjrt", cpu.host().description()), b"", _build).blobs[0].tobytes()
     symbols = [*map(slot_symbol, [*range(SLOT_COUNT), *ERROR_FUNCTIONS, *MEMORY_FUNCTIONS]), NEW_BUFFER]
-    return forever(native.Library(code, symbols, imports={STATE: _state.address}))
+    return forever(native.Library(code, symbols, imports={STATE: ctypes.addressof(_state)}))
 
 
 @functools.cache
@@ -148,26 +151,21 @@ def buffer_maker() -> Callable[[int, Any], int]:
 
 def fill(replies: Replies, handlers: Mapping[str, Handler]) -> int:
     """The address of a PJRT_Api."""
-    objects = {State.DESCRIBE_ERROR: _describe, State.COPY_ARRAY: np.array, State.ARRAY_TYPE: np.ndarray}
-    for field, value in objects.items():
-        _state.values[field] = id(forever(value))
-    errors = {
-        State.STOPPED_ERROR: (Code.INTERNAL, "Python is shutting down or out of resources"),
-        State.DELETED_ERROR: (Code.INVALID_ARGUMENT, "a buffer has been deleted or donated"),
-        State.COUNT_ERROR: (Code.INVALID_ARGUMENT, "the program takes another number of arguments"),
-        State.CANCELLED_ERROR: (Code.CANCELLED, "interrupted"),
-        State.RANK_ERROR: (Code.INVALID_ARGUMENT, f"an array may have at most {MAX_RANK} dimensions"),
-    }
-    for field, (code, message) in errors.items():
-        _state.values[field], _ = text(forever(_error(code, f"hlow: {message}")))
-    _state.values[State.MAIN_THREAD] = threading.main_thread().ident
-    _state.values[State.LAYOUTS] = constant(*map(row_major, range(MAX_RANK + 1)))
+    _state.describe_error = id(forever(_describe))
+    _state.copy_array = id(forever(np.array))
+    _state.array_type = id(np.ndarray)
+    _state.main_thread = threading.main_thread().ident
+    _state.stopped_error = _lasting_error("Python is shutting down or out of resources", ErrorCode.INTERNAL)
+    _state.deleted_error = _lasting_error("a buffer has been deleted or donated")
+    _state.count_error = _lasting_error("the program takes another number of arguments")
+    _state.rank_error = _lasting_error(f"an array may have at most {MAX_RANK} dimensions")
+    _state.cancelled_error = _lasting_error("interrupted", ErrorCode.CANCELLED)
+    _state.layouts[:] = [row_major(rank) for rank in range(MAX_RANK + 1)]
     by_slot = {SLOTS[name]: handler for name, handler in handlers.items()}
     for slot in range(SLOT_COUNT):
-        handler = by_slot.get(slot) or functools.partial(_unimplemented, slot)
-        _state.values[len(State) + 2 * slot + 1] = id(forever(handler))
-    for name, (position, values) in replies.items():
-        _state.values[len(State) + 2 * SLOTS[name]] = forever(reply(values, position)).address
+        _state.handlers[slot] = id(forever(by_slot.get(slot) or functools.partial(_unimplemented, slot)))
+    for name, (first, values) in replies.items():
+        _state.replies[SLOTS[name]] = forever(reply(values, first)).address
 
     # Every structure of PJRT starts with its size in bytes. Each of these also points to the next extension.
     version = [24, 0, VERSION[0] | VERSION[1] << 32]

@@ -74,6 +74,91 @@ def test_constant_weights_are_packed_as_wide_as_the_register_tile(machine, width
     assert found.register_tiles == [(6, width)] and len(found.runs) == 1
 
 
+def weights_of(dtype, *dims):
+    return np.random.default_rng(0).integers(0, 100, dims).astype(dtype)
+
+
+def narrow_product(x, w):
+    return jnp.dot(x, w, preferred_element_type=np.int32 if x.dtype.kind in "iu" else np.float32)
+
+
+def widened_product(x, w):
+    wide = np.int32 if x.dtype.kind in "iu" else np.float32
+    return jnp.astype(x, wide) @ jnp.astype(w, wide)
+
+
+# For 512 by 512 weights: their panels, and whether the machine's unit takes them as they are.
+NARROW_PANELS = [
+    (ZEN_5, jnp.bfloat16, "bf16[8,256,64,2]", True),
+    (ZEN_5, np.int8, "s8[8,128,64,4]", True),
+    (ZEN_5, np.int16, "s16[8,256,64,2]", True),
+    (ZEN_5, np.float16, "f16[8,512,64]", False),
+    (AVX512, jnp.bfloat16, "bf16[8,512,64]", False),
+    (AVX512, np.int8, "s8[8,256,64,2]", False),
+    (AVX512, np.int16, "s16[8,256,64,2]", True),
+    (AVX2, jnp.bfloat16, "bf16[32,512,16]", False),
+    (AVX2, np.int8, "s8[32,256,16,2]", False),
+    (AVX2, np.int16, "s16[32,256,16,2]", True),
+    (AVX2, np.float16, "f16[32,512,16]", False),
+]
+
+
+@pytest.mark.parametrize("product", [narrow_product, widened_product])
+@pytest.mark.parametrize("machine, dtype, panels, is_taken", NARROW_PANELS)
+def test_narrow_constant_weights_are_packed_at_compile_time(machine, dtype, panels, is_taken, product):
+    weights = weights_of(dtype, 512, 512)
+    found = Decisions(lambda x: product(x, weights), array(96, 512, dtype=dtype), machine=machine)
+    assert found.constants == [panels] and len(found.runs) == 1 and found.register_tiles
+    assert found.packs_right_factor is not is_taken
+
+
+@pytest.mark.parametrize("machine, dtype, panels, is_taken", NARROW_PANELS)
+def test_the_narrow_weights_of_a_loop_are_packed_before_it(machine, dtype, panels, is_taken):
+    def steps(x, w):
+        return lax.fori_loop(0, 100, lambda _, h: widened_product(h, w).astype(dtype), x)
+
+    found = Decisions(steps, array(32, 512, dtype=dtype), array(512, 512, dtype=dtype), machine=machine)
+    assert str(found.runs[0].node.shape) == panels and found.packs_right_factor is not is_taken
+
+
+@pytest.mark.parametrize(
+    "machine, dtype, panels, is_taken",
+    [
+        (ZEN_5, jnp.bfloat16, "bf16[2,3,3,32,64,2]", True),
+        (ZEN_5, np.int8, "s8[2,3,3,16,64,4]", True),
+        (AVX512, jnp.bfloat16, "bf16[2,3,3,64,64]", False),
+        (AVX2, np.int8, "s8[8,3,3,32,16,2]", False),
+    ],
+)
+def test_narrow_constant_filters_are_packed_at_compile_time(machine, dtype, panels, is_taken):
+    def layer(x):
+        wide = np.int32 if dtype is np.int8 else np.float32
+        return convolution(x.astype(wide), jnp.astype(weights_of(dtype, 3, 3, 64, 128), wide))
+
+    found = Decisions(layer, array(2, 28, 28, 64, dtype=dtype), machine=machine)
+    assert found.constants == [panels] and found.packs_right_factor is not is_taken
+
+
+def test_a_single_panel_is_still_packed_into_words():
+    weights = weights_of(np.int8, 64, 32)
+    found = Decisions(lambda x: narrow_product(x, weights), array(96, 64, dtype=np.int8), machine=ZEN_5)
+    assert found.constants == ["s8[1,16,32,4]"] and not found.packs_right_factor
+
+
+@pytest.mark.parametrize("machine, panels", [(ZEN_5, "s8[8,256,64,2]"), (AVX2, "s8[32,512,16]")])
+def test_int8_weights_of_a_bf16_product_stay_int8(machine, panels):
+    weights = weights_of(np.int8, 512, 512)
+    x = array(96, 512, dtype=jnp.bfloat16)
+    found = Decisions(lambda x: x @ jnp.astype(weights, x.dtype), x, machine=machine)
+    assert found.constants == [panels] and len(found.runs) == 1
+
+
+def test_a_few_weights_that_no_unit_takes_are_widened_once():
+    weights = weights_of(jnp.bfloat16, 64, 32)
+    found = Decisions(lambda x: x @ weights, array(96, 64, dtype=jnp.bfloat16), machine=AVX2)
+    assert found.constants == ["f32[64,32]"] and not found.packs_right_factor
+
+
 @on_each_cpu
 def test_the_weights_of_a_loop_are_packed_before_it(machine):
     def steps(x, w):

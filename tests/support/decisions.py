@@ -3,12 +3,14 @@
 import re
 from dataclasses import replace
 from functools import cached_property
+from unittest import mock
 
 import jax
 import numpy as np
 
 import hlow
 from hlow.backends.cpu.build import lower
+from hlow.codegen.simd.matmul import MatmulEmitter
 from hlow.hlo import ops
 from hlow.kernel.printer import Listing
 from hlow.passes.pipeline import run_passes
@@ -63,6 +65,14 @@ class Decisions:
     @cached_property
     def code(self):
         return str(Listing(self._lowered.functions))
+
+    @property
+    def packs_right_factor(self):
+        """Whether any matmul copies panels as it runs."""
+        with mock.patch.object(MatmulEmitter, "emit", autospec=True, side_effect=MatmulEmitter.emit) as emit:
+            lower(self.module, self.machine, self._donated)
+        assert emit.called
+        return any(call.args[0].right_step is None for call in emit.call_args_list)
 
     @property
     def register_tiles(self):

@@ -328,6 +328,23 @@ def _work_limit(s, x):
     return s.limit * (6 if x.dtype.is_integer else 150)
 
 
+_NARROWER = {
+    dtypes.F32: [dtypes.BF16, dtypes.F16, dtypes.S8],
+    dtypes.F64: [dtypes.F32, dtypes.U8],
+    dtypes.S32: [dtypes.S8, dtypes.U8, dtypes.S16],
+}
+
+
+def _weights(s, dims, x):
+    """The other factor of x. Sometimes it is stored narrow, often as a constant."""
+    usual, (rng,) = s.operand(dims, x.dtype, besides=x), s.rng.spawn(1)
+    if x.dtype not in _NARROWER or rng.random() < 0.7:
+        return usual
+    value = rng.integers(0, 5, dims).astype(rng.choice(_NARROWER[x.dtype]).numpy)
+    narrow = build.constant(value) if rng.random() < 0.6 and value.size <= 30_000 else s.given(value)
+    return build.convert(narrow, x.dtype)
+
+
 @recipe(6)
 def dot(s, x):
     if x.dtype is dtypes.PRED:
@@ -343,7 +360,7 @@ def dot(s, x):
         free.append(s.between(1, max(min(room, 700), 1)) if s.large and s.chance(0.6) else s.size(room))
         room //= free[-1] or 1
     places = s.shuffled(range(len(shared) + len(free)))
-    other = s.operand([(shared + free)[places.index(d)] for d in range(len(places))], x.dtype, besides=x)
+    other = _weights(s, [(shared + free)[places.index(d)] for d in range(len(places))], x)
     other_batch, other_contracting = places[: len(batch)], places[len(batch) : len(shared)]
     result = dtypes.F32 if x.dtype.is_narrow_float and s.chance(0.5) else x.dtype
     if s.chance(0.7):
@@ -390,7 +407,7 @@ def convolve(s, x):
         return None
     sizes = [features // feature_groups, groups * max(s.size(min(room // groups, 65)), 1)]
     sizes += [w.size for w in window]
-    weights = s.operand([sizes[kernel.index(d)] for d in range(x.rank)], x.dtype, besides=x)
+    weights = _weights(s, [sizes[kernel.index(d)] for d in range(x.rank)], x)
     dims = ConvDims(*image[:2], image[2:], *kernel[:2], kernel[2:], *output[:2], output[2:])
     counts = {"feature_group_count": feature_groups, "batch_group_count": batch_groups}
     return make(ops.CONVOLUTION, x, weights, window=tuple(window), dims=dims, **counts)

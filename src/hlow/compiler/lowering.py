@@ -18,6 +18,8 @@ from hlow.hlo.shapes import leaves
 from hlow.passes.fusion import unfused
 from hlow.passes.implicit import make_explicit
 from hlow.passes.pipeline import PASSES, Pass, run_passes
+from hlow.passes.plain import from_plain, to_plain
+from hlow.target.machine import Machine
 
 # These compute nothing, so they are never claimed, and not reported.
 _PLUMBING = (ops.PARAMETER, ops.CONSTANT, ops.TUPLE, ops.GET_TUPLE_ELEMENT, ops.AFTER_ALL)
@@ -35,6 +37,7 @@ class Lowering:
     """The observer gets the stage "input", "pass:NAME" after each pass, "optimised", then the back end's.
 
     If the CPU must stand in, "split" says for what, and the stages from fusion on come once for each piece.
+    Code from outside hlow gets the expanded module only in the form of `passes.plain`.
     """
 
     def __init__(self, backend: Backend, options: Options) -> None:
@@ -44,6 +47,14 @@ class Lowering:
         self.table = enabled_passes(backend.passes(list(PASSES)))
         if type(backend).claim is not Backend.claim:
             self.table.insert(self._position("expand", 0), Pass("claim", self._claim))
+        expansion = self._position("expand", len(self.table))
+        self._expands = expansion < len(self.table)
+        self._is_plain = False  # whether the early passes' result had to be made so
+        self._generates_code = _is_ours(backend.compile) and _is_ours(backend.export)
+        for n in range(expansion + 1, len(self.table)):
+            if not _is_ours(self.table[n].run):
+                is_read_by_us = self._generates_code or any(_is_ours(x.run) for x in self.table[n + 1 :])
+                self.table[n] = _on_plain_modules(self.table[n], is_read_by_us)
         cut = self._position("fuse", len(self.table))
         self._early, self._late = self.table[:cut], self.table[cut:]
 
@@ -100,14 +111,21 @@ class Lowering:
         )
 
     def _finish(self, module: Module) -> Module:
+        if self._is_plain and self._late:
+            module = from_plain(module)
         result = self._run(module, self._late)
+        if self._expands and not self._generates_code:
+            result = to_plain(result)
         self.options.observe("optimised", lambda: result)
         return result
 
     def _before_fusion(self, given: Module) -> tuple[Module, list[Node]]:
         """The module so far, and what the back end does not take of it."""
         module = self._run(given, self._early)
-        refused = self._refused(module)
+        plain = to_plain(module) if self._expands else module
+        if not (refused := self._refused(plain)):
+            return module, []
+        module, self._is_plain = plain, self._expands
         if stand_ins := {node.op for node in refused if _stand_in(node)}:
             module = rewrite_module(module, lambda node: _stand_in(node) if node.op in stand_ins else None)
             refused = self._refused(module)
@@ -133,6 +151,18 @@ class Lowering:
         callers = (node for computation in module.computations for node in computation.nodes)
         combiners = {callee for node in callers if node.op not in _CONTROL for callee in node.called}
         return rewrite_computations(module, lambda c: c if c in combiners else rewrite_nodes(c, rule))
+
+
+def _is_ours(function: object) -> bool:
+    return (getattr(function, "__module__", None) or "").startswith("hlow.")
+
+
+def _on_plain_modules(step: Pass, narrows_again: bool) -> Pass:
+    def run(module: Module, *machine: Machine) -> Module:
+        result = step.run(to_plain(module), *machine)
+        return from_plain(result) if narrows_again else result
+
+    return step._replace(run=run)
 
 
 def _stand_in(node: Node) -> Node | None:

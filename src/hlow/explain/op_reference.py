@@ -210,6 +210,12 @@ _group(
             "f32[4] copy(f32[4] x)",
             "{0}.copy()",
         ),
+        "pack": (
+            "hlow's own op, which its passes add: a transpose that is stored, as a matmul's weights are in "
+            "panels. It is printed as a `transpose` with a note, so that XLA can read it.",
+            "f32[3,2] pack(f32[2,3] x), dimensions={1,0}",
+            "{0}.transpose({dimensions}).copy()",
+        ),
         "bitcast": (
             "The same bytes seen through another shape and layout: a reshape or transpose that is free.",
             "f32[3,2]{1,0} bitcast(f32[2,3]{0,1} x)",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 Dims = tuple[int, ...]
@@ -11,11 +12,20 @@ FFT_KINDS = ("FFT", "IFFT", "RFFT", "IRFFT")
 TRANSPOSES = ("NO_TRANSPOSE", "TRANSPOSE", "ADJOINT")
 DISTRIBUTIONS = ("uniform", "normal")
 ALGORITHMS = ("default", "three_fry", "philox")
+PRECISIONS = ("default", "high", "highest")
+DEFAULT_PRECISION = ("default", "default")  # of a contraction's two operands
 # Of a custom call, by number. XLA once wrote 0, "unspecified", for the original one, and now refuses it.
 API_VERSIONS = tuple(
     f"API_VERSION_{name}"
     for name in ("ORIGINAL", "ORIGINAL", "STATUS_RETURNING", "STATUS_RETURNING_UNIFIED", "TYPED_FFI")
 )
+
+
+def precision_of(words: Iterable[object]) -> tuple[str, str]:
+    """A precision only permits less accuracy, so one that is left out or unknown may be the default."""
+    names = [str(word).strip().lower() for word in words]
+    left, right, *_ = *(name if name in PRECISIONS else "default" for name in names), *DEFAULT_PRECISION
+    return left, right
 
 
 class Padding(NamedTuple):

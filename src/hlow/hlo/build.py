@@ -10,7 +10,7 @@ import numpy as np
 from hlow.hlo import dtypes, ops
 from hlow.hlo.attributes import DotDims, Padding
 from hlow.hlo.dtypes import DType
-from hlow.hlo.ir import Computation, Node, Op
+from hlow.hlo.ir import Computation, Metadata, Node, Op
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
 
 
@@ -88,6 +88,10 @@ def transpose(x: Node, permutation: Iterable[int]) -> Node:
     return x if permutation == tuple(range(x.rank)) else make(ops.TRANSPOSE, x, dimensions=permutation)
 
 
+def pack(x: Node, permutation: Iterable[int]) -> Node:
+    return make(ops.PACK, x, dimensions=tuple(permutation))
+
+
 def reverse(x: Node, dimensions: Iterable[int]) -> Node:
     dimensions = tuple(dimensions)
     return make(ops.REVERSE, x, dimensions=dimensions) if dimensions else x
@@ -117,6 +121,15 @@ def concatenate(parts: Sequence[Node], dimension: int) -> Node:
 
 def dot(lhs: Node, rhs: Node, dims: DotDims, dtype: DType | None = None) -> Node:
     return make(ops.DOT, lhs, rhs, shape=ArrayShape(dtype or lhs.dtype), dims=dims)
+
+
+def labelled(node: Node, name: str, metadata: Metadata | None) -> Node:
+    return Node(node.op, node.shape, node.operands, node.attrs, name, metadata)
+
+
+def contraction_like(like: Node, lhs: Node, rhs: Node, **changes: Any) -> Node:
+    """A dot or a convolution that sums in the type of `like`, and has its attributes but for the changes."""
+    return make(like.op, lhs, rhs, shape=ArrayShape(like.dtype), **{**like.attrs, **changes})
 
 
 def combiner(op: Op, dtype: DType) -> Computation:

@@ -119,6 +119,8 @@ def pads_its_input(node: Node) -> bool:
     if node.op is not ops.CONVOLUTION or node.attrs["feature_group_count"] > 1 or not node.dtype.is_float:
         return False
     image = node.operands[0]
+    if image.dtype is not node.dtype:  # A matrix unit wants it packed into words.
+        return False
     if image.op is not ops.PAD or image.array.nbytes < _MIN_IMAGE_BYTES or image.dims[-1] < _MIN_CHANNELS:
         return False
     edges, taps = image.attrs["padding"], node.operands[1].dims[:-2]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from hlow.hlo.attributes import DEFAULT_PRECISION
 from hlow.hlo.inference import algorithms, control, windows
 from hlow.hlo.inference import arrays as infer
 from hlow.hlo.ir import Op
@@ -140,6 +141,8 @@ SCATTER = _op(
     unique_indices=False,
 )
 COPY = _op("copy", 1, infer.first, "", (TUPLES,))
+# hlow's own: a transpose that is stored, and that no rewrite looks through. Fusion leaves none.
+PACK = _op("pack", 1, infer.transpose, "dimensions")
 BITCAST = _op("bitcast", 1, infer.bitcast)  # the same bytes, seen through the two shapes' layouts
 
 # Reductions and contractions. Operands are (*inputs, *initial values); a window is a tuple of WindowDim.
@@ -149,10 +152,16 @@ SELECT_AND_SCATTER = _op(
     "select-and-scatter", 3, windows.select_and_scatter, "window select scatter", (CALLS,)
 )
 MAP = _op("map", None, control.map_, "to_apply", (CALLS,))
-DOT = _op("dot", 2, windows.dot, "dims")  # dims: DotDims
+DOT = _op("dot", 2, windows.dot, "dims", precision=DEFAULT_PRECISION)  # dims: DotDims
 # dims: ConvDims
 CONVOLUTION = _op(
-    "convolution", 2, windows.convolution, "window dims", feature_group_count=1, batch_group_count=1
+    "convolution",
+    2,
+    windows.convolution,
+    "window dims",
+    feature_group_count=1,
+    batch_group_count=1,
+    precision=DEFAULT_PRECISION,
 )
 
 # Whole-array algorithms

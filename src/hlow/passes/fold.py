@@ -45,6 +45,12 @@ def is_literal(node: Node) -> bool:
     return source.op is ops.IOTA or (source.op is ops.CONSTANT and source.attrs["value"] is not None)
 
 
+def is_rearranged_constant(node: Node) -> bool:
+    while node.op in (ops.TRANSPOSE, ops.RESHAPE, ops.REVERSE, ops.CONVERT):
+        node = node.operands[0]
+    return node.op is ops.CONSTANT and is_literal(node)
+
+
 def fold(node: Node) -> Node | None:
     """op(constants) -> constant"""
     for operand in node.operands:
@@ -67,6 +73,9 @@ def fold_rearrangements(module: Module) -> Module:
     """Pad, reshape and transpose constants of any size at compile time, as packing their weights asks."""
 
     def rule(node: Node) -> Node | None:
+        if node.op is ops.PACK and is_rearranged_constant(node.operands[0]):
+            # What is left moves nothing. It keeps the views that read it from being folded too.
+            return build.pack(_evaluated(node), range(node.rank))
         if node.op not in _REARRANGING or not all(
             x.op is ops.CONSTANT and is_literal(x) for x in node.operands
         ):

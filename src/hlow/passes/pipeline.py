@@ -19,7 +19,7 @@ from hlow.passes.layout.dot_transposes import absorb_transposes
 from hlow.passes.layout.planes import use_planes
 from hlow.passes.layout.private_scatter import privatise_scatters
 from hlow.passes.layout.weights import arrange_weights
-from hlow.passes.layout.widen_last import widen_last
+from hlow.passes.layout.wide_factors import widen_factors
 from hlow.passes.loops.dce import dce
 from hlow.passes.loops.hoist import hoist_invariants
 from hlow.passes.loops.simplify import simplify_loops
@@ -56,7 +56,7 @@ PASSES = [
     Pass("skip-fills", skip_fills),
     Pass("planes", use_planes, takes_machine=True),
     Pass("lay-out-dots", lay_out_dots, takes_machine=True),
-    Pass("widen-last", widen_last, takes_machine=True),
+    Pass("widen-factors", widen_factors, takes_machine=True),
     Pass("fuse", fuse, takes_machine=True),
 ]
 
@@ -77,11 +77,11 @@ MUST_PRECEDE = [
     ("contractions", "fold-weights", "constant weights are rearranged at compile time"),
     ("simplify", "skip-fills", "it would merge the blank arrays, and then they would be copied"),
     ("simplify", "planes", "it would put the broadcast's dimensions back in order"),
-    ("simplify", "lay-out-dots", "it would remove the copies"),
+    ("simplify", "lay-out-dots", "it would move the transposes back into the dot"),
     ("hoist", "arrange-weights", "it looks for weights among a loop's variables"),
     ("arrange-weights", "hoist", "the new layout is made before the loop"),
     ("arrange-weights", "fold-weights", "or at compile time"),
-    ("simplify", "widen-last", "it would move the conversions back"),
+    ("simplify", "widen-factors", "it would move the conversions back"),
     ("contractions", "fuse", "code generation expects convolutions padded, with their axes in its order"),
 ]
 

@@ -101,7 +101,7 @@ RULES: dict[Op, Callable[..., Value]] = {
     ops.IOTA: _iota,
     ops.BROADCAST: _broadcast,
     ops.RESHAPE: lambda node, x: x.reshape(node.dims),
-    ops.TRANSPOSE: lambda node, x: x.transpose(node.attrs["dimensions"]),
+    **dict.fromkeys((ops.TRANSPOSE, ops.PACK), lambda node, x: x.transpose(node.attrs["dimensions"])),
     ops.REVERSE: lambda node, x: np.flip(x, node.attrs["dimensions"]),
     ops.SLICE: _slice,
     ops.PAD: lambda node, x, fill: pad(x, fill, node.attrs["padding"]),

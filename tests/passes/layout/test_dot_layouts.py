@@ -14,7 +14,7 @@ from support.random_contractions import whole
 
 import hlow
 from hlow.hlo import ops
-from hlow.passes.pipeline import run_passes
+from hlow.passes.pipeline import PASSES, run_passes
 
 WIDE = replace(MACHINES[0], vector_bytes=64, vector_registers=32)
 
@@ -50,10 +50,11 @@ def test_random_einsums(seed):
 
 def optimised(form, *shapes):
     arguments = (jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes)
-    module = run_passes(hlow.parse(jax.jit(lambda *xs: jnp.einsum(form, *xs)).lower(*arguments)), WIDE)
+    program = hlow.parse(jax.jit(lambda *xs: jnp.einsum(form, *xs)).lower(*arguments))
+    module = run_passes(program, WIDE, table=PASSES[:-1])
     nodes = [node for each in module.computations for node in each.nodes]
     (dot,) = (node for node in nodes if node.op is ops.DOT)
-    return dot, [node.dims for node in nodes if node.op is ops.OPT_BARRIER]
+    return dot, [node.dims for node in nodes if node.op is ops.PACK]
 
 
 def test_vectors_do_not_run_along_the_colours_of_an_image():

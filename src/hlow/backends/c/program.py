@@ -19,6 +19,7 @@ from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, POINTER, Function, Unit
 from hlow.kernel.printer import Listing
 from hlow.kernel.render import c
+from hlow.passes.plain import from_plain
 from hlow.runtime.interpreter import RunContext, interpreter
 from hlow.target.machine import Machine
 
@@ -52,7 +53,7 @@ class CProgram(NamedTuple):
     @staticmethod
     def of(module: Module, machine: Machine, options: Options) -> CProgram:
         """From a fused module. Offers the stages "plan", "kernels" and "c"."""
-        assembler = lower(module, machine, (), options.may_share)
+        assembler = lower(from_plain(module), machine, (), options.may_share)
         options.observe("plan", lambda: assembler.plan)
         options.observe("kernels", lambda: Listing(assembler.functions))
         image, unit = assembler.image(b""), assembler.generator.unit

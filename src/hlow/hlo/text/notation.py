@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from hlow.hlo.attributes import ConvDims, Dims, Padding, WindowDim
+from hlow.hlo.attributes import ConvDims, Dims, Padding, WindowDim, precision_of
 from hlow.hlo.ir import Alias
 
 STRING_PATTERN = r'"(?:[^"\\]++|\\[\s\S])*+"'
@@ -211,6 +211,9 @@ INT = Notation(int, str)
 FLOAT = Notation(float, lambda number: repr(float(number)))
 BOOL = choice({"false": False, "true": True})
 INTS = Notation(read_ints, show_ints)
+PRECISION = Notation(
+    lambda text: precision_of(_inside(text).split(",")), lambda pair: "{" + ",".join(pair) + "}"
+)
 AXIS = Notation(_read_axis, lambda axis: show_ints([axis]))
 STRING = Notation(unquote, quote)
 CONFIG = Notation(lambda text: text if text.startswith("{") else unquote(text), quote)

@@ -13,7 +13,7 @@ from hlow.hlo.shapes import ArrayShape, Shape, TupleShape, leaf_paths
 from hlow.hlo.text import notation
 from hlow.hlo.text.literals import show_literal
 from hlow.hlo.text.notation import quote, show_ints
-from hlow.hlo.text.syntax import field_values
+from hlow.hlo.text.syntax import field_values, xla_opcode
 
 _NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_.-]")
 _RESERVED = re.compile(
@@ -97,7 +97,7 @@ def _print_body(computation: Computation, callees: Mapping[Computation, str], un
         elif node.op is ops.CONSTANT:
             call = f"constant({show_literal(node.attrs['value'], node.array)})"
         else:
-            call = f"{node.op.name}({', '.join([names[operand] for operand in node.operands])})"
+            call = f"{xla_opcode(node)}({', '.join([names[operand] for operand in node.operands])})"
         parts = [f"{name} = {show_shape(node.shape)} {call}"]
         parts += [f"{key}={text}" for key, text in _attributes(node, callees)]
         if node in earlier_effect:
@@ -123,6 +123,8 @@ def _attributes(node: Node, callees: Mapping[Computation, str]) -> Iterator[tupl
         elif field.notation is notation.CALLEES:
             shown = [callees[callee] for callee in value]
         yield field.key, field.notation.show(shown)
+    if node.op is ops.PACK:
+        yield "frontend_attributes", '{hlow_op="pack"}'
     if node.attrs.get("operand_layouts") is not None:
         yield "operand_layout_constraints", "{" + ", ".join(map(show_shape, constrained_operands(node))) + "}"
 

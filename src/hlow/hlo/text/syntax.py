@@ -10,6 +10,7 @@ from hlow.hlo import ops
 from hlow.hlo.attributes import (
     ALGORITHMS,
     API_VERSIONS,
+    DEFAULT_PRECISION,
     DIRECTIONS,
     DISTRIBUTIONS,
     FFT_KINDS,
@@ -68,6 +69,13 @@ def _dot(message: str) -> list[Field]:
 _DIMENSIONS = _plain("dimensions", INTS)
 _AXIS = Field("dimensions", "dimension", AXIS, "dimensions")
 _WINDOW = Field("window", "window", notation.WINDOW, "window.dimensions", ())
+_PRECISION = Field(
+    "operand_precision",
+    "precision",
+    notation.PRECISION,
+    "precision_config.operand_precision",
+    DEFAULT_PRECISION,
+)
 _TO_APPLY = _callee("to_apply")
 _SORTED = _plain("indices_are_sorted", BOOL, False)
 _CONFIG = _plain("backend_config", CONFIG, "")
@@ -86,6 +94,7 @@ FIELDS: dict[str, list[Field]] = {
     "reduce-precision": [_plain("exponent_bits", INT), _plain("mantissa_bits", INT)],
     "broadcast": [_DIMENSIONS._replace(absent=())],
     "transpose": [_DIMENSIONS],
+    "pack": [_DIMENSIONS],
     "reverse": [_DIMENSIONS],
     "slice": [Field("slice", "starts limits strides", notation.SLICE, "slice_dimensions")],
     "pad": [Field("padding", "padding", notation.PADDING, "padding_config.dimensions", ())],
@@ -114,12 +123,13 @@ FIELDS: dict[str, list[Field]] = {
     "reduce-window": [_WINDOW, _TO_APPLY],
     "select-and-scatter": [_WINDOW, _callee("select"), _callee("scatter")],
     "map": [_TO_APPLY],
-    "dot": _dot("dot_dimension_numbers"),
+    "dot": [*_dot("dot_dimension_numbers"), _PRECISION],
     "convolution": [
         _WINDOW,
         Field("dim_labels", "dims", notation.LABELS, "convolution_dimension_numbers"),
         _plain("feature_group_count", INT, 1),
         _plain("batch_group_count", INT, 1),
+        _PRECISION,
     ],
     "sort": [_AXIS, _plain("is_stable", BOOL, False), _TO_APPLY],
     "topk": [_plain("k", INT), _plain("largest", BOOL, True)],
@@ -176,6 +186,11 @@ FIELDS: dict[str, list[Field]] = {
 FIELDS |= {
     name: [_TO_APPLY._replace(absent=None)] for name, op in ops.BY_NAME.items() if ops.OPAQUE in op.traits
 }
+
+
+def xla_opcode(node: Node) -> str:
+    """XLA has no `pack`, and a transpose has the same value."""
+    return ops.TRANSPOSE.name if node.op is ops.PACK else node.op.name
 
 
 def wrapped_opcode(opcode: str) -> str:

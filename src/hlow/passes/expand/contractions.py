@@ -1,4 +1,7 @@
-"""Dots and convolutions are brought to one real type of 32 or 64 bits, with no batch groups or reversal."""
+"""Dots and convolutions are brought to real sums of 32 or 64 bits, with no batch groups or reversal.
+
+An operand keeps its type if that widens exactly to the sum's.
+"""
 
 from __future__ import annotations
 
@@ -9,13 +12,12 @@ from hlow.hlo.ir import Node, Op
 from hlow.hlo.rewrite import Rule
 from hlow.hlo.shapes import ArrayShape
 from hlow.passes.expand.complex_numbers import join, split
-
-CORE_TYPES = (dtypes.F32, dtypes.F64, dtypes.S32, dtypes.U32, dtypes.S64, dtypes.U64)
+from hlow.passes.widening import SUM_TYPES, absorb_conversions, has_core_types, widens_exactly
 
 
 def _contract(node: Node, lhs: Node, rhs: Node, dtype: DType) -> Node:
     """The same contraction, of other operands, in `dtype`."""
-    operands = build.convert(lhs, dtype), build.convert(rhs, dtype)
+    operands = tuple(x if widens_exactly(x.dtype, dtype) else build.convert(x, dtype) for x in (lhs, rhs))
     return Node(node.op, ArrayShape(dtype, node.dims), operands, node.attrs)
 
 
@@ -24,7 +26,7 @@ def _working_type(node: Node) -> DType:
     floats = [x.dtype.real.bits for x in (node, *node.operands) if x.dtype.real.is_float]
     if floats:
         return dtypes.F64 if max(floats) == 64 else dtypes.F32
-    return node.dtype if node.dtype in CORE_TYPES else dtypes.S32
+    return node.dtype if node.dtype in SUM_TYPES else dtypes.S32
 
 
 def _in_parts(node: Node, dtype: DType) -> Node:
@@ -42,8 +44,8 @@ def _in_parts(node: Node, dtype: DType) -> Node:
 
 def _retype(node: Node) -> Node | None:
     lhs, rhs = node.operands
-    if lhs.dtype is rhs.dtype is node.dtype and node.dtype in CORE_TYPES:
-        return None
+    if has_core_types(node):
+        return absorb_conversions(node)  # Now, before a small constant's conversion is folded.
     dtype = _working_type(node)
     if lhs.dtype.is_complex or rhs.dtype.is_complex:
         return build.convert(_in_parts(node, dtype), node.dtype)

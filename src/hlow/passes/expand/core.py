@@ -5,8 +5,8 @@ from __future__ import annotations
 from hlow.hlo import ops
 from hlow.hlo.ir import Module, Node
 from hlow.hlo.shapes import leaves
-from hlow.passes.expand.contractions import CORE_TYPES
 from hlow.passes.expand.scalar_functions import is_straight
+from hlow.passes.widening import has_core_types
 
 # Their `to_apply` holds only scalar elementwise ops, constants and tuples.
 COMBINING = (ops.REDUCE, ops.REDUCE_WINDOW, ops.SCATTER, ops.SORT)
@@ -14,7 +14,7 @@ COMBINING = (ops.REDUCE, ops.REDUCE_WINDOW, ops.SCATTER, ops.SORT)
 _ON_ANY_TYPE = {
     *(ops.PARAMETER, ops.CONSTANT, ops.COMPLEX, ops.REAL, ops.IMAG, ops.SELECT),
     *(ops.BROADCAST, ops.RESHAPE, ops.TRANSPOSE, ops.REVERSE, ops.SLICE, ops.PAD, ops.CONCATENATE),
-    *(ops.DYNAMIC_SLICE, ops.DYNAMIC_UPDATE_SLICE, ops.GATHER, ops.FFT, ops.CUSTOM_CALL),
+    *(ops.DYNAMIC_SLICE, ops.DYNAMIC_UPDATE_SLICE, ops.GATHER, ops.FFT, ops.CUSTOM_CALL, ops.PACK),
     *(
         ops.TUPLE,
         ops.GET_TUPLE_ELEMENT,
@@ -42,7 +42,7 @@ def _is_core(node: Node) -> bool:
     ):
         return False
     if node.op in (ops.DOT, ops.CONVOLUTION):
-        return len(types) == 1 and node.dtype in CORE_TYPES
+        return has_core_types(node)
     return ops.ELEMENTWISE in node.op.traits or node.op in (ops.IOTA, ops.TOPK, ops.RNG_GET_AND_UPDATE_STATE)
 
 

@@ -79,10 +79,12 @@ def _fuse(computation: Computation, found: Stages, open_group: Callable[[Stage],
         if isinstance(item, Node):
             if log:
                 log.add_group({item: item})
-            is_element = item.op is ops.GET_TUPLE_ELEMENT
-            new[item] = (
-                outside(item) if is_element else item.with_operands([outside(x) for x in item.operands])
-            )
+            if item.op is ops.GET_TUPLE_ELEMENT:
+                new[item] = outside(item)
+            elif item.op is ops.PACK:  # Its operand is in memory now, which was all that it asked.
+                new[item] = outside(item.operands[0])
+            else:
+                new[item] = item.with_operands([outside(x) for x in item.operands])
             continue
         body = _Body(item, found)
         if log:
@@ -99,6 +101,13 @@ def _fuse(computation: Computation, found: Stages, open_group: Callable[[Stage],
     return Computation(
         computation.name, parameters, outside(computation.root), [new[x] for x in computation.effects]
     )
+
+
+def _transpose_first(node: Node) -> Node | None:
+    """pack(x) -> pack(transpose(x)), so that the moving can be fused with what makes x."""
+    if node.op is not ops.PACK:
+        return None
+    return build.pack(build.transpose(node.operands[0], node.attrs["dimensions"]), range(node.rank))
 
 
 def fuse(module: Module, machine: Machine) -> Module:
@@ -135,7 +144,8 @@ def fuse_with(
 
     def visit(computation: Computation) -> Computation:
         if computation not in done:
-            fused = _fuse(computation, find_stages(computation), open_group)
+            ready = rewrite_nodes(computation, _transpose_first)
+            fused = _fuse(ready, find_stages(ready), open_group)
             done[computation] = rewrite_nodes(fused, fuse_callees)
         return done[computation]
 

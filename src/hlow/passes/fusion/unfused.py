@@ -14,7 +14,8 @@ from hlow.passes.fusion.stages import Stages
 # For (a stage's node, the first node of a group): why the group closed without it, or what it still lacked.
 Refusals = dict[tuple[Node, Node], str | Node]
 
-_FREE = (ops.RESHAPE, ops.GET_TUPLE_ELEMENT, ops.TUPLE)  # Outside a fusion, these move no data.
+_BORDERS = (ops.RESHAPE, ops.PACK)
+_FREE = (*_BORDERS, ops.GET_TUPLE_ELEMENT, ops.TUPLE)  # Outside a fusion, these move no data.
 
 
 class Edge(NamedTuple):
@@ -40,14 +41,14 @@ def listening() -> Iterator[list[Edge]]:
 
 
 def _makers(value: Node) -> Iterator[tuple[Node, Node | None]]:
-    """What computes a value, behind free ops, each with the reshape on the way if there is one."""
+    """What computes a value, behind free ops, each with the reshape or pack on the way if there is one."""
     pending: list[tuple[Node, Node | None]] = [(value, None)]
     while pending:
-        node, reshape = pending.pop()
+        node, border = pending.pop()
         if node.op in _FREE:
-            pending += [(x, reshape or (node if node.op is ops.RESHAPE else None)) for x in node.operands]
+            pending += [(x, border or (node if node.op in _BORDERS else None)) for x in node.operands]
         elif node.op not in (ops.PARAMETER, ops.CONSTANT):
-            yield node, reshape
+            yield node, border
 
 
 def _stands_alone(node: Node) -> str:
@@ -74,16 +75,18 @@ class Log:
         for reader, seed in self._seeds.items():
             stage = found.stages.get(reader)
             inputs = stage.inputs if stage else () if reader.op in _FREE else reader.operands
-            for maker, reshape in dict(pair for x in inputs for pair in _makers(x)).items():
+            for maker, border in dict(pair for x in inputs for pair in _makers(x)).items():
                 if self._seeds.get(maker, seed) is not seed:
-                    reasons = self._reason(found, maker, reshape, reader), found.reasons.get(maker, "")
+                    reasons = self._reason(found, maker, border, reader), found.reasons.get(maker, "")
                     edges.append(Edge(self._copies[maker], self._copies[reader], *reasons))
 
-    def _reason(self, found: Stages, maker: Node, reshape: Node | None, reader: Node) -> str:
+    def _reason(self, found: Stages, maker: Node, border: Node | None, reader: Node) -> str:
         if reader not in found.stages or maker not in found.stages:
             return _stands_alone(maker if reader in found.stages else reader)
-        if reshape:
-            because = found.reasons.get(reshape, "something outside any fusion reads it")
+        if border and border.op is ops.PACK:
+            return "it is packed in the order in which the reader runs fastest"
+        if border:
+            because = found.reasons.get(border, "something outside any fusion reads it")
             return f"no fusion spans a reshape whose value is stored, and this one is, as {because}"
         refusal = self.refusals[reader, self._seeds[maker]]
         if isinstance(refusal, Node):

@@ -9,7 +9,7 @@ from hlow.passes.grid.scans import split_scans
 from hlow.passes.grid.scatters import sort_scatters
 from hlow.passes.pipeline import PASSES, Pass
 
-_FOR_CORES_ONLY = ("privatise-scatters", "arrange-weights", "planes", "lay-out-dots")
+_FOR_CORES_ONLY = ("privatise-scatters", "arrange-weights", "planes", "lay-out-dots", "widen-factors")
 
 # These come after the last simplification, which would undo some of them.
 _LAST = [

@@ -32,10 +32,8 @@ class _GridStages(Stages):
     def reason_to_store(self, node: Node, cone: Cone, uses: Uses) -> str | None:
         if any(len(self._inputs[stage].union(node.operands)) > self._most_inputs for stage, _ in uses):
             return "the reader would need more buffers than a launch takes"
-        # A matmul pads and widens its operands as it loads them, and tensor cores want them narrow.
-        in_matmul = [stage.matmul is not None for stage, _ in uses]
-        is_widening = node.op is ops.CONVERT and node.dtype.bits > node.operands[0].dtype.bits
-        if any(in_matmul) and (is_widening or (all(in_matmul) and node.op in _REARRANGING)):
+        # A matmul pads and rearranges its operands as it loads them.
+        if uses and all(stage.matmul for stage, _ in uses) and node.op in _REARRANGING:
             return None
         return super().reason_to_store(node, cone, uses)
 

@@ -12,6 +12,7 @@ from hlow.passes.layout.dilated_inputs import in_phases
 from hlow.passes.layout.dot_transposes import absorb_transposes
 from hlow.passes.layout.windows import in_smaller_windows
 from hlow.passes.simplify.views import argsort
+from hlow.passes.widening import has_core_types
 
 _LARGE_RESULT = 1 << 12
 _FEW_FEATURES, _LONG_ROW = 4, 24
@@ -58,15 +59,13 @@ def _in_best_order(node: Node) -> Node | None:
         return None
     now, then = _axes(dims), _axes(wanted)
     image, kernel = map(_reordered, node.operands, now, then)
-    result = in_phases(build.make(ops.CONVOLUTION, image, kernel, **{**node.attrs, "dims": wanted}))
+    result = in_phases(build.contraction_like(node, image, kernel, dims=wanted))
     if result is None:
         edges = dict(zip(wanted.input_spatial, (window.padding for window in windows)))
         padding = [edges.get(axis, Padding()) for axis in range(image.rank)]
         image = build.pad(image, build.constant(0, image.dtype), padding)
         unpadded = tuple(window._replace(low=0, high=0, base_dilation=1) for window in windows)
-        result = build.make(
-            ops.CONVOLUTION, image, kernel, **{**node.attrs, "dims": wanted, "window": unpadded}
-        )
+        result = build.contraction_like(node, image, kernel, dims=wanted, window=unpadded)
     return _reordered(result, then[2], now[2])
 
 
@@ -90,7 +89,7 @@ def _as_depthwise(node: Node) -> Node | None:
         ),
         "window": (WindowDim(inputs), *node.attrs["window"]),
     }
-    deeper = build.make(ops.CONVOLUTION, image, kernel, **{**node.attrs, **attrs})
+    deeper = build.contraction_like(node, image, kernel, **attrs)
     result = build.reshape(_in_best_order(deeper) or deeper, (deeper.dims[0], *deeper.dims[2:]))
     return _reordered(result, (0, node.rank - 1, *range(1, node.rank - 1)), result_axes)
 
@@ -101,7 +100,7 @@ def _spelled_out(node: Node) -> Node | None:
     A reader can recompute a map, which suits all pairs of points, and a map can interleave three components.
     """
     (lhs, rhs), dims, loops = node.operands, node.attrs["dims"], iteration(node)
-    if dims.lhs_batch or node.array.size < _LARGE_RESULT or not lhs.dtype is rhs.dtype is node.dtype:
+    if dims.lhs_batch or node.array.size < _LARGE_RESULT or not has_core_types(node):
         return None
     if node.dims[-1] != 3 and node.array.size < 8 * max(lhs.array.size, rhs.array.size):
         return None
@@ -112,7 +111,8 @@ def _spelled_out(node: Node) -> Node | None:
         (rhs, right + dims.rhs_contracting, len(left)),
     ):
         free = range(first, first + x.rank - len(loops.reduced))
-        factors.append(build.broadcast(build.transpose(x, order), loops.sizes, [*free, *loops.reduced]))
+        wide = build.convert(x, node.dtype)
+        factors.append(build.broadcast(build.transpose(wide, order), loops.sizes, [*free, *loops.reduced]))
     total = build.reduce(ops.ADD, build.make(ops.MULTIPLY, *factors), 0, loops.reduced)
     return total if is_pointwise(total) else None
 

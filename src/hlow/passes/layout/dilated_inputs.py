@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 
-from hlow.hlo import build, ops
+from hlow.hlo import build
 from hlow.hlo.attributes import Padding, WindowDim
 from hlow.hlo.ir import Node
 from hlow.hlo.iteration import iteration
@@ -28,7 +28,7 @@ def _phase(node: Node, padded: Node, margins: list[int], counts: list[int], phas
         start = margins[axis] + (residue + first_tap - along.low) // step
         image = build.slice_along(image, axis + 1, start, start + counts[axis] + kernel.dims[axis] - 1)
         windows.append(WindowDim(kernel.dims[axis]))
-    return build.make(ops.CONVOLUTION, image, kernel, **{**node.attrs, "window": tuple(windows)})
+    return build.contraction_like(node, image, kernel, window=tuple(windows))
 
 
 def in_phases(node: Node) -> Node | None:
@@ -67,9 +67,7 @@ def _phases_as_features(node: Node) -> Node:
         edges.append(Padding(-first, first + (start + extent - 1) // step + count - size))
         starts.append(start)
     image = build.pad(image, build.constant(0, image.dtype), [Padding(), *edges, Padding()])
-    dense = build.make(
-        ops.CONVOLUTION, image, kernel, **{**node.attrs, "window": tuple(map(WindowDim, taps))}
-    )
+    dense = build.contraction_like(node, image, kernel, window=tuple(map(WindowDim, taps)))
 
     batch, *counts, _ = dense.dims
     woven = [d for axis in spatial for d in (1 + axis, 1 + len(steps) + axis)]

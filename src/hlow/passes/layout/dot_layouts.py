@@ -1,7 +1,4 @@
-"""Rearranges a dot whose axes lie awkwardly, as in many an einsum, where that repays the copies it takes.
-
-A copy sits behind an opt-barrier, so this must follow the last simplification.
-"""
+"""Rearranges a dot whose axes lie awkwardly, as in many an einsum, where that repays the copies it takes."""
 
 from __future__ import annotations
 
@@ -30,9 +27,8 @@ class _Factor(NamedTuple):
     def source(self) -> _Factor:
         """What it is read from, whose axes are in the order of memory."""
         x, axes = self
-        while x.op in (ops.TRANSPOSE, ops.CONVERT):
-            if x.op is ops.TRANSPOSE:
-                axes = tuple(axes[x.attrs["dimensions"].index(d)] for d in range(x.rank))
+        while x.op is ops.TRANSPOSE:
+            axes = tuple(axes[x.attrs["dimensions"].index(d)] for d in range(x.rank))
             x = x.operands[0]
         return _Factor(x, axes)
 
@@ -40,13 +36,7 @@ class _Factor(NamedTuple):
         return build.transpose(self.node, map(self.axes.index, order))
 
     def copied(self, order: Order) -> _Factor:
-        """A factor that is being widened is copied while it is narrow."""
-        x = self.node
-        is_widened = x.op is ops.CONVERT and x.operands[0].dtype.bits <= x.dtype.bits
-        copy = build.make(
-            ops.OPT_BARRIER, _Factor(x.operands[0] if is_widened else x, self.axes).viewed(order)
-        )
-        return _Factor(build.convert(copy, x.dtype), order)
+        return _Factor(build.pack(self.node, map(self.axes.index, order)), order)
 
 
 def _factors(dot: Node, axes: Order) -> Iterator[_Factor]:
@@ -94,20 +84,21 @@ def _better(given: Arrangement, result: Order, lanes: int) -> tuple[bool, Arrang
     return (swaps, best) if least < bar else None
 
 
-def _product(factors: Sequence[_Factor], arrangement: Arrangement, like: Node) -> Node:
+def _product(factors: Sequence[_Factor], arrangement: Arrangement, like: Node, swaps: bool) -> Node:
     left, right, result = arrangement
     batch = [axis for axis in result if axis in left and axis in right]
     depths = [axis for axis in left if axis not in result]
     operands, batches, sums = [], [], []
-    for factor, order in zip(factors, (left, right)):
+    for factor, order in zip(factors[::-1] if swaps else factors, (left, right)):
         free = iter(axis for axis in result if axis in order and axis not in batch)
         view = [axis if axis in batch + depths else next(free) for axis in order]
         operands.append((factor if order == factor.source.axes else factor.copied(order)).viewed(view))
         batches.append(tuple(map(view.index, batch)))
         sums.append(tuple(map(view.index, depths)))
-    product = build.dot(operands[0], operands[1], DotDims(*sums, *batches), like.dtype)
-    product.metadata = like.metadata
-    return product
+    precision = like.attrs["precision"][::-1] if swaps else like.attrs["precision"]
+    numbers = DotDims(*sums, *batches)
+    product = build.contraction_like(like, operands[0], operands[1], dims=numbers, precision=precision)
+    return build.labelled(product, "", like.metadata)
 
 
 def _rearranged(dot: Node, permutation: Sequence[int], machine: Machine) -> Node | None:
@@ -122,7 +113,7 @@ def _rearranged(dot: Node, permutation: Sequence[int], machine: Machine) -> Node
     if lanes == 1 or not (found := _better(given, axes[: dot.rank], lanes)):
         return None
     swaps, best = found
-    product = _product((right, left) if swaps else (left, right), best, dot)
+    product = _product((left, right), best, dot, swaps)
     return build.transpose(product, map(best.result.index, given.result))
 
 

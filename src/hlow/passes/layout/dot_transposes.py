@@ -56,12 +56,13 @@ def _reordered_dot(node: Node) -> Node | None:
     minor_size = math.prod(dot.dims[d] for d in (left if swaps else right))
     if runs[not swaps] < _SHORT_RUN and runs[swaps] >= _LONG_RUN and minor_size > _LONG_RUN:
         swaps = not swaps  # Vectors along so short a run would be mostly empty.
+    precision = dot.attrs["precision"]
     if right and swaps:
-        operands, batches, inner, order = operands[::-1], batches[::-1], inner[::-1], batch + right + left
+        for pair in operands, batches, inner:
+            pair.reverse()
+        order, precision = batch + right + left, precision[::-1]
     if order == sorted(order):
         return None
-    result = build.dot(
-        operands[0], operands[1], DotDims(inner[0], inner[1], batches[0], batches[1]), dot.dtype
-    )
-    result.metadata = dot.metadata
-    return build.transpose(result, map(order.index, permutation))
+    numbers = DotDims(inner[0], inner[1], batches[0], batches[1])
+    result = build.contraction_like(dot, operands[0], operands[1], dims=numbers, precision=precision)
+    return build.transpose(build.labelled(result, "", dot.metadata), map(order.index, permutation))

@@ -58,8 +58,8 @@ def _with_columns_as_planes(dot: Node, machine: Machine) -> Node | None:
     is_tall = lhs.array.size >= max(_REPEATS * rhs.array.size, _LARGE_MATRIX)
     if not is_tall or columns < 2 or not has_few_columns(columns, depth, lanes):
         return None
-    planes = build.make(ops.OPT_BARRIER, build.transpose(rhs, [*range(last - 1), last, last - 1]))
-    return build.make(ops.DOT, lhs, planes, **{**dot.attrs, "dims": dims._replace(rhs_contracting=(last,))})
+    planes = build.pack(rhs, [*range(last - 1), last, last - 1])
+    return build.contraction_like(dot, lhs, planes, dims=dims._replace(rhs_contracting=(last,)))
 
 
 def use_planes(module: Module, machine: Machine) -> Module:

@@ -1,60 +1,84 @@
-"""Lay out a contraction's fixed operand, a constant or the same on every trip, as its kernel reads it.
+"""Packs a contraction's fixed operand, a constant or the same on every trip, as its kernel reads it.
 
-The new layout sits behind a copy, which `fold-weights` and `hoist` work up to but not through.
+    dot(x, w) -> dot(x, view(pack(reshape(w))))
+
+`hoist` then takes the `pack` out of its loop, or `fold-weights` does it at compile time. The views stay.
 """
 
 from __future__ import annotations
 
-from hlow.hlo import build, ops
+from hlow.hlo import build, dtypes, ops
 from hlow.hlo.ir import Computation, Module, Node
-from hlow.hlo.iteration import as_matmul
-from hlow.hlo.rewrite import rewrite_computations, rewrite_nodes
+from hlow.hlo.iteration import CONTRACTIONS, as_matmul
+from hlow.hlo.rewrite import rewrite_module
+from hlow.passes.fold import is_rearranged_constant
 from hlow.passes.layout.units import unit_of
 from hlow.passes.simplify.barriers import held_by_barrier
+from hlow.passes.simplify.views import argsort
+from hlow.passes.widening import unconverted, widens_exactly
 from hlow.target.machine import Machine
+from hlow.target.matrix_units import MatrixUnit
 
 _SHORT_ROW = 64
+_WIDENED_BYTES = 1 << 16  # So little stays in the cache even when wide, and then no call has to widen it.
 
 
 def _stored(x: Node, order: list[int]) -> Node:
     """x, read from a copy whose dimensions lie in this order."""
-    copy = build.make(ops.COPY, build.transpose(x, order))
-    return build.transpose(copy, [order.index(d) for d in range(x.rank)])
+    return build.transpose(build.pack(x, order), argsort(order))
 
 
-def _in_panels(node: Node, machine: Machine) -> Node | None:
-    matmul, (lhs, rhs), dims = as_matmul(node), node.operands, node.attrs["dims"]
-    free = dims.rhs_free(rhs.rank) if node.op is ops.DOT else (dims.kernel_output,)
-    if not matmul or len(free) != 1 or rhs.array.size != matmul.depth * matmul.columns:
+def _in_panels(node: Node, weights: Node, unit: MatrixUnit, machine: Machine) -> Node | None:
+    """The right factor, stored as [columns / width][depth / parts][width][parts]."""
+    matmul, dims = as_matmul(node), node.attrs["dims"]
+    free = dims.rhs_free(weights.rank) if node.op is ops.DOT else (dims.kernel_output,)
+    if not matmul or len(free) != 1 or weights.array.size != matmul.depth * matmul.columns:
         return None
-    width = unit_of(node, machine).panel_width(machine, matmul.rows, matmul.columns)
-    (axis,) = free
-    if matmul.columns % width or matmul.columns == width or rhs.array.nbytes <= machine.l1_bytes // 2:
+    (column,) = free
+    summed = dims.rhs_contracting[-1] if node.op is ops.DOT else dims.kernel_input
+    width = unit.panel_width(machine, matmul.rows, matmul.columns)
+    if unit.parts > 1:
+        width = min(width, matmul.columns)
+    if matmul.columns % width:
         return None
-    split = build.reshape(rhs, (*rhs.dims[:axis], matmul.columns // width, width, *rhs.dims[axis + 1 :]))
-    order = [axis, *(d for d in range(split.rank) if d not in (axis, axis + 1)), axis + 1]
-    return node.with_operands([lhs, build.reshape(_stored(split, order), rhs.dims)])
+    has_words = unit.parts > 1 and weights.dims[summed] % unit.parts == 0
+    is_near = matmul.columns == width or weights.array.nbytes <= machine.l1_bytes // 2
+    if is_near and not has_words:  # The kernel reads it where it lies.
+        return None
+
+    # The axes that are cut in two, each with the size of its inner half. Those halves go last.
+    inner = {column: width, summed: unit.parts} if has_words else {column: width}
+    sizes: list[int] = []
+    place = []  # of each axis among the sizes, or of its outer half
+    for axis, size in enumerate(weights.dims):
+        place.append(len(sizes))
+        sizes += [size // inner[axis], inner[axis]] if axis in inner else [size]
+    depths = [place[axis] for axis in range(weights.rank) if axis != column]
+    order = [place[column], *depths, *(place[axis] + 1 for axis in inner)]
+    return build.reshape(_stored(build.reshape(weights, sizes), order), weights.dims)
 
 
-def _by_columns(dot: Node, position: int) -> Node | None:
+def _by_columns(node: Node, position: int, matrix: Node) -> Node | None:
     """Short rows times a vector: each would need its lanes added up, and columns do not."""
-    matrix, vector = dot.operands[position], dot.operands[1 - position]
-    dims = dot.attrs["dims"]
-    by_rows = (dims.rhs_contracting if position else dims.lhs_contracting) == (1,)
-    if (
-        matrix.rank != 2
-        or vector.rank != 1
-        or not by_rows
-        or not 4 < matrix.dims[1] <= min(matrix.dims[0], _SHORT_ROW)
-    ):
+    if node.op is not ops.DOT or matrix.rank != 2 or node.operands[1 - position].rank != 1:
         return None
-    return dot.with_operands([_stored(x, [1, 0]) if x is matrix else x for x in dot.operands])
+    dims, (rows, row_length) = node.attrs["dims"], matrix.dims
+    sums_rows = (dims.rhs_contracting if position else dims.lhs_contracting) == (1,)
+    return _stored(matrix, [1, 0]) if sums_rows and 4 < row_length <= min(rows, _SHORT_ROW) else None
 
 
-def _is_constant(node: Node) -> bool:
-    while node.op in (ops.TRANSPOSE, ops.RESHAPE, ops.REVERSE):
-        node = node.operands[0]
-    return node.op is ops.CONSTANT and node.attrs["value"] is not None
+def _arranged(node: Node, position: int, weights: Node, machine: Machine) -> Node | None:
+    """What to read in place of the operand, whose values these weights have."""
+    unit = unit_of(node, machine)
+    taken = dtypes.BY_NAME[unit.right if position else unit.left]
+    widens = weights.dtype is not taken and weights.array.size * taken.itemsize <= _WIDENED_BYTES
+    if widens:
+        weights = build.convert(weights, taken)
+    arranged = _in_panels(node, weights, unit, machine) if position else None
+    arranged = arranged or _by_columns(node, position, weights)
+    if widens:
+        return arranged or build.pack(weights, range(weights.rank))
+    return arranged and build.convert(arranged, node.operands[position].dtype)
 
 
 def _unchanging(body: Computation) -> set[Node]:
@@ -73,13 +97,21 @@ def arrange_weights(module: Module, machine: Machine) -> Module:
     loops = [node for each in module.computations for node in each.nodes if node.op is ops.WHILE]
     unchanging = {node for loop in loops for node in _unchanging(loop.attrs["body"])}
 
-    def rule(node: Node) -> Node | None:
-        if node.op not in (ops.DOT, ops.CONVOLUTION):
-            return None
-        node = node.with_operands([_past_barrier(x, unchanging) for x in node.operands])
-        fixed = [n for n, x in enumerate(node.operands) if x in unchanging or _is_constant(x)]
-        if 1 in fixed and (packed := _in_panels(node, machine)):
-            return packed
-        return next(filter(None, (_by_columns(node, n) for n in fixed if node.op is ops.DOT)), None)
+    def fixed(x: Node) -> Node | None:
+        """Weights that the program widens for a unit, as from s8 to bf16, are kept as they came."""
+        narrow = unconverted(x)
+        if narrow and widens_exactly(narrow.dtype, x.dtype):
+            x = _past_barrier(narrow, unchanging)
+        return x if x in unchanging or is_rearranged_constant(x) else None
 
-    return rewrite_computations(module, lambda computation: rewrite_nodes(computation, rule))
+    def rule(node: Node) -> Node | None:
+        if node.op not in CONTRACTIONS:
+            return None
+        operands = [_past_barrier(x, unchanging) for x in node.operands]
+        unheld = node.with_operands(operands)
+        for position, x in enumerate(unheld.operands):
+            if weights := fixed(x):
+                operands[position] = _arranged(unheld, position, weights, machine) or x
+        return None if tuple(operands) == unheld.operands else node.with_operands(operands)
+
+    return rewrite_module(module, rule)

@@ -53,7 +53,7 @@ def _invariants(loop: Loop, nodes: list[Node]) -> dict[Node, int]:
     for node in nodes:
         if node.op is ops.PARAMETER or not all(operand in found for operand in node.operands):
             continue
-        if any(operand.op in (ops.COPY, ops.OPT_BARRIER) for operand in node.operands):
+        if any(operand.op in (ops.PACK, ops.OPT_BARRIER) for operand in node.operands):
             continue
         if node.has_effect or (node.op in _UNSAFE and not runs):
             continue

@@ -9,6 +9,9 @@ from hlow.hlo.ir import Node
 from hlow.passes.simplify.elementwise import map_over
 from hlow.passes.simplify.registry import rewrite
 from hlow.passes.simplify.views import argsort, as_spread, restrict, spread_axes
+from hlow.passes.widening import absorb_conversions, is_mixed
+
+rewrite(ops.DOT, ops.CONVOLUTION)(absorb_conversions)
 
 
 def _reduce_like(node: Node, x: Node, axes: list[int]) -> Node:
@@ -94,7 +97,7 @@ def _free_axes(node: Node, side: int) -> tuple[Dims, int]:
 
 def _dot_with(node: Node, side: int, operand: Node, numbers: dict[int, int]) -> Node:
     lhs, rhs = (node.operands[0], operand) if side else (operand, node.operands[1])
-    return build.dot(lhs, rhs, _renumbered(node.attrs["dims"], side, numbers), node.dtype)
+    return build.contraction_like(node, lhs, rhs, dims=_renumbered(node.attrs["dims"], side, numbers))
 
 
 @rewrite(ops.DOT)
@@ -103,18 +106,15 @@ def dot_of_one_term(node: Node) -> Node | None:
     dims: DotDims = node.attrs["dims"]
     if any(node.operands[0].dims[axis] != 1 for axis in dims.lhs_contracting):
         return None
-    if (
-        node.dtype.is_complex
-        or node.dtype.is_narrow_float
-        or any(x.dtype is not node.dtype for x in node.operands)
-    ):
+    has_one_type = all(x.dtype is node.dtype for x in node.operands)
+    if node.dtype.is_complex or node.dtype.is_narrow_float or not (has_one_type or is_mixed(node)):
         return None
     factors = []
     for side, (x, batch) in enumerate(zip(node.operands, (dims.lhs_batch, dims.rhs_batch))):
         free, first = _free_axes(node, side)
         places = dict(zip((*batch, *free), (*range(len(batch)), *range(first, first + len(free)))))
         kept = sorted(places)
-        source = build.reshape(x, [x.dims[axis] for axis in kept])
+        source = build.reshape(build.convert(x, node.dtype), [x.dims[axis] for axis in kept])
         factors.append(build.broadcast(source, node.dims, [places[axis] for axis in kept]))
     return build.make(ops.ADD, build.make(ops.MULTIPLY, *factors), build.full_like(node, 0))
 

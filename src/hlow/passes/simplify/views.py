@@ -124,6 +124,15 @@ def merge_transposes(node: Node) -> Node | None:
     return build.reshape(x, node.dims) if moved == sorted(moved) else None
 
 
+@rewrite(ops.PACK)
+def pack_of_transpose(node: Node) -> Node | None:
+    """pack(transpose(x)) -> pack(x)"""
+    (x,) = node.operands
+    if x.op is not ops.TRANSPOSE:
+        return None
+    return build.pack(x.operands[0], [x.attrs["dimensions"][axis] for axis in node.attrs["dimensions"]])
+
+
 @rewrite(ops.TRANSPOSE)
 def transpose_of_broadcast(node: Node) -> Node | None:
     """transpose(broadcast(x)) -> broadcast(x)"""

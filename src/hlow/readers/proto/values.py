@@ -136,6 +136,8 @@ def read_field(instruction: Any, field: Field) -> Any:
         return tuple(_ROWS[spelling](*read_row(row)) for row in value)
     if spelling is notation.SLICE:
         return tuple(zip(*map(read_row, value))) or ((), (), ())
+    if spelling is notation.PRECISION:
+        return attributes.precision_of(map(dict(enumerate(attributes.PRECISIONS)).get, value))
     if spelling is notation.LABELS:
         return ConvDims(*read_row(value))
     if spelling in (notation.INTS, notation.CALLEES):
@@ -166,6 +168,8 @@ def write_field(instruction: Any, field: Field, value: Any) -> None:
     elif spelling in _ROWS or spelling is notation.SLICE:
         for row in zip(*value) if spelling is notation.SLICE else value:
             write_row(target.add(), row)
+    elif spelling is notation.PRECISION:
+        target.extend(map(attributes.PRECISIONS.index, value))
     elif spelling is notation.LABELS:
         write_row(target, value)
     elif isinstance(target, bytes):

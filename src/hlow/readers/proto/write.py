@@ -10,7 +10,7 @@ from hlow.hlo import dtypes, limits, ops
 from hlow.hlo.ir import Computation, Devices, Module, Node
 from hlow.hlo.text import notation
 from hlow.hlo.text.printer import Names, constrained_operands, donated
-from hlow.hlo.text.syntax import field_values
+from hlow.hlo.text.syntax import field_values, xla_opcode
 from hlow.readers.proto import opaque
 from hlow.readers.proto.schema import message_class
 from hlow.readers.proto.values import valid_text, write_field, write_literal, write_row, write_shape
@@ -61,7 +61,7 @@ class _Writer:
         earlier_effect = dict(zip(computation.effects[1:], computation.effects))
         for node in computation.nodes:
             name = self.node_names.unique(node.name or node.op.name)
-            instruction = message.instructions.add(name=name, opcode=node.op.name, id=ids[node])
+            instruction = message.instructions.add(name=name, opcode=xla_opcode(node), id=ids[node])
             instruction.operand_ids.extend([ids[operand] for operand in node.operands])
             write_shape(instruction.shape, node.shape)
             self._attributes(instruction, node)
@@ -94,8 +94,6 @@ class _Writer:
             message.is_stable = True
         elif node.op is ops.MAP:
             message.dimensions.extend(range(node.rank))
-        elif node.op in (ops.DOT, ops.CONVOLUTION):
-            message.precision_config.operand_precision.extend([0, 0])
         elif ops.OPAQUE in node.op.traits:
             opaque.write_attributes(message, node)
         elif node.attrs.get("operand_layouts") is not None:

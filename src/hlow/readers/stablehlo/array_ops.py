@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from hlow.hlo import build, ops
-from hlow.hlo.attributes import DIRECTIONS, FFT_KINDS, TRANSPOSES, ConvDims, DotDims, WindowDim
+from hlow.hlo.attributes import DIRECTIONS, FFT_KINDS, TRANSPOSES, ConvDims, DotDims, WindowDim, precision_of
 from hlow.hlo.inference.arrays import ShapeError, check_axes, require
 from hlow.hlo.ir import Node, Op
 from hlow.readers.stablehlo.attributes import Attributes
@@ -72,6 +72,10 @@ def dot_dims(numbers: Attributes) -> DotDims:
     return DotDims(*(numbers.integers(f"{key}_dimensions", default=()) for key in keys))
 
 
+def _precision(site: OpSite) -> tuple[str, str]:
+    return precision_of(site.attrs.items_of("precision_config", "precision"))
+
+
 @HANDLERS.of("dot_general")
 def _dot_general(site: OpSite) -> Node:
     if "dot_dimension_numbers" in site.attrs:
@@ -79,13 +83,13 @@ def _dot_general(site: OpSite) -> Node:
     else:
         pairs = site.attrs.record("contracting_dims"), site.attrs.record("batching_dims")
         dims = DotDims(*(pair.integers(side, default=()) for pair in pairs for side in ("lhs", "rhs")))
-    return site.node(ops.DOT, *site.arrays(2), dims=dims)
+    return site.node(ops.DOT, *site.arrays(2), dims=dims, precision=_precision(site))
 
 
 @HANDLERS.of("dot")
 def _dot(site: OpSite) -> Node:
     lhs, rhs = site.arrays(2)
-    return site.node(ops.DOT, lhs, rhs, dims=DotDims((lhs.rank - 1,), (0,)))
+    return site.node(ops.DOT, lhs, rhs, dims=DotDims((lhs.rank - 1,), (0,)), precision=_precision(site))
 
 
 @HANDLERS.of("einsum", "unary_einsum")
@@ -173,6 +177,7 @@ def _convolve(site: OpSite, image: Node, kernel: Node, window_attrs: Attributes)
         dims=dims,
         feature_group_count=site.attrs.integer("feature_group_count", default=1),
         batch_group_count=site.attrs.integer("batch_group_count", default=1),
+        precision=_precision(site),
     )
 
 

@@ -10,6 +10,7 @@ from hlow.errors import HlowError
 from hlow.hlo.ir import Implicit, Module
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, POINTER, Function
+from hlow.passes.plain import from_plain
 from hlow.target.machine import Machine
 from hlow.toolchain import builtins, linking
 
@@ -69,7 +70,9 @@ def library_files(module: Module, machine: Machine, options: Options, request: E
     name, suffix, implicit = request.name, request.suffix, module.implicit
     signature = as_called(Signature.of(module), implicit)
     _check(machine, signature, suffix)
-    program = Standalone(module, machine, not (request.freestanding or is_small(machine)), options)
+    program = Standalone(
+        from_plain(module), machine, not (request.freestanding or is_small(machine)), options
+    )
     check_addressable(program, signature)
     entries = [_entry(program, signature, implicit, name)]
     if implicit.takes_seed:

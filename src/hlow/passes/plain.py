@@ -1,0 +1,83 @@
+"""The form that back ends are promised: every contraction has one type, and there is no `pack`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+
+from hlow.hlo import build, ops
+from hlow.hlo.ir import Computation, Module, Node
+from hlow.hlo.iteration import CONTRACTIONS
+from hlow.hlo.rewrite import Rule, rewrite_computations, rewrite_nodes
+from hlow.passes.fusion.config import FusionConfig
+from hlow.passes.widening import Widener, absorb_conversions, is_mixed
+
+# Gets a node of a fusion's body, and the stages before it. It changes only what the node itself reads.
+_FusedRule = Callable[[Node, Collection[Node]], Node | None]
+
+
+def to_plain(module: Module) -> Module:
+    def outside() -> Rule:
+        widen = Widener()
+        return lambda node: _held(node) if node.op is ops.PACK else widen(node)
+
+    return _rewrite(module, outside, _widen_in_body)
+
+
+def from_plain(module: Module) -> Module:
+    """Gives contractions their narrow operands again. What was a `pack` stays stored, behind its barrier."""
+    return _rewrite(module, lambda: absorb_conversions, _narrow_in_body)
+
+
+def _held(pack: Node) -> Node:
+    arranged = build.transpose(pack.operands[0], pack.attrs["dimensions"])
+    return arranged if arranged.op is ops.CONSTANT else build.make(ops.OPT_BARRIER, arranged)
+
+
+def _widen_in_body(node: Node, stages: Collection[Node]) -> Node | None:
+    if not is_mixed(node):
+        return None
+    return node.with_operands([build.convert(x, node.dtype) for x in node.operands])
+
+
+def _narrow_in_body(node: Node, stages: Collection[Node]) -> Node | None:
+    if not (narrowed := absorb_conversions(node)):
+        return None
+    pairs = zip(node.operands, narrowed.operands)
+    operands = tuple(new if old.op is ops.CONVERT and old not in stages else old for old, new in pairs)
+    return None if operands == node.operands else node.with_operands(operands)
+
+
+def _rewrite(module: Module, make_rule: Callable[[], Rule], fused_rule: _FusedRule) -> Module:
+    nodes = (node for computation in module.computations for node in computation.nodes)
+    bodies = {node.attrs["to_apply"] for node in nodes if node.op is ops.FUSION}
+
+    def in_one(computation: Computation) -> Computation:
+        if computation in bodies:
+            return computation
+        rule = make_rule()
+        return rewrite_nodes(
+            computation, lambda x: _in_body(x, fused_rule) if x.op is ops.FUSION else rule(x)
+        )
+
+    return rewrite_computations(module, in_one)
+
+
+def _in_body(fusion: Node, rule: _FusedRule) -> Node | None:
+    body = fusion.attrs["to_apply"]
+    has_stages = '"stages"' in fusion.attrs["backend_config"]  # A back end may make fusions of its own.
+    if not has_stages or not any(node.op in CONTRACTIONS for node in body.nodes):
+        return None
+    config = FusionConfig.of(fusion)
+    new: dict[Node, Node] = {}
+    stages: set[Node] = set()
+    for node in body.nodes:
+        operands = tuple(new[x] for x in node.operands)
+        copy = node if operands == node.operands else node.with_operands(operands)
+        new[node] = rule(copy, stages) or copy
+        if node in config.stages:
+            stages.add(new[node])
+    if all(old is copy for old, copy in new.items()):
+        return None
+    config = config._replace(stages={new[node]: axes for node, axes in config.stages.items()})
+    body = Computation(body.name, [new[x] for x in body.parameters], new[body.root], config.stages)
+    return fusion.with_attrs(to_apply=body, backend_config=config.text(body))

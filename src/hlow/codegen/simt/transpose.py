@@ -9,50 +9,36 @@ from hlow.codegen.simt.accesses import assumed_below, below, digits, holds, read
 from hlow.codegen.simt.points import Environment, Points
 from hlow.codegen.simt.scope import LaunchScope
 from hlow.kernel import formats
-from hlow.nests import index as ix
 from hlow.nests.index import Index, Var
 from hlow.schedule.simt.transpose import TransposeLaunch
 
 
-class _Transpose:
-    def __init__(self, scope: LaunchScope, launch: TransposeLaunch) -> None:
-        self.scope, self.launch = scope, launch
-        (self.nest,) = launch.nests
-        variables, side = self.nest.variables, launch.side
-        by_name = {variable.name: variable for variable in variables}
-        self.cut = by_name[launch.along], by_name[launch.across]
-        tiles = [Var(math.ceil(v.extent / side)) if v in self.cut else v for v in variables]
-        tile = digits(below(scope.b.block_id, launch.blocks), tiles)
-        self.corner = {v: tile[t] * (side if v in self.cut else 1) for v, t in zip(variables, tiles)}
+def emit_transpose(scope: LaunchScope, launch: TransposeLaunch) -> None:
+    b, side, (nest,) = scope.b, launch.side, launch.nests
+    by_name = {variable.name: variable for variable in nest.variables}
+    along, across = cut = by_name[launch.along], by_name[launch.across]
+    tiles = [Var(math.ceil(v.extent / side)) if v in cut else v for v in nest.variables]
+    tile = digits(below(b.block_id, launch.blocks), tiles)
+    corner = {v: tile[t] * (side if v in cut else 1) for v, t in zip(nest.variables, tiles)}
 
-    def _sweep(self, fast: Var, slow: Var) -> Iterator[tuple[Points, list[Index]]]:
+    def sweep(fast: Var, slow: Var) -> Iterator[tuple[Points, list[Index]]]:
         """Covers the tile with neighbouring threads along `fast`: points, and places in shared memory."""
-        b, thread, corner = self.scope.b, self.scope.thread, self.corner
-        side, pitch = self.launch.side, self.launch.pitch
-        lines = [thread // side + n for n in range(0, side, b.threads // side)]
+        lines = [scope.thread // side + n for n in range(0, side, b.threads // side)]
         for batch in [lines] if slow.extent % side == 0 else [[line] for line in lines]:
-            offsets = [{fast: thread % side, slow: line} for line in batch]
+            offsets = [{fast: scope.thread % side, slow: line} for line in batch]
             points: list[Environment] = [
                 {v: assumed_below(corner[v] + at.get(v, 0), v.extent) for v in corner} for at in offsets
             ]
             with under(b, holds(b, [v.high - (corner[v] + offset) for v, offset in offsets[0].items()])):
-                places = [ix.combine([at[v] for v in self.cut], (1, pitch)) for at in offsets]
-                yield Points(self.scope, points), places
+                yield Points(scope, points), [at[along] + at[across] * launch.pitch for at in offsets]
 
-    def emit(self) -> None:
-        b, (along, across) = self.scope.b, self.cut
-        size = self.launch.side * self.launch.pitch
-        tiles = {load: b.shared(formats.storage_type(load.dtype), size) for load in self.launch.loads}
-        for points, places in self._sweep(along, across):
-            for load, tile in tiles.items():
-                write(b, tile, places, [formats.encode(b, x, load.dtype) for x in points.values(load)])
-        b.barrier()
-        for points, places in self._sweep(across, along):
-            for load, tile in tiles.items():
-                stored = read(b, tile, formats.storage_type(load.dtype), places)
-                points.known[load] = [formats.decode(b, x, load.dtype) for x in stored]
-            points.store_all(self.nest.stores)
-
-
-def emit_transpose(scope: LaunchScope, launch: TransposeLaunch) -> None:
-    _Transpose(scope, launch).emit()
+    squares = {load: b.shared(formats.storage_type(load.dtype), side * launch.pitch) for load in launch.loads}
+    for points, places in sweep(along, across):
+        for load, square in squares.items():
+            write(b, square, places, [formats.encode(b, x, load.dtype) for x in points.values(load)])
+    b.barrier()
+    for points, places in sweep(across, along):
+        for load, square in squares.items():
+            stored = read(b, square, formats.storage_type(load.dtype), places)
+            points.known[load] = [formats.decode(b, x, load.dtype) for x in stored]
+        points.store_all(nest.stores)

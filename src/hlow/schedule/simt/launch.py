@@ -24,8 +24,11 @@ class LaunchSchedule:
 class NestsLaunch(LaunchSchedule):
     """A launch that runs some of a fusion's nests. In print, they go by the arrays that they compute."""
 
-    computes: tuple[str, ...]
+    computes: tuple[str, ...] = field(init=False)
     nests: tuple[Nest, ...] = field(compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "computes", computed_by(*self.nests))
 
     @property
     def kept_on_chip(self) -> Collection[str]:

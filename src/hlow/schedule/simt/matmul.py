@@ -251,7 +251,6 @@ def schedule_matmul(
     launch = MatmulLaunch(
         blocks=chooser.count(tile) * chunks,
         threads=chooser.threads(tile),
-        computes=computed_by(nest, *epilogue),
         nests=(nest, *epilogue),
         unit=chooser.unit,
         tile=tile,

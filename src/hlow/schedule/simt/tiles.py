@@ -11,15 +11,7 @@ from hlow.hlo.shapes import ArrayShape, row_major_strides
 from hlow.nests import index as ix
 from hlow.nests.index import Var
 from hlow.nests.ir import Array, Indices, Load, Nest
-from hlow.schedule.simt.launch import (
-    THREADS,
-    NestsLaunch,
-    block_threads,
-    computed_by,
-    power_above,
-    power_below,
-    volume,
-)
+from hlow.schedule.simt.launch import THREADS, NestsLaunch, block_threads, power_above, power_below, volume
 from hlow.schedule.simt.threads import LEAST_STEPS, ThreadMapping, map_threads
 from hlow.schedule.simt.traits import EXCHANGE_SHARE, NestTraits
 from hlow.target.gpu import ALIGNMENT, BLOCK_ELEMENTS, NARROWEST_TILE, Gpu
@@ -219,6 +211,4 @@ def _launch(threads: int, *parts: tuple[_RowTiler, Var]) -> TileLaunch:
     phases = tuple(tiler.phase(threads, chunk) for tiler, chunk in parts)
     nests = tuple(nest for tiler, _ in parts for nest in tiler.nests)
     blocks = max(phase.tiles * phase.chunks for phase in phases)
-    return TileLaunch(
-        blocks=blocks, threads=threads, computes=computed_by(*nests), nests=nests, phases=phases
-    )
+    return TileLaunch(blocks=blocks, threads=threads, nests=nests, phases=phases)

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 
 from hlow.nests.ir import Load, Nest
-from hlow.schedule.simt.launch import NestsLaunch, block_threads, computed_by
+from hlow.schedule.simt.launch import NestsLaunch, block_threads
 from hlow.schedule.simt.traits import heaviest_loads, step
 from hlow.target.gpu import Gpu
 
@@ -45,7 +45,6 @@ def schedule_transpose(nest: Nest, gpu: Gpu) -> TransposeLaunch | None:
     return TransposeLaunch(
         blocks=math.prod(tiles),
         threads=block_threads(gpu),
-        computes=computed_by(nest),
         nests=(nest,),
         side=_SIDE,
         pitch=_PITCH,

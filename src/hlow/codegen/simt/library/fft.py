@@ -39,9 +39,6 @@ class _FftEmitter:
         table = Table(numbers.astype(f"c{2 * self.part.nbytes}"))
         return lambda b: b.resource(table)
 
-    def workspace(self, name: str) -> Array:
-        return lambda b: b.workspace(name)
-
     def load(self, b: GridTask, array: Array, index: Value) -> Complex:
         pair = b.load(self.part.times(2), array(b), index * 2)
         return Complex(b.extract(pair, 0), b.extract(pair, 1))
@@ -79,7 +76,9 @@ class _FftEmitter:
     def _convolve(self, how: Bluestein, source: _Source, target: _Target) -> None:
         length, padded = how.length, how.forward.length
         chirp, spectrum = map(self.table, fft_tables.bluestein(length, padded))
-        products, to_products = self.lines_of(self.workspace(how.workspace), padded)
+        products, to_products = self.lines_of(
+            functools.partial(GridTask.workspace, name=how.workspace), padded
+        )
 
         def load(b: GridTask, line: Value, place: Value) -> Complex:
             inside = b.op("umin", place, length - 1)
@@ -98,7 +97,7 @@ class _FftEmitter:
 
     def _split(self, how: FourStep, source: _Source, target: _Target) -> None:
         length, height, width = how.length, how.columns.length, how.rows.length
-        matrices = self.workspace(how.workspace)
+        matrices = functools.partial(GridTask.workspace, name=how.workspace)
         # A twiddle is the product of two, so that the tables stay small.
         coarse = self.table(fft_tables.roots(np.arange(height) * width, length))
         fine = self.table(fft_tables.roots(np.arange(width), length))
@@ -183,7 +182,7 @@ def fft_kernel(unit: Unit, node: Node, schedule: GridFft) -> GridKernel:
 
     given: Array = functools.partial(GridTask.operand, index=0)
     if schedule.spectrum:
-        spectrum = emitter.workspace(schedule.spectrum)
+        spectrum = functools.partial(GridTask.workspace, name=schedule.spectrum)
         transform_other_axes(given, spectrum, node.operands[0].dims)
         given = spectrum
 

@@ -25,6 +25,7 @@ WRAPPINGS = {
     "leading newline": lambda text: b"\n" + text.encode(),
     "crlf": lambda text: text.replace("\n", "\r\n"),
     "doubled crlf": lambda text: text.replace("\n", "\r\r\n"),
+    "trailing spaces": lambda text: text.replace("\n", " \n"),
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 without a bom": lambda text: text.encode("utf-16-be"),

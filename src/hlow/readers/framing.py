@@ -42,6 +42,8 @@ def find_program(text: str) -> tuple[TextForm, str] | None:
         text = re.sub("\r+\n|\r+", "\n", text)
     if "\x1b" in text:
         text = _COLOUR.sub("", text)
+    if " \n" in text or "\t\n" in text:
+        text = "\n".join(line.rstrip(" \t") for line in text.split("\n"))
     start = _find_start(text)
     if start is None or start[1]:
         text = _LOG_PREFIX.sub("", text)

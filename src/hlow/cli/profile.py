@@ -71,7 +71,8 @@ def report(kernels: list[KernelTime], top: int, target: str, threads: int) -> tu
     shown, rest = (kernels[:top], kernels[top:]) if top else (kernels, [])
     widths = sorted({x.bits for x in shown})
     flops = {bits: peaks.flops_per_second(machine_for(target), bits, threads) for bits in widths}
-    bandwidth, total = peaks.bytes_per_second(target, threads), sum(x.seconds for x in kernels)
+    bandwidth = peaks.bytes_per_second(target, threads)
+    total = sum(x.seconds for x in kernels)
 
     def rate(amount: int, kernel: KernelTime, peak: float) -> list[str]:
         reached = amount * kernel.calls / kernel.seconds

@@ -34,7 +34,8 @@ class Compiled(NamedTuple):
         shapes = [tuple(ArrayShape(dtypes.BY_NAME[t], tuple(dims)) for t, dims in each) for each in lists]
         signature = Signature(name, tuple(names), *shapes)
         takes_seed, complaints = header["implicit"]
-        code, implicit = Artifact(header["code"], blobs), Implicit(takes_seed, tuple(complaints))
+        code = Artifact(header["code"], blobs)
+        implicit = Implicit(takes_seed, tuple(complaints))
         return Compiled(signature, header["donated"], code, header["fallbacks"], implicit)
 
 

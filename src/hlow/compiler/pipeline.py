@@ -136,12 +136,14 @@ def optimise(module: Module, backend: Backend, options: Options) -> Module:
 def _donated(module: Module, donate: Donation) -> list[int]:
     places = [(n, path) for n, node in enumerate(module.entry.parameters) for path in leaf_paths(node.shape)]
     if donate is True:
-        marked = {(n, ()) for n in module.donors} | {alias[1:] for alias in module.aliases}
-        return [
-            i
-            for i, (n, path) in enumerate(places)
-            if any((n, path[:k]) in marked for k in range(len(path) + 1))
-        ]
+        marked = {(alias.parameter, alias.parameter_path) for alias in module.aliases}
+        marked |= {(n, ()) for n in module.donors}
+
+        def is_marked(parameter: int, path: tuple[int, ...]) -> bool:
+            """A mark on a tuple covers every array in it."""
+            return any((parameter, path[:depth]) in marked for depth in range(len(path) + 1))
+
+        return [number for number, place in enumerate(places) if is_marked(*place)]
     for number in donate:
         if not 0 <= number < len(places):
             raise HlowError(f"cannot donate argument {number}: the program takes {len(places)}")

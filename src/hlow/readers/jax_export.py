@@ -55,6 +55,7 @@ def specialised(exported: Any, shapes: Sequence[tuple[int, ...]]) -> str:
                 refine_polymorphic_shapes(code.getvalue(), True, True, True), module.context
             )
     except (ValueError, TypeError, NotImplementedError, RuntimeError) as error:
-        given, reason = ", ".join(str(list(shape)) for shape in shapes), " ".join(str(error).split())[:1000]
+        given = ", ".join(str(list(shape)) for shape in shapes)
+        reason = " ".join(str(error).split())[:1000]
         raise HlowError(f"cannot compile {describe(exported)} for the shapes {given}: {reason}") from None
     return module.operation.get_asm(enable_debug_info=True)

@@ -62,7 +62,8 @@ def test(name: str, only: tuple[str, ...], types: str | None, timeout: int) -> i
     ]
     if not cases:
         raise HlowError("none of these cases applies to these types")
-    width, stage = max(len(text) for case in cases for text in (case.stage, f"  {case.name}")), ""
+    width = max(len(text) for case in cases for text in (case.stage, f"  {case.name}"))
+    stage = ""
     outcomes: list[kit.Outcome] = []
 
     def show(title: str, cells: list[str]) -> None:

@@ -81,7 +81,8 @@ class _Graph:
         body = node.called[0].nodes if node.op is ops.FUSION else []
         work = dict.fromkeys(x.op.name for x in body if x.operands and x.op not in _NOT_NAMED)
         label = _quoted(title, *[" ".join(work)] * bool(work), str(node.shape))
-        colour, identity = _COLOURS.get(node.op, "white"), _quoted(self.identify(node) or place)
+        colour = _COLOURS.get(node.op, "white")
+        identity = _quoted(self.identify(node) or place)
         self.lines.append(f'{place} [label={label} fillcolor="{colour}" id={identity}]')
         self.edges |= {f"{self.places[x]} -> {place}": None for x in node.operands if x in self.places}
 

@@ -117,14 +117,18 @@ def _pattern(flags: Mapping[str, str], name: str) -> re.Pattern[str] | None:
 def _current() -> Request:
     flags = _flags()
     formats = frozenset(name for name in _FORMATS if f"xla_dump_hlo_as_{name}" in flags)
-    wanted = [(flags.get(name), kinds) for name, kinds in _OLD_FOLDERS.items()]
-    wanted.append((flags.get("dump"), _EVERYTHING | formats))
-    passes = {"passes"} if "xla_dump_hlo_pass_re" in flags else set()
-    folder = flags.get("xla_dump_to", STANDARD_OUTPUT if "text" in formats and "dump" not in flags else None)
-    rest = () if folder == STANDARD_OUTPUT else ("plan", "code")
-    wanted.append((folder, frozenset({*(formats or ["text"]), *passes, *rest})))
+    # As in XLA, text goes to standard output if it is asked for and no folder is named.
+    prints_text = "text" in formats and "dump" not in flags
+    xla_folder = flags.get("xla_dump_to", STANDARD_OUTPUT if prints_text else None)
+    xla_kinds = formats or frozenset({"text"})
+    if "xla_dump_hlo_pass_re" in flags:
+        xla_kinds |= {"passes"}
+    if xla_folder != STANDARD_OUTPUT:
+        xla_kinds |= {"plan", "code"}
+    places = [(flags.get(name), kinds) for name, kinds in _OLD_FOLDERS.items()]
+    places += [(flags.get("dump"), _EVERYTHING | formats), (xla_folder, xla_kinds)]
     folders: dict[str, frozenset[str]] = {}
-    for path, kinds in wanted:
+    for path, kinds in places:
         if path:
             folders[path] = folders.get(path, frozenset()) | kinds
     return Request(

@@ -125,7 +125,8 @@ class Dumper:
         self._folders: dict[str, _Folder] = {}
 
     def __call__(self, stage: str, make: Callable[[], Any]) -> None:
-        milliseconds, make = 1e3 * (time.perf_counter() - self._clock), functools.cache(make)
+        milliseconds = 1e3 * (time.perf_counter() - self._clock)
+        make = functools.cache(make)
         is_pass = stage.startswith("pass:")
         is_unchanged = is_pass and make() is self._module
         if stage not in ("optimised", "llvm-optimised", "asm"):  # Those are made only to be shown.
@@ -161,8 +162,9 @@ class Dumper:
                 return
             if is_unchanged:
                 return folder.note(f"({name})", UNCHANGED) if folder else None
-        # Where every pass is dumped as text, or only the optimised proto is wanted, that is the one proto.
-        if stage != "optimised" and ({"passes", "text"} <= kinds or stage == "input" and kinds == {"proto"}):
+        has_every_pass_as_text = {"passes", "text"} <= kinds
+        wants_one_proto = has_every_pass_as_text or (stage == "input" and kinds == {"proto"})
+        if wants_one_proto and stage != "optimised":
             kinds -= {"proto"}
         for file in files_of(stage, make):
             if folder and file.kind in kinds:

@@ -65,7 +65,8 @@ def gather(operands: Arrays, attrs: Attrs, given: Shape | None) -> Shape:
         raise ShapeError(f"a slice of {list(sizes)} does not fit {x}")
     dropped = [sizes[d] for d in dims.collapsed + dims.operand_batch]
     require(max(dropped, default=0) <= 1, "the slice must be 1 wide in collapsed and batching dimensions")
-    window, positions = iter([sizes[d] for d in dims.operand_window(x.rank)]), iter(batch)
+    window = iter([sizes[d] for d in dims.operand_window(x.rank)])
+    positions = iter(batch)
     rank = len(batch) + len(dims.window)
     result = ArrayShape(
         x.dtype, tuple([next(window if d in dims.window else positions) for d in range(rank)])

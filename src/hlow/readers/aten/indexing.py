@@ -130,7 +130,8 @@ def _advanced(
     given = {axis: _from_either_end(each, x.dims[axis]) for axis, each in enumerate(indices) if each}
     if not is_trusted:
         given = {axis: _checked(call, each, x.dims[axis]) for axis, each in given.items()}
-    axes, batch = tuple(given), np.broadcast_shapes(*(each.dims for each in given.values()))
+    axes = tuple(given)
+    batch = np.broadcast_shapes(*(each.dims for each in given.values()))
     columns = [expand(each, batch) for each in given.values()]
     first = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
     kept = [x.dims[axis] for axis in other_axes(x, axes)]
@@ -207,7 +208,9 @@ def _offsets(dims: Dims, strides: Sequence[int], start: int | None) -> Term:
 
 @rule("as_strided", unless=_shares_storage)
 def _as_strided(call: OpCall, x: Term, dims: Dims, strides: Sequence[int], start: int | None) -> Term:
-    (storage, _), size, order = _storage(call, x), math.prod(x.dims), memory_order(dims, strides)
+    (storage, _) = _storage(call, x)
+    size = math.prod(x.dims)
+    order = memory_order(dims, strides)
     if order is not None and math.prod(dims) == size:
         return permute(reshape(storage, (dims[axis] for axis in order)), inverse(order))
     return take(reshape(storage, [size]), 0, _offsets(call.dims, strides, start))
@@ -218,6 +221,7 @@ def _strided_put(
     call: OpCall, x: Term, part: Term, dims: Dims, strides: Sequence[int], start: int | None
 ) -> Term:
     storage, order = _storage(call, x)
-    flat, numbers = reshape(storage, [math.prod(x.dims)]), IndexingDims((), (0,), (0,), len(dims))
+    flat = reshape(storage, [math.prod(x.dims)])
+    numbers = IndexingDims((), (0,), (0,), len(dims))
     flat = _scatter(None, flat, _offsets(part.dims, strides, start), part.to(x.dtype), numbers)
     return permute(flat.reshaped(storage.dims), inverse(order))

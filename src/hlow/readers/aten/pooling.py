@@ -108,10 +108,8 @@ def _per_element(x: Term, ranges: Sequence[Ranges]) -> Term:
 def _covered(windows: Sequence[WindowDim], dims: Dims, with_padding: bool) -> list[Ranges]:
     ranges = []
     for window, size in zip(windows, dims[-len(windows) :]):
-        starts, margin = (
-            np.arange(window.positions(size)) * window.stride - window.low,
-            window.low * with_padding,
-        )
+        starts = np.arange(window.positions(size)) * window.stride - window.low
+        margin = window.low * with_padding
         ranges.append((np.maximum(starts, -margin), np.minimum(starts + window.size, size + margin)))
     return ranges
 

@@ -88,10 +88,8 @@ def _ragged_dot(site: OpSite) -> Node:
     lhs, rhs, sizes = site.arrays(3)
     numbers = site.attrs.record("ragged_dot_dimension_numbers")
     dims = array_ops.dot_dims(numbers.record("dot_dimension_numbers") or numbers)
-    ragged, group = (
-        numbers.integers("lhs_ragged_dimensions"),
-        numbers.integers("rhs_group_dimensions", default=()),
-    )
+    ragged = numbers.integers("lhs_ragged_dimensions")
+    group = numbers.integers("rhs_group_dimensions", default=())
     require(len(ragged) == 1, "it must have one ragged dimension")
     return special_arrays.ragged_dot(lhs, rhs, sizes, dims, ragged[0], group, site.result.dtype)
 

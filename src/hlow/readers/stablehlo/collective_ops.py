@@ -200,7 +200,8 @@ def _manual_computation(site: OpSite) -> list[Node]:
     if devices.count == 1:
         return run_region(site, site.operands)
     require(devices.replicas == 1, "it cannot be combined with replicas")
-    inputs, device = _shardings(site, "in_shardings", len(site.operands)), _device_number(site, "partition")
+    inputs = _shardings(site, "in_shardings", len(site.operands))
+    device = _device_number(site, "partition")
     shards = [shard(x, a.shape, how, device) for x, a, how in zip(site.operands, region.arguments, inputs)]
     results = run_region(site, shards)
     return [whole(x, how) for x, how in zip(results, _shardings(site, "out_shardings", len(results)))]

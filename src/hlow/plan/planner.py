@@ -121,8 +121,8 @@ class _Planner:
                 trip(other, state),
                 [Copy(twin, buffer) for buffer, twin in twins.items()],
             ]
-            thunks = [*trip(state, other), *check(other, goes_on), Conditional(step.node, goes_on, branches)]
-        return While(step.node, check(state, predicate), predicate, thunks, [state[n] for n in step.updates])
+            thunks = [*trip(state, other), *check(other, goes_on), Conditional(goes_on, branches, step.node)]
+        return While(check(state, predicate), predicate, thunks, step.node, [state[n] for n in step.updates])
 
 
 class _Scope:
@@ -253,7 +253,7 @@ class _Scope:
             self.planner.plan(branch, [self.buffer(value) for value in values], owned, results)
             for branch, values in zip(branches, given)
         ]
-        self.thunks.append(Conditional(step.node, self.buffer(selector), plans))
+        self.thunks.append(Conditional(self.buffer(selector), plans, step.node))
 
     def call(self, step: Step) -> None:
         """A conditional of one branch is a call that was too large to inline."""

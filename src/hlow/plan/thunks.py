@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from hlow.hlo.ir import Node
+from hlow.plan.control import Switch, WhileLoop, lines, section
 
 
 @dataclass(eq=False)
@@ -35,29 +36,29 @@ class Run:
     results: list[Buffer]
     workspaces: list[Buffer]
 
+    def __str__(self) -> str:
+        name = self.node.name or self.node.op.name
+        return f"{', '.join(map(str, self.results))} = {name}({', '.join(map(str, self.operands))})"
+
 
 @dataclass(eq=False)
 class Copy:
     source: Buffer
     target: Buffer
 
+    def __str__(self) -> str:
+        return f"{self.target} = copy({self.source})"
+
 
 @dataclass(eq=False)
-class While:
+class While(WhileLoop["Thunk", Buffer]):
     node: Node
-    condition: list[Thunk]
-    predicate: Buffer
-    body: list[Thunk]
     state: list[Buffer]  # what one trip leaves for the next
 
 
 @dataclass(eq=False)
-class Conditional:
-    """A selector of one byte takes the first branch if it is true. An s32 out of range takes the last."""
-
+class Conditional(Switch["Thunk", Buffer]):
     node: Node
-    selector: Buffer
-    branches: list[list[Thunk]]
 
 
 @dataclass(eq=False)
@@ -65,6 +66,9 @@ class Call:
     """Runs one of the plan's routines, whose memory is its own."""
 
     routine: int
+
+    def __str__(self) -> str:
+        return f"call routine {self.routine}"
 
 
 Thunk = Run | Copy | While | Conditional | Call
@@ -98,27 +102,7 @@ class Plan:
     arena_bytes: int = 0
 
     def __str__(self) -> str:
-        lines = [f"arena: {self.arena_bytes} bytes", *_lines(self.thunks)]
+        text = [f"arena: {self.arena_bytes} bytes", *lines(self.thunks, str)]
         for number, routine in enumerate(self.routines):
-            lines += _section(f"routine {number}", routine)
-        return "\n".join(lines)
-
-
-def _section(title: str, thunks: Sequence[Thunk]) -> list[str]:
-    return [f"{title}:", *(f"  {line}" for line in _lines(thunks))]
-
-
-def _lines(thunks: Sequence[Thunk]) -> Iterator[str]:
-    for thunk in thunks:
-        if isinstance(thunk, Run):
-            name = thunk.node.name or thunk.node.op.name
-            yield f"{', '.join(map(str, thunk.results))} = {name}({', '.join(map(str, thunk.operands))})"
-        elif isinstance(thunk, Copy):
-            yield f"{thunk.target} = copy({thunk.source})"
-        elif isinstance(thunk, While):
-            yield from _section("while", thunk.condition) + _section(f"do, if {thunk.predicate}", thunk.body)
-        elif isinstance(thunk, Conditional):
-            for number, branch in enumerate(thunk.branches):
-                yield from _section(f"branch {number} of {thunk.selector}", branch)
-        else:
-            yield f"call routine {thunk.routine}"
+            text += section(f"routine {number}", routine, str)
+        return "\n".join(text)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from hlow.backends.artifact import Artifact
 from hlow.backends.gpu.device import Device
 from hlow.backends.gpu.executor import Executor
-from hlow.backends.gpu.program import Program, pack, unpack
+from hlow.backends.gpu.program import GpuProgram, pack, unpack
 from hlow.backends.interface import Availability, Backend, Observer, Options, Runner, Signature
 from hlow.errors import HlowError
 from hlow.hlo.ir import Module, Node
@@ -108,7 +108,7 @@ class GpuBackend(Backend):
     def compile(self, module: Module, options: Options) -> Artifact:
         return pack(self._programs(module, options))
 
-    def _programs(self, module: Module, options: Options) -> list[Program]:
+    def _programs(self, module: Module, options: Options) -> list[GpuProgram]:
         """One for each chip."""
         from hlow.backends.gpu.launches import launches_of, lower_launches
         from hlow.codegen.simt.generator import GridGenerator

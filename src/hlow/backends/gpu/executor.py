@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,9 +13,19 @@ from hlow.backends.gpu import dlpack
 from hlow.backends.gpu.arrays import DeviceArray
 from hlow.backends.gpu.device import Address, Device
 from hlow.backends.gpu.memory import Allocation, pool_of
-from hlow.backends.gpu.program import Place, Program, Step, is_straight
+from hlow.backends.gpu.program import (
+    DeviceLaunch,
+    GpuProgram,
+    GpuStep,
+    Place,
+    Stretch,
+    in_stretches,
+    is_straight,
+)
 from hlow.backends.interface import Runner, Signature
 from hlow.hlo.shapes import ArrayShape
+from hlow.plan.control import Repeat, StepRunner, with_bodies
+from hlow.plan.thunks import Call
 
 _ALIGNMENT = 16  # that kernels assume
 _UNROLLED_STEPS = 2048  # A counted loop up to this long is recorded whole.
@@ -24,63 +33,43 @@ _RECORDINGS = 8  # kept for each stretch
 _TRIPS_BETWEEN_WAITS = 256  # so that a long loop can be interrupted, and its queue stays short
 
 
-class _Stretch:
-    """Launches and copies with no decision between them."""
+class _Recordings:
+    """Of one stretch, by the addresses of the bases that it uses."""
 
-    def __init__(self, steps: list[Step]) -> None:
-        self.steps = steps
-        places = (place for step in steps for place in (step[2] if step[0] == "launch" else step[1:3]))
-        self.bases = sorted({base for base, _ in places})
-        # By the addresses of `bases`. None marks those seen once, which are not worth recording yet.
-        self.recordings: dict[tuple[Address, ...], Callable[[], None] | None] = {}
+    def __init__(self, stretch: Stretch) -> None:
+        self.bases = sorted({place.base for step in stretch.work for place in step.places})
+        # None marks those seen once, which are not worth recording yet.
+        self.kept: dict[tuple[Address, ...], Callable[[], None] | None] = {}
 
 
-def _unrolled(steps: list[Step]) -> Iterator[Step]:
-    for step in steps:
-        if step[0] != "repeat":
-            yield step
-            continue
-        trips, body = step[1], list(_unrolled(step[2]))
-        if all(map(is_straight, body)) and trips * len(body) <= _UNROLLED_STEPS:
-            yield from body * trips if body else ()
+def _unrolled(steps: list[GpuStep]) -> list[GpuStep]:
+    unrolled: list[GpuStep] = []
+    for step in (with_bodies(step, _unrolled) for step in steps):
+        is_short = isinstance(step, Repeat) and step.trips * len(step.body) <= _UNROLLED_STEPS
+        if is_short and all(map(is_straight, step.body)):
+            unrolled += step.body * step.trips if step.body else []
         else:
-            yield step
-
-
-def _grouped(steps: list[Step]) -> list[Any]:
-    """The same steps, with each run of launches and copies as one stretch."""
-    grouped: list[Any] = []
-    for straight, run in itertools.groupby(_unrolled(steps), is_straight):
-        if straight:
-            grouped.append(_Stretch(list(run)))
-            continue
-        for step in run:
-            match step:
-                case ["repeat", trips, body]:
-                    step = ["repeat", trips, _grouped(body)]
-                case ["while", condition, predicate, body]:
-                    step = ["while", _grouped(condition), predicate, _grouped(body)]
-                case ["switch", selector, nbytes, branches]:
-                    step = ["switch", selector, nbytes, list(map(_grouped, branches))]
-            grouped.append(step)
-    return grouped
+            unrolled.append(step)
+    return unrolled
 
 
 def _is_on_device(argument: Any) -> bool:
     return isinstance(argument, DeviceArray)
 
 
-class Executor(Runner):
+class Executor(Runner, StepRunner[GpuStep, Place]):
     """Calls on one device take turns, and each returns when its results are ready."""
 
     def __init__(
-        self, program: Program, device: Device, signature: Signature, donated: Sequence[int]
+        self, program: GpuProgram, device: Device, signature: Signature, donated: Sequence[int]
     ) -> None:
         self.device, self._pool = device, pool_of(device)
         self.temp_bytes = program.arena_bytes
         self._entries, self._donations = program.entries, program.donations
         self._results, self._donated = signature.results, donated
-        self._steps, *self._routines = map(_grouped, (program.steps, *program.routines))
+        self._steps = in_stretches(_unrolled(program.steps))
+        self._routines = [in_stretches(_unrolled(routine)) for routine in program.routines]
+        self._recordings: dict[Stretch, _Recordings] = {}
         with self._pool.held():
             self._kernels = device.load(program.binary, program.entries) if program.entries else []
             self._constants = list(map(self._upload, program.constants))
@@ -111,7 +100,7 @@ class Executor(Runner):
             self._bases = [arena.address, *(address for _, address in inputs + outputs)]
             self._bases += [constant.address for constant in self._constants]
             try:
-                self._execute(self._steps)
+                self.run_steps(self._steps)
             finally:
                 self.device.synchronise()
         return [DeviceArray(self.device, *output, shape) for output, shape in zip(outputs, self._results)]
@@ -141,53 +130,46 @@ class Executor(Runner):
         return value.owner, value.address
 
     def _at(self, place: Place) -> Address:
-        return self._bases[place[0]] + place[1]
+        return self._bases[place.base] + place.offset
 
-    def _read(self, place: Place, nbytes: int) -> int:
-        data = np.empty(nbytes, np.uint8)
-        self.device.read(self._at(place), data)
+    def read(self, cell: Place) -> int:
+        data = np.empty(cell.nbytes, np.uint8)
+        self.device.read(self._at(cell), data)
         return int.from_bytes(data.tobytes(), "little")
 
-    def _execute(self, steps: list[Any]) -> None:
-        for step in steps:
-            match step:
-                case _Stretch():
-                    self._replay(step)
-                case ["repeat", trips, body]:
-                    for trip in range(1, trips + 1):
-                        self._execute(body)
-                        if trip % _TRIPS_BETWEEN_WAITS == 0:
-                            self.device.synchronise()
-                case ["while", condition, predicate, body]:
-                    self._execute(condition)
-                    while self._read(predicate, 1):
-                        self._execute(body + condition)
-                case ["switch", selector, nbytes, branches]:
-                    choice = self._read(selector, nbytes)
-                    # True takes the first branch. An index is unsigned, so a negative one takes the last.
-                    self._execute(branches[not choice if nbytes == 1 else min(choice, len(branches) - 1)])
-                case ["call", routine]:
-                    self._execute(self._routines[routine])
+    def after_trip(self, trips: int) -> None:
+        if trips % _TRIPS_BETWEEN_WAITS == 0:
+            self.device.synchronise()
 
-    def _replay(self, stretch: _Stretch) -> None:
-        if len(stretch.steps) == 1:
-            return self._issue(stretch.steps)
-        key, recordings = tuple(self._bases[base] for base in stretch.bases), stretch.recordings
-        if key not in recordings:
-            if len(recordings) == _RECORDINGS:
-                del recordings[next(iter(recordings))]
-            recordings[key] = None
-            return self._issue(stretch.steps)
-        recording = recordings.pop(key) or self.device.record(lambda: self._issue(stretch.steps))
-        recordings[key] = recording
-        return recording() if recording else self._issue(stretch.steps)
+    def perform(self, step: GpuStep) -> None:
+        match step:
+            case Stretch():
+                self._replay(step)
+            case Call():
+                self.run_steps(self._routines[step.routine])
 
-    def _issue(self, steps: list[Step]) -> None:
+    def _replay(self, stretch: Stretch) -> None:
+        if len(stretch.work) == 1:
+            return self._issue(stretch)
+        if stretch not in self._recordings:
+            self._recordings[stretch] = _Recordings(stretch)
+        recordings = self._recordings[stretch]
+        key, kept = tuple(self._bases[base] for base in recordings.bases), recordings.kept
+        if key not in kept:
+            if len(kept) == _RECORDINGS:
+                del kept[next(iter(kept))]
+            kept[key] = None
+            return self._issue(stretch)
+        # Putting it back makes it the last to be dropped.
+        kept[key] = recording = kept.pop(key) or self.device.record(lambda: self._issue(stretch))
+        return recording() if recording else self._issue(stretch)
+
+    def _issue(self, stretch: Stretch) -> None:
         device, bases = self.device, self._bases
-        for step in steps:
-            match step:
-                case ["launch", number, places, sizes]:
-                    addresses = [bases[base] + offset for base, offset in places]
-                    device.launch_within(self._kernels[number], self._entries[number], addresses, sizes)
-                case ["copy", target, source, nbytes]:
-                    device.copy(self._at(target), self._at(source), nbytes)
+        for step in stretch.work:
+            addresses = [bases[place.base] + place.offset for place in step.places]
+            sizes = [place.nbytes for place in step.places]
+            if isinstance(step, DeviceLaunch):
+                device.launch_within(self._kernels[step.entry], self._entries[step.entry], addresses, sizes)
+            else:
+                device.copy(addresses[0], addresses[1], sizes[0])

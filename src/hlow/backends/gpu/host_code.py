@@ -2,42 +2,62 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
-from enum import IntEnum
 
 import numpy as np
 
 from hlow.backends.c import data
 from hlow.backends.c.implicit import next_seed
 from hlow.backends.gpu.module_api import DriverNames
-from hlow.backends.gpu.program import Place, Program, Step, is_straight
+from hlow.backends.gpu.program import (
+    DeviceCopy,
+    DeviceLaunch,
+    GpuProgram,
+    GpuStep,
+    Place,
+    Stretch,
+    in_stretches,
+)
 from hlow.backends.interface import Signature
+from hlow.codegen.control import StepEmitter
 from hlow.hlo.ir import Implicit
 from hlow.kernel.builder import Builder
-from hlow.kernel.ir import I8, I32, I64, POINTER, Function, Operand, Unit, Value
+from hlow.kernel.ir import I32, I64, POINTER, Function, Operand, Type, Unit, Value
+from hlow.kernel.structs import Field, Inline, Struct
+from hlow.plan.thunks import Call
 
 _NULL = 0
 _SLOT_BYTES = 16  # how kernels expect arrays to be aligned
 
 
-class State(IntEnum):
-    """The words of a loaded program. From KERNELS on, each kernel has its handle and its number of blocks."""
+class _LoadedState(Struct):
+    """What the header calls a program."""
 
-    MODULE = 0
-    CHOICE = 1  # which of the chips' programs
-    CONSTANTS = 2
-    KERNELS = 3
+    module = Field(I64)
+    choice = Field(I64)  # which of the chips' programs
+    constants = Field(I64)
+    kernels = Inline(I64, 0)  # a `_LoadedKernel` for each
 
 
-class Row(IntEnum):
-    """The words of a launch or copy in the table. From PLACES on, each place has its base and its offset."""
+class _LoadedKernel(Struct):
+    handle = Field(I64)
+    blocks = Field(I64)
 
-    KIND = 0
-    KERNEL = 1
-    SIZE = 2  # threads in a block, or bytes
-    PLACE_COUNT = 3
-    PLACES = 4
+
+class _KernelRow(Struct):
+    name = Field(I64)  # its offset in the data
+    blocks = Field(I64)
+    cooperative_threads = Field(I64)  # zero unless all blocks must be resident at once
+
+
+class _WorkRow(Struct):
+    """A launch or a copy."""
+
+    kind = Field(I64)
+    kernel = Field(I64)
+    size = Field(I64)  # threads in a block, or bytes
+    place_count = Field(I64)
+    places = Inline(I64, 0)  # a base's number and an offset for each
 
 
 _COPY, _LAUNCH, _COOPERATIVE = range(3)
@@ -51,10 +71,7 @@ class _Calls(Builder):
             self.return_(status)
 
     def driver(self, name: str, *arguments: Value) -> Value:
-        return self.call_pointer(self.address_of(name), I32, *arguments)
-
-    def word(self, pointer: Value, index: Value | int) -> Value:
-        return self.load(I64, pointer, index)
+        return self.call_c(name, I32, *arguments)
 
     def small(self, *numbers: Operand) -> list[Value]:
         return [self.resize(self.coerce(x, I64), I32, False) for x in numbers]
@@ -70,7 +87,7 @@ class HostCode:
         self,
         unit: Unit,
         names: DriverNames,
-        programs: Sequence[Program],
+        programs: Sequence[GpuProgram],
         signature: Signature,
         implicit: Implicit,
         most_buffers: int,
@@ -90,62 +107,70 @@ class HostCode:
             if id(constant) not in self._offsets:
                 self._offsets[id(constant)] = self.data.place(constant)
         self.constant_bytes = self.data.nbytes
-        self.state_words = State.KERNELS + 2 * max(len(program.entries) for program in programs)
+        most_kernels = max(len(program.entries) for program in programs)
+        self.state_words = (_LoadedState.SIZE + most_kernels * _LoadedKernel.SIZE) // 8
         self._most_places = most_buffers + 1
 
     def load(self) -> Function:
         """(state, constants, stream). Uses the first code that the driver takes."""
         b = _Calls(self.unit, "load", [POINTER, I64, I64], I32)
-        state, constants, stream = b.parameters
-        b.store(b.constant(_NULL), state, State.MODULE)
-        b.store(constants, state, State.CONSTANTS)
+        state, (constants, stream) = _LoadedState(b, b.parameters[0]), b.parameters[1:]
+        state.module = _NULL
+        state.constants = constants
         if self.constant_bytes:
             b.check(
                 b.driver(self.names.write, constants, b.embedded(0), b.constant(self.constant_bytes), stream)
             )
             b.check(b.driver(self.names.wait, stream))
         for choice, program in enumerate(self.programs):
-            b.store(b.constant(choice), state, State.CHOICE)
+            state.choice = choice
             image = b.embedded(self.data.place(program.binary + b"\0"))
-            status = b.driver(self.names.load, state, image) if program.entries else b.constant(0, I32)
+            module = state.address(_LoadedState.module)
+            status = b.driver(self.names.load, module, image) if program.entries else b.constant(0, I32)
             with b.if_(status.eq(0)):
-                b.return_(b.call(self._find_kernels(program), state))
-            b.store(b.constant(_NULL), state, State.MODULE)
+                b.return_(b.call(self._find_kernels(program), state.base))
+            state.module = _NULL
         b.return_(status)
         return b.function
 
-    def _find_kernels(self, program: Program) -> Function:
-        b, names = _Calls(self.unit, "find_kernels", [POINTER], I32), self.names
-        (state,), number = b.parameters, b.local(I32)
+    def _find_kernels(self, program: GpuProgram) -> Function:
+        b = _Calls(self.unit, "find_kernels", [POINTER], I32)
+        state = _LoadedState(b, b.parameters[0])
         rows = [
-            [self.data.place(entry.name.encode() + b"\0"), entry.blocks, entry.threads * entry.cooperative]
+            _KernelRow.words(
+                name=self.data.place(entry.name.encode() + b"\0"),
+                blocks=entry.blocks,
+                cooperative_threads=entry.threads * entry.cooperative,
+            )
             for entry in program.entries
         ]
         table = b.embedded(self.data.place(np.array(rows, np.int64)))
         with b.loop(0, len(rows)) as n:
-            name, blocks, threads = (b.word(table, 3 * n + field) for field in range(3))
-            kernel = b.offset(state, State.KERNELS + 2 * n, I64)
-            b.check(b.driver(names.function, kernel, b.word(state, State.MODULE), b.embedded(name)))
-            b.store(blocks, kernel, 1)
+            row, kernel = _KernelRow(b, table, n), _LoadedKernel(b, state.kernels, n)
+            handle = kernel.address(_LoadedKernel.handle)
+            b.check(b.driver(self.names.function, handle, state.module, b.embedded(row.name)))
+            kernel.blocks = row.blocks
             if any(entry.cooperative for entry in program.entries):
-                with b.if_(threads > 0):
-                    b.check(b.driver(names.device, number))
-                    which = b.small(names.multiprocessor_count)
-                    b.check(b.driver(names.attribute, number, *which, b.load(I32, number)))
-                    multiprocessors = b.load(I32, number)
-                    b.check(
-                        b.driver(names.occupancy, number, b.word(kernel, 0), *b.small(threads), b.constant(0))
-                    )
-                    resident = b.resize(multiprocessors * b.load(I32, number), I64, True)
-                    b.store(b.op("smin", blocks, resident), kernel, 1)
+                with b.if_(row.cooperative_threads > 0):
+                    resident = self._resident_blocks(b, kernel.handle, row.cooperative_threads)
+                    kernel.blocks = b.op("smin", row.blocks, resident)
         b.return_(0)
         return b.function
 
+    def _resident_blocks(self, b: _Calls, kernel: Value, threads: Value) -> Value:
+        names, answer = self.names, b.local(I32)
+        b.check(b.driver(names.device, answer))
+        b.check(b.driver(names.attribute, answer, *b.small(names.multiprocessor_count), b.load(I32, answer)))
+        multiprocessors = b.load(I32, answer)
+        b.check(b.driver(names.occupancy, answer, kernel, *b.small(threads), b.constant(0)))
+        return b.resize(multiprocessors * b.load(I32, answer), I64, True)
+
     def unload(self) -> Function:
         b = _Calls(self.unit, "unload", [POINTER], I32)
-        module = b.word(b.parameters[0], State.MODULE)
+        state = _LoadedState(b, b.parameters[0])
+        module = state.module
         with b.if_(module.ne(_NULL)):
-            b.store(b.constant(_NULL), b.parameters[0], State.MODULE)
+            state.module = _NULL
             b.check(b.driver(self.names.unload, module))
         b.return_(0)
         return b.function
@@ -162,98 +187,90 @@ class HostCode:
         if self.implicit.complaints:
             arrays.append(workspace + self._slots_offset + _SLOT_BYTES)
         bases = b.local(I64, self._constants_base + 1)
-        for n, address in enumerate((workspace, *arrays, b.word(state, State.CONSTANTS))):
+        for n, address in enumerate((workspace, *arrays, _LoadedState(b, state).constants)):
             b.store(address, bases, n)
         for choice, program in enumerate(self.programs):
             routines: list[Function] = []
             for steps in (*program.routines, program.steps):  # A routine calls only those before it.
-                inner = _Calls(self.unit, "routine", [POINTER, POINTER, I64], I32)
-                self._steps(inner, steps, program, routines)
+                routine = _Routine(self, program, routines)
+                routine.emit_steps(in_stretches(steps))
                 if steps is program.steps and self.implicit.complaints:
-                    status = self._read(inner, [self._constants_base - 1, 0], 4)
-                    inner.check(*inner.small(status))
-                inner.return_(0)
-                routines.append(inner.function)
-            with b.if_(b.word(state, State.CHOICE).eq(choice)):
+                    routine.b.check(routine.read(Place(self._constants_base - 1, 0, I32.nbytes), I32))
+                routine.b.return_(0)
+                routines.append(routine.b.function)
+            with b.if_(_LoadedState(b, state).choice.eq(choice)):
                 b.return_(b.call(routines[-1], state, bases, stream))
         b.return_(1)
         return b.function
 
-    def _place(self, place: Place, program: Program) -> Place:
-        if (number := place[0] - self._constants_base) < 0:
-            return place
-        return [self._constants_base, self._offsets[id(program.constants[number])]]
+    def locate(self, place: Place, program: GpuProgram) -> tuple[int, int]:
+        """A base and an offset. Here all constants share one base."""
+        if (number := place.base - self._constants_base) < 0:
+            return place.base, place.offset
+        return self._constants_base, self._offsets[id(program.constants[number])]
 
-    def _read(self, b: _Calls, place: Place, nbytes: int) -> Value:
-        (_, bases, stream), type = b.parameters, I8 if nbytes == 1 else I32
-        source, slot = b.word(bases, place[0]) + place[1], b.local(type)
-        b.check(b.driver(self.names.read, slot, source, b.constant(nbytes), stream))
-        b.check(b.driver(self.names.wait, stream))
-        return b.resize(b.load(type, slot), I64, False)
-
-    def _row(self, step: Step, program: Program) -> list[int]:
-        if step[0] == "copy":
-            head, places = [_COPY, 0, step[3]], step[1:3]
-        else:
-            entry, places = program.entries[step[1]], step[2]
-            head = [_COOPERATIVE if entry.cooperative else _LAUNCH, step[1], entry.threads]
-        return [*head, len(places), *(word for place in places for word in self._place(place, program))]
-
-    def _steps(self, b: _Calls, steps: list[Step], program: Program, routines: list[Function]) -> None:
-        for straight, run in itertools.groupby(steps, is_straight):
-            if not straight:
-                for step in run:
-                    self._control(b, step, program, routines)
-                continue
-            rows = [self._row(step, program) for step in run]
-            table = b.embedded(self.data.place(np.concatenate(rows, dtype=np.int64)))
-            b.check(b.call(self.unit.shared("issue", self._issue), *b.parameters, table, len(rows)))
-
-    def _control(self, b: _Calls, step: Step, program: Program, routines: list[Function]) -> None:
-        match step:
-            case ["repeat", trips, body]:
-                with b.loop(0, trips):
-                    self._steps(b, body, program, routines)
-            case ["while", condition, predicate, body]:
-                with b.forever():
-                    self._steps(b, condition, program, routines)
-                    b.leave_if(self._read(b, self._place(predicate, program), 1).eq(0))
-                    self._steps(b, body, program, routines)
-            case ["switch", selector, nbytes, branches]:
-                value = self._read(b, self._place(selector, program), nbytes)
-                choice = (
-                    b.resize(value.eq(0), I64, False)
-                    if nbytes == 1
-                    else b.op("smin", value, len(branches) - 1)
-                )
-                for number, branch in enumerate(branches):
-                    with b.if_(choice.eq(number)):
-                        self._steps(b, branch, program, routines)
-            case ["call", routine]:
-                b.check(b.call(routines[routine], *b.parameters))
-
-    def _issue(self) -> Function:
+    def issue(self) -> Function:
         """(state, bases, stream, rows, count)."""
         b, names = _Calls(self.unit, "issue", [POINTER, POINTER, I64, POINTER, I64], I32), self.names
         state, bases, stream, first, count = b.parameters
         values, pointers = b.local(I64, self._most_places), b.local(POINTER, self._most_places)
         cursor, null = b.variable(first), b.constant(_NULL)
         with b.loop(0, count):
-            row = cursor.get()
-            kind, kernel, size, place_count = (b.word(row, field) for field in range(Row.PLACES))
-            with b.loop(0, place_count) as n:
-                base, offset = (b.word(row, Row.PLACES + 2 * n + field) for field in range(2))
-                b.store(b.word(bases, base) + offset, values, n)
+            row = _WorkRow(b, cursor.get())
+            with b.loop(0, row.place_count) as n:
+                base, offset = b.load(I64, row.places, 2 * n), b.load(I64, row.places, 2 * n + 1)
+                b.store(b.load(I64, bases, base) + offset, values, n)
                 b.store(b.offset(values, n, I64), pointers, n)
-            with b.if_(kind.eq(_COPY)):
-                b.check(b.driver(names.copy, b.word(values, 0), b.word(values, 1), size, stream))
+            with b.if_(row.kind.eq(_COPY)):
+                b.check(
+                    b.driver(names.copy, b.load(I64, values, 0), b.load(I64, values, 1), row.size, stream)
+                )
             with b.else_():
-                function, blocks = (b.word(state, State.KERNELS + 2 * kernel + field) for field in range(2))
-                arguments = function, *b.small(blocks, 1, 1, size, 1, 1, 0), stream, pointers
-                with b.if_(kind.eq(_LAUNCH)):
+                kernel = _LoadedKernel(b, _LoadedState(b, state).kernels, row.kernel)
+                arguments = kernel.handle, *b.small(kernel.blocks, 1, 1, row.size, 1, 1, 0), stream, pointers
+                with b.if_(row.kind.eq(_LAUNCH)):
                     b.check(b.driver(names.launch, *arguments, null))
                 with b.else_():
                     b.check(b.driver(names.cooperative_launch, *arguments))
-            cursor.set(b.offset(row, Row.PLACES + 2 * place_count, I64))
+            cursor.set(b.offset(row.places, 2 * row.place_count, I64))
         b.return_(0)
         return b.function
+
+
+class _Routine(StepEmitter[GpuStep, Place]):
+    """Steps as a function of (state, bases, stream)."""
+
+    def __init__(self, host: HostCode, program: GpuProgram, routines: Sequence[Function]) -> None:
+        self.b: _Calls = _Calls(host.unit, "routine", [POINTER, POINTER, I64], I32)
+        self.host, self.program, self.routines = host, program, routines
+
+    def read(self, cell: Place, type: Type) -> Value:
+        b, names = self.b, self.host.names
+        _, bases, stream = b.parameters
+        base, offset = self.host.locate(cell, self.program)
+        slot = b.local(type)
+        b.check(
+            b.driver(names.read, slot, b.load(I64, bases, base) + offset, b.constant(type.nbytes), stream)
+        )
+        b.check(b.driver(names.wait, stream))
+        return b.load(type, slot)
+
+    def perform(self, step: GpuStep) -> None:
+        b = self.b
+        match step:
+            case Stretch():
+                rows = np.concatenate(list(map(self._row, step.work)), dtype=np.int64)
+                issue = b.unit.shared("issue", self.host.issue)
+                b.check(b.call(issue, *b.parameters, b.embedded(self.host.data.place(rows)), len(step.work)))
+            case Call():
+                b.check(b.call(self.routines[step.routine], *b.parameters))
+
+    def _row(self, step: DeviceLaunch | DeviceCopy) -> list[int]:
+        count = len(step.places)
+        if isinstance(step, DeviceCopy):
+            head = _WorkRow.words(kind=_COPY, size=step.places[0].nbytes, place_count=count)
+        else:
+            entry = self.program.entries[step.entry]
+            kind = _COOPERATIVE if entry.cooperative else _LAUNCH
+            head = _WorkRow.words(kind=kind, kernel=step.entry, size=entry.threads, place_count=count)
+        return head + [word for place in step.places for word in self.host.locate(place, self.program)]

@@ -8,7 +8,7 @@ import numpy as np
 
 from hlow.backends.artifact import Array
 from hlow.backends.gpu.device import Entry
-from hlow.backends.gpu.program import ARENA, Place, Program, Step
+from hlow.backends.gpu.program import ARENA, DeviceCopy, DeviceLaunch, GpuProgram, GpuStep, Place
 from hlow.backends.interface import Signature
 from hlow.codegen.kernels import Workspace
 from hlow.codegen.simt.kernels import GridKernel
@@ -17,6 +17,7 @@ from hlow.hlo.ir import Node
 from hlow.kernel.grid import GridLaunch
 from hlow.passes.loops.control import Code, inlined
 from hlow.passes.loops.loop_form import Loop
+from hlow.plan.control import Repeat, Switch, WhileLoop
 from hlow.plan.thunks import Buffer, Call, Conditional, Copy, Plan, Run, Thunk, While, walk
 
 KernelOf = Callable[[Node], GridKernel]
@@ -51,7 +52,7 @@ def _holding(data: Array) -> Buffer:
     return Buffer(data.nbytes, "constant", data=data)
 
 
-class _Lowering:
+class _StepMaker:
     def __init__(self, kernel_of: KernelOf, launches: Sequence[GridLaunch], signature: Signature) -> None:
         self.kernel_of = kernel_of
         self.numbers = {launch: number for number, launch in enumerate(launches)}
@@ -60,35 +61,33 @@ class _Lowering:
         self.constants: dict[int, tuple[int, Array]] = {}
         self.barrier_word = np.zeros(1, np.uint32)
 
-    def constant(self, data: Array) -> Place:
-        number, _ = self.constants.setdefault(id(data), (len(self.constants), data))
-        return [self.first_constant + number, 0]
-
     def place(self, buffer: Buffer) -> Place:
+        nbytes = int(buffer.nbytes)
         if buffer.data is not None:
-            return self.constant(buffer.data)
+            number, _ = self.constants.setdefault(id(buffer.data), (len(self.constants), buffer.data))
+            return Place(self.first_constant + number, 0, nbytes)
         if buffer.kind == "temporary":
-            return [ARENA, int(buffer.number)]
-        return [buffer.number + (1 if buffer.kind == "argument" else self.first_result), 0]
+            return Place(ARENA, int(buffer.number), nbytes)
+        return Place(buffer.number + (1 if buffer.kind == "argument" else self.first_result), 0, nbytes)
 
-    def steps(self, thunks: Sequence[Thunk]) -> list[Step]:
+    def steps(self, thunks: Sequence[Thunk]) -> list[GpuStep]:
         return [step for thunk in thunks for step in self.lower(thunk)]
 
-    def lower(self, thunk: Thunk) -> Iterator[Step]:
+    def lower(self, thunk: Thunk) -> Iterator[GpuStep]:
         match thunk:
             case Run():
                 yield from self.run(thunk)
             case Copy() if thunk.target.nbytes:
-                yield ["copy", self.place(thunk.target), self.place(thunk.source), int(thunk.target.nbytes)]
+                yield DeviceCopy([self.place(thunk.target), self.place(thunk.source)])
             case While():
                 yield from self.loop(thunk)
             case Conditional():
                 branches = [self.steps(branch) for branch in thunk.branches]
-                yield ["switch", self.place(thunk.selector), thunk.selector.nbytes, branches]
+                yield Switch(self.place(thunk.selector), branches)
             case Call():
-                yield ["call", thunk.routine]
+                yield thunk
 
-    def run(self, run: Run) -> Iterator[Step]:
+    def run(self, run: Run) -> Iterator[GpuStep]:
         kernel, workspaces = self.kernel_of(run.node), iter(run.workspaces)
         buffers = run.operands + run.results
         for resource in kernel.resources:
@@ -97,22 +96,25 @@ class _Lowering:
             used = [buffers[n] for n in launch.buffers]
             if launch.cooperative:
                 used.append(_holding(self.barrier_word))
-            yield ["launch", self.numbers[launch], list(map(self.place, used)), [int(x.nbytes) for x in used]]
+            yield DeviceLaunch(self.numbers[launch], list(map(self.place, used)))
 
-    def loop(self, loop: While) -> Iterator[Step]:
+    def loop(self, loop: While) -> Iterator[GpuStep]:
         """With a known trip count, the host never has to wait for a predicate."""
-        trips, last = _trip_count(loop.node), loop.body[-1] if loop.body else None
+        trips = _trip_count(loop.node)
+        last = loop.body[-1] if loop.body else None
         if trips is None:
-            yield ["while", self.steps(loop.condition), self.place(loop.predicate), self.steps(loop.body)]
-        elif isinstance(last, Conditional) and last.node is loop.node:  # The body holds two trips.
-            first = self.steps(
-                [x for x in loop.body[:-1] if not (isinstance(x, Run) and x.results == [last.selector])]
-            )
-            yield ["repeat", trips // 2, first + self.steps(last.branches[0])]
+            yield WhileLoop(self.steps(loop.condition), self.place(loop.predicate), self.steps(loop.body))
+        elif isinstance(last, Conditional) and last.node is loop.node:
+            # The body is a trip into twin buffers, a test, and then a trip back or else a copy back.
+            untested = [
+                x for x in loop.body[:-1] if not (isinstance(x, Run) and x.results == [last.selector])
+            ]
+            trip, (trip_back, copy_back) = self.steps(untested), last.branches
+            yield Repeat(trips // 2, trip + self.steps(trip_back))
             if trips % 2:
-                yield from first + self.steps(last.branches[1])
+                yield from trip + self.steps(copy_back)
         else:
-            yield ["repeat", trips, self.steps(loop.body)]
+            yield Repeat(trips, self.steps(loop.body))
 
 
 def lower_launches(
@@ -122,16 +124,16 @@ def lower_launches(
     signature: Signature,
     chip: str,
     binary: bytes,
-) -> Program:
-    lowering = _Lowering(kernel_of, launches, signature)
-    steps, *routines = (lowering.steps(thunks) for thunks in (plan.thunks, *plan.routines))
-    return Program(
+) -> GpuProgram:
+    maker = _StepMaker(kernel_of, launches, signature)
+    steps, *routines = (maker.steps(thunks) for thunks in (plan.thunks, *plan.routines))
+    return GpuProgram(
         chip,
         [Entry(x.function.name, int(x.blocks), int(x.threads), x.cooperative) for x in launches],
         steps,
         routines,
         int(plan.arena_bytes),
-        [data for _, data in lowering.constants.values()],
+        [data for _, data in maker.constants.values()],
         {n: buffer.number for n, buffer in enumerate(plan.results) if buffer.kind == "argument"},
         binary,
     )

@@ -9,7 +9,7 @@ from hlow.backends.c.header import array_parameters, comment, header_file
 from hlow.backends.c.implicit import implicit_declarations, seed_definition, seed_function
 from hlow.backends.gpu.host_code import HostCode
 from hlow.backends.gpu.module_api import DriverNames
-from hlow.backends.gpu.program import Program
+from hlow.backends.gpu.program import GpuProgram
 from hlow.backends.interface import Export, Signature, as_called
 from hlow.hlo.ir import Module
 from hlow.kernel.ir import Unit
@@ -20,7 +20,7 @@ from hlow.toolchain import linking, native
 
 
 def library_files(
-    programs: Sequence[Program], module: Module, gpu: Gpu, names: DriverNames, request: Export
+    programs: Sequence[GpuProgram], module: Module, gpu: Gpu, names: DriverNames, request: Export
 ) -> dict[str, bytes]:
     """The programs come in the order in which to try them."""
     machine = cpu.named("x86-64") if cpu.host().triple.startswith("x86") else cpu.host()

@@ -1,43 +1,72 @@
-"""The host's side of a compiled program, as plain data: launches, copies and control flow over places.
-
-A place is [base, offset]. The bases are the arena, then the arguments, the results and the constants.
-A step is one of
-
-    ["launch", entry, places, their sizes]
-    ["copy", target, source, nbytes]
-    ["repeat", trips, body]
-    ["while", condition, predicate, body]
-    ["switch", selector, nbytes, branches]    as `plan.thunks.Conditional`
-    ["call", routine]
-"""
+"""The host's side of a compiled program, as plain data: launches, copies and control flow over places."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeAlias, TypeGuard
 
 from hlow.backends.artifact import Array, Artifact, as_blob
 from hlow.backends.gpu.device import Entry
-
-Step = list[Any]
-Place = Sequence[int]
+from hlow.plan import control
+from hlow.plan.control import Repeat, Switch, WhileLoop
+from hlow.plan.thunks import Call
 
 ARENA = 0
 
 
-def is_straight(step: Step) -> bool:
-    return step[0] in ("launch", "copy")
+@dataclass
+class Place:
+    base: int  # The bases are the arena, then the arguments, the results and the constants.
+    offset: int
+    nbytes: int
+
+
+@dataclass
+class DeviceLaunch:
+    entry: int
+    places: list[Place]
+
+
+@dataclass
+class DeviceCopy:
+    places: list[Place]  # the target and the source
 
 
 @dataclass(eq=False)
-class Program:
+class Stretch:
+    """Launches and copies with no decision between them, which the host issues together."""
+
+    work: list[DeviceLaunch | DeviceCopy]
+
+
+_Control: TypeAlias = "Repeat[GpuStep] | WhileLoop[GpuStep, Place] | Switch[GpuStep, Place]"
+GpuStep: TypeAlias = "DeviceLaunch | DeviceCopy | Stretch | Call | _Control"
+
+
+def is_straight(step: GpuStep) -> TypeGuard[DeviceLaunch | DeviceCopy]:
+    return isinstance(step, (DeviceLaunch, DeviceCopy))
+
+
+def in_stretches(steps: list[GpuStep]) -> list[GpuStep]:
+    grouped: list[GpuStep] = []
+    for straight, run in itertools.groupby(steps, is_straight):
+        if straight:
+            grouped.append(Stretch(list(filter(is_straight, run))))
+        else:
+            grouped += [control.with_bodies(step, in_stretches) for step in run]
+    return grouped
+
+
+@dataclass(eq=False)
+class GpuProgram:
     """Its launches are kernels of `binary`, which was made for `chip`."""
 
     chip: str
     entries: list[Entry]
-    steps: list[Step]
-    routines: list[list[Step]]
+    steps: list[GpuStep]
+    routines: list[list[GpuStep]]
     arena_bytes: int
     constants: list[Array]
     donations: dict[int, int]  # result -> the argument whose memory it takes
@@ -46,38 +75,26 @@ class Program:
     def listing(self, argument_count: int, result_count: int) -> str:
         counts = {"argument": argument_count, "result": result_count, "constant": len(self.constants)}
         names = ["arena", *(f"{kind}{n}" for kind, count in counts.items() for n in range(count))]
-        lines = list(self._lines(self.steps, names))
+
+        def describe(x: GpuStep | Place) -> str:
+            match x:
+                case Place():
+                    return f"arena+{x.offset}" if x.base == ARENA else names[x.base]
+                case DeviceLaunch():
+                    name, blocks, threads, cooperative = self.entries[x.entry]
+                    verb = "cooperative launch" if cooperative else "launch"
+                    return f"{verb} {name}<<<{blocks}, {threads}>>>({', '.join(map(describe, x.places))})"
+                case DeviceCopy([target, source]):
+                    return f"copy {target.nbytes} bytes from {describe(source)} to {describe(target)}"
+            return str(x)
+
+        lines = list(control.lines(self.steps, describe))
         for number, routine in enumerate(self.routines):
-            lines += [f"routine {number}:", *(f"  {line}" for line in self._lines(routine, names))]
+            lines += control.section(f"routine {number}", routine, describe)
         return "\n".join(lines)
 
-    def _lines(self, steps: list[Step], names: list[str]) -> Iterator[str]:
-        def at(place: Place) -> str:
-            return f"arena+{place[1]}" if place[0] == ARENA else names[place[0]]
 
-        def section(title: str, inner: list[Step]) -> list[str]:
-            return [f"{title}:", *(f"  {line}" for line in self._lines(inner, names))]
-
-        for step in steps:
-            match step:
-                case ["launch", number, places, _]:
-                    name, blocks, threads, cooperative = self.entries[number]
-                    verb = "cooperative launch" if cooperative else "launch"
-                    yield f"{verb} {name}<<<{blocks}, {threads}>>>({', '.join(map(at, places))})"
-                case ["copy", target, source, nbytes]:
-                    yield f"copy {nbytes} bytes from {at(source)} to {at(target)}"
-                case ["repeat", trips, body]:
-                    yield from section(f"repeat {trips} times", body)
-                case ["while", condition, predicate, body]:
-                    yield from section("while", condition) + section(f"do, if {at(predicate)}", body)
-                case ["switch", selector, _, branches]:
-                    for number, branch in enumerate(branches):
-                        yield from section(f"branch {number} of {at(selector)}", branch)
-                case ["call", routine]:
-                    yield f"call routine {routine}"
-
-
-def pack(programs: Sequence[Program]) -> Artifact:
+def pack(programs: Sequence[GpuProgram]) -> Artifact:
     """One program for each chip. They share the constants that they have in common."""
     blobs: dict[int, tuple[int, Array]] = {}
 
@@ -87,6 +104,8 @@ def pack(programs: Sequence[Program]) -> Artifact:
     headers = [
         vars(program)
         | {
+            "steps": control.as_json(program.steps),
+            "routines": control.as_json(program.routines),
             "binary": blob(program.binary),
             "constants": [blob(constant) for constant in program.constants],
             "donations": list(program.donations.items()),
@@ -96,12 +115,15 @@ def pack(programs: Sequence[Program]) -> Artifact:
     return Artifact({"programs": headers}, [data for _, data in blobs.values()])
 
 
-def unpack(artifact: Artifact) -> list[Program]:
+def unpack(artifact: Artifact) -> list[GpuProgram]:
     header, blobs = artifact
+    classes = Place, DeviceLaunch, DeviceCopy, Call
     return [
-        Program(
+        GpuProgram(
             **each
             | {
+                "steps": control.from_json(each["steps"], classes),
+                "routines": control.from_json(each["routines"], classes),
                 "binary": blobs[each["binary"]].tobytes(),
                 "constants": [blobs[number] for number in each["constants"]],
                 "donations": dict(each["donations"]),

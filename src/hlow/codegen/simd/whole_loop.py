@@ -6,11 +6,12 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from hlow.codegen.control import StepEmitter
 from hlow.codegen.generator import Generator
 from hlow.codegen.kernels import Launch, clear_memo
 from hlow.codegen.stopwatch import RunRecord, Stopwatch
 from hlow.kernel.builder import Builder
-from hlow.kernel.ir import I8, I32, I64, POINTER
+from hlow.kernel.ir import I8, I64, POINTER, Type, Value
 from hlow.plan.thunks import Buffer, Conditional, Copy, Run, Thunk, While, buffers_of, walk
 
 _SHORT_TRIP_CYCLES = 4_000
@@ -38,7 +39,7 @@ def _cycles(thunks: Sequence[Thunk], generator: Generator) -> float | None:
     return total
 
 
-class _Inliner:
+class _Inliner(StepEmitter[Thunk, Buffer]):
     def __init__(self, loop: While, generator: Generator) -> None:
         self.generator = generator
         self.b = b = Builder(generator.unit, "loop", [POINTER, I64, POINTER])
@@ -54,23 +55,26 @@ class _Inliner:
         for buffer in local:
             if buffer in loop.state or buffer not in changed:
                 b.copy(local[buffer], outside[buffer], buffer.nbytes)
-        self._loop(loop)
+        self.emit_steps([loop])
         for buffer in local:
             if buffer in loop.state and buffer in changed:
                 b.copy(outside[buffer], local[buffer], buffer.nbytes)
         self.stopwatch.close()
 
-    def _sequence(self, thunks: Sequence[Thunk]) -> None:
-        for thunk in thunks:
-            match thunk:
-                case Run():
-                    self._run(thunk)
-                case Copy():
-                    self.b.copy(self.pointers[thunk.target], self.pointers[thunk.source], thunk.target.nbytes)
-                case While():
-                    self._loop(thunk)
-                case Conditional():
-                    self._conditional(thunk)
+    def read(self, cell: Buffer, type: Type) -> Value:
+        return self.b.load(type, self.pointers[cell])
+
+    def after_trip(self, loop: While) -> None:
+        is_cancelled = self.stopwatch.spend(int(_cycles([loop], self.generator) or 0))
+        with self.b.if_(is_cancelled, unlikely=True):
+            self.b.return_()
+
+    def perform(self, step: Thunk) -> None:
+        match step:
+            case Run():
+                self._run(step)
+            case Copy():
+                self.b.copy(self.pointers[step.target], self.pointers[step.source], step.target.nbytes)
 
     def _run(self, run: Run) -> None:
         b, buffers = self.b, run.operands + run.results
@@ -83,24 +87,6 @@ class _Inliner:
                 clear_memo(b, self.scratch)
             with b.loop(0, launch.tasks) as task:
                 b.call(launch.function, table, task, self.scratch)
-
-    def _loop(self, loop: While) -> None:
-        with self.b.forever():
-            self._sequence(loop.condition)
-            self.b.leave_if(self.b.load(I8, self.pointers[loop.predicate]).eq(0))
-            self._sequence(loop.body)
-            with self.b.if_(self.stopwatch.spend(int(_cycles([loop], self.generator) or 0)), unlikely=True):
-                self.b.return_()
-
-    def _conditional(self, choice: Conditional) -> None:
-        b, selector = self.b, self.pointers[choice.selector]
-        if choice.selector.nbytes == 1:
-            taken = b.cast("zext", b.load(I8, selector).eq(0), I32)
-        else:
-            taken = b.op("umin", b.load(I32, selector), len(choice.branches) - 1)
-        for number, branch in enumerate(choice.branches):
-            with b.if_(taken.eq(number)):
-                self._sequence(branch)
 
 
 def loop_kernel(loop: While, generator: Generator) -> LoopKernel | None:

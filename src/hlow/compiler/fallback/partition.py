@@ -7,15 +7,18 @@ Otherwise it becomes a step of its own, and its computations are cut in the same
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from hlow.compiler.fallback.runner import Drop, Move, RunPiece, RunRoutine, Slot, SplitRoutine, SplitStep
 from hlow.hlo import build, ops
 from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.shapes import ArrayShape, Shape, leaf_paths, leaves
+from hlow.plan.control import Switch, WhileLoop
 
 Leaf = tuple[Node, int]  # one of the arrays that a node makes
 
 _CPU, _DEVICE, _CONTROL = "cpu", "device", "control"
+_PREDICATE = Slot(-1, 1)  # It is read as soon as it is set, so all loops share it.
 
 
 class Piece(NamedTuple):
@@ -23,18 +26,20 @@ class Piece(NamedTuple):
     on_cpu: bool
 
 
-class Partition:
-    """`routines` is plain data, with the entry's last.
+class _Cut(NamedTuple):
+    work: int | Node  # a piece's number, or a loop or branch
+    operands: list[Leaf]
+    results: list[Leaf]
+    last_read: list[Leaf]  # the operands that nothing later needs
 
-    A routine is [steps, result slots], and its arguments are its first slots. A step is [kind, what, operand
-    slots], and its results take the next free slots. `what` is a piece's number for "run", the routines of
-    the condition and body for "while", and [routine, operand count] for each branch of "conditional".
-    """
+
+class Partition:
+    """The entry's routine is the last."""
 
     def __init__(self, module: Module, refused: Collection[Node]) -> None:
         self.name = module.name
         self.pieces: list[Piece] = []
-        self.routines: list[list[Any]] = []
+        self.routines: list[SplitRoutine] = []
         self.refused = set(refused)  # and whatever calls them
         self._numbers: dict[Computation, int] = {}
         for computation in module.computations:
@@ -82,21 +87,26 @@ class _Cutter:
 
         # Backwards, since a piece gives only what later ones read.
         wanted = dict.fromkeys(self.arrays[computation.root])
-        cuts = []
+        cuts: list[_Cut] = []
         for side, nodes in reversed(self.groups):
             if side == _CONTROL:
-                cuts.append((*self._control(nodes[0]), self._operands(nodes[0]), _own_leaves(nodes[0])))
+                cut = _Cut(nodes[0], self._operands(nodes[0]), _own_leaves(nodes[0]), [])
             else:
                 results = [leaf for node in nodes for leaf in _own_leaves(node) if leaf in wanted]
                 if not results and not any(node.has_effect for node in nodes):
                     continue
-                cuts.append(("run", *self._piece(nodes, results, side == _CPU), results))
-            wanted |= dict.fromkeys(cuts[-1][2])
-        steps = []
-        for kind, what, operands, results in reversed(cuts):
-            steps.append([kind, what, [self.slots[leaf] for leaf in operands]])
-            self.slots |= {leaf: n for n, leaf in enumerate(results, len(self.slots))}
-        self.routine = [steps, [self.slots[leaf] for leaf in self.arrays[computation.root]]]
+                cut = _Cut(*self._piece(nodes, results, side == _CPU), results, [])
+            cut.last_read.extend(leaf for leaf in dict.fromkeys(cut.operands) if leaf not in wanted)
+            wanted |= dict.fromkeys(cut.operands)
+            cuts.append(cut)
+        steps: list[SplitStep] = []
+        for cut in reversed(cuts):
+            steps += self._steps(cut.work, self._slots(cut.operands), self._slots(cut.results))
+            steps.append(Drop(self._slots(cut.last_read)))
+        self.routine = SplitRoutine(steps, self._slots(self.arrays[computation.root]))
+
+    def _slots(self, arrays: list[Leaf]) -> list[int]:
+        return [self.slots.setdefault(leaf, len(self.slots)) for leaf in arrays]
 
     def _operands(self, node: Node) -> list[Leaf]:
         return [leaf for operand in node.operands for leaf in self.arrays[operand]]
@@ -128,12 +138,19 @@ class _Cutter:
             self.groups.append((side, []))
         self.groups[self.place[node]][1].append(node)
 
-    def _control(self, node: Node) -> tuple[str, Any]:
+    def _steps(self, work: int | Node, operands: list[int], results: list[int]) -> list[SplitStep]:
         routine = self.partition.routine
-        if node.op is ops.WHILE:
-            return "while", [routine(node.attrs["condition"]), routine(node.attrs["body"])]
-        pairs = zip(node.attrs["branches"], node.operands[1:])
-        return "conditional", [[routine(branch), len(self.arrays[operand])] for branch, operand in pairs]
+        if isinstance(work, int):
+            return [RunPiece(work, operands, results)]
+        if work.op is ops.WHILE:  # Its results hold its state.
+            test = RunRoutine(routine(work.attrs["condition"]), results, [_PREDICATE.number])
+            trip = RunRoutine(routine(work.attrs["body"]), results, results)
+            return [Move(operands, results), WhileLoop([test], _PREDICATE, [trip])]
+        branches: list[list[SplitStep]] = [
+            [RunRoutine(routine(branch), self._slots(self.arrays[operand]), results)]
+            for branch, operand in zip(work.attrs["branches"], work.operands[1:])
+        ]
+        return [Switch(Slot(operands[0], work.operands[0].dtype.itemsize), branches)]
 
     def _piece(self, nodes: list[Node], results: list[Leaf], on_cpu: bool) -> tuple[int, list[Leaf]]:
         """The piece's number, and the arrays that it takes."""

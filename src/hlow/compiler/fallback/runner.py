@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from hlow.backends.interface import Runner, Signature
 from hlow.compiler.arguments import prepare
 from hlow.hlo.shapes import ArrayShape
+from hlow.plan.control import StepRunner, Switch, WhileLoop
 
 
 class LoadedPiece(NamedTuple):
@@ -18,11 +20,59 @@ class LoadedPiece(NamedTuple):
     on_cpu: bool
 
 
+@dataclass
+class Slot:
+    """A predicate's or a selector's. Arrays pass between steps in numbered slots."""
+
+    number: int
+    nbytes: int
+
+
+@dataclass
+class RunPiece:
+    number: int
+    operands: list[int]
+    results: list[int]
+
+
+class RunRoutine(RunPiece):
+    """The same, with the number of a routine."""
+
+
+@dataclass
+class Move:
+    """Leaves the operands as they are."""
+
+    operands: list[int]
+    results: list[int]
+
+
+@dataclass
+class Drop:
+    slots: list[int]  # that nothing reads again
+
+
+_Control: TypeAlias = "WhileLoop[SplitStep, Slot] | Switch[SplitStep, Slot]"
+SplitStep: TypeAlias = "RunPiece | Move | Drop | _Control"
+
+
+@dataclass
+class SplitRoutine:
+    """Its arguments are its first slots."""
+
+    steps: list[SplitStep]
+    results: list[int]
+
+
+STORED_CLASSES = Slot, RunPiece, RunRoutine, Move, Drop, SplitRoutine
+
+
 class SplitRunner(Runner):
-    def __init__(self, routines: Sequence[Any], pieces: Sequence[LoadedPiece]) -> None:
+    """The last routine is the entry."""
+
+    def __init__(self, routines: Sequence[SplitRoutine], pieces: Sequence[LoadedPiece]) -> None:
         self._routines, self._pieces = routines, pieces
         self._device = next((piece.runner for piece in pieces if not piece.on_cpu), None)
-        self._last_reads = [_last_reads(*routine) for routine in routines]
         passed_on = sum(shape.nbytes for piece in pieces for shape in piece.signature.results)
         self.temp_bytes = passed_on + max((piece.runner.temp_bytes for piece in pieces), default=0)
 
@@ -31,48 +81,39 @@ class SplitRunner(Runner):
 
     def run(self, arguments: tuple[Any, ...]) -> list[Any]:
         seen, results = set(map(id, arguments)), []
-        for result in self._routine(-1, arguments):
+        for result in self.run_routine(-1, arguments):
             results.append(np.array(result) if id(result) in seen else result)
             seen.add(id(result))
         return results
 
-    def _routine(self, number: int, arguments: Sequence[Any]) -> list[Any]:
-        (steps, results), slots = self._routines[number], list(arguments)
-        for (kind, what, operands), spent in zip(steps, self._last_reads[number]):
-            slots += _STEPS[kind](self, what, [slots[n] for n in operands])
-            for n in spent:
-                slots[n] = None
-        return [slots[n] for n in results]
+    def run_routine(self, number: int, arguments: Sequence[Any]) -> list[Any]:
+        routine, frame = self._routines[number], _Frame(self, arguments)
+        frame.run_steps(routine.steps)
+        return [frame.slots[n] for n in routine.results]
 
-    def _piece(self, number: int, values: list[Any]) -> Sequence[Any]:
+    def run_piece(self, number: int, arguments: Sequence[Any]) -> Sequence[Any]:
         signature, runner, _ = self._pieces[number]
-        return runner.run(prepare(values, signature, (), runner))
-
-    def _loop(self, routines: Sequence[int], state: list[Any]) -> list[Any]:
-        condition, body = routines
-        while np.asarray(self._routine(condition, state)[0]):
-            state = self._routine(body, state)
-        return state
-
-    def _conditional(self, branches: Sequence[Sequence[int]], values: list[Any]) -> list[Any]:
-        selector = np.asarray(values[0])
-        chosen = int(not selector) if selector.dtype == bool else int(selector)
-        chosen = chosen if 0 <= chosen < len(branches) else len(branches) - 1
-        start, (routine, count) = 1 + sum(count for _, count in branches[:chosen]), branches[chosen]
-        return self._routine(routine, values[start : start + count])
+        return runner.run(prepare(arguments, signature, (), runner))
 
 
-_STEPS: dict[str, Any] = {
-    "run": SplitRunner._piece,
-    "while": SplitRunner._loop,
-    "conditional": SplitRunner._conditional,
-}
+class _Frame(StepRunner[SplitStep, Slot]):
+    """One call of a routine."""
 
+    def __init__(self, runner: SplitRunner, arguments: Sequence[Any]) -> None:
+        self.runner = runner
+        self.slots = dict(enumerate(arguments))
 
-def _last_reads(steps: Sequence[Any], results: Sequence[int]) -> list[set[int]]:
-    """For each step, the slots that nothing reads after it."""
-    needed, spent = set(results), []
-    for *_, operands in reversed(steps):
-        spent.append(set(operands) - needed)
-        needed.update(operands)
-    return spent[::-1]
+    def read(self, cell: Slot) -> int:
+        return int(np.asarray(self.slots[cell.number]))
+
+    def perform(self, step: SplitStep) -> None:
+        slots = self.slots
+        match step:
+            case RunPiece():
+                run = self.runner.run_routine if isinstance(step, RunRoutine) else self.runner.run_piece
+                slots.update(zip(step.results, run(step.number, [slots[n] for n in step.operands])))
+            case Move():
+                slots.update(zip(step.results, [slots[n] for n in step.operands]))
+            case Drop():
+                for n in step.slots:
+                    del slots[n]

@@ -6,21 +6,22 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from hlow.backends import registry
 from hlow.backends.artifact import Artifact
 from hlow.backends.interface import Backend, Options
 from hlow.compiler.compiled import Compiled
-from hlow.compiler.fallback.runner import LoadedPiece, SplitRunner
+from hlow.compiler.fallback.runner import STORED_CLASSES, LoadedPiece, SplitRoutine, SplitRunner
 from hlow.errors import FallbackWarning
+from hlow.plan.control import as_json, from_json
 
 
-def pack(routines: Sequence[Any], pieces: Sequence[tuple[Compiled, bool]]) -> Artifact:
+def pack(routines: list[SplitRoutine], pieces: Sequence[tuple[Compiled, bool]]) -> Artifact:
     """Each piece comes with whether it is for the CPU."""
     packed = [(piece.pack(), on_cpu) for piece, on_cpu in pieces]
     entries = [[header, len(blobs), on_cpu] for (header, blobs), on_cpu in packed]
-    return Artifact({"routines": routines, "pieces": entries}, [x for (_, blobs), _ in packed for x in blobs])
+    header = {"routines": as_json(routines), "pieces": entries}
+    return Artifact(header, [x for (_, blobs), _ in packed for x in blobs])
 
 
 def load(compiled: Compiled, backend: Backend, options: Options) -> SplitRunner:
@@ -32,7 +33,7 @@ def load(compiled: Compiled, backend: Backend, options: Options) -> SplitRunner:
         runner = (host if on_cpu else backend).load(piece.artifact, piece.signature, options)
         pieces.append(LoadedPiece(piece.signature, runner, on_cpu))
     report(compiled, backend)
-    return SplitRunner(header["routines"], pieces)
+    return SplitRunner(from_json(header["routines"], STORED_CLASSES), pieces)
 
 
 def report(compiled: Compiled, backend: Backend) -> None:

@@ -1,0 +1,118 @@
+"""Loops and branches over steps of any kind, and the one walk that runs them in Python.
+
+A plan's thunks, a GPU's launches and a split program's pieces share these. Each brings its own plain steps,
+and its own cells, which hold a predicate or a selector. `codegen.control` emits them as native code.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, is_dataclass, replace
+from typing import Any, Generic, TypeVar
+
+StepT = TypeVar("StepT")
+CellT = TypeVar("CellT")  # It has `nbytes`.
+
+
+@dataclass(eq=False)
+class Repeat(Generic[StepT]):
+    trips: int
+    body: list[StepT]
+
+
+@dataclass(eq=False)
+class WhileLoop(Generic[StepT, CellT]):
+    condition: list[StepT]
+    predicate: CellT  # one byte, which the condition sets
+    body: list[StepT]
+
+
+@dataclass(eq=False)
+class Switch(Generic[StepT, CellT]):
+    """A selector of one byte takes the first branch if it is true. An s32 out of range takes the last."""
+
+    selector: CellT
+    branches: list[list[StepT]]
+
+
+class StepRunner(ABC, Generic[StepT, CellT]):
+    @abstractmethod
+    def perform(self, step: StepT) -> None:
+        """Runs a step that is neither a loop nor a branch."""
+
+    @abstractmethod
+    def read(self, cell: CellT) -> int: ...
+
+    def after_trip(self, trips: int) -> None:  # noqa: B027
+        """Told how many trips a `Repeat` has made."""
+
+    def run_steps(self, steps: Iterable[StepT]) -> None:
+        for step in steps:
+            match step:
+                case Repeat():
+                    for trip in range(1, step.trips + 1):
+                        self.run_steps(step.body)
+                        self.after_trip(trip)
+                case WhileLoop():
+                    self.run_steps(step.condition)
+                    while self.read(step.predicate):
+                        self.run_steps(step.body + step.condition)
+                case Switch():
+                    value = self.read(step.selector)
+                    taken = int(not value) if step.selector.nbytes == 1 else value
+                    self.run_steps(step.branches[taken if 0 <= taken < len(step.branches) else -1])
+                case _:
+                    self.perform(step)
+
+
+def with_bodies(step: Any, change: Callable[[list[Any]], list[Any]]) -> Any:
+    """The step, with each list of steps directly inside it changed."""
+    match step:
+        case Repeat():
+            return replace(step, body=change(step.body))
+        case WhileLoop():
+            return replace(step, condition=change(step.condition), body=change(step.body))
+        case Switch():
+            return replace(step, branches=list(map(change, step.branches)))
+    return step
+
+
+def section(title: str, steps: Iterable[object], describe: Callable[[Any], str]) -> list[str]:
+    return [f"{title}:", *(f"  {line}" for line in lines(steps, describe))]
+
+
+def lines(steps: Iterable[object], describe: Callable[[Any], str]) -> Iterator[str]:
+    """`describe` takes plain steps and cells."""
+    for step in steps:
+        match step:
+            case Repeat():
+                yield from section(f"repeat {step.trips} times", step.body, describe)
+            case WhileLoop():
+                yield from section("while", step.condition, describe)
+                yield from section(f"do, if {describe(step.predicate)}", step.body, describe)
+            case Switch():
+                for number, branch in enumerate(step.branches):
+                    yield from section(f"branch {number} of {describe(step.selector)}", branch, describe)
+            case _:
+                yield describe(step)
+
+
+def as_json(x: Any) -> Any:
+    """Steps and cells are dataclasses of numbers, lists and each other. Each becomes {class name: fields}."""
+    if isinstance(x, list):
+        return list(map(as_json, x))
+    return {type(x).__name__: as_json(list(vars(x).values()))} if is_dataclass(x) else x
+
+
+def from_json(data: Any, classes: Iterable[type]) -> Any:
+    """The inverse, given the classes of the plain steps and the cells."""
+    by_name = {each.__name__: each for each in (Repeat, WhileLoop, Switch, *classes)}
+
+    def rebuilt(x: Any) -> Any:
+        if isinstance(x, dict):
+            ((name, fields),) = x.items()
+            return by_name[name](*map(rebuilt, fields))
+        return list(map(rebuilt, x)) if isinstance(x, list) else x
+
+    return rebuilt(data)

@@ -13,8 +13,8 @@ from hlow.hlo import ops
 from hlow.hlo.ir import Node
 from hlow.kernel.ir import Unit
 from hlow.schedule.base import Schedule
-from hlow.schedule.scheduler import identity
-from hlow.schedule.simd.library import schedule_library
+from hlow.schedule.scheduler import Schedules, identity
+from hlow.schedule.simd.fusions import TiledFusion
 
 K = TypeVar("K", bound=Kernel)
 
@@ -44,8 +44,18 @@ class BaseGenerator(ABC, Generic[K]):
         return Schedule(updates=kernel.updates, may_overwrite=kernel.may_overwrite, workspaces=workspaces)
 
 
-class Generator(BaseGenerator[Kernel]):
-    def _generate(self, node: Node) -> Kernel:
-        if node.op is ops.FUSION:
-            return fusion_kernel(self.unit, node)
-        return library_kernel(self.unit, node, schedule_library(node, self.unit.machine))
+class Generator:
+    """For cores with vectors."""
+
+    def __init__(self, unit: Unit, schedules: Schedules) -> None:
+        self.unit, self.schedules = unit, schedules
+        self._kernels: dict[int, Kernel] = {}
+
+    def kernel(self, node: Node) -> Kernel:
+        schedule = self.schedules.of(node)
+        if id(schedule) not in self._kernels:
+            if isinstance(schedule, TiledFusion):
+                self._kernels[id(schedule)] = fusion_kernel(self.unit, node, schedule)
+            else:
+                self._kernels[id(schedule)] = library_kernel(self.unit, node, schedule)
+        return self._kernels[id(schedule)]

@@ -11,12 +11,8 @@ from hlow.hlo.ir import Node
 from hlow.hlo.shapes import leaves
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I64, POINTER, Function, Unit, Value
-from hlow.schedule.base import Schedule, Workspace
+from hlow.schedule.base import MEMO_BYTES, Schedule, Workspace
 from hlow.target.machine import PARALLEL_CYCLES
-
-# A thread's scratch starts with this many bytes, which are zero when a launch begins and keep what a task
-# leaves there for the thread's next task.
-MEMO_BYTES = 64
 
 
 def clear_memo(b: Builder, scratch: Value) -> None:
@@ -103,7 +99,7 @@ class Task(Builder):
             resources.append(resource)
         return self.operand(self._array_count + [resource is known for known in resources].index(True))
 
-    def scratch(self, offset: int, nbytes: int) -> Value:
+    def scratch(self, offset: int, nbytes: int = 0) -> Value:
         """Memory of this thread's own. Offset 0 is aligned to 64 bytes."""
         self.kernel.scratch_bytes = max(self.kernel.scratch_bytes, offset + nbytes)
         return self.offset(self.memo, MEMO_BYTES + offset)

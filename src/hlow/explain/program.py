@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hlow.codegen.generator import identity
+from hlow.schedule.scheduler import identity
 from hlow.compiler.dump.plans import PlanView, name_of
 from hlow.compiler.dump.record import Record
 from hlow.errors import HlowError

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from hlow.kernel import scalar
 from hlow.kernel.builder import Builder
@@ -74,23 +74,48 @@ INSTRUCTIONS: dict[str, Instruction] = {
 }
 
 
-def bias(b: Builder, words: Type) -> Value:
-    """The left factor that zeros become when `flips_left` flips them."""
-    return b.constant(int.from_bytes(b"\x80" * words.scalar.nbytes, "little", signed=True), words)
-
-
 def multiply_add(b: Builder, unit: MatrixUnit, x: Value, y: Value, total: Value) -> Value:
     """Adds to each lane of `total` the products of the parts in that lane's words."""
     if unit.parts == 1:
         return scalar.multiply_add(b, x, y, total)
     x, y = b.splat(x, total.type.lanes), b.splat(y, total.type.lanes)
-    if (native := INSTRUCTIONS[unit.instruction](b, unit, x, y, total)) is not None:
+    if unit.rows == 1 and (native := INSTRUCTIONS[unit.instruction](b, unit, x, y, total)) is not None:
         return native
     for number in range(unit.parts):
         left = _part(b, x, number, unit.parts, _left_is_unsigned(unit), total.type)
         right = _part(b, y, number, unit.parts, unit.right.startswith("u"), total.type)
         total = scalar.multiply_add(b, left, right, total)
     return total
+
+
+def multiply_rows(
+    b: Builder, unit: MatrixUnit, left: Sequence[Value], right: Value, sums: Sequence[Value]
+) -> list[Value]:
+    """A word of each of the unit's rows, times a vector of words. `in_rows` sorts the sums at the end."""
+    if not _are_squares(sums):
+        return [
+            multiply_add(b, unit, b.splat(x, total.type.lanes), right, total) for x, total in zip(left, sums)
+        ]
+    both_rows = b.shuffle(left[0], left[1], [0, 1])
+    squares = []
+    for first, square in zip((0, 2), sums):
+        new = INSTRUCTIONS[unit.instruction](
+            b, unit, both_rows, b.shuffle(right, right, [first, first + 1]), square
+        )
+        assert new is not None
+        squares.append(new)
+    return squares
+
+
+def in_rows(b: Builder, sums: Sequence[Value]) -> Sequence[Value]:
+    if not _are_squares(sums):
+        return sums
+    return [b.shuffle(sums[0], sums[1], lanes) for lanes in ([0, 1, 4, 5], [2, 3, 6, 7])]
+
+
+def _are_squares(sums: Sequence[Value]) -> bool:
+    """A unit of two rows holds their four columns as two squares of 2 x 2, each in a register."""
+    return len(sums) == 2 and sums[0].type.lanes == 4
 
 
 def _part(b: Builder, words: Value, number: int, parts: int, is_unsigned: bool, wide: Type) -> Value:

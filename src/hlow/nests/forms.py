@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from hlow.nests.index import Index, Quotient, Var
-from hlow.nests.ir import Expr, Load, Nest
+from hlow.nests.ir import Array, Expr, Indices, Load, Nest
+
+Flatten = Callable[[Array, Indices], Index]
 
 
-def index_forms(nest: Nest) -> list[Index]:
+def index_forms(nest: Nest, flatten: Flatten = Array.address) -> list[Index]:
     """Every address and test of the nest."""
-    forms = [array.address(indices) for array, indices in nest.writes()]
+    forms = [flatten(array, indices) for array, indices in nest.writes()]
     forms += [test for store in nest.stores for test in store.tests]
-    return list(dict.fromkeys(forms + forms_of(nest.expressions())))
+    return list(dict.fromkeys(forms + forms_of(nest.expressions(), flatten)))
 
 
-def forms_of(expressions: Iterable[Expr]) -> list[Index]:
+def forms_of(expressions: Iterable[Expr], flatten: Flatten = Array.address) -> list[Index]:
     forms: list[Index] = []
     for expr in expressions:
-        forms += [expr.array.address(expr.indices)] if isinstance(expr, Load) else expr.indices
+        forms += [flatten(expr.array, expr.indices)] if isinstance(expr, Load) else expr.indices
         forms += expr.tests
     return forms
 

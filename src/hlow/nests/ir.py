@@ -28,10 +28,12 @@ class Array:
         origin: Node | None = None,
         strides: tuple[int, ...] | None = None,
         is_updated: bool = False,
+        memory: Array | None = None,
     ) -> None:
         self.name, self.shape, self.origin = name, shape, origin
         self.strides = row_major_strides(shape.dims) if strides is None else strides
         self.is_updated = is_updated  # read and written by one nest, so its loads stay where they are
+        self.memory = memory or self  # another array, if this is only a view of that as wider elements
 
     def __repr__(self) -> str:
         return self.name

@@ -8,6 +8,10 @@ from typing import NamedTuple
 
 from hlow.schedule.printer import print_schedule
 
+# A CPU thread's scratch starts with this many bytes, which are zero when a launch begins and keep what a task
+# leaves there for the thread's next task.
+MEMO_BYTES = 64
+
 
 class Workspace(NamedTuple):
     """Memory that all tasks and launches of a kernel share. It starts out undefined."""

@@ -11,6 +11,8 @@ NOMINAL_CORES = 8
 # Waking another thread does not pay for less work than this, in rough cycles.
 PARALLEL_CYCLES = 12_000
 
+LINE_BYTES = 64  # of a cache
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -36,6 +38,15 @@ class Machine:
 
     def has(self, feature: str) -> bool:
         return feature in self.features
+
+    @property
+    def has_cheap_masks(self) -> bool:
+        return self.has("avx512f")
+
+    @property
+    def has_slow_subnormals(self) -> bool:
+        """AMD's cores multiply them at full speed."""
+        return "znver" not in self.chip
 
     @property
     def has_fma(self) -> bool:

@@ -40,9 +40,18 @@ class MatrixUnit:
     def __str__(self) -> str:
         return f"{self.instruction}({self.left}, {self.right}) -> {self.total}"
 
+    @property
+    def is_float(self) -> bool:
+        return self.total.startswith("f")
+
+    @property
+    def top_bits(self) -> int:
+        """The word that `flips_left` flips with, and so what zeros become."""
+        return int.from_bytes(b"\x80" * self.parts, "little", signed=True)
+
     def lanes(self, machine: Machine, columns: int | None = None) -> int:
         """How many sums a vector holds. A few columns take a short one."""
-        full = machine.lanes(int(self.total[1:]) // 8, is_integer=not self.total.startswith("f"))
+        full = machine.lanes(int(self.total[1:]) // 8, is_integer=not self.is_float)
         return full if columns is None else min(full, 1 << (columns - 1).bit_length())
 
     def panel_width(self, machine: Machine, rows: int, columns: int) -> int:

@@ -14,6 +14,8 @@ from hlow.plan.planner import make_plan
 from hlow.plan.thunks import MayShare
 from hlow.runtime.assemble import Assembler
 from hlow.runtime.image import Image
+from hlow.schedule.scheduler import Schedules
+from hlow.schedule.simd.kernels import decide
 from hlow.target.machine import Machine
 from hlow.toolchain import native
 
@@ -23,8 +25,8 @@ _DEFAULTS = Options()
 def lower(
     module: Module, machine: Machine, donated: Collection[int] = (), may_share: MayShare | None = None
 ) -> Assembler:
-    generator = Generator(Unit(machine))
-    return Assembler(make_plan(module, generator.needs, donated, may_share), generator)
+    schedules = Schedules(lambda node: decide(node, machine))
+    return Assembler(make_plan(module, schedules.of, donated, may_share), Generator(Unit(machine), schedules))
 
 
 def build_image(module: Module, machine: Machine, options: Options = _DEFAULTS) -> Image:

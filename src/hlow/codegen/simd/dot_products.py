@@ -1,98 +1,63 @@
-"""`x @ w.T` where one factor is thin: vectors run along the depth, and the other factor streams past once."""
+"""Emits a thin matmul as small tiles of dot products, with vectors along the depth."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
-from hlow.codegen.simd.axes import Axis, blocks, volume
-from hlow.codegen.simd.factors import main_load
 from hlow.codegen.simd.points import Environment, Known, Place, Point, Site
-from hlow.codegen.simd.product import Product
+from hlow.codegen.simd.spans import Span, nested_blocks
 from hlow.codegen.simd.transpose import exchange
 from hlow.codegen.simd.walker import Walker
 from hlow.kernel import formats
 from hlow.kernel.ir import BOOL, I64, Value
-from hlow.kernel.matrix_instructions import bias, multiply_add
+from hlow.kernel.matrix_instructions import multiply_add
 from hlow.nests import index as ix
-from hlow.nests.ir import Expr, Nest
-from hlow.target.matrix_units import has_few_columns, has_few_rows
-
-_BLOCK_BYTES = 2048, 4096  # of each row: the least that memory delivers quickly, and the most worth having
-_HEIGHT, _WIDTH = 4, 4
+from hlow.nests.ir import Expr
+from hlow.schedule.simd.dot_products import DotProducts
+from hlow.schedule.simd.products import main_load
 
 
-def _even_part(size: int, most: int, multiple: int = 1) -> int:
-    return math.ceil(size / math.ceil(size / most) / multiple) * multiple
-
-
-class DotProductEmitter(Product):
-    def __init__(self, site: Site, nest: Nest) -> None:
-        super().__init__(site, nest)
-        machine = self.b.machine
-        self.lanes = self.unit.lanes(machine)
-        self.width = _WIDTH if machine.vector_registers >= 32 else _WIDTH // 2
-        self.is_biased = self.unit.flips_left
-        self.all_columns = math.prod(axis.variable.extent for axis in (*self.outer_columns, self.column))
-        self.streams_left = self.all_columns < self.all_rows
-
-    @property
-    def pays(self) -> bool:
-        if not self.has_minor_column or not self.rows or self.lanes < self.width:
-            return False
-        depth = volume(self.depths)
-        is_thin = has_few_rows(self.all_rows, depth) or has_few_columns(self.all_columns, depth, self.lanes)
-        is_deep = self.depths[-1].size >= 2 * self.lanes
-        return is_thin and is_deep and all(map(self._runs_along_depth, (self.left, self.right)))
-
-    @property
-    def order(self) -> tuple[int, ...]:
-        """All that decides the bits of a result."""
-        return tuple(axis.size for axis in self.depths)
-
-    def _runs_along_depth(self, factor: Expr) -> bool:
-        address = self._address(main_load(factor))
-        return address is not None and address.stride(self.depths[-1].variable) == 1
-
-    def _depth_block_sizes(self) -> list[int]:
-        share = self.b.machine.l1_bytes // 2 // min(self.all_rows, self.all_columns)
-        nbytes = min(max(share, _BLOCK_BYTES[0]), _BLOCK_BYTES[1])
-        room, sizes = nbytes // self.element.nbytes, []
-        for axis in reversed(self.depths):
-            sizes.append(_even_part(axis.size, room, self.lanes if axis is self.depths[-1] else 1))
-            room = max(room // axis.size, 1)
-        return sizes[::-1]
+class DotProductEmitter:
+    def __init__(self, site: Site, schedule: DotProducts) -> None:
+        self.site, self.b, self.schedule, self.matmul = site, site.b, schedule, schedule.matmul
+        self.reduction, self.width = self.matmul.reduction, schedule.tile_columns
+        *self.outer_rows, self.row, self.column = site.along([*self.matmul.rows, self.matmul.column])
+        self.walker = Walker(self.b, schedule.walk)
 
     def emit(self, resume: Value | None) -> None:
-        """`resume`, if given, is true when the result already holds sums to add to."""
-        b, sizes = self.b, self._depth_block_sizes()
-        is_one_block = resume is None and all(size >= axis.size for size, axis in zip(sizes, self.depths))
+        b, matmul, sizes = self.b, self.matmul, self.schedule.depth_blocks
+        is_one_block = resume is None and all(size >= axis.size for size, axis in zip(sizes, matmul.depths))
 
         def one_product(environment: Environment) -> None:
             adds = b.variable(0 if resume is None else resume, BOOL)
-            with self._depth_blocks(sizes) as depths:
+            with nested_blocks(b, self.site.along(matmul.depths), sizes) as depths:
                 self._multiply_block(depths, environment, None if is_one_block else adds.get())
                 adds.set(1)
 
-        Walker(b).scalar(self.batch + self.outer_columns, {}, one_product)
+        self.walker.scalar(self.site.along(matmul.batch + matmul.outer_columns), {}, one_product)
 
-    def _multiply_block(self, depths: list[Axis], environment: Environment, adds: Value | None) -> None:
-        b, axes = (
-            self.b,
-            [(self.rows[-1], _even_part(self.rows[-1].size, _HEIGHT)), (self.column, self.width)],
-        )
-        order = 1 if self.streams_left else -1
+    def _multiply_block(self, depths: list[Span], environment: Environment, adds: Value | None) -> None:
+        b, height = self.b, self.schedule.tile_rows
 
-        def one_run(environment: Environment) -> None:
-            with blocks(b, *axes[::order][0]) as outer, blocks(b, *axes[::order][1]) as inner:
-                rows, columns = (outer, inner)[::order]
-                down = self._places(rows, rows.size, environment)
-                totals = self._totals(down, self._places(columns, self.width, environment), depths)
-                self._store(totals, down, columns, adds)
+        def one_tile(rows: Span, columns: Span, environment: Environment) -> None:
+            down, across = (
+                self._places(rows, rows.size, environment),
+                self._places(columns, self.width, environment),
+            )
+            self._store(self._totals(down, across, depths), down, columns, adds)
 
-        Walker(b).scalar(self.rows[:-1], environment, one_run)
+        def tiles(environment: Environment) -> None:
+            """The streamed factor has the outer loop, so that each of its lines is fetched once."""
+            if self.schedule.streams_left:
+                with nested_blocks(b, [self.row, self.column], [height, self.width]) as (rows, columns):
+                    one_tile(rows, columns, environment)
+            else:
+                with nested_blocks(b, [self.column, self.row], [self.width, height]) as (columns, rows):
+                    one_tile(rows, columns, environment)
 
-    def _places(self, axis: Axis, count: int, outer: Environment) -> list[Environment]:
+        self.walker.scalar(self.outer_rows, environment, tiles)
+
+    def _places(self, axis: Span, count: int, outer: Environment) -> list[Environment]:
         """Past the axis's end, its last point repeats."""
         values = [self.b.coerce(axis.start, I64) + n for n in range(count)]
         if not axis.is_even or count > axis.size:
@@ -100,41 +65,40 @@ class DotProductEmitter(Product):
         return [{**outer, axis.variable: ix.of(Known(value, 0, axis.variable.high))} for value in values]
 
     def _totals(
-        self, down: Sequence[Environment], across: Sequence[Environment], depths: list[Axis]
+        self, down: Sequence[Environment], across: Sequence[Environment], depths: list[Span]
     ) -> list[Value]:
         """For each row, a vector of its sums with the columns. A further row finds what a bias adds."""
-        b, type = self.b, self.total.times(self.lanes)
-        sums = [[b.variable(0, type) for _ in across] for _ in range(len(down) + self.is_biased)]
+        b, matmul, unit, lanes = self.b, self.matmul, self.matmul.unit, self.schedule.lanes
+        type = formats.storage_type(self.reduction.arrays[0].shape.dtype).times(lanes)
+        sums = [[b.variable(0, type) for _ in across] for _ in range(len(down) + unit.flips_left)]
 
         def step(place: Place) -> None:
             def value(factor: Expr, at: Environment) -> Value:
                 x = Point(self.site, place._replace(environment={**place.environment, **at})).value(factor)
                 return x if place.mask is None else b.select(place.mask, x, 0)
 
-            if self.streams_left:
-                self._prefetch(self.left, self.rows[-1], down, place)
-            else:
-                self._prefetch(self.right, self.column, across, place)
-            rights = [value(self.right, at) for at in across]
+            if self.schedule.prefetches and self.schedule.streams_left:
+                self._prefetch(matmul.left, self.row, down, place)
+            elif self.schedule.prefetches:
+                self._prefetch(matmul.right, self.column, across, place)
+            rights = [value(matmul.right, at) for at in across]
             for row, at in zip(sums, [*down, None]):
-                left = b.constant(0, type) if at is None else value(self.left, at)
-                left = left ^ bias(b, type) if self.is_biased else left
+                left = b.constant(unit.top_bits, type) if at is None else value(matmul.left, at)
                 for total, right in zip(row, rights):
-                    total.set(multiply_add(b, self.unit, left, right, total.get()))
+                    total.set(multiply_add(b, unit, left, right, total.get()))
 
-        Walker(b).scalar(depths[:-1], {}, lambda at: Walker(b).vector(depths[-1], at, self.lanes, 1, step))
+        self.walker.scalar(depths[:-1], {}, lambda at: self.walker.vector(depths[-1], at, lanes, 1, step))
         totals = [self._add_lanes([total.get() for total in row]) for row in sums]
-        return [total - totals[-1] for total in totals[:-1]] if self.is_biased else totals
+        return [total - totals[-1] for total in totals[:-1]] if unit.flips_left else totals
 
-    def _prefetch(self, factor: Expr, axis: Axis, points: Sequence[Environment], place: Place) -> None:
-        """The same places in the next tile, whose runs are too short for the hardware to find in time."""
-        address = self._address(load := main_load(factor))
-        if load and address and load.array.shape.nbytes > self.b.machine.l2_bytes:
-            ahead = address + len(points) * address.terms.get(axis.variable, 0)
-            start, element = self.site.pointers[load.array], formats.storage_type(load.dtype)
-            for at in points:
-                point = Point(self.site, Place({**place.environment, **at}))
-                self.b.prefetch(point.locate(start, ahead, element)[0])
+    def _prefetch(self, factor: Expr, axis: Span, points: Sequence[Environment], place: Place) -> None:
+        """The same places in the next tile."""
+        load = main_load(factor)
+        assert load
+        address = self.site.loops.address(load.array, load.indices)
+        ahead = address + len(points) * address.terms.get(axis.variable, 0)
+        for at in points:
+            self.b.prefetch(self.site.locate(load.array, ahead, [], {**place.environment, **at}))
 
     def _add_lanes(self, vectors: list[Value]) -> Value:
         """Lane n of the result is the sum of vector n."""
@@ -148,7 +112,7 @@ class DotProductEmitter(Product):
         return x
 
     def _store(
-        self, totals: list[Value], down: Sequence[Environment], columns: Axis, adds: Value | None
+        self, totals: list[Value], down: Sequence[Environment], columns: Span, adds: Value | None
     ) -> None:
         b, array, indices = self.b, self.reduction.arrays[0], self.reduction.indices
         ramp = ix.of(Known(b.coerce(columns.start, I64), 0, columns.variable.high, is_ramp=True))

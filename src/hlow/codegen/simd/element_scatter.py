@@ -2,34 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from functools import partial
 
-from hlow.codegen.simd.axes import Axis
 from hlow.codegen.simd.points import Environment, Place, Point, Site
 from hlow.codegen.simd.walker import Walker
 from hlow.kernel import formats
 from hlow.kernel.ir import I64, Value
-from hlow.nests.ir import Constant, Expr, Load, Nest, Store, reachable
+from hlow.nests.ir import Constant, Expr, Load, Store, reachable
+from hlow.schedule.simd.indexed import ElementScatter
 
-_REGISTERS = 4  # in a batch
 
-
-def emit_element_scatter(
-    site: Site, nest: Nest, axes: Sequence[Axis], walker: Walker, environment: Environment
-) -> bool:
-    """Emits the nest if it is a long scatter whose innermost loop picks the elements."""
-    if len(nest.stores) != 1 or not axes or not nest.stores[0].array.is_updated:
-        return False
-    (store,), (*outer, picks), lanes = nest.stores, axes, site.b.machine.lanes(4)
-    address = site.loops.address(store.array, store.indices)
-    if lanes == 1 or picks.size < 4 * _REGISTERS * lanes or address.stride(picks.variable) is not None:
-        return False
+def emit_element_scatter(site: Site, schedule: ElementScatter, environment: Environment) -> None:
+    walker, picks = Walker(site.b, schedule.walk), site.spans[schedule.picks.variable]
 
     def batches(environment: Environment) -> None:
-        walker.vector(picks, environment, lanes, _REGISTERS, lambda place: _batch(site, store, place))
+        walker.vector(
+            picks, environment, schedule.lanes, schedule.registers, partial(_batch, site, schedule.store)
+        )
 
-    walker.scalar(outer, environment, batches, picks.size)
-    return True
+    walker.scalar(site.along(schedule.outer), environment, batches, picks.size)
 
 
 def _inputs(store: Store) -> tuple[list[Expr], list[Expr]]:

@@ -1,116 +1,87 @@
-"""Schedules a nest as vector loops: maps, reductions along any axes, running totals and updates."""
+"""Emits a nest as vector loops: maps, reductions along any axes, running totals and updates."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from hlow.codegen.simd.axes import Axis, blocks, volume
 from hlow.codegen.simd.element_scatter import emit_element_scatter
-from hlow.codegen.simd.lookahead import picked_rows
 from hlow.codegen.simd.points import Environment, Known, Place, Point, Site
+from hlow.codegen.simd.spans import Span, blocks
 from hlow.codegen.simd.transpose import emit_transpose, exchange
-from hlow.codegen.simd.vectors import body_work, choose_vectors, components
 from hlow.codegen.simd.walker import Walker
 from hlow.kernel.builder import Variable
 from hlow.kernel.ir import I8, Value
 from hlow.kernel.matrix_instructions import multiply_add
 from hlow.kernel.scalar import call_computation
 from hlow.nests import index as ix
-from hlow.nests.ir import Nest, Reduction
-from hlow.schedule.chains import LONGEST_CHAIN, block_steps, needs_blocks
-
-_SHORT_ROW = 16  # vectors; adding up the lanes of each such row by itself would take a large part of the time
-_MANY_ROWS = 64
+from hlow.nests.ir import Reduction
+from hlow.schedule.chains import LONGEST_CHAIN
+from hlow.schedule.simd.axes import Axis
+from hlow.schedule.simd.indexed import ElementScatter
+from hlow.schedule.simd.loops import Lanes, LoopStrategy, VectorLoops
+from hlow.schedule.simd.transposes import BlockTranspose
+from hlow.target.machine import LINE_BYTES
 
 Totals = list[list[Variable]]  # for each reduction, one for each of its values
 Before = Sequence[Value] | None  # a running total up to the start of a block, unless there are no blocks
 
 
-class _Arrangement(NamedTuple):
-    outer: list[Axis]
-    rows: Axis | None  # short ones, whose lanes are added up together
-    inner: list[Axis]  # what the totals run along
-    parts: Axis | None  # components that are stored together
-    trips: int  # of the vector loops, at one point of the outer ones and the rows
-
-
-class NestEmitter:
+def emit_loops(site: Site, schedule: LoopStrategy, outer: Environment, resume: Value | None = None) -> None:
     """`resume`, if given, is true when the reductions' arrays already hold totals to add to."""
+    match schedule:
+        case VectorLoops():
+            _LoopEmitter(site, schedule, resume).emit(outer)
+        case BlockTranspose():
+            emit_transpose(site, schedule, outer)
+        case ElementScatter():
+            emit_element_scatter(site, schedule, outer)
 
-    def __init__(self, site: Site, nest: Nest, axes: Sequence[Axis], resume: Value | None = None) -> None:
-        self.site, self.b, self.nest, self.axes, self.resume = site, site.b, nest, list(axes), resume
-        self.expressions = expressions = nest.expressions()
-        self.vector, self.lanes, self.registers = choose_vectors(
-            nest, expressions, site.loops, axes, self.b.machine
-        )
-        self.walker = Walker(self.b, body_work(nest, expressions))
-        tests = [site.loops.test(test) for expr in expressions for test in expr.tests]
-        self.walker.cut(self.axes, tests, self.vector, self.lanes)
 
-    def _arrange(self) -> _Arrangement:
-        vector = self.vector
-        inner = [a for a in self.axes if a.role == "reduced" or self.nest.is_running and a.role == "serial"]
-        outer = [axis for axis in self.axes if axis not in inner and axis is not vector]
-        parts = vector and components(self.nest, self.site.loops, self.axes, vector)
-        outer = outer[:-1] if parts else outer
-        inner.sort(key=lambda axis: axis is vector)
-        trips = math.ceil(volume(self.axes) / volume(outer) / self.lanes)
-        has_short_rows = vector and vector.role == "reduced" and trips <= _SHORT_ROW
-        is_many = math.prod(axis.variable.extent for axis in outer) >= _MANY_ROWS
-        rows = outer.pop() if has_short_rows and is_many and outer[-1].size >= self.lanes else None
-        return _Arrangement(outer, rows, inner, parts, trips)
-
-    @property
-    def order(self) -> Hashable:
-        """All that decides the bits of its totals."""
-        if not any(value.dtype.is_float for each in self.nest.reductions for value in each.initial):
-            return None
-        _, rows, inner, _, _ = self._arrange()
-        sharing = (self.lanes, self.registers, bool(rows)) if self.vector in inner else None
-        loops = tuple((axis.size, *self.walker.cuts.get(axis.variable, ())) for axis in inner)
-        return loops, sharing, self._most_turns()
+class _LoopEmitter:
+    def __init__(self, site: Site, schedule: VectorLoops, resume: Value | None) -> None:
+        self.site, self.b, self.schedule, self.resume = site, site.b, schedule, resume
+        self.nest, self.lanes, self.registers = schedule.nest, schedule.lanes, schedule.registers
+        self.inner = site.along(schedule.inner)
+        self.walker = Walker(self.b, schedule.walk)
 
     def emit(self, environment: Environment) -> None:
-        if emit_transpose(self.site, self.nest, self.axes, environment):
-            return
-        vector, walker, is_running = self.vector, self.walker, self.nest.is_running
-        if vector is None and emit_element_scatter(self.site, self.nest, self.axes, walker, environment):
-            return
-        outer, rows, inner, parts, trips = self._arrange()
-        self.picked = (
-            picked_rows(self.site, self.expressions, [*outer, *filter(None, [rows])], vector)
-            if vector
-            else []
-        )
+        schedule, outer = self.schedule, self.site.along(self.schedule.outer)
+        if schedule.rows:
+            several_rows = partial(self._across_rows, self.site.spans[schedule.rows.variable])
+            self.walker.scalar(outer, environment, several_rows, schedule.trips * schedule.rows.size)
+        else:
+            self.walker.scalar(outer, environment, self._one_row, schedule.trips)
 
-        def one_row(environment: Environment) -> None:
-            if not rows:
-                self._look_ahead(environment)
-            if vector is None:
-                self._along(inner, Place(environment))
-            elif parts:
-                walker.vector(
-                    vector, environment, self.lanes, self.registers, lambda at: self._interleave(parts, at)
-                )
-            elif vector.role == "parallel":
-                walker.vector(
-                    vector, environment, self.lanes, self.registers, lambda at: self._along(inner, at)
-                )
-            elif is_running:
-                self._running_across(vector, environment)
-            elif rows:
-                self._across_rows(rows, inner, environment)
-            else:
-                for reduction, values in zip(self.nest.reductions, self._across(inner, environment, 1)):
-                    self._write(Point(self.site, Place(environment)), reduction, values)
+    def _one_row(self, environment: Environment) -> None:
+        schedule = self.schedule
+        self._prefetch_picked_rows(environment)
+        if schedule.vector is None:
+            self._along(Place(environment))
+        elif schedule.lanes_are is Lanes.RUNNING_TOTAL:
+            self._running_across(environment)
+        elif schedule.lanes_are is Lanes.SHARING_A_TOTAL:
+            for reduction, values in zip(self.nest.reductions, self._across(environment, 1)):
+                self._write(Point(self.site, Place(environment)), reduction, values)
+        else:
+            body = partial(self._interleave, schedule.components) if schedule.components else self._along
+            self.walker.vector(
+                self.site.spans[schedule.vector.variable], environment, self.lanes, self.registers, body
+            )
 
-        walker.scalar(outer, environment, one_row, trips * (rows.size if rows else 1))
-
-    def _look_ahead(self, environment: Environment) -> None:
-        for rows in self.picked:
-            rows.fetch(self.site, environment)
+    def _prefetch_picked_rows(self, environment: Environment) -> None:
+        b, site = self.b, self.site
+        for rows in self.schedule.prefetches:
+            (picks, along), load = site.along([rows.picks, rows.along]), rows.load
+            now = Point(site, Place(environment)).integer(environment[picks.variable])
+            later = b.op(
+                "smin", now + rows.ahead, picks.stop - 1
+            )  # The indices may exist only for this tile.
+            there = {**environment, picks.variable: ix.of(Known(later, 0, picks.variable.high))}
+            row = site.locate(load.array, site.loops.address(load.array, load.indices), [along], there)
+            for offset in range(0, rows.nbytes, LINE_BYTES):
+                b.prefetch(b.offset(row, offset))
 
     def _interleave(self, parts: Axis, place: Place) -> None:
         """Computes every component, and stores them together."""
@@ -166,65 +137,37 @@ class NestEmitter:
         for array, value in zip(reduction.arrays, values):
             point.store(array, reduction.indices, value)
 
-    def _first_blocked(self, axes: Sequence[Axis], lanes: int) -> tuple[int, int] | None:
-        """If the sums are long: the position of the axis to cut into blocks, and their size."""
-        # An axis may be a block of the vector's.
-        is_vector = [self.vector is not None and axis.variable is self.vector.variable for axis in axes]
-        steps = [lanes if each else 1 for each in is_vector]
-        trips = [math.ceil(axis.size / step) for axis, step in zip(axes, steps)]
-        longest = LONGEST_CHAIN * (1 if any(is_vector) else self._turns(axes))
-        if math.prod(trips) <= longest or not needs_blocks(self.nest):
-            return None
-        chain, block_chain = 1, block_steps(math.prod(trips))
-        for position in reversed(range(len(axes))):
-            if chain * trips[position] > max(LONGEST_CHAIN, block_chain):
-                return position, max(block_chain // chain, 1) * steps[position]
-            chain *= trips[position]
-        return None
-
     def _accumulate(
-        self, axes: list[Axis], start: Place, run: Callable[[list[Axis], Environment, Totals, Before], None]
+        self, start: Place, run: Callable[[list[Span], Environment, Totals, Before], None]
     ) -> list[list[Value]]:
-        """The totals after `run` has covered the axes."""
+        """The totals after `run` has covered the inner axes, with totals of its own for each block."""
 
-        def cover(axes: list[Axis], outside: Environment, before: Before) -> Totals:
-            totals, blocked = self._start(start), self._first_blocked(axes, start.lanes)
+        def cover(axes: list[Span], levels: Sequence[Axis], outside: Environment, before: Before) -> Totals:
+            totals = self._start(start)
+            if not levels:
+                run(axes, outside, totals, before)
+                return totals
+            cut = [axis.variable for axis in axes].index(levels[0].variable)
 
             def in_blocks(environment: Environment) -> None:
-                with blocks(self.b, axes[position], size) as block:
+                with blocks(self.b, axes[cut], levels[0].size) as block:
                     so_far = self._after(before, _read(totals[0])) if self.nest.is_running else None
-                    self._absorb(totals, cover([block, *axes[position + 1 :]], environment, so_far))
+                    self._absorb(totals, cover([block, *axes[cut + 1 :]], levels[1:], environment, so_far))
 
-            if blocked:
-                position, size = blocked
-                self.walker.scalar(axes[:position], outside, in_blocks, LONGEST_CHAIN)
-            else:
-                run(axes, outside, totals, before)
+            self.walker.scalar(axes[:cut], outside, in_blocks, LONGEST_CHAIN)
             return totals
 
-        return [*map(_read, cover(axes, {}, None))]
+        return [*map(_read, cover(self.inner, self.schedule.blocks, {}, None))]
 
-    def _most_turns(self) -> int:
-        """A narrow, light body would wait on its totals, so several sets of them take turns."""
-        reductions = self.nest.reductions
-        is_light = self.walker.work <= 8 and self.registers < 4
-        if not is_light or self.nest.is_running or not all(each.can_reorder for each in reductions):
-            return 1
-        return max(8 // (self.registers * len(reductions)), 1)
-
-    def _turns(self, axes: Sequence[Axis]) -> int:
-        is_long = axes and axes[-1].size >= 16 and isinstance(axes[-1].count, int)
-        return self._most_turns() if is_long else 1
-
-    def _along(self, inner: list[Axis], place: Place) -> None:
+    def _along(self, place: Place) -> None:
         """Each lane has a total of its own."""
 
-        def run(axes: list[Axis], outside: Environment, totals: Totals, before: Before) -> None:
+        def run(axes: list[Span], outside: Environment, totals: Totals, before: Before) -> None:
             def step(inside: Environment, turn: int = 0) -> None:
                 at = place._replace(environment={**place.environment, **inside})
                 self._step(at, sets[turn], before=before)
 
-            sets = [totals, *(self._start(place) for _ in range(self._turns(axes) - 1))]
+            sets = [totals, *(self._start(place) for _ in range(self.schedule.turns - 1))]
             if len(sets) == 1:
                 return self.walker.scalar(axes, outside, step, self.registers)
             self.walker.scalar(
@@ -236,15 +179,15 @@ class NestEmitter:
             for turn in range(len(sets) - 1, 0, -1):
                 self._absorb(sets[(turn - 1) // 2], sets[turn])
 
-        for reduction, values in zip(self.nest.reductions, self._accumulate(inner, place, run)):
+        for reduction, values in zip(self.nest.reductions, self._accumulate(place, run)):
             if not reduction.is_running:
                 self._write(Point(self.site, place), reduction, values)
 
-    def _across(self, inner: list[Axis], environment: Environment, lanes_left: int) -> list[list[Value]]:
+    def _across(self, environment: Environment, lanes_left: int) -> list[list[Value]]:
         """The lanes share a total. They are combined until `lanes_left` remain."""
         b, lanes, registers = self.b, self.lanes, self.registers
 
-        def run(axes: list[Axis], outside: Environment, totals: Totals, before: Before) -> None:
+        def run(axes: list[Span], outside: Environment, totals: Totals, before: Before) -> None:
             def step(place: Place) -> None:
                 self._step(place, totals, place.mask)
 
@@ -259,10 +202,10 @@ class NestEmitter:
                 values = [b.splat(x, half) for x in self._combine(reduction, low, high)]
             return values
 
-        totals = self._accumulate(inner, Place(environment, lanes * registers), run)
+        totals = self._accumulate(Place(environment, lanes * registers), run)
         return [*map(narrowed, self.nest.reductions, totals)]
 
-    def _across_rows(self, rows: Axis, inner: list[Axis], environment: Environment) -> None:
+    def _across_rows(self, rows: Span, environment: Environment) -> None:
         """As many rows as there are lanes at a time, so that each shuffle serves several of their totals."""
         b, lanes, high = self.b, self.lanes, rows.variable.high
         pitch = max(b.machine.vector_bytes, b.machine.integer_vector_bytes)
@@ -271,8 +214,8 @@ class NestEmitter:
             count = lanes if is_even else b.op("smin", rows.stop - first, lanes)
             with b.loop(0, count) as n:
                 place = {**environment, rows.variable: ix.of(Known(first + n, 0, high))}
-                self._look_ahead(place)
-                totals = self._across(inner, place, lanes)
+                self._prefetch_picked_rows(place)
+                totals = self._across(place, lanes)
                 slots = [[b.local(I8, pitch * lanes) for _ in values] for values in totals]
                 for value, slot in zip(sum(totals, []), sum(slots, [])):
                     b.store(value, b.offset(slot, n * pitch))
@@ -289,7 +232,7 @@ class NestEmitter:
                     level = [self._combine(reduction, *each) for each in halves]
                 self._write(point, reduction, level[0])
 
-    def _running_across(self, axis: Axis, environment: Environment) -> None:
+    def _running_across(self, environment: Environment) -> None:
         """A prefix within each vector in log(lanes) steps, then the carry from the vectors before it."""
         b, lanes, (reduction,) = self.b, self.lanes, self.nest.reductions
         start = Place(environment, lanes)
@@ -309,10 +252,10 @@ class NestEmitter:
             for variable, value in zip(carry, self._combine(reduction, carried, last)):
                 variable.set(value)
 
-        def run(axes: list[Axis], _: Environment, totals: Totals, before: Before) -> None:
+        def run(axes: list[Span], _: Environment, totals: Totals, before: Before) -> None:
             self.walker.vector(axes[0], environment, lanes, 1, lambda place: step(place, totals[0], before))
 
-        self._accumulate([axis], start, run)
+        self._accumulate(start, run)
 
 
 def _read(variables: Sequence[Variable]) -> list[Value]:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
-from hlow.kernel import float_mode
+from hlow.hlo import dtypes
+from hlow.kernel import float_mode, formats
 from hlow.kernel.builder import Builder, Variable
 from hlow.kernel.ir import BOOL, I64, POINTER, Operand, Type, Unit, Value
-from hlow.kernel.matrix_instructions import bias, multiply_add
+from hlow.kernel.matrix_instructions import in_rows, multiply_rows
+from hlow.schedule.simd.register_tiles import Reading, RegisterTile, RegisterTiles
+from hlow.target.machine import LINE_BYTES
 from hlow.target.matrix_units import MatrixUnit
-
-LINE_BYTES = 64
 
 
 class Arguments(NamedTuple):
@@ -53,52 +54,82 @@ class Unpacked(NamedTuple):
     step: Operand
 
 
-class Tile(NamedTuple):
-    vector: Type
+class Variant(NamedTuple):
+    """All that one microkernel's code depends on."""
+
+    unit: MatrixUnit
+    lanes: int
     rows: int
     columns: int
-    unit: MatrixUnit
-    packs: bool = False  # it heeds `Unpacked`
-    flushes: bool = False  # subnormals
+    packs: bool  # It heeds `Unpacked`.
+    flushes_subnormals: bool
+
+    @staticmethod
+    def of(schedule: RegisterTiles, tile: RegisterTile) -> Variant:
+        packs = schedule.right.reading is Reading.PACKED_BY_FIRST_TILE
+        return Variant(schedule.matmul.unit, schedule.lanes, *tile, packs, schedule.order.flushes_subnormals)
+
+
+_PARAMETERS = {
+    Arguments: [POINTER] * 6 + [I64] * 5 + [BOOL],
+    Prefetch: [POINTER] + [I64] * 4,
+    Unpacked: [POINTER, I64],
+}
 
 
 class _Microkernel:
-    def __init__(self, unit: Unit, tile: Tile) -> None:
-        types = [POINTER] * 6 + [I64] * 5 + [BOOL], [POINTER] + [I64] * 4, [POINTER, I64]
-        self.b = b = Builder(unit, f"matmul{tile.rows}x{tile.columns}{tile.vector}", sum(types, []))
-        self.tile, self.type, lanes = tile, tile.vector, tile.vector.lanes
-        given: Any = Arguments(*b.parameters[:12])
-        self.given = given
-        self.upcoming: Any = Prefetch(*b.parameters[12:17])
-        self.unpacked: Any = Unpacked(*b.parameters[17:])
+    def __init__(self, unit: Unit, tile: Variant) -> None:
+        self.tile, self.unit, lanes = tile, tile.unit, tile.lanes
+        total = dtypes.BY_NAME[tile.unit.total]
+        self.type = formats.storage_type(total).times(lanes)
+        word_bits = dtypes.BY_NAME[tile.unit.left].bits * tile.unit.parts
+        self.words = Type("int", word_bits, lanes) if tile.unit.parts > 1 else self.type
+        self.b = b = Builder(
+            unit, f"matmul{tile.rows}x{tile.columns}{self.type}", sum(_PARAMETERS.values(), [])
+        )
+        parameters = iter(b.parameters)
+        records: list[Any] = [kind(*(next(parameters) for _ in types)) for kind, types in _PARAMETERS.items()]
+        self.given, self.upcoming, self.unpacked = records
         self.run, self.fetched = b.variable(self.upcoming.start), b.variable(self.upcoming.skipped_bytes)
         self.vectors = [
             (n, b.first_lanes(tile.columns - n, lanes) if n + lanes > tile.columns else None)
             for n in range(0, tile.columns, lanes)
         ]
-        is_biased = tile.unit.flips_left
-        self.word = self.type.as_int if tile.unit.parts > 1 else self.type
-        self.initial = self._undoing_bias() if is_biased else [b.constant(0, self.type)] * len(self.vectors)
+        self.initial = self._initial_sums()
         with (
-            float_mode.flushing(b) if tile.flushes else nullcontext(),
-            b.loop(0, given.row_count, tile.rows) as first,
+            float_mode.flushing(b) if tile.flushes_subnormals else nullcontext(),
+            b.loop(0, self.given.row_count, tile.rows) as first,
         ):
             self._one_tile(first)
 
-    def _undoing_bias(self) -> list[Value]:
-        """Minus what the bias adds to every row's sums."""
+    def _initial_sums(self) -> list[list[Value]]:
+        """For the rows of one instruction: zero, less what flipping the left factor will add."""
         b, given = self.b, self.given
-        sums = [b.variable(0, self.type) for _ in self.vectors]
+        zeros = [[b.constant(0, self.type)] * len(self.vectors)] * self.unit.rows
+        if not self.unit.flips_left:
+            return zeros
+        sums = [[*map(b.variable, row)] for row in zeros]
+        flipped_zeros = [b.constant(self.unit.top_bits, self.words.scalar)] * self.unit.rows
         with b.loop(0, given.group_count * given.depth) as k:
-            for total, (n, mask) in zip(sums, self.vectors):
-                column = b.load(self.type, given.b, k * given.b_step + n, mask)
-                total.set(multiply_add(b, self.tile.unit, bias(b, self.type), column, total.get()))
-        return [-total.get() for total in sums]
+            columns = [b.load(self.words, given.b, k * given.b_step + n, mask) for n, mask in self.vectors]
+            self._multiply_add(flipped_zeros, columns, sums)
+        return [[-total.get() for total in row] for row in sums]
 
-    def _rows(self, base: Value, table: Value, first: Value) -> list[Value]:
-        return [
-            self.b.offset(base, self.b.load(I64, table, first + r), self.type) for r in range(self.tile.rows)
-        ]
+    def _multiply_add(self, factors: list[Value], columns: list[Value], sums: list[list[Variable]]) -> None:
+        """For the rows of one instruction."""
+        for column, *totals in zip(columns, *sums):
+            new = multiply_rows(self.b, self.unit, factors, column, [total.get() for total in totals])
+            for total, value in zip(totals, new):
+                total.set(value)
+
+    def _put_in_rows(self, sums: list[list[Variable]]) -> None:
+        for first in range(0, len(sums), self.unit.rows):
+            for totals in zip(*sums[first : first + self.unit.rows]):
+                for total, row in zip(totals, in_rows(self.b, [total.get() for total in totals])):
+                    total.set(row)
+
+    def _rows(self, base: Value, table: Value, first: Value, type: Type) -> list[Value]:
+        return [self.b.offset(base, self.b.load(I64, table, first + r), type) for r in range(self.tile.rows)]
 
     def _fetch_ahead(self) -> None:
         b = self.b
@@ -112,19 +143,21 @@ class _Microkernel:
     def _one_tile(self, first: Value) -> None:
         b, given, type = self.b, self.given, self.type
         self._fetch_ahead()
-        for target in self._rows(given.c, given.c_rows, first):
+        for target in self._rows(given.c, given.c_rows, first, type):
             for position in range(self.tile.columns * type.scalar.nbytes - 1, -1, -LINE_BYTES):
                 b.prefetch(b.offset(target, position))
-        sums = [[b.variable(start) for start in self.initial] for _ in range(self.tile.rows)]
-        sources = self._rows(given.a, given.a_rows, first)
+        sums = [[*map(b.variable, self.initial[r % self.unit.rows])] for r in range(self.tile.rows)]
+        sources = self._rows(given.a, given.a_rows, first, self.words)
         if self.tile.packs:
             with b.if_(first.eq(0) & self.unpacked.start.ne(0)):
                 self._accumulate(sources, sums, self.unpacked.start, self.unpacked.step, b.variable(given.b))
         with b.else_() if self.tile.packs else nullcontext():
             self._accumulate(sources, sums, given.b, given.b_step)
+        if self.unit.rows > 1:
+            self._put_in_rows(sums)
         cells = [
             (total, b.offset(target, n, type), mask)
-            for target, row in zip(self._rows(given.c, given.c_rows, first), sums)
+            for target, row in zip(self._rows(given.c, given.c_rows, first, type), sums)
             for total, (n, mask) in zip(row, self.vectors)
         ]
         with b.if_(given.adds):
@@ -141,7 +174,7 @@ class _Microkernel:
         step: Value,
         copy: Variable | None = None,
     ) -> None:
-        b, given, type = self.b, self.given, self.word
+        b, given, type = self.b, self.given, self.words
         cursor, group = b.variable(panel), b.variable(0)
         with b.forever():
             along, remaining = b.variable(b.load(I64, given.groups, group.get())), b.variable(given.depth)
@@ -152,10 +185,11 @@ class _Microkernel:
                     for column, (n, _) in zip(columns, self.vectors):
                         b.store(column, copy.get(), n)
                     copy.set(b.offset(copy.get(), given.b_step, type))
-                for source, row in zip(sources, sums):
-                    factor = b.splat(b.load(type.scalar, source, k), type.lanes)
-                    for column, total in zip(columns, row):
-                        total.set(multiply_add(b, self.tile.unit, factor, column, total.get()))
+                for first in range(0, len(sums), self.unit.rows):
+                    rows = slice(first, first + self.unit.rows)
+                    self._multiply_add(
+                        [b.load(type.scalar, x, k) for x in sources[rows]], columns, sums[rows]
+                    )
                 cursor.set(b.offset(here, step, type))
                 along.set(k + given.a_step)
                 remaining.set(remaining.get() - 1)
@@ -164,7 +198,7 @@ class _Microkernel:
             b.leave_if(group.get().eq(given.group_count))
 
 
-def multiply(b: Builder, tile: Tile, arguments: Arguments, prefetch: Prefetch, unpacked: Unpacked) -> None:
+def multiply(b: Builder, tile: Variant, arguments: Arguments, prefetch: Prefetch, unpacked: Unpacked) -> None:
     b.call(
         b.unit.shared(tile, lambda: _Microkernel(b.unit, tile).b.function), *arguments, *prefetch, *unpacked
     )

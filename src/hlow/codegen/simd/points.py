@@ -8,11 +8,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from hlow.codegen.kernels import Task
 from hlow.codegen.simd import strided
-from hlow.codegen.simd.axes import Axis, Loops
+from hlow.codegen.simd.spans import Span, Spans
 from hlow.hlo import dtypes, ops
 from hlow.kernel import elementwise, formats
-from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I8, I16, I32, I64, Type, Value
 from hlow.nests import index as ix
 from hlow.nests.index import Atom, Index, Quotient
@@ -29,6 +29,9 @@ from hlow.nests.ir import (
     Tests,
     WidenedPair,
 )
+from hlow.schedule.simd.axes import Axis, Loops
+from hlow.schedule.simd.launches import Prefetch
+from hlow.target.machine import LINE_BYTES
 
 Environment = Mapping[Atom, Index]
 
@@ -44,13 +47,20 @@ class Known(Atom):
 class Site:
     """What all points of a nest share."""
 
-    b: Builder
+    b: Task
     loops: Loops
+    spans: Spans
     pointers: dict[Array, Value]
     since: Value  # what the nest reads has not changed after this mark
-    # Pointers to dense arrays of the nest's own shape, which other nests will soon need, with their elements.
-    upcoming: Sequence[tuple[Value, Type]] = ()
-    position: Index | None = None  # of a point in such an array
+    prefetches: Sequence[Prefetch] = ()
+
+    def along(self, axes: Iterable[Axis]) -> list[Span]:
+        return [self.spans[axis.variable] for axis in axes]
+
+    def locate(self, array: Array, address: Index, spans: Iterable[Span], outer: Environment) -> Value:
+        """The pointer at the first point of the spans."""
+        point = Point(self, Place({**outer, **corner(spans)}))
+        return point.locate(self.pointers[array.memory], address, formats.storage_type(array.shape.dtype))[0]
 
 
 class Place(NamedTuple):
@@ -59,7 +69,7 @@ class Place(NamedTuple):
     mask: Value | None = None
 
 
-def corner(axes: Iterable[Axis]) -> dict[Atom, Index]:
+def corner(axes: Iterable[Span]) -> dict[Atom, Index]:
     """The first point of the axes."""
     return {
         axis.variable: ix.constant(axis.start)
@@ -177,7 +187,7 @@ class Point:
         if guard is False:
             return formats.decode(b, b.constant(0, element), dtype)
         pointer, lanes = self.locate(
-            self.site.pointers[array], self.site.loops.address(array, indices), element
+            self.site.pointers[array.memory], self.site.loops.address(array, indices), element
         )
         since = None if is_fresh or array.is_updated else self.site.since
         is_uniform = isinstance(lanes, int) and lanes == 0
@@ -207,13 +217,14 @@ class Point:
         )
 
     def prefetch(self) -> None:
-        for base, element in self.site.upcoming:
-            assert self.site.position
-            pointer, step = self.locate(base, self.site.loops.bound(self.site.position), element)
-            for offset in (
-                range(0, self.lanes * element.nbytes, 64) if isinstance(step, int) and step == 1 else ()
-            ):
-                self.b.prefetch(self.b.offset(pointer, offset), cache_level=2)
+        b, site = self.b, self.site
+        for each in site.prefetches:
+            element = formats.storage_type(each.array.shape.dtype)
+            base = b.offset(site.pointers[each.array], each.ahead, element)
+            pointer, step = self.locate(base, site.loops.bound(each.position), element)
+            if isinstance(step, int) and step == 1:
+                for offset in range(0, self.lanes * element.nbytes, LINE_BYTES):
+                    b.prefetch(b.offset(pointer, offset), cache_level=2)
 
     # Expressions
 

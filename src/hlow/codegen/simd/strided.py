@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import BOOL, I32, I64, Type, Value
-
-SHORT_STEP = 4
+from hlow.schedule.simd.vectors import SHORT_STEP
 
 
 def _offsets(b: Builder, spacing: int | Value, lanes: int) -> Value:

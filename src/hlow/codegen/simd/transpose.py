@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from hlow.codegen.simd.axes import Axis, volume
-from hlow.codegen.simd.microkernel import LINE_BYTES
-from hlow.codegen.simd.points import Environment, Place, Point, Site, corner
+from hlow.codegen.simd.points import Environment, Site
 from hlow.codegen.simd.walker import Walker
 from hlow.kernel import formats
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I64, POINTER, Function, Type, Unit, Value
-from hlow.nests.index import Index
-from hlow.nests.ir import Load, Nest
-
-SHORTEST_SIDE = 8
+from hlow.nests.ir import Load
+from hlow.schedule.simd.axes import volume
+from hlow.schedule.simd.transposes import BlockTranspose
+from hlow.target.machine import LINE_BYTES
 
 
 def exchange(b: Builder, x: Value, y: Value, distance: int) -> tuple[Value, Value]:
@@ -34,6 +30,7 @@ def _transposed(b: Builder, rows: list[Value]) -> list[Value]:
 
 
 def _build(unit: Unit, type: Type, run: int) -> Function:
+    """`rows` and `columns` are the source's. Its columns come in runs, which have a step of their own."""
     b = Builder(unit, f"transpose{type}", [POINTER, I64, POINTER, I64, I64, I64, I64])
     source, source_step, target, target_step, step_in_run, rows, columns = b.parameters
     size = type.lanes
@@ -70,56 +67,25 @@ def _build(unit: Unit, type: Type, run: int) -> Function:
     return b.function
 
 
-def _function(unit: Unit, element: Type, shortest_side: int, run: int) -> Function:
-    """f(source, its row step, target, its step for each run, and within one, the source's rows, its columns)
-
-    The source's columns come in runs of this length.
-    """
-    size = min(unit.machine.lanes(element.nbytes), 16, 1 << shortest_side.bit_length() - 1)
-    type = (Type("float", element.bits) if element.bits in (32, 64) else element).times(size)
-    return unit.shared(("transpose", type, run), lambda: _build(unit, type, run))
-
-
-def _column_axes(axes: Sequence[Axis], source: Index, target: Index) -> list[Axis]:
-    """Axes that are adjacent in the source, innermost first: a long one, after any run of short ones."""
-    found: list[Axis] = []
-    while axis := next(
-        (a for a in axes if source.stride(a.variable) == volume(found) and a not in found), None
-    ):
-        if axis.size >= SHORTEST_SIDE:
-            return [*found, axis]
-        steps = [target.stride(each.variable) for each in (*found, axis)]
-        if not axis.is_whole or not steps[0] or steps[-1] != steps[0] * volume(found):
-            break
-        found.append(axis)
-    return []
-
-
-def emit_transpose(site: Site, nest: Nest, axes: Sequence[Axis], environment: Environment) -> bool:
-    """Emits the nest if it is a copy whose two sides run along different axes."""
-    if nest.reductions or nest.serial or len(nest.stores) != 1:
-        return False
-    (store,), load = nest.stores, nest.stores[0].value
-    if not isinstance(load, Load) or load.tests or store.tests:
-        return False
+def emit_transpose(site: Site, schedule: BlockTranspose, environment: Environment) -> None:
+    b, store, load = site.b, schedule.store, schedule.store.value
+    assert isinstance(load, Load)
     source, target = (site.loops.address(side.array, side.indices) for side in (load, store))
-    rows = next((axis for axis in axes if target.stride(axis.variable) == 1), None)
-    across = _column_axes(axes, source, target)
-    if not rows or not across or rows in across or rows.size < SHORTEST_SIDE:
-        return False
-    source_step, run = source.stride(rows.variable), volume(across[:-1])
-    target_step, step_in_run = (target.stride(across[n].variable) for n in (-1, 0))
-    if not source_step or not target_step or not step_in_run:
-        return False
-    element = formats.storage_type(load.dtype)
-    function = _function(site.b.unit, element, min(rows.size, volume(across)), run)
+    rows, *columns = block = site.along([schedule.rows, *schedule.columns])
+    element, run = formats.storage_type(load.dtype), volume(columns[:-1])
+    type = (Type("float", element.bits) if element.bits in (32, 64) else element).times(schedule.side)
+    function = b.unit.shared(("transpose", type, run), lambda: _build(b.unit, type, run))
 
     def copy(environment: Environment) -> None:
-        point = Point(site, Place({**environment, **corner([rows, *across])}))
-        here = point.locate(site.pointers[load.array], source, element)[0]
-        there = point.locate(site.pointers[store.array], target, element)[0]
-        counts = rows.count, across[-1].count * run
-        site.b.call(function, here, source_step, there, target_step, step_in_run, *counts)
+        b.call(
+            function,
+            site.locate(load.array, source, block, environment),
+            source.terms[rows.variable],
+            site.locate(store.array, target, block, environment),
+            target.terms[columns[-1].variable],
+            target.terms[columns[0].variable],
+            rows.count,
+            columns[-1].count * run,
+        )
 
-    Walker(site.b).scalar([axis for axis in axes if axis not in (rows, *across)], environment, copy)
-    return True
+    Walker(b).scalar(site.along(schedule.outer), environment, copy)

@@ -1,46 +1,28 @@
-"""Emits the loops over axes: cut where a test changes its answer, unrolled where tiny, with masked tails."""
+"""Emits the loops over spans, as a `Walk` says."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
 
-from hlow.codegen.simd.axes import Axis, volume
 from hlow.codegen.simd.points import Environment, Known, Place
+from hlow.codegen.simd.spans import Span
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I64, Value
 from hlow.nests import index as ix
-from hlow.nests.index import Index, Var
+from hlow.nests.index import Index
+from hlow.schedule.simd.axes import volume
+from hlow.schedule.simd.walks import Walk
 
-_UNROLLED_WORK = 48
-_CUT_WORK = 160
-# With masks as cheap as AVX-512's, a body this long is not worth a second copy for the tail.
-_MASKED_BODY_WORK = 48
-
-
-def _turning_points(tests: Sequence[Index], variable: Var) -> set[int]:
-    lone = [(test.terms[variable], test.offset) for test in tests if list(test.terms) == [variable]]
-    return {-(offset // factor) if factor > 0 else offset // -factor + 1 for factor, offset in lone}
+_PLAIN = Walk()
 
 
 class Walker:
-    def __init__(self, b: Builder, work: int = _UNROLLED_WORK) -> None:
-        self.b, self.work = b, work
-        self.cuts: dict[Var, list[int]] = {}
+    def __init__(self, b: Builder, walk: Walk = _PLAIN) -> None:
+        self.b, self.walk = b, walk
+        self.cuts = {axis.variable: cuts for axis, cuts in walk.cuts.items()}
 
-    def cut(self, axes: Sequence[Axis], tests: Sequence[Index], vector: Axis | None, lanes: int) -> None:
-        """Chooses where to cut, from the inside out, while the copies of the body stay small."""
-        copies = 1
-        for axis in sorted(axes, key=lambda axis: axis is vector)[::-1]:
-            points = _turning_points(tests, axis.variable)
-            if axis is vector:
-                points = {edge for p in points for edge in (p // lanes * lanes, -(-p // lanes) * lanes)}
-            cuts = sorted(point for point in points if 0 < point < axis.variable.extent)
-            if cuts and (copies == 1 or copies * (len(cuts) + 1) * self.work <= _CUT_WORK):
-                self.cuts[axis.variable] = cuts
-                copies *= len(cuts) + 1
-
-    def _segments(self, axis: Axis) -> list[tuple[int, int, Value | int, Value | int]]:
+    def _segments(self, axis: Span) -> list[tuple[int, int, Value | int, Value | int]]:
         """For each stretch between cuts: its bounds, and those of its part within the axis's range."""
         extent = axis.variable.extent
         edges = [0, *self.cuts.get(axis.variable, ()), extent]
@@ -59,7 +41,7 @@ class Walker:
 
     def scalar(
         self,
-        axes: Sequence[Axis],
+        axes: Sequence[Span],
         environment: Environment,
         body: Callable[[Environment], None],
         inner_trips: int = 1,
@@ -67,29 +49,23 @@ class Walker:
         if not axes:
             return body(environment)
         axis, rest = axes[0], axes[1:]
-        is_tiny = axis.is_whole and volume(axes) * inner_trips * self.work <= _UNROLLED_WORK
+        is_tiny = axis.is_whole and volume(axes) * inner_trips <= self.walk.unrolls_up_to
+
+        def visit(index: Index) -> None:
+            self.scalar(rest, {**environment, axis.variable: index}, body, inner_trips)
+
         for low, high, start, stop in self._segments(axis):
             if is_tiny or axis.is_whole and high - low == 1:
                 for number in range(low, high):
-                    self.scalar(rest, {**environment, axis.variable: ix.constant(number)}, body, inner_trips)
+                    visit(ix.constant(number))
             elif axis.size == 1 and axis.variable not in self.cuts and isinstance(start, Value):
-                self.scalar(
-                    rest,
-                    {**environment, axis.variable: ix.of(Known(start, low, high - 1))},
-                    body,
-                    inner_trips,
-                )
+                visit(ix.of(Known(start, low, high - 1)))
             else:
                 with self.b.loop(start, stop) as index:
-                    self.scalar(
-                        rest,
-                        {**environment, axis.variable: ix.of(Known(index, low, high - 1))},
-                        body,
-                        inner_trips,
-                    )
+                    visit(ix.of(Known(index, low, high - 1)))
 
     def in_turns(
-        self, axis: Axis, environment: Environment, turns: int, body: Callable[[Environment, int], None]
+        self, axis: Span, environment: Environment, turns: int, body: Callable[[Environment, int], None]
     ) -> None:
         """Unrolls an axis whose count is known, and tells `body` which copy it is."""
         start, even = self.b.coerce(axis.start, I64), axis.size // turns * turns
@@ -106,7 +82,7 @@ class Walker:
         visit(start + even, axis.size - even)
 
     def vector(
-        self, axis: Axis, environment: Environment, lanes: int, registers: int, body: Callable[[Place], None]
+        self, axis: Span, environment: Environment, lanes: int, registers: int, body: Callable[[Place], None]
     ) -> None:
         """Calls `body` on vectors of `registers` times `lanes` lanes, and on shorter ones at the end."""
         b, step = self.b, lanes * registers
@@ -117,14 +93,11 @@ class Walker:
             body(Place({**environment, axis.variable: ramp}, width, mask))
 
         for low, high, start, stop in self._segments(axis):
+            # Every length that the stretch can have is a multiple of the grain.
             grain = high - low if axis.is_whole else 1 if axis.is_ragged else math.gcd(axis.size, low, high)
             most = min(axis.size, high - low)
-            if (
-                grain % step
-                and most >= 8 * step
-                and self.work >= _MASKED_BODY_WORK
-                and b.machine.has("avx512f")
-            ):
+            always_masks = self.walk.always_masks_from
+            if grain % step and always_masks and most >= always_masks * step:
                 with b.loop(start, stop, step) as index:
                     visit(index, low, high - 1, step, stop - index)
                 continue

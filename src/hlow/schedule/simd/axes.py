@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
 from typing import Literal
 
-from hlow.kernel.builder import Builder
-from hlow.kernel.ir import Value
 from hlow.nests import index as ix
 from hlow.nests.forms import index_forms, quotients, split_factors
 from hlow.nests.index import Atom, Index, Var
-from hlow.nests.ir import Array, Clamped, Indices, Nest
+from hlow.nests.ir import Array, Clamped, Expr, Indices, Load, Nest
 
 Role = Literal["parallel", "reduced", "serial"]
 
@@ -23,15 +21,22 @@ class Axis:
     """A loop over part of a variable's range. It starts at a multiple of `size`; only the last is shorter."""
 
     variable: Var
-    start: Value | int
-    stop: Value | int
     size: int
     role: Role = "parallel"
     is_ragged: bool = False  # Then it may start anywhere, and any part may be shorter.
 
-    @staticmethod
-    def whole(variable: Var, role: Role = "parallel") -> Axis:
-        return Axis(variable, 0, variable.extent, variable.extent, role)
+    def __str__(self) -> str:
+        return f"{self.variable}:{self.size}"
+
+    def __eq__(self, other: object) -> bool:
+        """By name, which is a variable's own in its nest, so that two schedules of one nest can be equal."""
+        return isinstance(other, Axis) and (self.variable.name, self.size) == (
+            other.variable.name,
+            other.size,
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.variable.name)
 
     @property
     def is_whole(self) -> bool:
@@ -41,24 +46,22 @@ class Axis:
     def is_even(self) -> bool:
         return not self.is_ragged and self.variable.extent % self.size == 0
 
-    @property
-    def count(self) -> Value | int:
-        return self.size if self.is_even else self.stop - self.start
-
-    def part(self, b: Builder, start: Value, size: int) -> Axis:
+    def block(self, size: int) -> Axis:
+        """The loop within one block of this one."""
+        if size >= self.size:
+            return self
         is_ragged = self.is_ragged or not self.is_whole and self.size % size != 0
-        part = replace(self, start=start, stop=start + size, size=size, is_ragged=is_ragged)
-        return part if part.is_even else replace(part, stop=b.op("smin", part.stop, self.stop))
+        return Axis(self.variable, size, self.role, is_ragged)
 
 
-@contextmanager
-def blocks(b: Builder, axis: Axis, size: int) -> Iterator[Axis]:
-    """Loops over parts of an axis."""
-    if size >= axis.size:
-        yield axis
-    else:
-        with b.loop(axis.start, axis.stop, size) as start:
-            yield axis.part(b, start, size)
+def volume(axes: Iterable[Axis]) -> int:
+    """The points in one tile."""
+    return math.prod(axis.size for axis in axes)
+
+
+def full_volume(axes: Iterable[Axis]) -> int:
+    """The points in all tiles."""
+    return math.prod(axis.variable.extent for axis in axes)
 
 
 def _rebind(index: Index, values: Mapping[Atom, Index]) -> Index:
@@ -74,21 +77,27 @@ def _rebind(index: Index, values: Mapping[Atom, Index]) -> Index:
 class Loops:
     """A nest's axes, and its indices in terms of them."""
 
-    def __init__(self, b: Builder, nest: Nest, parts: Mapping[Var, Axis]) -> None:
+    def __init__(self, nest: Nest, tile: Mapping[Var, int], strides: Mapping[Array, tuple[int, ...]]) -> None:
+        """`tile` has the sizes of the variables that are cut, and `strides` those of arrays kept by tile."""
+        self.strides = strides
         self.axes: list[Axis] = []
         for variable in nest.variables:
             role: Role = (
                 "reduced" if variable in nest.reduced else "serial" if variable in nest.serial else "parallel"
             )
-            self.axes.append(
-                replace(parts.get(variable) or Axis.whole(variable), variable=variable, role=role)
-            )
+            self.axes.append(Axis(variable, tile.get(variable, variable.extent), role))
+        # An axis that is not whole runs between multiples of the tile's bounds along one of the nest's own.
+        self.follows = {variable: (variable, Fraction(1)) for variable in nest.variables}
         self._binding: dict[Atom, Index] = {variable: ix.of(variable) for variable in nest.variables}
         self._bound: dict[Index, Index] = {}
         self._addresses: dict[tuple[Array, Indices], Index] = {}
-        self._forms = index_forms(nest)
-        while self._split(b) or self._merge():
+        self._forms = index_forms(nest, self.flatten)
+        while self._split() or self._merge():
             pass
+
+    def flatten(self, array: Array, indices: Indices) -> Index:
+        """An element's offset, over the nest's own variables."""
+        return ix.combine(indices, self.strides.get(array, array.strides))
 
     def bound(self, index: Index) -> Index:
         if index not in self._bound:
@@ -96,9 +105,14 @@ class Loops:
         return self._bound[index]
 
     def address(self, array: Array, indices: Indices) -> Index:
+        """An element's offset, over the axes."""
         if (array, indices) not in self._addresses:
-            self._addresses[array, indices] = self.bound(array.address(indices))
+            self._addresses[array, indices] = self.bound(self.flatten(array, indices))
         return self._addresses[array, indices]
+
+    def plain_address(self, expr: Expr | None) -> Index | None:
+        """None unless it is a load that needs no test."""
+        return self.address(expr.array, expr.indices) if isinstance(expr, Load) and not expr.tests else None
 
     def test(self, index: Index) -> Index:
         return ix.simplest_test(self.bound(index))
@@ -107,18 +121,21 @@ class Loops:
         self._binding = {variable: _rebind(index, values) for variable, index in self._binding.items()}
         self._forms = [_rebind(form, values) for form in self._forms]
 
-    def _split(self, b: Builder) -> bool:
+    def _follow(self, new: Var, old: Var, ratio: Fraction) -> None:
+        source, scale = self.follows[old]
+        self.follows[new] = source, scale * ratio
+
+    def _split(self) -> bool:
         for position, axis in enumerate(self.axes):
-            for factor in split_factors(self._forms, axis.variable):
+            old = axis.variable
+            for factor in split_factors(self._forms, old):
                 if axis.size % factor == 0 and axis.role != "serial":
-                    outer, inner = Var(axis.variable.extent // factor), Var(factor)
-                    start, stop = (
-                        x // factor if isinstance(x, int) else b.op("udiv", x, factor)
-                        for x in (axis.start, axis.stop)
-                    )
-                    coarse = Axis(outer, start, stop, axis.size // factor, axis.role)
-                    self.axes[position : position + 1] = coarse, Axis.whole(inner, axis.role)
-                    self._substitute({axis.variable: ix.of(outer) * factor + ix.of(inner)})
+                    outer, inner = Var(old.extent // factor, f"{old}a"), Var(factor, f"{old}b")
+                    halves = Axis(outer, axis.size // factor, axis.role), Axis(inner, factor, axis.role)
+                    self.axes[position : position + 1] = halves
+                    self._follow(outer, old, Fraction(1, factor))
+                    self.follows[inner] = inner, Fraction(1)
+                    self._substitute({old: ix.of(outer) * factor + ix.of(inner)})
                     return True
         return False
 
@@ -133,15 +150,10 @@ class Loops:
             alike = [axis for axis in self.axes if axis.role == role]
             for outer, inner in zip(alike, alike[1:]):
                 if inner.is_whole and self._are_contiguous(outer.variable, inner.variable):
-                    merged, factor = Var(outer.variable.extent * inner.size), inner.size
-                    axis = Axis(
-                        merged, outer.start * factor, outer.stop * factor, outer.size * factor, outer.role
-                    )
+                    merged = Var(outer.variable.extent * inner.size, f"{outer.variable}{inner.variable}")
+                    axis = Axis(merged, outer.size * inner.size, outer.role)
                     self.axes = [axis if old is inner else old for old in self.axes if old is not outer]
+                    self._follow(merged, outer.variable, Fraction(inner.size))
                     self._substitute({outer.variable: ix.constant(0), inner.variable: ix.of(merged)})
                     return True
         return False
-
-
-def volume(axes: Sequence[Axis]) -> int:
-    return math.prod(axis.size for axis in axes)

@@ -6,15 +6,17 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hlow.codegen.simd import strided
-from hlow.codegen.simd.axes import Axis, Loops, volume
 from hlow.hlo.combiners import plain_ops
-from hlow.kernel import formats
+from hlow.hlo.dtypes import PRED
 from hlow.nests.ir import Choose, Expr, Load, Nest, work
+from hlow.schedule.simd.axes import Axis, Loops, volume
 from hlow.target.machine import Machine
 
-_LIGHT_WORK = 16
+SHORT_STEP = 4  # Lanes this far apart come from whole vectors and shuffles; others are gathered.
+_LIGHT_WORK, _MODERATE_WORK = 16, 64
 _TRIP_WORK = 2  # to count and to branch
+_PREFIX_WORK, _ADDING_LANES_WORK = 10, 6  # in shuffles and additions across the lanes
+_STORE_COST = 1.5  # times that of a load with the same step
 _MOST_COMPONENTS = 4
 _HEAVY_WORK = 600
 _TINY_WORK = 1024  # Such a nest waits on its loads and shuffles, which take longest in the widest vectors.
@@ -27,6 +29,7 @@ class Vectors(NamedTuple):
     # A vector spans this many registers. Their chains of dependent instructions interleave, which hides
     # the latency of accumulators and polynomials.
     registers: int = 1
+    components: Axis | None = None
 
 
 def body_work(nest: Nest, expressions: Sequence[Expr]) -> int:
@@ -37,7 +40,7 @@ def body_work(nest: Nest, expressions: Sequence[Expr]) -> int:
 def _access_cost(step: int | None, lanes: int) -> float:
     if step in (0, 1):
         return 0
-    return 2 * abs(step) if step and abs(step) <= strided.SHORT_STEP else 2.5 * lanes
+    return 2 * abs(step) if step and abs(step) <= SHORT_STEP else 2.5 * lanes
 
 
 def _varying(nest: Nest) -> list[Expr]:
@@ -59,20 +62,23 @@ def _can_vectorise(nest: Nest, axis: Axis) -> bool:
 
 
 def _registers(nest: Nest, axis: Axis, lanes: int, work: int, machine: Machine) -> int:
-    is_long = math.prod(variable.extent for variable in nest.variables) >= _LONG_NEST
     if axis.role == "serial" or work <= _LIGHT_WORK and not nest.reductions:
         return 1
-    wanted = (
-        4 if work <= _LIGHT_WORK or is_long and work <= _HEAVY_WORK else 2 if work <= 64 or is_long else 1
-    )
-    totals = sum(len(reduction.values) for reduction in nest.reductions)
-    most = axis.size // lanes if axis.role == "reduced" else 2 * math.ceil(axis.size / lanes) - 1
-    if any(value.dtype.kind == "pred" for reduction in nest.reductions for value in reduction.values):
+    # Each further register is another copy of the body to compile.
+    if math.prod(variable.extent for variable in nest.variables) >= _LONG_NEST:
+        wanted = 4 if work <= _HEAVY_WORK else 2
+    else:
+        wanted = 4 if work <= _LIGHT_WORK else 2 if work <= _MODERATE_WORK else 1
+    # A sum fills all its registers, and a map more than half.
+    filled = axis.size // lanes if axis.role == "reduced" else 2 * math.ceil(axis.size / lanes) - 1
+    totals = [value for reduction in nest.reductions for value in reduction.values]
+    most = min(wanted, filled, machine.vector_registers // max(2 * len(totals), 1))
+    if any(value.dtype is PRED for value in totals):
         most = min(most, machine.vector_bytes // lanes)  # LLVM carries a longer mask round a loop bit by bit.
-    return 1 << max(min(wanted, most, machine.vector_registers // max(2 * totals, 1)), 1).bit_length() - 1
+    return 1 << max(most, 1).bit_length() - 1
 
 
-def components(nest: Nest, loops: Loops, axes: Sequence[Axis], vector: Axis) -> Axis | None:
+def _components(nest: Nest, loops: Loops, axes: Sequence[Axis], vector: Axis) -> Axis | None:
     """A short axis that fills the gaps between the vector's lanes in every store, as in f32[N,3]."""
     last = axes[-1]
     is_map = not nest.reductions and not nest.serial and not any(store.tests for store in nest.stores)
@@ -93,10 +99,11 @@ def choose_vectors(
     totals = [loops.address(array, each.indices) for each in nest.reductions for array in each.arrays]
     if nest.is_running:
         writes, totals = totals, []
-    chain, work = volume([axis for axis in axes if axis.role == "reduced"]), body_work(nest, expressions)
+    chain = volume(axis for axis in axes if axis.role == "reduced")
+    work = body_work(nest, expressions)
     arithmetic = work - sum(isinstance(expr, Load | Choose) for expr in expressions)
     types = [array.shape.dtype for array, _ in nest.writes()] + [e.dtype for e in _varying(nest)]
-    widest = max(formats.compute_type(dtype).nbytes for dtype in types)
+    widest = max(4 if dtype.is_narrow_float else dtype.itemsize for dtype in types)  # in registers
     is_plain = work <= _LIGHT_WORK and not any(isinstance(expr, Choose) or expr.tests for expr in expressions)
     is_plain_integer = is_plain and all(dtype.is_integer for dtype in types)
     work += _TRIP_WORK * (volume(axes) >= _LONG_NEST // 8)  # A short nest is unrolled.
@@ -104,21 +111,28 @@ def choose_vectors(
     least, best = float(work), Vectors(None)
     for axis in axes:
         is_integer = is_plain_integer and all(form.stride(axis.variable) in (0, 1) for form in reads + writes)
-        lanes = min(machine.lanes(max(widest, 1), is_integer), 1 << (axis.size - 1).bit_length())
+        lanes = min(machine.lanes(widest, is_integer), 1 << (axis.size - 1).bit_length())
         if is_tiny and machine.vector_bytes > 32:
-            lanes = min(lanes, 32 // max(widest, 1))
+            lanes = min(lanes, 32 // widest)
         if lanes == 1 or not _can_vectorise(nest, axis):
             continue
         loading, storing, finishing = (
             sum(_access_cost(form.stride(axis.variable), lanes) for form in forms)
             for forms in (reads, writes, totals)
         )
-        parts = components(nest, loops, axes, axis)
-        storing = 2 * len(writes) if parts else storing
-        cost = work + loading + 1.5 * (storing + finishing / chain) + 10 * (axis.role == "serial")
-        cost *= math.ceil(axis.size / lanes) / axis.size
-        cost += 6 * len(totals) / chain * (axis.role == "reduced")
+        components = _components(nest, loops, axes, axis)
+        if components:
+            storing = 2 * len(writes)
+        for_a_vector = work + loading + _STORE_COST * (storing + finishing / chain)
+        if axis.role == "serial":
+            for_a_vector += _PREFIX_WORK
+        cost = for_a_vector * (math.ceil(axis.size / lanes) / axis.size)  # for each point, as `least` is
+        if axis.role == "reduced":
+            cost += _ADDING_LANES_WORK * len(totals) / chain
         if cost <= least:
             registers = _registers(nest, axis, lanes, arithmetic, machine)
-            least, best = cost, Vectors(axis, lanes, min(registers, 2) if parts else registers)
+            least, best = (
+                cost,
+                Vectors(axis, lanes, min(registers, 2) if components else registers, components),
+            )
     return best

@@ -1,0 +1,79 @@
+"""Works out the memory of the right factor that the microkernel fetches while it multiplies by one panel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from hlow.codegen.simd.microkernel import Prefetch
+from hlow.codegen.simd.points import Environment, Site
+from hlow.codegen.simd.spans import Span
+from hlow.kernel.ir import I64, POINTER, Value
+from hlow.nests.index import Index
+from hlow.nests.ir import Packed
+from hlow.schedule.simd.axes import volume
+from hlow.schedule.simd.products import main_load
+from hlow.schedule.simd.register_tiles import RegisterTiles, Upcoming
+from hlow.target.machine import LINE_BYTES
+
+
+def next_panel(
+    site: Site,
+    schedule: RegisterTiles,
+    depths: Sequence[Span],
+    panel: Span,
+    environment: Environment,
+    tiles: int,
+    is_stale: Value | None,
+) -> Prefetch:
+    """The fetches are shared out among this many register tiles."""
+    b, matmul, right, width = site.b, schedule.matmul, schedule.right, schedule.width
+    if right.prefetch is None:
+        return Prefetch(b.constant(0, POINTER), 0, 0, 0)
+    load = main_load(matmul.right)
+    assert load and right.depth_step and right.column_step
+    address, itemsize = site.loops.address(load.array, load.indices), load.dtype.itemsize
+    rows_in_a_word = len(matmul.right.args) if isinstance(matmul.right, Packed) else 1
+    rows = volume(depths) * rows_in_a_word
+    row_bytes = right.depth_step // rows_in_a_word * itemsize
+
+    if right.prefetch is Upcoming.ROWS_OF_NEXT_BLOCK:  # Row after row, which memory delivers fastest.
+        column = site.spans[matmul.column.variable]
+        fetched = (b.coerce(panel.start, I64) - column.start) * rows
+        row, across = b.op("udiv", fetched, column.size), b.op("urem", fetched, column.size)
+        start = b.offset(
+            site.locate(load.array, address, [*depths, column], environment), (row + rows) * row_bytes
+        )
+        lines = math.ceil(rows * width * itemsize / LINE_BYTES / tiles)
+        return Prefetch(start, row_bytes, column.size * itemsize, lines, across * itemsize)
+
+    distance = _distance(site, schedule, address, depths, panel)
+    start = b.offset(site.locate(load.array, address, [*depths, panel], environment), distance * itemsize)
+    if right.column_step == 1:
+        step_bytes, run_bytes, runs = row_bytes, width * itemsize, rows
+        # A run that starts within a line shares that line with the current panel.
+        start = b.offset(start, min(run_bytes, LINE_BYTES) - 1)
+    else:
+        step_bytes, run_bytes, runs = right.column_step * itemsize, rows * itemsize, width
+    share = b.constant(math.ceil(runs * math.ceil(run_bytes / LINE_BYTES) / tiles))
+    return Prefetch(start, step_bytes, run_bytes, share if is_stale is None else b.select(is_stale, share, 0))
+
+
+def _distance(
+    site: Site, schedule: RegisterTiles, address: Index, depths: Sequence[Span], panel: Span
+) -> Value:
+    """In elements, to the next panel: along the tile's columns, down the depth, or in the next tile."""
+    b, matmul, right = site.b, schedule.matmul, schedule.right
+    assert right.depth_step and right.column_step
+    if right.prefetch is Upcoming.NEXT_OUTER_COLUMN:
+        return b.constant(address.terms.get(matmul.outer_columns[-1].variable, 0))
+    beside = b.constant(schedule.width * right.column_step)
+    if right.prefetch is Upcoming.NEXT_PANEL:
+        return beside
+    column = site.spans[matmul.column.variable]
+    strides = (address.terms.get(span.variable, 0) // right.depth_step for span in depths)
+    done = sum((b.coerce(span.start, I64) * stride for span, stride in zip(depths, strides)), b.constant(0))
+    block = math.prod((span.count for span in depths), start=b.constant(1))
+    next_block = block * right.depth_step + (b.coerce(column.start, I64) - panel.start) * right.column_step
+    beyond = b.select(block + done < volume(matmul.depths), next_block, beside - done * right.depth_step)
+    return b.select(b.coerce(panel.stop, I64) < column.stop, beside, beyond)

@@ -1,0 +1,225 @@
+"""Schedules one launch: a task runs every nest on one tile, and what passes between them stays in scratch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+
+from hlow.hlo.shapes import ArrayShape, row_major_strides
+from hlow.nests import index as ix
+from hlow.nests.index import Index, Var
+from hlow.nests.ir import Array, Indices, Load, Nest, variables_of
+from hlow.nests.products import product_of
+from hlow.schedule.base import Workspace
+from hlow.schedule.simd.axes import Loops
+from hlow.schedule.simd.dot_products import DotProducts, as_dot_products
+from hlow.schedule.simd.halos import Halo, halo_box, schedule_halo
+from hlow.schedule.simd.loops import LoopStrategy, schedule_loops
+from hlow.schedule.simd.products import as_matmul
+from hlow.schedule.simd.register_tiles import RegisterTiles, SumOrder, as_register_tiles, room_to_keep
+from hlow.schedule.simd.scratch import Scratch
+from hlow.schedule.simd.tiling import Tiling, nest_cycles
+from hlow.target.machine import LINE_BYTES, Machine
+
+_STACK_BYTES = 64  # an array this small goes on the stack, from where LLVM can promote it to registers
+
+Strategy = LoopStrategy | DotProducts | RegisterTiles
+
+
+@dataclass(frozen=True)
+class ArrayTile:
+    """The one tile that exists of an array that passes between nests."""
+
+    array: Array = field(compare=False)
+    cut_by: tuple[int | None, ...]  # for each dimension, the shared axis that it runs along
+    dims: tuple[int, ...]
+    offset: int | None  # in scratch, or else it is on the stack
+
+    def __str__(self) -> str:
+        return f"{self.array}{list(self.dims)} " + (
+            "on the stack" if self.offset is None else f"at {self.offset}"
+        )
+
+
+@dataclass(frozen=True)
+class Shares:
+    """Split-K: each chunk of the summed axis leaves its share of a total here, for a later launch to add."""
+
+    total: Array = field(compare=False)
+    array: Array = field(compare=False)
+    workspace: Workspace
+
+    def __str__(self) -> str:
+        return str(self.workspace)
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """A large array of the nest's own shape, which is fetched so many elements ahead of the nest's point."""
+
+    array: Array = field(compare=False)
+    position: Index = field(compare=False)
+    ahead: int
+
+    def __str__(self) -> str:
+        return f"{self.array} + {self.ahead}"
+
+
+@dataclass(frozen=True)
+class ScheduledNest:
+    nest: Nest = field(compare=False)
+    loops: Loops = field(compare=False)
+    keeps: tuple[ArrayTile, ...]
+    shares: tuple[Shares, ...]
+    prefetches: tuple[Prefetch, ...]
+    halo: Halo | None
+    right_moves_along: tuple[int, ...]  # the shared axes along which a matmul's right factor changes
+    strategy: Strategy
+
+
+@dataclass(frozen=True)
+class TiledLaunch:
+    tiling: Tiling
+    scratch_bytes: int  # for each thread
+    nests: tuple[ScheduledNest, ...]
+
+    @property
+    def orders(self) -> list[Hashable]:
+        """For each nest, all that decides its bits."""
+        return [each.strategy.order for each in self.nests]
+
+
+def schedule_launch(
+    nests: Sequence[Nest],
+    inner: Collection[Array],
+    tiling: Tiling,
+    machine: Machine,
+    like: TiledLaunch | None = None,
+) -> TiledLaunch:
+    """Only these nests use the `inner` arrays. With `like`, matmuls sum as they do in that launch."""
+    chooser = _Chooser(nests, inner, tiling, machine)
+    orders = like.orders if like else [None] * len(nests)
+    scheduled = tuple(chooser.nest(number, order) for number, order in enumerate(orders))
+    return TiledLaunch(tiling, chooser.scratch.nbytes, scheduled)
+
+
+def adding_shares(scheduled: ScheduledNest) -> Nest:
+    """The nest that makes the totals out of the chunks' shares."""
+    nest, shares = scheduled.nest, {each.total: each.array for each in scheduled.shares}
+    chunk = Var(scheduled.shares[0].array.shape.dims[0], "chunk")
+    kept = [variable for variable in nest.variables if variable not in nest.reduced]
+    reductions = [
+        replace(each, values=[Load(shares[total], (ix.of(chunk), *each.indices)) for total in each.arrays])
+        for each in nest.reductions
+    ]
+    return Nest([chunk, *kept], frozenset({chunk}), reductions=reductions, tiled=tuple(kept))
+
+
+def _shares(total: Array, chunks: int) -> Shares:
+    dtype = total.shape.dtype
+    line = LINE_BYTES // dtype.itemsize  # Threads must not write to one cache line.
+    step = -(-total.shape.size // line) * line
+    array = Array(
+        f"{total}_shares", ArrayShape(dtype, (chunks, *total.shape.dims)), strides=(step, *total.strides)
+    )
+    return Shares(total, array, Workspace(array.name, chunks * step * dtype.itemsize))
+
+
+def _position(nest: Nest) -> Index:
+    return ix.combine(map(ix.of, nest.variables), row_major_strides(tuple(v.extent for v in nest.variables)))
+
+
+class _Chooser:
+    """Takes the nests in order, as the scratch of each depends on what is still live."""
+
+    def __init__(
+        self, nests: Sequence[Nest], inner: Collection[Array], tiling: Tiling, machine: Machine
+    ) -> None:
+        self.nests, self.inner, self.tiling, self.machine = nests, inner, tiling, machine
+        self.scratch = Scratch()
+        self.strides: dict[Array, tuple[int, ...]] = {}
+        self.live: list[ArrayTile] = []
+        self.last_use = {array: n for n, nest in enumerate(nests) for array, _ in nest.reads()}
+        takes_turns = tiling.count > 1 and not any(nest.is_matmul for nest in nests)
+        self.prefetcher = max(nests, key=lambda nest: nest_cycles(nest, machine)) if takes_turns else None
+
+    def nest(self, number: int, like: Hashable) -> ScheduledNest:
+        nest, tiling = self.nests[number], self.tiling
+        tile = dict(zip(nest.tiled, tiling.sizes))
+        shares = {}
+        if tiling.summed is not None and nest.tiled[tiling.summed] in nest.reduced:
+            totals = (array for each in nest.reductions for array in each.arrays)
+            shares = {total: _shares(total, tiling.tasks(tiling.summed)) for total in totals}
+        keeps = [self._keep(nest, x, at) for x, at in nest.writes() if x in self.inner and x not in shares]
+        prefetches = self._prefetches(number) if nest is self.prefetcher else ()
+
+        halo = None
+        if nest.halo:
+            self.strides[nest.halo[1].array] = row_major_strides(halo_box(nest.halo[1], tile))
+            halo, nest = schedule_halo(nest, tile, self.strides, self.scratch, self.machine)
+        loops = Loops(nest, tile, self.strides)
+        moves = self._right_moves_along(nest) if nest.is_matmul else ()
+        strategy = self._strategy(nest, loops, moves, like)
+
+        self.live += keeps
+        spent = [each for each in self.live if self.last_use.get(each.array, 0) <= number]
+        self.live = [each for each in self.live if self.last_use.get(each.array, 0) > number]
+        self.scratch.end_nest([each.offset for each in spent if each.offset is not None])
+        return ScheduledNest(
+            nest, loops, tuple(keeps), tuple(shares.values()), prefetches, halo, moves, strategy
+        )
+
+    def _strategy(
+        self, nest: Nest, loops: Loops, right_moves_along: Sequence[int], like: Hashable
+    ) -> Strategy:
+        """The first that takes the nest. A new strategy goes here, and in `codegen/simd/fusion.py`."""
+        machine, tiling = self.machine, self.tiling
+        if nest.is_matmul and (matmul := as_matmul(nest, loops, machine)):
+            if dots := as_dot_products(matmul, loops, machine):
+                return dots
+            meets_it_again = any(
+                tiling.tiles(axis) > 1 for axis in tiling.order if axis not in right_moves_along
+            )
+            can_keep = (
+                meets_it_again and tiling.summed not in right_moves_along and self.scratch.has_memo_slot
+            )
+            room = room_to_keep(nest, machine) if can_keep else 0
+            order = like if isinstance(like, SumOrder) else None
+            if tiles := as_register_tiles(matmul, loops, self.scratch, machine, room, order):
+                return tiles
+        return schedule_loops(nest, loops, loops.axes, machine)
+
+    def _right_moves_along(self, nest: Nest) -> tuple[int, ...]:
+        minor = [variable for variable in nest.variables if variable not in nest.reduced][-1]
+        moving = variables_of(product_of(nest).args[1]) | nest.reduced | {minor}
+        return tuple(axis for axis in self.tiling.order if nest.tiled[axis] in moving)
+
+    def _keep(self, nest: Nest, array: Array, indices: Indices) -> ArrayTile:
+        cut_by = tuple(next((n for n, v in enumerate(nest.tiled) if v in i.variables), None) for i in indices)
+        dims = tuple(size if n is None else self.tiling.sizes[n] for n, size in zip(cut_by, array.shape.dims))
+        self.strides[array] = row_major_strides(dims)
+        nbytes = math.prod(dims) * array.shape.dtype.itemsize
+        return ArrayTile(array, cut_by, dims, None if nbytes <= _STACK_BYTES else self.scratch.take(nbytes))
+
+    def _prefetches(self, number: int) -> tuple[Prefetch, ...]:
+        """The busiest nest fetches what the others will need, or they would wait for memory by turns."""
+        busiest, tiling = self.nests[number], self.tiling
+        extents, position = [variable.extent for variable in busiest.variables], _position(busiest)
+        first_use: dict[Array, int] = {}
+        for n, nest in enumerate(self.nests):
+            if [variable.extent for variable in nest.variables] != extents:
+                continue
+            for array, indices in nest.reads() + nest.writes():
+                is_large = array not in self.inner and array.shape.nbytes > 2 * self.machine.l2_bytes
+                if is_large and array.address(indices) == _position(nest):
+                    first_use.setdefault(array, n)
+        fastest = [axis for axis in tiling.order if tiling.tiles(axis) > 1][-1]
+        next_tile = tiling.sizes[fastest] * position.terms[busiest.tiled[fastest]]
+        # If a tile is not one run, the hardware cannot fetch ahead even for the busiest nest.
+        is_strided = next_tile != math.prod(extents) // math.prod(tiling.extents) * math.prod(tiling.sizes)
+        return tuple(
+            Prefetch(array, position, next_tile if n <= number else 0)
+            for array, n in first_use.items()
+            if n != number or (is_strided and len(self.nests) > 1)
+        )

@@ -1,0 +1,139 @@
+"""Schedules a nest that is no matmul: maps, reductions along any axes, running totals and updates."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from hlow.nests.ir import Nest
+from hlow.schedule.chains import LONGEST_CHAIN, block_steps, needs_blocks
+from hlow.schedule.simd.axes import Axis, Loops, full_volume, volume
+from hlow.schedule.simd.indexed import ElementScatter, PickedRows, as_element_scatter, picked_rows
+from hlow.schedule.simd.transposes import BlockTranspose, as_block_transpose
+from hlow.schedule.simd.vectors import Vectors, body_work, choose_vectors
+from hlow.schedule.simd.walks import Walk, choose_walk
+from hlow.target.machine import Machine
+
+_SHORT_ROW = 16  # vectors; adding up the lanes of each such row by itself would take a large part of the time
+_MANY_ROWS = 64
+# A body this light waits on its totals, unless this many registers of them take turns along so long an axis.
+_LIGHT_WORK, _CHAINS, _LONG_AXIS = 8, 8, 16
+
+
+class Lanes(Enum):
+    """What the lanes of a vector are to one another."""
+
+    INDEPENDENT = auto()  # Each has its own results. So has a scalar.
+    INTERLEAVED = auto()  # The same, with the `components` of each stored side by side.
+    SHARING_A_TOTAL = auto()
+    SHARING_ROW_TOTALS = auto()  # The same, with the lanes of many short `rows` added up together.
+    RUNNING_TOTAL = auto()
+
+
+@dataclass(frozen=True)
+class VectorLoops:
+    """The loops are `outer`, then `rows`, then `inner`. A parallel `vector` axis comes before `inner`."""
+
+    nest: Nest = field(compare=False)
+    outer: tuple[Axis, ...]
+    rows: Axis | None
+    inner: tuple[Axis, ...]  # what the totals run along
+    vector: Axis | None
+    lanes: int  # of one register
+    registers: int  # that one vector spans
+    lanes_are: Lanes
+    components: Axis | None
+    blocks: tuple[Axis, ...]  # A long sum is taken in blocks of blocks, outermost first.
+    turns: int  # sets of totals that take turns along the innermost axis
+    walk: Walk
+    prefetches: tuple[PickedRows, ...]
+    trips: int = field(compare=False)  # of the loops within a row
+
+    @property
+    def order(self) -> Hashable:
+        """All that decides the bits of its totals."""
+        if not any(value.dtype.is_float for each in self.nest.reductions for value in each.initial):
+            return None
+        sharing = (self.lanes, self.registers, self.lanes_are) if self.vector in self.inner else None
+        loops = tuple((axis.size, *self.walk.cuts.get(axis, ())) for axis in self.inner)
+        return loops, sharing, tuple(block.size for block in self.blocks), self.turns
+
+
+LoopStrategy = VectorLoops | BlockTranspose | ElementScatter
+
+
+def schedule_loops(nest: Nest, loops: Loops, axes: Sequence[Axis], machine: Machine) -> LoopStrategy:
+    if transpose := as_block_transpose(nest, loops, axes, machine):
+        return transpose
+    expressions = nest.expressions()
+    vectors, work = choose_vectors(nest, expressions, loops, axes, machine), body_work(nest, expressions)
+    vector, lanes, registers, components = vectors
+    tests = [loops.test(test) for expr in expressions for test in expr.tests]
+    walk = choose_walk(axes, tests, vector, lanes, work, machine)
+    if vector is None and (scatter := as_element_scatter(nest, loops, axes, walk, machine)):
+        return scatter
+
+    inner = [axis for axis in axes if axis.role == "reduced" or nest.is_running and axis.role == "serial"]
+    inner.sort(key=lambda axis: axis is vector)
+    outer = [axis for axis in axes if axis not in inner and axis is not vector and axis is not components]
+    trips = math.ceil(volume(axes) / volume(outer) / lanes)
+    prefetches = picked_rows(expressions, loops, outer, vector, machine) if vector else ()
+    lanes_are = _what_lanes_are(vectors, outer, trips)
+    rows = outer.pop() if lanes_are is Lanes.SHARING_ROW_TOTALS else None
+    most_turns = 1 if vector in inner else _most_turns(nest, work, registers)
+    blocks, turns = _blocks(nest, inner, vectors, most_turns)
+    return VectorLoops(
+        nest=nest,
+        outer=tuple(outer),
+        rows=rows,
+        inner=tuple(inner),
+        vector=vector,
+        lanes=lanes,
+        registers=registers,
+        lanes_are=lanes_are,
+        components=components,
+        blocks=blocks,
+        turns=turns,
+        walk=walk,
+        prefetches=prefetches,
+        trips=trips,
+    )
+
+
+def _what_lanes_are(vectors: Vectors, outer: Sequence[Axis], trips: int) -> Lanes:
+    if vectors.axis is None or vectors.axis.role == "parallel":
+        return Lanes.INTERLEAVED if vectors.components else Lanes.INDEPENDENT
+    if vectors.axis.role == "serial":
+        return Lanes.RUNNING_TOTAL
+    has_many_rows = full_volume(outer) >= _MANY_ROWS and outer[-1].size >= vectors.lanes
+    return Lanes.SHARING_ROW_TOTALS if has_many_rows and trips <= _SHORT_ROW else Lanes.SHARING_A_TOTAL
+
+
+def _most_turns(nest: Nest, work: int, registers: int) -> int:
+    is_light = work <= _LIGHT_WORK and registers < _CHAINS // 2
+    can_reorder = not nest.is_running and all(each.can_reorder for each in nest.reductions)
+    if not (nest.reductions and is_light and can_reorder):
+        return 1
+    return max(_CHAINS // (registers * len(nest.reductions)), 1)
+
+
+def _blocks(nest: Nest, inner: list[Axis], vectors: Vectors, most_turns: int) -> tuple[tuple[Axis, ...], int]:
+    """Cuts blocks out of the last block until its chain of additions is short. Also gives its turns."""
+    vector = vectors.axis and vectors.axis.variable
+    blocks: list[Axis] = []
+    while True:
+        can_take_turns = inner and inner[-1].size >= _LONG_AXIS and inner[-1].is_even
+        turns = most_turns if can_take_turns else 1
+        steps = [vectors.lanes * vectors.registers if axis.variable is vector else 1 for axis in inner]
+        trips = [math.ceil(axis.size / step) for axis, step in zip(inner, steps)]
+        if math.prod(trips) <= LONGEST_CHAIN * turns or not needs_blocks(nest):
+            return tuple(blocks), turns
+        # The innermost axes that fit in a block stay whole, and the next is cut.
+        wanted, position = block_steps(math.prod(trips)), len(inner) - 1
+        while math.prod(trips[position:]) <= max(LONGEST_CHAIN, wanted):
+            position -= 1
+        size = max(wanted // math.prod(trips[position + 1 :]), 1) * steps[position]
+        blocks.append(inner[position].block(size))
+        inner = [blocks[-1], *inner[position + 1 :]]

@@ -1,0 +1,89 @@
+"""What a matmul costs, with its packing and its traffic, when it is cut into tiles of a given size."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+
+from hlow.nests.index import Var
+from hlow.nests.ir import Array, Expr, Load, Nest, Packed
+from hlow.nests.products import Roles, product_of
+from hlow.schedule.simd.products import main_load
+from hlow.schedule.simd.register_tiles import BLOCK_DEPTH, STREAMED_ROWS, room_to_keep
+from hlow.target.machine import Machine
+
+# Cycles for each vector of a factor that a tile takes in.
+_STREAMED, _FETCHED, _PACKED, _TRANSPOSED = 0.4, 1.2, 3.5, 7.0
+_CALL_CYCLES = 60
+# To start on another row of a factor that comes from memory. A few rows are too little work to hide it.
+_PAGE_CYCLES, _STREAMED_PAGE_CYCLES = 40, 300
+_PAGE_VECTORS = 128  # A longer row gains nothing more.
+# The usual heights of a register tile, and how much slower each is for its extra loads.
+_SLOWDOWNS = {6: 1, 5: 1.03, 4: 1.08}
+
+
+def _runs_along(factor: Expr, variables: Collection[Var]) -> bool:
+    terms = load.array.address(load.indices).terms if (load := main_load(factor)) else {}
+    steps = (1, len(factor.args)) if isinstance(factor, Packed) else (1,)
+    return any(terms.get(variable) in steps for variable in variables)
+
+
+def _rows_computed(all_rows: int, rows_in_a_tile: int) -> float:
+    """With those that only fill up register tiles, at the height that wastes least."""
+    whole, rest = divmod(all_rows, rows_in_a_tile)
+    return min(
+        (whole * math.ceil(rows_in_a_tile / height) + math.ceil(rest / height)) * height * slowdown
+        for height, slowdown in _SLOWDOWNS.items()
+    )
+
+
+class MatmulCost:
+    def __init__(self, nest: Nest, inner: Collection[Array], machine: Machine, cores: int) -> None:
+        self.nest, self.machine, self.cores = nest, machine, cores
+        product = product_of(nest)
+        left, right = product.args
+        self.unit = product.unit
+        self.minor = [variable for variable in nest.variables if variable not in nest.reduced][-1]
+        self.roles = Roles.of(nest).with_column(self.minor)
+        self.all_rows = math.prod(variable.extent for variable in self.roles.rows)
+        self.depth = math.prod(variable.extent for variable in self.roles.depth)
+        self.word_bytes = left.dtype.itemsize
+        self.lanes = self.unit.lanes(machine)
+        self.width = self.unit.panel_width(machine, self.all_rows, self.minor.extent)
+        is_left_near = isinstance(left, Load) and left.array in inner
+        self.left_cost = 0 if is_left_near else _FETCHED if _runs_along(left, nest.reduced) else _TRANSPOSED
+        self.right_cost = _PACKED if _runs_along(right, [self.minor]) else _TRANSPOSED
+        is_large = self.depth * self.minor.extent * self.word_bytes > 2 * machine.l2_bytes
+        self.is_right_far = is_large and self.right_cost == _PACKED
+
+    def cycles(self, sizes: Mapping[Var, int]) -> float:
+        """For the whole matmul. Variables that `sizes` leaves out are not cut."""
+
+        def volume(variables: Sequence[Var]) -> int:
+            return math.prod([sizes.get(variable, variable.extent) for variable in variables])
+
+        machine, roles, all_rows = self.machine, self.roles, self.all_rows
+        batch, rows, columns = volume(roles.batch), volume(roles.rows), volume(roles.columns)
+        block_depth = min(self.depth, BLOCK_DEPTH)
+
+        # A packed right factor serves one tile's rows or, if it is kept, all the rows that its core takes.
+        reuse, rereading = rows, 0.0
+        kept_bytes = batch * columns * self.depth * self.word_bytes
+        if rows < all_rows and kept_bytes <= room_to_keep(self.nest, machine):
+            right_tiles = math.prod(v.extent for v in roles.batch + roles.columns) / batch / columns
+            reuse = max(int(all_rows / max(self.cores / right_tiles, 1)), rows)
+            rereading = (_STREAMED if kept_bytes < machine.l2_bytes / 2 else _FETCHED) * (
+                1 / rows + 1 / reuse
+            )
+
+        # From here on, these are cycles for each of the unit's instructions.
+        cost = _rows_computed(all_rows, rows) / self.unit.per_cycle / all_rows
+        cost += self.right_cost / reuse + rereading + self.left_cost / columns
+        if self.is_right_far:
+            page_cycles = _STREAMED_PAGE_CYCLES if all_rows <= STREAMED_ROWS else _PAGE_CYCLES
+            cost += page_cycles / (reuse * min(volume([self.minor]) / self.lanes, _PAGE_VECTORS))
+        cost += _CALL_CYCLES / (rows * block_depth * self.width / self.lanes)
+        does_left_spill = rows * block_depth * self.word_bytes > 0.6 * machine.l2_bytes
+        if does_left_spill:
+            cost += _STREAMED / self.width
+        return cost * math.prod(variable.extent for variable in self.nest.variables) / self.lanes

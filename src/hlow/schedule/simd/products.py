@@ -1,0 +1,74 @@
+"""A dot or convolution within one tile: its two factors as they are read, and its axes by their roles."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from hlow.hlo import dtypes, ops
+from hlow.hlo.shapes import ArrayShape
+from hlow.nests.forms import forms_of
+from hlow.nests.index import Var
+from hlow.nests.ir import Apply, Array, Constant, Expr, Load, Nest, Packed, Reduction, WidenedPair, reachable
+from hlow.nests.products import Roles, product_of
+from hlow.schedule.simd.axes import Axis, Loops
+from hlow.target.machine import Machine, allows_unaligned
+from hlow.target.matrix_units import MatrixUnit
+
+
+@dataclass(frozen=True)
+class Matmul:
+    reduction: Reduction = field(compare=False)
+    left: Expr = field(compare=False)  # already flipped, if the unit wants that
+    right: Expr = field(compare=False)
+    unit: MatrixUnit
+    batch: tuple[Axis, ...]
+    rows: tuple[Axis, ...]
+    outer_columns: tuple[Axis, ...]
+    column: Axis  # adjacent in the result
+    depths: tuple[Axis, ...]
+
+
+def as_matmul(nest: Nest, loops: Loops, machine: Machine) -> Matmul | None:
+    """None unless the result's minor axis is a column, which the left factor ignores."""
+
+    def variables(factor: Expr) -> frozenset[Var]:
+        forms = forms_of(reachable([factor]), loops.flatten)
+        return frozenset().union(*(loops.bound(form).variables for form in forms))
+
+    (reduction,), product = nest.reductions, product_of(nest)
+    left, right = (_as_one_load(factor, loops, machine) for factor in product.args)
+    column = [axis for axis in loops.axes if axis.role == "parallel"][-1]
+    is_minor = loops.address(reduction.arrays[0], reduction.indices).stride(column.variable) == 1
+    if not is_minor or column.variable in variables(left):
+        return None
+    others = {axis.variable: axis for axis in loops.axes if axis is not column}
+    reduced = [variable for variable, axis in others.items() if axis.role == "reduced"]
+    roles = Roles.sort(list(others), reduced, variables(left), variables(right))
+    batch, rows, columns, depths = (tuple(others[variable] for variable in role) for role in roles)
+    if product.unit.flips_left:
+        left = Apply(ops.XOR, {}, left.dtype, [left, Constant(product.unit.top_bits, left.dtype)])
+    return Matmul(reduction, left, right, product.unit, batch, rows, columns, column, depths)
+
+
+def main_load(factor: Expr) -> Load | None:
+    """The load from the largest array. Any others are scales, or the later parts of a word."""
+    loads = [expr for expr in reachable([factor]) if isinstance(expr, Load)]
+    return max(loads, key=lambda load: load.array.shape.nbytes, default=None)
+
+
+def _as_one_load(factor: Expr, loops: Loops, machine: Machine) -> Expr:
+    """Parts that lie side by side in memory are a word already, or need only widening."""
+    if not isinstance(factor, Packed) or not allows_unaligned(machine):
+        return factor
+    count = len(factor.args)
+    loads = [x for x in factor.args if isinstance(x, Load) and not x.tests and x.dtype.bits >= 8]
+    starts = {(load.array, loops.flatten(load.array, load.indices) - n) for n, load in enumerate(loads)}
+    if len(loads) < count or len(starts) > 1:
+        return factor
+    ((array, start),) = starts
+    if any(number % count for number in (start.offset, *start.terms.values())):
+        return factor
+    is_word = array.shape.dtype.bits == factor.part.bits
+    shape = ArrayShape(factor.dtype if is_word else dtypes.U16, (array.shape.size // count,))
+    load = Load(Array(array.name, shape, array.origin, memory=array), (start // count,), tests=())
+    return load if is_word else WidenedPair(load, array.shape.dtype)

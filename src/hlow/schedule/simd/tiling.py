@@ -1,0 +1,269 @@
+"""Chooses a fusion's tile sizes, from its shapes, the machine's caches and a number of cores."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from hlow.nests.forms import index_forms, split_factors
+from hlow.nests.ir import Array, Nest, work
+from hlow.schedule.simd.halos import halo_bytes
+from hlow.schedule.simd.matmul_cost import MatmulCost
+from hlow.schedule.simd.register_tiles import BLOCK_DEPTH
+from hlow.target.machine import LINE_BYTES, PARALLEL_CYCLES, Machine
+
+_TASK_CYCLES = 4_000  # less work than this is not worth claiming
+_TASKS_FOR_EACH_CORE = 16
+_CHUNKS_FOR_EACH_CORE = 8
+_UNEVEN_TILES_FOR_EACH_CORE = 8
+_SHARE_CYCLES_FOR_A_BYTE = 3  # of work for each byte of partial results, so that those stay a small part
+_SUMMED_ROWS = 8
+_LONG_ROW = 256  # elements; each such row is a stream of its own, and a prefetcher follows only a few
+_SHORTEST_RUN = 128
+_WIDEST_VECTOR = 16  # elements
+_USUAL_TILE_ROWS = 6  # of a register tile
+_TILE_CYCLES = 400  # to claim a tile and set up its tables
+_TUNED_FACTORS = (2, 0.5, 4, 0.25)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Along each of the fusion's shared axes."""
+
+    extents: tuple[int, ...]
+    sizes: tuple[int, ...]
+    order: tuple[int, ...]  # outermost first
+    cycles: float  # a rough estimate, for all tiles together
+    # A cut axis that some stages reduce. Its tiles are dealt into chunks, each with its own partial results.
+    summed: int | None = None
+    most_chunks: int = 1
+
+    @property
+    def chunk_tiles(self) -> int:
+        return 1 if self.summed is None else math.ceil(self.tiles(self.summed) / self.most_chunks)
+
+    def tiles(self, axis: int) -> int:
+        return math.ceil(self.extents[axis] / self.sizes[axis])
+
+    def tasks(self, axis: int) -> int:
+        return math.ceil(self.tiles(axis) / (self.chunk_tiles if axis == self.summed else 1))
+
+    @property
+    def count(self) -> int:
+        return math.prod(map(self.tiles, self.order))
+
+    @property
+    def task_count(self) -> int:
+        return math.prod(map(self.tasks, self.order))
+
+    def resized(self, axis: int, size: int) -> Tiling:
+        return replace(self, sizes=(*self.sizes[:axis], size, *self.sizes[axis + 1 :]))
+
+
+class _Trial(NamedTuple):
+    time: float
+    sizes: tuple[int, ...]
+    cuts: list[int]  # for each role of a matmul's axes
+
+
+def _volume(nest: Nest) -> int:
+    return math.prod(variable.extent for variable in nest.variables)
+
+
+def nest_cycles(nest: Nest, machine: Machine) -> float:
+    itemsize = max(array.shape.dtype.itemsize for array, _ in nest.writes())
+    vectors = _volume(nest) / machine.lanes(max(itemsize, 4))
+    return vectors if nest.is_matmul else vectors * (work(nest.expressions()) + 3)
+
+
+class Tiler:
+    def __init__(
+        self,
+        nests: Sequence[Nest],
+        inner: Collection[Array],
+        machine: Machine,
+        cores: int,
+        like: Tiling | None = None,
+    ) -> None:
+        """The `inner` arrays exist one tile at a time. With `like`, sums are cut up as they are there."""
+        self.nests, self.inner, self.machine, self.cores, self.like = nests, inner, machine, cores, like
+        extents = tuple(variable.extent for variable in nests[0].tiled)
+        self.axes = tuple(range(len(extents)))
+        self.reduced = [axis for axis in self.axes if any(nest.tiled[axis] in nest.reduced for nest in nests)]
+        self.whole = Tiling(extents, extents, self.axes, sum(nest_cycles(nest, machine) for nest in nests))
+        # For each axis: what a tile's size must be a multiple of, and the least that it may be.
+        self.multiple, self.least = [1] * len(extents), [1] * len(extents)
+        # For each axis: the elements of the largest array that it cuts, and its step in that.
+        self.largest, self.steps = [0] * len(extents), [0] * len(extents)
+        # For each array: the bytes that the fusion touches, and the axes that cut them.
+        self.touched: dict[Array, tuple[int, list[int]]] = {}
+        self.matmuls: list[MatmulCost] = []
+        if extents and self.whole.cycles >= PARALLEL_CYCLES:
+            for nest in nests:
+                self._survey(nest)
+            self.matmuls = [MatmulCost(nest, inner, machine, cores) for nest in nests if nest.is_matmul]
+
+    def choose(self) -> Tiling:
+        if not self.touched:
+            return self.whole
+        tiling = self._for_matmuls() if self.matmuls else self._for_loops()
+        is_sum_whole = tiling.summed is None or tiling.tiles(tiling.summed) == 1
+        return replace(tiling, summed=None, most_chunks=1) if is_sum_whole else tiling
+
+    def neighbours(self, tiling: Tiling) -> list[tuple[int, ...]]:
+        """Sizes that differ from these along one axis, which no nest sums."""
+        self.choose()  # A matmul's limits on sizes are found on the way.
+        found = [
+            self._shrunk(tiling.resized(axis, extent), [axis], extent / (tiling.sizes[axis] * factor)).sizes
+            for factor in _TUNED_FACTORS
+            for axis, extent in enumerate(tiling.extents)
+            if axis not in self.reduced
+        ]
+        return [sizes for sizes in dict.fromkeys(found) if sizes != tiling.sizes]
+
+    def _align(self, axis: int, *multiples: int) -> None:
+        self.multiple[axis] = math.lcm(self.multiple[axis], *multiples)
+
+    def _survey(self, nest: Nest) -> None:
+        forms, extents = index_forms(nest), self.whole.extents
+        for axis, variable in enumerate(nest.tiled):
+            self._align(axis, *split_factors(forms, variable))
+        for array, indices in nest.writes() + nest.reads():
+            address, itemsize = array.address(indices), array.shape.dtype.itemsize
+            size = min(math.prod(variable.extent for variable in address.variables), array.shape.size)
+            along = [axis for axis, variable in enumerate(nest.tiled) if variable in address.variables]
+            self.touched[array] = size * itemsize, along
+            is_dominant = 4 * size >= max(map(_volume, self.nests))
+            is_far = not nest.is_matmul and size * itemsize > self.machine.l2_bytes
+            for axis in along:
+                step = abs(address.terms.get(nest.tiled[axis], array.shape.size))
+                if size > self.largest[axis]:
+                    self.largest[axis], self.steps[axis] = size, step
+                if step == 1 and is_dominant:  # Vectors will run along it.
+                    self._align(axis, _WIDEST_VECTOR)
+                    self.least[axis] = _SHORTEST_RUN
+                elif step == 1 and (array.is_updated or is_far):
+                    # Threads must not share a cache line. Rows stay whole if other axes give enough tasks.
+                    self._align(axis, LINE_BYTES // itemsize)
+                    if math.prod(extents) >= self.cores * extents[axis]:
+                        self.least[axis] = _SHORTEST_RUN
+
+    def _footprint(self, tiling: Tiling, arrays: Collection[Array]) -> float:
+        """The bytes of these arrays that are one tile's own."""
+        parts = [size / extent for size, extent in zip(tiling.sizes, tiling.extents)]
+        shares = [self.touched[array] for array in arrays]
+        return sum(nbytes * math.prod([parts[axis] for axis in along]) for nbytes, along in shares if along)
+
+    def _shrunk(self, tiling: Tiling, axes: Sequence[int], factor: float) -> Tiling:
+        """With a tile about `factor` times smaller. An axis is cut only if those before can go no lower."""
+        for axis in axes:
+            if factor <= 1.01:
+                break
+            extent, old, multiple = tiling.extents[axis], tiling.sizes[axis], self.multiple[axis]
+            wanted = max(old / factor, self.least[axis])
+            even = extent / math.ceil(extent / wanted)
+            new = min(math.ceil(even / multiple) * multiple, old)
+            factor = factor * new / old if wanted == self.least[axis] else 1
+            tiling = tiling.resized(axis, new)
+        return tiling
+
+    def _start(self, order: Sequence[int]) -> tuple[Tiling, list[int]]:
+        """One whole tile, and the axes that may be cut. Of those that are summed, only one may (split-K)."""
+        tiling, like = replace(self.whole, order=tuple(order)), self.like
+        parallel = [axis for axis in order if axis not in self.reduced]
+        if like and like.summed is not None:
+            tiling = replace(tiling, summed=like.summed, most_chunks=like.most_chunks)
+            return tiling.resized(like.summed, like.sizes[like.summed]), parallel
+        reduced = [axis for axis in order if axis in self.reduced]
+        if like or not reduced:
+            return tiling, parallel
+        longest = max(reduced, key=tiling.extents.__getitem__)
+        summed = next((axis for axis in reduced if tiling.extents[axis] >= _CHUNKS_FOR_EACH_CORE), longest)
+        sums = [nest for nest in self.nests if nest.tiled[summed] in nest.reduced]
+        share_bytes = sum(x.shape.nbytes for nest in sums for each in nest.reductions for x in each.arrays)
+        affordable = tiling.cycles / (_SHARE_CYCLES_FOR_A_BYTE * share_bytes)
+        chunks = int(min(affordable, _CHUNKS_FOR_EACH_CORE * self.cores))
+        if chunks <= 1:
+            return tiling, parallel
+        # Each tile loads and stores its share, so it must sum several rows in between.
+        rows_in_a_step = (
+            min(math.prod(v.extent for v in nest.reduced) for nest in sums) // tiling.extents[summed]
+        )
+        self.least[summed] = max(self.least[summed], _SUMMED_ROWS // rows_in_a_step)
+        tiling = replace(tiling, summed=summed, most_chunks=1 << chunks.bit_length() - 1)
+        return tiling, [axis for axis in order if axis in parallel or axis == summed]
+
+    def _for_loops(self) -> Tiling:
+        """Enough tiles for the cores, and small enough for the first cache if their data are used again."""
+        tiling, cuttable = self._start(sorted(self.axes, key=lambda axis: -self.steps[axis]))
+        is_revisited = len(self.nests) > 1 or tiling.summed is not None
+        room = self.machine.l1_bytes * (1 if is_revisited else 4)
+        tasks = min(_TASKS_FOR_EACH_CORE * self.cores, tiling.cycles / _TASK_CYCLES)
+        tiling = self._shrunk(tiling, cuttable, max(tasks, self._footprint(tiling, self.touched) / room))
+        if (axis := tiling.summed) is not None and not self.like and self.steps[axis] >= _LONG_ROW:
+            return self._shrunk(tiling, [axis], tiling.sizes[axis] / self.least[axis])
+        return tiling
+
+    def _matmul_time(self, tiling: Tiling, other_cycles: float) -> float:
+        """In cycles. The constants were fitted to times on two cores."""
+        l2_bytes = self.machine.l2_bytes
+        sized = [(each, dict(zip(each.nest.tiled, tiling.sizes))) for each in self.matmuls]
+        cycles = other_cycles + sum(each.cycles(sizes) for each, sizes in sized)
+        if len(self.nests) > 1:  # The other nests slow down as their tiles outgrow the second cache.
+            cycles += other_cycles * min(self._footprint(tiling, self.touched) / l2_bytes / 4, 0.5)
+        time = cycles * self._slowest_share(tiling) + _TILE_CYCLES * tiling.count / self.cores
+        # What one nest hands the next should leave half of that cache to the factors.
+        handed_on = sum(sorted(self._footprint(tiling, [array]) for array in self.inner)[-2:])
+        halo = max(halo_bytes(each.nest, sizes) for each, sizes in sized)
+        crowding = max((handed_on + halo) / (l2_bytes / 2), 1)
+        return time * (1 + 0.05 * math.log2(crowding))
+
+    def _slowest_share(self, tiling: Tiling) -> float:
+        """The part of all the work that the last core to finish will have done."""
+        tasks, cores = tiling.task_count, self.cores
+        one_task = min(tiling.chunk_tiles * math.prod(tiling.sizes) / math.prod(tiling.extents), 1)
+        if_dealt_out = math.ceil(tasks / cores) * one_task
+        if_stolen = 1 / cores + one_task / 2 if tasks > cores else 1
+        straggling = one_task / 2.5  # No core is as quick as another for long.
+        return min(if_dealt_out, if_stolen) + straggling
+
+    def _for_matmuls(self) -> Tiling:
+        """Halves the tile along whichever role gains most, and keeps the best size on the way down."""
+        main = max(self.matmuls, key=lambda each: _volume(each.nest))
+        batch, rows, columns, depth = main.roles
+        tiled = main.nest.tiled
+        roles = [[tiled.index(v) for v in role if v in tiled] for role in (batch, columns, rows)]
+        roles[0] += [axis for axis in self.axes if tiled[axis] in depth]
+        whole, cuttable = self._start([axis for role in roles for axis in role])
+        if rows and rows[-1] in tiled:
+            self._align(tiled.index(rows[-1]), _USUAL_TILE_ROWS)
+            self.least[tiled.index(rows[-1])] = 2 * _USUAL_TILE_ROWS
+        for each in self.matmuls:  # Panels and blocks of the depth must not straddle tiles.
+            for axis, variable in enumerate(each.nest.tiled):
+                if variable in each.nest.reduced and variable.extent > BLOCK_DEPTH:
+                    self._align(axis, BLOCK_DEPTH)
+                elif variable is each.minor:
+                    self._align(axis, each.width)
+                    self.least[axis] = each.width
+        other_cycles = sum(nest_cycles(nest, self.machine) for nest in self.nests if not nest.is_matmul) / 2
+
+        def trial(cuts: list[int]) -> _Trial:
+            tiling = whole
+            for role, count in zip(roles, cuts):
+                tiling = self._shrunk(tiling, [axis for axis in role if axis in cuttable], count)
+            return _Trial(self._matmul_time(tiling, other_cycles), tiling.sizes, cuts)
+
+        best = current = trial([1, 1, 1])
+        # A few tiles divide unevenly among the cores, so a rise there says nothing about finer ones.
+        few = _UNEVEN_TILES_FOR_EACH_CORE * self.cores
+        while current.time < 1.02 * best.time or math.prod(current.cuts) < few:
+            finer = [
+                trial([n * 2 if r == role else n for r, n in enumerate(current.cuts)]) for role in range(3)
+            ]
+            if not (finer := [option for option in finer if option.sizes != current.sizes]):
+                break
+            current = min(finer)
+            best = min(best, current)
+        return replace(whole, sizes=best.sizes)

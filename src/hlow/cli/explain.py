@@ -112,19 +112,27 @@ def _op(name: str) -> Iterator[str]:
 
 
 def _named_instruction(path: str, name: str, target: str | None) -> Iterator[str]:
+    from hlow.compiler.dump.plans import nests_and_schedule
     from hlow.compiler.dump.record import Record
     from hlow.compiler.pipeline import backend_for
     from hlow.explain.instruction import Instructions, suggestion
     from hlow.explain.listings import short_text
+    from hlow.explain.program import ProgramReport
     from hlow.explain.stand_ins import with_stand_ins
     from hlow.readers import parse
 
     source = load_program(path)
     found = Instructions(source.content if source.form == "hlo" else short_text(parse(source)), source.origin)
     known = [key for block in found.blocks.values() for key in block]
+    decisions: list[str] = []
     if not found.named(name):
         backend = backend_for(target)
-        record = Record(with_stand_ins(parse(source), backend).module, backend, stops=True)
+        module = with_stand_ins(parse(source), backend).module
+        record = Record(module, backend, {"plan"} & set(backend.stages), stops=True)
+        for number in range(len(record.pieces)):
+            for kernel in ProgramReport(record, number).kernels:
+                if kernel.run and kernel.node.name == name:
+                    decisions = ["", *nests_and_schedule(kernel.run).splitlines()]
         pieces = (Instructions(short_text(piece.stages["optimised"])) for piece in record.pieces)
         found = max(pieces, key=lambda each: bool(each.named(name)), default=found)
     if not found.named(name):
@@ -132,7 +140,8 @@ def _named_instruction(path: str, name: str, target: str | None) -> Iterator[str
         raise HlowError(
             f"{path} has no instruction named {name!r}{suggestion(name, list(dict.fromkeys(known)))}"
         )
-    return _explanations(found.explain(*place) for place in found.named(name))
+    yield from _explanations(found.explain(*place) for place in found.named(name))
+    yield from decisions
 
 
 def _folder(path: Path, wanted: str | None, diff: str | None, html: str | None) -> Iterable[str]:

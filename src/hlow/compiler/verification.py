@@ -12,15 +12,27 @@ from hlow.hlo.ir import Module
 from hlow.hlo.verifier import verify as verify_module
 from hlow.kernel.printer import Listing
 from hlow.kernel.verifier import verify as verify_functions
+from hlow.nests.verifier import verify_nests
 from hlow.plan.thunks import Plan
 from hlow.plan.verifier import verify_plan
+
+
+def _verify_nests_and_plan(plan: Plan) -> None:
+    for run in plan.kernels:
+        try:
+            if run.schedule.nests:
+                verify_nests(run.schedule.nests)
+        except HlowError as error:
+            raise HlowError(f"in %{run.node.name}: {error}") from None
+    verify_plan(plan)
+
 
 # A stage's type, and its verifier. Another back end may give a stage of its own the same name.
 _VERIFIERS: dict[str, tuple[type, Callable[[Any], None]]] = {
     "input": (Module, verify_module),
     "pass": (Module, verify_module),
     "optimised": (Module, verify_module),
-    "plan": (Plan, verify_plan),
+    "plan": (Plan, _verify_nests_and_plan),
     "kernels": (Listing, lambda listing: verify_functions(listing.functions)),
 }
 

@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hlow.schedule.scheduler import identity
 from hlow.compiler.dump.plans import PlanView, name_of
 from hlow.compiler.dump.record import Record
 from hlow.errors import HlowError
@@ -18,6 +17,7 @@ from hlow.hlo.ir import Module, Node
 from hlow.hlo.shapes import leaves
 from hlow.passes.fusion.unfused import Edge
 from hlow.plan.thunks import Plan, Run
+from hlow.schedule.scheduler import identity
 
 _PLUMBING = (ops.PARAMETER, ops.CONSTANT, ops.TUPLE, ops.GET_TUPLE_ELEMENT)
 _WIDTH = 110
@@ -37,6 +37,7 @@ def instruction_count(module: Module) -> int:
 
 class KernelReport(NamedTuple):
     node: Node
+    run: Run | None  # unless the back end makes no plan
     like: Node | None  # the earlier instruction whose code it shares
     inputs: list[tuple[str, Edge]]  # what it reads from other kernels, with the name of each one's maker
 
@@ -79,10 +80,9 @@ class ProgramReport:
         plan = stages.get("plan")
         self.plan = PlanView(plan) if isinstance(plan, Plan) else None
         nodes = [node for computation in self.module.computations for node in computation.nodes]
+        launched: dict[Node, Run | None] = {node: None for node in nodes if node.op is ops.FUSION}
         if self.plan:
-            launched = list(dict.fromkeys(s.thunk.node for s in self.plan.steps if isinstance(s.thunk, Run)))
-        else:
-            launched = [node for node in nodes if node.op is ops.FUSION]
+            launched = {s.thunk.node: s.thunk for s in self.plan.steps if isinstance(s.thunk, Run)}
         owners = {part.name: node.name for node in nodes if node.op is ops.FUSION for part in inside(node)}
         inputs: dict[str, list[tuple[str, Edge]]] = {}
         for edge in edges:
@@ -90,9 +90,11 @@ class ProgramReport:
             inputs.setdefault(reader, []).append((maker, edge))
         first: dict[object, Node] = {}
         self.kernels = []
-        for node in launched:
+        for node, run in launched.items():
             like = first.setdefault(identity(node), node)
-            self.kernels.append(KernelReport(node, None if like is node else like, inputs.pop(node.name, [])))
+            self.kernels.append(
+                KernelReport(node, run, None if like is node else like, inputs.pop(node.name, []))
+            )
         self.other_inputs = inputs  # of loops and conditionals
 
     def headline(self) -> str:
@@ -183,6 +185,7 @@ def _kernel_lines(kernel: KernelReport, twins: list[str]) -> list[str]:
         *_row("computes", kernel.operations),
         *_row("source", kernel.lines),
         *_row("work", kernel.work),
+        *_row("schedule", kernel.run.schedule.summary if kernel.run else ""),
         *_row("same code", some(twins, 4)),
         *_input_lines(kernel.inputs),
     ]

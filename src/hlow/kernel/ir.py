@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Type(NamedTuple):
-    kind: str  # int, float, pointer or void
+    kind: str  # int, float, pointer or void; or bfloat, which only intrinsics take
     bits: int
     lanes: int = 1
 

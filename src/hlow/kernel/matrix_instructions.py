@@ -59,6 +59,17 @@ def _vmpyhv(b: Builder, unit: MatrixUnit, x: Value, y: Value, total: Value) -> V
     return total + (b.shuffle(both, both, range(32)) + b.shuffle(both, both, range(32, 64)))
 
 
+def _neon(name: str, part: Type) -> Instruction:
+    def emit(b: Builder, unit: MatrixUnit, x: Value, y: Value, total: Value) -> Value | None:
+        if total.type.lanes != 4:
+            return None
+        return b.intrinsic(f"llvm.aarch64.neon.{name}", total.type, total, *_split(b, part, x, y))
+
+    return emit
+
+
+_BFLOAT = Type("bfloat", 16)
+
 INSTRUCTIONS: dict[str, Instruction] = {
     "vpdpbusd": _vpdpbusd,
     "vdpbf16ps": _vdpbf16ps,
@@ -69,6 +80,9 @@ INSTRUCTIONS: dict[str, Instruction] = {
             16: ("avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
         }
     ),
+    **{name: _neon(f"{name}.v4i32.v16i8", I8) for name in ("sdot", "udot", "smmla", "ummla", "usmmla")},
+    "bfdot": _neon("bfdot.v4f32.v8bf16", _BFLOAT),
+    "bfmmla": _neon("bfmmla", _BFLOAT),
     "dot_i16x8_s": _pairs({4: ("simd128", "llvm.wasm.dot")}),
     "vmpyhv": _vmpyhv,
 }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from hlow.hlo import ops
 from hlow.hlo.ir import Node
@@ -29,12 +29,13 @@ def _loops(node: Node, unit: MatrixUnit | None) -> Iteration:
     return loops._replace(sizes=(*loops.sizes[:-1], -(-loops.sizes[-1] // unit.parts)))
 
 
-def _unit(node: Node, shared_axes: Sequence[int], machine: Machine) -> MatrixUnit | None:
+def _unit(node: Node, stages: Mapping[Node, Sequence[int]], machine: Machine) -> MatrixUnit | None:
     if node.op not in CONTRACTIONS:
         return None
     unit = unit_of(node, machine)
-    splits_words = unit.parts > 1 and len(iteration(node).sizes) - 1 in shared_axes
-    return MULTIPLY_ADD[unit.total] if splits_words else unit
+    # An axis that counts words cannot be shared with other stages, which count elements along it.
+    shares_words = unit.parts > 1 and len(stages) > 1 and len(iteration(node).sizes) - 1 in stages[node]
+    return MULTIPLY_ADD[unit.total] if shares_words else unit
 
 
 def _arrays(name: str, node: Node) -> list[Array]:
@@ -104,7 +105,7 @@ def build_nests(fusion: Node, machine: Machine) -> Nests:
     arrays |= {node: _arrays(f"{node.op.name.replace('-', '_')}{n}", node) for n, node in enumerate(stages)}
     opened: list[_OpenNest] = []
     for node, shared_axes in stages.items():
-        unit, unwritten = _unit(node, shared_axes, machine), set()
+        unit, unwritten = _unit(node, stages, machine), set()
         for candidate in reversed(opened[-_LOOK_BACK:]):
             unwritten |= {array for array, _ in candidate.nest.writes()}
             if candidate.add(node, unit, shared_axes, unwritten):

@@ -205,7 +205,7 @@ class _Scope:
         return buffer
 
     def run(self, step: Step) -> None:
-        reusable = self.planner.reusable(step.node)
+        schedule, reusable = self.planner.schedule_of(step.node), self.planner.reusable(step.node)
 
         def may_share(result: int, old: Value) -> bool:
             places = [n for n, operand in enumerate(step.operands) if operand is old]
@@ -221,8 +221,8 @@ class _Scope:
         self.thunks += _copies(
             (operands[operand], results[result]) for result, operand in step.updates.items()
         )
-        workspaces = [Buffer(each.nbytes) for each in self.planner.schedule_of(step.node).workspaces]
-        self.thunks.append(Run(step.node, operands, results, workspaces))
+        workspaces = [Buffer(each.nbytes) for each in schedule.workspaces]
+        self.thunks.append(Run(step.node, operands, results, workspaces, schedule))
 
     def loop(self, step: Step) -> None:
         initial, uses = [self.buffer(value) for value in step.operands], Counter(step.operands)

@@ -10,6 +10,7 @@ import numpy as np
 
 from hlow.hlo.ir import Node
 from hlow.plan.control import Switch, WhileLoop, lines, section
+from hlow.schedule.base import Schedule
 
 
 @dataclass(eq=False)
@@ -35,6 +36,7 @@ class Run:
     operands: list[Buffer]
     results: list[Buffer]
     workspaces: list[Buffer]
+    schedule: Schedule
 
     def __str__(self) -> str:
         name = self.node.name or self.node.op.name
@@ -100,6 +102,15 @@ class Plan:
     results: list[Buffer]  # a donated argument stands here for the result that takes its memory
     routines: list[list[Thunk]] = field(default_factory=list)
     arena_bytes: int = 0
+
+    @property
+    def kernels(self) -> list[Run]:
+        """The first run of each."""
+        first: dict[int, Run] = {}
+        for thunk in walk([*self.thunks, *(thunk for routine in self.routines for thunk in routine)]):
+            if isinstance(thunk, Run):
+                first.setdefault(id(thunk.schedule), thunk)
+        return list(first.values())
 
     def __str__(self) -> str:
         text = [f"arena: {self.arena_bytes} bytes", *lines(self.thunks, str)]

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from hlow.schedule.printer import print_schedule
+from hlow.schedule.printer import print_schedule, strategies
+
+if TYPE_CHECKING:
+    from hlow.nests.ir import Nests
 
 # A CPU thread's scratch starts with this many bytes, which are zero when a launch begins and keep what a task
 # leaves there for the thread's next task.
@@ -35,9 +38,14 @@ class Schedule:
     # Result -> the operands whose memory it may take over. Results overlap nothing else.
     may_overwrite: Mapping[int, Sequence[int]] = field(default_factory=dict)
     workspaces: tuple[Workspace, ...] = ()
+    nests: Nests | None = field(default=None, compare=False)  # of a fusion
 
     def __str__(self) -> str:
         return print_schedule(self)
+
+    @property
+    def summary(self) -> str:
+        return ", ".join(dict.fromkeys(strategies(self)))
 
     @property
     def reusable(self) -> dict[int, Sequence[int]]:

@@ -13,6 +13,19 @@ def print_schedule(schedule: Any) -> str:
     return "\n".join([_title(schedule), *_fields(schedule)])
 
 
+def strategies(record: Any) -> list[str]:
+    """The titles of the records in fields named `strategy`, or else the record's own."""
+
+    def inside(value: Any) -> Iterator[str]:
+        for field in dataclasses.fields(value):
+            member = getattr(value, field.name)
+            for each in member if type(member) is tuple else [member]:
+                if field.compare and _is_record(each):
+                    yield from [_title(each)] if field.name == "strategy" else inside(each)
+
+    return list(inside(record)) or [_title(record)]
+
+
 def _title(record: Any) -> str:
     """RegisterTiles -> register tiles"""
     return re.sub(r"(?<=.)([A-Z])", r" \1", type(record).__name__).lower()
@@ -47,7 +60,10 @@ def _fields(record: Any) -> Iterator[str]:
             sections = [(label, value)]
         for heading, each in sections:
             if _is_record(each):
-                yield f"  {heading}: {_title(each)}"
-                yield from (f"  {line}" for line in _fields(each))
+                title, lines = _title(each), [f"  {line}" for line in _fields(each)]
+                if label.removesuffix("s") not in title:
+                    yield from [f"  {heading}: {title}", *lines]
+                elif lines:
+                    yield from [f"  {heading}:", *lines]
             elif text := _inline(each):
                 yield f"  {heading}: {text}"

@@ -9,6 +9,9 @@ def _features(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
+# What a target's name may add, as in aarch64+dotprod. They are LLVM's names too.
+OPTIONAL_FEATURES = {"aarch64": ("dotprod", "i8mm", "bf16")}
+
 MACHINES = {
     "aarch64": Machine("aarch64-unknown-linux-gnu", "generic", _features("neon fp-armv8"), 16, 32),
     # The V extension promises 128 bits to a register. The code is right on longer ones too.

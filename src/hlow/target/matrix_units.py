@@ -106,6 +106,17 @@ MATRIX_UNITS = [
     MatrixUnit("vpdpbusd", "u8", "u8", "s32", _VNNI, parts=4, flips_left=True),
     MatrixUnit("vdpbf16ps", "bf16", "bf16", "f32", _has_quick_bf16_pairs, parts=2),
     MatrixUnit("pmaddwd", "s16", "s16", "s32", _with("sse2"), parts=2),
+    # Arm
+    MatrixUnit("smmla", "s8", "s8", "s32", _with("i8mm"), parts=8, rows=2),
+    MatrixUnit("ummla", "u8", "u8", "s32", _with("i8mm"), parts=8, rows=2),
+    MatrixUnit("usmmla", "u8", "s8", "s32", _with("i8mm"), parts=8, rows=2),
+    MatrixUnit("ummla", "s8", "u8", "s32", _with("i8mm"), parts=8, rows=2, flips_left=True),
+    MatrixUnit("sdot", "s8", "s8", "s32", _with("dotprod"), parts=4),
+    MatrixUnit("udot", "u8", "u8", "s32", _with("dotprod"), parts=4),
+    MatrixUnit("sdot", "u8", "s8", "s32", _with("dotprod"), parts=4, flips_left=True),
+    MatrixUnit("udot", "s8", "u8", "s32", _with("dotprod"), parts=4, flips_left=True),
+    MatrixUnit("bfmmla", "bf16", "bf16", "f32", _with("bf16"), parts=4, rows=2),
+    MatrixUnit("bfdot", "bf16", "bf16", "f32", _with("bf16"), parts=2),
     # WebAssembly and Hexagon
     MatrixUnit("dot_i16x8_s", "s16", "s16", "s32", _with("simd128"), parts=2),
     MatrixUnit("vmpyhv", "s16", "s16", "s32", _with("hvx-length128b"), parts=2),

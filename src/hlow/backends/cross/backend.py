@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,8 @@ from hlow.hlo import ops
 from hlow.hlo.custom_calls import UNINITIALISED
 from hlow.hlo.ir import Module, Node
 from hlow.runtime.memory import check_fits
-from hlow.target.cross import MACHINES
+from hlow.target import cpu
+from hlow.target.cross import MACHINES, OPTIONAL_FEATURES
 from hlow.target.machine import Machine
 from hlow.target.names import Target
 from hlow.toolchain import linking
@@ -34,20 +36,24 @@ _EMULATOR_OPTIONS = {
 }
 
 
-def _emulator(kind: str) -> list[str] | None:
+def _emulator(kind: str, features: frozenset[str] = frozenset()) -> list[str] | None:
     """The words before the program in the command that runs it, or None if it cannot run here."""
-    if kind == platform.machine() == "aarch64" and sys.platform == "linux":
+    if (
+        kind == platform.machine() == "aarch64"
+        and sys.platform == "linux"
+        and features <= cpu.host().features
+    ):
         return []
     names = ["node", "nodejs"] if kind == "wasm32" else [f"qemu-{kind}", f"qemu-{kind}-static"]
     found = next(filter(None, map(shutil.which, names)), None)
     return [found, *_EMULATOR_OPTIONS.get(kind, ())] if found else None
 
 
-def _missing_tools(kind: str, to_run: bool = True) -> str:
+def _missing_tools(kind: str, features: frozenset[str] = frozenset(), to_run: bool = True) -> str:
     missing = []
     if not linking.find_lld(MACHINES[kind]):
         missing.append(f"lld (for {linking.lld_name(MACHINES[kind])})")
-    if to_run and _emulator(kind) is None:
+    if to_run and _emulator(kind, features) is None:
         missing.append("nodejs (for node)" if kind == "wasm32" else f"qemu-user (for qemu-{kind})")
     return " and ".join(missing)
 
@@ -86,6 +92,7 @@ class CrossBackend(Backend):
     links_custom_calls = True
 
     def __init__(self, target: Target) -> None:
+        self.features = OPTIONAL_FEATURES.get(target.kind, ())  # type: ignore[misc]
         super().__init__(target)
         if target.chip:
             raise HlowError(f"unknown chip in {str(target)!r}: {target.kind} takes none")
@@ -100,7 +107,8 @@ class CrossBackend(Backend):
 
     @property
     def machine(self) -> Machine:
-        return MACHINES[self.target.kind]
+        base = MACHINES[self.target.kind]
+        return replace(base, features=base.features | self.target.features)
 
     def supports(self, node: Node) -> bool:
         """LAPACK and users' functions are in this process, out of the emulator's reach."""
@@ -119,12 +127,13 @@ class CrossBackend(Backend):
         )
 
     def load(self, artifact: Artifact, signature: Signature, options: Options) -> Runner:
-        if (command := _emulator(self.target.kind)) is None:
+        if (command := _emulator(self.target.kind, self.target.features)) is None:
             raise self._cannot_run()
         return Emulated(command, artifact, signature)
 
     def _cannot_run(self) -> HlowError:
-        return HlowError(f"to run programs for {self.target}, install {_missing_tools(self.target.kind)}")
+        missing = _missing_tools(self.target.kind, self.target.features)
+        return HlowError(f"to run programs for {self.target}, install {missing}")
 
     def export(self, module: Module, options: Options, request: Export) -> Mapping[str, bytes]:
         from hlow.backends.cpu.standalone.library import library_files

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from hlow.nests.printer import print_nests
 from hlow.plan.arena import Lifetimes
 from hlow.plan.thunks import Buffer, Call, Conditional, Copy, Plan, Run, Thunk, While, buffers_of
 
@@ -34,6 +36,11 @@ def name_of(thunk: Thunk) -> str:
     if isinstance(thunk, Copy | Call):
         return type(thunk).__name__.lower()
     return thunk.node.name or thunk.node.op.name
+
+
+def nests_and_schedule(run: Run) -> str:
+    nests = [print_nests(run.schedule.nests)] if run.schedule.nests else []
+    return "\n".join([*nests, f"schedule: {run.schedule}"])
 
 
 class PlanView:
@@ -92,6 +99,12 @@ class PlanView:
 
     def thunks_text(self) -> str:
         return "\n".join(f"{step.time or '':>4}  {step.text}" for step in self.steps)
+
+    def nests_text(self) -> str:
+        kernels = (
+            f"%{run.node!r}\n{textwrap.indent(nests_and_schedule(run), '  ')}" for run in self.plan.kernels
+        )
+        return "\n\n".join(kernels)
 
     def schedule_text(self) -> str:
         timed = [

@@ -21,6 +21,7 @@ from hlow.passes.fusion import unfused
 EMITTED = {
     "hlo": ("optimised", ".hlo"),
     "proto": ("optimised", ".pb"),
+    "nests": ("plan", "nests.txt"),
     "schedule": ("plan", "schedule.txt"),
     "buffers": ("plan", "buffers.txt"),
     "thunks": ("plan", "thunks.txt"),

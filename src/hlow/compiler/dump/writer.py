@@ -63,6 +63,8 @@ def files_of(stage: str, make: Callable[[], Any]) -> Iterator[File]:
         yield File("html", f"{name}.html", f"a graph for a browser: {about}", lambda: _page(make()))
     elif stage == "plan" and isinstance(make(), Plan):
         view = functools.cache(lambda: PlanView(make()))
+        about = "each kernel's loop nests, and its schedule: all that was decided about how to run them"
+        yield File("plan", "nests.txt", about, lambda: view().nests_text())
         about = "the order in which the instructions run, by step"
         yield File("plan", "schedule.txt", about, lambda: view().schedule_text())
         about = "buffer assignment: each temporary's place in the arena, and the steps in which it is live"

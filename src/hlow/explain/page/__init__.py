@@ -9,6 +9,7 @@ from typing import Any
 
 from hlow.backends.interface import Backend
 from hlow.compiler.dump import graph
+from hlow.compiler.dump.plans import nests_and_schedule
 from hlow.compiler.dump.record import Record
 from hlow.errors import HlowError
 from hlow.explain.diffs import Change
@@ -85,6 +86,7 @@ def program_page(program: ProgramReport, profile: Profile | str) -> str:
             "operations": kernel.operations,
             "lines": kernel.lines,
             "work": kernel.work,
+            "nests": nests_and_schedule(kernel.run) if kernel.run and not kernel.like else "",
             "unfused": unfused_in_words(kernel.inputs),
         }
         for kernel in program.kernels

@@ -101,13 +101,19 @@ function kernelsView() {
   const rows = data.kernels.map((kernel) => [
     kernel.vertex,
     [element("b", {}, kernel.name), block(kernel.shape, "faint"), block(kernel.like ? `same code as ${kernel.like}` : "", "faint")],
-    [block(kernel.operations), block(kernel.lines, "faint")],
+    [block(kernel.operations), block(kernel.lines, "faint"), ...nestsOf(kernel)],
     kernel.work.split(", ").map((text) => element("div", { style: "white-space:nowrap;margin:0" }, text)),
     kernel.unfused.map((text) => block(text)),
   ]);
   const about =
     "A kernel is one function of machine code. Values that pass within it stay in registers or cache; those that pass between kernels go through memory.";
   return [intro(about), table(["Kernel", "What it computes", "Work", "Why its inputs were not fused into it"], rows)];
+}
+
+function nestsOf(kernel) {
+  // A click on the row would leave this view.
+  const stay = { onclick: (event) => event.stopPropagation() };
+  return kernel.nests ? [element("details", stay, element("summary", {}, "Nests and schedule"), element("pre", {}, kernel.nests))] : [];
 }
 
 function passesView(view) {

@@ -28,7 +28,7 @@ def type_text(type: Type) -> str:
         return f"<{type.lanes} x {type_text(type.scalar)}>"
     if type.kind == "float":
         return _FLOAT_NAMES[type.bits]
-    return {"int": f"i{type.bits}", "pointer": "ptr", "void": "void"}[type.kind]
+    return {"int": f"i{type.bits}", "bfloat": "bfloat", "pointer": "ptr", "void": "void"}[type.kind]
 
 
 @functools.cache

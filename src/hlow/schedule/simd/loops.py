@@ -32,7 +32,7 @@ class Lanes(Enum):
     RUNNING_TOTAL = auto()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class VectorLoops:
     """The loops are `outer`, then `rows`, then `inner`. A parallel `vector` axis comes before `inner`."""
 
@@ -42,11 +42,11 @@ class VectorLoops:
     inner: tuple[Axis, ...]  # what the totals run along
     vector: Axis | None
     lanes: int  # of one register
-    registers: int  # that one vector spans
+    registers: int = 1  # that one vector spans
     lanes_are: Lanes
     components: Axis | None
     blocks: tuple[Axis, ...]  # A long sum is taken in blocks of blocks, outermost first.
-    turns: int  # sets of totals that take turns along the innermost axis
+    turns: int = 1  # sets of totals that take turns along the innermost axis
     walk: Walk
     prefetches: tuple[PickedRows, ...]
     trips: int = field(compare=False)  # of the loops within a row

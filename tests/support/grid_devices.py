@@ -8,9 +8,8 @@ import numpy as np
 
 import hlow
 from hlow.backends import registry
-from hlow.codegen.simt.generator import GridGenerator
+from hlow.codegen.simt.generator import grid_generator
 from hlow.hlo import ops
-from hlow.kernel.ir import Unit
 from hlow.passes.grid import grid_passes
 from hlow.passes.pipeline import run_passes
 from hlow.schedule.simt.decide import decide
@@ -68,6 +67,6 @@ def schedules(function, *shapes, gpu, dtype=np.float32):
 
 
 def launches(function, *shapes, gpu, dtype=np.float32):
-    generator = GridGenerator(Unit(gpu))
+    generator = grid_generator(gpu)
     nodes = scheduled_nodes(function, *shapes, gpu=gpu, dtype=dtype)
     return [launch for node in nodes for launch in generator.kernel(node).launches]

@@ -11,7 +11,7 @@ from hlow.hlo.ir import Node
 from hlow.hlo.shapes import leaves
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I64, POINTER, Function, Unit, Value
-from hlow.schedule.base import MEMO_BYTES, Schedule, Workspace
+from hlow.schedule.base import MEMO_BYTES, Workspace
 from hlow.target.machine import PARALLEL_CYCLES
 
 
@@ -55,24 +55,12 @@ class Launch(NamedTuple):
 class Kernel:
     """Launches that run in turn. `buffers` points to the operands' arrays, the results', then the resources.
 
-    Arrays are row-major and aligned to their element. Results overlap nothing, except as listed here.
+    Arrays are row-major and aligned to their element. The first resources are the schedule's workspaces.
     """
 
     launches: list[Launch] = field(default_factory=list)
     resources: list[Resource] = field(default_factory=list)
     scratch_bytes: int = 0  # for each thread, after the memo
-    # Result -> operand. The result must start out holding that operand's value.
-    updates: dict[int, int] = field(default_factory=dict)
-    # Result -> the operands whose memory it may take over.
-    may_overwrite: dict[int, list[int]] = field(default_factory=dict)
-
-    @staticmethod
-    def of(schedule: Schedule) -> Kernel:
-        """With no launches yet. Its first resources are the schedule's workspaces."""
-        reusable = {result: list(operands) for result, operands in schedule.reusable.items()}
-        return Kernel(
-            resources=list(schedule.workspaces), updates=dict(schedule.updates), may_overwrite=reusable
-        )
 
 
 class Task(Builder):

@@ -14,7 +14,7 @@ def print_schedule(schedule: Any) -> str:
 
 
 def strategies(record: Any) -> list[str]:
-    """The titles of the records in fields named `strategy`, or else the record's own."""
+    """The titles of the records in fields named `strategy`, or else of its launches, or else its own."""
 
     def inside(value: Any) -> Iterator[str]:
         for field in dataclasses.fields(value):
@@ -23,7 +23,7 @@ def strategies(record: Any) -> list[str]:
                 if field.compare and _is_record(each):
                     yield from [_title(each)] if field.name == "strategy" else inside(each)
 
-    return list(inside(record)) or [_title(record)]
+    return list(inside(record)) or [*map(_title, getattr(record, "launches", ()) or [record])]
 
 
 def _title(record: Any) -> str:

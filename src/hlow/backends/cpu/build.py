@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 from hlow.backends.interface import Options
 from hlow.codegen.generator import Generator
+from hlow.codegen.simd.fusion import emit_kernel
 from hlow.hlo.ir import Module
 from hlow.kernel.ir import Unit
 from hlow.kernel.printer import Listing
@@ -15,7 +16,7 @@ from hlow.plan.thunks import MayShare
 from hlow.runtime.assemble import Assembler
 from hlow.runtime.image import Image
 from hlow.schedule.scheduler import Schedules
-from hlow.schedule.simd.kernels import decide
+from hlow.schedule.simd.fusions import decide
 from hlow.target.machine import Machine
 from hlow.toolchain import native
 
@@ -26,7 +27,8 @@ def lower(
     module: Module, machine: Machine, donated: Collection[int] = (), may_share: MayShare | None = None
 ) -> Assembler:
     schedules = Schedules(lambda node: decide(node, machine))
-    return Assembler(make_plan(module, schedules.of, donated, may_share), Generator(Unit(machine), schedules))
+    plan = make_plan(module, schedules.of, donated, may_share)
+    return Assembler(plan, Generator(Unit(machine), schedules, emit_kernel))
 
 
 def build_image(module: Module, machine: Machine, options: Options = _DEFAULTS) -> Image:

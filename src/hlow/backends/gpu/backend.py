@@ -111,13 +111,12 @@ class GpuBackend(Backend):
     def _programs(self, module: Module, options: Options) -> list[GpuProgram]:
         """One for each chip."""
         from hlow.backends.gpu.launches import launches_of, lower_launches
-        from hlow.codegen.simt.generator import GridGenerator
-        from hlow.kernel.ir import Unit
+        from hlow.codegen.simt.generator import grid_generator
         from hlow.kernel.printer import Listing
         from hlow.plan.planner import make_plan
 
         signature, show = Signature.of(module), functools.partial(self._show, options.observe)
-        generators = [GridGenerator(Unit(gpu)) for gpu in self._gpus]
+        generators = [grid_generator(gpu) for gpu in self._gpus]
         plans = [make_plan(module, x.schedules.of, options.donated, options.may_share) for x in generators]
         show("plan", lambda n: plans[n])
         launches = [launches_of(plan, generator.kernel) for plan, generator in zip(plans, generators)]

@@ -1,4 +1,4 @@
-"""Emits a fusion's launches. A task runs every nest on one tile, by the strategy that its schedule names."""
+"""Emits a CPU's kernel. In a fusion, a task runs every nest on one tile, each by its schedule's strategy."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from hlow.codegen.kernels import Kernel, Task
 from hlow.codegen.simd.dot_products import DotProductEmitter
+from hlow.codegen.simd.library import emit_library
 from hlow.codegen.simd.loops import emit_loops
 from hlow.codegen.simd.matmul import MatmulEmitter
 from hlow.codegen.simd.points import Site
@@ -16,6 +17,7 @@ from hlow.kernel import formats
 from hlow.kernel.ir import I64, Unit, Value
 from hlow.nests.index import Var
 from hlow.nests.ir import Array
+from hlow.schedule.base import Schedule
 from hlow.schedule.simd.dot_products import DotProducts
 from hlow.schedule.simd.fusions import TiledFusion
 from hlow.schedule.simd.halos import Halo
@@ -23,8 +25,11 @@ from hlow.schedule.simd.launches import ArrayTile, ScheduledNest, TiledLaunch
 from hlow.schedule.simd.register_tiles import RegisterTiles
 
 
-def fusion_kernel(unit: Unit, node: Node, schedule: TiledFusion) -> Kernel:
-    kernel = Kernel.of(schedule)
+def emit_kernel(unit: Unit, node: Node, schedule: Schedule) -> Kernel:
+    kernel = Kernel(resources=list(schedule.workspaces))
+    if not isinstance(schedule, TiledFusion):
+        emit_library(lambda name: Task(unit, name, node, kernel), node, schedule)
+        return kernel
     for number, launch in enumerate(schedule.launches):
         task = Task(unit, f"{node.name}_total" if number else node.name, node, kernel)
         _LaunchEmitter(task, schedule, launch).emit()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from hlow.codegen.generator import Generator
 from hlow.codegen.simt.kernels import GridKernel, GridTask
 from hlow.codegen.simt.matmul import emit_matmul
 from hlow.codegen.simt.scatter import emit_scatter
@@ -30,21 +31,9 @@ _STRATEGIES: dict[type, Callable[[LaunchScope, Any], None]] = {
 }
 
 
-class GridGenerator:
-    """For a unit whose machine is a `Gpu`. Nodes that share a schedule share a kernel."""
-
-    def __init__(self, unit: Unit) -> None:
-        gpu = unit.machine
-        assert isinstance(gpu, Gpu)
-        self.unit = unit
-        self.schedules = Schedules(lambda node: decide(node, gpu))
-        self._kernels: dict[int, GridKernel] = {}
-
-    def kernel(self, node: Node) -> GridKernel:
-        schedule = self.schedules.of(node)
-        if id(schedule) not in self._kernels:
-            self._kernels[id(schedule)] = _emitter(node)(self.unit, node, schedule)
-        return self._kernels[id(schedule)]
+def grid_generator(gpu: Gpu) -> Generator[GridKernel]:
+    schedules = Schedules(lambda node: decide(node, gpu))
+    return Generator(Unit(gpu), schedules, lambda unit, node, schedule: _emitter(node)(unit, node, schedule))
 
 
 def _emitter(node: Node) -> Callable[[Unit, Node, Any], GridKernel]:

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from hlow.hlo import ops
 from hlow.hlo.ir import Node
 from hlow.nests.build import build_nests, overwritable
 from hlow.nests.ir import Array, Nest, Nests
 from hlow.passes.fusion.config import FusionConfig
 from hlow.schedule.base import Schedule, Workspace
 from hlow.schedule.simd.launches import TiledLaunch, adding_shares, schedule_launch
+from hlow.schedule.simd.library import schedule_library
 from hlow.schedule.simd.tiling import Tiler
 from hlow.target.machine import NOMINAL_CORES, Machine
 
@@ -22,6 +24,11 @@ class TiledFusion(Schedule):
     nests: Nests = field(compare=False)
     homes: Mapping[Array, int | Workspace] = field(compare=False)  # A number counts operands, then results.
     launches: tuple[TiledLaunch, ...]
+
+
+def decide(node: Node, machine: Machine) -> Schedule:
+    """The one way to the schedule of a kernel for cores with vectors."""
+    return schedule_fusion(node, machine) if node.op is ops.FUSION else schedule_library(node, machine)
 
 
 def schedule_fusion(fusion: Node, machine: Machine) -> TiledFusion:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from hlow.codegen.kernels import Kernel, Task
+from collections.abc import Callable
+
+from hlow.codegen.kernels import Task
 from hlow.hlo import ops
 from hlow.hlo.ir import Node
 from hlow.kernel.ir import Unit
 from hlow.schedule.base import Schedule
 
 
-def library_kernel(unit: Unit, node: Node, schedule: Schedule) -> Kernel:
+def emit_library(new_task: Callable[[str], Task], node: Node, schedule: Schedule) -> None:
     # Each kind is imported on first use, as most programs need none.
     match node.op:
         case ops.SORT | ops.TOPK:
@@ -18,6 +20,4 @@ def library_kernel(unit: Unit, node: Node, schedule: Schedule) -> Kernel:
             from hlow.codegen.simd.library.fft import emit
         case _:
             from hlow.codegen.simd.library.custom_call import emit
-    kernel = Kernel.of(schedule)
-    emit(lambda name: Task(unit, name, node, kernel), node, schedule)
-    return kernel
+    emit(new_task, node, schedule)

@@ -49,6 +49,12 @@ class Decisions:
         return [thunk for thunk in walk(self.plan.thunks) if isinstance(thunk, Run)]
 
     @property
+    def strategies(self):
+        """Of every nest of every fusion, in running order."""
+        fusions = [run.schedule for run in self.runs if run.schedule.nests]
+        return [nest.strategy for each in fusions for launch in each.launches for nest in launch.nests]
+
+    @property
     def copied_bytes(self):
         return sum(thunk.target.nbytes for thunk in walk(self.plan.thunks) if isinstance(thunk, Copy))
 

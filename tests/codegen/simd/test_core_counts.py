@@ -11,10 +11,9 @@ from support.oracle import assert_identical
 from support.random_programs import random_case
 
 import hlow
-from hlow.codegen.simd.fusion import fusion_kernel
 from hlow.hlo import ops
-from hlow.kernel.ir import Unit
 from hlow.passes.pipeline import run_passes
+from hlow.schedule.simd.fusions import decide
 from hlow.target import cpu
 
 
@@ -74,7 +73,7 @@ def test_more_cores_still_get_more_tasks(name):
     def tasks(cores):
         machine = replace(MACHINES[1], cores=cores)
         fusions = [x for x in run_passes(lowered(name)[0], machine).entry.nodes if x.op is ops.FUSION]
-        return max(each.tasks for x in fusions for each in fusion_kernel(Unit(machine), x).launches)
+        return max(each.tiling.task_count for x in fusions for each in decide(x, machine).launches)
 
     assert tasks(64) > max(tasks(2), 32)
 

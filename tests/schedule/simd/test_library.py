@@ -8,7 +8,7 @@ from jax.lax import linalg
 from support.decisions import AVX2, AVX512, Decisions, array
 
 import hlow
-from hlow.codegen.simd.library import library_kernel
+from hlow.codegen.simd.fusion import emit_kernel
 from hlow.hlo import ops
 from hlow.kernel.ir import Unit
 from hlow.schedule.base import Workspace
@@ -25,7 +25,7 @@ def checked(module, machine=AVX2):
     schedule = schedule_library(node, machine)
     assert schedule == schedule_library(node, machine)
     assert len({each.name for each in schedule.workspaces}) == len(schedule.workspaces)
-    resources = library_kernel(Unit(machine), node, schedule).resources
+    resources = emit_kernel(Unit(machine), node, schedule).resources
     assert tuple(each for each in resources if isinstance(each, Workspace)) == schedule.workspaces
     return schedule
 

@@ -7,7 +7,7 @@ from support.gpu_targets import CUDA, OPENCL, ROCM, UNCHECKED
 
 import hlow
 from hlow.codegen.kernels import Workspace
-from hlow.codegen.simd.library import library_kernel
+from hlow.codegen.simd.fusion import emit_kernel
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.ir import Module
 from hlow.hlo.shapes import ArrayShape
@@ -90,6 +90,6 @@ def test_a_line_of_nan_or_huge_values_leaves_its_neighbours_alone(kind):
 def test_real_inverse_needs_no_copy_of_its_spectrum():
     spectrum = build.parameter(0, ArrayShape(dtypes.C64, (1024, 513)))
     node = build.make(ops.FFT, spectrum, kind="IRFFT", lengths=(1024, 1024))
-    kernel = library_kernel(Unit(cpu.host()), node, schedule_library(node, cpu.host()))
+    kernel = emit_kernel(Unit(cpu.host()), node, schedule_library(node, cpu.host()))
     shared = sum(resource.nbytes for resource in kernel.resources if isinstance(resource, Workspace))
     assert shared + kernel.scratch_bytes < spectrum.array.nbytes / 10

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from hlow.codegen.kernels import Task
 from hlow.hlo import ops
 from hlow.hlo.ir import Node
-from hlow.kernel.ir import Unit
 from hlow.schedule.base import Schedule
 
 

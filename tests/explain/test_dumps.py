@@ -23,9 +23,9 @@ def dumped(folder="d"):
 def test_every_stage_is_listed_and_compiling_resumes_from_each():
     hlow.compile(MIXED, dump=Path("d"))
     assert dumped()[:2] == ["input.hlo", "inline.hlo"]
-    assert dumped()[-9:] == [
-        *("optimised.hlo", "optimised.pb", "schedule.txt", "buffers.txt", "thunks.txt", "kernels.txt"),
-        *("llvm.ll", "llvm-optimised.ll", "asm.s"),
+    assert dumped()[-10:] == [
+        *("optimised.hlo", "optimised.pb", "nests.txt", "schedule.txt", "buffers.txt", "thunks.txt"),
+        *("kernels.txt", "llvm.ll", "llvm-optimised.ll", "asm.s"),
     ]
     folder = Path("d/hlow_0000.mixed")
     index = (folder / "index.txt").read_text()

@@ -48,7 +48,7 @@ def run_guarded(module, machine, arguments, at_end):
 
     def workspace(nbytes):
         block = guarded([nbytes], "u1", True, 64)
-        return memory.Block(block, block.ctypes.data, nbytes)
+        return memory.HostMemory(block, block.ctypes.data, nbytes)
 
     signature = Signature.of(module)
     with mock.patch.object(assemble.Assembler, "_recipe", recipe):

@@ -299,12 +299,14 @@ class Builder:
         if set(known) == {0}:
             return self.constant(0, type)
         count = leading_lanes(known)
-        would_expand = count.bit_count() == 2 and type.nbytes >= 32 and self.machine.has("avx512f")
+        moves = count.bit_count()  # plain ones, each of a power of two, that cover the lanes
+        # LLVM would join two of them with `vexpand`: see `opaque`.
+        would_expand = moves == 2 and type.nbytes >= 32 and self.machine.has("avx512f")
         if halves := self._halves(mask, known, type, would_expand):
             half = type.times(type.lanes // 2)
             low, high = (self.load(half, address, start, part, since) for start, part in halves)
             return self.shuffle(low, high, range(type.lanes))
-        if count.bit_count() in (1, 2):  # Plain moves beat masked ones.
+        if moves in (1, 2):  # Plain moves beat masked ones.
             part = self._read("load", type.times(count), (address,), since)
             return self.shuffle(part, self.constant(0, part.type), [min(n, count) for n in range(type.lanes)])
         return self._read("masked_load", type, (address, self.splat(mask, type.lanes)), since)
@@ -315,13 +317,17 @@ class Builder:
         LLVM must never find that a register's lanes are all off: it may then load them all, or abort.
         """
         half, register = type.lanes // 2, self.machine.lanes(type.scalar.nbytes, not type.is_float)
-        if 0 not in known or half < 2 or type.lanes % 2 or type.lanes <= register and not always:
+        can_split = 0 in known and half >= 2 and type.lanes % 2 == 0
+        if not (can_split and (always or type.lanes > register)):
             return []
         return [(start, self.shuffle(mask, mask, range(start, start + half))) for start in (0, half)]
 
     def store(self, x: Value, pointer: Value, index: Value | int = 0, mask: Value | None = None) -> None:
         address = self.offset(pointer, index, x.type)
         known = [] if mask is None else mask_lanes(mask)
+        count = leading_lanes(known)
+        # Before AVX-512 a masked store is slow. With it, it beats only three plain moves or more.
+        plain_moves_win = count and (count.bit_count() <= 2 or not self.machine.has("avx512f"))
         if mask is None or all(known):
             self.effect("store", VOID, address, x)
         elif set(known) == {0}:
@@ -332,7 +338,7 @@ class Builder:
         elif halves := self._halves(mask, known, x.type):
             for start, part in halves:
                 self.store(self.shuffle(x, x, range(start, start + part.type.lanes)), address, start, part)
-        elif (count := leading_lanes(known)) and (count.bit_count() <= 2 or not self.machine.has("avx512f")):
+        elif plain_moves_win:
             self.effect("store", VOID, address, self.shuffle(x, x, range(count)))
         else:
             self.effect("masked_store", VOID, address, x, mask)

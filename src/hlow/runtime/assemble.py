@@ -140,9 +140,8 @@ class Assembler:
 
     def _copy(self, copy: Copy) -> None:
         unit, nbytes = self.generator.unit, copy.target.nbytes
-        launch = Launch(
-            unit.shared("copy", lambda: _copy_function(unit)), -(-nbytes // _COPY_TASK_BYTES), nbytes / 16
-        )
+        function = unit.shared("copy", lambda: _copy_function(unit))
+        launch = Launch(function, tasks=-(-nbytes // _COPY_TASK_BYTES), cycles=nbytes / 16)
         recipes = [self._recipe(copy.source), self._recipe(copy.target), (_NULL, nbytes)]
         self._launch(launch, recipes, StepInfo("copy", 0, 2 * nbytes, ()))
 
@@ -161,7 +160,7 @@ class Assembler:
 
     def _conditional(self, choice: Conditional) -> None:
         selector, exits = [self._recipe(choice.selector)], []
-        entries: list[_Row | None]
+        entries: list[_Row | None]  # the jump into each branch; a true selector falls into the first
         if choice.selector.nbytes == 1:
             entries = [None, self._add(Opcode.BRANCH, selector)]
         else:

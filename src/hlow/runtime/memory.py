@@ -21,7 +21,7 @@ _ALIGNMENT = 64
 _DROPPED_PLACES = 1024
 
 
-class Block(NamedTuple):
+class HostMemory(NamedTuple):
     owner: np.ndarray[Any, Any]
     address: int
     nbytes: int
@@ -45,19 +45,19 @@ class _Spares:
     """Blocks come back from finalisers, at any moment and on any thread, so this uses no lock."""
 
     def __init__(self) -> None:
-        self.by_size: dict[int, list[Block]] = {}
+        self.by_size: dict[int, list[HostMemory]] = {}
         self.nbytes = 0  # Races may put this out, until the next allocation counts again.
         self.limit = min(physical_bytes() // 16, 1 << 32)
         # What finalisers have returned since the last `take`. They cannot count, so a block takes places in
         # proportion to its size, and the oldest are pushed out and freed once there is `limit` of them.
-        self._dropped: deque[Block | None] = deque(maxlen=_DROPPED_PLACES)
+        self._dropped: deque[HostMemory | None] = deque(maxlen=_DROPPED_PLACES)
 
-    def giver(self, block: Block) -> Callable[[], None]:
+    def giver(self, block: HostMemory) -> Callable[[], None]:
         """Like `give`, for a finaliser."""
         places = min(block.nbytes * _DROPPED_PLACES // self.limit, _DROPPED_PLACES)
         return functools.partial(self._dropped.extend, (block,) + (None,) * places)
 
-    def take(self, nbytes: int) -> Block:
+    def take(self, nbytes: int) -> HostMemory:
         grain = 1 << max(nbytes.bit_length() - 4, 0)  # Sizes within an eighth of each other share blocks.
         nbytes = -(-nbytes // grain) * grain
         while self._dropped:
@@ -76,12 +76,12 @@ class _Spares:
         self.nbytes -= nbytes
         return block
 
-    def give(self, block: Block) -> None:
+    def give(self, block: HostMemory) -> None:
         if self.nbytes + block.nbytes <= self.limit:
             self.nbytes += block.nbytes
             self.by_size.setdefault(block.nbytes, []).append(block)
 
-    def _allocate(self, nbytes: int) -> Block:
+    def _allocate(self, nbytes: int) -> HostMemory:
         lists = list(self.by_size.items())
         self.nbytes = sum(size * len(spares) for size, spares in lists)
         for size, spares in lists:
@@ -92,7 +92,7 @@ class _Spares:
             owner = np.empty(nbytes + _ALIGNMENT, np.uint8)
         except MemoryError:
             raise HlowError(f"out of memory: could not allocate {nbytes:,} bytes") from None
-        return Block(owner, -(-owner.ctypes.data // _ALIGNMENT) * _ALIGNMENT, nbytes)
+        return HostMemory(owner, -(-owner.ctypes.data // _ALIGNMENT) * _ALIGNMENT, nbytes)
 
 
 spares = _Spares()

@@ -11,7 +11,7 @@ from hlow.kernel.liveness import live_values
 from hlow.kernel.render.scalarise import scalarise
 from hlow.target.machine import Machine
 from hlow.toolchain import tools
-from hlow.toolchain.llvm_driver import Request
+from hlow.toolchain.llvm_driver import LlvmRequest
 
 _MOVES = {"load", "store", "get", "set", "splat", "shuffle", "extract", "insert", "select"}
 _ARITHMETIC = {"add", "sub", "mul", "and", "or", "xor", "shl", "lshr", "ashr", "smin", "smax", "umin", "umax"}
@@ -57,6 +57,6 @@ def legalised(functions: list[Function], machine: Machine) -> list[Function]:
     return [by_name[function.name] for function in functions]
 
 
-def run_llvm(request: Request) -> bytes:
+def run_llvm(request: LlvmRequest) -> bytes:
     """In a worker, since this part of LLVM aborts on some valid input."""
     return tools.in_worker(request._replace(flags=request.flags + _FLAGS), request.processor.chip)

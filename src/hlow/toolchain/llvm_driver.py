@@ -1,4 +1,4 @@
-"""The one way to drive LLVM: `run` parses, links, optimises and emits as a `Request` says.
+"""The one way to drive LLVM: `run` parses, links, optimises and emits as a `LlvmRequest` says.
 
 LLVM ends the process over what it cannot compile, so this file is also a program, which takes a request in
 JSON on standard input: see `tools.in_worker`. It imports nothing of hlow, so that it starts quickly.
@@ -33,7 +33,7 @@ class Processor(NamedTuple):
     abi: str = ""
 
 
-class Request(NamedTuple):
+class LlvmRequest(NamedTuple):
     """Plain data. With the content of its libraries it decides the result, and it leaves no state behind."""
 
     processor: Processor
@@ -44,7 +44,7 @@ class Request(NamedTuple):
     libraries: tuple[str, ...] = ()  # paths of bitcode or text to link in
 
 
-def run(request: Request) -> bytes:
+def run(request: LlvmRequest) -> bytes:
     with LOCK, _flags_set(request.flags):
         if request.output == "library functions":
             names = [name for path in request.libraries for name in _public_functions(_library(path))]
@@ -122,7 +122,7 @@ def _link(module: llvm.ModuleRef, libraries: Sequence[str]) -> None:
             value.linkage = "internal"
 
 
-def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine, request: Request) -> None:
+def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine, request: LlvmRequest) -> None:
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = options.loop_interleaving = False
     builder = llvm.create_pass_builder(machine, options)
@@ -141,6 +141,6 @@ def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine, request: Requ
 if __name__ == "__main__":
     processor, *rest = json.load(sys.stdin.buffer)
     try:
-        sys.stdout.buffer.write(run(Request(Processor(*processor), *rest)))
+        sys.stdout.buffer.write(run(LlvmRequest(Processor(*processor), *rest)))
     except (RuntimeError, OSError) as error:
         sys.exit(str(error))

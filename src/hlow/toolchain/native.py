@@ -10,7 +10,7 @@ import llvmlite.binding as llvm
 
 from hlow.finalisers import Finalised
 from hlow.target.machine import Machine
-from hlow.toolchain.llvm_driver import LOCK, Output, Processor, Request, run
+from hlow.toolchain.llvm_driver import LOCK, LlvmRequest, Output, Processor, run
 
 # LLVM's schedulers undo our interleaving, and strength reduction takes a third of the time for no gain.
 _LEAN_CODE_GENERATION = (("disable-lsr", True), ("disable-post-ra", True), ("enable-misched", False))
@@ -35,9 +35,9 @@ def processor(machine: Machine) -> Processor:
     )
 
 
-def request(text: str, machine: Machine, output: Output) -> Request:
+def request(text: str, machine: Machine, output: Output) -> LlvmRequest:
     """Kernels arrive vectorised, hoisted and free of repeats, so they need only their locals in registers."""
-    return Request(processor(machine), text, output, "locals", _LEAN_CODE_GENERATION)
+    return LlvmRequest(processor(machine), text, output, "locals", _LEAN_CODE_GENERATION)
 
 
 def to_object(text: str, machine: Machine) -> bytes:

@@ -13,7 +13,7 @@ from typing import Any
 
 from hlow.errors import HlowError
 from hlow.target.gpu import Gpu
-from hlow.toolchain.llvm_driver import Output, Passes, Processor, Request
+from hlow.toolchain.llvm_driver import LlvmRequest, Output, Passes, Processor
 
 
 def _run(title: str, command: Sequence[str], **options: Any) -> subprocess.CompletedProcess[bytes]:
@@ -28,7 +28,7 @@ def _run(title: str, command: Sequence[str], **options: Any) -> subprocess.Compl
     return done
 
 
-def in_worker(request: Request, target: str) -> bytes:
+def in_worker(request: LlvmRequest, target: str) -> bytes:
     """`llvm_driver.run` in a process of its own, where LLVM may abort. `target` is for the error."""
     return _run(
         f"cannot make code for {target}",
@@ -42,7 +42,7 @@ def for_gpu(gpu: Gpu, text: str, output: Output, libraries: Iterable[object] = (
     """Always in a worker, since a user's bitcode may hold anything. Text is linked, but not optimised."""
     processor = Processor(gpu.triple, gpu.chip, ",".join(f"+{name}" for name in sorted(gpu.features)))
     passes: Passes = "prune" if output == "text" else "standard"
-    request = Request(processor, text, output, passes, libraries=tuple(map(str, libraries)))
+    request = LlvmRequest(processor, text, output, passes, libraries=tuple(map(str, libraries)))
     return in_worker(request, f"{gpu.kind}:{gpu.chip}")
 
 

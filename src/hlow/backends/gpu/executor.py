@@ -17,7 +17,7 @@ from hlow.backends.gpu.program import (
     DeviceLaunch,
     GpuProgram,
     GpuStep,
-    Place,
+    Span,
     Stretch,
     in_stretches,
     is_straight,
@@ -57,7 +57,7 @@ def _is_on_device(argument: Any) -> bool:
     return isinstance(argument, DeviceArray)
 
 
-class Executor(Runner, StepRunner[GpuStep, Place]):
+class Executor(Runner, StepRunner[GpuStep, Span]):
     """Calls on one device take turns, and each returns when its results are ready."""
 
     def __init__(
@@ -129,10 +129,10 @@ class Executor(Runner, StepRunner[GpuStep, Place]):
             value = value.copy()
         return value.owner, value.address
 
-    def _at(self, place: Place) -> Address:
+    def _at(self, place: Span) -> Address:
         return self._bases[place.base] + place.offset
 
-    def read(self, cell: Place) -> int:
+    def read(self, cell: Span) -> int:
         data = np.empty(cell.nbytes, np.uint8)
         self.device.read(self._at(cell), data)
         return int.from_bytes(data.tobytes(), "little")

@@ -14,7 +14,7 @@ from hlow.backends.gpu.program import (
     DeviceLaunch,
     GpuProgram,
     GpuStep,
-    Place,
+    Span,
     Stretch,
     in_stretches,
 )
@@ -192,10 +192,10 @@ class HostCode:
         for choice, program in enumerate(self.programs):
             routines: list[Function] = []
             for steps in (*program.routines, program.steps):  # A routine calls only those before it.
-                routine = _Routine(self, program, routines)
+                routine = _RoutineEmitter(self, program, routines)
                 routine.emit_steps(in_stretches(steps))
                 if steps is program.steps and self.implicit.complaints:
-                    routine.b.check(routine.read(Place(self._constants_base - 1, 0, I32.nbytes), I32))
+                    routine.b.check(routine.read(Span(self._constants_base - 1, 0, I32.nbytes), I32))
                 routine.b.return_(0)
                 routines.append(routine.b.function)
             with b.if_(_LoadedState(b, state).choice.eq(choice)):
@@ -203,7 +203,7 @@ class HostCode:
         b.return_(1)
         return b.function
 
-    def locate(self, place: Place, program: GpuProgram) -> tuple[int, int]:
+    def locate(self, place: Span, program: GpuProgram) -> tuple[int, int]:
         """A base and an offset. Here all constants share one base."""
         if (number := place.base - self._constants_base) < 0:
             return place.base, place.offset
@@ -237,14 +237,14 @@ class HostCode:
         return b.function
 
 
-class _Routine(StepEmitter[GpuStep, Place]):
+class _RoutineEmitter(StepEmitter[GpuStep, Span]):
     """Steps as a function of (state, bases, stream)."""
 
     def __init__(self, host: HostCode, program: GpuProgram, routines: Sequence[Function]) -> None:
         self.b: _Calls = _Calls(host.unit, "routine", [POINTER, POINTER, I64], I32)
         self.host, self.program, self.routines = host, program, routines
 
-    def read(self, cell: Place, type: Type) -> Value:
+    def read(self, cell: Span, type: Type) -> Value:
         b, names = self.b, self.host.names
         _, bases, stream = b.parameters
         base, offset = self.host.locate(cell, self.program)

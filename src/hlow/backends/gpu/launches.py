@@ -8,7 +8,7 @@ import numpy as np
 
 from hlow.backends.artifact import Array
 from hlow.backends.gpu.device import Entry
-from hlow.backends.gpu.program import ARENA, DeviceCopy, DeviceLaunch, GpuProgram, GpuStep, Place
+from hlow.backends.gpu.program import ARENA, DeviceCopy, DeviceLaunch, GpuProgram, GpuStep, Span
 from hlow.backends.interface import Signature
 from hlow.codegen.kernels import Workspace
 from hlow.codegen.simt.kernels import GridKernel
@@ -61,14 +61,14 @@ class _StepMaker:
         self.constants: dict[int, tuple[int, Array]] = {}
         self.barrier_word = np.zeros(1, np.uint32)
 
-    def place(self, buffer: Buffer) -> Place:
+    def place(self, buffer: Buffer) -> Span:
         nbytes = int(buffer.nbytes)
         if buffer.data is not None:
             number, _ = self.constants.setdefault(id(buffer.data), (len(self.constants), buffer.data))
-            return Place(self.first_constant + number, 0, nbytes)
+            return Span(self.first_constant + number, 0, nbytes)
         if buffer.kind == "temporary":
-            return Place(ARENA, int(buffer.number), nbytes)
-        return Place(buffer.number + (1 if buffer.kind == "argument" else self.first_result), 0, nbytes)
+            return Span(ARENA, int(buffer.number), nbytes)
+        return Span(buffer.number + (1 if buffer.kind == "argument" else self.first_result), 0, nbytes)
 
     def steps(self, thunks: Sequence[Thunk]) -> list[GpuStep]:
         return [step for thunk in thunks for step in self.lower(thunk)]

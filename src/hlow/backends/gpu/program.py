@@ -17,7 +17,7 @@ ARENA = 0
 
 
 @dataclass
-class Place:
+class Span:
     base: int  # The bases are the arena, then the arguments, the results and the constants.
     offset: int
     nbytes: int
@@ -26,12 +26,12 @@ class Place:
 @dataclass
 class DeviceLaunch:
     entry: int
-    places: list[Place]
+    places: list[Span]
 
 
 @dataclass
 class DeviceCopy:
-    places: list[Place]  # the target and the source
+    places: list[Span]  # the target and the source
 
 
 @dataclass(eq=False)
@@ -41,7 +41,7 @@ class Stretch:
     work: list[DeviceLaunch | DeviceCopy]
 
 
-_Control: TypeAlias = "Repeat[GpuStep] | WhileLoop[GpuStep, Place] | Switch[GpuStep, Place]"
+_Control: TypeAlias = "Repeat[GpuStep] | WhileLoop[GpuStep, Span] | Switch[GpuStep, Span]"
 GpuStep: TypeAlias = "DeviceLaunch | DeviceCopy | Stretch | Call | _Control"
 
 
@@ -76,9 +76,9 @@ class GpuProgram:
         counts = {"argument": argument_count, "result": result_count, "constant": len(self.constants)}
         names = ["arena", *(f"{kind}{n}" for kind, count in counts.items() for n in range(count))]
 
-        def describe(x: GpuStep | Place) -> str:
+        def describe(x: GpuStep | Span) -> str:
             match x:
-                case Place():
+                case Span():
                     return f"arena+{x.offset}" if x.base == ARENA else names[x.base]
                 case DeviceLaunch():
                     name, blocks, threads, cooperative = self.entries[x.entry]
@@ -117,7 +117,7 @@ def pack(programs: Sequence[GpuProgram]) -> Artifact:
 
 def unpack(artifact: Artifact) -> list[GpuProgram]:
     header, blobs = artifact
-    classes = Place, DeviceLaunch, DeviceCopy, Call
+    classes = Span, DeviceLaunch, DeviceCopy, Call
     return [
         GpuProgram(
             **each

@@ -52,7 +52,7 @@ class _Inliner(StepEmitter[Thunk, Buffer]):
         self.pointers = outside | local
         self.stopwatch = Stopwatch(RunRecord(b, b.load(POINTER, table, len(self.buffers))))
 
-        for buffer in local:
+        for buffer in local:  # One that changes and is not state lives within a trip, so it is never copied.
             if buffer in loop.state or buffer not in changed:
                 b.copy(local[buffer], outside[buffer], buffer.nbytes)
         self.emit_steps([loop])

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from hlow.compiler.fallback.runner import Drop, Move, RunPiece, RunRoutine, Slot, SplitRoutine, SplitStep
+from hlow.compiler.fallback.runner import Assign, Drop, RunPiece, RunRoutine, Slot, SplitRoutine, SplitStep
 from hlow.hlo import build, ops
 from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.shapes import ArrayShape, Shape, leaf_paths, leaves
@@ -145,7 +145,7 @@ class _Cutter:
         if work.op is ops.WHILE:  # Its results hold its state.
             test = RunRoutine(routine(work.attrs["condition"]), results, [_PREDICATE.number])
             trip = RunRoutine(routine(work.attrs["body"]), results, results)
-            return [Move(operands, results), WhileLoop([test], _PREDICATE, [trip])]
+            return [Assign(operands, results), WhileLoop([test], _PREDICATE, [trip])]
         branches: list[list[SplitStep]] = [
             [RunRoutine(routine(branch), self._slots(self.arrays[operand]), results)]
             for branch, operand in zip(work.attrs["branches"], work.operands[1:])

@@ -40,9 +40,7 @@ class RunRoutine(RunPiece):
 
 
 @dataclass
-class Move:
-    """Leaves the operands as they are."""
-
+class Assign:
     operands: list[int]
     results: list[int]
 
@@ -53,7 +51,7 @@ class Drop:
 
 
 _Control: TypeAlias = "WhileLoop[SplitStep, Slot] | Switch[SplitStep, Slot]"
-SplitStep: TypeAlias = "RunPiece | Move | Drop | _Control"
+SplitStep: TypeAlias = "RunPiece | Assign | Drop | _Control"
 
 
 @dataclass
@@ -64,7 +62,7 @@ class SplitRoutine:
     results: list[int]
 
 
-STORED_CLASSES = Slot, RunPiece, RunRoutine, Move, Drop, SplitRoutine
+STORED_CLASSES = Slot, RunPiece, RunRoutine, Assign, Drop, SplitRoutine
 
 
 class SplitRunner(Runner):
@@ -87,7 +85,7 @@ class SplitRunner(Runner):
         return results
 
     def run_routine(self, number: int, arguments: Sequence[Any]) -> list[Any]:
-        routine, frame = self._routines[number], _Frame(self, arguments)
+        routine, frame = self._routines[number], _RoutineCall(self, arguments)
         frame.run_steps(routine.steps)
         return [frame.slots[n] for n in routine.results]
 
@@ -96,7 +94,7 @@ class SplitRunner(Runner):
         return runner.run(prepare(arguments, signature, (), runner))
 
 
-class _Frame(StepRunner[SplitStep, Slot]):
+class _RoutineCall(StepRunner[SplitStep, Slot]):
     """One call of a routine."""
 
     def __init__(self, runner: SplitRunner, arguments: Sequence[Any]) -> None:
@@ -112,7 +110,7 @@ class _Frame(StepRunner[SplitStep, Slot]):
             case RunPiece():
                 run = self.runner.run_routine if isinstance(step, RunRoutine) else self.runner.run_piece
                 slots.update(zip(step.results, run(step.number, [slots[n] for n in step.operands])))
-            case Move():
+            case Assign():
                 slots.update(zip(step.results, [slots[n] for n in step.operands]))
             case Drop():
                 for n in step.slots:

@@ -1,4 +1,4 @@
-"""Renders kernel IR as C11. A dialect, such as OpenCL C, overrides `Renderer`'s hooks and adds rules.
+"""Renders kernel IR as C11. A dialect, such as OpenCL C, overrides `CRenderer`'s hooks and adds rules.
 
 The code must be compiled without contraction of a * b + c (`-ffp-contract=off`), and for a little-endian
 machine with IEEE 754 arithmetic. Integers are held unsigned, so that none overflows.
@@ -46,7 +46,7 @@ _FUNCTIONS = {name: name for name in ("fabs", "sqrt", "floor", "ceil", "copysign
 _FUNCTIONS |= {"ftrunc": "trunc", "roundeven": "rint"}
 
 
-class Renderer:
+class CRenderer:
     """`rules` maps an op to a function of (renderer, value, *arguments) that gives a C expression."""
 
     # Defines bool, u8 to u64, i8 to i64, f32 and f64, and math functions that take either float.
@@ -187,30 +187,30 @@ class Renderer:
         return f"for ({first}; {more}; {self.name(loop.index)} += {self.name(loop.step)})"
 
 
-def _operator(r: Renderer, v: Value, x: Value, y: Value) -> str:
+def _operator(r: CRenderer, v: Value, x: Value, y: Value) -> str:
     text = f"{r.unsigned(x)} {_OPERATORS[v.op]} {r.unsigned(y)}"
     return f"({text}) & 1" if v.type.bits == 1 else text
 
 
-def _shift(r: Renderer, v: Value, x: Value, amount: Value) -> str:
+def _shift(r: CRenderer, v: Value, x: Value, amount: Value) -> str:
     shifted = r.signed(x) if v.op == "ashr" else r.unsigned(x)
     return f"{shifted} {'<<' if v.op == 'shl' else '>>'} ({r.name(amount)} & {v.type.bits - 1})"
 
 
-def _extreme(r: Renderer, v: Value, x: Value, y: Value) -> str:
+def _extreme(r: CRenderer, v: Value, x: Value, y: Value) -> str:
     read = r.signed if v.op[0] == "s" else r.name
     return f"{read(x)} {'<' if v.op.endswith('min') else '>'} {read(y)} ? {r.name(x)} : {r.name(y)}"
 
 
-def _function(r: Renderer, v: Value, *args: Value) -> str:
+def _function(r: CRenderer, v: Value, *args: Value) -> str:
     return f"{_FUNCTIONS[v.op]}({', '.join(map(r.name, args))})"
 
 
-def _muladd(r: Renderer, v: Value, *args: Value) -> str:
+def _muladd(r: CRenderer, v: Value, *args: Value) -> str:
     return ("fma({}, {}, {})" if r.machine.has_fma else "{} * {} + {}").format(*map(r.name, args))
 
 
-def _count(r: Renderer, v: Value, x: Value) -> str:
+def _count(r: CRenderer, v: Value, x: Value) -> str:
     r.define(_COUNT_ONES)
     if v.op == "ctpop":
         return f"count_ones({r.name(x)})"
@@ -218,7 +218,7 @@ def _count(r: Renderer, v: Value, x: Value) -> str:
     return f"{v.type.bits} - bit_length({r.name(x)})"
 
 
-def _compare(r: Renderer, v: Value, x: Value, y: Value) -> str:
+def _compare(r: CRenderer, v: Value, x: Value, y: Value) -> str:
     relation = v.detail.removeprefix("u")
     if x.type.is_float and relation != v.detail:
         return f"!({r.name(x)} {_OPPOSITES[relation]} {r.name(y)})"
@@ -226,7 +226,7 @@ def _compare(r: Renderer, v: Value, x: Value, y: Value) -> str:
     return f"{read(x)} {_RELATIONS[relation]} {read(y)}"
 
 
-def _cast(r: Renderer, v: Value, x: Value) -> str:
+def _cast(r: CRenderer, v: Value, x: Value) -> str:
     if v.detail == "bitcast":
         return r.bitcast(r.name(x), x.type, v.type)
     if v.detail == "trunc" and v.type.bits == 1:
@@ -236,12 +236,12 @@ def _cast(r: Renderer, v: Value, x: Value) -> str:
     return f"({r.type_name(v.type)}){through.get(v.detail, '')}{source}"
 
 
-def _call_pointer(r: Renderer, v: Value, pointer: Value, *args: Value) -> str:
+def _call_pointer(r: CRenderer, v: Value, pointer: Value, *args: Value) -> str:
     type = f"{r.type_name(v.type)} (*)({', '.join(r.type_name(x.type) for x in args) or 'void'})"
     return f"(({type}){r.name(pointer)})({', '.join(map(r.name, args))})"
 
 
-def _atomic(r: Renderer, v: Value, pointer: Value, *x: Value) -> str:
+def _atomic(r: CRenderer, v: Value, pointer: Value, *x: Value) -> str:
     r.define("#include <stdatomic.h>")
     how = "load" if v.op == "atomic_load" else "exchange" if v.detail == "xchg" else f"fetch_{v.detail}"
     return (
@@ -249,7 +249,7 @@ def _atomic(r: Renderer, v: Value, pointer: Value, *x: Value) -> str:
     )
 
 
-def _offset(r: Renderer, v: Value, pointer: Value, index: Value) -> str:
+def _offset(r: CRenderer, v: Value, pointer: Value, index: Value) -> str:
     size = "sizeof(u8 *)" if v.detail.kind == "pointer" else v.detail.nbytes
     return f"{r.name(pointer)} + {r.signed(index)}" + (f" * (i64){size}" if size != 1 else "")
 
@@ -282,4 +282,4 @@ RULES: dict[str, Callable[..., str]] = {
 
 
 def render(exported: Sequence[Function], machine: Machine) -> str:
-    return Renderer(machine).render(exported)
+    return CRenderer(machine).render(exported)

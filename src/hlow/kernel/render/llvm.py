@@ -47,7 +47,7 @@ def _number(number: int | float, type: Type) -> str:
     return "0x" + struct.pack(">d", number).hex().upper()
 
 
-class Renderer:
+class LlvmRenderer:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self.rules = RULES
@@ -198,12 +198,12 @@ class Renderer:
         self.start(end)
 
 
-def _binary(r: Renderer, v: Value, x: Value, y: Value) -> str:
+def _binary(r: LlvmRenderer, v: Value, x: Value, y: Value) -> str:
     prefix = "f" if v.type.kind == "float" and v.op != "fdiv" else ""
     return f"{prefix}{v.op} {r.typed(x)}, {r.name(y)}"
 
 
-def _divide(r: Renderer, v: Value, x: Value, y: Value) -> str:
+def _divide(r: LlvmRenderer, v: Value, x: Value, y: Value) -> str:
     """LLVM 22 takes 0 / 0 for zero in a lane where it sees both, and drops a select that hides the NaN."""
     if (
         v.type.lanes == 1
@@ -215,16 +215,16 @@ def _divide(r: Renderer, v: Value, x: Value, y: Value) -> str:
     return f"fdiv {r.typed(x)}, {hidden}"
 
 
-def _overloaded(r: Renderer, v: Value, *args: Value) -> str:
+def _overloaded(r: LlvmRenderer, v: Value, *args: Value) -> str:
     return r.intrinsic(f"llvm.{_INTRINSICS[v.op]}.{_suffix(v.type)}", v.type, *map(r.pair, args))
 
 
-def _extreme(r: Renderer, v: Value, x: Value, y: Value) -> str:
+def _extreme(r: LlvmRenderer, v: Value, x: Value, y: Value) -> str:
     wins = r.temporary(f"fcmp {'olt' if v.op == 'fmin' else 'ogt'} {r.typed(x)}, {r.name(y)}")
     return _select(r, f"{type_text(BOOL.times(v.type.lanes))} {wins}", x, y)
 
 
-def _select(r: Renderer, condition: str, x: Value, y: Value) -> str:
+def _select(r: LlvmRenderer, condition: str, x: Value, y: Value) -> str:
     if not (x.type.is_float and r.machine.triple.startswith("hexagon")):
         return f"select {condition}, {r.typed(x)}, {r.typed(y)}"
     # There LLVM would make a choice of floats into sfmax, which drops NaN.
@@ -233,7 +233,7 @@ def _select(r: Renderer, condition: str, x: Value, y: Value) -> str:
     return f"bitcast {bits} {r.temporary(f'select {condition}, {choices}')} to {type_text(x.type)}"
 
 
-def _compare(r: Renderer, v: Value, x: Value, y: Value) -> str:
+def _compare(r: LlvmRenderer, v: Value, x: Value, y: Value) -> str:
     relation = v.detail
     if x.type.kind == "float":
         relation = "une" if relation == "ne" else relation if relation[0] == "u" else "o" + relation
@@ -241,29 +241,29 @@ def _compare(r: Renderer, v: Value, x: Value, y: Value) -> str:
     return f"icmp {'s' if relation[0] in 'lg' else ''}{relation} {r.typed(x)}, {r.name(y)}"
 
 
-def _cast(r: Renderer, v: Value, x: Value) -> str:
+def _cast(r: LlvmRenderer, v: Value, x: Value) -> str:
     instruction = f"{v.detail} {r.typed(x)} to {type_text(v.type)}"
     if v.detail in ("fptosi", "fptoui"):
         return f"freeze {type_text(v.type)} {r.temporary(instruction)}"
     return instruction
 
 
-def _splat(r: Renderer, v: Value, x: Value) -> str:
+def _splat(r: LlvmRenderer, v: Value, x: Value) -> str:
     type = type_text(v.type)
     one = r.temporary(f"insertelement {type} poison, {r.typed(x)}, i64 0")
     return f"shufflevector {type} {one}, {type} poison, <{v.type.lanes} x i32> zeroinitializer"
 
 
-def _shuffle(r: Renderer, v: Value, x: Value, y: Value) -> str:
+def _shuffle(r: LlvmRenderer, v: Value, x: Value, y: Value) -> str:
     lanes = ", ".join(f"i32 {lane if lane >= 0 else 'poison'}" for lane in v.detail)
     return f"shufflevector {r.typed(x)}, {r.typed(y)}, <{v.type.lanes} x i32> <{lanes}>"
 
 
-def _align(r: Renderer, type: Type) -> str:
+def _align(r: LlvmRenderer, type: Type) -> str:
     return f"align {1 if allows_unaligned(r.machine) else min(max(type.bits // 8, 1), 4)}"
 
 
-def _masked_load(r: Renderer, v: Value, address: Value, mask: Value, *since: Value) -> str:
+def _masked_load(r: LlvmRenderer, v: Value, address: Value, mask: Value, *since: Value) -> str:
     if v.type.lanes == 1:
         zeros = r.tables.setdefault(bytes(16), f"@table{len(r.tables)}")
         safe = r.temporary(f"select {r.typed(mask)}, {r.typed(address)}, ptr {zeros}")
@@ -272,48 +272,48 @@ def _masked_load(r: Renderer, v: Value, address: Value, mask: Value, *since: Val
     return r.intrinsic(f"llvm.masked.load.{_suffix(v.type)}.p0", v.type, r.pair(address), r.pair(mask), fill)
 
 
-def _masked_store(r: Renderer, v: Value, address: Value, x: Value, mask: Value) -> str:
+def _masked_store(r: LlvmRenderer, v: Value, address: Value, x: Value, mask: Value) -> str:
     return r.intrinsic(
         f"llvm.masked.store.{_suffix(x.type)}.p0", VOID, r.pair(x), r.pair(address), r.pair(mask)
     )
 
 
-def _addresses(r: Renderer, type: Type, pointer: Value, indices: Value) -> tuple[str, str]:
+def _addresses(r: LlvmRenderer, type: Type, pointer: Value, indices: Value) -> tuple[str, str]:
     instruction = f"getelementptr {type_text(type.scalar)}, {r.typed(pointer)}, {r.typed(indices)}"
     return type_text(POINTER.times(type.lanes)), r.temporary(instruction)
 
 
-def _gather(r: Renderer, v: Value, pointer: Value, indices: Value, mask: Value, *since: Value) -> str:
+def _gather(r: LlvmRenderer, v: Value, pointer: Value, indices: Value, mask: Value, *since: Value) -> str:
     name = f"llvm.masked.gather.{_suffix(v.type)}.v{v.type.lanes}p0"
     fill = type_text(v.type), "zeroinitializer"
     return r.intrinsic(name, v.type, _addresses(r, v.type, pointer, indices), r.pair(mask), fill)
 
 
-def _scatter(r: Renderer, v: Value, pointer: Value, indices: Value, mask: Value, x: Value) -> str:
+def _scatter(r: LlvmRenderer, v: Value, pointer: Value, indices: Value, mask: Value, x: Value) -> str:
     name = f"llvm.masked.scatter.{_suffix(x.type)}.v{x.type.lanes}p0"
     return r.intrinsic(name, VOID, r.pair(x), _addresses(r, x.type, pointer, indices), r.pair(mask))
 
 
-def _leave(r: Renderer, v: Value, condition: Value) -> str:
+def _leave(r: LlvmRenderer, v: Value, condition: Value) -> str:
     r.label = r.fresh()
     return f"br {r.typed(condition)}, label %{r.exits[-1]}, label %{r.label}\n{r.label}:"
 
 
-def _return(r: Renderer, v: Value, *result: Value) -> str:
+def _return(r: LlvmRenderer, v: Value, *result: Value) -> str:
     r.label = r.fresh()
     return f"ret {r.typed(result[0]) if result else 'void'}\n{r.label}:"
 
 
-def _prefetch(r: Renderer, v: Value, pointer: Value) -> str:
+def _prefetch(r: LlvmRenderer, v: Value, pointer: Value) -> str:
     options = ("i32", "0"), ("i32", str(4 - v.detail)), ("i32", "1")
     return r.intrinsic("llvm.prefetch.p0", VOID, r.pair(pointer), *options)
 
 
-def _named_intrinsic(r: Renderer, v: Value, *args: Value) -> str:
+def _named_intrinsic(r: LlvmRenderer, v: Value, *args: Value) -> str:
     return r.intrinsic(v.detail, v.type, *map(r.pair, args))
 
 
-def _call(r: Renderer, v: Value, callee: str, args: Sequence[Value]) -> str:
+def _call(r: LlvmRenderer, v: Value, callee: str, args: Sequence[Value]) -> str:
     return f"call {type_text(v.type)} {callee}({', '.join(map(r.typed, args))})"
 
 
@@ -360,7 +360,7 @@ RULES: dict[str, Callable[..., str]] = {
 
 def render(exported: Sequence[Function], machine: Machine, definitions: dict[str, str] | None = None) -> str:
     """A module of these functions and all that they call. `definitions` has LLVM text for outside names."""
-    renderer = Renderer(machine)
+    renderer = LlvmRenderer(machine)
     public = set(exported)
     for function in with_callees(exported):
         renderer.function(function, function in public)

@@ -11,7 +11,7 @@ from typing import ClassVar
 
 from hlow.kernel.grid import GridLaunch, space
 from hlow.kernel.ir import I32, POINTER, VOID, Function, Type, Value, with_callees
-from hlow.kernel.render.llvm import RULES, UNLIKELY_WEIGHTS, Renderer, type_text
+from hlow.kernel.render.llvm import RULES, UNLIKELY_WEIGHTS, LlvmRenderer, type_text
 from hlow.target.gpu import ALIGNMENT, Gpu
 
 GRID_BARRIER = "hlow_grid_barrier"
@@ -47,7 +47,7 @@ ret void
 }}"""
 
 
-class LlvmDialect(Renderer):
+class LlvmDialect(LlvmRenderer):
     """What differs between the GPUs that LLVM knows. Each method gives the text of an instruction."""
 
     CONVENTION: ClassVar[str]

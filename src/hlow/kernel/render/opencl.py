@@ -30,7 +30,7 @@ def _built_in(type: Type) -> str:
     return _ELEMENTS[repr(type.scalar)] + (str(type.lanes) if type.lanes > 1 else "")
 
 
-class _Renderer(c.Renderer):
+class _Renderer(c.CRenderer):
     header = _HEADER
     table_qualifier = "__constant __attribute__((aligned(64)))"
     vector_moves = True

@@ -7,14 +7,7 @@ whether an access came before the last barrier, after it, or from another block.
 from __future__ import annotations
 
 from hlow.backends.gpu.simulator import fibres
-from hlow.backends.gpu.simulator.state import (
-    Access,
-    Fault,
-    OtherThread,
-    Region,
-    Runtime,
-    Space,
-)
+from hlow.backends.gpu.simulator.state import Access, Fault, OtherThread, RegionRecord, Runtime, Space
 from hlow.kernel.ir import I8, I64, POINTER, Function, Unit, Value
 
 _TIME_SHIFT, _ATOMIC, _THREAD_MASK = 12, 1 << 11, (1 << 11) - 1
@@ -85,7 +78,7 @@ def check(unit: Unit) -> Function:
     with b.if_(lies_in(b.cast("ptrtoint", b.thread.stack_top, I64) - stack_bytes, stack_bytes)):
         b.return_()
     with b.loop(0, b.state.region_count) as number:
-        region = Region(b, b.state.regions, number)
+        region = RegionRecord(b, b.state.regions, number)
         start = b.cast("ptrtoint", region.start, I64)
         with b.if_(lies_in(start, region.nbytes)):
             space = region.space

@@ -7,13 +7,13 @@ from collections.abc import Callable
 import numpy as np
 
 from hlow.backends.gpu.simulator import fibres
-from hlow.backends.gpu.simulator.state import PAYLOAD_BYTES, Fault, Runtime, Status
+from hlow.backends.gpu.simulator.state import PAYLOAD_BYTES, Fault, Runtime, ThreadStatus
 from hlow.kernel.ir import F32, I16, I32, I64, POINTER, Function, Unit, Value
 
 
 def barrier(unit: Unit) -> Function:
     b = Runtime(unit, "barrier", [])
-    fibres.suspend(b, Status.AT_BARRIER)
+    fibres.suspend(b, ThreadStatus.AT_BARRIER)
     return b.function
 
 
@@ -30,7 +30,7 @@ def after_atomic(unit: Unit) -> Function:
     with b.if_(wrote):
         b.state.idle_rounds = 0
     with b.if_(~wrote | b.state.cooperative.ne(0)):
-        fibres.suspend(b, Status.PAUSED)
+        fibres.suspend(b, ThreadStatus.PAUSED)
     return b.function
 
 
@@ -47,7 +47,7 @@ def shuffle(unit: Unit) -> Function:
     b = Runtime(unit, "shuffle", [I32, I32], I32)
     word, lane = b.parameters
     b.store(word, b.thread.payload)
-    fibres.suspend(b, Status.AT_EXCHANGE)
+    fibres.suspend(b, ThreadStatus.AT_EXCHANGE)
     b.return_(b.load(I32, _offered_by(b, b.resize(lane, I64, False) & b.state.warp - 1)))
     return b.function
 
@@ -57,7 +57,7 @@ def load_matrices(unit: Unit) -> Function:
     b = Runtime(unit, "load_matrices", [POINTER, I64, POINTER])
     row, transposed, words = b.parameters
     b.copy(b.thread.payload, row, 16)
-    fibres.suspend(b, Status.AT_EXCHANGE)
+    fibres.suspend(b, ThreadStatus.AT_EXCHANGE)
     lane = _lane(b)
     with b.loop(0, 8) as element:
         along, across = lane >> 2, (lane & 3) * 2 + (element & 1)
@@ -97,7 +97,7 @@ def mma(unit: Unit) -> Function:
     b = Runtime(unit, "mma", [POINTER])
     (fragments,) = b.parameters
     b.copy(b.thread.payload, fragments, PAYLOAD_BYTES)
-    fibres.suspend(b, Status.AT_EXCHANGE)
+    fibres.suspend(b, ThreadStatus.AT_EXCHANGE)
     table = b.offset(b.table(np.array(factors, np.int16).tobytes()), _lane(b) * (4 * 16 * 2), I16)
     with b.loop(0, 4) as i:
         total = b.variable(b.load(F32, fragments, i + 12))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from hlow.backends.gpu.simulator.state import Fault, LaunchState, Runtime, Status, Thread
+from hlow.backends.gpu.simulator.state import Fault, LaunchState, Runtime, Thread, ThreadStatus
 from hlow.errors import HlowError
 from hlow.kernel.ir import I64, VOID, Function, Value
 from hlow.target.machine import Machine
@@ -65,7 +65,7 @@ def prepare(b: Runtime, thread: Thread, stack_top: Value, main: Function) -> Non
     b.store(b.address_of(main), frame, convention.return_word)
     thread.stack_pointer = frame
     thread.stack_top = stack_top
-    thread.status = Status.READY
+    thread.status = ThreadStatus.READY
 
 
 def resume(b: Runtime, thread: Thread) -> None:
@@ -73,7 +73,7 @@ def resume(b: Runtime, thread: Thread) -> None:
     b.call_c(_SWITCH, VOID, b.state.address(LaunchState.scheduler_stack), thread.stack_pointer)
 
 
-def suspend(b: Runtime, status: Status) -> None:
+def suspend(b: Runtime, status: ThreadStatus) -> None:
     thread = b.thread
     thread.status = status
     thread.line = b.state.line
@@ -83,4 +83,4 @@ def suspend(b: Runtime, status: Status) -> None:
 def abort(b: Runtime, fault: Fault) -> None:
     """Ends the launch from within a thread."""
     b.state.fault = fault
-    suspend(b, Status.FINISHED)
+    suspend(b, ThreadStatus.FINISHED)

@@ -27,7 +27,7 @@ RUNTIME_SYMBOLS = (STATE_SYMBOL, *_RUNTIME)
 def to_object(text: str, level: int = 0) -> bytes:
     """Without optimising, by default: most simulated kernels take longer to compile than to run."""
     processor = native.processor(host())._replace(level=level)
-    return llvm_driver.run(llvm_driver.Request(processor, text, "object"))
+    return llvm_driver.run(llvm_driver.LlvmRequest(processor, text, "object"))
 
 
 @functools.cache

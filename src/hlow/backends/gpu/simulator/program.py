@@ -20,7 +20,7 @@ from hlow.backends.gpu.simulator.state import (
     KernelRecord,
     LaunchState,
     OtherThread,
-    Region,
+    RegionRecord,
     Space,
 )
 from hlow.errors import HlowError
@@ -76,7 +76,9 @@ class SimulatedModule:
         }
 
     def _memories(self, kernel: str, names: list[str]) -> list[CheckedMemory]:
-        regions = (Region.ctype() * len(names)).from_address(KernelRecord.at(self._records[kernel]).variables)
+        regions = (RegionRecord.ctype() * len(names)).from_address(
+            KernelRecord.at(self._records[kernel]).variables
+        )
         return [CheckedMemory.of(name, x.start, x.nbytes, Space(x.space)) for name, x in zip(names, regions)]
 
     def launch(

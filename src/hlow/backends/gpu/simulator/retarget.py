@@ -15,7 +15,7 @@ from hlow.errors import HlowError
 
 RECORD_SUFFIX = ".simulated"
 
-_REGION = "{ptr, i64, i64, i64}"  # a `state.Region`
+_REGION = "{ptr, i64, i64, i64}"  # a `state.RegionRecord`
 
 _NAME = r'@(?:[-\w.$]+|"[^"]*")'
 _SYMBOL = re.compile(_NAME)

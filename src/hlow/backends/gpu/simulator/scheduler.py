@@ -13,11 +13,11 @@ from hlow.backends.gpu.simulator import fibres
 from hlow.backends.gpu.simulator.state import (
     PAYLOAD_BYTES,
     Fault,
-    Region,
+    RegionRecord,
     Runtime,
     Space,
-    Status,
     Thread,
+    ThreadStatus,
 )
 from hlow.kernel.ir import BOOL, I16, I32, I64, POINTER, VOID, Function, Unit, Value
 
@@ -41,7 +41,7 @@ def _stop_at_fault(b: Runtime, *result: int) -> None:
 def _shared_variables(b: Runtime) -> Iterator[tuple[Value, Value]]:
     variables = b.kernel.variables
     with b.loop(0, b.kernel.variable_count) as number:
-        region = Region(b, variables, number)
+        region = RegionRecord(b, variables, number)
         with b.if_(region.space.eq(Space.SHARED)):
             yield region.start, region.nbytes
 
@@ -55,7 +55,7 @@ def _thread_main(unit: Unit) -> Function:
     _call_kernel(b)
     b.state.line = 0
     b.state.idle_rounds = 0
-    fibres.suspend(b, Status.FINISHED)
+    fibres.suspend(b, ThreadStatus.FINISHED)
     return b.function
 
 
@@ -70,7 +70,7 @@ def _meeting(unit: Unit) -> Function:
     leader = b.variable(-1)
     with b.loop(first, stop) as number:
         status = Thread(b, block, number).status
-        with b.if_(status.eq(Status.PAUSED)):
+        with b.if_(status.eq(ThreadStatus.PAUSED)):
             b.return_(0)
         leader.set(b.select(status.eq(wanted) & (leader.get() < 0), number, leader.get()))
     with b.if_(leader.get() < 0):
@@ -79,7 +79,7 @@ def _meeting(unit: Unit) -> Function:
     with b.loop(first, stop) as number:
         own_line = Thread(b, block, number).line
         with b.if_(own_line.ne(line) & ~(own_line.eq(0) & unchecked), unlikely=True):
-            at_barrier = wanted.eq(Status.AT_BARRIER)
+            at_barrier = wanted.eq(ThreadStatus.AT_BARRIER)
             b.state.fault = b.select(at_barrier, b.constant(Fault.DIVERGENT_BARRIER), Fault.DIVERGENT_WARP)
             b.state.thread_id = leader.get()
             b.state.line = line
@@ -90,20 +90,20 @@ def _meeting(unit: Unit) -> Function:
     return b.function
 
 
-def _wake(b: Runtime, block: Value, first: Value | int, stop: Value, status: Status) -> None:
+def _wake(b: Runtime, block: Value, first: Value | int, stop: Value, status: ThreadStatus) -> None:
     with b.loop(first, stop) as number:
         thread = Thread(b, block, number)
         with b.if_(thread.status.eq(status)):
-            thread.status = Status.READY
+            thread.status = ThreadStatus.READY
 
 
 def _exchange(b: Runtime, block: Value, first: Value, stop: Value) -> None:
     with b.loop(0, b.state.warp) as lane:
         slot = b.offset(b.state.exchange, lane * PAYLOAD_BYTES)
         thread = Thread(b, block, b.op("smin", first + lane, stop - 1))
-        with b.if_((first + lane < stop) & thread.status.eq(Status.AT_EXCHANGE)):
+        with b.if_((first + lane < stop) & thread.status.eq(ThreadStatus.AT_EXCHANGE)):
             b.copy(slot, thread.payload, PAYLOAD_BYTES)
-            thread.status = Status.READY
+            thread.status = ThreadStatus.READY
         with b.else_():
             _poison(b, slot, b.constant(PAYLOAD_BYTES))
 
@@ -114,27 +114,27 @@ def _turn(unit: Unit) -> Function:
     b = Runtime(unit, "turn", [POINTER], I64)
     (block,) = b.parameters
     threads, warp = b.state.threads, b.state.warp
-    _wake(b, block, 0, threads, Status.PAUSED)
+    _wake(b, block, 0, threads, ThreadStatus.PAUSED)
     with b.forever():
         with b.loop(0, threads, warp) as first:
             stop = b.op("smin", first + warp, threads)
             with b.forever():
                 with b.loop(first, stop) as number:
                     thread = Thread(b, block, number)
-                    with b.if_(thread.status.eq(Status.READY)):
+                    with b.if_(thread.status.eq(ThreadStatus.READY)):
                         b.state.thread_id = number
                         fibres.resume(b, thread)
                         _stop_at_fault(b, 0)
-                b.leave_if(b.call(meeting, block, first, stop, int(Status.AT_EXCHANGE)).eq(0))
+                b.leave_if(b.call(meeting, block, first, stop, int(ThreadStatus.AT_EXCHANGE)).eq(0))
                 _exchange(b, block, first, stop)
             _stop_at_fault(b, 0)
-        b.leave_if(b.call(meeting, block, 0, threads, int(Status.AT_BARRIER)).eq(0))
-        _wake(b, block, 0, threads, Status.AT_BARRIER)
+        b.leave_if(b.call(meeting, block, 0, threads, int(ThreadStatus.AT_BARRIER)).eq(0))
+        _wake(b, block, 0, threads, ThreadStatus.AT_BARRIER)
         b.state.idle_rounds = 0
         b.tick()
     with (
         b.loop(0, threads) as number,
-        b.if_(Thread(b, block, number).status.eq(Status.PAUSED)),
+        b.if_(Thread(b, block, number).status.eq(ThreadStatus.PAUSED)),
     ):
         b.return_(1)
     b.return_(0)
@@ -165,14 +165,15 @@ def _run_fibres(unit: Unit) -> Function:
         shared_bytes.set(shared_bytes.get() + nbytes)
     # Each resident block has its threads' records, their stacks, and a copy of its shared memory.
     stacks_at, shared_at = threads * Thread.SIZE, threads * (stack_bytes + Thread.SIZE)
-    block_bytes = shared_at + shared_bytes.get() + 63 & -64
+    block_bytes = (shared_at + shared_bytes.get() + 63) & -64  # whole cache lines
     memory = _reserve(b, resident * block_bytes)
 
     def swap_shared(block: Value, restore: bool) -> None:
         with b.if_(cooperative):
             saved = b.variable(b.offset(block, shared_at))
             with _shared_variables(b) as (start, nbytes):
-                b.copy(*((start, saved.get()) if restore else (saved.get(), start)), nbytes)
+                target, source = (start, saved.get()) if restore else (saved.get(), start)
+                b.copy(target, source, nbytes)
                 saved.set(b.offset(saved.get(), nbytes))
 
     with b.loop(0, blocks, resident) as first:

@@ -65,7 +65,7 @@ class KernelRecord(Struct):
     most_threads = Field(I64)
 
 
-class Region(Struct):
+class RegionRecord(Struct):
     start = Field(POINTER)
     nbytes = Field(I64)
     space = Field(I64)
@@ -93,7 +93,7 @@ class Thread(Struct):
     payload = Inline(I64, PAYLOAD_BYTES // 8)
 
 
-class Status(_FromZero):
+class ThreadStatus(_FromZero):
     READY = auto()
     AT_BARRIER = auto()
     AT_EXCHANGE = auto()

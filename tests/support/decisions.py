@@ -3,18 +3,17 @@
 import re
 from dataclasses import replace
 from functools import cached_property
-from unittest import mock
 
 import jax
 import numpy as np
 
 import hlow
 from hlow.backends.cpu.build import lower
-from hlow.codegen.simd.matmul import MatmulEmitter
 from hlow.hlo import ops
 from hlow.kernel.printer import Listing
 from hlow.passes.pipeline import run_passes
 from hlow.plan.thunks import Copy, Run, walk
+from hlow.schedule.simd.register_tiles import Reading, RegisterTiles
 from hlow.target.cpu import X86_CHIPS
 from hlow.target.machine import Machine
 
@@ -75,10 +74,9 @@ class Decisions:
     @property
     def packs_right_factor(self):
         """Whether any matmul copies panels as it runs."""
-        with mock.patch.object(MatmulEmitter, "emit", autospec=True, side_effect=MatmulEmitter.emit) as emit:
-            lower(self.module, self.machine, self._donated)
-        assert emit.called
-        return any(call.args[0].right_step is None for call in emit.call_args_list)
+        matmuls = [each for each in self.strategies if isinstance(each, RegisterTiles)]
+        assert matmuls
+        return any(each.right.reading is not Reading.IN_PLACE for each in matmuls)
 
     @property
     def register_tiles(self):

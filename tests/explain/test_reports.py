@@ -53,7 +53,7 @@ def test_the_reasons_are_those_of_the_fusion_pass(cli):
 @pytest.mark.parametrize("seed", range(12))
 def test_listening_changes_nothing_and_every_edge_has_a_reason(seed, monkeypatch):
     monkeypatch.setattr(
-        "hlow.passes.fusion.grouping._SMALL_CYCLES", 1
+        "hlow.passes.fusion.simd_costs._SMALL_CYCLES", 1
     )  # so that small programs meet refusals
     text, backend = str(random_program(seed)[0]), backend_for("cpu")
     record = Record(text, backend, ["plan", "kernels"], stops=True)

@@ -1,4 +1,5 @@
 import numpy as np
+from support.decisions import AVX2
 from support.pass_checks import check, module_of, nodes_of, transformed
 
 from hlow.hlo import build, dtypes, ops
@@ -70,7 +71,7 @@ def test_a_tree_of_equal_calls_stays_linear():
 
 
 def test_an_exponential_tree_keeps_some_calls():
-    result = run_passes(tree(40, lambda f, x: call(f, call(f, x))), None, verify=True)
+    result = run_passes(tree(40, lambda f, x: call(f, call(f, x))), AVX2, verify=True)
     assert len(nodes_of(result)) < 2 * SIZE_LIMIT
 
 

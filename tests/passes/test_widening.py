@@ -11,9 +11,8 @@ from support.pass_checks import check, module_of, nodes_of
 
 import hlow
 from hlow.hlo import ops
-from hlow.passes.grid import grid_passes
 from hlow.passes.layout.units import unit_of
-from hlow.passes.pipeline import PASSES, run_passes
+from hlow.passes.pipeline import PASSES, grid_passes, run_passes
 from hlow.passes.simplify import simplify
 from hlow.readers.proto.write import write_proto
 from hlow.target.gpu import nvidia

@@ -10,8 +10,7 @@ import hlow
 from hlow.backends import registry
 from hlow.codegen.simt.generator import grid_generator
 from hlow.hlo import ops
-from hlow.passes.grid import grid_passes
-from hlow.passes.pipeline import run_passes
+from hlow.passes.pipeline import grid_passes, run_passes
 from hlow.schedule.simt.decide import decide
 from hlow.target.gpu import amd, nvidia
 from support.gpu_targets import HARDWARE

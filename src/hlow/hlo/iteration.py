@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -15,18 +16,10 @@ CONTRACTIONS = (ops.DOT, ops.CONVOLUTION)
 UPDATES = (ops.DYNAMIC_UPDATE_SLICE, ops.SCATTER)
 
 VIEWS = frozenset({ops.BROADCAST, ops.RESHAPE, ops.TRANSPOSE, ops.SLICE, ops.REVERSE, ops.DYNAMIC_SLICE})
-_POINTWISE = VIEWS | {ops.IOTA, ops.PAD, ops.CONCATENATE, ops.GATHER, ops.BITCAST_CONVERT}
+_POINTWISE = VIEWS | {ops.IOTA, ops.PAD, ops.CONCATENATE, ops.GATHER}
 
 _UNROLLED_REDUCTION = 4  # elements for each result
 _SMALL_ARRAY = 64  # elements
-
-# The least that pays for register tiles. A long, ungrouped sum pays with a column fewer.
-_MIN_ROWS, _MIN_COLUMNS, _MIN_DEPTH, _MIN_PRODUCTS = 2, 4, 6, 1024
-_LONG_SUM = 32
-
-# The least that pays for padding an image tile by tile.
-_MIN_IMAGE_BYTES, _MIN_CHANNELS = 1536 * 1024, 16
-_MIN_WINDOWS_ACROSS = 4  # a filter's gradient has a window about as large as its image
 
 
 class Iteration(NamedTuple):
@@ -42,7 +35,7 @@ def is_pointwise(node: Node) -> bool:
         return not node.is_tuple and node.operands[0].array.size <= _UNROLLED_REDUCTION * node.array.size
     if node.op is ops.DYNAMIC_UPDATE_SLICE:
         return node.array.size <= max(2 * node.operands[1].array.size, _SMALL_ARRAY)
-    return ops.ELEMENTWISE in node.op.traits or node.op in _POINTWISE
+    return ops.is_elementwise(node) or node.op in _POINTWISE
 
 
 def has_loops(node: Node) -> bool:
@@ -90,43 +83,43 @@ class Matmul(NamedTuple):
     column_axes: Dims
 
 
-def as_matmul(node: Node) -> Matmul | None:
-    """None unless the node is a contraction that reuses both operands enough to pay for register tiles."""
-    if node.op not in CONTRACTIONS:
-        return None
-    sizes, numbers, rank = iteration(node).sizes, node.attrs["dims"], node.rank
+def matmul_of(node: Node) -> Matmul:
+    """Sorts the loop axes of a dot or a convolution. Those of the batch are what is left of the result's."""
+    sizes, numbers = iteration(node).sizes, node.attrs["dims"]
     if node.op is ops.DOT:
-        batch = len(numbers.lhs_batch)
-        split = batch + len(numbers.lhs_free(node.operands[0].rank))
-        row_axes, column_axes = tuple(range(batch, split)), tuple(range(split, rank))
-    elif numbers.output_feature != rank - 1:  # Its vectors run along the rows of the image.
-        return None
+        left, right = dot_axes(node)
+        row_axes = tuple(axis for axis in left if axis not in right)
+        column_axes = tuple(axis for axis in right if axis not in left)
     else:
         row_axes, column_axes = (numbers.output_batch, *numbers.output_spatial), (numbers.output_feature,)
-    rows, columns = (math.prod(sizes[axis] for axis in axes) for axes in (row_axes, column_axes))
-    groups = node.attrs.get("feature_group_count", 1)
-    columns //= groups
-    depth = math.prod(sizes[rank:])
-    min_columns = _MIN_COLUMNS - 1 if depth >= _LONG_SUM and groups == 1 else _MIN_COLUMNS
-    is_thin = rows < _MIN_ROWS or columns < min_columns or depth < _MIN_DEPTH
-    if is_thin or rows * columns * depth < _MIN_PRODUCTS:
-        return None
-    return Matmul(rows, columns, depth, row_axes, column_axes)
+    rows = math.prod(sizes[axis] for axis in row_axes)
+    columns = math.prod(sizes[axis] for axis in column_axes) // node.attrs.get("feature_group_count", 1)
+    return Matmul(rows, columns, math.prod(sizes[node.rank :]), row_axes, column_axes)
+
+
+def dot_axes(dot: Node) -> tuple[Dims, Dims]:
+    """For each operand, the loop axis along each dimension. The loops are batch, rows, columns and depth."""
+    numbers = dot.attrs["dims"]
+    free = itertools.count(len(numbers.lhs_batch))
+
+    def axes(x: Node, batch: Dims, summed: Dims) -> Dims:
+        shared = {d: n for n, d in enumerate(batch)} | {d: n for n, d in enumerate(summed, dot.rank)}
+        return tuple([shared[d] if d in shared else next(free) for d in range(x.rank)])
+
+    left = axes(dot.operands[0], numbers.lhs_batch, numbers.lhs_contracting)
+    return left, axes(dot.operands[1], numbers.rhs_batch, numbers.rhs_contracting)
 
 
 def pads_its_input(node: Node) -> bool:
-    """Whether it is a convolution whose padded input is too large to store, and can be made tile by tile."""
+    """Whether it is a convolution whose padded input could be made tile by tile, and read where it lies."""
     if node.op is not ops.CONVOLUTION or node.attrs["feature_group_count"] > 1 or not node.dtype.is_float:
         return False
     image = node.operands[0]
-    if image.dtype is not node.dtype:  # A matrix unit wants it packed into words.
+    if image.op is not ops.PAD or image.dtype is not node.dtype:
         return False
-    if image.op is not ops.PAD or image.array.nbytes < _MIN_IMAGE_BYTES or image.dims[-1] < _MIN_CHANNELS:
-        return False
-    edges, taps = image.attrs["padding"], node.operands[1].dims[:-2]
-    is_forward = all(_MIN_WINDOWS_ACROSS * size <= extent for size, extent in zip(taps, image.dims[1:]))
+    edges = image.attrs["padding"]
     adds_borders = all(edge.interior == 0 and min(edge.low, edge.high) >= 0 for edge in edges)
-    return is_forward and adds_borders and not any(edges[-1])
+    return adds_borders and not any(edges[-1])
 
 
 def reshape_groups(source: Dims, target: Dims) -> list[tuple[list[int], list[int]]]:

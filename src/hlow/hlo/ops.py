@@ -8,7 +8,7 @@ from typing import Any
 from hlow.hlo.attributes import DEFAULT_PRECISION
 from hlow.hlo.inference import algorithms, control, windows
 from hlow.hlo.inference import arrays as infer
-from hlow.hlo.ir import Op
+from hlow.hlo.ir import Node, Op
 
 # Traits
 ELEMENTWISE = "elementwise"  # all operands have the result's dimensions
@@ -212,6 +212,16 @@ CUSTOM_CALL = _op(
     output_aliases=(),  # of Alias, whose `parameter` counts operands
     called_computations=(),
 )
+
+
+def is_elementwise(node: Node) -> bool:
+    """Whether each element comes from the operands' elements at the same index."""
+    if node.op is BITCAST_CONVERT:
+        return node.rank == node.operands[0].rank
+    return ELEMENTWISE in node.op.traits
+
+
+MAYBE_ELEMENTWISE = (*(op for op in BY_NAME.values() if ELEMENTWISE in op.traits), BITCAST_CONVERT)
 
 # Ops that need other devices or dynamic sizes. They are read and printed, and `verifier.check_runnable`
 # refuses them unless `passes.collectives` has lowered them. `attributes` holds (name, text) pairs as written.

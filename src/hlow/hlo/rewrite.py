@@ -22,6 +22,7 @@ def rewrite_nodes(computation: Computation, rule: Rule) -> Computation:
     """
     new: dict[Node, Node] = {}
     known: set[Node] = set()
+    labelled: dict[Node, Node] = {}
     effects: list[Node] = []
     changed = False
     for old in computation.nodes:
@@ -35,11 +36,12 @@ def rewrite_nodes(computation: Computation, rule: Rule) -> Computation:
         made = [node]
         if result is not node:
             changed = True
-            made = post_order([result], known)
-            for fresh in made:
-                fresh.metadata = fresh.metadata or old.metadata
-            if made and not result.name:
-                result.name = old.name
+            made = []
+            for fresh in post_order([result], known):
+                labelled[fresh] = successor(fresh, old, labelled, takes_name=fresh is result)
+                made.append(labelled[fresh])
+            known.update(made)
+            result = labelled.get(result, result)
         if computation.effects and old.has_effect:
             effects += [fresh for fresh in made if fresh.has_effect]
         new[old] = result
@@ -48,6 +50,16 @@ def rewrite_nodes(computation: Computation, rule: Rule) -> Computation:
     return Computation(
         computation.name, [new[p] for p in computation.parameters], new[computation.root], effects
     )
+
+
+def successor(fresh: Node, old: Node, copies: Mapping[Node, Node], takes_name: bool) -> Node:
+    """The fresh node on the copies of its operands, with the old one's metadata unless it has its own."""
+    operands = tuple([copies.get(operand, operand) for operand in fresh.operands])
+    name = fresh.name or (old.name if takes_name else "")
+    metadata = fresh.metadata or old.metadata
+    if (operands, name, metadata) == (fresh.operands, fresh.name, fresh.metadata):
+        return fresh
+    return Node(fresh.op, fresh.shape, operands, fresh.attrs, name, metadata)
 
 
 def relinked(node: Node, done: dict[Computation, Computation]) -> Node:

@@ -27,7 +27,7 @@ def evaluate_scalar(
             raise HlowError(f"{computation.name} must work on scalars, but holds {node!r}")
         elif node.op in (ops.RESHAPE, ops.BROADCAST):
             values[node] = operands[0]
-        elif ops.ELEMENTWISE in node.op.traits or node.op in (ops.CONSTANT, ops.BITCAST_CONVERT):
+        elif ops.is_elementwise(node) or node.op is ops.CONSTANT:
             values[node] = apply(node, operands)
         else:
             raise HlowError(f"{computation.name} must be elementwise, but holds {node!r}")

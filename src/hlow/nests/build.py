@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from hlow.hlo import ops
 from hlow.hlo.ir import Node
-from hlow.hlo.iteration import CONTRACTIONS, Iteration, as_matmul, is_pointwise, iteration, pads_its_input
+from hlow.hlo.iteration import CONTRACTIONS, Iteration, is_pointwise, iteration, pads_its_input
 from hlow.hlo.shapes import leaves
 from hlow.nests import index as ix
 from hlow.nests.elements import ZERO, Elements
@@ -14,6 +14,7 @@ from hlow.nests.index import Var
 from hlow.nests.ir import Array, Nest, Nests, Store
 from hlow.nests.statements import halo_of, overlapping_axes, reduction_of, update_stores
 from hlow.passes.fusion.config import FusionConfig
+from hlow.passes.layout.matmuls import as_matmul
 from hlow.passes.layout.units import unit_of
 from hlow.target.machine import Machine
 from hlow.target.matrix_units import MULTIPLY_ADD, MatrixUnit

@@ -5,7 +5,7 @@ from __future__ import annotations
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.combiners import can_reorder, cumulative_axis, swapped
 from hlow.hlo.ir import Node
-from hlow.hlo.iteration import Iteration, iteration
+from hlow.hlo.iteration import Iteration, dot_axes, iteration
 from hlow.nests import index as ix
 from hlow.nests.elements import ZERO, Elements, combined
 from hlow.nests.index import Index, Var
@@ -31,12 +31,7 @@ def _contraction_factors(elements: Elements, node: Node, at: Indices) -> list[Ex
     lhs, rhs = node.operands
     numbers, inner = node.attrs["dims"], at[node.rank :]
     if node.op is ops.DOT:
-        batch, free = len(numbers.lhs_batch), numbers.lhs_free(lhs.rank)
-        left = dict(zip(numbers.lhs_batch + free, at)) | dict(zip(numbers.lhs_contracting, inner))
-        right = dict(
-            zip(numbers.rhs_batch + numbers.rhs_free(rhs.rank), at[:batch] + at[batch + len(free) :])
-        )
-        right |= zip(numbers.rhs_contracting, inner)
+        left, right = ({d: at[axis] for d, axis in enumerate(axes)} for axes in dot_axes(node))
     else:  # passes.contractions has made the padding explicit
         feature, channel = at[numbers.output_feature], inner[-1]
         group = feature // (rhs.dims[numbers.kernel_output] // node.attrs["feature_group_count"])

@@ -70,7 +70,7 @@ class _Carrier:
             made = build.make(ops.CALL, *node.operands, state, to_apply=callee)
         else:
             raise HlowError(f"{node.op.name} {node.name}: its computation cannot draw numbers or make checks")
-        made.name, made.metadata = node.name, node.metadata
+        made = build.labelled(made, node.name, node.metadata)
         return Code(made, (*before, made) if made.has_effect else before)
 
     def _callee(self, callee: Computation, state: Shape) -> Computation:

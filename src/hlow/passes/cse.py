@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from functools import cache
 from operator import itemgetter
 
-from hlow.hlo import ops
+from hlow.hlo import build, ops
 from hlow.hlo.ir import Attrs, Computation, Module, Node, Op
 from hlow.hlo.rewrite import Rule, rewrite_computations
 from hlow.hlo.shapes import leaves
@@ -74,14 +74,14 @@ def settle(computation: Computation, rule: Rule) -> Computation:
                 if ops.COMMUTATIVE in node.op.traits:
                     operands = _constant_last(*operands)
                 current = node if operands == node.operands else node.with_operands(operands)
-                if node is not original:
-                    current.metadata = current.metadata or original.metadata
+                if original.metadata and not current.metadata:
+                    current = build.labelled(current, current.name, original.metadata)
                 # Entered before the rule runs, so that rules which undo each other stop here.
                 by_key[key] = current
                 result = None if node in effects or len(replacements) > _CASCADE else rule(current)
                 if result is not None:
-                    if result not in settled:
-                        result.name = result.name or node.name
+                    if node.name and not result.name and result not in settled:
+                        result = build.labelled(result, node.name, result.metadata)
                     replacements[node] = key, result
                     stack += node, result
                     continue

@@ -23,10 +23,7 @@ _INDEXING = {ops.DYNAMIC_SLICE, ops.DYNAMIC_UPDATE_SLICE, ops.GATHER}
 # Sums of floats are left alone: compiled code may order them differently.
 _SUMS = {ops.REDUCE, ops.DOT}
 _SOURCES = {ops.CONSTANT, ops.BROADCAST, ops.IOTA}
-FOLDABLE = frozenset(
-    {op for op in ops.BY_NAME.values() if ops.ELEMENTWISE in op.traits}
-    | {ops.BITCAST_CONVERT, *_REARRANGING, *_INDEXING, *_SUMS}
-)
+FOLDABLE = frozenset({*ops.MAYBE_ELEMENTWISE, *_REARRANGING, *_INDEXING, *_SUMS})
 
 
 def splat_value(node: Node) -> Array | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Sequence
+from enum import Enum
 from typing import NamedTuple
 
 from hlow.errors import HlowError
@@ -11,7 +12,10 @@ from hlow.hlo.ir import Module
 from hlow.passes.cse import cse
 from hlow.passes.expand import expand
 from hlow.passes.fold import fold_rearrangements
-from hlow.passes.fusion.fuse import fuse
+from hlow.passes.fusion.fuse import fuse, fuse_for_grid
+from hlow.passes.grid.concatenations import split_concatenations
+from hlow.passes.grid.scans import split_scans
+from hlow.passes.grid.scatters import sort_scatters
 from hlow.passes.inline import inline_calls
 from hlow.passes.layout.contractions import canonicalise_contractions
 from hlow.passes.layout.dot_layouts import lay_out_dots
@@ -36,54 +40,103 @@ class Pass(NamedTuple):
     takes_machine: bool = False
 
 
+# Cores with vectors, devices with grids of threads, or both.
+SIMD, SIMT, BOTH = "simd", "simt", "both"
+
 # A pass that finds nothing to do returns its argument, and `simplify` skips what it has already seen.
-PASSES = [
-    Pass("inline", inline_calls),
-    Pass("expand", expand),
-    Pass("inline", inline_calls),
-    Pass("absorb-transposes", absorb_transposes),
-    Pass("simplify", simplify),
-    Pass("loops", simplify_loops),
-    Pass("dce", dce),
-    Pass("privatise-scatters", privatise_scatters, takes_machine=True),
-    Pass("contractions", canonicalise_contractions),
-    Pass("simplify", simplify),
-    Pass("hoist", hoist_invariants),
-    Pass("arrange-weights", arrange_weights, takes_machine=True),
-    Pass("hoist", hoist_invariants),
-    Pass("fold-weights", fold_rearrangements),
-    Pass("simplify", simplify),
-    Pass("skip-fills", skip_fills),
-    Pass("planes", use_planes, takes_machine=True),
-    Pass("lay-out-dots", lay_out_dots, takes_machine=True),
-    Pass("widen-factors", widen_factors, takes_machine=True),
-    Pass("fuse", fuse, takes_machine=True),
+TABLE = [
+    (BOTH, Pass("inline", inline_calls)),
+    (BOTH, Pass("expand", expand)),
+    (BOTH, Pass("inline", inline_calls)),
+    (BOTH, Pass("absorb-transposes", absorb_transposes)),
+    (BOTH, Pass("simplify", simplify)),
+    (BOTH, Pass("loops", simplify_loops)),
+    (BOTH, Pass("dce", dce)),
+    (SIMD, Pass("privatise-scatters", privatise_scatters, takes_machine=True)),
+    (BOTH, Pass("contractions", canonicalise_contractions)),
+    (BOTH, Pass("simplify", simplify)),
+    (BOTH, Pass("hoist", hoist_invariants)),
+    (SIMD, Pass("arrange-weights", arrange_weights, takes_machine=True)),
+    (BOTH, Pass("hoist", hoist_invariants)),
+    (BOTH, Pass("fold-weights", fold_rearrangements)),
+    (BOTH, Pass("simplify", simplify)),
+    (BOTH, Pass("skip-fills", skip_fills)),
+    (SIMD, Pass("planes", use_planes, takes_machine=True)),
+    (SIMD, Pass("lay-out-dots", lay_out_dots, takes_machine=True)),
+    (SIMD, Pass("widen-factors", widen_factors, takes_machine=True)),
+    (SIMD, Pass("fuse", fuse, takes_machine=True)),
+    (SIMT, Pass("split-scans", split_scans, takes_machine=True)),
+    (SIMT, Pass("sort-scatters", sort_scatters)),
+    (SIMT, Pass("split-concatenations", split_concatenations)),
+    (SIMT, Pass("fuse", fuse_for_grid, takes_machine=True)),
 ]
+
+# What every back end is offered.
+PASSES = [step for kind, step in TABLE if kind != SIMT]
 
 # Run only by name: `simplify` does their work too.
 OPTIONAL_PASSES = [Pass("cse", cse)]
 
-# (a, b, why): some run of a comes before some run of b.
-MUST_PRECEDE = [
-    ("inline", "expand", "a fusion hides the ops that need expanding"),
-    ("expand", "inline", "expansion may emit calls"),
-    ("expand", "simplify", "a bitcast needs its layouts, and expansion leaves foldable constants"),
-    ("absorb-transposes", "simplify", "simplification moves a transpose away from its dot"),
-    ("simplify", "loops", "trip counts need folded bounds"),
-    ("loops", "hoist", "constants belong inside a loop, and unrolled loops need no hoisting"),
-    ("dce", "hoist", "dead code is not worth hoisting"),
-    ("hoist", "simplify", "hoisted code may repeat what is already outside"),
-    ("contractions", "hoist", "a loop's weights are rearranged once, outside it"),
-    ("contractions", "fold-weights", "constant weights are rearranged at compile time"),
-    ("simplify", "skip-fills", "it would merge the blank arrays, and then they would be copied"),
-    ("simplify", "planes", "it would put the broadcast's dimensions back in order"),
-    ("simplify", "lay-out-dots", "it would move the transposes back into the dot"),
-    ("hoist", "arrange-weights", "it looks for weights among a loop's variables"),
-    ("arrange-weights", "hoist", "the new layout is made before the loop"),
-    ("arrange-weights", "fold-weights", "or at compile time"),
-    ("simplify", "widen-factors", "it would move the conversions back"),
-    ("contractions", "fuse", "code generation expects convolutions padded, with their axes in its order"),
+
+def grid_passes(standard: Sequence[Pass] = PASSES) -> list[Pass]:
+    """The standard passes, perhaps changed by a back end, with a `Gpu`'s in place of a CPU's."""
+    for_cores = {step.name for kind, step in TABLE if kind == SIMD}
+    chosen = []
+    for step in standard:
+        if step.name == "fuse":
+            chosen += [own for kind, own in TABLE if kind == SIMT]
+        elif step.name not in for_cores:
+            chosen.append(step)
+    return chosen
+
+
+class Order(Enum):
+    AFTER = "must come after some"
+    BEFORE = "must come before some"
+    NEVER_BEFORE = "must not come before any"
+
+
+# Each rule holds for every run of the pass that it starts with.
+ORDER = [
+    ("expand", Order.AFTER, "inline", "a fusion hides the ops that need expanding"),
+    ("expand", Order.BEFORE, "inline", "expansion may emit calls"),
+    ("simplify", Order.AFTER, "expand", "a bitcast needs its layouts, and a narrow constant its dot"),
+    ("simplify", Order.NEVER_BEFORE, "absorb-transposes", "it moves a transpose away from its dot"),
+    ("loops", Order.AFTER, "simplify", "trip counts need folded bounds"),
+    ("hoist", Order.NEVER_BEFORE, "loops", "that would sink constants again, and unroll hoisted loops"),
+    ("hoist", Order.AFTER, "dce", "dead code is not worth hoisting"),
+    ("hoist", Order.BEFORE, "simplify", "hoisted code may repeat what is already outside"),
+    ("contractions", Order.BEFORE, "hoist", "a loop's weights are rearranged once, outside it"),
+    ("contractions", Order.BEFORE, "fold-weights", "constant weights are rearranged at compile time"),
+    ("arrange-weights", Order.AFTER, "hoist", "it looks for weights among a loop's variables"),
+    ("arrange-weights", Order.BEFORE, "hoist", "the new layout is made before the loop"),
+    ("arrange-weights", Order.BEFORE, "fold-weights", "or at compile time"),
+    (
+        "skip-fills",
+        Order.NEVER_BEFORE,
+        "simplify",
+        "that would merge the blank arrays, which are then copied",
+    ),
+    ("planes", Order.NEVER_BEFORE, "simplify", "that would put a broadcast's dimensions back in order"),
+    ("lay-out-dots", Order.NEVER_BEFORE, "simplify", "that would move the transposes back into the dot"),
+    ("widen-factors", Order.NEVER_BEFORE, "simplify", "that would move the conversions back into the dot"),
+    ("fuse", Order.AFTER, "contractions", "code generation expects convolutions padded, and in its order"),
+    ("fuse", Order.NEVER_BEFORE, "simplify", "a fusion names its stages by their places in its body"),
 ]
+
+
+def check_order(table: Sequence[Pass]) -> None:
+    """For hlow's own tables. A back end's list is its own affair."""
+    names = [step.name for step in table]
+    for name, order, other, why in ORDER:
+        for place in (n for n, each in enumerate(names) if each == name):
+            is_there = other in (names[:place] if order is Order.AFTER else names[place + 1 :])
+            if is_there == (order is Order.NEVER_BEFORE):
+                raise HlowError(f"the pass '{name}' {order.value} '{other}': {why}")
+
+
+check_order(PASSES)
+check_order(grid_passes())
 
 
 def run_passes(

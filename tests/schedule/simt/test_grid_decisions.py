@@ -13,8 +13,7 @@ from support.grid_devices import DEVICES, scheduled_nodes, schedules
 import hlow
 from hlow.codegen.simt.generator import grid_generator
 from hlow.codegen.simt.kernels import GridTask
-from hlow.passes.grid import grid_passes
-from hlow.passes.pipeline import run_passes
+from hlow.passes.pipeline import grid_passes, run_passes
 from hlow.plan.planner import make_plan
 from hlow.schedule.chains import LONGEST_CHAIN
 from hlow.schedule.simt.decide import decide

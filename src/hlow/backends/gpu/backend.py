@@ -96,7 +96,7 @@ class GpuBackend(Backend):
         return min(self._gpus, key=lambda gpu: (gpu.has_tensor_cores, gpu.shared_bytes, -gpu.warp))
 
     def passes(self, standard: list[Pass]) -> list[Pass]:
-        from hlow.passes.grid import grid_passes
+        from hlow.passes.pipeline import grid_passes
 
         return grid_passes(standard)
 

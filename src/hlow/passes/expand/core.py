@@ -35,15 +35,13 @@ def _is_core(node: Node) -> bool:
     types = {leaf.dtype for x in (node, *node.operands) for leaf in leaves(x.shape)}
     if any(dtype.is_complex for dtype in types):
         return False
-    if node.op is ops.BITCAST_CONVERT:
-        return len({dtype.bits for dtype in types}) == 1
     if node.op is ops.CONVOLUTION and (
         node.attrs["batch_group_count"] != 1 or any(along.reversed for along in node.attrs["window"])
     ):
         return False
     if node.op in (ops.DOT, ops.CONVOLUTION):
         return has_core_types(node)
-    return ops.ELEMENTWISE in node.op.traits or node.op in (ops.IOTA, ops.TOPK, ops.RNG_GET_AND_UPDATE_STATE)
+    return ops.is_elementwise(node) or node.op in (ops.IOTA, ops.TOPK, ops.RNG_GET_AND_UPDATE_STATE)
 
 
 def check_core(module: Module) -> None:

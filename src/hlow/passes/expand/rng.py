@@ -61,7 +61,7 @@ def _step(node: Node, state: Node) -> tuple[Node, Node]:
         value, delta = _draw(node, hash_counters(high, low)), 1
     else:
         value, delta = stack([low, high], 0).node, node.attrs["delta"]
-    value.name, value.metadata = node.name, node.metadata
+    value = build.labelled(value, node.name, node.metadata)
     return value, build.tuple_(half.node for half in advance(low, high, low.like(delta)))
 
 

@@ -18,13 +18,9 @@ _REARRANGING = (ops.RESHAPE, ops.BROADCAST, ops.TRANSPOSE, ops.REVERSE, ops.SLIC
 _TRANSPARENT = (*_REARRANGING, ops.COPY, ops.OPT_BARRIER)
 
 
-def _is_elementwise(node: Node) -> bool:
-    return ops.ELEMENTWISE in node.op.traits or node.op is ops.BITCAST_CONVERT
-
-
 def is_straight(computation: Computation) -> bool:
     return all(
-        (_is_elementwise(node) or node.op in _PLUMBING) and (node.is_tuple or not node.dims)
+        (ops.is_elementwise(node) or node.op in _PLUMBING) and (node.is_tuple or not node.dims)
         for node in computation.nodes
     )
 
@@ -38,7 +34,7 @@ def _obstacle(computation: Computation) -> str | None:
         if size > _MAX_NODES:
             return f"more than {_MAX_NODES} instructions, counting every branch"
         for node in nodes:
-            liftable = _is_elementwise(node) or node.op in (*_PLUMBING, *_TRANSPARENT, ops.CONDITIONAL)
+            liftable = ops.is_elementwise(node) or node.op in (*_PLUMBING, *_TRANSPARENT, ops.CONDITIONAL)
             if not liftable or any(leaf.size != 1 for leaf in leaves(node.shape)):
                 return f"`{node!r}`, where only scalar elementwise ops and conditionals are supported"
             pending += node.called

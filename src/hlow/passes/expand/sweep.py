@@ -8,7 +8,7 @@ from dataclasses import replace
 from hlow.errors import HlowError
 from hlow.hlo import ops
 from hlow.hlo.ir import Computation, Module, Node, Op, post_order
-from hlow.hlo.rewrite import Rule, relinked, rewrite_nodes
+from hlow.hlo.rewrite import Rule, relinked, rewrite_nodes, successor
 from hlow.passes.expand.core import COMBINING
 from hlow.passes.expand.scalar_functions import straighten
 
@@ -42,7 +42,7 @@ class Sweep:
         return self._expanded[computation]
 
     def _node(self, node: Node) -> Node | None:
-        self._finished.add(node)
+        self._finished.update((node, *node.operands))
         rule = self._rules.get(node.op)
         if rule is None and ops.CALLS not in node.op.traits:
             return None
@@ -56,13 +56,12 @@ class Sweep:
             return self._calling(node, {callee: self._computation(callee) for callee in node.called})
         if replacement.shape != node.shape:
             raise HlowError(f"{_place(node)}: it gives {replacement.shape}, not {node.shape}")
-        return self._finish(replacement)
+        return self._finish(replacement, node)
 
-    def _finish(self, replacement: Node) -> Node:
+    def _finish(self, replacement: Node, old: Node) -> Node:
         new: dict[Node, Node] = {}
         for fresh in post_order([replacement], self._finished):
-            operands = tuple([new.get(operand, operand) for operand in fresh.operands])
-            node = fresh if operands == fresh.operands else fresh.with_operands(operands)
+            node = successor(fresh, old, new, takes_name=fresh is replacement)
             new[fresh] = self._node(node) or node
         return new.get(replacement, replacement)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from hlow.hlo import build, ops
@@ -11,8 +10,12 @@ from hlow.hlo.iteration import VIEWS
 from hlow.hlo.rewrite import rewrite_nodes
 from hlow.passes.fusion import unfused
 from hlow.passes.fusion.config import FusionConfig
-from hlow.passes.fusion.grouping import Group, OpenGroup, group_stages
-from hlow.passes.fusion.stages import Cone, Stage, Stages, Uses, is_scalar_constant
+from hlow.passes.fusion.cost_model import Cone, CostModel, Group, Trial, Uses
+from hlow.passes.fusion.grouping import group_stages
+from hlow.passes.fusion.simd_costs import SimdCosts
+from hlow.passes.fusion.simt_costs import SimtCosts
+from hlow.passes.fusion.stages import Stages, is_scalar_constant
+from hlow.target.gpu import Gpu
 from hlow.target.machine import Machine
 
 
@@ -54,14 +57,14 @@ class _Body:
             body
         )
         fusion = build.make(ops.FUSION, *operands, to_apply=body, kind="kCustom", backend_config=config)
-        heaviest = max(self.group, key=lambda stage: stage.cycles).node
-        fusion.name, fusion.metadata = f"{heaviest.op.name}_fusion", heaviest.metadata
-        return fusion
+        heaviest = max(self.group, key=lambda stage: stage.work).node
+        return build.labelled(fusion, f"{heaviest.op.name}_fusion", heaviest.metadata)
 
 
-def _fuse(computation: Computation, found: Stages, open_group: Callable[[Stage], OpenGroup]) -> Computation:
+def _fuse(computation: Computation, costs: CostModel) -> Computation:
+    found = Stages(computation, costs)
     log = unfused.Log() if unfused.listener.get() is not None else None
-    order = group_stages(computation, found, open_group, log.refusals if log else None)
+    order = group_stages(computation, found, costs, log.refusals if log else None)
     needed = set(found.exposed)
     for group in order:
         if isinstance(group, dict):
@@ -111,27 +114,27 @@ def _transpose_first(node: Node) -> Node | None:
 
 
 def fuse(module: Module, machine: Machine) -> Module:
-    return fuse_with(module, lambda body: Stages(body, machine), lambda seed: OpenGroup(seed, machine))
+    return _fuse_module(module, SimdCosts(machine))
 
 
-class _EveryValue(Stages):
+def fuse_for_grid(module: Module, gpu: Gpu) -> Module:
+    return _fuse_module(module, SimtCosts(gpu))
+
+
+class _NothingPays(SimdCosts):
     def reason_to_store(self, node: Node, cone: Cone, uses: Uses) -> str | None:
         return super().reason_to_store(node, cone, uses) if node.op in VIEWS else "fusion is disabled"
 
-
-class _Alone(OpenGroup):
-    def pays(self, stage: Stage, trial: Group) -> bool:
-        return self.refuse("fusion is disabled")
+    def reason_to_keep_apart(self, trial: Trial) -> str | None:
+        return "fusion is disabled"
 
 
 def fuse_only_views(module: Module, machine: Machine) -> Module:
     """Stands in for `fuse` when that is disabled, since a kernel is always made from a fusion."""
-    return fuse_with(module, lambda body: _EveryValue(body, machine), lambda seed: _Alone(seed, machine))
+    return _fuse_module(module, _NothingPays(machine))
 
 
-def fuse_with(
-    module: Module, find_stages: Callable[[Computation], Stages], open_group: Callable[[Stage], OpenGroup]
-) -> Module:
+def _fuse_module(module: Module, costs: CostModel) -> Module:
     """Fuses the entry and what its control flow runs. Combiners stay as they are."""
     done: dict[Computation, Computation] = {}
 
@@ -144,8 +147,7 @@ def fuse_with(
 
     def visit(computation: Computation) -> Computation:
         if computation not in done:
-            ready = rewrite_nodes(computation, _transpose_first)
-            fused = _fuse(ready, find_stages(ready), open_group)
+            fused = _fuse(rewrite_nodes(computation, _transpose_first), costs)
             done[computation] = rewrite_nodes(fused, fuse_callees)
         return done[computation]
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hlow.hlo import ops
 from hlow.hlo.attributes import Padding, WindowDim
 from hlow.hlo.ir import Node
-from hlow.hlo.iteration import is_pointwise, reshape_groups
+from hlow.hlo.iteration import dot_axes, is_pointwise, reshape_groups
 
 _MAX_DEPTH = 120  # Code generation recurses over an expression.
 _MAX_TERMS = 64
@@ -82,7 +82,7 @@ def preserved_axes(node: Node, position: int) -> dict[int, int]:
     if op is ops.REDUCE_WINDOW:
         return {d: d for d in dims if attrs["window"][d] == WindowDim(1)}
     if op is ops.DOT:
-        return _dot_axes(node, position)
+        return dict(enumerate(dot_axes(node)[position]))
     if op is ops.CONVOLUTION:
         return _convolution_axes(node, position)
     if op is ops.GATHER:
@@ -92,17 +92,6 @@ def preserved_axes(node: Node, position: int) -> dict[int, int]:
     if op is ops.DYNAMIC_UPDATE_SLICE and not is_pointwise(node):
         return {d: d for d in dims}
     return {d: d for d in dims if operand.dims[d] == node.dims[d]}  # slices and concatenation
-
-
-def _dot_axes(node: Node, position: int) -> dict[int, int]:
-    numbers, rank = node.attrs["dims"], node.operands[position].rank
-    if position == 0:
-        batch, free, inner = numbers.lhs_batch, numbers.lhs_free(rank), numbers.lhs_contracting
-    else:
-        batch, free, inner = numbers.rhs_batch, numbers.rhs_free(rank), numbers.rhs_contracting
-    first_free = node.rank - len(free) if position else len(batch)
-    runs = (batch, 0), (free, first_free), (inner, node.rank)
-    return {d: first + n for run, first in runs for n, d in enumerate(run)}
 
 
 def _convolution_axes(node: Node, position: int) -> dict[int, int]:

@@ -6,7 +6,7 @@ from hlow.hlo import build, ops
 from hlow.hlo.attributes import ConvDims, Dims, Padding, WindowDim
 from hlow.hlo.combiners import IDENTITY, is_neutral, plain_ops
 from hlow.hlo.ir import Module, Node, Op
-from hlow.hlo.iteration import is_pointwise, iteration
+from hlow.hlo.iteration import dot_axes, is_pointwise, iteration
 from hlow.hlo.rewrite import Rule, rewrite_module
 from hlow.passes.layout.dilated_inputs import in_phases
 from hlow.passes.layout.dot_transposes import absorb_transposes
@@ -17,6 +17,12 @@ from hlow.passes.widening import has_core_types
 _LARGE_RESULT = 1 << 12
 _FEW_FEATURES, _LONG_ROW = 4, 24
 _MANY_GROUPS = 8
+_DEAR_TO_STORE = 8  # times the size of what a result is made from
+
+
+def _leaves_lanes_idle(count: int) -> bool:
+    """Whether they are few and fill no short vector, whose lanes are a power of two."""
+    return count <= _FEW_FEATURES and count.bit_count() > 1
 
 
 def _best_order(node: Node) -> ConvDims:
@@ -31,9 +37,9 @@ def _best_order(node: Node) -> ConvDims:
     )
     inputs, outputs = node.operands[0].dims[dims.input_feature], node.dims[dims.output_feature]
     is_planar = dims.input_feature != last != dims.output_feature
-    # Other numbers of features fill a short vector, and many inputs are a vector's worth themselves.
-    is_colour = outputs == 3 and inputs <= _LONG_ROW
-    if has_long_rows and (is_colour or is_planar and outputs <= _FEW_FEATURES):
+    # Many inputs are a vector's worth themselves, and then the sum runs along them.
+    wastes_lanes = _leaves_lanes_idle(outputs) and inputs <= _LONG_ROW
+    if has_long_rows and (wastes_lanes or is_planar and outputs <= _FEW_FEATURES):
         planes = 0, 1, tuple(range(2, node.rank))
         return ConvDims(*planes, *kernel, *planes)
     return ConvDims(0, last, spatial, *kernel, 0, last, spatial)
@@ -97,22 +103,18 @@ def _as_depthwise(node: Node) -> Node | None:
 def _spelled_out(node: Node) -> Node | None:
     """dot(x, y) -> reduce(x * y), where a few terms make that a map.
 
-    A reader can recompute a map, which suits all pairs of points, and a map can interleave three components.
+    A reader can recompute a map, which suits all pairs of points, and its vectors can cross short rows.
     """
     (lhs, rhs), dims, loops = node.operands, node.attrs["dims"], iteration(node)
     if dims.lhs_batch or node.array.size < _LARGE_RESULT or not has_core_types(node):
         return None
-    if node.dims[-1] != 3 and node.array.size < 8 * max(lhs.array.size, rhs.array.size):
+    is_worth_recomputing = node.array.size >= _DEAR_TO_STORE * max(lhs.array.size, rhs.array.size)
+    if not is_worth_recomputing and not _leaves_lanes_idle(node.dims[-1]):
         return None
-    left, right = dims.lhs_free(lhs.rank), dims.rhs_free(rhs.rank)
     factors = []
-    for x, order, first in (
-        (lhs, left + dims.lhs_contracting, 0),
-        (rhs, right + dims.rhs_contracting, len(left)),
-    ):
-        free = range(first, first + x.rank - len(loops.reduced))
-        wide = build.convert(x, node.dtype)
-        factors.append(build.broadcast(build.transpose(wide, order), loops.sizes, [*free, *loops.reduced]))
+    for x, axes in zip(node.operands, dot_axes(node)):
+        ordered = build.transpose(build.convert(x, node.dtype), argsort(axes))
+        factors.append(build.broadcast(ordered, loops.sizes, sorted(axes)))
     total = build.reduce(ops.ADD, build.make(ops.MULTIPLY, *factors), 0, loops.reduced)
     return total if is_pointwise(total) else None
 

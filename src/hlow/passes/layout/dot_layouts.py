@@ -10,9 +10,10 @@ from typing import NamedTuple
 from hlow.hlo import build, ops
 from hlow.hlo.attributes import DotDims
 from hlow.hlo.ir import Computation, Module, Node
-from hlow.hlo.iteration import as_matmul, iteration
+from hlow.hlo.iteration import dot_axes, iteration
 from hlow.hlo.rewrite import rewrite_computations, rewrite_nodes
 from hlow.passes.layout.dot_costs import Arrangement, Axis, Order, cycles, least_cycles, volume
+from hlow.passes.layout.matmuls import as_matmul
 from hlow.target.machine import Machine
 
 _LEAST_PRODUCTS = 1 << 18
@@ -37,15 +38,6 @@ class _Factor(NamedTuple):
 
     def copied(self, order: Order) -> _Factor:
         return _Factor(build.pack(self.node, map(self.axes.index, order)), order)
-
-
-def _factors(dot: Node, axes: Order) -> Iterator[_Factor]:
-    dims = dot.attrs["dims"]
-    free = iter(axes[len(dims.lhs_batch) :])
-    sides = (dims.lhs_batch, dims.lhs_contracting), (dims.rhs_batch, dims.rhs_contracting)
-    for x, (batch, summed) in zip(dot.operands, sides):
-        shared = dict([*zip(batch, axes), *zip(summed, axes[dot.rank :])])
-        yield _Factor(x, tuple(shared.get(d) or next(free) for d in range(x.rank)))
 
 
 def _hides_its_layout(x: Node) -> bool:
@@ -105,7 +97,7 @@ def _rearranged(dot: Node, permutation: Sequence[int], machine: Machine) -> Node
     axes = tuple(itertools.starmap(Axis, enumerate(iteration(dot).sizes)))
     if volume(axes) < _LEAST_PRODUCTS or not as_matmul(dot):
         return None
-    left, right = _factors(dot, axes)
+    left, right = (_Factor(x, tuple(axes[n] for n in own)) for x, own in zip(dot.operands, dot_axes(dot)))
     if any(map(_hides_its_layout, (left.source.node, right.source.node))):
         return None
     given = Arrangement(left.source.axes, right.source.axes, tuple(axes[d] for d in permutation))

@@ -13,21 +13,24 @@ from hlow.hlo.rewrite import rewrite_module
 from hlow.target.machine import Machine
 from hlow.target.matrix_units import has_few_columns
 
-_SHORT = 64
-_REPEATS = 8
+_ADDING_STEPS = 64  # to add up the lanes of one vector, in steps on single elements
+_TRANSPOSING_STEPS = 8  # for each element
 _LARGE_MATRIX = 1 << 15  # elements
 
 
-def _is_pairwise(node: Node) -> bool:
-    if (
-        ops.ELEMENTWISE not in node.op.traits
-        or node.rank < 3
-        or not node.dims[-1] < min(_SHORT, node.dims[-2])
-    ):
+def _is_cheap_to_transpose(x: Node, steps: int) -> bool:
+    return _TRANSPOSING_STEPS * x.array.size <= steps
+
+
+def _is_quicker_in_planes(node: Node) -> bool:
+    """For a map whose last axis is then reduced: whether vectors had better run along the axis before."""
+    if not ops.is_elementwise(node) or node.rank < 2:
         return False
-    return all(
-        x.op is ops.BROADCAST and x.operands[0].array.size * _REPEATS <= x.array.size for x in node.operands
-    )
+    *_, points, components = node.dims
+    is_mostly_adding = components < _ADDING_STEPS
+    sources = [x.operands[0] if x.op is ops.BROADCAST else x for x in node.operands]
+    is_repaid = all(_is_cheap_to_transpose(x, node.array.size) for x in sources)
+    return is_mostly_adding and points > components and is_repaid
 
 
 def _as_planes(spread: Node) -> Node:
@@ -41,21 +44,19 @@ def _as_planes(spread: Node) -> Node:
 def _is_stored_whole(node: Node, users: dict[Node, list[Node]], depth: int = 0) -> bool:
     """Whether the pairs reach memory before a reduction, so that they had better keep their layout."""
     onward = [user for user in users[node] if user.op is not ops.REDUCE]
-    if not users[node] or depth > 4 or any(ops.ELEMENTWISE not in user.op.traits for user in onward):
+    if not users[node] or depth > 4 or not all(map(ops.is_elementwise, onward)):
         return True
     return any(_is_stored_whole(user, users, depth + 1) for user in onward)
 
 
 def _with_columns_as_planes(dot: Node, machine: Machine) -> Node | None:
     (lhs, rhs), dims, last = dot.operands, dot.attrs["dims"], dot.operands[1].rank - 1
-    if (dims.lhs_contracting, dims.rhs_contracting) != (
-        (lhs.rank - 1,),
-        (last - 1,),
-    ) or last in dims.rhs_batch:
+    is_row_major = dims.lhs_contracting == (lhs.rank - 1,) and dims.rhs_contracting == (last - 1,)
+    if not is_row_major or last in dims.rhs_batch:
         return None
     depth, columns = rhs.dims[-2:]
     lanes = machine.lanes(max(dot.dtype.itemsize, 4), dot.dtype.is_integer)
-    is_tall = lhs.array.size >= max(_REPEATS * rhs.array.size, _LARGE_MATRIX)
+    is_tall = lhs.array.size >= _LARGE_MATRIX and _is_cheap_to_transpose(rhs, lhs.array.size)
     if not is_tall or columns < 2 or not has_few_columns(columns, depth, lanes):
         return None
     planes = build.pack(rhs, [*range(last - 1), last, last - 1])
@@ -67,8 +68,9 @@ def use_planes(module: Module, machine: Machine) -> Module:
         (operand.shape, operand.attrs["dimensions"])
         for computation in module.computations
         for node in computation.nodes
-        if _is_pairwise(node) and not _is_stored_whole(node, computation.users)
+        if _is_quicker_in_planes(node) and not _is_stored_whole(node, computation.users)
         for operand in node.operands
+        if operand.op is ops.BROADCAST
     }
 
     def rule(node: Node) -> Node | None:

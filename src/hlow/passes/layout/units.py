@@ -5,7 +5,8 @@ from __future__ import annotations
 from hlow.hlo import dtypes
 from hlow.hlo.dtypes import DType
 from hlow.hlo.ir import Node
-from hlow.hlo.iteration import Matmul, as_matmul, iteration
+from hlow.hlo.iteration import Matmul, iteration
+from hlow.passes.layout.matmuls import as_matmul
 from hlow.target.machine import Machine
 from hlow.target.matrix_units import MATRIX_UNITS, MULTIPLY_ADD, MatrixUnit, has_few_rows
 

@@ -9,9 +9,10 @@ from __future__ import annotations
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.ir import Computation, Module, Node
-from hlow.hlo.iteration import CONTRACTIONS, as_matmul
+from hlow.hlo.iteration import CONTRACTIONS
 from hlow.hlo.rewrite import rewrite_module
 from hlow.passes.fold import is_rearranged_constant
+from hlow.passes.layout.matmuls import as_matmul
 from hlow.passes.layout.units import unit_of
 from hlow.passes.simplify.barriers import held_by_barrier
 from hlow.passes.simplify.views import argsort

@@ -30,7 +30,8 @@ def _trim_conditional(node: Node, read: set[int] | None) -> Code | None:
     branches, operands = zip(*pairs)
     if branches == node.attrs["branches"]:
         return None
-    trimmed = _like(node, build.make(ops.CONDITIONAL, node.operands[0], *operands, branches=branches))
+    trimmed = build.make(ops.CONDITIONAL, node.operands[0], *operands, branches=branches)
+    trimmed = build.labelled(trimmed, node.name, node.metadata)
     if kept is None:
         return code_of(trimmed)
     return Code(_spread(node, kept, build.elements(trimmed)), code_of(trimmed).effects)
@@ -64,13 +65,9 @@ def _trim_sort(node: Node, read: set[int] | None) -> Code | None:
     new = {p: build.parameter(number, p.shape, p.name) for number, p in enumerate(old)}
     root = inlined(comparator, [new.get(p, p) for p in comparator.parameters]).value
     attrs = {**node.attrs, "to_apply": Computation(comparator.name, list(new.values()), root)}
-    trimmed = _like(node, build.make(ops.SORT, *(node.operands[index] for index in kept), **attrs))
+    trimmed = build.make(ops.SORT, *(node.operands[index] for index in kept), **attrs)
+    trimmed = build.labelled(trimmed, node.name, node.metadata)
     return Code(_spread(node, kept, build.elements(trimmed)))
-
-
-def _like(old: Node, new: Node) -> Node:
-    new.name, new.metadata = old.name, old.metadata
-    return new
 
 
 def _spread(whole: Node, places: Sequence[int], values: Sequence[Node]) -> Node:

@@ -7,7 +7,6 @@ from hlow.hlo.ir import Module, Node, post_order
 from hlow.hlo.shapes import leaves
 from hlow.passes.loops.control import Code, copy_nodes, rewrite_control
 from hlow.passes.loops.loop_form import Loop
-from hlow.passes.simplify.elementwise import is_elementwise
 
 # An elementwise result may be this large even if what it is made from is smaller.
 _SMALL_BYTES = 1 << 16
@@ -57,7 +56,7 @@ def _invariants(loop: Loop, nodes: list[Node]) -> dict[Node, int]:
             continue
         if node.has_effect or (node.op in _UNSAFE and not runs):
             continue
-        if node.op in (ops.BROADCAST, ops.IOTA, ops.RESHAPE) or is_elementwise(node):
+        if node.op in (ops.BROADCAST, ops.IOTA, ops.RESHAPE) or ops.is_elementwise(node):
             found[node] = max((found[operand] for operand in node.operands), default=0)
         else:
             found[node] = sum(leaf.nbytes for leaf in leaves(node.shape))
@@ -67,4 +66,4 @@ def _invariants(loop: Loop, nodes: list[Node]) -> dict[Node, int]:
 def _is_worth_hoisting(node: Node, stored_bytes: int) -> bool:
     if node.op in _FREE or node.is_tuple:
         return False
-    return not is_elementwise(node) or node.array.nbytes <= max(stored_bytes, _SMALL_BYTES)
+    return not ops.is_elementwise(node) or node.array.nbytes <= max(stored_bytes, _SMALL_BYTES)

@@ -18,7 +18,6 @@ from hlow.passes.loops.control import Code, inlined, is_shared_call, rewrite_con
 from hlow.passes.loops.loop_form import Loop
 from hlow.passes.simplify import simplify
 from hlow.passes.simplify.arithmetic import number
-from hlow.passes.simplify.elementwise import is_elementwise
 from hlow.passes.simplify.ranges import compare_ranges, type_range, value_range
 
 # A loop is unrolled if it has at most this many trips, and nodes over all its trips.
@@ -104,7 +103,7 @@ def _is_worth_unrolling(loop: Loop, trips: int) -> bool:
     if loop.test.effects or trips > (1 if loop.body_effects else UNROLL_TRIPS):
         return False
     work = [node for node in loop.body_nodes() if node.op not in _FREE]
-    fuses = all(is_elementwise(node) or _is_tiny(node) for node in work)
+    fuses = all(ops.is_elementwise(node) or _is_tiny(node) for node in work)
     return trips <= 1 or (fuses and trips * len(work) <= UNROLL_NODES)
 
 

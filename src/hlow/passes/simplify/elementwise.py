@@ -7,14 +7,8 @@ from collections.abc import Sequence
 from hlow.hlo import build, ops
 from hlow.hlo.ir import Computation, Node
 from hlow.hlo.shapes import ArrayShape
-from hlow.passes.simplify.registry import ELEMENTWISE, rewrite
+from hlow.passes.simplify.registry import rewrite
 from hlow.passes.simplify.views import argsort, as_spread, reshaped_spread, restrict, spread_axes
-
-
-def is_elementwise(node: Node) -> bool:
-    if node.op is ops.BITCAST_CONVERT:
-        return node.rank == node.operands[0].rank
-    return ops.ELEMENTWISE in node.op.traits
 
 
 def applied_to(node: Node, operands: Sequence[Node]) -> Node:
@@ -32,14 +26,14 @@ def map_over(scalar: Computation, arguments: Sequence[Node]) -> list[Node] | Non
     for node in scalar.nodes[len(arguments) :]:
         if node.op is ops.CONSTANT and not node.rank:
             arrays[node] = build.broadcast(node.with_operands(()), arguments[0].dims, ())
-        elif is_elementwise(node):
+        elif ops.is_elementwise(node):
             arrays[node] = applied_to(node, [arrays[operand] for operand in node.operands])
         elif node is not scalar.root or node.op is not ops.TUPLE:
             return None
     return [arrays[result] for result in results]
 
 
-@rewrite(*ELEMENTWISE)
+@rewrite(*ops.MAYBE_ELEMENTWISE)
 def broadcast_last(node: Node) -> Node | None:
     """op(broadcast(x), broadcast(y)) -> broadcast(op(x, y)), along the axes that all operands repeat on."""
     varying: set[int] = set()
@@ -48,7 +42,7 @@ def broadcast_last(node: Node) -> Node | None:
         if own is None:
             return None
         varying.update(own)
-    if len(varying) == node.rank or not is_elementwise(node):
+    if len(varying) == node.rank or not ops.is_elementwise(node):
         return None
     axes = sorted(varying)
     operands = [restrict(spread, node.dims, axes) for spread in map(as_spread, node.operands) if spread]
@@ -57,7 +51,7 @@ def broadcast_last(node: Node) -> Node | None:
     return build.broadcast(applied_to(node, operands), node.dims, axes)
 
 
-@rewrite(*ELEMENTWISE)
+@rewrite(*ops.MAYBE_ELEMENTWISE)
 def transpose_last(node: Node) -> Node | None:
     """op(transpose(x), transpose(y), broadcast(z)) -> transpose(op(x, y, broadcast(z)))"""
     permutation = None
@@ -66,7 +60,7 @@ def transpose_last(node: Node) -> Node | None:
             permutation = operand.attrs["dimensions"]
         elif operand.op is not ops.BROADCAST and operand.op is not ops.IOTA:
             return None
-    if permutation is None or not is_elementwise(node):
+    if permutation is None or not ops.is_elementwise(node):
         return None
     for operand in node.operands:
         if operand.op is ops.BROADCAST:
@@ -84,7 +78,7 @@ def _undoes(permutation: Sequence[int], node: Node) -> bool:
     return node.op is ops.TRANSPOSE and argsort(permutation) == node.attrs["dimensions"]
 
 
-@rewrite(*ELEMENTWISE)
+@rewrite(*ops.MAYBE_ELEMENTWISE)
 def reshape_last(node: Node) -> Node | None:
     """op(reshape(x), reshape(y), broadcast(z)) -> reshape(op(x, y, broadcast(z)))"""
     dims = None
@@ -93,7 +87,7 @@ def reshape_last(node: Node) -> Node | None:
             dims = operand.operands[0].dims
         elif operand.op is not ops.BROADCAST:
             return None
-    if dims is None or dims.count(1) > node.dims.count(1) or not is_elementwise(node):
+    if dims is None or dims.count(1) > node.dims.count(1) or not ops.is_elementwise(node):
         return None
     operands = []
     for operand in node.operands:

@@ -6,6 +6,7 @@ from hlow.hlo import build, ops
 from hlow.hlo.attributes import Dims, DotDims
 from hlow.hlo.combiners import IDENTITY, plain_ops
 from hlow.hlo.ir import Node
+from hlow.hlo.iteration import dot_axes
 from hlow.passes.simplify.elementwise import map_over
 from hlow.passes.simplify.registry import rewrite
 from hlow.passes.simplify.views import argsort, as_spread, restrict, spread_axes
@@ -110,12 +111,10 @@ def dot_of_one_term(node: Node) -> Node | None:
     if node.dtype.is_complex or node.dtype.is_narrow_float or not (has_one_type or is_mixed(node)):
         return None
     factors = []
-    for side, (x, batch) in enumerate(zip(node.operands, (dims.lhs_batch, dims.rhs_batch))):
-        free, first = _free_axes(node, side)
-        places = dict(zip((*batch, *free), (*range(len(batch)), *range(first, first + len(free)))))
-        kept = sorted(places)
-        source = build.reshape(build.convert(x, node.dtype), [x.dims[axis] for axis in kept])
-        factors.append(build.broadcast(source, node.dims, [places[axis] for axis in kept]))
+    for x, axes in zip(node.operands, dot_axes(node)):
+        kept = {axis: size for axis, size in zip(axes, x.dims) if axis < node.rank}
+        source = build.reshape(build.convert(x, node.dtype), kept.values())
+        factors.append(build.broadcast(source, node.dims, kept))
     return build.make(ops.ADD, build.make(ops.MULTIPLY, *factors), build.full_like(node, 0))
 
 

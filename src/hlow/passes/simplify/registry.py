@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable
 
-from hlow.hlo import ops
 from hlow.hlo.ir import Op
 from hlow.hlo.rewrite import Rule
 
 RULES: defaultdict[Op, list[Rule]] = defaultdict(list)
-ELEMENTWISE = (*(op for op in ops.BY_NAME.values() if ops.ELEMENTWISE in op.traits), ops.BITCAST_CONVERT)
 
 
 def rewrite(*targets: Op) -> Callable[[Rule], Rule]:

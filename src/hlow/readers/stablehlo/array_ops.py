@@ -21,7 +21,7 @@ HANDLERS = Handlers()
 PLAIN = {
     name.replace("-", "_"): op
     for name, op in ops.BY_NAME.items()
-    if (ops.ELEMENTWISE in op.traits or op is ops.BITCAST_CONVERT) and not op.required
+    if op in ops.MAYBE_ELEMENTWISE and not op.required
 }
 
 

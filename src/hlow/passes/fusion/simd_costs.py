@@ -1,0 +1,165 @@
+"""What pays to fuse on cores with vectors and caches, each of which runs all the stages of a tile."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from hlow.hlo import ops
+from hlow.hlo.combiners import can_reorder
+from hlow.hlo.ir import Node
+from hlow.hlo.iteration import pads_its_input
+from hlow.hlo.shapes import leaves
+from hlow.passes.fusion import cost_model
+from hlow.passes.fusion.cost_model import Axes, Cone, CostModel, Group, Stage, Trial, Use, Uses
+from hlow.passes.layout.units import unit_of
+from hlow.target.machine import NOMINAL_CORES, Machine
+from hlow.target.matrix_units import MOST_KEPT_WHOLE_BYTES, most_kept_bytes
+
+_SMALL_CYCLES = 8_000  # a stage this small need not be cut into tiles
+_ENOUGH_TILES = 2 * NOMINAL_CORES
+_LONG_RUN = 1024  # elements in a row that memory delivers at full speed
+_DEEP = 64  # times its result's side; such a matmul is also cut along its depth
+_LAUNCH_ELEMENTS = 4_000  # a launch takes as long as packing this many
+_MEMORY_BYTES_A_CYCLE = 8  # for one core, from beyond its own caches
+_NOTICEABLE = 1 / 8  # of a matmul's time
+_LINE_BYTES = 64
+_MOST_OVERLAP = 1 / 4  # of an image, that neighbouring tiles may both pad
+
+
+def _repeated_elements(stage: Stage, axes: Iterable[int]) -> int:
+    """How much of a matmul's operands every core must take in, if only these axes can be cut."""
+    matmul, sizes = stage.matmul, stage.loops.sizes
+    if not matmul:
+        return 0
+    options = dict.fromkeys(matmul.row_axes, matmul.columns) | dict.fromkeys(matmul.column_axes, matmul.rows)
+    return matmul.depth * min((options.get(axis, 0) for axis in axes if sizes[axis] > 1), default=0)
+
+
+def _tile_count(stage: Stage, axes: Iterable[int]) -> float:
+    """How many tiles these axes can make without cutting the stage's large arrays into short runs."""
+    large = [(node, read) for node, read in stage.reads if 4 * leaves(node.shape)[0].size >= stage.size]
+    if stage.loops.result and not stage.loops.reduced:
+        large.append((stage.node, stage.loops.result))
+    minor = {next((axis for axis in reversed(read) if axis != -1), -1) for _, read in large}
+    return math.prod(max(stage.loops.sizes[axis] / (_LONG_RUN if axis in minor else 1), 1) for axis in axes)
+
+
+def _unshared_packing(stage: Stage, axes: Axes) -> int:
+    """The bytes of a matmul's packed operand that every tile needs whole."""
+    matmul = stage.matmul
+    if not matmul:
+        return 0
+    columns = matmul.columns / math.prod(stage.loops.sizes[a] for a in matmul.column_axes if a in axes)
+    return int(columns * matmul.depth * stage.node.dtype.itemsize) if columns > 1 else 0
+
+
+class SimdCosts(CostModel):
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        # Two vector pipes, fed by a cache that gives one line a cycle. Elements count as 32 bits.
+        self._elements_a_cycle = min(2 * machine.lanes(4), _LINE_BYTES // 4)
+
+    def _cycles(self, stage: Stage) -> float:
+        return stage.work / self._elements_a_cycle
+
+    def use_of_factor(self, matmul: Stage, factor: Node, use: Use) -> Use:
+        """Every tile copies its part of a factor into panels: only what is nearly free may happen there."""
+        if self._is_streamed(matmul, factor):
+            return use._replace(repeats=False, allowance=1)
+        return use._replace(allowance=cost_model.CONVERSION_COST)
+
+    def _is_streamed(self, stage: Stage, factor: Node) -> bool:
+        """Whether it is a right factor with so few rows beside it that storing it would slow the matmul.
+
+        Each element is then packed about once, so arithmetic such as dequantising is cheapest there.
+        """
+        left, right = stage.node.operands
+        if not stage.matmul or stage.node.op is not ops.DOT or factor is not right or factor is left:
+            return False
+        itemsize, unit = stage.node.dtype.itemsize, unit_of(stage.node, self.machine)
+        leaves_cache = factor.array.size * itemsize >= most_kept_bytes(self.machine)
+        storing_cycles = 2 * itemsize / _MEMORY_BYTES_A_CYCLE  # for each element, out and back
+        multiplying_cycles = stage.matmul.rows / (unit.per_cycle * unit.lanes(self.machine))
+        return leaves_cache and storing_cycles >= _NOTICEABLE * multiplying_cycles
+
+    def reason_to_store(self, node: Node, cone: Cone, uses: Uses) -> str | None:
+        if len(uses) == 1 and any(
+            stage.matmul and self._pads_by_tiles(stage.node, node) for stage, _ in uses
+        ):
+            return None
+        is_in_halo = any(stage.matmul and use.is_padded for (stage, _), use in uses.items())
+        if is_in_halo and node.op not in (ops.RESHAPE, ops.SLICE):
+            return "a convolution pads each tile of it by copying whole rows"
+        return cost_model.reason_on_any_machine(node, cone, uses)
+
+    def _pads_by_tiles(self, convolution: Node, image: Node) -> bool:
+        """Whether the padded image is better made a halo at a time than stored."""
+        if convolution.operands[0] is not image or not pads_its_input(convolution):
+            return False
+        leaves_cache = image.array.nbytes >= 1.5 * most_kept_bytes(self.machine)
+        copies_whole_lines = image.dims[-1] * image.dtype.itemsize >= _LINE_BYTES
+        # A filter's gradient has a window about as large as its image, so each tile would pad it all.
+        window = convolution.operands[1].dims[:-2]
+        overlaps_little = all(taps <= _MOST_OVERLAP * extent for taps, extent in zip(window, image.dims[1:]))
+        return leaves_cache and copies_whole_lines and overlaps_little
+
+    def tileable_axes(self, stage: Stage) -> list[int]:
+        loops, node = stage.loops, stage.node
+        whole = {*loops.serial, *loops.reduced}
+        if node.op is ops.SCATTER:
+            numbers = node.attrs["dims"]
+            window = zip(numbers.operand_window(node.operands[0].rank), numbers.window)
+            whole.update(axis for d, axis in window if d in numbers.index_map)
+        elif stage.matmul:
+            wants_split_k = stage.matmul.depth >= max(_DEEP * node.array.size**0.5, 4096)
+            if wants_split_k:
+                whole.remove(next(axis for axis in loops.reduced if loops.sizes[axis] > 1))
+        elif loops.reduced and node.op in (ops.REDUCE, ops.DOT) and can_reorder(node):
+            whole = set(loops.serial)
+        return [axis for axis, size in enumerate(loops.sizes) if size > 1 and axis not in whole]
+
+    def reason_to_keep_apart(self, trial: Trial) -> str | None:
+        stage, axes = trial.stage, trial.changed[trial.stage]
+        loses_axes = len(axes) < len(self.tileable_axes(stage))
+        preparation = sum(map(self._cycles, trial.members)) if loses_axes else math.inf
+        if self._cycles(stage) > max(_SMALL_CYCLES, cost_model.FAR_MORE_WORK * preparation):
+            return "the reader does far more work, and a little preparation must not set its tiles"
+        if axes:
+            reasons = (self._reason_in_tiles(*member, trial.is_chain) for member in trial.changed.items())
+            return next(filter(None, reasons), None) or self._reason_in_packing(trial.changed)
+        if all(self._cycles(member) <= _SMALL_CYCLES for member in (stage, *trial.members)):
+            return None
+        if stage.targets or next(iter(trial.members)).targets:
+            return "a large update in place shares its loops with nothing"
+        return "they have no outer loop in common, and are too large for one tile"
+
+    def _reason_in_tiles(self, stage: Stage, axes: Axes, is_chain: bool) -> str | None:
+        """Why the stage would run badly if it could be cut along only these axes."""
+        cycles, everything = self._cycles(stage), self.tileable_axes(stage)
+        if cycles <= _SMALL_CYCLES or len(axes) == len(everything):
+            return None
+        repeated = _repeated_elements(stage, axes) - _repeated_elements(stage, everything)
+        saved = 2 * sum(leaf.size for leaf in leaves(stage.node.shape)) if is_chain else 0
+        if repeated > _LAUNCH_ELEMENTS + saved:
+            return "with shared tiles, every core would have to pack a matmul's whole operand"
+        tiles = _tile_count(stage, axes)
+        if tiles < min(_ENOUGH_TILES, _tile_count(stage, everything), cycles / _SMALL_CYCLES):
+            return "the loops that they share give too few tiles to keep the cores busy"
+        # A matmul's tile needs a few register tiles' worth of rows, to repay reading its right factor.
+        shares_rows = stage.matmul and set(axes) & set(stage.matmul.row_axes)
+        rows_in_a_tile = min(24, tiles / 4) if shares_rows else 1
+        result_bytes = sum(leaf.nbytes for leaf in leaves(stage.node.shape))
+        room = max(self.machine.l2_bytes / 2, min(result_bytes / 64, 2**20))
+        if result_bytes / tiles * rows_in_a_tile > room:
+            return "a tile along the loops that they share would not fit in the cache"
+        return None
+
+    def _reason_in_packing(self, changed: Group) -> str | None:
+        """More may be kept where that saves storing something far larger."""
+        largest = max(leaf.nbytes for stage in changed for leaf in leaves(stage.node.shape))
+        room = max(most_kept_bytes(self.machine), min(largest / 8, 2 * MOST_KEPT_WHOLE_BYTES))
+        packed = [_unshared_packing(*member) for member in changed.items()]
+        if sum(packed) > room or max(packed) > MOST_KEPT_WHOLE_BYTES:
+            return "every tile would need a matmul's whole operand, which is too large to keep"
+        return None

@@ -14,20 +14,14 @@ class OpEntry(NamedTuple):
     numpy: str = ""
 
 
-ENTRIES: dict[str, OpEntry] = {}
-
-
-def _group(title: str, rows: dict[str, tuple[str, ...]]) -> None:
-    ENTRIES.update({name: OpEntry(title, *row) for name, row in rows.items()})
-
-
 def _each(what: str, numpy: str) -> tuple[str, str, str]:
     return f"{what}, element by element.", "", numpy
 
 
-_group(
-    "Sources",
-    {
+_BATCH_NORM = "epsilon=0.001, feature_index=1"
+
+_GROUPS: dict[str, dict[str, tuple[str, ...]]] = {
+    "Sources": {
         "parameter": (
             "An argument of the computation. It computes nothing: it gives a name to a value that the caller "
             "passes in.",
@@ -41,11 +35,7 @@ _group(
             "np.indices({shape}, {dtype})[{dimension}]",
         ),
     },
-)
-
-_group(
-    "Exact elementwise ops",
-    {
+    "Exact elementwise ops": {
         "add": _each("The sum", "{0} + {1}"),
         "subtract": _each("The difference", "{0} - {1}"),
         "multiply": _each("The product", "{0} * {1}"),
@@ -119,11 +109,7 @@ _group(
             "f32[4] reduce-precision(f32[4] x), exponent_bits=5, mantissa_bits=10",
         ),
     },
-)
-
-_group(
-    "Approximated elementwise ops",
-    {
+    "Approximated elementwise ops": {
         "exponential": _each("e to the power of the value", "np.exp({0})"),
         "exponential-minus-one": _each("exp(x) - 1, accurate near zero", "np.expm1({0})"),
         "log": _each("The natural logarithm", "np.log({0})"),
@@ -146,11 +132,7 @@ _group(
         "acosh": _each("The inverse hyperbolic cosine", "np.arccosh({0})"),
         "atanh": _each("The inverse hyperbolic tangent", "np.arctanh({0})"),
     },
-)
-
-_group(
-    "Data movement",
-    {
+    "Data movement": {
         "broadcast": (
             "Repeats an array along new dimensions. Other ops never broadcast by themselves.",
             "f32[2,3] broadcast(f32[2] x), dimensions={0}",
@@ -221,11 +203,7 @@ _group(
             "f32[3,2]{1,0} bitcast(f32[2,3]{0,1} x)",
         ),
     },
-)
-
-_group(
-    "Reductions and contractions",
-    {
+    "Reductions and contractions": {
         "reduce": (
             "Folds some dimensions away with a function of two scalars, in any order. The first half of the "
             "operands are the arrays, and the second half their initial values.",
@@ -257,12 +235,7 @@ _group(
             "f32[1,6,4] convolution(f32[1,8,2] x, f32[3,2,4] w), window={size=3}, dim_labels=b0f_0io->b0f",
         ),
     },
-)
-
-_BATCH_NORM = "epsilon=0.001, feature_index=1"
-_group(
-    "Whole-array algorithms",
-    {
+    "Whole-array algorithms": {
         "sort": (
             "Sorts along one dimension by a comparison. Several operands are rearranged together.",
             "f32[2,3] sort(f32[2,3] x), dimensions={1}, to_apply=less",
@@ -314,11 +287,7 @@ _group(
             "(u64[2], u32[4]) rng-bit-generator(u64[2] state), algorithm=rng_three_fry",
         ),
     },
-)
-
-_group(
-    "Structure and control",
-    {
+    "Structure and control": {
         "tuple": (
             "Bundles values, as for returning several. It moves no data.",
             "(f32[2], s32[]) tuple(f32[2] x, s32[] i)",
@@ -372,11 +341,7 @@ _group(
             'f32[4] custom-call(f32[4] x), custom_call_target="my_function"',
         ),
     },
-)
-
-_group(
-    "Several devices, and the host",
-    {
+    "Several devices, and the host": {
         "all-gather": ("Gives each device the operands of all devices, joined along a dimension.",),
         "all-reduce": ("Gives each device the operands of all devices, combined element by element.",),
         "all-to-all": ("Each device cuts its operand into pieces, and sends one piece to each device.",),
@@ -393,11 +358,7 @@ _group(
         "recv": ("Starts to receive a value over a channel.",),
         "recv-done": ("Waits until a recv has finished, and gives its value.",),
     },
-)
-
-_group(
-    "Other ops in XLA's dumps",
-    {
+    "Other ops in XLA's dumps": {
         "get-dimension-size": ("The size of one dimension, as a scalar.",),
         "set-dimension-size": ("Marks how much of a dimension is in use, by a size known at run time.",),
         "dynamic-reshape": ("A reshape to sizes that are known only at run time.",),
@@ -408,4 +369,6 @@ _group(
         "async-update": ("Passes on a computation that is under way.",),
         "async-done": ("Waits for a computation that is under way, and gives its result.",),
     },
-)
+}
+
+ENTRIES = {name: OpEntry(group, *row) for group, rows in _GROUPS.items() for name, row in rows.items()}

@@ -10,7 +10,8 @@ import safetensors.numpy
 
 import hlow
 from hlow.backends.reference import Interpreted
-from hlow.cli import main, results
+from hlow.cli import main
+from hlow.explain import results
 
 PROGRAM = """HloModule m
 ENTRY e {

@@ -6,9 +6,9 @@ from support.explain_programs import ADD, MIXED
 from support.random_programs import random_program
 
 import hlow
-from hlow.compiler.dump.record import Record
 from hlow.compiler.pipeline import backend_for
 from hlow.explain.program import ProgramReport
+from hlow.explain.record import Record
 from hlow.hlo import ops
 from hlow.kernel.verifier import verify
 from hlow.passes.pipeline import run_passes

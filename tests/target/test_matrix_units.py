@@ -10,8 +10,8 @@ from support.random_contractions import random_convolution, random_einsum, rando
 from support.shipping_tools import need_target
 
 import hlow
-from hlow.compiler.dump.record import emit
 from hlow.compiler.pipeline import backend_for
+from hlow.explain.record import emit
 from hlow.hlo import dtypes
 from hlow.kernel.matrix_instructions import INSTRUCTIONS
 from hlow.target.matrix_units import MATRIX_UNITS

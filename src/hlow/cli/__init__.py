@@ -1,4 +1,4 @@
-"""The hlow command. Each command has a file, which imports the compiler only once it runs."""
+"""The hlow command. Each of its commands imports the compiler only once it runs."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import click
 
 from hlow.cli.bench import bench
+from hlow.cli.common import print_table
 from hlow.cli.compile import compile_command
 from hlow.cli.dump_options import xla_flags
 from hlow.cli.explain import explain
@@ -18,10 +19,18 @@ from hlow.cli.porting.commands import backend
 from hlow.cli.ranks import end_job
 from hlow.cli.reduce import reduce
 from hlow.cli.run import run
-from hlow.cli.targets import targets
 from hlow.errors import HlowError
 
 REFUSED, INTERNAL_ERROR, INTERRUPTED, BROKEN_PIPE = 2, 70, 130, 141
+
+
+@click.command()
+def targets() -> None:
+    """List the targets: which run here, and how to get the rest."""
+    from hlow.backends.registry import survey
+
+    rows = [(row.target, "yes" if row.runs else "no", " ".join(row.note.split())) for row in survey()]
+    print_table([("target", "runs", "note"), *rows])
 
 
 @click.group(

@@ -7,21 +7,14 @@ from collections.abc import Callable
 
 import click
 
-from hlow.cli.common import (
-    inputs_argument,
-    load_program,
-    print_table,
-    program_argument,
-    progress,
-    target_option,
-)
+from hlow.cli.common import inputs_argument, load_program, print_table, progress, target_option
 from hlow.cli.dump_options import dump_options
 
 _SECONDS, _LEAST_RUNS, _MOST_RUNS, _MOST_PROFILES = 0.5, 3, 10_000, 100
 
 
 @click.command()
-@program_argument
+@click.argument("program")
 @inputs_argument
 @target_option
 @dump_options

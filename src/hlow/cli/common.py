@@ -13,7 +13,6 @@ import click
 if TYPE_CHECKING:
     from hlow.readers.source import Source
 
-program_argument = click.argument("program")
 inputs_argument = click.argument("inputs", nargs=-1, metavar="[INPUT]...")
 target_option = click.option(
     "--target", metavar="TARGET", help="See `hlow targets`. Default: HLOW_TARGET, or else cpu."

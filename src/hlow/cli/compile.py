@@ -6,12 +6,12 @@ import os
 
 import click
 
-from hlow.cli.common import load_program, program_argument, progress, target_option
+from hlow.cli.common import load_program, progress, target_option
 from hlow.cli.dump_options import dump_options
 
 
 @click.command("compile")
-@program_argument
+@click.argument("program")
 @click.option("-o", "--output", metavar="FILE", help="NAME.hlow, or NAME.o, .a, .so or .wasm with NAME.h.")
 @target_option
 @click.option(
@@ -69,7 +69,7 @@ def compile_command(
         module = pipeline.runnable(source)
         module = shipping.with_weights(module, arrays.weights_for(Signature.of(module), weights))
         if emit is not None:
-            from hlow.compiler.dump import record
+            from hlow.explain import record
 
             text = record.emit(module, backend, emit)
         elif output and suffix in shipping.LIBRARY_SUFFIXES:

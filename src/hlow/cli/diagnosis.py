@@ -7,14 +7,13 @@ from collections.abc import Sequence
 import click
 import numpy as np
 
-from hlow.cli import results
 from hlow.cli.common import print_lines, progress
 from hlow.compiler.arguments import Array
 from hlow.compiler.dump.request import quietly
 from hlow.compiler.entry import compile
 from hlow.compiler.pipeline import backend_for
 from hlow.errors import HlowError
-from hlow.explain import nans, wrong_numbers
+from hlow.explain import nans, results, wrong_numbers
 from hlow.explain.cases import Case
 from hlow.hlo.ir import Module
 from hlow.hlo.shapes import leaves
@@ -61,7 +60,7 @@ def _differs(case: Case, values: Sequence[Array], target: str | None) -> bool:
     if differences:
         try:
             with progress("Looking for the cause"):
-                lines = wrong_numbers.diagnose(case, backend_for(target), results.differences)
+                lines = wrong_numbers.diagnose(case, backend_for(target))
         except HlowError as error:
             lines = [f"the search for the cause stopped: {error}"]
         print_lines(lines)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import click
+
+from hlow.compiler.dump.request import FLAGS, asking, log, split_flags
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -16,25 +19,16 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 def xla_flags(arguments: list[str]) -> Iterator[list[str]]:
     """Takes the flags out, and gives the other arguments."""
     end = arguments.index("--") if "--" in arguments else len(arguments)
-    if not any(word.startswith("--xla_") for word in arguments[:end]):
-        yield arguments
-        return
-    from hlow.compiler.dump import request
-
-    flags, rest = request.split_flags(arguments[:end])
+    flags, rest = split_flags(arguments[:end])
     if unknown := next((word for word in rest if word.startswith("--xla_")), None):
-        known = ", ".join(f"--{name}" for name in sorted(request.FLAGS))
+        known = ", ".join(f"--{name}" for name in sorted(FLAGS))
         raise click.UsageError(f"cannot use {unknown}: write --NAME=VALUE, with one of {known}")
-    with request.asking(flags):
+    with asking(flags):
         yield rest + arguments[end:]
 
 
 @contextmanager
 def _logging() -> Iterator[None]:
-    import logging
-
-    from hlow.compiler.dump.request import asking, log
-
     handler, level = logging.StreamHandler(sys.stderr), log.level
     log.addHandler(handler)
     log.setLevel(logging.DEBUG)
@@ -48,8 +42,6 @@ def _logging() -> Iterator[None]:
 
 def _dump(context: click.Context, _: click.Parameter, folder: str | None) -> None:
     if folder is not None:
-        from hlow.compiler.dump.request import asking
-
         context.find_root().with_resource(asking({"dump": folder}))
 
 
@@ -60,10 +52,10 @@ def _verbose(context: click.Context, _: click.Parameter, is_on: bool) -> None:
 
 def dump_options(command: Command) -> Command:
     shared: dict[str, Any] = {"expose_value": False}
-    log = click.option(
+    verbose = click.option(
         "-v", "--verbose", is_flag=True, callback=_verbose, help="Log each stage's time.", **shared
     )
     dump = click.option(
         "--dump", metavar="DIR", callback=_dump, help="Write every stage under DIR.", **shared
     )
-    return dump(log(command))
+    return dump(verbose(command))

@@ -13,11 +13,12 @@ import click
 
 from hlow.cli.common import inputs_argument, load_program, print_lines, progress, target_option
 from hlow.cli.dump_options import dump_options
+from hlow.cli.outputs import check_output, writing
 from hlow.errors import HlowError
 
 if TYPE_CHECKING:
     from hlow.explain.instruction import Explanation
-    from hlow.explain.page.roofline import Profile
+    from hlow.explain.page import Profile
     from hlow.explain.program import ProgramReport
 
 _WIDTH, _LABEL_WIDTH, _PROFILE_RUNS = 110, 26, 5
@@ -65,8 +66,6 @@ def explain(
             f"unexpected argument {inputs[0]!r}: inputs serve only --html, and an instruction needs quotes"
         )
     if html is not None:
-        from hlow.cli.outputs import check_output
-
         check_output(html, subject, inputs)
     if os.path.isdir(subject):
         print_lines(_folder(Path(subject), module, diff, html))
@@ -113,11 +112,11 @@ def _op(name: str) -> Iterator[str]:
 
 def _named_instruction(path: str, name: str, target: str | None) -> Iterator[str]:
     from hlow.compiler.dump.plans import nests_and_schedule
-    from hlow.compiler.dump.record import Record
     from hlow.compiler.pipeline import backend_for
+    from hlow.explain.diffs import short_text
     from hlow.explain.instruction import Instructions, suggestion
-    from hlow.explain.listings import short_text
     from hlow.explain.program import ProgramReport
+    from hlow.explain.record import Record
     from hlow.explain.stand_ins import with_stand_ins
     from hlow.readers import parse
 
@@ -127,7 +126,7 @@ def _named_instruction(path: str, name: str, target: str | None) -> Iterator[str
     decisions: list[str] = []
     if not found.named(name):
         backend = backend_for(target)
-        module = with_stand_ins(parse(source), backend).module
+        module, _ = with_stand_ins(parse(source), backend)
         record = Record(module, backend, {"plan"} & set(backend.stages), stops=True)
         for number in range(len(record.pieces)):
             for kernel in ProgramReport(record, number).kernels:
@@ -150,7 +149,6 @@ def _folder(path: Path, wanted: str | None, diff: str | None, html: str | None) 
     dumped = folder.read_folder(path)
     modules = folder.choose(dumped, wanted)
     if html is not None:
-        from hlow.cli.outputs import check_output
         from hlow.explain.page import folder_page
 
         check_output(html, str(path), [file for module in dumped for file in module.paths])
@@ -170,10 +168,10 @@ def _program(
     diff: str | None,
     html: str | None,
 ) -> Iterable[str]:
-    from hlow.compiler.dump.record import Record
     from hlow.compiler.pipeline import backend_for
-    from hlow.explain import diffs, listings
+    from hlow.explain import diffs
     from hlow.explain.program import report
+    from hlow.explain.record import Record
     from hlow.explain.stand_ins import with_stand_ins
     from hlow.readers import parse
 
@@ -190,7 +188,7 @@ def _program(
             return _save(html, program_page(program, _profile(program, inputs)))
         record = Record(source, backend, {"plan"} & set(backend.stages), stops=True)
     if diff is not None:
-        return diffs.selected(listings.pass_changes(record), diff)
+        return diffs.selected(record.pass_changes(), diff)
     return report(record, top)
 
 
@@ -198,7 +196,7 @@ def _profile(program: ProgramReport, inputs: tuple[str, ...] | None) -> Profile 
     """Or why there is none."""
     from hlow.cli import arrays, peaks, profile
     from hlow.compiler import pipeline
-    from hlow.explain.page.roofline import Profile
+    from hlow.explain.page import Profile
 
     record, backend = program.record, program.record.backend
     if inputs is None or backend.target.kind != "cpu":
@@ -221,8 +219,6 @@ def _profile(program: ProgramReport, inputs: tuple[str, ...] | None) -> Profile 
 
 
 def _save(path: str, page: str) -> list[str]:
-    from hlow.cli.outputs import writing
-
     with writing(path) as file:
         file.write(page.encode())
     return [f"wrote {path}"] if os.path.isfile(path) else []  # A device may be standard output itself.

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import click
 
-from hlow.cli.common import load_program, program_argument, progress
+from hlow.cli.common import load_program, progress
 
 
 @click.command()
-@program_argument
+@click.argument("program")
 @click.option("--passes", metavar="A,B", help="Run only these, in this order. An empty list runs none.")
 @click.option("--target", metavar="TARGET", default="cpu", help="Whose passes to run. Default: cpu.")
 def opt(program: str, passes: str | None, target: str) -> None:

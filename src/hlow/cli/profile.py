@@ -11,7 +11,7 @@ from hlow.cli import peaks
 from hlow.compiler.arguments import Array
 from hlow.compiler.executable import LoadedProgram
 from hlow.compiler.implicit import WithImplicit
-from hlow.compiler.pipeline import machine_for
+from hlow.compiler.pipeline import backend_for
 from hlow.runtime.image import StepInfo
 
 _SOURCES_SHOWN = 3
@@ -70,7 +70,7 @@ def report(kernels: list[KernelTime], top: int, target: str, threads: int) -> tu
     """The machine's peaks in words, and the rows of the table."""
     shown, rest = (kernels[:top], kernels[top:]) if top else (kernels, [])
     widths = sorted({x.bits for x in shown})
-    flops = {bits: peaks.flops_per_second(machine_for(target), bits, threads) for bits in widths}
+    flops = {bits: peaks.flops_per_second(backend_for(target).machine, bits, threads) for bits in widths}
     bandwidth = peaks.bytes_per_second(target, threads)
     total = sum(x.seconds for x in kernels)
 

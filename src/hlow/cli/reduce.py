@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import click
 
-from hlow.cli.common import SEEDS, inputs_argument, load_program, program_argument, progress, target_option
+from hlow.cli.common import SEEDS, inputs_argument, load_program, progress, target_option
 
 
 @click.command()
-@program_argument
+@click.argument("program")
 @inputs_argument
 @click.option("-o", "--output", metavar="OUT.hlo", help="Save the module, and its inputs as OUT.npz.")
 @target_option

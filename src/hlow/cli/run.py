@@ -6,21 +6,13 @@ import secrets
 
 import click
 
-from hlow.cli.common import (
-    SEEDS,
-    inputs_argument,
-    load_program,
-    print_table,
-    program_argument,
-    progress,
-    target_option,
-)
+from hlow.cli.common import SEEDS, inputs_argument, load_program, print_table, progress, target_option
 from hlow.cli.dump_options import dump_options
 from hlow.cli.ranks import launched_world, output_of_rank
 
 
 @click.command()
-@program_argument
+@click.argument("program")
 @inputs_argument
 @click.option("-o", "--output", metavar="OUT.npz", help="Save the results, keyed out0, out1 and so on.")
 @target_option
@@ -46,10 +38,11 @@ def run(
     PROGRAM is a file, a .hlow file too, or - for standard input. The inputs are .npy files in order, or one
     .npz or .safetensors file keyed in0..., arr_0... or by parameter name. With none, they are random.
     """
-    from hlow.cli import arrays, outputs, results
+    from hlow.cli import arrays, outputs
     from hlow.compiler import implicit, saved
     from hlow.compiler.entry import compile, load_saved
     from hlow.compiler.executable import program_of
+    from hlow.explain import results
     from hlow.readers import parse
 
     world = launched_world()

@@ -10,12 +10,13 @@ import subprocess
 import tempfile
 from collections.abc import Callable
 
-from hlow.cli import arrays, outputs, results
+from hlow.cli import arrays, outputs
 from hlow.compiler import pipeline
 from hlow.errors import HlowError
 from hlow.explain.cases import Case
 from hlow.explain.nans import has_nan
-from hlow.explain.wrong_numbers import compiled, results_of
+from hlow.explain.results import as_tuple, differences
+from hlow.explain.wrong_numbers import compiled
 from hlow.readers import parse
 
 # Describes the failure; empty if there is none.
@@ -67,11 +68,11 @@ def built_in(target: str | None, wants_nan: bool, seconds: int) -> Trial:
         compiled(parse("x = f32[] parameter(0)\nROOT y = f32[] negate(x)"), backend)
 
     def failure(case: Case) -> str:
-        values = results_of(compiled(case.module, backend), case)
+        values = as_tuple(compiled(case.module, backend)(*case.arrays))
         if wants_nan:
             is_new = not any(map(has_nan, case.arrays)) and any(map(has_nan, values))
             return "a result has a NaN, and no input has" if is_new else ""
-        return "".join(results.differences(case.module, values, case.reference_results())[:1])
+        return "".join(differences(case.module, values, case.reference_results())[:1])
 
     return lambda case: _in_child(lambda: failure(case), seconds, only_answers=wants_nan)
 

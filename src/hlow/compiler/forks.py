@@ -1,4 +1,4 @@
-"""Makes `fork` wait for other threads to finish compiling.
+"""Makes `fork` wait for other threads to finish compiling, and keeps a Ctrl-C from being lost meanwhile.
 
 A child has only the thread that forked, so it would wait for ever for any lock that another one held: LLVM's,
 or that of a module which was being imported.
@@ -7,11 +7,12 @@ or that of a module which was being imported.
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
-from hlow.compiler import dropped_interrupts
 from hlow.toolchain import llvm_driver
 
 # A compilation may itself be waiting for the thread that forks, or for another rank.
@@ -30,12 +31,38 @@ def held_back() -> Iterator[None]:
         _CHANGE.wait_for(lambda: thread in _busy or _forking <= {thread})
         _busy.append(thread)
     try:
-        with dropped_interrupts.raised_afterwards():
+        with _interrupts_kept():
             yield
     finally:
         with _CHANGE:
             _busy.remove(thread)
             _CHANGE.notify_all()
+
+
+@contextmanager
+def _interrupts_kept() -> Iterator[None]:
+    """Python ignores a Ctrl-C that it raises inside a finaliser, and a compile runs many: llvmlite's objects
+    and weak containers have them. About one interrupt in thirty would be lost, so it is raised afterwards.
+    """
+    if threading.get_ident() != threading.main_thread().ident:  # Only that one is interrupted.
+        yield
+        return
+    previous, dropped = sys.unraisablehook, []
+
+    def note(unraisable: Any) -> None:
+        if isinstance(unraisable.exc_value, KeyboardInterrupt):
+            dropped.append(unraisable.exc_value)
+        else:
+            previous(unraisable)
+
+    try:
+        sys.unraisablehook = note
+        yield
+    finally:
+        if sys.unraisablehook is note:
+            sys.unraisablehook = previous
+        if dropped:
+            raise dropped[0]
 
 
 def _before() -> None:

@@ -25,7 +25,6 @@ from hlow.readers import parse
 from hlow.readers.source import Source
 from hlow.runtime.threads import thread_count
 from hlow.target import cpu
-from hlow.target.machine import Machine
 
 Donation = Literal[True] | list[int]
 
@@ -38,10 +37,6 @@ def chosen_target(target: str | None) -> str:
 
 def backend_for(target: str | None, **settings: Any) -> Backend:
     return registry.find(chosen_target(target), **settings)
-
-
-def machine_for(target: str) -> Machine:
-    return backend_for(target).machine
 
 
 def options_for(backend: Backend, threads: int | None = None, tune: bool = False) -> Options:

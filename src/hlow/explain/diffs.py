@@ -1,4 +1,4 @@
-"""What a pass changed, line by line."""
+"""HLO text for reading, and what a pass changed in it, line by line."""
 
 from __future__ import annotations
 
@@ -8,8 +8,12 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from hlow.errors import HlowError
+from hlow.hlo import ops
+from hlow.hlo.ir import Module, Node
+from hlow.hlo.rewrite import rewrite_module
 from hlow.hlo.text.notation import STRING_PATTERN
 
+_MOST_ELEMENTS = 16
 _METADATA = re.compile(
     rf'({STRING_PATTERN})|, metadata=\{{(?:[^{{}}"]++|{STRING_PATTERN}|\{{[^{{}}]*+\}})*+\}}'
 )
@@ -25,6 +29,16 @@ class Change(NamedTuple):
     def summary(self) -> str:
         added, removed = (sum(line.startswith(sign) for line in self.diff) for sign in "+-")
         return f"+{added:,} -{removed:,} lines" if self.diff else "changed nothing"
+
+
+def short_text(module: Module) -> str:
+    """With the values of large constants left out."""
+
+    def elide(node: Node) -> Node | None:
+        is_large = node.op is ops.CONSTANT and node.array.size > _MOST_ELEMENTS
+        return node.with_attrs(value=None) if is_large else None
+
+    return str(rewrite_module(module, elide))
 
 
 def without_metadata(line: str) -> str:

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hlow.compiler.dump.plans import PlanView, name_of
-from hlow.compiler.dump.record import Record
 from hlow.errors import HlowError
+from hlow.explain.record import Record
 from hlow.explain.words import count, operations, size, some
 from hlow.hlo import costs, ops
 from hlow.hlo.ir import Module, Node

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
@@ -22,12 +22,8 @@ from hlow.runtime import user_calls
 _PRINTED = 10  # XLA prints constants of this many elements. Small ones, such as trip counts, decide too much.
 
 
-class StandIns(NamedTuple):
-    module: Module
-    notes: list[str]  # what was made up; with none, the program can run
-
-
-def with_stand_ins(module: Module, backend: Backend) -> StandIns:
+def with_stand_ins(module: Module, backend: Backend) -> tuple[Module, list[str]]:
+    """And a note on each thing that was made up. With none, the program can run."""
     filled, unrunnable, notes = rewrite_module(module, _made_up_constant), [], []
 
     def stand_in(node: Node) -> Node | None:
@@ -57,7 +53,7 @@ def with_stand_ins(module: Module, backend: Backend) -> StandIns:
         names = some(list(dict.fromkeys(unrunnable)), 6)
         notes.append(f"hlow cannot run {names} here: showing each as a call that fuses with nothing")
         result = replace(result, devices=Devices())
-    return StandIns(result, notes)
+    return result, notes
 
 
 def _made_up_constant(node: Node) -> Node | None:

@@ -6,8 +6,8 @@ from support.oracle import assert_identical
 
 import hlow
 from hlow.backends.cpu import tuning
-from hlow.compiler.dump.record import Record
 from hlow.compiler.pipeline import backend_for
+from hlow.explain.record import Record
 from hlow.schedule.simd.fusions import other_tile_sizes
 
 X, W = (

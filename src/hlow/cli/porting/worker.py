@@ -16,13 +16,13 @@ from typing import Any
 
 import numpy as np
 
-from hlow.cli import results
 from hlow.cli.porting.cases import CASES, KitCase
 from hlow.compiler import entry
 from hlow.compiler.arguments import Array
 from hlow.compiler.executable import program_of
 from hlow.compiler.fallback.runner import SplitRunner
 from hlow.errors import FallbackWarning, HlowError
+from hlow.explain import results
 from hlow.hlo import build
 from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.rewrite import instantiate
@@ -96,7 +96,7 @@ def judge(case: KitCase, types: Sequence[str], target: str) -> tuple[str, str]:
         x[...] = 0
     if case.stage == "buffers":
         executable(*copies)
-    got = [np.asarray(x) for x in (returned if isinstance(returned, tuple) else [returned])]
+    got = list(results.as_tuple(returned))
     if len(got) != sum(map(len, wanted)):
         return "wrong", f"the run gave {len(got)} results, not {sum(map(len, wanted))}"
     for module, expected in zip(modules, wanted):

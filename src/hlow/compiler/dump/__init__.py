@@ -1,1 +1,1 @@
-"""Shows the stages of a compilation: as files, as a log, and as objects for `hlow.explain`."""
+"""Shows the stages of a compilation: as files, and as a log."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import textwrap
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -88,11 +89,8 @@ class PlanView:
         for each in self.temporaries:
             changes[each.first] += each.buffer.nbytes
             changes[each.last + 1] -= each.buffer.nbytes
-        live = most = when = 0
-        for time, change in enumerate(changes):
-            live += change
-            if live > most:
-                most, when = live, max(time, 1)
+        live = list(itertools.accumulate(changes))
+        when = max(live.index(max(live)), 1) if any(live) else 0
         alive = [each for each in self.temporaries if each.first <= when <= each.last]
         step = next((step for step in self.steps if step.time == when), None)
         return step, sorted(alive, key=lambda each: -each.buffer.nbytes)

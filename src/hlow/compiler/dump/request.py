@@ -114,7 +114,8 @@ def _pattern(flags: Mapping[str, str], name: str) -> re.Pattern[str] | None:
         raise HlowError(f"--{name}={flags[name]} is not a regular expression: {error}") from None
 
 
-def _current() -> Request:
+def wanted() -> Request | None:
+    """None unless someone wants dumps or the log."""
     flags = _flags()
     formats = frozenset(name for name in _FORMATS if f"xla_dump_hlo_as_{name}" in flags)
     # As in XLA, text goes to standard output if it is asked for and no folder is named.
@@ -131,16 +132,9 @@ def _current() -> Request:
     for path, kinds in places:
         if path:
             folders[path] = folders.get(path, frozenset()) | kinds
-    return Request(
-        folders, _pattern(flags, "xla_dump_hlo_pass_re"), _pattern(flags, "xla_dump_hlo_module_re")
-    )
-
-
-def wanted() -> Request | None:
-    """None unless someone wants dumps or the log."""
-    request = _current()
-    is_wanted = request.folders or log.isEnabledFor(logging.DEBUG)
-    return request if is_wanted and "quiet" not in _flags() else None
+    patterns = _pattern(flags, "xla_dump_hlo_pass_re"), _pattern(flags, "xla_dump_hlo_module_re")
+    is_wanted = folders or log.isEnabledFor(logging.DEBUG)
+    return Request(folders, *patterns) if is_wanted and "quiet" not in flags else None
 
 
 def enabled_passes(table: list[Pass]) -> list[Pass]:

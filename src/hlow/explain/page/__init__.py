@@ -5,23 +5,28 @@ from __future__ import annotations
 import json
 import re
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 from hlow.backends.interface import Backend
 from hlow.compiler.dump import graph
 from hlow.compiler.dump.plans import nests_and_schedule
-from hlow.compiler.dump.record import Record
 from hlow.errors import HlowError
 from hlow.explain.diffs import Change
 from hlow.explain.folder import DumpedModule
-from hlow.explain.listings import pass_changes
 from hlow.explain.page.links import Links, tag_origins
-from hlow.explain.page.roofline import Profile, roofline
 from hlow.explain.program import ProgramReport, unfused_in_words
+from hlow.explain.record import Record
 from hlow.explain.words import count, size, some
 from hlow.readers import parse
+from hlow.runtime.image import StepInfo
 
 _PARTS = {"style": ["page.css"], "script": ["lines.js", "pictures.js", "page.js"]}
+
+
+class Profile(NamedTuple):
+    kernels: list[tuple[StepInfo, float, int]]  # with its seconds and calls in one run
+    flops_per_second: float
+    bytes_per_second: float
 
 
 def traced(source: object, backend: Backend) -> ProgramReport:
@@ -75,6 +80,25 @@ def _memory(program: ProgramReport, links: Links) -> dict[str, Any]:
     return {"buffers": buffers, "about": f"{program.peak_in_words()}.", **sizes}
 
 
+def _roofline(profile: Profile | str, links: Links) -> dict[str, Any]:
+    """Each kernel's speed against what the machine allows."""
+    if isinstance(profile, str):
+        return {"missing": profile}
+    total = sum(seconds for _, seconds, _ in profile.kernels)
+    points = [
+        {
+            "name": (name := info.name.partition(" ")[0]),
+            "vertex": links.fused.get(name),
+            "seconds": seconds,
+            "share": seconds / total,
+            "intensity": info.flops / info.nbytes if info.nbytes else 0,
+            "flops": info.flops * calls / seconds,
+        }
+        for info, seconds, calls in profile.kernels
+    ]
+    return {"points": points, "flops": profile.flops_per_second, "bandwidth": profile.bytes_per_second}
+
+
 def program_page(program: ProgramReport, profile: Profile | str) -> str:
     links = Links(program)
     kernels = [
@@ -101,9 +125,9 @@ def program_page(program: ProgramReport, profile: Profile | str) -> str:
             "notes": links.notes,
             "kernels": kernels,
             "graph": _graph(program, links),
-            "modules": [{"name": program.module.name, "passes": _passes(pass_changes(program.record))}],
+            "modules": [{"name": program.module.name, "passes": _passes(program.record.pass_changes())}],
             "memory": _memory(program, links),
-            "roofline": {"missing": profile} if isinstance(profile, str) else roofline(profile, links.fused),
+            "roofline": _roofline(profile, links),
         }
     )
 

@@ -11,9 +11,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from hlow.explain.diffs import without_metadata
+from hlow.explain.diffs import short_text, without_metadata
 from hlow.explain.instruction import Instructions, entry_for, shape_in_words
-from hlow.explain.listings import short_text
 from hlow.explain.numpy_form import numpy_form
 from hlow.explain.page import debug_info
 from hlow.explain.places import source_lines

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 import warnings
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from hlow.compiler import pipeline
 from hlow.compiler.dump.names import StableNames
 from hlow.compiler.dump.writer import as_bytes, files_of
 from hlow.errors import FallbackWarning, HlowError
+from hlow.explain.diffs import Change, changes, short_text
+from hlow.explain.words import count
 from hlow.hlo.ir import Module
 from hlow.kernel.printer import Listing
 from hlow.passes.fusion import unfused
@@ -62,11 +65,8 @@ class Record:
         self.left_to_cpu: str | None = None
         self._names, self._clock = StableNames(), time.perf_counter()
         self.options = pipeline.options_for(backend)
-        with unfused.listening() as self.unfused:
-            try:
-                self.compiled = pipeline.build(source, backend, replace(self.options, observe=self._observe))
-            except _Enough:
-                return
+        with unfused.listening() as self.unfused, suppress(_Enough):
+            self.compiled = pipeline.build(source, backend, replace(self.options, observe=self._observe))
 
     def _observe(self, stage: str, make: Callable[[], Any]) -> None:
         seconds = time.perf_counter() - self._clock
@@ -79,9 +79,8 @@ class Record:
         if stage == "optimised":
             self.stages = {"input": self.stages["input"]}
             heard = sum(len(piece.unfused) for piece in self.pieces)
-            self.pieces.insert(
-                0, RecordedPiece(self.stages, self.unfused[heard:])
-            )  # The last to run comes first.
+            # The last to run comes first.
+            self.pieces.insert(0, RecordedPiece(self.stages, self.unfused[heard:]))
         if stage in self._wanted:
             made = self.stages[stage] = make()
             if isinstance(made, Listing) and "llvm" in self._wanted:
@@ -91,9 +90,17 @@ class Record:
             raise _Enough
         self._clock = time.perf_counter()
 
+    def pass_changes(self) -> list[Change]:
+        modules = [self.stages["input"], *(run.module for run in self.passes)]
+        steps = (
+            (name, f"{1e3 * seconds:.1f} ms", None if module is before else short_text(module))
+            for (name, module, seconds), before in zip(self.passes, modules)
+        )
+        return changes(short_text(modules[0]), steps)
+
     def split_in_words(self) -> str:
-        count = f"{len(self.pieces)} piece{'s' * (len(self.pieces) != 1)}"
-        return f"{self.backend.target} leaves {self.left_to_cpu} to the CPU, and runs {count} of the program"
+        pieces = count(len(self.pieces), "piece")
+        return f"{self.backend.target} leaves {self.left_to_cpu} to the CPU, and runs {pieces} of the program"
 
 
 def emit(source: object, backend: Backend, what: str) -> bytes:

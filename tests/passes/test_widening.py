@@ -11,6 +11,7 @@ from support.pass_checks import check, module_of, nodes_of
 
 import hlow
 from hlow.hlo import ops
+from hlow.passes.fusion import unfused
 from hlow.passes.layout.units import unit_of
 from hlow.passes.pipeline import PASSES, grid_passes, run_passes
 from hlow.passes.simplify import simplify
@@ -127,3 +128,10 @@ def test_xla_runs_the_module_after_every_pass(machine, left, right):
     assert any('hlow_op="pack"' in text for text in texts) and not nodes_of(final, ops.PACK)
     for text in texts:
         assert_identical(run_xla(text, [x]), [np.asarray(function(x))])
+
+
+def test_explanations_say_why_a_packed_operand_is_stored():
+    module = hlow.parse(jax.jit(lambda x, w: x @ jnp.exp(w)).lower(array(4096, 256), array(256, 2)))
+    with unfused.listening() as edges:
+        run_passes(module, AVX2)
+    assert any("it is packed" in edge.reason for edge in edges)

@@ -42,7 +42,6 @@ def reduce(
     from hlow.compiler.dump.request import quietly
     from hlow.errors import HlowError
     from hlow.explain.cases import Case
-    from hlow.explain.program import instruction_count
     from hlow.explain.shrink import shrink
     from hlow.readers import parse
 
@@ -63,7 +62,7 @@ def reduce(
             raise HlowError(f"{program} does not fail, so there is nothing to reduce")
         case = shrink(case, lambda smaller: trials.kind(trial(smaller)) == trials.kind(failure))
         failure = trial(case)
-    click.echo(f"// {instruction_count(module):,} instructions reduced to {instruction_count(case.module):,}")
+    click.echo(f"// {len(module.nodes):,} instructions reduced to {len(case.module.nodes):,}")
     click.echo(f"// {' '.join(failure.split())}\n{case.module}".encode(errors="backslashreplace"), nl=False)
     if output is not None:
         trials.save(case, output, data)

@@ -23,9 +23,8 @@ class Compiled(NamedTuple):
         name, names, parameters, results = self.signature
         shapes = [[(x.dtype.name, [int(n) for n in x.dims]) for x in each] for each in (parameters, results)]
         header = {"signature": [name, names, *shapes], "donated": self.donated, "code": self.artifact.header}
-        return Artifact(
-            header | {"fallbacks": self.fallbacks, "implicit": self.implicit}, self.artifact.blobs
-        )
+        header |= {"fallbacks": self.fallbacks, "implicit": self.implicit}
+        return Artifact(header, self.artifact.blobs)
 
     @staticmethod
     def unpack(stored: Artifact) -> Compiled:

@@ -13,12 +13,6 @@ from hlow.runtime import limits, mpi
 from hlow.runtime.threads import thread_count
 
 
-def _communicates(module: Module) -> bool:
-    return any(
-        node.op.name in COLLECTIVES + DEVICE_NUMBERS for each in module.computations for node in each.nodes
-    )
-
-
 def warn_if_unsharded(module: Module) -> None:
     if module.devices.count > 1:
         warnings.warn(
@@ -32,7 +26,7 @@ def for_ranks(module: Module, comm: Any) -> Module:
     """The module with its collectives lowered."""
     from hlow.passes.spmd.collectives import lower_collectives
 
-    if not _communicates(module):
+    if not any(node.op.name in COLLECTIVES + DEVICE_NUMBERS for node in module.nodes):
         return module
     if module.devices.count != comm.size:
         raise HlowError(

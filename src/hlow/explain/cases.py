@@ -27,20 +27,16 @@ class Case(NamedTuple):
     arguments: list[Value]  # one for each parameter
 
     @staticmethod
-    def of(module: Module, arrays: Sequence[Array]) -> Case:
-        flat = iter(arrays)
-        return Case(module, [nested(flat, parameter.shape) for parameter in module.entry.parameters])
-
-    @staticmethod
     def seeded(module: Module, arrays: Sequence[Array], seed: int) -> Case:
         """A program that draws random numbers takes the seed as an argument, so that its parts draw the same.
 
         They are those of the first call after `hlow.seed(seed)`. If it has checks too, it gives their status.
         """
         explicit, implicit = make_explicit(module)
-        if not implicit.takes_seed:
-            return Case.of(module, arrays)
-        return Case.of(explicit, [*arrays, np.array(seed, np.uint64)])
+        if implicit.takes_seed:
+            module, arrays = explicit, [*arrays, np.array(seed, np.uint64)]
+        flat = iter(arrays)
+        return Case(module, [nested(flat, parameter.shape) for parameter in module.entry.parameters])
 
     @property
     def arrays(self) -> list[Array]:
@@ -80,10 +76,8 @@ class Case(NamedTuple):
             yield f"called by %{node.name}", self.entering(node.called[0], operands)
         elif node.op is ops.CONDITIONAL:
             taken = branch_taken(node, operands[0])
-            yield (
-                f"in branch {taken} of %{node.name}",
-                self.entering(node.called[taken], [operands[1 + taken]]),
-            )
+            branch = self.entering(node.called[taken], [operands[1 + taken]])
+            yield f"in branch {taken} of %{node.name}", branch
         elif node.op is ops.WHILE:
             (state,), body = operands, node.attrs["body"]
             for trip in range(1, _MOST_TRIPS + 1):

@@ -53,9 +53,9 @@ def _elements(dtype: DType) -> str:
     kinds = {"signed": "signed integer", "unsigned": "unsigned integer", "complex": "complex number"}
     if dtype.kind == "pred":
         return "boolean"
-    return (
-        "bfloat16 float" if dtype.name == "bf16" else f"{dtype.bits}-bit {kinds.get(dtype.kind, dtype.kind)}"
-    )
+    if dtype.name == "bf16":
+        return "bfloat16 float"
+    return f"{dtype.bits}-bit {kinds.get(dtype.kind, dtype.kind)}"
 
 
 def shape_in_words(shape: Shape) -> str:
@@ -114,9 +114,8 @@ class Instructions:
             stated or (read_shape(x.shape) if (x := self.blocks[block].get(name)) and x.shape else None)
             for name, stated in zip(read.operands, read.operand_shapes)
         ]
-        attrs = (
-            {**ops.BY_NAME[read.opcode].defaults, **read.attrs} if read.opcode in ops.BY_NAME else read.attrs
-        )
+        defaults = ops.BY_NAME[read.opcode].defaults if read.opcode in ops.BY_NAME else {}
+        attrs = {**defaults, **read.attrs}
         combiner = self._combiner(attrs.get("to_apply"))
         return PastedOp(statement.name, read.opcode, read.shape, read.operands, shapes, attrs, combiner)
 
@@ -148,10 +147,8 @@ class Instructions:
 
     def _operand_parts(self, call: PastedOp, statement: Statement) -> Iterator[tuple[str, str]]:
         if call.opcode == "parameter":
-            yield (
-                f"({call.attrs['number']})",
-                f"it is argument number {call.attrs['number']}, counting from 0",
-            )
+            number = call.attrs["number"]
+            yield f"({number})", f"it is argument number {number}, counting from 0"
         elif call.opcode == "constant":
             is_elided = call.attrs["value"] is None
             yield f"({statement.operands})", "the value" + ", which the dump left out as too long" * is_elided

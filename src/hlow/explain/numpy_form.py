@@ -249,9 +249,8 @@ def _filled(template: str, c: PastedOp) -> str:
         bits = 8 * c.array.dtype.itemsize
         fields |= {"shape": c.array.dims, "dtype": _type(c.array)}
         fields |= {"signed": f"np.int{bits}", "unsigned": f"np.uint{bits}"}
-    return template.format(*c.operands, all=", ".join(c.operands), result=c.name, **fields).replace(
-        "(,)", "()"
-    )
+    text = template.format(*c.operands, all=", ".join(c.operands), result=c.name, **fields)
+    return text.replace("(,)", "()")
 
 
 def numpy_form(call: PastedOp) -> str | None:

@@ -13,6 +13,7 @@ from hlow.errors import HlowError
 from hlow.explain.record import Record
 from hlow.explain.words import count, operations, size, some
 from hlow.hlo import costs, ops
+from hlow.hlo.costs import inside
 from hlow.hlo.ir import Module, Node
 from hlow.hlo.shapes import leaves
 from hlow.passes.fusion.unfused import Edge
@@ -23,16 +24,8 @@ _PLUMBING = (ops.PARAMETER, ops.CONSTANT, ops.TUPLE, ops.GET_TUPLE_ELEMENT)
 _WIDTH = 110
 
 
-def inside(node: Node) -> list[Node]:
-    return node.called[0].nodes if node.op is ops.FUSION else [node]
-
-
 def nbytes(node: Node) -> int:
     return sum(leaf.nbytes for leaf in leaves(node.shape))
-
-
-def instruction_count(module: Module) -> int:
-    return sum(len(computation.nodes) for computation in module.computations)
 
 
 class KernelReport(NamedTuple):
@@ -79,7 +72,7 @@ class ProgramReport:
         self.module: Module = stages["optimised"]
         plan = stages.get("plan")
         self.plan = PlanView(plan) if isinstance(plan, Plan) else None
-        nodes = [node for computation in self.module.computations for node in computation.nodes]
+        nodes = self.module.nodes
         launched: dict[Node, Run | None] = {node: None for node in nodes if node.op is ops.FUSION}
         if self.plan:
             launched = {s.thunk.node: s.thunk for s in self.plan.steps if isinstance(s.thunk, Run)}
@@ -99,7 +92,7 @@ class ProgramReport:
 
     def headline(self) -> str:
         distinct = sum(kernel.like is None for kernel in self.kernels)
-        source = count(instruction_count(self.record.stages["input"]), "instruction")
+        source = count(len(self.record.stages["input"].nodes), "instruction")
         if self.record.left_to_cpu is not None:
             source = f"{self.record.split_in_words()}. This one"
         text = f"{source} became {count(len(self.kernels), 'kernel')}"

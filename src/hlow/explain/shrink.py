@@ -20,7 +20,7 @@ _TRIPS_TRIED = 4
 
 
 def _weight(case: Case) -> tuple[int, int]:
-    nodes = [node for computation in case.module.computations for node in computation.nodes]
+    nodes = case.module.nodes
     return sum(node.op is not ops.PARAMETER for node in nodes), len(nodes)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -144,6 +144,13 @@ def reduce(op: Op, x: Node, initial: Any, dimensions: Iterable[int]) -> Node:
 
 def tuple_(elements: Iterable[Node]) -> Node:
     return make(ops.TUPLE, *elements)
+
+
+def nested(arrays: Iterator[Node], shape: Shape) -> Node:
+    """A value of this shape, whose leaves are the next of these arrays."""
+    if isinstance(shape, ArrayShape):
+        return next(arrays)
+    return tuple_([nested(arrays, element) for element in shape.elements])
 
 
 def element(x: Node, index: int) -> Node:

@@ -208,6 +208,10 @@ class Module:
     def __str__(self) -> str:
         return Module.printer(self)
 
+    @property
+    def nodes(self) -> list[Node]:
+        return [node for computation in self.computations for node in computation.nodes]
+
     @cached_property
     def computations(self) -> list[Computation]:
         """Every computation, callees first and the entry last."""

@@ -21,11 +21,8 @@ _COLOURS = {ops.PARAMETER: "#e8f0fe", ops.CONSTANT: "#f1f3f4", ops.FUSION: "#fff
 def _quoted(*lines: str) -> str:
     """Graphviz gives a meaning to backslashes, quotes and entities."""
     shown = ("".join(c if c.isprintable() else "?" for c in line[:60]) for line in lines)
-    return (
-        '"'
-        + "\\n".join(x.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for x in shown)
-        + '"'
-    )
+    escaped = (x.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for x in shown)
+    return '"' + "\\n".join(escaped) + '"'
 
 
 def _drawn_computations(module: Module) -> list[Computation]:

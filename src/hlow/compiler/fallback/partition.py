@@ -6,13 +6,13 @@ Otherwise it becomes a step of its own, and its computations are cut in the same
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import NamedTuple
 
 from hlow.compiler.fallback.runner import Assign, Drop, RunPiece, RunRoutine, Slot, SplitRoutine, SplitStep
 from hlow.hlo import build, ops
 from hlow.hlo.ir import Computation, Module, Node
-from hlow.hlo.shapes import ArrayShape, Shape, leaf_paths, leaves
+from hlow.hlo.shapes import leaf_paths, leaves
 from hlow.plan.control import Switch, WhileLoop
 
 Leaf = tuple[Node, int]  # one of the arrays that a node makes
@@ -56,12 +56,6 @@ class Partition:
             self._numbers[computation] = len(self.routines)
             self.routines.append(routine)
         return self._numbers[computation]
-
-
-def _nest(arrays: Iterator[Node], shape: Shape) -> Node:
-    if isinstance(shape, ArrayShape):
-        return next(arrays)
-    return build.tuple_([_nest(arrays, element) for element in shape.elements])
 
 
 def _own_leaves(node: Node) -> list[Leaf]:
@@ -159,7 +153,9 @@ class _Cutter:
 
         def copy(node: Node) -> None:
             arrays = map(array, self._operands(node))
-            copies[node] = node.with_operands([_nest(arrays, operand.shape) for operand in node.operands])
+            copies[node] = node.with_operands(
+                [build.nested(arrays, operand.shape) for operand in node.operands]
+            )
 
         def array(leaf: Leaf) -> Node:
             maker, number = leaf

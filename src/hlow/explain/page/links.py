@@ -16,8 +16,9 @@ from hlow.explain.instruction import Instructions, entry_for, shape_in_words
 from hlow.explain.numpy_form import numpy_form
 from hlow.explain.page import debug_info
 from hlow.explain.places import source_lines
-from hlow.explain.program import ProgramReport, inside
+from hlow.explain.program import ProgramReport
 from hlow.hlo import ops
+from hlow.hlo.costs import inside
 from hlow.hlo.ir import Metadata, Module, Node
 from hlow.kernel.ir import Function, If, Loop, Value
 from hlow.kernel.printer import Listing
@@ -46,13 +47,9 @@ _NO_SOURCE = [
 ]
 
 
-def _nodes(module: Module) -> list[Node]:
-    return [node for computation in module.computations for node in computation.nodes]
-
-
 def tag_origins(module: Module) -> None:
     """Gives each node a metadata object of its own. Passes hand those on, so identity tells the origin."""
-    is_located = any(node.metadata for node in _nodes(module))
+    is_located = any(node.metadata for node in module.nodes)
     for computation in module.computations:
         for node in computation.nodes:
             if node.metadata or not is_located or computation is module.entry:  # Others take their caller's.
@@ -93,7 +90,7 @@ class Links:
 
     def _source(self, module: Module) -> dict[tuple[str, int], int]:
         used: dict[str, dict[int, str]] = {}
-        for node in _nodes(module):
+        for node in module.nodes:
             if node.metadata and node.metadata.source_file:
                 op_name, _, file, number = node.metadata
                 used.setdefault(file, {}).setdefault(number, op_name)
@@ -129,11 +126,11 @@ class Links:
         given = self.stages["input"]
         places, read = self._source(given), self._module("hlo", given)
         self.fused = self._module("fused", self.program.module)
-        by_tag = {id(node.metadata): read[node.name] for node in _nodes(given) if node.metadata}
-        for node in _nodes(given):
+        by_tag = {id(node.metadata): read[node.name] for node in given.nodes if node.metadata}
+        for node in given.nodes:
             if node.metadata and node.metadata[2:] in places:
                 self.parents[read[node.name]].append(places[node.metadata[2:]])
-        for node in _nodes(self.program.module):
+        for node in self.program.module.nodes:
             if node.op is ops.FUSION:
                 self.contents[self.fused[node.name]] = [self.fused[part.name] for part in inside(node)]
                 for inner, outer in zip(node.called[0].parameters, node.operands):

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
 
 from hlow.hlo import build, ops
 from hlow.hlo.ir import Computation, Node, post_order
-from hlow.hlo.shapes import ArrayShape, Shape, TupleShape, leaves
+from hlow.hlo.shapes import ArrayShape, TupleShape, leaves
 from hlow.passes.loops.control import Code, copy_code, copy_nodes, elements_read, inlined
 from hlow.passes.simplify.arithmetic import number
 from hlow.passes.simplify.ranges import type_range
@@ -23,7 +22,7 @@ class Loop:
         self.node = node
         self.variables = [build.parameter(place, shape) for place, shape in enumerate(leaves(node.shape))]
         self.initial = dict(zip(self.variables, _flatten(node.operands[0])))
-        state = _nest(iter(self.variables), node.shape)
+        state = build.nested(iter(self.variables), node.shape)
         self.test = inlined(node.attrs["condition"], [state])
         result, self.body_effects = inlined(node.attrs["body"], [state])
         self.updates = dict(zip(self.variables, _flatten(result)))
@@ -106,7 +105,7 @@ class Loop:
             trip = copy_code(body, dict(zip(self.initial, values)))
             values = list(trip.value.operands)
             effects += trip.effects
-        return Code(_nest(iter(values), self.node.shape), tuple(effects))
+        return Code(build.nested(iter(values), self.node.shape), tuple(effects))
 
     def close(self, read: set[int] | None) -> Code | None:
         """The loop's result, from a while over a flat tuple of only the variables that it needs.
@@ -131,7 +130,7 @@ class Loop:
             after[finals[v]] if v in finals and not self.is_invariant(v) else self.initial[v]
             for v in self.variables
         ]
-        return Code(_nest(iter(results), self.node.shape), (loop,) if loop.has_effect else ())
+        return Code(build.nested(iter(results), self.node.shape), (loop,) if loop.has_effect else ())
 
     def _variables_in(self, read: set[int] | None) -> list[Node]:
         if read is None or not isinstance(self.node.shape, TupleShape):
@@ -170,12 +169,6 @@ def _flatten(value: Node) -> list[Node]:
     if isinstance(value.shape, ArrayShape):
         return [value]
     return [leaf for element in build.elements(value) for leaf in _flatten(element)]
-
-
-def _nest(arrays: Iterator[Node], shape: Shape) -> Node:
-    if isinstance(shape, ArrayShape):
-        return next(arrays)
-    return build.tuple_([_nest(arrays, element) for element in shape.elements])
 
 
 def _is_flat(node: Node) -> bool:

@@ -13,9 +13,7 @@ from hlow.hlo.ir import Node, Op
 from hlow.readers.stablehlo.attributes import Attributes
 from hlow.readers.stablehlo.shape_ops import constant_integers
 from hlow.readers.stablehlo.syntax import RNG_STATE
-from hlow.readers.stablehlo.translate import Handlers, OpSite
-
-HANDLERS = Handlers()
+from hlow.readers.stablehlo.translate import HANDLERS, OpSite, handles
 
 # The elementwise ops that have no attributes and differ from HLO's only in their hyphens.
 PLAIN = {
@@ -36,19 +34,19 @@ def _spread(x: Node, like: Node) -> Node:
     return x if x.dims else build.broadcast(x, like.dims, ())
 
 
-@HANDLERS.of("select")
+@handles("select")
 def _select(site: OpSite) -> Node:
     condition, if_true, if_false = site.arrays(3)
     return site.node(ops.SELECT, _spread(condition, if_true), if_true, if_false)
 
 
-@HANDLERS.of("clamp")
+@handles("clamp")
 def _clamp(site: OpSite) -> Node:
     low, x, high = site.arrays(3)
     return site.node(ops.CLAMP, _spread(low, x), x, _spread(high, x))
 
 
-@HANDLERS.of("compare")
+@handles("compare")
 def compare(site: OpSite) -> Node:
     x, y = site.arrays(2)
     direction = site.attrs.choice("comparison_direction", "0", among=DIRECTIONS)
@@ -58,7 +56,7 @@ def compare(site: OpSite) -> Node:
     return site.node(ops.COMPARE, x, y, direction=direction, total_order=total_order)
 
 
-@HANDLERS.of("reduce_precision")
+@handles("reduce_precision")
 def _reduce_precision(site: OpSite) -> Node:
     if found := re.fullmatch(r"e([0-9]{1,9})m([0-9]{1,9})", site.attrs.string("format", default="")):
         exponent, mantissa = map(int, found.groups())
@@ -76,7 +74,7 @@ def _precision(site: OpSite) -> tuple[str, str]:
     return precision_of(site.attrs.items_of("precision_config", "precision"))
 
 
-@HANDLERS.of("dot_general")
+@handles("dot_general")
 def _dot_general(site: OpSite) -> Node:
     if "dot_dimension_numbers" in site.attrs:
         dims = dot_dims(site.attrs.record("dot_dimension_numbers"))
@@ -86,13 +84,13 @@ def _dot_general(site: OpSite) -> Node:
     return site.node(ops.DOT, *site.arrays(2), dims=dims, precision=_precision(site))
 
 
-@HANDLERS.of("dot")
+@handles("dot")
 def _dot(site: OpSite) -> Node:
     lhs, rhs = site.arrays(2)
     return site.node(ops.DOT, lhs, rhs, dims=DotDims((lhs.rank - 1,), (0,)), precision=_precision(site))
 
 
-@HANDLERS.of("einsum", "unary_einsum")
+@handles("einsum", "unary_einsum")
 def _einsum(site: OpSite) -> Node:
     operands = site.arrays()
     formula = site.attrs.string("einsum_config", "config").replace(" ", "")
@@ -127,18 +125,12 @@ def window(sizes: Sequence[int], attrs: Attributes) -> tuple[WindowDim, ...]:
         return values
 
     padding = column("padding", "pad", default=0, width=2)
-    return tuple(
-        map(
-            WindowDim,
-            sizes,
-            column("window_strides", "stride"),
-            padding[::2],
-            padding[1::2],
-            column("base_dilations", "lhs_dilation", "lhs_dilate"),
-            column("window_dilations", "rhs_dilation", "rhs_dilate"),
-            map(bool, column("window_reversal", "reverse", default=0)),
-        )
-    )
+    strides = column("window_strides", "stride")
+    base_dilations = column("base_dilations", "lhs_dilation", "lhs_dilate")
+    dilations = column("window_dilations", "rhs_dilation", "rhs_dilate")
+    reversals = map(bool, column("window_reversal", "reverse", default=0))
+    rows = zip(sizes, strides, padding[::2], padding[1::2], base_dilations, dilations, reversals)
+    return tuple(map(WindowDim._make, rows))
 
 
 def _conv_dims(attrs: Attributes) -> ConvDims:
@@ -166,7 +158,12 @@ def _conv_dims(attrs: Attributes) -> ConvDims:
     return ConvDims(*roles(layouts[0], "b", "f"), *roles(layouts[1], "i", "o"), *roles(layouts[2], "b", "f"))
 
 
-def _convolve(site: OpSite, image: Node, kernel: Node, window_attrs: Attributes) -> Node:
+@handles("convolution", "dynamic_conv")
+def _convolution(site: OpSite) -> Node:
+    image, kernel, *padding = site.arrays(3 if site.name == "dynamic_conv" else 2)
+    window_attrs = site.attrs.record("window") or site.attrs
+    if padding:
+        window_attrs = Attributes(window_attrs, padding=list(constant_integers(*padding)))
     dims = _conv_dims(site.attrs)
     check_axes(dims.kernel_spatial, kernel.rank)
     return site.node(
@@ -181,59 +178,44 @@ def _convolve(site: OpSite, image: Node, kernel: Node, window_attrs: Attributes)
     )
 
 
-@HANDLERS.of("convolution")
-def _convolution(site: OpSite) -> Node:
-    image, kernel = site.arrays(2)
-    return _convolve(site, image, kernel, site.attrs.record("window") or site.attrs)
-
-
-@HANDLERS.of("dynamic_conv")
-def _dynamic_conv(site: OpSite) -> Node:
-    image, kernel, padding = site.arrays(3)
-    attrs = Attributes(site.attrs.record("window") or site.attrs, padding=list(constant_integers(padding)))
-    return _convolve(site, image, kernel, attrs)
-
-
-@HANDLERS.of("fft")
+@handles("fft")
 def _fft(site: OpSite) -> Node:
     kind = site.attrs.choice("fft_type", "type", among=FFT_KINDS)
     return site.node(ops.FFT, *site.arrays(1), kind=kind, lengths=site.attrs.integers("fft_length", "length"))
 
 
-@HANDLERS.of("cholesky")
+@handles("cholesky")
 def _cholesky(site: OpSite) -> Node:
     return site.node(ops.CHOLESKY, *site.arrays(1), lower=site.attrs.flag("lower"))
 
 
-@HANDLERS.of("triangular_solve")
+@handles("triangular_solve")
 def _triangular_solve(site: OpSite) -> Node:
     flags = {key: site.attrs.flag(key) for key in ("left_side", "lower", "unit_diagonal")}
     transpose = site.attrs.choice("transpose_a", among=TRANSPOSES)
     return site.node(ops.TRIANGULAR_SOLVE, *site.arrays(2), transpose_a=transpose, **flags)
 
 
-def _batch_norm(op: Op, site: OpSite) -> Node:
+@handles("batch_norm_inference", "batch_norm_training", "batch_norm_grad")
+def _batch_norm(site: OpSite) -> Node:
+    op = ops.BY_NAME[site.opcode]
     epsilon, feature = site.attrs.number("epsilon"), site.attrs.integer("feature_index")
     return site.node(op, *site.arrays(op.arity), epsilon=epsilon, feature_index=feature)
 
 
-for _op in (ops.BATCH_NORM_INFERENCE, ops.BATCH_NORM_TRAINING, ops.BATCH_NORM_GRAD):
-    HANDLERS[_op.name.replace("-", "_")] = partial(_batch_norm, _op)
-
-
-@HANDLERS.of("rng")
+@handles("rng")
 def _rng(site: OpSite) -> Node:
     a, b, _ = site.arrays(3)
     distribution = site.attrs.choice("rng_distribution", "distribution", among=("UNIFORM", "NORMAL"))
     return site.node(ops.RNG, a, b, distribution=distribution.lower())
 
 
-@HANDLERS.of(RNG_STATE)
+@handles(RNG_STATE)
 def _rng_state(site: OpSite) -> Node:
     return site.node(ops.RNG_GET_AND_UPDATE_STATE, *site.operands, delta=site.attrs.integer("delta"))
 
 
-@HANDLERS.of("rng_bit_generator")
+@handles("rng_bit_generator")
 def _rng_bit_generator(site: OpSite) -> Node:
     algorithm = site.attrs.choice("rng_algorithm", "algorithm", among=("DEFAULT", "THREE_FRY", "PHILOX"))
     return site.node(ops.RNG_BIT_GENERATOR, *site.arrays(1), algorithm=algorithm.lower())

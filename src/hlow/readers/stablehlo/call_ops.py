@@ -13,15 +13,13 @@ from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
 from hlow.readers.shards import across_border
 from hlow.readers.stablehlo.attributes import Attributes, as_integers
 from hlow.readers.stablehlo.syntax import RNG_STATE
-from hlow.readers.stablehlo.translate import Handlers, OpSite, checked
-
-HANDLERS = Handlers()
+from hlow.readers.stablehlo.translate import HANDLERS, OpSite, checked, handles
 
 _FFI_FUNCTIONS = {"cpu_lgamma_ffi": "chlo.lgamma", "cpu_digamma_ffi": "chlo.digamma"}
 
 
 def _function(site: OpSite, name: object) -> Computation:
-    functions = site.block.context.functions
+    functions = site.context.functions
     if not isinstance(name, str) or name not in functions:
         raise ShapeError("it must name a function, as in @f")
     return functions[name]
@@ -31,19 +29,19 @@ def _as_op(site: OpSite, name: str, attrs: Attributes) -> Node | list[Node] | No
     """Exporters wrap an op that StableHLO lacks in a composite or a custom call of the op's name."""
     dialect, _, op_name = name.partition(".")
     key = op_name if op_name == RNG_STATE else f"chlo.{op_name}"
-    handler = site.block.context.handlers.get(key) if dialect in ("chlo", "mhlo") else None
+    handler = HANDLERS.get(key) if dialect in ("chlo", "mhlo") else None
     if handler is None or op_name in ("scan", "ragged_dot"):
         return None
     site.attrs = attrs
     return handler(site)
 
 
-@HANDLERS.of("call")
+@handles("call")
 def _call(site: OpSite) -> Node:
     return site.node(ops.CALL, *site.operands, to_apply=_function(site, site.attrs.string("callee", "0")))
 
 
-@HANDLERS.of("composite")
+@handles("composite")
 def _composite(site: OpSite) -> Node | list[Node]:
     attrs = site.attrs
     call = site.node(ops.CALL, *site.operands, to_apply=_function(site, attrs.string("decomposition")))
@@ -88,11 +86,11 @@ def _annotated(site: OpSite, target: str) -> list[Node] | None:
         return None
     (x,) = site.arrays(1)
     sharding = own if target == SHARD_TO_FULL else block.shardings.get(site.operation.operands[0], "")
-    crossed = across_border(target, x, site.result, sharding, block.context.devices)
+    crossed = across_border(target, x, site.result, sharding, site.context.devices)
     return [crossed] if crossed else None
 
 
-@HANDLERS.of("custom_call")
+@handles("custom_call")
 def _custom_call(site: OpSite) -> Node | list[Node]:
     attrs = site.attrs
     target = attrs.string("call_target_name", "0")
@@ -126,15 +124,15 @@ def _custom_call(site: OpSite) -> Node | list[Node]:
     )
 
 
-@HANDLERS.of("sdy.sharding_constraint", "sdy.reshard", "sdy.propagation_barrier", "sdy.data_flow_edge")
-@HANDLERS.of("sdy.all_gather", "sdy.all_slice", "sdy.all_to_all", "sdy.collective_permute")
-@HANDLERS.of("async_done", "domain")
+@handles("sdy.sharding_constraint", "sdy.reshard", "sdy.propagation_barrier", "sdy.data_flow_edge")
+@handles("sdy.all_gather", "sdy.all_slice", "sdy.all_to_all", "sdy.collective_permute")
+@handles("async_done", "domain")
 def _unchanged(site: OpSite) -> list[Node]:
     shapes = [operand.shape for operand in site.operands]
     require(shapes == site.types, "it splits or joins shards, which hlow does only for a manual computation")
     return site.operands
 
 
-@HANDLERS.of("sdy.sharding_group")
+@handles("sdy.sharding_group")
 def _sharding_group(site: OpSite) -> list[Node]:
     return site.operands if site.types else []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from hlow.hlo import build, ops
@@ -12,9 +12,7 @@ from hlow.hlo.ir import Computation, Node
 from hlow.readers.stablehlo import array_ops
 from hlow.readers.stablehlo.closures import Closure, parameters_of
 from hlow.readers.stablehlo.shape_ops import stretch
-from hlow.readers.stablehlo.translate import Handler, Handlers, OpSite
-
-HANDLERS = Handlers()
+from hlow.readers.stablehlo.translate import HANDLERS, Handler, OpSite, handles
 
 
 def _formula(builder: Callable[..., Node], arity: int = 1) -> Handler:
@@ -41,19 +39,18 @@ HANDLERS.update(
     }
 )
 for _name in ("acos", "acosh", "asin", "asinh", "atanh", "cosh", "sinh", "tan", "erf", "mulhi"):
-    HANDLERS[f"chlo.{_name}"] = array_ops.HANDLERS[_name]
+    HANDLERS[f"chlo.{_name}"] = HANDLERS[_name]
 
 
 def _broadcasting(handler: Handler, site: OpSite) -> Node | list[Node]:
     """Operands line up at their last dimension, unless `broadcast_dimensions` places the shorter one."""
     dims = site.result.dims
     placed = site.attrs.integers("broadcast_dimensions", default=())
-    site.operands = [
-        stretch(
-            x, dims, placed if len(placed) == x.rank < len(dims) else range(len(dims) - x.rank, len(dims))
-        )
-        for x in site.arrays()
-    ]
+
+    def axes(x: Node) -> Sequence[int]:
+        return placed if len(placed) == x.rank < len(dims) else range(len(dims) - x.rank, len(dims))
+
+    site.operands = [stretch(x, dims, axes(x)) for x in site.arrays()]
     return handler(site)
 
 
@@ -62,28 +59,28 @@ for _name in (
     *("or", "polygamma", "power", "remainder", "select", "shift_left", "shift_right_arithmetic"),
     *("shift_right_logical", "subtract", "xor", "zeta"),
 ):
-    _handler = HANDLERS.get(f"chlo.{_name}") or array_ops.HANDLERS[_name]
+    _handler = HANDLERS.get(f"chlo.{_name}") or HANDLERS[_name]
     HANDLERS[f"chlo.broadcast_{_name}"] = partial(_broadcasting, _handler)
 
 
-@HANDLERS.of("chlo.square")
+@handles("chlo.square")
 def _square(site: OpSite) -> Node:
     return site.node(ops.MULTIPLY, *site.arrays(1) * 2)
 
 
-@HANDLERS.of("chlo.constant_like")
+@handles("chlo.constant_like")
 def _constant_like(site: OpSite) -> Node:
     (like,) = site.arrays(1)
     return build.full(like.dims, site.attrs.scalar("value", site.result.dtype), site.result.dtype)
 
 
-@HANDLERS.of("chlo.top_k", "chlo.topk", "topk")
+@handles("chlo.top_k", "chlo.topk", "topk")
 def _top_k(site: OpSite) -> Node:
     largest = site.attrs.flag("largest", default=True)
     return site.node(ops.TOPK, *site.arrays(1), k=site.attrs.integer("k"), largest=largest)
 
 
-@HANDLERS.of("chlo.ragged_dot", "ragged_dot")
+@handles("chlo.ragged_dot", "ragged_dot")
 def _ragged_dot(site: OpSite) -> Node:
     lhs, rhs, sizes = site.arrays(3)
     numbers = site.attrs.record("ragged_dot_dimension_numbers")
@@ -94,7 +91,7 @@ def _ragged_dot(site: OpSite) -> Node:
     return special_arrays.ragged_dot(lhs, rhs, sizes, dims, ragged[0], group, site.result.dtype)
 
 
-@HANDLERS.of("chlo.scan", "scan")
+@handles("chlo.scan", "scan")
 def _scan(site: OpSite) -> list[Node]:
     (region,), operands = site.regions(1), site.arrays()
     closure = Closure(site, [region])

@@ -37,7 +37,7 @@ class Closure:
     """What some regions of one operation capture. Cheap constants are cloned in; the rest is `passed`."""
 
     def __init__(self, site: OpSite, regions: Sequence[Region]) -> None:
-        self._context = site.block.context
+        self._context = site.context
         self._outer = {name: site.block.lookup(name) for region in regions for name in region.captures}
         self.passed = [node for node in dict.fromkeys(self._outer.values()) if not _is_cheap_constant(node)]
 

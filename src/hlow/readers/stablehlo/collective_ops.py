@@ -15,10 +15,8 @@ from hlow.hlo.shapes import ArrayShape, Shape
 from hlow.readers.shards import Axes, Sharding, shard, whole
 from hlow.readers.stablehlo.attributes import Attributes
 from hlow.readers.stablehlo.region_ops import combiner_of, run_region
-from hlow.readers.stablehlo.translate import Handlers, ModuleScope, OpSite, checked
+from hlow.readers.stablehlo.translate import ModuleScope, OpSite, checked, handles
 from hlow.readers.stablehlo.tree import Operation
-
-HANDLERS = Handlers()
 
 _MESH_AXIS = re.compile(r'"([^"]*)"\s*=\s*(\d{1,9})')
 _AXIS_USE = re.compile(r'"([^"]*)"(?::\((\d{1,9})\)(\d{1,9}))?')
@@ -35,20 +33,14 @@ def _mesh(context: ModuleScope, name: str) -> Mesh:
     return Mesh({axis: int(size) for axis, size in _MESH_AXIS.findall(axes)}, order)
 
 
-def _device_number(site: OpSite, kind: str) -> Node:
-    is_alone = site.block.context.devices[kind == "partition"] == 1
-    shape = ArrayShape(dtypes.U32)
-    return build.constant(0, dtypes.U32) if is_alone else checked(ops.BY_NAME[f"{kind}-id"], shape)
+def _device_number(context: ModuleScope, opcode: str) -> Node:
+    is_alone = context.devices[opcode == "partition-id"] == 1
+    return build.constant(0, dtypes.U32) if is_alone else checked(ops.BY_NAME[opcode], ArrayShape(dtypes.U32))
 
 
-@HANDLERS.of("replica_id")
-def _replica_id(site: OpSite) -> Node:
-    return _device_number(site, "replica")
-
-
-@HANDLERS.of("partition_id")
-def _partition_id(site: OpSite) -> Node:
-    return _device_number(site, "partition")
+@handles("replica_id", "partition_id")
+def _own_number(site: OpSite) -> Node:
+    return _device_number(site.context, site.opcode)
 
 
 def _groups(context: ModuleScope, attrs: Attributes, key: str) -> Groups:
@@ -80,25 +72,25 @@ def _participants(context: ModuleScope, opcode: str, attrs: Attributes) -> dict[
 def devices_named_in(context: ModuleScope, operations: list[Operation]) -> Devices:
     """For a module that does not say how many it has."""
     counts = [Devices()]
-    for form, *_, position in operations:
+    for operation in operations:
+        form = operation.form
         counts += [devices_named_in(context, region.operations) for region in form.regions]
         if (opcode := form.name.replace("_", "-")) in COLLECTIVES:
             try:
-                counts.append(
-                    devices_named(opcode, tuple(_participants(context, opcode, form.attrs).items()))
-                )
+                stated = _participants(context, opcode, form.attrs)
+                counts.append(devices_named(opcode, tuple(stated.items())))
             except ShapeError as problem:
-                raise context.error(f"{form.spelling}: {problem}", position) from None
+                raise context.blame(operation, problem) from None
     return Devices(*map(max, zip(*counts)))
 
 
 def _collective(
     site: OpSite, opcode: str, x: Node, shape: Shape, axis: int | None = None, **attrs: Any
 ) -> Node:
-    stated = _participants(site.block.context, opcode, site.attrs)
+    stated = _participants(site.context, opcode, site.attrs)
     if not isinstance(shape, ArrayShape):
         raise ShapeError("its results must be tensors")
-    if site.block.context.devices.count == 1:
+    if site.context.devices.count == 1:
         groups = written_groups(tuple(stated.items()))
         require(all(not any(group) for group in groups), "it names other devices, but the module has one")
         sends_nothing = opcode == "collective-permute" and not groups
@@ -112,40 +104,35 @@ def _collective(
 def _each(site: OpSite, opcode: str, axis: int | None = None, **attrs: Any) -> list[Node]:
     count = len(site.arrays()) - site.attrs.flag("has_dynamic_root")
     require(len(site.types) == count, "it must have one result for each operand")
-    require(count == len(site.operands) or site.block.context.devices.count == 1, "its root must be fixed")
+    require(count == len(site.operands) or site.context.devices.count == 1, "its root must be fixed")
     return [_collective(site, opcode, x, shape, axis, **attrs) for x, shape in zip(site.operands, site.types)]
 
 
-@HANDLERS.of("all_reduce")
+@handles("all_reduce")
 def _all_reduce(site: OpSite) -> list[Node]:
-    is_alone = site.block.context.devices.count == 1
+    is_alone = site.context.devices.count == 1
     return _each(site, "all-reduce", to_apply=None if is_alone else combiner_of(site))
 
 
-@HANDLERS.of("reduce_scatter")
+@handles("reduce_scatter")
 def _reduce_scatter(site: OpSite) -> list[Node]:
     return _each(site, "reduce-scatter", site.attrs.integer("scatter_dimension"), to_apply=combiner_of(site))
 
 
-@HANDLERS.of("collective_reduce", "cross-replica-sum")
+@handles("collective_reduce", "cross-replica-sum")
 def _rare_reduction(site: OpSite) -> list[Node]:
-    require(site.block.context.devices.count == 1, "it is supported on one device only")
+    require(site.context.devices.count == 1, "it is supported on one device only")
     return _each(site, "all-reduce")
 
 
-@HANDLERS.of("all_gather")
+@handles("all_gather")
 def _all_gather(site: OpSite) -> list[Node]:
     return _each(site, "all-gather", site.attrs.integer("all_gather_dim"))
 
 
-@HANDLERS.of("collective_broadcast")
-def _collective_broadcast(site: OpSite) -> list[Node]:
-    return _each(site, "collective-broadcast")
-
-
-@HANDLERS.of("collective_permute")
-def _collective_permute(site: OpSite) -> list[Node]:
-    return _each(site, "collective-permute")
+@handles("collective_broadcast", "collective_permute")
+def _passing_on(site: OpSite) -> list[Node]:
+    return _each(site, site.opcode)
 
 
 def _joined(parts: Node, source: int, target: int) -> Node:
@@ -155,7 +142,7 @@ def _joined(parts: Node, source: int, target: int) -> Node:
     return build.reshape(build.transpose(parts, [*rest[:target], source, *rest[target:]]), dims)
 
 
-@HANDLERS.of("all_to_all")
+@handles("all_to_all")
 def _all_to_all(site: OpSite) -> list[Node]:
     split, concat, count = (
         site.attrs.integer(key) for key in ("split_dimension", "concat_dimension", "split_count")
@@ -184,24 +171,21 @@ def _shardings(site: OpSite, key: str, count: int) -> list[Sharding]:
 
     text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
     found = [
-        Sharding(
-            _mesh(site.block.context, mesh),
-            [manual_axes(dimension) for dimension in _DIMENSION.findall(dimensions)],
-        )
+        Sharding(_mesh(site.context, mesh), list(map(manual_axes, _DIMENSION.findall(dimensions))))
         for mesh, dimensions in _SHARDING.findall(text)
     ]
     require(len(found) == count, f"'{key}' must have one sharding for each array")
     return found
 
 
-@HANDLERS.of("sdy.manual_computation")
+@handles("sdy.manual_computation")
 def _manual_computation(site: OpSite) -> list[Node]:
-    (region,), devices = site.regions(1), site.block.context.devices
+    (region,), devices = site.regions(1), site.context.devices
     if devices.count == 1:
         return run_region(site, site.operands)
     require(devices.replicas == 1, "it cannot be combined with replicas")
     inputs = _shardings(site, "in_shardings", len(site.operands))
-    device = _device_number(site, "partition")
+    device = _device_number(site.context, "partition-id")
     shards = [shard(x, a.shape, how, device) for x, a, how in zip(site.operands, region.arguments, inputs)]
     results = run_region(site, shards)
     return [whole(x, how) for x, how in zip(results, _shardings(site, "out_shardings", len(results)))]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
 from hlow.errors import HlowError
@@ -16,18 +16,21 @@ from hlow.hlo.verifier import check_module
 from hlow.readers.stablehlo.attributes import Attributes, Symbol
 from hlow.readers.stablehlo.collective_ops import devices_named_in
 from hlow.readers.stablehlo.syntax import Parser
-from hlow.readers.stablehlo.translate import Handler, ModuleScope, Scope, listed
+from hlow.readers.stablehlo.translate import HANDLERS, ModuleScope, Scope, listed
 from hlow.readers.stablehlo.tree import Operation, Region
 
 
-def translate_module(parser: Parser, operations: list[Operation], handlers: Mapping[str, Handler]) -> Module:
+def read_stablehlo(text: str, origin: str = "<text>") -> Module:
+    """Read a module. `origin` names the text in error messages."""
+    parser = Parser(text, origin, HANDLERS)
+    operations = parser.file()
     attrs = Attributes()
     while len(operations) == 1 and operations[0].form.name == "module" and operations[0].form.regions:
         attrs, operations = operations[0].form.attrs, operations[0].form.regions[0].operations
     functions = _functions(parser, operations)
     public = [name for name, f in functions.items() if f.form.attrs.get("sym_visibility") != "private"]
     entry = "main" if "main" in functions else (public or list(functions))[0]
-    context = ModuleScope(parser, handlers, attrs)
+    context = ModuleScope(parser)
     meshes = (operation.form.attrs for operation in operations if operation.form.name == "sdy.mesh")
     context.meshes = {str(mesh.get("sym_name")): str(mesh.get("mesh")) for mesh in meshes}
     name = entry
@@ -37,10 +40,8 @@ def translate_module(parser: Parser, operations: list[Operation], handlers: Mapp
             context.devices = Devices(*(attrs.integer(key, default=1) for key in keys))
         else:
             context.devices = devices_named_in(context, operations)
-        require(
-            0 < min(context.devices) <= context.devices.count <= MAX_DEVICES,
-            "its number of devices is impossible",
-        )
+        is_possible = 0 < min(context.devices) <= context.devices.count <= MAX_DEVICES
+        require(is_possible, "its number of devices is impossible")
         for name in _callees_first(parser, functions, entry):
             context.functions[name] = _translate_function(context, name, functions[name])
         module = _with_aliases(attrs, functions[entry].form.attrs, context.functions[entry])
@@ -124,7 +125,7 @@ def _parameter_names(context: ModuleScope, attrs: Attributes, body: Region) -> l
     records = dict(enumerate(attrs.records("arg_attrs")))
     names = []
     for number, argument in enumerate(body.arguments):
-        metadata = context.locations.metadata(argument.location) if argument.location else None
+        metadata = context.locations.metadata(argument.location)
         located = metadata.op_name if metadata else ""
         names.append(records.get(number, Attributes()).string("jax.arg_info", default=located))
     counts = Counter(names)

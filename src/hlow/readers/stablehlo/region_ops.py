@@ -9,16 +9,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from hlow.hlo import build, ops
-from hlow.hlo.attributes import IndexingDims
 from hlow.hlo.inference.arrays import ShapeError, one_or_tuple, require
 from hlow.hlo.ir import Computation, Node, Op
 from hlow.hlo.shapes import ArrayShape
 from hlow.readers.stablehlo.array_ops import PLAIN, window
 from hlow.readers.stablehlo.closures import Closure, parameters_of
-from hlow.readers.stablehlo.translate import Handlers, OpSite, checked
+from hlow.readers.stablehlo.shape_ops import indexing_dims
+from hlow.readers.stablehlo.translate import OpSite, checked, handles
 from hlow.readers.stablehlo.tree import Region
-
-HANDLERS = Handlers()
 
 
 def _argument_types(region: Region, count: int) -> list[ArrayShape]:
@@ -84,18 +82,18 @@ def _reduction(site: OpSite, op: Op, **attrs: Any) -> Node | list[Node]:
     return _with_extra_results(site, op, inputs + initial, captured, to_apply=reducer, **attrs)
 
 
-@HANDLERS.of("reduce")
+@handles("reduce")
 def _reduce(site: OpSite) -> Node | list[Node]:
     return _reduction(site, ops.REDUCE, dimensions=tuple(sorted(site.attrs.integers("dimensions"))))
 
 
-@HANDLERS.of("reduce_window")
+@handles("reduce_window")
 def _reduce_window(site: OpSite) -> Node | list[Node]:
     sizes = site.attrs.integers("window_dimensions")
     return _reduction(site, ops.REDUCE_WINDOW, window=window(sizes, site.attrs))
 
 
-@HANDLERS.of("scatter")
+@handles("scatter")
 def _scatter(site: OpSite) -> Node | list[Node]:
     operands = site.arrays()
     count, odd = divmod(len(operands), 2)
@@ -103,15 +101,7 @@ def _scatter(site: OpSite) -> Node | list[Node]:
     combiner, types, captured = _combiner(site, site.regions(1)[0], count)
     inputs = _promoted(operands[:count], types) + _everywhere(captured, operands[0])
     updates = _promoted(operands[count + 1 :], types) + _everywhere(captured, operands[-1])
-    numbers = site.attrs.record("scatter_dimension_numbers")
-    dims = IndexingDims(
-        numbers.integers("update_window_dims", default=()),
-        numbers.integers("inserted_window_dims", default=()),
-        numbers.integers("scatter_dims_to_operand_dims", default=()),
-        numbers.integer("index_vector_dim", default=0),
-        numbers.integers("input_batching_dims", default=()),
-        numbers.integers("scatter_indices_batching_dims", default=()),
-    )
+    dims = indexing_dims(ops.SCATTER, site.attrs.record("scatter_dimension_numbers"))
     flags = {key: site.attrs.flag(key) for key in ("indices_are_sorted", "unique_indices")}
     operands = [*inputs, operands[count], *updates]
     return _with_extra_results(site, ops.SCATTER, operands, captured, dims=dims, to_apply=combiner, **flags)
@@ -129,7 +119,7 @@ def _scalar_function(
     return Computation(name, parameters, build.one_or_tuple(results), effects), captured
 
 
-@HANDLERS.of("sort")
+@handles("sort")
 def _sort(site: OpSite) -> Node | list[Node]:
     inputs = site.arrays()
     comparator, captured = _scalar_function(site, "comparator", site.regions(1)[0], 2 * len(inputs), 2)
@@ -145,14 +135,14 @@ def _sort(site: OpSite) -> Node | list[Node]:
     )
 
 
-@HANDLERS.of("map")
+@handles("map")
 def _map(site: OpSite) -> Node:
     inputs = site.arrays()
     function, captured = _scalar_function(site, "mapped", site.regions(1)[0], len(inputs))
     return site.node(ops.MAP, *inputs, *_everywhere(captured, inputs[0]), to_apply=function)
 
 
-@HANDLERS.of("select_and_scatter")
+@handles("select_and_scatter")
 def _select_and_scatter(site: OpSite) -> Node:
     x, source, initial = site.arrays(3)
     select_region, scatter_region = site.regions(2)
@@ -179,7 +169,7 @@ def _results_of(site: OpSite, node: Node) -> list[Node]:
     return [build.element(node, index) for index in range(len(site.types))]
 
 
-@HANDLERS.of("while")
+@handles("while")
 def _while(site: OpSite) -> list[Node]:
     condition_region, body_region = site.regions(2)
     closure = Closure(site, site.regions(2))
@@ -199,13 +189,13 @@ def _branch_on(site: OpSite, regions: Sequence[Region]) -> Node:
     return site.node(ops.CONDITIONAL, *site.arrays(1), *operands, branches=tuple(branches))
 
 
-@HANDLERS.of("if")
+@handles("if")
 def _if(site: OpSite) -> Node:
     require(site.arrays(1)[0].dtype.kind == "pred", "its condition must be of type i1")
     return _branch_on(site, site.regions(2))
 
 
-@HANDLERS.of("case")
+@handles("case")
 def _case(site: OpSite) -> Node:
     require(site.arrays(1)[0].dtype.is_integer, "its index must be an integer")
     return _branch_on(site, site.regions())
@@ -228,6 +218,6 @@ def run_region(site: OpSite, arguments: list[Node]) -> list[Node]:
     return site.kept[-1:] if len(results) == 1 else build.elements(site.kept[-1])
 
 
-@HANDLERS.of("fusion", "sdy.named_computation", "async_start")
+@handles("fusion", "sdy.named_computation", "async_start")
 def _inline_region(site: OpSite) -> list[Node]:
     return run_region(site, site.operands if site.regions(1)[0].arguments else [])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +12,9 @@ from hlow.hlo.attributes import IndexingDims, Padding
 from hlow.hlo.inference.arrays import ShapeError, check_axes, require
 from hlow.hlo.ir import Node, Op, post_order
 from hlow.hlo.shapes import ArrayShape
-from hlow.readers.stablehlo.translate import Handlers, OpSite, checked
-
-HANDLERS = Handlers()
+from hlow.hlo.text.syntax import FIELDS
+from hlow.readers.stablehlo.attributes import Attributes
+from hlow.readers.stablehlo.translate import HANDLERS, OpSite, checked, handles
 
 _MAX_SHAPE_ELEMENTS = 256
 _MAX_SHAPE_NODES = 256
@@ -70,7 +71,7 @@ def _check_result_sizes(site: OpSite, sizes: Node) -> None:
     require(known in (None, site.result.dims), f"its shape operand says {known}, but its type {site.result}")
 
 
-@HANDLERS.of("constant")
+@handles("constant")
 def _constant(site: OpSite) -> Node:
     site.arrays(0)
     literal = site.attrs.literal("value")
@@ -83,7 +84,7 @@ def _constant(site: OpSite) -> Node:
     return build.full(shape.dims, value, shape.dtype)
 
 
-@HANDLERS.of("iota", "dynamic_iota")
+@handles("iota", "dynamic_iota")
 def _iota(site: OpSite) -> Node:
     if site.operands:
         _check_result_sizes(site, *site.arrays(1))
@@ -103,60 +104,54 @@ def stretch(x: Node, dims: tuple[int, ...], dimensions: Sequence[int]) -> Node:
     return checked(ops.BROADCAST, ArrayShape(x.dtype, dims), x, dimensions=tuple(sorted(targets)))
 
 
-@HANDLERS.of("broadcast_in_dim")
+@handles("broadcast_in_dim")
 def _broadcast_in_dim(site: OpSite) -> Node:
     (x,) = site.arrays(1)
     return stretch(x, site.result.dims, site.attrs.integers("broadcast_dimensions", "dims"))
 
 
-@HANDLERS.of("dynamic_broadcast_in_dim")
-def _dynamic_broadcast_in_dim(site: OpSite) -> Node:
-    x, sizes = site.arrays(2)
-    _check_result_sizes(site, sizes)
-    return stretch(x, site.result.dims, site.attrs.integers("broadcast_dimensions", "dims"))
-
-
-@HANDLERS.of("broadcast")
+@handles("broadcast")
 def _broadcast(site: OpSite) -> Node:
     (x,) = site.arrays(1)
     dims = site.attrs.integers("broadcast_sizes", "sizes") + x.dims
     return stretch(x, dims, range(len(dims) - x.rank, len(dims)))
 
 
-@HANDLERS.of("reshape")
+@handles("reshape")
 def _reshape(site: OpSite) -> Node:
     return checked(ops.RESHAPE, site.result, *site.arrays(1))
 
 
-@HANDLERS.of("dynamic_reshape")
-def _dynamic_reshape(site: OpSite) -> Node:
+@handles("dynamic_broadcast_in_dim", "dynamic_reshape")
+def _with_shape_operand(site: OpSite) -> Node | list[Node]:
     x, sizes = site.arrays(2)
     _check_result_sizes(site, sizes)
-    return checked(ops.RESHAPE, site.result, x)
+    site.operands = [x]
+    return HANDLERS[site.name.removeprefix("dynamic_")](site)
 
 
-@HANDLERS.of("transpose")
+@handles("transpose")
 def _transpose(site: OpSite) -> Node:
     return site.node(ops.TRANSPOSE, *site.arrays(1), dimensions=site.attrs.integers("permutation", "dims"))
 
 
-@HANDLERS.of("reverse")
+@handles("reverse")
 def _reverse(site: OpSite) -> Node:
     return site.node(ops.REVERSE, *site.arrays(1), dimensions=site.attrs.integers("dimensions", "dims"))
 
 
-@HANDLERS.of("concatenate")
+@handles("concatenate")
 def _concatenate(site: OpSite) -> Node:
     return site.node(ops.CONCATENATE, *site.arrays(), dimension=site.attrs.integer("dimension", "dim"))
 
 
-@HANDLERS.of("slice")
+@handles("slice")
 def _slice(site: OpSite) -> Node:
     starts, limits, strides = map(site.attrs.integers, ("start_indices", "limit_indices", "strides"))
     return site.node(ops.SLICE, *site.arrays(1), starts=starts, limits=limits, strides=strides)
 
 
-@HANDLERS.of("real_dynamic_slice")
+@handles("real_dynamic_slice")
 def _real_dynamic_slice(site: OpSite) -> Node:
     x, starts, limits, steps = site.arrays(4)
     strides, first, last = constant_integers(steps), known_integers(starts), known_integers(limits)
@@ -170,12 +165,12 @@ def _real_dynamic_slice(site: OpSite) -> Node:
     return build.slice_(block, (0,) * x.rank, spans, strides)
 
 
-@HANDLERS.of("dynamic_slice")
+@handles("dynamic_slice")
 def _dynamic_slice(site: OpSite) -> Node:
     return site.node(ops.DYNAMIC_SLICE, *site.arrays(), sizes=site.attrs.integers("slice_sizes", "sizes"))
 
 
-@HANDLERS.of("dynamic_update_slice")
+@handles("dynamic_update_slice")
 def _dynamic_update_slice(site: OpSite) -> Node:
     return site.node(ops.DYNAMIC_UPDATE_SLICE, *site.arrays())
 
@@ -185,7 +180,7 @@ def _padded(site: OpSite, low: Sequence[int], high: Sequence[int], interior: Seq
     return site.node(ops.PAD, *site.operands[:2], padding=tuple(map(Padding, low, high, interior)))
 
 
-@HANDLERS.of("pad")
+@handles("pad")
 def _pad(site: OpSite) -> Node:
     site.arrays(2)
     get = site.attrs.integers
@@ -193,37 +188,38 @@ def _pad(site: OpSite) -> Node:
     return _padded(site, low, high, get("interior_padding", "interior"))
 
 
-@HANDLERS.of("dynamic_pad")
+@handles("dynamic_pad")
 def _dynamic_pad(site: OpSite) -> Node:
     return _padded(site, *map(constant_integers, site.arrays(5)[2:]))
 
 
+def indexing_dims(op: Op, numbers: Attributes) -> IndexingDims:
+    """Of a gather or a scatter. StableHLO names the parts as HLO does."""
+    parts: list[Any] = [
+        numbers.integer(key, default=0) if key == "index_vector_dim" else numbers.integers(key, default=())
+        for key, *_ in FIELDS[op.name][: len(IndexingDims._fields)]
+    ]
+    return IndexingDims(*parts)
+
+
 def _gather_with(site: OpSite, sizes: tuple[int, ...]) -> Node:
-    numbers = site.attrs.record("dimension_numbers")
-    dims = IndexingDims(
-        numbers.integers("offset_dims", default=()),
-        numbers.integers("collapsed_slice_dims", default=()),
-        numbers.integers("start_index_map", default=()),
-        numbers.integer("index_vector_dim", default=0),
-        numbers.integers("operand_batching_dims", default=()),
-        numbers.integers("start_indices_batching_dims", default=()),
-    )
+    dims = indexing_dims(ops.GATHER, site.attrs.record("dimension_numbers"))
     is_sorted = site.attrs.flag("indices_are_sorted")
     return site.node(ops.GATHER, *site.operands[:2], dims=dims, sizes=sizes, indices_are_sorted=is_sorted)
 
 
-@HANDLERS.of("gather")
+@handles("gather")
 def _gather(site: OpSite) -> Node:
     site.arrays(2)
     return _gather_with(site, site.attrs.integers("slice_sizes"))
 
 
-@HANDLERS.of("dynamic_gather")
+@handles("dynamic_gather")
 def _dynamic_gather(site: OpSite) -> Node:
     return _gather_with(site, constant_integers(site.arrays(3)[2]))
 
 
-@HANDLERS.of("torch_index_select")
+@handles("torch_index_select")
 def _torch_index_select(site: OpSite) -> Node:
     x, index = site.arrays(2)
     axis, batch_rank = site.attrs.integer("dim"), site.attrs.integer("batch_dims")
@@ -242,47 +238,33 @@ def _dimension_size(site: OpSite, x: Node) -> int:
     return x.dims[axis]
 
 
-@HANDLERS.of("get_dimension_size")
+@handles("get_dimension_size")
 def _get_dimension_size(site: OpSite) -> Node:
     size = _dimension_size(site, *site.arrays(1))
     require(size < 2**31, f"{size} does not fit its 32-bit result")
     return build.constant(size, dtypes.S32)
 
 
-@HANDLERS.of("set_dimension_size")
+@handles("set_dimension_size")
 def _set_dimension_size(site: OpSite) -> Node:
     x, size = site.arrays(2)
     require(constant_integers(size) == (_dimension_size(site, x),), "dynamic shapes are not supported")
     return x
 
 
-@HANDLERS.of("tuple")
-def _tuple(site: OpSite) -> Node:
-    return site.node(ops.TUPLE, *site.operands)
+@handles("tuple", "copy", "after_all", "create_token", "add_dependency")
+def _on_any_operands(site: OpSite) -> Node:
+    op = ops.AFTER_ALL if site.name == "create_token" else ops.BY_NAME[site.opcode]
+    return site.node(op, *site.operands)
 
 
-@HANDLERS.of("get_tuple_element")
+@handles("get_tuple_element")
 def _get_tuple_element(site: OpSite) -> Node:
     index = site.attrs.integers("0") if "0" in site.attrs else (site.attrs.integer("index"),)
     require(len(index) == 1, "it takes one index")
     return site.node(ops.GET_TUPLE_ELEMENT, *site.operands, index=index[0])
 
 
-@HANDLERS.of("copy")
-def _copy(site: OpSite) -> Node:
-    return site.node(ops.COPY, *site.operands)
-
-
-@HANDLERS.of("optimization_barrier")
+@handles("optimization_barrier")
 def _optimization_barrier(site: OpSite) -> Node | list[Node]:
     return site.node(ops.OPT_BARRIER, build.one_or_tuple(site.operands)) if site.operands else []
-
-
-@HANDLERS.of("after_all", "create_token")
-def _after_all(site: OpSite) -> Node:
-    return site.node(ops.AFTER_ALL, *site.operands)
-
-
-@HANDLERS.of("add_dependency")
-def _add_dependency(site: OpSite) -> Node:
-    return site.node(ops.ADD_DEPENDENCY, *site.operands)

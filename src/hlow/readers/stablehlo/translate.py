@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from hlow.errors import HlowError
@@ -33,11 +33,18 @@ class OpSite:
     def __init__(self, block: Scope, operation: Operation, operands: list[Node]) -> None:
         form = operation.form
         self.block, self.operation = block, operation
+        self.context = block.context
+        self.name = form.name
         self.attrs: Attributes = form.attrs
         self.types = form.result_types
         self.operands = operands
         self.kept: list[Node] = []  # nodes that may have effects, though no result reaches them
         self._regions = form.regions
+
+    @property
+    def opcode(self) -> str:
+        """Its name as HLO would spell it."""
+        return self.name.replace("_", "-")
 
     @property
     def shape(self) -> Shape:
@@ -73,30 +80,31 @@ class OpSite:
 
 # A handler gives the results, or one node: the result itself, or a tuple where there is not exactly one.
 Handler = Callable[[OpSite], Node | list[Node]]
+HANDLERS: dict[str, Handler] = {}
 
 
-class Handlers(dict[str, Handler]):
-    def of(self, *names: str) -> Callable[[Handler], Handler]:
-        def register(handler: Handler) -> Handler:
-            self.update(dict.fromkeys(names, handler))
-            return handler
+def handles(*names: str) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        HANDLERS.update(dict.fromkeys(names, handler))
+        return handler
 
-        return register
+    return register
 
 
 class ModuleScope:
     """What all the blocks of a module share."""
 
-    def __init__(self, parser: Parser, handlers: Mapping[str, Handler], attrs: Attributes) -> None:
-        self.error = parser.error
-        self.handlers = handlers
-        self.attrs = attrs
+    def __init__(self, parser: Parser) -> None:
+        self._error = parser.error
         self.devices = Devices()
         self.meshes: dict[str, str] = {}  # as written
         self.locations = Locations(parser.locations)
         self.functions: dict[str, Computation] = {}
         # For a form that became one plain node: that node, and its operands' shapes.
         self.examples: dict[Form, tuple[Node, list[Shape]]] = {}
+
+    def blame(self, operation: Operation, problem: ShapeError) -> HlowError:
+        return self._error(f"{operation.form.spelling}: {problem}", operation.position)
 
 
 class Scope:
@@ -131,11 +139,8 @@ class Scope:
                 if not self._repeat(operation):
                     self._translate(operation)
             except ShapeError as problem:
-                raise self._blame(operation, problem) from None
+                raise self.context.blame(operation, problem) from None
         raise AssertionError("the last operation returns")
-
-    def _blame(self, operation: Operation, problem: ShapeError) -> HlowError:
-        return self.context.error(f"{operation.form.spelling}: {problem}", operation.position)
 
     def _operands(self, operation: Operation) -> list[Node]:
         operands = [self.lookup(name) for name in operation.operands]
@@ -162,9 +167,9 @@ class Scope:
 
     def _translate(self, operation: Operation) -> None:
         form, operands = operation.form, self._operands(operation)
-        require(form.name in self.context.handlers, "it cannot stand here")
+        require(form.name in HANDLERS, "it cannot stand here")
         site = OpSite(self, operation, operands)
-        made = self.context.handlers[form.name](site)
+        made = HANDLERS[form.name](site)
         if isinstance(made, Node):
             results = [made] if len(form.result_types) == 1 else build.elements(made)
             site.kept.append(made)

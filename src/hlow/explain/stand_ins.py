@@ -70,7 +70,7 @@ def _is_known(call: Node, backend: Backend) -> bool:
     if backend.claim(call) or backend.target.kind != "cpu" and backend.supports(call):
         return True
     with suppress(HlowError):
-        return custom_calls.RULES[ops.CUSTOM_CALL](call) is not None
+        return custom_calls.custom_call(call) is not None
     return True  # It is malformed, which compiling will say along with its place.
 
 

@@ -31,16 +31,20 @@ def _first_operand(node: Node) -> Node:
 
 _RULES: dict[Op, Rule] = {
     **dict.fromkeys((ops.COPY, ops.ADD_DEPENDENCY), _first_operand),
-    **batch_norm.RULES,
-    **bitcasts.RULES,
+    ops.BATCH_NORM_INFERENCE: batch_norm.inference,
+    ops.BATCH_NORM_TRAINING: batch_norm.training,
+    ops.BATCH_NORM_GRAD: batch_norm.grad,
+    ops.BITCAST_CONVERT: bitcasts.bitcast_convert,
     **complex_numbers.RULES,
     **contractions.RULES,
-    **custom_calls.RULES,
-    **linear_algebra.RULES,
-    **random_bits.RULES,
-    **reductions.RULES,
-    **scalar_functions.RULES,
-    **select_and_scatter.RULES,
+    ops.CUSTOM_CALL: custom_calls.custom_call,
+    ops.CHOLESKY: linear_algebra.cholesky,
+    ops.TRIANGULAR_SOLVE: linear_algebra.triangular_solve,
+    ops.RNG_BIT_GENERATOR: random_bits.rng_bit_generator,
+    ops.REDUCE: reductions.reduction,
+    ops.REDUCE_WINDOW: reductions.reduction,
+    ops.MAP: scalar_functions.map_,
+    ops.SELECT_AND_SCATTER: select_and_scatter.select_and_scatter,
 }
 
 

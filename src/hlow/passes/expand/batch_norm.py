@@ -6,8 +6,7 @@ import math
 
 from hlow.hlo import build, ops
 from hlow.hlo.formulas.expression import Term, apply, widened
-from hlow.hlo.ir import Node, Op
-from hlow.hlo.rewrite import Rule
+from hlow.hlo.ir import Node
 from hlow.hlo.shapes import leaves
 
 
@@ -36,14 +35,14 @@ class _Batch:
         return build.one_or_tuple([value.to(shape.dtype).node for value, shape in zip(values, shapes)])
 
 
-def _inference(node: Node) -> Node:
+def inference(node: Node) -> Node:
     batch = _Batch(node)
     x, scale, offset, mean, variance = batch.operands
     gain = scale * batch.inverse_deviation(variance)
     return batch.results((x - batch.spread(mean)) * batch.spread(gain) + batch.spread(offset))
 
 
-def _training(node: Node) -> Node:
+def training(node: Node) -> Node:
     batch = _Batch(node)
     x, scale, offset = batch.operands
     mean = batch.sum(x) / batch.count
@@ -53,7 +52,7 @@ def _training(node: Node) -> Node:
     return batch.results(centred * batch.spread(gain) + batch.spread(offset), mean, variance)
 
 
-def _grad(node: Node) -> Node:
+def grad(node: Node) -> Node:
     batch = _Batch(node)
     x, scale, mean, variance, gradient = batch.operands
     inverse = batch.inverse_deviation(variance)
@@ -63,10 +62,3 @@ def _grad(node: Node) -> Node:
     through_variance = centred * batch.spread(scale_gradient * inverse / batch.count)
     x_gradient = (gradient - through_mean - through_variance) * batch.spread(scale * inverse)
     return batch.results(x_gradient, scale_gradient, offset_gradient)
-
-
-RULES: dict[Op, Rule] = {
-    ops.BATCH_NORM_INFERENCE: _inference,
-    ops.BATCH_NORM_TRAINING: _training,
-    ops.BATCH_NORM_GRAD: _grad,
-}

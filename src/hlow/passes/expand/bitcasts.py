@@ -10,8 +10,7 @@ from hlow.hlo import build, dtypes, layouts, ops
 from hlow.hlo.attributes import Padding
 from hlow.hlo.dtypes import DType
 from hlow.hlo.formulas.expression import Term, iota, stack
-from hlow.hlo.ir import Node, Op
-from hlow.hlo.rewrite import Rule
+from hlow.hlo.ir import Node
 from hlow.hlo.shapes import ArrayShape
 from hlow.passes.expand.complex_numbers import join, split
 from hlow.passes.simplify.views import argsort
@@ -72,7 +71,7 @@ def _from_words(words: Term, shape: ArrayShape) -> Node:
     return join(pairs.at(-1, 0), pairs.at(-1, 1))
 
 
-def _bitcast_convert(node: Node) -> Node | None:
+def bitcast_convert(node: Node) -> Node | None:
     (x,) = node.operands
     source, target = x.dtype.real.bits, node.dtype.real.bits
     if source == target and not (x.dtype.is_complex or node.dtype.is_complex):
@@ -88,6 +87,3 @@ def _bitcast_convert(node: Node) -> Node | None:
         pieces = [groups.at(-1, index).to(word) << index * source for index in range(count)]
         words = functools.reduce(operator.or_, pieces)
     return _from_words(words, node.array)
-
-
-RULES: dict[Op, Rule] = {ops.BITCAST_CONVERT: _bitcast_convert}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.ir import Computation, Node
 from hlow.hlo.rewrite import Rule, instantiate
@@ -16,15 +18,12 @@ def _taking_tuple(callee: Computation) -> Computation:
 
 def calls_to_conditionals() -> Rule:
     """A rule for one module."""
-    branches: dict[Computation, Computation] = {}
+    branch_for = functools.cache(_taking_tuple)
 
     def rule(node: Node) -> Node | None:
         if node.op is not ops.CALL and node.op is not ops.FUSION:
             return None
-        callee = node.attrs["to_apply"]
-        if callee not in branches:
-            branches[callee] = _taking_tuple(callee)
         operands = build.constant(0, dtypes.S32), build.tuple_(node.operands)
-        return build.make(ops.CONDITIONAL, *operands, branches=(branches[callee],))
+        return build.make(ops.CONDITIONAL, *operands, branches=(branch_for(node.attrs["to_apply"]),))
 
     return rule

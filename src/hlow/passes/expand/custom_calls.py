@@ -70,8 +70,5 @@ _BY_TARGET: dict[str, Rule] = {
 }
 
 
-def _custom_call(node: Node) -> Node | None:
+def custom_call(node: Node) -> Node | None:
     return _BY_TARGET.get(node.attrs["target"], expand_tiny_lapack)(node)
-
-
-RULES: dict[Op, Rule] = {ops.CUSTOM_CALL: _custom_call}

@@ -50,9 +50,8 @@ def _lu(node: Node) -> Node:
     shapes = ArrayShape(S32, _one_for_each_step(a)), ArrayShape(S32, a.dims[:-2])
     factors, from_one, _ = _results("getrf", a, *shapes)
     pivots = (Term(from_one) - 1).node
-    return build.tuple_(
-        [build.convert(factors, node.operands[0].dtype), pivots, _permutation(pivots, a.dims[-2])]
-    )
+    permutation = _permutation(pivots, a.dims[-2])
+    return build.tuple_([build.convert(factors, node.operands[0].dtype), pivots, permutation])
 
 
 def _permutation(pivots: Node, height: int) -> Node:

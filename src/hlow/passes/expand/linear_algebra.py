@@ -8,16 +8,15 @@ from hlow.errors import HlowError
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.dtypes import DType
 from hlow.hlo.formulas.expression import Term, iota, where, widened
-from hlow.hlo.ir import Alias, Node, Op
-from hlow.hlo.rewrite import Rule
+from hlow.hlo.ir import Alias, Node
+from hlow.hlo.lapack import LETTERS
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
 
-_PREFIXES = {dtypes.F32: "s", dtypes.F64: "d", dtypes.C64: "c", dtypes.C128: "z"}
 _TRANSPOSES = {"NO_TRANSPOSE": "N", "TRANSPOSE": "T", "ADJOINT": "C"}
 
 
 def working_type(node: Node) -> DType:
-    if widened(node.dtype) not in _PREFIXES:
+    if widened(node.dtype) not in LETTERS:
         raise HlowError(f"it needs floating-point or complex matrices, not {node.dtype}")
     return widened(node.dtype)
 
@@ -39,7 +38,7 @@ def lapack_call(
         ops.CUSTOM_CALL,
         *operands,
         shape=shape,
-        target=f"lapack_{_PREFIXES[operands[0].dtype]}{routine}_ffi",
+        target=f"lapack_{LETTERS[operands[0].dtype]}{routine}_ffi",
         backend_config="{" + config + "}",
         api_version="API_VERSION_TYPED_FFI",
         operand_layouts=tuple(_layout(x, is_matrix=x.rank == operands[0].rank) for x in operands),
@@ -47,7 +46,7 @@ def lapack_call(
     )
 
 
-def _cholesky(node: Node) -> Node:
+def cholesky(node: Node) -> Node:
     """Zero in the other triangle, and NaN throughout a matrix that is not positive definite."""
     a, lower = build.convert(node.operands[0], working_type(node)), node.attrs["lower"]
     if not node.array.size:
@@ -60,7 +59,7 @@ def _cholesky(node: Node) -> Node:
     return where(failed, math.nan, triangle).to(node.dtype).node
 
 
-def _triangular_solve(node: Node) -> Node:
+def triangular_solve(node: Node) -> Node:
     a, b = (build.convert(operand, working_type(node)) for operand in node.operands)
     if not node.array.size:
         return node.operands[1]
@@ -74,6 +73,3 @@ def _triangular_solve(node: Node) -> Node:
         diag="U" if node.attrs["unit_diagonal"] else "N",
     )
     return build.convert(solution, node.dtype)
-
-
-RULES: dict[Op, Rule] = {ops.CHOLESKY: _cholesky, ops.TRIANGULAR_SOLVE: _triangular_solve}

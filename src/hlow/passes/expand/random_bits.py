@@ -9,14 +9,12 @@ from __future__ import annotations
 import math
 
 from hlow.errors import HlowError
-from hlow.hlo import build, dtypes, ops
+from hlow.hlo import build, dtypes
+from hlow.hlo.attributes import Dims
 from hlow.hlo.dtypes import U32, U64
 from hlow.hlo.formulas.expression import Term, iota, linear_index, stack
-from hlow.hlo.ir import Node, Op
-from hlow.hlo.rewrite import Rule
+from hlow.hlo.ir import Node
 from hlow.hlo.shapes import leaves
-
-Dims = tuple[int, ...]
 
 _THREEFRY_PARITY = 0x1BD11BDA
 _THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
@@ -92,14 +90,12 @@ def _philox_words(key: Term, low: Term, high: Term, dims: Dims, bits: int) -> tu
     return words, advance(low, high, low.like(blocks))
 
 
-def _rng_bit_generator(node: Node) -> Node:
+def rng_bit_generator(node: Node) -> Node:
     (state,) = node.operands
     result = leaves(node.shape)[1]
     word_type = dtypes.BY_NAME.get(f"u{result.dtype.bits}")
-    if word_type is None or result.dtype.is_complex:
+    if word_type is None:
         raise HlowError(f"random bits cannot have type {result.dtype}")
-    if state.rank != 1 or state.dtype.bits not in (32, 64) or state.array.nbytes not in (16, 24):
-        raise HlowError(f"the state must be u64[2] or u64[3], not {state.shape}")
     length = state.array.nbytes // 8
     packed = Term(state).reshaped((length, 2) if state.dtype.bits == 32 else (length,)).viewed_as(U64)
     key, *counter = (packed.at(0, index) for index in range(length))
@@ -112,6 +108,3 @@ def _rng_bit_generator(node: Node) -> Node:
     following = stack([key, *advanced, *counter[len(advanced) :]][:length], 0)
     following = following.viewed_as(state.dtype).reshaped(state.dims)
     return build.tuple_([following.node, words.to(word_type).viewed_as(result.dtype).node])
-
-
-RULES: dict[Op, Rule] = {ops.RNG_BIT_GENERATOR: _rng_bit_generator}

@@ -9,7 +9,6 @@ from hlow.hlo import build, dtypes, ops
 from hlow.hlo.combiners import can_reorder, cumulative_axis, plain_ops
 from hlow.hlo.formulas.expression import Term
 from hlow.hlo.ir import Node, Op
-from hlow.hlo.rewrite import Rule
 from hlow.passes.expand.complex_numbers import join, split
 from hlow.passes.expand.extremes import orderless_extreme
 
@@ -28,7 +27,7 @@ def _one_by_one(node: Node, found: list[Op]) -> Node | None:
     return build.tuple_(_reduce_with(node, *each) for each in zip(found, inputs, initial))
 
 
-def _reduction(node: Node) -> Node | None:
+def reduction(node: Node) -> Node | None:
     found = plain_ops(node.attrs["to_apply"])
     if node.is_tuple:
         return _one_by_one(node, found) if found else orderless_extreme(node)
@@ -46,6 +45,3 @@ def _reduction(node: Node) -> Node | None:
         parts = zip(*map(split, node.operands))
         return join(*(Term(_reduce_with(node, op, x.node, initial.node)) for x, initial in parts))
     return None
-
-
-RULES: dict[Op, Rule] = {ops.REDUCE: _reduction, ops.REDUCE_WINDOW: _reduction}

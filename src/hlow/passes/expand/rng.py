@@ -10,7 +10,6 @@ from dataclasses import replace
 
 import ml_dtypes
 
-from hlow.errors import HlowError
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.dtypes import U64, DType
 from hlow.hlo.formulas.expression import Term, apply, linear_index, stack, where, widened
@@ -33,12 +32,10 @@ def _draw(node: Node, key: Term) -> Node:
     positions = linear_index(dims, range(node.rank), U64)
     bits = hash_counters(key, positions)
     uniform = node.attrs["distribution"] == "uniform"
-    if uniform and (dtype.is_integer or dtype is dtypes.PRED):
+    if not dtype.is_float:  # Only a uniform draw can have such a type.
         # The width wraps in the type: TensorFlow's shuffle asks for all of s32 as [0, -1).
         width = (b.to(U64) - a.to(U64)) & (2**dtype.bits - 1)
         return (a.to(U64) + bits % apply(ops.MAXIMUM, width, 1)).to(dtype).node
-    if not dtype.is_float:
-        raise HlowError(f"rng {node.name}: a {node.attrs['distribution']} draw cannot have type {dtype}")
     wide = widened(dtype)
     digits = ml_dtypes.finfo((dtype if uniform else wide).numpy).nmant + 1
     fraction = _fraction(bits, digits, wide)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from hlow.errors import HlowError
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.formulas.expression import Term
-from hlow.hlo.ir import Computation, Node, Op
-from hlow.hlo.rewrite import Rule, instantiate
+from hlow.hlo.ir import Computation, Node
+from hlow.hlo.rewrite import instantiate
 from hlow.hlo.shapes import ArrayShape, leaves
 
 _MAX_NODES = 50_000
@@ -115,17 +115,13 @@ def _map_in_a_loop(node: Node) -> Node:
     flat = [build.reshape(x, (size,)) for x in node.operands]
     start = build.tuple_([build.constant(0, dtypes.S64), blank, *flat])
     condition = build.computation("map_condition", [start.shape], unfinished)
-    loop = build.make(
-        ops.WHILE, start, condition=condition, body=build.computation("map_body", [start.shape], step)
-    )
+    body = build.computation("map_body", [start.shape], step)
+    loop = build.make(ops.WHILE, start, condition=condition, body=body)
     return build.reshape(build.element(loop, 1), node.dims)
 
 
-def _map(node: Node) -> Node:
+def map_(node: Node) -> Node:
     function = node.attrs["to_apply"]
     if _obstacle(function) and not function.effects:
         return _map_in_a_loop(node)
     return apply_elementwise(function, node.operands)
-
-
-RULES: dict[Op, Rule] = {ops.MAP: _map}

@@ -13,8 +13,7 @@ from collections.abc import Sequence
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.attributes import IndexingDims, Padding, WindowDim
 from hlow.hlo.formulas.expression import Term, linear_index, where
-from hlow.hlo.ir import Node, Op
-from hlow.hlo.rewrite import Rule
+from hlow.hlo.ir import Node
 from hlow.hlo.shapes import ArrayShape
 from hlow.passes.expand.scalar_functions import apply_elementwise
 
@@ -97,13 +96,10 @@ def _deliver(node: Node) -> Node:
     return build.reshape(flat, x.dims)
 
 
-def _select_and_scatter(node: Node) -> Node:
+def select_and_scatter(node: Node) -> Node:
     x, source, initial = node.operands
     if not x.array.size or not source.array.size:
         return build.broadcast(initial, x.dims, ())
     window = node.attrs["window"]
     few = math.prod(map(_covering, window)) <= _MAX_COVERING_WINDOWS
     return _collect(node) if few and all(along.base_dilation == 1 for along in window) else _deliver(node)
-
-
-RULES: dict[Op, Rule] = {ops.SELECT_AND_SCATTER: _select_and_scatter}

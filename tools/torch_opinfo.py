@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import hlow
 from hlow.frameworks.torch.backend import backend
-from hlow.readers.aten.tensors import to_array, to_tensor
+from hlow.readers.aten.types import to_array, to_tensor
 
 DTYPES = "float32,float64,bfloat16,float16,int64,int32,uint8,bool"
 # The relative and absolute tolerances that `torch.testing.assert_close` has by default.

@@ -19,9 +19,8 @@ from hlow.compiler.executable import program_of
 from hlow.hlo import ops
 from hlow.hlo.ir import Node, post_order
 from hlow.readers.aten.arrays import permute
-from hlow.readers.aten.tensors import Array, to_array, to_tensor
 from hlow.readers.aten.translate import Translation
-from hlow.readers.aten.types import memory_order
+from hlow.readers.aten.types import Array, memory_order, to_array, to_tensor
 
 KEPT_VERSIONS = 32
 

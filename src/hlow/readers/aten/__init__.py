@@ -1,7 +1,6 @@
 """Reads PyTorch's ATen graphs. `table` says what a rule is; each other file holds one kind of op."""
 
 from hlow.readers.aten import (  # noqa: F401  (importing them fills the table)
-    assertions,
     attention,
     convolution,
     creation,

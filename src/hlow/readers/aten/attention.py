@@ -34,9 +34,8 @@ def _factor(query: Term, scale: float | None) -> float:
 def _scores(query: Term, key: Term, is_causal: bool, mask: Term | None, scale: float | None) -> Term:
     scores = contract(query, _for_each_head(key, query), 3, 3, 2) * _factor(query, scale)
     if is_causal:
-        scores = where(
-            iota(scores.dims, 3, dtypes.S32) <= iota(scores.dims, 2, dtypes.S32), scores, -math.inf
-        )
+        is_visible = iota(scores.dims, 3, dtypes.S32) <= iota(scores.dims, 2, dtypes.S32)
+        scores = where(is_visible, scores, -math.inf)
     return scores + filled(mask, scores.dims, scores.dtype) if mask else scores
 
 
@@ -47,10 +46,8 @@ def _attention(
     """torch picks this op only where there is no dropout."""
     terms, total, peak = exponentials(_scores(query, key, *options), 3, masked=True)
     weights = terms * unreduced(1 / total, terms, [3])
-    return [
-        contract(weights.to(value.dtype), _for_each_head(value, query), 3, 2, 2),
-        peak + apply(ops.LOG, total),
-    ]
+    result = contract(weights.to(value.dtype), _for_each_head(value, query), 3, 2, 2)
+    return [result, peak + apply(ops.LOG, total)]
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu_backward")

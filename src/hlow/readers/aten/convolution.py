@@ -19,21 +19,14 @@ def _convolve(
     """Pads the high ends to give `dims`. `batch` is 0, or 1 to swap the roles of the first two axes."""
     fitted = []
     for window, size, wanted in zip(windows, x.dims[2:], dims[2:]):
-        high = (
-            (wanted - 1) * window.stride
-            + (window.size - 1) * window.dilation
-            + 1
-            - window.padding.apply(size)
-        )
+        span = (window.size - 1) * window.dilation + 1
+        high = (wanted - 1) * window.stride + span - window.padding.apply(size)
         fitted.append(window if -window.stride < high <= 0 else window._replace(high=high))
     spatial, feature = tuple(range(2, len(dims))), 1 - batch
     numbers = ConvDims(batch, feature, spatial, feature, batch, spatial, batch, feature, spatial)
     shape = ArrayShape(widened(x.dtype))
-    return Term(
-        build.make(
-            ops.CONVOLUTION, x.node, kernel.node, shape=shape, window=tuple(fitted), dims=numbers, **groups
-        )
-    )
+    attrs: dict[str, Any] = {"window": tuple(fitted), "dims": numbers, **groups}
+    return Term(build.make(ops.CONVOLUTION, x.node, kernel.node, shape=shape, **attrs))
 
 
 class _Geometry(NamedTuple):

@@ -74,9 +74,8 @@ def decompositions(base: Any) -> dict[Any, Callable[..., Any]]:
     for name in _FOR_EACH.split():
         forms = getattr(aten, f"_foreach_{name}")
         table |= {getattr(forms, form): partial(_for_each, name) for form in forms if "out" not in form}
-    return refusing_overflow(
-        {op: function for op, function in table.items() if op.name() not in RULES} | _OUR_OWN
-    )
+    without_rule = {op: function for op, function in table.items() if op.name() not in RULES}
+    return refusing_overflow(without_rule | _OUR_OWN)
 
 
 @contextmanager

@@ -12,9 +12,8 @@ from torch.utils._pytree import tree_leaves
 from hlow.errors import HlowError
 from hlow.readers.aten.decompositions import decompositions, overriding_torch
 from hlow.readers.aten.numbers import check_numbers_as_tensors
-from hlow.readers.aten.tensors import to_array
 from hlow.readers.aten.translate import Translation, describe, is_selection, metadata_of, name_of, obstacle
-from hlow.readers.aten.types import FROM_TORCH
+from hlow.readers.aten.types import FROM_TORCH, to_array
 
 
 def _refusal(reason: str) -> HlowError:

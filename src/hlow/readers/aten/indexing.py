@@ -41,9 +41,8 @@ def _from_either_end(indices: Term, size: int) -> Term:
 
 def _checked(call: OpCall, indices: Term, size: int) -> Term:
     indices = indices.to(dtypes.S64)
-    call.require(
-        (indices >= 0) & (indices < size), f"an index is out of range for a dimension of size {size}"
-    )
+    is_inside = (indices >= 0) & (indices < size)
+    call.require(is_inside, f"an index is out of range for a dimension of size {size}")
     return indices
 
 

@@ -97,11 +97,8 @@ def _per_element(x: Term, ranges: Sequence[Ranges]) -> Term:
     count = x.like(1)
     for axis, (starts, ends) in enumerate(ranges, len(x.dims) - len(ranges)):
         lengths = ends - starts
-        count *= (
-            int(lengths[0])
-            if (lengths == lengths[0]).all()
-            else along(literal(lengths, x.dtype), x.dims, [axis])
-        )
+        is_uniform = (lengths == lengths[0]).all()
+        count *= int(lengths[0]) if is_uniform else along(literal(lengths, x.dtype), x.dims, [axis])
     return x / count
 
 

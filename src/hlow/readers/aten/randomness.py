@@ -43,9 +43,8 @@ def _in_torch(seed: Tensor, size: Sequence[int], digits: int) -> Tensor:
 def _bits(seed: Term, dims: Dims, dtype: DType) -> Term:
     state = stack([seed.to(dtypes.U64), literal(0, dtypes.U64)], 0).node
     shape = TupleShape((state.shape, ArrayShape(dtype, dims)))
-    return Term(
-        build.element(build.make(ops.RNG_BIT_GENERATOR, state, shape=shape, algorithm="three_fry"), 1)
-    )
+    state_and_bits = build.make(ops.RNG_BIT_GENERATOR, state, shape=shape, algorithm="three_fry")
+    return Term(build.element(state_and_bits, 1))
 
 
 @rule("hlow::uniform")

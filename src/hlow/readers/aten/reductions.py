@@ -110,17 +110,14 @@ def extreme_with_place(
         a_is_nan, b_is_nan = a.differs(a), b.differs(b)
         beats = (a > b if op is ops.MAXIMUM else a < b) | (a_is_nan & ~b_is_nan)
         is_first = a_at < b_at
-        wins = (
-            beats | (a.equals(b) & is_first) | (a_is_nan & b_is_nan & (~is_first if last_nan else is_first))
-        )
+        wins_among_nans = ~is_first if last_nan else is_first
+        wins = beats | (a.equals(b) & is_first) | (a_is_nan & b_is_nan & wins_among_nans)
         return build.tuple_([where(wins, a, b).node, where(wins, a_at, b_at).node])
 
-    starts = (
-        literal(identity(op, x.dtype), x.dtype),
-        literal(identity(ops.MINIMUM, places.dtype), places.dtype),
-    )
+    start = literal(identity(op, x.dtype), x.dtype)
+    nowhere = literal(identity(ops.MINIMUM, places.dtype), places.dtype)
     combiner = build.computation("extreme", [ArrayShape(x.dtype), ArrayShape(places.dtype)] * 2, combine)
-    return [each.node for each in (x, places, *starts)], combiner
+    return [each.node for each in (x, places, start, nowhere)], combiner
 
 
 def _places(x: Term, axis: int) -> Term:
@@ -162,9 +159,8 @@ def _sort(call: OpCall, x: Term, dim: int, descending: bool) -> list[Term]:
     x = at_least_1d(x)
     axis = axis_of(x, dim)
     places = _places(x, axis)
-    order = build.computation(
-        "precedes", [ArrayShape(each.dtype) for each in (x, x, places, places)], precedes
-    )
+    scalars = [ArrayShape(each.dtype) for each in (x, x, places, places)]
+    order = build.computation("precedes", scalars, precedes)
     pairs = build.make(ops.SORT, x.node, places.node, dimension=axis, to_apply=order, is_stable=True)
     return list(map(Term, build.elements(pairs)))
 

@@ -18,7 +18,7 @@ from hlow.hlo.formulas.expression import Term
 from hlow.hlo.ir import Computation, Metadata, Module, Node, post_order
 from hlow.hlo.shapes import ArrayShape
 from hlow.readers.aten.arrays import filled, permute, reduce, reshape
-from hlow.readers.aten.table import RULES, OpCall
+from hlow.readers.aten.table import RULES, OpCall, rule
 from hlow.readers.aten.types import FROM_TORCH, inverse, shape_of
 
 _FRAME = re.compile(r'File "([^\n]+)", line (\d+)')
@@ -28,12 +28,9 @@ BARRIER = "hlow_barrier"
 
 def name_of(node: fx.Node) -> str:
     """Such as `aten::add.Tensor`."""
-    target = node.target
-    return (
-        target.name()
-        if isinstance(target, torch._ops.OperatorBase)
-        else getattr(target, "__name__", str(target))
-    )
+    if isinstance(node.target, torch._ops.OperatorBase):
+        return node.target.name()
+    return getattr(node.target, "__name__", str(node.target))
 
 
 def is_selection(node: fx.Node) -> bool:
@@ -61,8 +58,8 @@ def _arguments(node: fx.Node) -> list[Any]:
 
 def obstacle(node: fx.Node) -> str | None:
     """Why this call of an op cannot become HLO."""
-    rule = RULES.get(name_of(node))
-    if rule is None:
+    found = RULES.get(name_of(node))
+    if found is None:
         return "hlow lacks this op"
     for value in tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)]):
         if isinstance(value, torch.Tensor):
@@ -70,7 +67,12 @@ def obstacle(node: fx.Node) -> str | None:
                 return f"a tensor is on {value.device}"
             if value.dtype not in FROM_TORCH or value.layout != torch.strided:
                 return f"a tensor is {value.layout if value.dtype in FROM_TORCH else value.dtype}"
-    return "hlow lacks this form of the op" if rule.unless and rule.unless(*_arguments(node)) else None
+    return "hlow lacks this form of the op" if found.unless and found.unless(*_arguments(node)) else None
+
+
+@rule("_assert_async _assert_async.msg")
+def _assert(call: OpCall, holds: Term, complaint: str = "") -> None:
+    call.require(holds.to(dtypes.PRED), complaint or "an assertion failed")
 
 
 class Translation:
@@ -101,9 +103,8 @@ class Translation:
         """Make a tensor the next parameter, with its axes in this order."""
         shape = shape_of(self._examples[node])
         order = order or range(len(shape.dims))
-        stored = self._parameter(
-            ArrayShape(shape.dtype, tuple(shape.dims[axis] for axis in order)), node.name
-        )
+        dims = tuple(shape.dims[axis] for axis in order)
+        stored = self._parameter(ArrayShape(shape.dtype, dims), node.name)
         self._values[node] = permute(Term(stored), inverse(order))
 
     def value(self, node: fx.Node) -> Any:

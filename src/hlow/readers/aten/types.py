@@ -1,13 +1,18 @@
-"""torch's element types and strides in HLO's terms."""
+"""torch's element types and strides in HLO's terms, and its tensors in NumPy's."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
+import ml_dtypes
+import numpy as np
 import torch
 
 from hlow.hlo import dtypes
 from hlow.hlo.shapes import ArrayShape
+
+Array = np.ndarray[Any, Any]
 
 FROM_TORCH = {
     torch.bool: dtypes.PRED,
@@ -44,3 +49,16 @@ def memory_order(dims: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]
 
 def inverse(permutation: Sequence[int]) -> tuple[int, ...]:
     return tuple(map(permutation.index, range(len(permutation))))
+
+
+def to_array(tensor: torch.Tensor) -> Array:
+    """Over the same memory, as with `to_tensor`."""
+    if tensor.dtype is torch.bfloat16:
+        return tensor.detach().resolve_neg().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return tensor.numpy(force=True)
+
+
+def to_tensor(array: Array) -> torch.Tensor:
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)

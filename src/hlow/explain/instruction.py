@@ -18,7 +18,7 @@ from hlow.hlo.ir import Metadata
 from hlow.hlo.shapes import ArrayShape, Shape
 from hlow.hlo.text.notation import show_ints
 from hlow.readers.hlo_scanner import HloScanner, Statement
-from hlow.readers.hlo_text import StatementReader, read_shape
+from hlow.readers.hlo_text import TextReader, read_shape
 
 _OP_NAMES = {
     "XLA_Args": "TensorFlow's mark for an argument of the compiled function",
@@ -92,7 +92,7 @@ class Instructions:
 
     def __init__(self, text: str, origin: str = "<text>") -> None:
         self._scanner = HloScanner(text, origin)
-        self._reader = StatementReader(self._scanner)
+        self._reader = TextReader(self._scanner)
         self.blocks = {key: {s.name: s for s in block} for key, block in self._scanner.blocks.items()}
 
     def named(self, name: str) -> list[tuple[str, Statement]]:

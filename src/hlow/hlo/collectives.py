@@ -50,9 +50,8 @@ class Mesh:
         for name, before, size in axes:
             require(name in self.axes, f"the mesh has no axis {name!r}")
             size, sizes = size or self.axes[name], list(self.axes.values())
-            require(
-                before and self.axes[name] % (before * size) == 0, f"that is no part of the axis {name!r}"
-            )
+            is_part = before and self.axes[name] % (before * size) == 0
+            require(is_part, f"that is no part of the axis {name!r}")
             stride = math.prod(sizes[list(self.axes).index(name) :]) // (before * size)
             place, count = place * size + self._positions // stride % size, count * size
         return place, count

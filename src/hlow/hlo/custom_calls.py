@@ -8,7 +8,7 @@ from collections.abc import Container
 from hlow.errors import HlowError
 from hlow.hlo import lapack, ops
 from hlow.hlo.ir import Module, Node
-from hlow.hlo.shapes import Shape, TupleShape, leaves
+from hlow.hlo.shapes import TupleShape, leaf_paths
 
 EXCHANGE = "hlow_exchange"  # the target that collectives are lowered to
 CLAIMED = "hlow_claimed"  # the backend_config of a call to one of a back end's own routines
@@ -52,20 +52,11 @@ def eigh_options(node: Node) -> tuple[bool, bool]:
 
 def aliased_results(node: Node) -> dict[int, int]:
     """Result -> operand, counting arrays, for the results that start out as an operand."""
-    operands = TupleShape(tuple(operand.shape for operand in node.operands))
-    updates: dict[int, int] = {}
-    for alias in node.attrs["output_aliases"]:
-        first_result, result = _locate(node.shape, alias.output_path)
-        first_operand, _ = _locate(operands, (alias.parameter, *alias.parameter_path))
-        updates |= {first_result + n: first_operand + n for n in range(len(leaves(result)))}
-    return updates
-
-
-def _locate(shape: Shape, path: tuple[int, ...]) -> tuple[int, Shape]:
-    """How many arrays come before that part of a shape, and the part."""
-    before = 0
-    for step in path:
-        assert isinstance(shape, TupleShape)
-        before += sum(len(leaves(element)) for element in shape.elements[:step])
-        shape = shape.elements[step]
-    return before, shape
+    operands = leaf_paths(TupleShape(tuple(operand.shape for operand in node.operands)))
+    results = leaf_paths(node.shape)
+    return {
+        number: operands.index((operand, *operand_path, *path[len(output_path) :]))
+        for output_path, operand, operand_path in node.attrs["output_aliases"]
+        for number, path in enumerate(results)
+        if path[: len(output_path)] == output_path
+    }

@@ -74,10 +74,7 @@ def subshape(shape: Shape, path: tuple[int, ...]) -> Shape | None:
 
 
 def row_major_strides(dims: tuple[int, ...]) -> tuple[int, ...]:
-    strides = [1] * len(dims)
-    for axis in range(len(dims) - 1, 0, -1):
-        strides[axis - 1] = strides[axis] * dims[axis]
-    return tuple(strides)
+    return tuple([math.prod(dims[axis + 1 :]) for axis in range(len(dims))])
 
 
 def ceil_div(numerator: int, denominator: int) -> int:

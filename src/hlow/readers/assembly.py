@@ -201,13 +201,13 @@ class ModuleAssembler(ABC):
                 attrs = {**attrs, field.attr: tuple(self._computations[key] for key in value)}
             else:
                 attrs = {**attrs, field.attr: self._computations.get(value)}
+        if shape is None and opcode in ops.BY_NAME:
+            shape = infer_shape(ops.BY_NAME[opcode], operands, attrs, None)
         if shape is None:
-            shape = _inferred_shape(opcode, operands, attrs)
-        node = normalise(
-            Written(
-                opcode, shape, operands, attrs, self.devices, instruction.sharding, self._has_dynamic_sizes
-            )
-        )
+            raise HlowError(f"{opcode} needs a shape before it")
+        sharding = instruction.sharding
+        written = Written(opcode, shape, operands, attrs, self.devices, sharding, self._has_dynamic_sizes)
+        node = normalise(written)
         if node is None:
             node = Node(ops.BY_NAME[opcode], shape, tuple(operands), attrs, name, metadata)
             check_node(node)
@@ -236,11 +236,3 @@ def _whole_donors(entry: Computation, donors: set[Donor], aliases: Sequence[Alia
         for number, parameter in enumerate(entry.parameters)
         if number in named and all((number, path) in given for path in leaf_paths(parameter.shape))
     )
-
-
-def _inferred_shape(opcode: str, operands: list[Node], attrs: dict[str, Any]) -> Shape:
-    op = ops.BY_NAME.get(opcode)
-    shape = infer_shape(op, operands, attrs, None) if op else None
-    if shape is None:
-        raise HlowError(f"{opcode} needs a shape before it")
-    return shape

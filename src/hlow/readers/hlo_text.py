@@ -29,6 +29,7 @@ _OPERAND = re.compile(
     r"[\s,]*+(?:((?:b\()?\w++\[[^\]]*+\](?:\{[^}]*+\})?\)?)\s*+)?"
     rf"(?:%?({NAME}(?:#\d{{1,9}})*+)\s*+(?:[,(]|\Z)|\()"
 )
+_NAME = re.compile(NAME)
 _PARENTHESIS = re.compile(r"[()]")
 _PAIR = re.compile(rf"\b(\w++)\s*+=\s*+({STRING_PATTERN}|\d{{1,18}})")
 _TABLE_ROW = re.compile(r"(\d{1,18}) ([^\n]*)")
@@ -54,7 +55,7 @@ _OLD_COMPARISONS = {
 
 
 def read_hlo_text(text: str, origin: str = "<text>") -> Module:
-    return _TextReader(HloScanner(text, origin)).read()
+    return TextReader(HloScanner(text, origin)).read()
 
 
 @lru_cache(maxsize=4096)
@@ -178,7 +179,7 @@ def _modernise(opcode: str, written: dict[str, str]) -> str:
     return opcode
 
 
-class _TextReader(ModuleAssembler):
+class TextReader(ModuleAssembler):
     def __init__(self, scanner: HloScanner) -> None:
         super().__init__()
         self.scanner = scanner
@@ -192,10 +193,8 @@ class _TextReader(ModuleAssembler):
         header = scanner.header
         try:
             aliases = notation.ALIASES.read(header.get("input_output_alias", "{}"))
-            donors = [
-                (int(n), notation.read_ints(path))
-                for n, path in _DONOR.findall(header.get("buffer_donor", ""))
-            ]
+            stated = _DONOR.findall(header.get("buffer_donor", ""))
+            donors = [(int(number), notation.read_ints(path)) for number, path in stated]
             self.devices = Devices(int(header.get("replica_count", 1)), int(header.get("num_partitions", 1)))
         except ValueError as error:
             raise scanner.error(0, f"cannot read the module's attributes: {error}") from None
@@ -228,16 +227,26 @@ class _TextReader(ModuleAssembler):
         roots = [statement for statement in statements if statement.is_root]
         if len(roots) > 1:
             raise self.error(roots[1].position, f"{key} has two ROOT instructions")
+        instructions = _with_tuple_elements(self._instructions_of(statements))
+        return Body(key.partition(":")[0], instructions, (roots or statements)[-1].name)
+
+    def instruction(self, statement: Statement) -> Instruction:
+        """A single one, without its operands and callees."""
+        return self._instructions_of([statement])[-1]
+
+    def _instructions_of(self, statements: list[Statement]) -> list[Instruction]:
+        """Each statement's own comes after those that are nested in its operands."""
         instructions: list[Instruction] = []
         for statement in statements:
             try:
                 self._add(statement, instructions)
             except HlowError as error:
                 raise self.error(statement.position, str(error)) from None
-        return Body(key.partition(":")[0], _with_tuple_elements(instructions), (roots or statements)[-1].name)
+        return instructions
 
     def _add(self, statement: Statement, instructions: list[Instruction], depth: int = 0) -> None:
-        position, _, name, shape_text, opcode, inside, written = statement
+        position, _, name, shape_text, opcode, inside, attributes = statement
+        written = dict(attributes)
         shape = read_shape(shape_text) if shape_text else None
         metadata = self._metadata(written.pop("metadata")) if "metadata" in written else None
         sharding = written.pop("sharding", "")
@@ -257,11 +266,10 @@ class _TextReader(ModuleAssembler):
                 if nested is not None:
                     if depth >= limits.MAX_CALL_DEPTH:
                         raise HlowError(f"operands nest more than {limits.MAX_CALL_DEPTH} deep")
-                    inner = Statement(
-                        position, False, f"{operand}:{next(self.numbers)}", stated, operand, nested, {}
-                    )
+                    label = f"{operand}:{next(self.numbers)}"
+                    inner = Statement(position, False, label, stated, operand, nested, {})
                     self._add(inner, instructions, depth + 1)
-                    operand = inner.name
+                    operand = label
                 operands.append(operand)
                 shapes.append(read_shape(stated) if stated else None)
             opcode = _modernise(opcode, written)
@@ -269,7 +277,7 @@ class _TextReader(ModuleAssembler):
             if key not in self.attrs:
                 self.attrs[key] = _read_attributes(wrapped_opcode(opcode), written)
             attrs = self.attrs[key]
-        after = _read_names(written["control-predecessors"]) if "control-predecessors" in written else ()
+        after = _NAME.findall(written["control-predecessors"]) if "control-predecessors" in written else ()
         instructions.append(
             Instruction(
                 position, name, name, opcode, shape, operands, attrs, metadata, after, shapes, sharding
@@ -291,18 +299,6 @@ class _TextReader(ModuleAssembler):
 
     def _row(self, table: str, number: str | None) -> dict[str, str]:
         return dict(_PAIR.findall(self.tables.get(table, {}).get(number, "")))
-
-
-class StatementReader(_TextReader):
-    """Reads single instructions, without their operands and callees."""
-
-    def instruction(self, statement: Statement) -> Instruction:
-        instructions: list[Instruction] = []
-        try:
-            self._add(statement._replace(attributes=dict(statement.attributes)), instructions)
-        except HlowError as error:
-            raise self.error(statement.position, str(error)) from None
-        return instructions[-1]
 
 
 def _with_tuple_elements(instructions: list[Instruction]) -> list[Instruction]:
@@ -335,20 +331,14 @@ def _string(pairs: dict[str, str], key: str) -> str:
         return ""
 
 
-def _read_names(text: str) -> tuple[str, ...]:
-    return tuple(re.findall(NAME, text))
-
-
 def _read_attributes(opcode: str, written: dict[str, str]) -> dict[str, Any]:
     def value_of(field: Field) -> Any:
-        if field.key not in written:
+        if (text := written.get(field.key)) is None:
             return field.absent
         try:
-            return field.notation.read(written[field.key])
+            return field.notation.read(text)
         except ValueError as error:
-            raise HlowError(
-                f"cannot read {field.key}={written[field.key][:100]}: {str(error)[:200]}"
-            ) from None
+            raise HlowError(f"cannot read {field.key}={text[:100]}: {str(error)[:200]}") from None
 
     attrs = read_attrs(opcode, value_of)
     known = {field.key for field in FIELDS.get(opcode, ())}

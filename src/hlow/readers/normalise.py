@@ -186,7 +186,7 @@ def _transfer(written: Written) -> Node:
 
 
 @_rule("domain")
-def _domain(written: Written) -> Node:
+def _unchanged(written: Written) -> Node:
     return written.node(ops.COPY, *written.operands)
 
 
@@ -207,9 +207,9 @@ def _collective(written: Written) -> Node | None:
 def _zeros(shape: Shape) -> Node:
     if isinstance(shape, TupleShape):
         return build.tuple_(map(_zeros, shape.elements))
-    return (
-        build.make(ops.AFTER_ALL) if shape.dtype is dtypes.TOKEN else build.full(shape.dims, 0, shape.dtype)
-    )
+    if shape.dtype is dtypes.TOKEN:
+        return build.make(ops.AFTER_ALL)
+    return build.full(shape.dims, 0, shape.dtype)
 
 
 def _parts(written: Written, shape: Shape) -> tuple[Shape, ...]:
@@ -235,21 +235,16 @@ def _async_start(written: Written) -> Node:
 def _start(written: Written) -> Node:
     """`slice-start` is short for an `async-start` of a `slice`. The collectives differ in their shapes."""
     opcode = written.opcode.removesuffix("-start")
-    inputs, result, *context = (
-        (written.shape,) * 2 if opcode == "all-reduce" else _parts(written, written.shape)
-    )
+    is_bare = opcode == "all-reduce"  # Its start has just the result's shape.
+    inputs, result, *context = (written.shape,) * 2 if is_bare else _parts(written, written.shape)
     inner = written._replace(opcode=opcode, shape=result)
     node = normalise(inner) or inner.node(ops.BY_NAME[opcode], *inner.operands, **inner.attrs)
-    if opcode == "all-reduce":
+    if is_bare:
         return node
     operands = build.tuple_(written.operands)
     if operands.shape != inputs and written.operands:
         operands = written.operands[0]
     return written.node(ops.TUPLE, operands, node, *map(_zeros, context))
-
-
-def _update(written: Written) -> Node:
-    return written.node(ops.COPY, *written.operands)
 
 
 def _done(written: Written) -> Node:
@@ -258,5 +253,5 @@ def _done(written: Written) -> Node:
 
 for _name in ops.BY_NAME.keys() - {"parameter", "constant", "send", "recv"} | {"async"}:
     _RULES.setdefault(f"{_name}-start", _start)
-    _RULES[f"{_name}-update"] = _update
-    _RULES[f"{_name}-done"] = _update if _name == "all-reduce" else _done
+    _RULES[f"{_name}-update"] = _unchanged
+    _RULES[f"{_name}-done"] = _unchanged if _name == "all-reduce" else _done

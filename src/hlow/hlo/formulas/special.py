@@ -15,13 +15,8 @@ from hlow.hlo.ir import Node
 # The positive zero of digamma in two parts, the first of which is exact in f32.
 _DIGAMMA_ROOT = (1.4616321325302124, 1.2438149938918909e-08)
 _ASYMPTOTIC_FROM = 8
-# B(2j) / (2j)! for the Bernoulli numbers B(2), B(4), ...
-_EULER_MACLAURIN = [
-    bernoulli / math.factorial(2 * j)
-    for j, bernoulli in enumerate(
-        (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510), 1
-    )
-]
+_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # B(2), B(4), ...
+_EULER_MACLAURIN = [bernoulli / math.factorial(2 * j) for j, bernoulli in enumerate(_BERNOULLI, 1)]
 
 
 def _check_floats(*operands: Node) -> None:

@@ -34,12 +34,10 @@ def _running_total(
     (x,), (start,), count = inputs, initial, inputs[0].dims[axis]
     window = running_window(x.dims, axis, reverse)
     neutral = build.constant(1 if total.op is ops.MULTIPLY else -0.0 if x.dtype.is_float else 0, x.dtype)
-    running = build.make(
-        ops.REDUCE_WINDOW, x, neutral, window=window, to_apply=build.combiner(total.op, x.dtype)
-    )
-    running = build.make(
-        total.op, running, build.broadcast(start, x.dims, _without_axis(tuple(range(x.rank)), axis))
-    )
+    combiner = build.combiner(total.op, x.dtype)
+    running = build.make(ops.REDUCE_WINDOW, x, neutral, window=window, to_apply=combiner)
+    starts = build.broadcast(start, x.dims, _without_axis(tuple(range(x.rank)), axis))
+    running = build.make(total.op, running, starts)
     last = 0 if reverse else count - 1
     return [running, build.reshape(build.slice_along(running, axis, last, last + 1), start.dims)]
 
@@ -100,14 +98,8 @@ def scan(
         made = build.elements(build.make(ops.CALL, *arguments, to_apply=step))
         return build.tuple_([(Term(counter) + 1).node, *map(write, filled, made), *made[outputs:], *fixed])
 
-    loop = build.make(
-        ops.WHILE,
-        state,
-        condition=build.computation(
-            "more", [state.shape], lambda s: (Term(build.element(s, 0)) < count).node
-        ),
-        body=build.computation("scan", [state.shape], body),
-    )
+    more = build.computation("more", [state.shape], lambda s: (Term(build.element(s, 0)) < count).node)
+    loop = build.make(ops.WHILE, state, condition=more, body=build.computation("scan", [state.shape], body))
     return build.elements(loop)[1 : 1 + len(results)]
 
 

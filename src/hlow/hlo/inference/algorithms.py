@@ -29,9 +29,8 @@ def sort(operands: Arrays, attrs: Attrs, given: Shape | None) -> Shape:
 def topk(operands: Arrays, attrs: Attrs, given: Shape | None) -> Shape:
     (x,) = operands
     require(x.rank and 0 <= attrs["k"] <= x.dims[-1], "k must be within the last dimension")
-    require(
-        not x.dtype.is_complex and x.dims[-1] <= 2**31, "it needs ordered elements, and indices that fit s32"
-    )
+    is_sortable = not x.dtype.is_complex and x.dims[-1] <= 2**31
+    require(is_sortable, "it needs ordered elements, and indices that fit s32")
     dims = (*x.dims[:-1], attrs["k"])
     return TupleShape((ArrayShape(x.dtype, dims), ArrayShape(dtypes.S32, dims)))
 
@@ -94,9 +93,8 @@ def batch_norm_grad(operands: Arrays, attrs: Attrs, given: Shape | None) -> Shap
 def rng(operands: Arrays, attrs: Attrs, given: Shape) -> Shape:
     dtype = as_array(given).dtype
     check_choice(attrs, "distribution", DISTRIBUTIONS)
-    require(
-        all(x == ArrayShape(dtype) for x in operands), "the operands must be scalars of the result's type"
-    )
+    are_scalars = all(x == ArrayShape(dtype) for x in operands)
+    require(are_scalars, "the operands must be scalars of the result's type")
     if not (dtype.is_float or (attrs["distribution"] == "uniform" and not dtype.is_complex)):
         raise ShapeError(f"there is no {attrs['distribution']} distribution of {dtype}")
     return given
@@ -110,9 +108,8 @@ def rng_state(operands: Arrays, attrs: Attrs, given: Shape) -> Shape:
 def rng_bit_generator(operands: Arrays, attrs: Attrs, given: Shape) -> Shape:
     (state,) = operands
     check_choice(attrs, "algorithm", ALGORITHMS)
-    if not (
-        state.dtype.is_integer and state.rank == 1 and state.dtype.bits >= 32 and state.nbytes in (16, 24)
-    ):
+    is_vector_of_words = state.dtype.is_integer and state.rank == 1 and state.dtype.bits >= 32
+    if not is_vector_of_words or state.nbytes not in (16, 24):
         raise ShapeError(f"the state must be a vector of two or three 64-bit words, not {state}")
     if not isinstance(given, TupleShape) or len(given.elements) != 2:
         raise ShapeError("the result must be a tuple of the new state and the bits")

@@ -68,9 +68,8 @@ def gather(operands: Arrays, attrs: Attrs, given: Shape | None) -> Shape:
     window = iter([sizes[d] for d in dims.operand_window(x.rank)])
     positions = iter(batch)
     rank = len(batch) + len(dims.window)
-    result = ArrayShape(
-        x.dtype, tuple([next(window if d in dims.window else positions) for d in range(rank)])
-    )
+    result_dims = tuple([next(window if d in dims.window else positions) for d in range(rank)])
+    result = ArrayShape(x.dtype, result_dims)
     require(all(sizes[d] for d in dims.collapsed) or not result.size, "an empty slice cannot fill a result")
     return result
 
@@ -82,9 +81,8 @@ def scatter(operands: Arrays, attrs: Attrs, given: Shape | None) -> Shape:
     limits, sizes = common_dims(inputs), common_dims(updates)
     require(all(x.dtype is u.dtype for x, u in zip(inputs, updates)), "an update must have its input's type")
     batch = _index_batch(inputs[0], indices, dims)
-    if len(sizes) != len(batch) + len(dims.window) or batch != [
-        size for d, size in enumerate(sizes) if d not in dims.window
-    ]:
+    positions = [size for d, size in enumerate(sizes) if d not in dims.window]
+    if len(sizes) != len(batch) + len(dims.window) or batch != positions:
         raise ShapeError(f"{updates[0]} must hold one window for each index in {indices}")
     if any(sizes[d] > limits[axis] for d, axis in zip(dims.window, dims.operand_window(len(limits)))):
         raise ShapeError(f"the windows of {updates[0]} are larger than {inputs[0]}")

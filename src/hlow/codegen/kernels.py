@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -11,16 +14,20 @@ from hlow.hlo.ir import Node
 from hlow.hlo.shapes import leaves
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I64, POINTER, Function, Unit, Value
-from hlow.schedule.base import MEMO_BYTES, Workspace
+from hlow.schedule.base import MEMO_BYTES, Schedule, Workspace
 from hlow.target.machine import PARALLEL_CYCLES
+
+if TYPE_CHECKING:
+    from hlow.schedule.simd.library.tasks import Tasks
 
 
 def clear_memo(b: Builder, scratch: Value) -> None:
     b.store(b.constant(0, I64.times(MEMO_BYTES // 8)), scratch)
 
 
-class Table(NamedTuple):
-    """Constant data."""
+@dataclass(eq=False)
+class Table:
+    """Constant data. Launches that share it must name the same object."""
 
     data: np.ndarray[Any, Any]
 
@@ -51,41 +58,64 @@ class Launch(NamedTuple):
         return self.tasks > 1 and self.cycles >= PARALLEL_CYCLES
 
 
-@dataclass(eq=False)
-class Kernel:
-    """Launches that run in turn. `buffers` points to the operands' arrays, the results', then the resources.
+LaunchT = TypeVar("LaunchT")
+
+
+class Kernel(Generic[LaunchT]):
+    """Launches that run in turn. Their buffers are the operands' arrays, the results', then the resources.
 
     Arrays are row-major and aligned to their element. The first resources are the schedule's workspaces.
     """
 
-    launches: list[Launch] = field(default_factory=list)
-    resources: list[Resource] = field(default_factory=list)
-    scratch_bytes: int = 0  # for each thread, after the memo
+    def __init__(self, unit: Unit, node: Node, schedule: Schedule) -> None:
+        assert len({each.name for each in schedule.workspaces}) == len(schedule.workspaces)
+        self.unit, self.node = unit, node
+        self.operand_count = sum(len(leaves(operand.shape)) for operand in node.operands)
+        self.array_count = self.operand_count + len(leaves(node.shape))
+        self.launches: list[LaunchT] = []
+        self.resources: list[Resource] = list(schedule.workspaces)
+        self.scratch_bytes = 0  # for each of a CPU's threads, after the memo
 
 
-class Task(Builder):
-    """Builds the function of one launch of `kernel`."""
+CpuKernel = Kernel[Launch]
 
-    def __init__(self, unit: Unit, name: str, node: Node, kernel: Kernel) -> None:
-        super().__init__(unit, name, [POINTER, I64, POINTER])
-        self.kernel, self.function.origin = kernel, node
-        self._buffers, self.number, self.memo = self.parameters
-        self._start = self.mark()
-        self._operand_count = sum(len(leaves(operand.shape)) for operand in node.operands)
-        self._array_count = self._operand_count + len(leaves(node.shape))
+
+class LaunchBuilder(Builder, ABC):
+    """Builds the function of one launch of `kernel`, on any machine."""
+
+    kernel: Kernel[Any]
+
+    @abstractmethod
+    def buffer(self, place: int) -> Value: ...
 
     def operand(self, index: int) -> Value:
-        return self.load(POINTER, self._buffers, index, since=self._start)
+        return self.buffer(index)
 
     def result(self, index: int = 0) -> Value:
-        return self.operand(self._operand_count + index)
+        return self.buffer(self.kernel.operand_count + index)
 
     def resource(self, resource: Resource) -> Value:
-        """The address of a resource. Pass the same object in each launch that shares it."""
         resources = self.kernel.resources
-        if not any(resource is known for known in resources):
+        if resource not in resources:
             resources.append(resource)
-        return self.operand(self._array_count + [resource is known for known in resources].index(True))
+        return self.buffer(self.kernel.array_count + resources.index(resource))
+
+
+class Task(LaunchBuilder):
+    """What a CPU's thread runs."""
+
+    def __init__(self, kernel: CpuKernel, name: str) -> None:
+        super().__init__(kernel.unit, name, [POINTER, I64, POINTER])
+        self.kernel, self.function.origin = kernel, kernel.node
+        self._buffers, self.number, self.memo = self.parameters
+        self._start = self.mark()
+
+    def buffer(self, place: int) -> Value:
+        return self.load(POINTER, self._buffers, place, since=self._start)
+
+    def shared(self, build: Callable[..., Function], *options: Hashable) -> Function:
+        """build(unit, *options), once for all the kernels of a program."""
+        return self.unit.shared((build, *options), lambda: build(self.unit, *options))
 
     def scratch(self, offset: int, nbytes: int = 0) -> Value:
         """Memory of this thread's own. Offset 0 is aligned to 64 bytes."""
@@ -95,3 +125,17 @@ class Task(Builder):
     def launch(self, tasks: int = 1, cycles: float = 0) -> None:
         """Adds the finished function to the kernel. `cycles` estimates the work of all tasks together."""
         self.kernel.launches.append(Launch(self.function, tasks, cycles))
+
+    @contextmanager
+    def launch_each(self, tasks: Tasks) -> Iterator[Value]:
+        """Yields the number of each piece, then launches the task, which must need nothing more."""
+        if tasks.count <= 1:
+            with self.loop(0, tasks.pieces) as piece:
+                yield piece
+        elif tasks.pieces_per_task == 1:
+            yield self.number
+        else:
+            first = self.number * tasks.pieces_per_task
+            with self.loop(first, self.op("smin", first + tasks.pieces_per_task, tasks.pieces)) as piece:
+                yield piece
+        self.launch(tasks.count, tasks.cycles)

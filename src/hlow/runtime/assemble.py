@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hlow.codegen.generator import Generator
-from hlow.codegen.kernels import MEMO_BYTES, External, Kernel, Launch, Table, Workspace
+from hlow.codegen.kernels import MEMO_BYTES, External, Launch, Table, Workspace
 from hlow.codegen.simd.whole_loop import loop_kernel
 from hlow.hlo import costs
 from hlow.kernel.builder import Builder
@@ -42,7 +42,7 @@ def _copy_function(unit: Unit) -> Function:
 
 
 class Assembler:
-    def __init__(self, plan: Plan, generator: Generator[Kernel]) -> None:
+    def __init__(self, plan: Plan, generator: Generator[Launch]) -> None:
         self.plan, self.generator = plan, generator
         self.functions: dict[Function, None] = {}
         self._steps: list[_Row] = []

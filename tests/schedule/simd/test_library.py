@@ -8,6 +8,7 @@ from jax.lax import linalg
 from support.decisions import AVX2, AVX512, Decisions, array
 
 import hlow
+from hlow.codegen.kernels import Kernel
 from hlow.codegen.simd.fusion import emit_kernel
 from hlow.hlo import ops
 from hlow.kernel.ir import Unit
@@ -25,8 +26,9 @@ def checked(module, machine=AVX2):
     schedule = schedule_library(node, machine)
     assert schedule == schedule_library(node, machine)
     assert len({each.name for each in schedule.workspaces}) == len(schedule.workspaces)
-    resources = emit_kernel(Unit(machine), node, schedule).resources
-    assert tuple(each for each in resources if isinstance(each, Workspace)) == schedule.workspaces
+    kernel = Kernel(Unit(machine), node, schedule)
+    emit_kernel(kernel, schedule)
+    assert tuple(each for each in kernel.resources if isinstance(each, Workspace)) == schedule.workspaces
     return schedule
 
 

@@ -10,7 +10,7 @@ from hlow.backends.artifact import Array
 from hlow.backends.gpu.device import Entry
 from hlow.backends.gpu.program import ARENA, DeviceCopy, DeviceLaunch, GpuProgram, GpuStep, Span
 from hlow.backends.interface import Signature
-from hlow.codegen.kernels import Workspace
+from hlow.codegen.kernels import Table
 from hlow.codegen.simt.kernels import GridKernel
 from hlow.hlo import ops
 from hlow.hlo.ir import Node
@@ -91,7 +91,7 @@ class _StepMaker:
         kernel, workspaces = self.kernel_of(run.node), iter(run.workspaces)
         buffers = run.operands + run.results
         for resource in kernel.resources:
-            buffers.append(next(workspaces) if isinstance(resource, Workspace) else _holding(resource[0]))
+            buffers.append(_holding(resource.data) if isinstance(resource, Table) else next(workspaces))
         for launch in kernel.launches:
             used = [buffers[n] for n in launch.buffers]
             if launch.cooperative:

@@ -1,6 +1,6 @@
 """Arithmetic on the numbers of rows, lines and tasks."""
 
-from hlow.kernel.ir import Value
+from hlow.kernel.ir import I64, Value
 
 
 def divide(x: Value, divisor: int) -> tuple[Value, Value]:
@@ -9,3 +9,7 @@ def divide(x: Value, divisor: int) -> tuple[Value, Value]:
         return x, x.builder.constant(0, x.type)
     quotient = x.builder.op("udiv", x, divisor)
     return quotient, x - quotient * divisor
+
+
+def wide(x: Value) -> Value:
+    return x.builder.resize(x, I64, False)

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hlow.codegen.kernels import Task
+from hlow.codegen.kernels import LaunchBuilder
 from hlow.codegen.library.indices import divide
 from hlow.codegen.library.keys import key_of
-from hlow.codegen.simt.kernels import GridTask
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import leaves
 from hlow.kernel.formats import decode, storage_type
@@ -16,18 +15,12 @@ from hlow.kernel.ir import I32, I64, Type, Value
 from hlow.kernel.scalar import call_computation
 from hlow.schedule.library.rows import Rows
 
-AnyTask = Task | GridTask
-
 
 @dataclass(frozen=True)
 class RowAccess(Rows):
     """Rows, in the arrays of one node."""
 
     node: Node
-
-    @staticmethod
-    def of(node: Node, rows: Rows) -> RowAccess:
-        return RowAccess(node=node, **vars(rows))
 
     @property
     def _types(self) -> list[Type]:
@@ -37,25 +30,25 @@ class RowAccess(Rows):
         outer, inner = divide(row, self.stride)
         return outer * (length * self.stride) + inner
 
-    def _operands(self, b: AnyTask, row: Value) -> list[tuple[Type, Value]]:
+    def _operands(self, b: LaunchBuilder, row: Value) -> list[tuple[Type, Value]]:
         start = self._start(row, self.length)
         return [(type, b.offset(b.operand(number), start, type)) for number, type in enumerate(self._types)]
 
-    def _decode(self, b: AnyTask, stored: list[Value]) -> list[Value]:
+    def _decode(self, b: LaunchBuilder, stored: list[Value]) -> list[Value]:
         return [decode(b, x, operand.dtype) for x, operand in zip(stored, self.node.operands)]
 
-    def at(self, b: AnyTask, row: Value, positions: Value) -> list[Value]:
+    def at(self, b: LaunchBuilder, row: Value, positions: Value) -> list[Value]:
         """Each operand's value at one position or a vector of them."""
         offsets = positions * self.stride
         return self._decode(b, [b.gather(type, start, offsets) for type, start in self._operands(b, row)])
 
-    def along(self, b: AnyTask, row: Value, first: Value, lanes: int) -> list[Value]:
+    def along(self, b: LaunchBuilder, row: Value, first: Value, lanes: int) -> list[Value]:
         """Each operand's values at successive positions."""
         if self.stride > 1:
             return self.at(b, row, first + b.vector(range(lanes), I64))
         return self._decode(b, [b.load(t.times(lanes), start, first) for t, start in self._operands(b, row)])
 
-    def across(self, b: AnyTask, rows: Sequence[Value], position: Value) -> list[Value]:
+    def across(self, b: LaunchBuilder, rows: Sequence[Value], position: Value) -> list[Value]:
         """Each operand's values in an aligned group of successive rows, of which the last may repeat."""
         lanes, offset = len(rows), position * self.stride
         if self.stride % lanes == 0:
@@ -66,19 +59,19 @@ class RowAccess(Rows):
             vectors = [b.insert(vector, x, lane) for vector, x in zip(vectors, scalars)]
         return self._decode(b, vectors)
 
-    def keys(self, b: AnyTask, elements: list[Value]) -> list[tuple[Value, int]]:
+    def keys(self, b: LaunchBuilder, elements: list[Value]) -> list[tuple[Value, int]]:
         """The keys with their widths, least significant first."""
         arguments = _interleave(elements, elements)
         values = [call_computation(b, function, arguments)[0] for function in self.key_functions] or elements
         keys = [(key_of(b, order, x), order.bits) for order, x in zip(self.orders, values, strict=True)]
         return keys[::-1]
 
-    def precedes(self, b: AnyTask, row: Value, one: Value, other: Value) -> Value:
+    def precedes(self, b: LaunchBuilder, row: Value, one: Value, other: Value) -> Value:
         """What a sort's comparator says of the elements at two positions."""
         arguments = _interleave(self.at(b, row, one), self.at(b, row, other))
         return call_computation(b, self.node.attrs["to_apply"], arguments)[0]
 
-    def write(self, b: AnyTask, row: Value, rank: Value, position: Value) -> None:
+    def write(self, b: LaunchBuilder, row: Value, rank: Value, position: Value) -> None:
         """Makes the element at `position` number `rank` of the results."""
         values = [b.load(type, start, position * self.stride) for type, start in self._operands(b, row)]
         wants_positions = len(leaves(self.node.shape)) > len(values)

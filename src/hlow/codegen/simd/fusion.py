@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hlow.codegen.kernels import Kernel, Task
+from hlow.codegen.generator import Emit
+from hlow.codegen.kernels import CpuKernel, Launch, Task
 from hlow.codegen.simd.dot_products import DotProductEmitter
-from hlow.codegen.simd.library import emit_library
 from hlow.codegen.simd.loops import emit_loops
 from hlow.codegen.simd.matmul import MatmulEmitter
 from hlow.codegen.simd.points import Site
 from hlow.codegen.simd.spans import Span, Spans, blocks, spans_of
-from hlow.hlo.ir import Node
+from hlow.hlo import ops
 from hlow.hlo.shapes import ArrayShape, row_major_strides
 from hlow.kernel import formats
-from hlow.kernel.ir import I64, Unit, Value
+from hlow.kernel.ir import I64, Value
 from hlow.nests.index import Var
 from hlow.nests.ir import Array
 from hlow.schedule.base import Schedule
@@ -25,16 +25,23 @@ from hlow.schedule.simd.launches import ArrayTile, ScheduledNest, TiledLaunch
 from hlow.schedule.simd.register_tiles import RegisterTiles
 
 
-def emit_kernel(unit: Unit, node: Node, schedule: Schedule) -> Kernel:
-    kernel = Kernel(resources=list(schedule.workspaces))
-    if not isinstance(schedule, TiledFusion):
-        emit_library(lambda name: Task(unit, name, node, kernel), node, schedule)
-        return kernel
+def emit_kernel(kernel: CpuKernel, schedule: Schedule) -> None:
+    emit: Emit[Launch] = _emit_fusion
+    match kernel.node.op:  # The library is imported on first use, as most programs need none of it.
+        case ops.SORT | ops.TOPK:
+            from hlow.codegen.simd.library.sort import emit
+        case ops.FFT:
+            from hlow.codegen.simd.library.fft import emit
+        case ops.CUSTOM_CALL:
+            from hlow.codegen.simd.library.custom_call import emit
+    emit(kernel, schedule)
+
+
+def _emit_fusion(kernel: CpuKernel, schedule: TiledFusion) -> None:
     for number, launch in enumerate(schedule.launches):
-        task = Task(unit, f"{node.name}_total" if number else node.name, node, kernel)
+        task = Task(kernel, f"{kernel.node.name}_total" if number else kernel.node.name)
         _LaunchEmitter(task, schedule, launch).emit()
         kernel.scratch_bytes = max(kernel.scratch_bytes, launch.scratch_bytes)
-    return kernel
 
 
 class _LaunchEmitter:
@@ -63,7 +70,7 @@ class _LaunchEmitter:
 
     def _home(self, array: Array) -> Value:
         home = self.homes[array]
-        return self.b.operand(home) if isinstance(home, int) else self.b.resource(home)
+        return self.b.buffer(home) if isinstance(home, int) else self.b.resource(home)
 
     def _tile(self, parts: Sequence[Span], is_later_tile: Value | None) -> None:
         b = self.b

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 
-from hlow.codegen.simd import microkernel
 from hlow.codegen.simd.loops import emit_loops
-from hlow.codegen.simd.microkernel import Unpacked
+from hlow.codegen.simd.microkernel import Arguments, Unpacked, Variant, microkernel
 from hlow.codegen.simd.panel_prefetch import next_panel
 from hlow.codegen.simd.points import Environment, Place, Point, Site
 from hlow.codegen.simd.spans import Span, blocks, nested_blocks
@@ -98,7 +97,7 @@ class MatmulEmitter:
         def one_panel(panel: Span, environment: Environment) -> None:
             right_start, unpacked = self._right_panel([*depths, panel], environment)
             across = self.result_address - _terms(self.result_address, self.rows)
-            arguments = microkernel.Arguments(
+            arguments = Arguments(
                 a=left_start,
                 b=right_start,
                 c=site.locate(self.result, across, [panel], environment),
@@ -115,14 +114,10 @@ class MatmulEmitter:
             tiles_down = math.ceil(volume(self.rows) / schedule.tiles[0].rows)
             prefetch = next_panel(site, schedule, depths, panel, environment, tiles_down, self.is_stale)
             for tile in schedule.tiles:
-                with (
-                    b.if_(b.coerce(panel.count, I64).eq(tile.columns))
-                    if schedule.tiles[1:]
-                    else nullcontext()
-                ):
-                    microkernel.multiply(
-                        b, microkernel.Variant.of(schedule, tile), arguments, prefetch, unpacked
-                    )
+                is_only = len(schedule.tiles) == 1
+                with nullcontext() if is_only else b.if_(b.coerce(panel.count, I64).eq(tile.columns)):
+                    multiply = b.shared(microkernel, Variant.of(schedule, tile))
+                    b.call(multiply, *arguments, *prefetch, *unpacked)
 
         def panels(environment: Environment) -> None:
             with blocks(b, site.spans[self.matmul.column.variable], schedule.width) as panel:

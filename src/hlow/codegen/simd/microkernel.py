@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from hlow.hlo import dtypes
 from hlow.kernel import float_mode, formats
 from hlow.kernel.builder import Builder, Variable
-from hlow.kernel.ir import BOOL, I64, POINTER, Operand, Type, Unit, Value
+from hlow.kernel.ir import BOOL, I64, POINTER, Function, Operand, Type, Unit, Value
 from hlow.kernel.matrix_instructions import in_rows, multiply_rows
 from hlow.schedule.simd.register_tiles import Reading, RegisterTile, RegisterTiles
 from hlow.target.machine import LINE_BYTES
@@ -198,7 +198,6 @@ class _Microkernel:
             b.leave_if(group.get().eq(given.group_count))
 
 
-def multiply(b: Builder, tile: Variant, arguments: Arguments, prefetch: Prefetch, unpacked: Unpacked) -> None:
-    b.call(
-        b.unit.shared(tile, lambda: _Microkernel(b.unit, tile).b.function), *arguments, *prefetch, *unpacked
-    )
+def microkernel(unit: Unit, tile: Variant) -> Function:
+    """It takes the fields of `Arguments`, `Prefetch` and `Unpacked`, in that order."""
+    return _Microkernel(unit, tile).b.function

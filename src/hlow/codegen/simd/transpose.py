@@ -74,7 +74,7 @@ def emit_transpose(site: Site, schedule: BlockTranspose, environment: Environmen
     rows, *columns = block = site.along([schedule.rows, *schedule.columns])
     element, run = formats.storage_type(load.dtype), volume(columns[:-1])
     type = (Type("float", element.bits) if element.bits in (32, 64) else element).times(schedule.side)
-    function = b.unit.shared(("transpose", type, run), lambda: _build(b.unit, type, run))
+    function = b.shared(_build, type, run)
 
     def copy(environment: Environment) -> None:
         b.call(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hlow.codegen.control import StepEmitter
 from hlow.codegen.generator import Generator
-from hlow.codegen.kernels import Kernel, Launch, clear_memo
+from hlow.codegen.kernels import Launch, clear_memo
 from hlow.codegen.stopwatch import RunRecord, Stopwatch
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I8, I64, POINTER, Type, Value
@@ -26,7 +26,7 @@ class LoopKernel(NamedTuple):
     scratch_bytes: int
 
 
-def _cycles(thunks: Sequence[Thunk], generator: Generator[Kernel]) -> float | None:
+def _cycles(thunks: Sequence[Thunk], generator: Generator[Launch]) -> float | None:
     """With one trip of each inner loop. None if a thunk cannot be inlined."""
     total = float(_TURN_CYCLES)
     for thunk in walk(thunks):
@@ -40,7 +40,7 @@ def _cycles(thunks: Sequence[Thunk], generator: Generator[Kernel]) -> float | No
 
 
 class _Inliner(StepEmitter[Thunk, Buffer]):
-    def __init__(self, loop: While, generator: Generator[Kernel]) -> None:
+    def __init__(self, loop: While, generator: Generator[Launch]) -> None:
         self.generator = generator
         self.b = b = Builder(generator.unit, "loop", [POINTER, I64, POINTER])
         table, _, self.scratch = b.parameters
@@ -89,7 +89,7 @@ class _Inliner(StepEmitter[Thunk, Buffer]):
                 b.call(launch.function, table, task, self.scratch)
 
 
-def loop_kernel(loop: While, generator: Generator[Kernel]) -> LoopKernel | None:
+def loop_kernel(loop: While, generator: Generator[Launch]) -> LoopKernel | None:
     thunks = list(itertools.islice(walk([loop]), _MOST_THUNKS + 1))
     cycles = _cycles([loop], generator) if len(thunks) <= _MOST_THUNKS else None
     if cycles is None or cycles > _SHORT_TRIP_CYCLES:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from hlow.codegen.generator import Generator
+from hlow.codegen.generator import Emit, Generator
 from hlow.codegen.simt.kernels import GridKernel, GridTask
 from hlow.codegen.simt.matmul import emit_matmul
 from hlow.codegen.simt.scatter import emit_scatter
@@ -13,8 +13,9 @@ from hlow.codegen.simt.scope import LaunchScope
 from hlow.codegen.simt.tiles import emit_tiles
 from hlow.codegen.simt.transpose import emit_transpose
 from hlow.hlo import ops
-from hlow.hlo.ir import Node
+from hlow.kernel.grid import GridLaunch
 from hlow.kernel.ir import Unit
+from hlow.schedule.base import Schedule
 from hlow.schedule.scheduler import Schedules
 from hlow.schedule.simt.decide import decide
 from hlow.schedule.simt.fusion import GridFusion, ScatterLaunch
@@ -31,33 +32,24 @@ _STRATEGIES: dict[type, Callable[[LaunchScope, Any], None]] = {
 }
 
 
-def grid_generator(gpu: Gpu) -> Generator[GridKernel]:
-    schedules = Schedules(lambda node: decide(node, gpu))
-    return Generator(Unit(gpu), schedules, lambda unit, node, schedule: _emitter(node)(unit, node, schedule))
+def grid_generator(gpu: Gpu) -> Generator[GridLaunch]:
+    return Generator(Unit(gpu), Schedules(lambda node: decide(node, gpu)), _emit_kernel)
 
 
-def _emitter(node: Node) -> Callable[[Unit, Node, Any], GridKernel]:
-    """The library is imported on first use, as most programs need none of it."""
-    match node.op:
-        case ops.CUSTOM_CALL:
-            from hlow.codegen.simt.library.calls import call_kernel
-
-            return call_kernel
+def _emit_kernel(kernel: GridKernel, schedule: Schedule) -> None:
+    emit: Emit[GridLaunch] = _emit_fusion
+    match kernel.node.op:  # The library is imported on first use, as most programs need none of it.
         case ops.SORT | ops.TOPK:
-            from hlow.codegen.simt.library.sort import sort_kernel
-
-            return sort_kernel
+            from hlow.codegen.simt.library.sort import emit
         case ops.FFT:
-            from hlow.codegen.simt.library.fft import fft_kernel
+            from hlow.codegen.simt.library.fft import emit
+        case ops.CUSTOM_CALL:
+            from hlow.codegen.simt.library.calls import emit
+    emit(kernel, schedule)
 
-            return fft_kernel
-    return fusion_kernel
 
-
-def fusion_kernel(unit: Unit, node: Node, schedule: GridFusion) -> GridKernel:
-    kernel = GridKernel.of(schedule)
+def _emit_fusion(kernel: GridKernel, schedule: GridFusion) -> None:
     for launch in schedule.launches:
-        b = GridTask(unit, node.name, node, kernel, launch)
+        b = GridTask(kernel, kernel.node.name, launch)
         _STRATEGIES[type(launch)](LaunchScope(b, schedule.nests, launch), launch)
         b.launch()
-    return kernel

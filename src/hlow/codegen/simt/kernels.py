@@ -2,63 +2,39 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from hlow.codegen.kernels import Table
+from hlow.codegen.kernels import Kernel, LaunchBuilder
 from hlow.errors import HlowError
-from hlow.hlo.ir import Node
-from hlow.hlo.shapes import leaves
 from hlow.kernel.grid import Grid, GridLaunch
-from hlow.kernel.ir import Unit, Value
-from hlow.schedule.base import Schedule, Workspace
+from hlow.kernel.ir import I32, Value
+from hlow.schedule.base import Workspace
 from hlow.schedule.simt.launch import LaunchSchedule
 
 _MOST_BLOCKS = 2**31 - 1
 
-
-@dataclass(eq=False)
-class GridKernel:
-    """Launches that run in turn; there may be none. Their `buffers` count through the operands' arrays, the
-    results', then the resources. Arrays are row-major.
-    """
-
-    resources: list[Workspace | Table]
-    launches: list[GridLaunch] = field(default_factory=list)
-
-    @staticmethod
-    def of(schedule: Schedule) -> GridKernel:
-        """With no launches yet. Its first resources are the schedule's workspaces."""
-        assert len({each.name for each in schedule.workspaces}) == len(schedule.workspaces)
-        return GridKernel(list(schedule.workspaces))
+GridKernel = Kernel[GridLaunch]
 
 
-class GridTask(Grid):
-    """Builds the function of one launch of `kernel`."""
+class GridTask(Grid, LaunchBuilder):
+    """What each thread of a grid runs."""
 
-    def __init__(self, unit: Unit, name: str, node: Node, kernel: GridKernel, launch: LaunchSchedule) -> None:
-        super().__init__(unit, name, launch.threads)
-        self.kernel, self.function.origin = kernel, node
+    def __init__(self, kernel: GridKernel, name: str, launch: LaunchSchedule) -> None:
+        super().__init__(kernel.unit, name, launch.threads)
+        self.kernel, self.function.origin = kernel, kernel.node
         self.blocks, self._resident = launch.blocks, launch.resident
-        self._operand_count = sum(len(leaves(operand.shape)) for operand in node.operands)
-        self._array_count = self._operand_count + len(leaves(node.shape))
-
-    def operand(self, index: int) -> Value:
-        return self.buffer(index)
-
-    def result(self, index: int = 0) -> Value:
-        return self.buffer(self._operand_count + index)
 
     def workspace(self, name: str) -> Value:
         """The address of one of the schedule's workspaces."""
-        names = [each.name for each in self.kernel.resources if isinstance(each, Workspace)]
-        return self.buffer(self._array_count + names.index(name))
+        (found,) = (x for x in self.kernel.resources if isinstance(x, Workspace) and x.name == name)
+        return self.resource(found)
 
-    def resource(self, table: Table) -> Value:
-        """The address of constant data. Pass the same object in each launch that shares it."""
-        resources = self.kernel.resources
-        if not any(table is known for known in resources):
-            resources.append(table)
-        return self.buffer(self._array_count + [table is known for known in resources].index(True))
+    @contextmanager
+    def shared_out(self, count: Value | int) -> Iterator[Value]:
+        """Yields each i32 below `count` in one thread, with neighbours in neighbouring threads."""
+        with self.loop(self.thread_id, count, self.threads) as number:
+            yield self.resize(number, I32, False)
 
     def launch(self) -> None:
         """Adds the finished function to the kernel."""

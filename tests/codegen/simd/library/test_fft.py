@@ -6,7 +6,7 @@ from support.cpu_targets import CPU_TARGETS
 from support.gpu_targets import CUDA, OPENCL, ROCM, UNCHECKED
 
 import hlow
-from hlow.codegen.kernels import Workspace
+from hlow.codegen.kernels import Kernel, Workspace
 from hlow.codegen.simd.fusion import emit_kernel
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.ir import Module
@@ -90,6 +90,8 @@ def test_a_line_of_nan_or_huge_values_leaves_its_neighbours_alone(kind):
 def test_real_inverse_needs_no_copy_of_its_spectrum():
     spectrum = build.parameter(0, ArrayShape(dtypes.C64, (1024, 513)))
     node = build.make(ops.FFT, spectrum, kind="IRFFT", lengths=(1024, 1024))
-    kernel = emit_kernel(Unit(cpu.host()), node, schedule_library(node, cpu.host()))
+    schedule = schedule_library(node, cpu.host())
+    kernel = Kernel(Unit(cpu.host()), node, schedule)
+    emit_kernel(kernel, schedule)
     shared = sum(resource.nbytes for resource in kernel.resources if isinstance(resource, Workspace))
     assert shared + kernel.scratch_bytes < spectrum.array.nbytes / 10

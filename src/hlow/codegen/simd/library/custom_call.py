@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from hlow.codegen.call_site import REPORT_FAILURE, CallSite
-from hlow.codegen.kernels import External, Status, Task
+from hlow.codegen.kernels import CpuKernel, External, Status, Task
 from hlow.codegen.simd.library import exchange
 from hlow.codegen.simd.library.lapack import item, small_lu, triangular
-from hlow.codegen.simd.library.tasks import NewTask
 from hlow.hlo.custom_calls import EXCHANGE, UNINITIALISED
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import leaves
@@ -16,20 +15,20 @@ from hlow.schedule.simd.library import CustomCall
 from hlow.schedule.simd.library.lapack import Cholesky, LapackCall, SmallLu, TriangularSolve
 
 
-def emit(new_task: NewTask, node: Node, schedule: Schedule) -> None:
+def emit(kernel: CpuKernel, schedule: Schedule) -> None:
     match schedule:
         case CustomCall(target) if target == EXCHANGE:
-            exchange.emit(new_task("exchange"), node)
+            exchange.emit(Task(kernel, "exchange"), kernel.node)
         case CustomCall(target) if target != UNINITIALISED:
-            _call_user(new_task("custom_call"), node)
+            _call_user(Task(kernel, "custom_call"), kernel.node)
         case TriangularSolve():
-            triangular.emit_solve(new_task("triangular_solve"), schedule)
+            triangular.emit_solve(Task(kernel, "triangular_solve"), schedule)
         case Cholesky():
-            triangular.emit_cholesky(new_task, schedule)
+            triangular.emit_cholesky(kernel, schedule)
         case SmallLu():
-            small_lu.emit(new_task("lu"), schedule)
+            small_lu.emit(Task(kernel, "lu"), schedule)
         case LapackCall():
-            item.emit(new_task, schedule)
+            item.emit(kernel, schedule)
         case _:
             assert schedule == CustomCall(UNINITIALISED), schedule
 
@@ -38,8 +37,7 @@ def _call_user(task: Task, node: Node) -> None:
     """Calls int f(const void *const *operands, void *const *results) on the caller's thread."""
     call = CallSite.of(node)
     site = task.table(call.encode())
-    operand_count = sum(len(leaves(operand.shape)) for operand in node.operands)
-    inputs = [*map(task.operand, range(operand_count)), *map(task.table, call.attributes_for_c())]
+    inputs = [*map(task.operand, range(task.kernel.operand_count)), *map(task.table, call.attributes_for_c())]
     results = [task.result(n) for n in range(len(leaves(node.shape)))]
     slots = task.local(POINTER, 1 + len(inputs) + len(results))
     for position, address in enumerate([site, *inputs, *results]):

@@ -6,13 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from hlow.codegen.library.indices import divide
+from hlow.codegen.library.indices import divide, wide
 from hlow.codegen.simt.kernels import GridKernel, GridTask
-from hlow.codegen.simt.library.blocks import wide
-from hlow.hlo.ir import Node
 from hlow.hlo.shapes import ceil_div
 from hlow.kernel.formats import storage_type
-from hlow.kernel.ir import I32, Type, Unit, Value
+from hlow.kernel.ir import I32, Type, Value
 from hlow.schedule.simt.library.calls import BlockFactorisation
 
 Number = list[Value]  # the real part, and then the imaginary one if it has that
@@ -76,8 +74,8 @@ class _Matrix(NamedTuple):
 class _MatrixTask(GridTask):
     """Its threads form a rectangle that is `width` across."""
 
-    def __init__(self, unit: Unit, node: Node, kernel: GridKernel, schedule: BlockFactorisation) -> None:
-        super().__init__(unit, schedule.routine, node, kernel, schedule)
+    def __init__(self, kernel: GridKernel, schedule: BlockFactorisation) -> None:
+        super().__init__(kernel, schedule.routine, schedule)
         problem = schedule.problem
         self.facts, self.searchers = problem.facts, schedule.searchers
         self.width, self.height = schedule.width, schedule.threads // schedule.width
@@ -215,7 +213,7 @@ def _triangular_solve(b: _MatrixTask) -> None:
 _ROUTINES = {"potrf": _cholesky, "getrf": _lu, "trsm": _triangular_solve}
 
 
-def emit_factorisation(unit: Unit, node: Node, kernel: GridKernel, schedule: BlockFactorisation) -> None:
-    b = _MatrixTask(unit, node, kernel, schedule)
+def emit_factorisation(kernel: GridKernel, schedule: BlockFactorisation) -> None:
+    b = _MatrixTask(kernel, schedule)
     _ROUTINES[schedule.routine](b)
     b.launch()

@@ -10,12 +10,10 @@ import numpy as np
 
 from hlow.codegen.kernels import Table
 from hlow.codegen.library.dft import Complex, small_transform
-from hlow.codegen.library.indices import divide
+from hlow.codegen.library.indices import divide, wide
 from hlow.codegen.simt.kernels import GridKernel, GridTask
-from hlow.codegen.simt.library.blocks import shared_out, wide
-from hlow.hlo.ir import Node
 from hlow.kernel.formats import storage_type
-from hlow.kernel.ir import I32, Unit, Value
+from hlow.kernel.ir import I32, Value
 from hlow.schedule.library import fft_tables
 from hlow.schedule.simt.library.fft import BANKS, Bluestein, FourStep, GridFft, InBlock, Transform
 
@@ -31,9 +29,9 @@ def _swapped(x: Complex) -> Complex:
 
 
 class _FftEmitter:
-    def __init__(self, unit: Unit, node: Node, kernel: GridKernel) -> None:
-        self.unit, self.node, self.kernel = unit, node, kernel
-        self.part = storage_type(node.dtype.real)
+    def __init__(self, kernel: GridKernel) -> None:
+        self.kernel = kernel
+        self.part = storage_type(kernel.node.dtype.real)
 
     def table(self, numbers: fft_tables.Array) -> Array:
         table = Table(numbers.astype(f"c{2 * self.part.nbytes}"))
@@ -76,9 +74,8 @@ class _FftEmitter:
     def _convolve(self, how: Bluestein, source: _Source, target: _Target) -> None:
         length, padded = how.length, how.forward.length
         chirp, spectrum = map(self.table, fft_tables.bluestein(length, padded))
-        products, to_products = self.lines_of(
-            functools.partial(GridTask.workspace, name=how.workspace), padded
-        )
+        workspace = functools.partial(GridTask.workspace, name=how.workspace)
+        products, to_products = self.lines_of(workspace, padded)
 
         def load(b: GridTask, line: Value, place: Value) -> Complex:
             inside = b.op("umin", place, length - 1)
@@ -121,7 +118,7 @@ class _FftEmitter:
 
     def _launch(self, how: InBlock, source: _Source, target: _Target) -> None:
         lines, length, group, pitch = how.lines, how.length, how.group, how.pitch
-        b = GridTask(self.unit, "fft", self.node, self.kernel, how)
+        b = GridTask(self.kernel, "fft", how)
         planes = [b.shared(self.part, group * pitch * (BANKS + 1) // BANKS + 1) for _ in range(2)]
 
         def skewed(slot: Value) -> Value:
@@ -140,7 +137,7 @@ class _FftEmitter:
             own, place = divide(number, group)[::-1] if across else divide(number, length)
             return wide(b.block_id) * group + wide(own), own, place
 
-        with shared_out(b, group * length) as number:
+        with b.shared_out(group * length) as number:
             line, own, place = locate(number, how.loads_across)
             put(own * pitch + place, source(b, b.op("umin", line, lines - 1), wide(place)))
         b.barrier()
@@ -148,7 +145,7 @@ class _FftEmitter:
         roots, span = self.table(fft_tables.roots(np.arange(length), length)), length
         for radix in how.radices:
             span //= radix
-            with shared_out(b, group * length // radix) as number:
+            with b.shared_out(group * length // radix) as number:
                 own, butterfly = divide(number, length // radix)
                 part, step = divide(butterfly, span)
                 slots = [own * pitch + part * (span * radix) + step + span * n for n in range(radix)]
@@ -159,15 +156,15 @@ class _FftEmitter:
             b.barrier()
 
         order = Table(fft_tables.output_order(list(how.radices)).astype(np.int32))
-        with shared_out(b, group * length) as number:
+        with b.shared_out(group * length) as number:
             line, own, k = locate(number, how.stores_across)
             with b.if_(line < lines):
                 target(b, line, wide(k), get(own * pitch + b.load(I32, b.resource(order), k)))
         b.launch()
 
 
-def fft_kernel(unit: Unit, node: Node, schedule: GridFft) -> GridKernel:
-    emitter = _FftEmitter(unit, node, GridKernel.of(schedule))
+def emit(kernel: GridKernel, schedule: GridFft) -> None:
+    node, emitter = kernel.node, _FftEmitter(kernel)
     kind, lengths = node.attrs["kind"], node.attrs["lengths"]
     length, inverse = lengths[-1], kind.startswith("I")
     half, scale = length // 2 + 1, 1 / math.prod(lengths)
@@ -206,4 +203,3 @@ def fft_kernel(unit: Unit, node: Node, schedule: GridFft) -> GridKernel:
     emitter.transform(schedule.last_axis, load, store, inverse)
     if not schedule.spectrum:
         transform_other_axes(GridTask.result, GridTask.result, node.dims)
-    return emitter.kernel

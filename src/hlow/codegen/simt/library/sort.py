@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from hlow.codegen.library.indices import divide
+from hlow.codegen.library.indices import divide, wide
 from hlow.codegen.library.keys import pack
 from hlow.codegen.library.rows import RowAccess
 from hlow.codegen.simt.kernels import GridKernel, GridTask
-from hlow.codegen.simt.library.blocks import shared_out, wide
 from hlow.hlo.ir import Node
-from hlow.kernel.ir import I32, Type, Unit, Value
+from hlow.kernel.ir import I32, Type, Value
 from hlow.schedule.simt.library.sort import ADJACENT_BITS, BitonicSort, Exchange, NetworkLaunch, StoredItems
 
 
@@ -26,7 +25,7 @@ def _spread(x: Value, bit: Value | int, zeros: Value | int) -> Value:
 
 class _NetworkEmitter:
     def __init__(self, node: Node, schedule: BitonicSort) -> None:
-        self.rows = RowAccess.of(node, schedule.rows)
+        self.rows = RowAccess(node=node, **vars(schedule.rows))
         self.by_keys, self.position_bits = schedule.by_keys, schedule.position_bits
         self.word, self.words = Type("int", schedule.word_bits), schedule.words
 
@@ -74,7 +73,7 @@ class _NetworkEmitter:
             for word, array in zip(item, arrays):
                 b.store(word, array, place)
 
-        with shared_out(b, tile) as place:
+        with b.shared_out(tile) as place:
             row, position = divide(index_of(place), launch.padded_length)
             put(self._item(b, launch.source, b.op("umin", row, rows.count - 1), position), place)
         b.barrier()
@@ -86,7 +85,7 @@ class _NetworkEmitter:
                 bit, descending_bit, gap = (
                     b.load(I32, table, number * len(Exchange._fields) + n) for n in range(3)
                 )
-                with shared_out(b, b.constant(tile // 2, I32) >> gap) as pair:
+                with b.shared_out(b.constant(tile // 2, I32) >> gap) as pair:
                     low = _spread(pair, bit, 1)
                     high = low | b.constant(1, I32) << bit
                     if launch.kept:
@@ -98,7 +97,7 @@ class _NetworkEmitter:
                         put(x, high)
                 b.barrier()
 
-        with shared_out(b, tile) as place:
+        with b.shared_out(tile) as place:
             row, rank = divide(index_of(place), launch.padded_length)
             wanted = (row < rows.count) & (rank < (launch.padded_length if launch.target else rows.kept))
             if launch.target and launch.kept:
@@ -114,8 +113,7 @@ class _NetworkEmitter:
         b.launch()
 
 
-def sort_kernel(unit: Unit, node: Node, schedule: BitonicSort) -> GridKernel:
-    kernel, network = GridKernel.of(schedule), _NetworkEmitter(node, schedule)
+def emit(kernel: GridKernel, schedule: BitonicSort) -> None:
+    network = _NetworkEmitter(kernel.node, schedule)
     for launch in schedule.launches:
-        network.emit(GridTask(unit, "sort", node, kernel, launch), launch)
-    return kernel
+        network.emit(GridTask(kernel, "sort", launch), launch)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 
+from hlow.codegen.kernels import CpuKernel, Task
 from hlow.codegen.simd.library.fft import sweep, vector_passes
 from hlow.codegen.simd.library.fft.arrays import Arrays
-from hlow.codegen.simd.library.tasks import NewTask
 from hlow.hlo.ir import Node
 from hlow.kernel.formats import storage_type
 from hlow.schedule.base import Schedule
@@ -15,17 +15,16 @@ from hlow.schedule.simd.library.fft import FourierTransform
 from hlow.schedule.simd.library.fft_steps import Fold, Sweep, Weigh
 
 
-def emit(new_task: NewTask, node: Node, schedule: Schedule) -> None:
-    assert isinstance(schedule, FourierTransform)
-    arrays = Arrays(storage_type(node.dtype.real))
+def emit(kernel: CpuKernel, schedule: FourierTransform) -> None:
+    arrays = Arrays(storage_type(kernel.node.dtype.real))
     bluestein = functools.cache(fft_tables.bluestein)
     for step in schedule.steps:
         match step:
             case Sweep():
-                sweep.emit(new_task("fft"), arrays, step)
+                sweep.emit(Task(kernel, "fft"), arrays, step)
             case Fold():
-                vector_passes.fold(new_task("fft_fold"), arrays, step, schedule.lanes)
+                vector_passes.fold(Task(kernel, "fft_fold"), arrays, step, schedule.lanes)
             case Weigh():
                 chirp, spectrum = bluestein(*step.bluestein_lengths, step.inverse)
                 weights = chirp if step.table == "chirp" else spectrum
-                vector_passes.weigh(new_task("fft_weigh"), arrays, step, schedule.lanes, weights)
+                vector_passes.weigh(Task(kernel, "fft_weigh"), arrays, step, schedule.lanes, weights)

@@ -15,7 +15,6 @@ from hlow.codegen.library.indices import divide
 from hlow.codegen.simd.library.fft import butterflies
 from hlow.codegen.simd.library.fft.arrays import Arrays
 from hlow.codegen.simd.library.fft.moves import move_across, move_along, move_scattered
-from hlow.codegen.simd.library.tasks import launch_each, shared
 from hlow.hlo.shapes import ceil_div
 from hlow.kernel.ir import Function, Operand, Value
 from hlow.schedule.library import fft_tables as tables
@@ -27,7 +26,7 @@ _MOVERS = {Move.ALONG: move_along, Move.ACROSS: move_across, Move.SCATTERED: mov
 
 def emit(b: Task, arrays: Arrays, sweep: Sweep) -> None:
     panel, work = _Panel(b, arrays, sweep), sweep.transforms
-    with launch_each(b, sweep.tasks) as piece:
+    with b.launch_each(sweep.tasks) as piece:
         outer, number = divide(piece, ceil_div(work.lines, sweep.lanes)) if work.outer > 1 else (0, piece)
         panel.transform_lines(_Position(number * sweep.lanes, outer))
 
@@ -54,10 +53,8 @@ class _Panel:
     def _call(
         self, build: Callable[..., Function], options: tuple[Hashable, ...], *args: Operand | Array
     ) -> None:
-        function = shared(self.b, build, self.vector, *options)
-        self.b.call(
-            function, *(self.arrays.table(self.b, x) if isinstance(x, np.ndarray) else x for x in args)
-        )
+        values = [self.arrays.table(self.b, x) if isinstance(x, np.ndarray) else x for x in args]
+        self.b.call(self.b.shared(build, self.vector, *options), *values)
 
     def _place(self, place: Value | int) -> Value:
         return self.b.offset(self.panel, place * self.vector.nbytes)

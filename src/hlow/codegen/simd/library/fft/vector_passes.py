@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from hlow.codegen.kernels import Task
 from hlow.codegen.library.indices import divide
 from hlow.codegen.simd.library.fft.arrays import Arrays
-from hlow.codegen.simd.library.tasks import launch_each
 from hlow.hlo.shapes import ceil_div
 from hlow.kernel.ir import Value
 from hlow.schedule.library import fft_tables as tables
@@ -19,7 +18,7 @@ from hlow.schedule.simd.library.fft_steps import Fold, VectorPass, Weigh
 def _each_vector(b: Task, step: VectorPass, lanes: int, start: int) -> Iterator[tuple[Value, Value]]:
     """Yields each line, and offsets that cover its reals from `start` on. The last two may overlap."""
     stop = 2 * step.length
-    with launch_each(b, step.tasks) as piece:
+    with b.launch_each(step.tasks) as piece:
         line, chunk = divide(piece, ceil_div(stop - start, step.chunk_reals))
         first = chunk * step.chunk_reals + start
         with b.loop(first, b.op("smin", first + step.chunk_reals, stop), lanes) as at:

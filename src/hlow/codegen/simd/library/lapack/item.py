@@ -4,27 +4,57 @@ from __future__ import annotations
 
 import numpy as np
 
-from hlow.codegen.kernels import Task
-from hlow.codegen.simd.library.lapack import calls, matrices
-from hlow.codegen.simd.library.tasks import NewTask
+from hlow.codegen.kernels import CpuKernel, External, Task
+from hlow.codegen.simd.library.lapack import matrices
 from hlow.hlo.lapack import LETTERS, PERTURBED_SOLVE
 from hlow.kernel.formats import storage_type
-from hlow.kernel.ir import I32, POINTER, Value
+from hlow.kernel.ir import I32, POINTER, VOID, Value
 from hlow.schedule.simd.library.lapack import LapackCall, Threads
 
 _OPPOSITE = {"L": {"uplo": "U", "side": "R"}, "U": {"uplo": "L"}, "R": {"side": "L"}}
+_GET_THREADS = External("lapack-threads", "get")
+_SET_THREADS = External("lapack-threads", "set")
+
+# LAPACK takes every argument by address, so all but a pointer are put in memory first.
+Argument = Value | int | str | np.generic
 
 
-def emit(new_task: NewTask, schedule: LapackCall) -> None:
+def _address(task: Task, argument: Argument) -> Value:
+    if isinstance(argument, str):
+        return task.table(argument.encode() + b"\0")
+    if not isinstance(argument, Value):
+        return task.table((np.int32(argument) if isinstance(argument, int) else argument).tobytes())
+    if argument.type.kind == "pointer":
+        return argument
+    slot = task.local(I32)
+    task.store(task.resize(argument, I32, True), slot)
+    return slot
+
+
+def _stop_threading(task: Task) -> Value:
+    """Keeps the library on its caller's thread. Returns what `_resume_threading` needs."""
+    before = task.call_pointer(task.resource(_GET_THREADS), I32)
+    with task.if_(before > 1):
+        task.call_pointer(task.resource(_SET_THREADS), VOID, task.constant(1, I32))
+    return before
+
+
+def _resume_threading(task: Task, before: Value) -> None:
+    """Of programs that overlap, only those that lowered the count raise it, so it never stays at one."""
+    with task.if_(before > 1):
+        task.call_pointer(task.resource(_SET_THREADS), VOID, before)
+
+
+def emit(kernel: CpuKernel, schedule: LapackCall) -> None:
     problem, tasks = schedule.problem, schedule.tasks
-    task = new_task(problem.routine.name)
+    task = Task(kernel, problem.routine.name)
     if schedule.threads is not Threads.OURS:
-        before = calls.stop_threading(task) if schedule.threads is Threads.ONE else None
+        before = _stop_threading(task) if schedule.threads is Threads.ONE else None
         private = task.resource(*schedule.workspaces) if schedule.workspaces else task.memo
         with task.loop(0, problem.batch) as index:
             _Item(task, schedule, index, private).solve()
         if before is not None:
-            calls.resume_threading(task, before)
+            _resume_threading(task, before)
         task.launch()
         return
 
@@ -32,12 +62,12 @@ def emit(new_task: NewTask, schedule: LapackCall) -> None:
     with task.loop(first, last) as index:
         _Item(task, schedule, index, task.scratch(0, schedule.private_bytes)).solve()
     (thread_count,) = schedule.workspaces
-    opening = new_task("stop_threading")
-    opening.store(calls.stop_threading(opening), opening.resource(thread_count))
+    opening = Task(kernel, "stop_threading")
+    opening.store(_stop_threading(opening), opening.resource(thread_count))
     opening.launch()
     task.launch(tasks.count, tasks.cycles)
-    closing = new_task("resume_threading")
-    calls.resume_threading(closing, closing.load(I32, closing.resource(thread_count)))
+    closing = Task(kernel, "resume_threading")
+    _resume_threading(closing, closing.load(I32, closing.resource(thread_count)))
     closing.launch()
 
 
@@ -98,9 +128,10 @@ class _Item:
             matrices.transpose(self.task, target, source, shape.dtype, *reversed(shape.dims))
 
     def _call(self, name: str, arguments: str) -> None:
-        calls.call(self.task, name, map(self._argument, arguments.split()))
+        addresses = [_address(self.task, self._argument(word)) for word in arguments.split()]
+        self.task.call_pointer(self.task.resource(External("lapack", name)), VOID, *addresses)
 
-    def _argument(self, word: str) -> calls.Argument:
+    def _argument(self, word: str) -> Argument:
         problem, facts = self.problem, vars(self.problem.facts)
         if word in self.arrays:
             return self.arrays[word]
@@ -112,7 +143,7 @@ class _Item:
             return _OPPOSITE[facts[word[1:]]][word[1:]]
         if word.endswith("+1"):
             return self.task.offset(self.arrays[word[:-2]], problem.dtype.itemsize)
-        others: dict[str, calls.Argument] = {
+        others: dict[str, Argument] = {
             "one": problem.dtype.numpy.type(1),
             "unit_stride": 1,
             "null": self.task.constant(0, POINTER),

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
+from hlow.codegen.kernels import Task
 from hlow.hlo.dtypes import DType
 from hlow.hlo.shapes import ArrayShape
 from hlow.kernel.builder import Builder
 from hlow.kernel.formats import storage_type
-from hlow.kernel.ir import BOOL, I64, POINTER, Function, Type, Value
+from hlow.kernel.ir import BOOL, I64, POINTER, Function, Type, Unit, Value
 
 # A tile's rows stay in one cache set's ways even when the row length is a power of two.
 _TILE = 8
@@ -20,34 +18,28 @@ def parts(dtype: DType) -> int:
     return 2 if dtype.is_complex else 1
 
 
-@contextmanager
-def _tiled(b: Builder, rows: Value, columns: Value, below_diagonal: bool) -> Iterator[tuple[Value, Value]]:
-    with (
+def _transpose_function(unit: Unit, element: Type, in_place: bool) -> Function:
+    b = Builder(unit, "transpose", [POINTER, POINTER, I64, I64])
+    target, source, rows, columns = b.parameters
+    with (  # In place, only what is below the diagonal is visited.
         b.loop(0, rows, _TILE) as top,
-        b.loop(0, top + 1 if below_diagonal else columns, _TILE) as left,
+        b.loop(0, top + 1 if in_place else columns, _TILE) as left,
         b.loop(top, b.op("smin", top + _TILE, rows)) as row,
-        b.loop(left, b.op("smin", left + _TILE, row if below_diagonal else columns)) as column,
+        b.loop(left, b.op("smin", left + _TILE, row if in_place else columns)) as column,
     ):
-        yield row, column
+        here, there = (row * columns + column) * element.lanes, (column * rows + row) * element.lanes
+        value = b.load(element, source, here)
+        if in_place:
+            b.store(b.load(element, target, there), source, here)
+        b.store(value, target, there)
+    return b.function
 
 
-def transpose(b: Builder, target: Value, source: Value, dtype: DType, rows: int, columns: int) -> None:
+def transpose(b: Task, target: Value, source: Value, dtype: DType, rows: int, columns: int) -> None:
     """The source is row-major with these sizes. The target is separate, or else the very same Value."""
     in_place, element = target is source, storage_type(dtype.real).times(parts(dtype))
-
-    def build() -> Function:
-        f = Builder(b.unit, "transpose", [POINTER, POINTER, I64, I64])
-        to, origin, height, width = f.parameters
-        with _tiled(f, height, width, in_place) as (row, column):
-            here, there = (row * width + column) * element.lanes, (column * height + row) * element.lanes
-            value = f.load(element, origin, here)
-            if in_place:
-                f.store(f.load(element, to, there), origin, here)
-            f.store(value, to, there)
-        return f.function
-
     assert rows == columns or not in_place
-    b.call(b.unit.shared(("lapack transpose", in_place, element), build), target, source, rows, columns)
+    b.call(b.shared(_transpose_function, element, in_place), target, source, rows, columns)
 
 
 def is_finite(b: Builder, matrix: Value, shape: ArrayShape, triangle: str | None) -> Value:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from hlow.codegen.kernels import Task
-from hlow.codegen.simd.library.tasks import launch_each
 from hlow.kernel.formats import storage_type
 from hlow.kernel.ir import I32, Type, Value
 from hlow.schedule.simd.library.lapack import SmallLu
@@ -13,7 +12,7 @@ def emit(b: Task, schedule: SmallLu) -> None:
     order = schedule.problem.facts.n
     row = storage_type(schedule.problem.dtype.real).times(schedule.lanes)
     rows, mask = b.scratch(0, order * row.nbytes), b.first_lanes(order, row.lanes)
-    with launch_each(b, schedule.tasks) as item:
+    with b.launch_each(schedule.tasks) as item:
         with b.loop(0, order) as i:
             b.store(b.load(row, b.operand(0), (item * order + i) * order, mask), rows, i * row.lanes)
         info = _eliminate(b, row, rows, order, b.offset(b.result(1), item * order, I32))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
-from hlow.codegen.simd.library.tasks import shared
+from hlow.codegen.kernels import Task
 from hlow.hlo.dtypes import DType
 from hlow.kernel.builder import Builder
 from hlow.kernel.formats import storage_type
@@ -57,8 +57,8 @@ class Substitution(Panel):
         function = b.unit.shared(self, lambda: self._substitution(b.unit))
         b.call(function, panel, *triangle, first, last, how)
 
-    def copy(self, b: Builder, target: View, source: View, rows: Value | int, columns: Value | int) -> None:
-        b.call(shared(b, _strided_copy, self.element), *target, *source, rows, columns)
+    def copy(self, b: Task, target: View, source: View, rows: Value | int, columns: Value | int) -> None:
+        b.call(b.shared(_strided_copy, self.element), *target, *source, rows, columns)
 
     def clear(self, b: Builder, panel: Value, order: Value | int) -> None:
         """Unused lanes must hold no subnormal leftovers, which are slow."""

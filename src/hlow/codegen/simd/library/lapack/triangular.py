@@ -5,9 +5,8 @@ They need no SciPy, wake none of OpenBLAS's spinning threads, and give the same 
 
 from __future__ import annotations
 
-from hlow.codegen.kernels import Task
+from hlow.codegen.kernels import CpuKernel, Task
 from hlow.codegen.simd.library.lapack.substitution import Diagonal, Substitution, View
-from hlow.codegen.simd.library.tasks import NewTask
 from hlow.hlo.shapes import ceil_div
 from hlow.kernel.ir import I32, I64, Value
 from hlow.schedule.library.lapack import Problem
@@ -44,10 +43,10 @@ def emit_solve(task: Task, schedule: TriangularSolve) -> None:
     task.launch(schedule.tasks.count, schedule.tasks.cycles)
 
 
-def emit_cholesky(new_task: NewTask, schedule: Cholesky) -> None:
+def emit_cholesky(kernel: CpuKernel, schedule: Cholesky) -> None:
     problem, batch, tasks = schedule.problem, schedule.problem.batch, schedule.tasks
     panel = Substitution.of(schedule.panel, problem.dtype)
-    task = new_task("cholesky")
+    task = Task(kernel, "cholesky")
     if not schedule.is_pipelined:
         with task.loop(0, problem.facts.n, panel.width) as top:
             _factor_rows(task, problem, panel, task.number, top, None)
@@ -55,7 +54,7 @@ def emit_cholesky(new_task: NewTask, schedule: Cholesky) -> None:
         return
 
     (counters,) = schedule.workspaces
-    reset = new_task("cholesky_reset")
+    reset = Task(kernel, "cholesky_reset")
     with reset.loop(0, 1 + batch) as index:
         reset.store(reset.constant(0), reset.resource(counters), index)
     reset.launch()

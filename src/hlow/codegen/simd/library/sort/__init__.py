@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
+from hlow.codegen.kernels import CpuKernel, Task
 from hlow.codegen.library.rows import RowAccess
 from hlow.codegen.simd.library.sort import merge, network, radix, tournament
-from hlow.codegen.simd.library.tasks import NewTask
 from hlow.hlo.ir import Node
 from hlow.schedule.base import Schedule
 from hlow.schedule.simd.library.sort import MergeSort, RadixSort, SortingNetwork, Tournament
 
 
-def emit(new_task: NewTask, node: Node, schedule: Schedule) -> None:
+def emit(kernel: CpuKernel, schedule: MergeSort | SortingNetwork | RadixSort | Tournament) -> None:
+    rows = RowAccess(node=kernel.node, **vars(schedule.rows))
     match schedule:
-        case MergeSort(rows):
-            merge.emit(new_task("sort_merge"), RowAccess.of(node, rows), schedule)
-        case SortingNetwork(rows):
-            network.emit(new_task("sort_network"), RowAccess.of(node, rows), schedule)
-        case RadixSort(rows, chunks=1):
-            radix.emit(new_task("sort_radix"), RowAccess.of(node, rows), schedule)
-        case RadixSort(rows):
-            radix.emit_chunked(new_task, RowAccess.of(node, rows), schedule)
-        case Tournament(rows):
-            tournament.emit(new_task, RowAccess.of(node, rows), schedule)
+        case MergeSort():
+            merge.emit(Task(kernel, "sort_merge"), rows, schedule)
+        case SortingNetwork():
+            network.emit(Task(kernel, "sort_network"), rows, schedule)
+        case RadixSort(chunks=1):
+            radix.emit(Task(kernel, "sort_radix"), rows, schedule)
+        case RadixSort():
+            radix.emit_chunked(kernel, rows, schedule)
+        case Tournament():
+            tournament.emit(kernel, rows, schedule)
         case _:
             raise AssertionError(f"no emitter for {schedule}")

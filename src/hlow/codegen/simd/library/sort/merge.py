@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from hlow.codegen.kernels import Task
 from hlow.codegen.library.rows import RowAccess
-from hlow.codegen.simd.library.tasks import launch_each
 from hlow.kernel.ir import I32, I64, Value
 from hlow.schedule.simd.library.sort import MergeSort
 
@@ -17,7 +16,7 @@ def emit(b: Task, rows: RowAccess, schedule: MergeSort) -> None:
     def position_at(positions: Value, at: Value) -> Value:
         return b.resize(b.load(type, positions, at), I64, False)
 
-    with launch_each(b, schedule.tasks) as row:
+    with b.launch_each(schedule.tasks) as row:
         with b.loop(0, length) as at:
             b.store(b.resize(at, type, False), first, at)
         filled, spare = b.variable(first), b.variable(second)

@@ -12,7 +12,6 @@ import numpy as np
 from hlow.codegen.kernels import Table, Task
 from hlow.codegen.library.keys import pack
 from hlow.codegen.library.rows import RowAccess
-from hlow.codegen.simd.library.tasks import launch_each, shared
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import F64, I32, I64, POINTER, Function, Type, Unit
 from hlow.schedule.simd.library.sort import NORMAL_BIT, SortingNetwork
@@ -62,9 +61,9 @@ def emit(b: Task, rows: RowAccess, schedule: SortingNetwork) -> None:
     word = (I64 if schedule.word_bits == NORMAL_BIT else I32).times(lanes)
     item_bytes = word.nbytes * words
     offsets = _exchanges(rows.length) * np.int32(item_bytes)
-    exchange = shared(b, _exchange_function, word, words)
+    exchange = b.shared(_exchange_function, word, words)
     items = b.scratch(0, rows.length * item_bytes)
-    with launch_each(b, schedule.tasks) as group:
+    with b.launch_each(schedule.tasks) as group:
         first = group * lanes
         group_rows = [first + lane for lane in range(lanes)]
         if rows.count % lanes:

@@ -8,11 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hlow.codegen.kernels import Task
+from hlow.codegen.kernels import CpuKernel, Task
 from hlow.codegen.library.indices import divide
 from hlow.codegen.library.keys import pack
 from hlow.codegen.library.rows import RowAccess
-from hlow.codegen.simd.library.tasks import NewTask, launch_each, shared
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, I64, POINTER, Function, Unit, Value
 from hlow.schedule.base import Workspace
@@ -111,11 +110,11 @@ def _sort_function(unit: Unit, digit_bits: int, has_tail: bool) -> Function:
 
 def emit(b: Task, rows: RowAccess, schedule: RadixSort) -> None:
     digit_bits = schedule.digit_bits
-    sort = shared(b, _sort_function, digit_bits, rows.length % _BATCH > 0)
+    sort = b.shared(_sort_function, digit_bits, rows.length % _BATCH > 0)
     counts_bytes, items_bytes = 4 << digit_bits, 8 * rows.length
     counts = b.scratch(0, counts_bytes)
     first, second = (b.scratch(counts_bytes + n * items_bytes, items_bytes) for n in (0, 1))
-    with launch_each(b, schedule.tasks) as row:
+    with b.launch_each(schedule.tasks) as row:
         items = first
         for word, bits in enumerate(radix_word_bits(rows)):
             _fill(b, rows, row, word, items, b.constant(0), b.constant(rows.length), schedule.lanes)
@@ -152,7 +151,7 @@ def _distribute_function(unit: Unit, buckets: int, chunks: int) -> Function:
     return b.function
 
 
-def emit_chunked(new_task: NewTask, rows: RowAccess, schedule: RadixSort) -> None:
+def emit_chunked(kernel: CpuKernel, rows: RowAccess, schedule: RadixSort) -> None:
     chunks, digit_bits = schedule.chunks, schedule.digit_bits
     buckets = 1 << digit_bits
     filled, spare, counts = schedule.workspaces
@@ -160,7 +159,7 @@ def emit_chunked(new_task: NewTask, rows: RowAccess, schedule: RadixSort) -> Non
     @contextmanager
     def each_chunk(name: str, length: int, tasks: Tasks) -> Iterator[tuple[Task, Value, Value, Value, Value]]:
         """Yields the task, its row, its chunk of that row, and where that starts and stops."""
-        b = new_task(name)
+        b = Task(kernel, name)
         row, chunk = divide(b.number, chunks)
         yield b, row, chunk, b.op("udiv", chunk * length, chunks), b.op("udiv", (chunk + 1) * length, chunks)
         b.launch(tasks.count, tasks.cycles)
@@ -175,13 +174,13 @@ def emit_chunked(new_task: NewTask, rows: RowAccess, schedule: RadixSort) -> Non
                 if shift == 32:
                     _fill(b, rows, row, word, items, start, stop, schedule.lanes)
                 own_counts = b.offset(b.resource(counts), b.number * buckets, I32)
-                count = shared(b, _count_function, buckets)
+                count = b.shared(_count_function, buckets)
                 b.call(count, b.offset(items, start, I64), stop - start, shift, own_counts)
             with each_chunk("sort_distribute", rows.length, schedule.tasks) as (b, row, chunk, start, stop):
                 source, target = b.offset(items_of(b, filled, row), start, I64), items_of(b, spare, row)
                 row_counts = b.offset(b.resource(counts), row * (chunks * buckets), I32)
                 cursors = b.scratch(0, 4 * buckets)
-                distribute = shared(b, _distribute_function, buckets, chunks)
+                distribute = b.shared(_distribute_function, buckets, chunks)
                 b.call(distribute, source, stop - start, shift, row_counts, chunk, cursors, target)
             filled, spare = spare, filled
     assert schedule.write_tasks

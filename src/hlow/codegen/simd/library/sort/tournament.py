@@ -6,11 +6,10 @@ That is O(n + k log n) whatever the data, and the results come out in order.
 
 from __future__ import annotations
 
-from hlow.codegen.kernels import Task
+from hlow.codegen.kernels import CpuKernel, Task
 from hlow.codegen.library.indices import divide
 from hlow.codegen.library.keys import key_of, key_type
 from hlow.codegen.library.rows import RowAccess
-from hlow.codegen.simd.library.tasks import NewTask, launch_each
 from hlow.hlo.shapes import ceil_div
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I64, Value
@@ -112,12 +111,12 @@ class _Player:
                 slot.set(parent)
 
 
-def emit(new_task: NewTask, rows: RowAccess, schedule: Tournament) -> None:
+def emit(kernel: CpuKernel, rows: RowAccess, schedule: Tournament) -> None:
     player = _Player(rows, schedule)
     if schedule.scan_tasks is None:
-        b = new_task("topk")
+        b = Task(kernel, "topk")
         tree = b.offset(b.scratch(0, schedule.tree_bytes), schedule.ROOT_BYTES)
-        with launch_each(b, schedule.tasks) as row:
+        with b.launch_each(schedule.tasks) as row:
             player.scan(b, row, tree, 0, schedule.leaves)
             player.play(b, row, tree)
         return
@@ -125,11 +124,11 @@ def emit(new_task: NewTask, rows: RowAccess, schedule: Tournament) -> None:
     def tree_of(b: Task, row: Value) -> Value:
         return b.offset(b.resource(*schedule.workspaces), row * schedule.tree_bytes + schedule.ROOT_BYTES)
 
-    b = new_task("topk_scan")
-    with launch_each(b, schedule.scan_tasks) as piece:
+    b = Task(kernel, "topk_scan")
+    with b.launch_each(schedule.scan_tasks) as piece:
         row, chunk = divide(piece, ceil_div(schedule.leaves, schedule.chunk_leaves))
         stop = b.op("smin", (chunk + 1) * schedule.chunk_leaves, schedule.leaves)
         player.scan(b, row, tree_of(b, row), chunk * schedule.chunk_leaves, stop)
-    b = new_task("topk_play")
-    with launch_each(b, schedule.tasks) as row:
+    b = Task(kernel, "topk_play")
+    with b.launch_each(schedule.tasks) as row:
         player.play(b, row, tree_of(b, row))

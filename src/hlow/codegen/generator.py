@@ -21,6 +21,6 @@ class Generator(Generic[LaunchT]):
     def kernel(self, node: Node) -> Kernel[LaunchT]:
         schedule = self.schedules.of(node)
         if id(schedule) not in self._kernels:
-            self._kernels[id(schedule)] = kernel = Kernel(self.unit, node, schedule)
-            self._emit(kernel, schedule)
+            self._kernels[id(schedule)] = Kernel(self.unit, node, schedule)
+            self._emit(self._kernels[id(schedule)], schedule)
         return self._kernels[id(schedule)]

@@ -62,6 +62,15 @@ class Variable:
         self._builder.effect("set", VOID, self._slot, self._builder.coerce(value, self.type))
 
 
+def get_all(variables: Sequence[Variable]) -> list[Value]:
+    return [variable.get() for variable in variables]
+
+
+def set_all(variables: Sequence[Variable], values: Sequence[Value]) -> None:
+    for variable, value in zip(variables, values):
+        variable.set(value)
+
+
 class Builder:
     def __init__(self, unit: Unit, name: str, parameters: Sequence[Type], result: Type = VOID) -> None:
         self.unit = unit

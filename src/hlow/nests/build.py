@@ -9,8 +9,8 @@ from hlow.hlo.ir import Node
 from hlow.hlo.iteration import CONTRACTIONS, Iteration, is_pointwise, iteration, pads_its_input
 from hlow.hlo.shapes import leaves
 from hlow.nests import index as ix
-from hlow.nests.elements import ZERO, Elements
-from hlow.nests.index import Var
+from hlow.nests.elements import Elements
+from hlow.nests.index import ZERO, Var
 from hlow.nests.ir import Array, Nest, Nests, Store
 from hlow.nests.statements import halo_of, overlapping_axes, reduction_of, update_stores
 from hlow.passes.fusion.config import FusionConfig

@@ -13,7 +13,7 @@ from hlow.hlo.iteration import reshape_groups, rough_cost
 from hlow.hlo.scalars import evaluate_scalar
 from hlow.hlo.shapes import row_major_strides
 from hlow.nests import index as ix
-from hlow.nests.index import Index
+from hlow.nests.index import ZERO, Index
 from hlow.nests.ir import (
     Apply,
     Array,
@@ -28,8 +28,6 @@ from hlow.nests.ir import (
     open_tests,
     variables_of,
 )
-
-ZERO = ix.constant(0)
 
 
 class Elements:

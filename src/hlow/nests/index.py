@@ -160,6 +160,9 @@ def constant(value: int) -> Index:
     return Index({}, value)
 
 
+ZERO = constant(0)
+
+
 def of(atom: Atom) -> Index:
     return Index({atom: 1})
 

@@ -7,8 +7,8 @@ from hlow.hlo.combiners import can_reorder, cumulative_axis, swapped
 from hlow.hlo.ir import Node
 from hlow.hlo.iteration import Iteration, dot_axes, iteration
 from hlow.nests import index as ix
-from hlow.nests.elements import ZERO, Elements, combined
-from hlow.nests.index import Index, Var
+from hlow.nests.elements import Elements, combined
+from hlow.nests.index import ZERO, Index, Var
 from hlow.nests.ir import (
     Apply,
     Array,

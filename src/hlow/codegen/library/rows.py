@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from hlow.codegen.indices import divide
 from hlow.codegen.kernels import LaunchBuilder
-from hlow.codegen.library.indices import divide
 from hlow.codegen.library.keys import key_of
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import leaves

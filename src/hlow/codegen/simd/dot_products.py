@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hlow.codegen.simd.points import Environment, Known, Place, Point, Site
+from hlow.codegen.indices import Environment, run_time
+from hlow.codegen.simd.points import Place, Point, Site
 from hlow.codegen.simd.spans import Span, nested_blocks
 from hlow.codegen.simd.transpose import exchange
 from hlow.codegen.simd.walker import Walker
 from hlow.kernel import formats
+from hlow.kernel.builder import get_all
 from hlow.kernel.ir import BOOL, I64, Value
 from hlow.kernel.matrix_instructions import multiply_add
-from hlow.nests import index as ix
 from hlow.nests.ir import Expr
 from hlow.schedule.simd.dot_products import DotProducts
 from hlow.schedule.simd.products import main_load
@@ -27,42 +28,29 @@ class DotProductEmitter:
     def emit(self, resume: Value | None) -> None:
         b, matmul, sizes = self.b, self.matmul, self.schedule.depth_blocks
         is_one_block = resume is None and all(size >= axis.size for size, axis in zip(sizes, matmul.depths))
-
-        def one_product(environment: Environment) -> None:
+        for environment in self.walker.scalar(self.site.along(matmul.batch + matmul.outer_columns), {}):
             adds = b.variable(0 if resume is None else resume, BOOL)
             with nested_blocks(b, self.site.along(matmul.depths), sizes) as depths:
                 self._multiply_block(depths, environment, None if is_one_block else adds.get())
                 adds.set(1)
 
-        self.walker.scalar(self.site.along(matmul.batch + matmul.outer_columns), {}, one_product)
-
-    def _multiply_block(self, depths: list[Span], environment: Environment, adds: Value | None) -> None:
-        b, height = self.b, self.schedule.tile_rows
-
-        def one_tile(rows: Span, columns: Span, environment: Environment) -> None:
-            down, across = (
-                self._places(rows, rows.size, environment),
-                self._places(columns, self.width, environment),
-            )
-            self._store(self._totals(down, across, depths), down, columns, adds)
-
-        def tiles(environment: Environment) -> None:
-            """The streamed factor has the outer loop, so that each of its lines is fetched once."""
-            if self.schedule.streams_left:
-                with nested_blocks(b, [self.row, self.column], [height, self.width]) as (rows, columns):
-                    one_tile(rows, columns, environment)
-            else:
-                with nested_blocks(b, [self.column, self.row], [self.width, height]) as (columns, rows):
-                    one_tile(rows, columns, environment)
-
-        self.walker.scalar(self.outer_rows, environment, tiles)
+    def _multiply_block(self, depths: list[Span], outer: Environment, adds: Value | None) -> None:
+        # The streamed factor has the outer loop, so that each of its lines is fetched once.
+        order = 1 if self.schedule.streams_left else -1
+        spans, sizes = [self.row, self.column][::order], [self.schedule.tile_rows, self.width][::order]
+        for environment in self.walker.scalar(self.outer_rows, outer):
+            with nested_blocks(self.b, spans, sizes) as tile:
+                rows, columns = tile[::order]
+                down = self._places(rows, rows.size, environment)
+                across = self._places(columns, self.width, environment)
+                self._store(self._totals(down, across, depths), down, columns, adds)
 
     def _places(self, axis: Span, count: int, outer: Environment) -> list[Environment]:
         """Past the axis's end, its last point repeats."""
         values = [self.b.coerce(axis.start, I64) + n for n in range(count)]
         if not axis.is_even or count > axis.size:
             values = [self.b.op("smin", value, self.b.coerce(axis.stop, I64) - 1) for value in values]
-        return [{**outer, axis.variable: ix.of(Known(value, 0, axis.variable.high))} for value in values]
+        return [{**outer, axis.variable: run_time(value, 0, axis.variable.high)} for value in values]
 
     def _totals(
         self, down: Sequence[Environment], across: Sequence[Environment], depths: list[Span]
@@ -71,25 +59,24 @@ class DotProductEmitter:
         b, matmul, unit, lanes = self.b, self.matmul, self.matmul.unit, self.schedule.lanes
         type = formats.storage_type(self.reduction.arrays[0].shape.dtype).times(lanes)
         sums = [[b.variable(0, type) for _ in across] for _ in range(len(down) + unit.flips_left)]
-
-        def step(place: Place) -> None:
-            def value(factor: Expr, at: Environment) -> Value:
-                x = Point(self.site, place._replace(environment={**place.environment, **at})).value(factor)
-                return x if place.mask is None else b.select(place.mask, x, 0)
-
-            if self.schedule.prefetches and self.schedule.streams_left:
-                self._prefetch(matmul.left, self.row, down, place)
-            elif self.schedule.prefetches:
-                self._prefetch(matmul.right, self.column, across, place)
-            rights = [value(matmul.right, at) for at in across]
-            for row, at in zip(sums, [*down, None]):
-                left = b.constant(unit.top_bits, type) if at is None else value(matmul.left, at)
-                for total, right in zip(row, rights):
-                    total.set(multiply_add(b, unit, left, right, total.get()))
-
-        self.walker.scalar(depths[:-1], {}, lambda at: self.walker.vector(depths[-1], at, lanes, 1, step))
-        totals = [self._add_lanes([total.get() for total in row]) for row in sums]
+        flipped_zero = b.constant(unit.top_bits, type)
+        for outer in self.walker.scalar(depths[:-1], {}):
+            for place in self.walker.vector(depths[-1], outer, lanes):
+                if self.schedule.prefetches and self.schedule.streams_left:
+                    self._prefetch(matmul.left, self.row, down, place)
+                elif self.schedule.prefetches:
+                    self._prefetch(matmul.right, self.column, across, place)
+                rights = [self._factor(matmul.right, place.at(at)) for at in across]
+                for row, at in zip(sums, [*down, None]):
+                    left = flipped_zero if at is None else self._factor(matmul.left, place.at(at))
+                    for total, right in zip(row, rights):
+                        total.set(multiply_add(b, unit, left, right, total.get()))
+        totals = [self._add_lanes(get_all(row)) for row in sums]
         return [total - totals[-1] for total in totals[:-1]] if unit.flips_left else totals
+
+    def _factor(self, factor: Expr, place: Place) -> Value:
+        x = Point(self.site, place).value(factor)
+        return x if place.mask is None else self.b.select(place.mask, x, 0)
 
     def _prefetch(self, factor: Expr, axis: Span, points: Sequence[Environment], place: Place) -> None:
         """The same places in the next tile."""
@@ -115,7 +102,7 @@ class DotProductEmitter:
         self, totals: list[Value], down: Sequence[Environment], columns: Span, adds: Value | None
     ) -> None:
         b, array, indices = self.b, self.reduction.arrays[0], self.reduction.indices
-        ramp = ix.of(Known(b.coerce(columns.start, I64), 0, columns.variable.high, is_ramp=True))
+        ramp = run_time(b.coerce(columns.start, I64), 0, columns.variable.high, is_ramp=True)
         is_full = columns.is_even and columns.size == self.width
         mask = None if is_full else b.first_lanes(columns.count, self.width)
         points = [Point(self.site, Place({**at, columns.variable: ramp}, self.width, mask)) for at in down]

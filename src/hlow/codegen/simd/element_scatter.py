@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from functools import partial
-
-from hlow.codegen.simd.points import Environment, Place, Point, Site
+from hlow.codegen.indices import Environment
+from hlow.codegen.simd.points import Place, Point, Site
 from hlow.codegen.simd.walker import Walker
 from hlow.kernel import formats
 from hlow.kernel.ir import I64, Value
@@ -14,13 +13,9 @@ from hlow.schedule.simd.indexed import ElementScatter
 
 def emit_element_scatter(site: Site, schedule: ElementScatter, environment: Environment) -> None:
     walker, picks = Walker(site.b, schedule.walk), site.spans[schedule.picks.variable]
-
-    def batches(environment: Environment) -> None:
-        walker.vector(
-            picks, environment, schedule.lanes, schedule.registers, partial(_batch, site, schedule.store)
-        )
-
-    walker.scalar(site.along(schedule.outer), environment, batches, picks.size)
+    for outer in walker.scalar(site.along(schedule.outer), environment, picks.size):
+        for place in walker.vector(picks, outer, schedule.lanes, schedule.registers):
+            _batch(site, schedule.store, place)
 
 
 def _inputs(store: Store) -> tuple[list[Expr], list[Expr]]:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 
+from hlow.codegen.indices import Environment, run_time
 from hlow.codegen.simd.element_scatter import emit_element_scatter
-from hlow.codegen.simd.points import Environment, Known, Place, Point, Site
+from hlow.codegen.simd.points import Place, Point, Site
 from hlow.codegen.simd.spans import Span, blocks
 from hlow.codegen.simd.transpose import emit_transpose, exchange
 from hlow.codegen.simd.walker import Walker
-from hlow.kernel.builder import Variable
+from hlow.kernel.builder import Variable, get_all, set_all
 from hlow.kernel.ir import I8, Value
 from hlow.kernel.matrix_instructions import multiply_add
 from hlow.kernel.scalar import call_computation
@@ -46,13 +46,14 @@ class _LoopEmitter:
         self.inner = site.along(schedule.inner)
         self.walker = Walker(self.b, schedule.walk)
 
-    def emit(self, environment: Environment) -> None:
-        schedule, outer = self.schedule, self.site.along(self.schedule.outer)
-        if schedule.rows:
-            several_rows = partial(self._across_rows, self.site.spans[schedule.rows.variable])
-            self.walker.scalar(outer, environment, several_rows, schedule.trips * schedule.rows.size)
-        else:
-            self.walker.scalar(outer, environment, self._one_row, schedule.trips)
+    def emit(self, outer: Environment) -> None:
+        rows = self.schedule.rows
+        trips = self.schedule.trips * (rows.size if rows else 1)
+        for environment in self.walker.scalar(self.site.along(self.schedule.outer), outer, trips):
+            if rows:
+                self._across_rows(self.site.spans[rows.variable], environment)
+            else:
+                self._one_row(environment)
 
     def _one_row(self, environment: Environment) -> None:
         schedule = self.schedule
@@ -65,28 +66,28 @@ class _LoopEmitter:
             for reduction, values in zip(self.nest.reductions, self._across(environment, 1)):
                 self._write(Point(self.site, Place(environment)), reduction, values)
         else:
-            body = partial(self._interleave, schedule.components) if schedule.components else self._along
-            self.walker.vector(
-                self.site.spans[schedule.vector.variable], environment, self.lanes, self.registers, body
-            )
+            span = self.site.spans[schedule.vector.variable]
+            for place in self.walker.vector(span, environment, self.lanes, self.registers):
+                if schedule.components:
+                    self._interleave(schedule.components, place)
+                else:
+                    self._along(place)
 
     def _prefetch_picked_rows(self, environment: Environment) -> None:
         b, site = self.b, self.site
         for rows in self.schedule.prefetches:
             (picks, along), load = site.along([rows.picks, rows.along]), rows.load
             now = Point(site, Place(environment)).integer(environment[picks.variable])
-            later = b.op(
-                "smin", now + rows.ahead, picks.stop - 1
-            )  # The indices may exist only for this tile.
-            there = {**environment, picks.variable: ix.of(Known(later, 0, picks.variable.high))}
+            # The indices may exist only for this tile.
+            later = b.op("smin", now + rows.ahead, picks.stop - 1)
+            there = {**environment, picks.variable: run_time(later, 0, picks.variable.high)}
             row = site.locate(load.array, site.loops.address(load.array, load.indices), [along], there)
             for offset in range(0, rows.nbytes, LINE_BYTES):
                 b.prefetch(b.offset(row, offset))
 
     def _interleave(self, parts: Axis, place: Place) -> None:
         """Computes every component, and stores them together."""
-        places = ({**place.environment, parts.variable: ix.constant(n)} for n in range(parts.size))
-        points = [Point(self.site, place._replace(environment=each)) for each in places]
+        points = [Point(self.site, place.at({parts.variable: ix.constant(n)})) for n in range(parts.size)]
         values = [[point.value(store.value) for point in points] for store in self.nest.stores]
         for store, own in zip(self.nest.stores, values):
             points[0].store_interleaved(store.array, store.indices, own)
@@ -107,8 +108,7 @@ class _LoopEmitter:
 
     def _absorb(self, totals: Totals, others: Totals) -> None:
         for reduction, ours, theirs in zip(self.nest.reductions, totals, others):
-            for total, value in zip(ours, self._combine(reduction, _read(ours), _read(theirs))):
-                total.set(value)
+            set_all(ours, self._combine(reduction, get_all(ours), get_all(theirs)))
 
     def _step(self, place: Place, totals: Totals, mask: Value | None = None, before: Before = None) -> None:
         """One evaluation of the body. All loads come before all stores, as results may overwrite operands."""
@@ -117,10 +117,10 @@ class _LoopEmitter:
         values = [point.value(store.value) for store in self.nest.stores]
         for reduction, variables in zip(self.nest.reductions, totals):
             if term := reduction.product:
-                (x, y), old = [*map(point.value, term.args)], _read(variables)
+                (x, y), old = [*map(point.value, term.args)], get_all(variables)
                 new = [multiply_add(b, term.unit, x, y, old[0])]
             else:
-                terms, old = [*map(point.value, reduction.values)], _read(variables)
+                terms, old = [*map(point.value, reduction.values)], get_all(variables)
                 new = self._combine(reduction, old, terms)
             for variable, kept, changed in zip(variables, old, new):
                 variable.set(changed if mask is None else b.select(mask, changed, kept))
@@ -137,64 +137,51 @@ class _LoopEmitter:
         for array, value in zip(reduction.arrays, values):
             point.store(array, reduction.indices, value)
 
-    def _accumulate(
-        self, start: Place, run: Callable[[list[Span], Environment, Totals, Before], None]
-    ) -> list[list[Value]]:
-        """The totals after `run` has covered the inner axes, with totals of its own for each block."""
+    def _in_blocks(
+        self, place: Place, totals: Totals, axes: list[Span], level: int = 0, before: Before = None
+    ) -> Iterator[tuple[Place, Totals, list[Span], Before]]:
+        """The same for each innermost block of the axes. Its own totals then join those around it."""
+        if level == len(self.schedule.blocks):
+            yield place, totals, axes, before
+            return
+        part = self.schedule.blocks[level]
+        cut = [axis.variable for axis in axes].index(part.variable)
+        for outer in self.walker.scalar(axes[:cut], {}, LONGEST_CHAIN):
+            with blocks(self.b, axes[cut], part.size) as block:
+                so_far = self._after(before, get_all(totals[0])) if self.nest.is_running else None
+                own = self._start(place)
+                yield from self._in_blocks(place.at(outer), own, [block, *axes[cut + 1 :]], level + 1, so_far)
+                self._absorb(totals, own)
 
-        def cover(axes: list[Span], levels: Sequence[Axis], outside: Environment, before: Before) -> Totals:
-            totals = self._start(start)
-            if not levels:
-                run(axes, outside, totals, before)
-                return totals
-            cut = [axis.variable for axis in axes].index(levels[0].variable)
-
-            def in_blocks(environment: Environment) -> None:
-                with blocks(self.b, axes[cut], levels[0].size) as block:
-                    so_far = self._after(before, _read(totals[0])) if self.nest.is_running else None
-                    self._absorb(totals, cover([block, *axes[cut + 1 :]], levels[1:], environment, so_far))
-
-            self.walker.scalar(axes[:cut], outside, in_blocks, LONGEST_CHAIN)
-            return totals
-
-        return [*map(_read, cover(self.inner, self.schedule.blocks, {}, None))]
-
-    def _along(self, place: Place) -> None:
+    def _along(self, start: Place) -> None:
         """Each lane has a total of its own."""
-
-        def run(axes: list[Span], outside: Environment, totals: Totals, before: Before) -> None:
-            def step(inside: Environment, turn: int = 0) -> None:
-                at = place._replace(environment={**place.environment, **inside})
-                self._step(at, sets[turn], before=before)
-
-            sets = [totals, *(self._start(place) for _ in range(self.schedule.turns - 1))]
-            if len(sets) == 1:
-                return self.walker.scalar(axes, outside, step, self.registers)
-            self.walker.scalar(
-                axes[:-1],
-                outside,
-                lambda at: self.walker.in_turns(axes[-1], at, len(sets), step),
-                LONGEST_CHAIN,
-            )
-            for turn in range(len(sets) - 1, 0, -1):
-                self._absorb(sets[(turn - 1) // 2], sets[turn])
-
-        for reduction, values in zip(self.nest.reductions, self._accumulate(place, run)):
+        totals = self._start(start)
+        for place, own, axes, before in self._in_blocks(start, totals, self.inner):
+            if self.schedule.turns > 1:
+                self._in_turns(place, own, axes)
+            else:
+                for inner in self.walker.scalar(axes, {}, self.registers):
+                    self._step(place.at(inner), own, before=before)
+        for reduction, values in zip(self.nest.reductions, [*map(get_all, totals)]):
             if not reduction.is_running:
-                self._write(Point(self.site, place), reduction, values)
+                self._write(Point(self.site, start), reduction, values)
+
+    def _in_turns(self, place: Place, totals: Totals, axes: list[Span]) -> None:
+        sets = [totals, *(self._start(place) for _ in range(self.schedule.turns - 1))]
+        for outer in self.walker.scalar(axes[:-1], {}, LONGEST_CHAIN):
+            for turn, inner in self.walker.in_turns(axes[-1], outer, len(sets)):
+                self._step(place.at(inner), sets[turn])
+        for turn in range(len(sets) - 1, 0, -1):
+            self._absorb(sets[(turn - 1) // 2], sets[turn])
 
     def _across(self, environment: Environment, lanes_left: int) -> list[list[Value]]:
         """The lanes share a total. They are combined until `lanes_left` remain."""
-        b, lanes, registers = self.b, self.lanes, self.registers
-
-        def run(axes: list[Span], outside: Environment, totals: Totals, before: Before) -> None:
-            def step(place: Place) -> None:
-                self._step(place, totals, place.mask)
-
-            def row(inside: Environment) -> None:
-                self.walker.vector(axes[-1], inside, lanes * registers, 1, step)
-
-            self.walker.scalar(axes[:-1], {**environment, **outside}, row, math.ceil(axes[-1].size / lanes))
+        b, start = self.b, Place(environment, self.lanes * self.registers)
+        totals = self._start(start)
+        for block, own, (*axes, last), _ in self._in_blocks(start, totals, self.inner):
+            for row in self.walker.scalar(axes, block.environment, math.ceil(last.size / self.lanes)):
+                for place in self.walker.vector(last, row, start.lanes):
+                    self._step(place, own, place.mask)
 
         def narrowed(reduction: Reduction, values: list[Value]) -> list[Value]:
             while (half := values[0].type.lanes // 2) >= lanes_left:
@@ -202,8 +189,7 @@ class _LoopEmitter:
                 values = [b.splat(x, half) for x in self._combine(reduction, low, high)]
             return values
 
-        totals = self._accumulate(Place(environment, lanes * registers), run)
-        return [*map(narrowed, self.nest.reductions, totals)]
+        return [*map(narrowed, self.nest.reductions, [*map(get_all, totals)])]
 
     def _across_rows(self, rows: Span, environment: Environment) -> None:
         """As many rows as there are lanes at a time, so that each shuffle serves several of their totals."""
@@ -213,13 +199,13 @@ class _LoopEmitter:
         with b.loop(rows.start, rows.stop, lanes) as first:
             count = lanes if is_even else b.op("smin", rows.stop - first, lanes)
             with b.loop(0, count) as n:
-                place = {**environment, rows.variable: ix.of(Known(first + n, 0, high))}
+                place = {**environment, rows.variable: run_time(first + n, 0, high)}
                 self._prefetch_picked_rows(place)
                 totals = self._across(place, lanes)
                 slots = [[b.local(I8, pitch * lanes) for _ in values] for values in totals]
                 for value, slot in zip(sum(totals, []), sum(slots, [])):
                     b.store(value, b.offset(slot, n * pitch))
-            ramp = {**environment, rows.variable: ix.of(Known(first, 0, high, is_ramp=True))}
+            ramp = {**environment, rows.variable: run_time(first, 0, high, is_ramp=True)}
             point = Point(self.site, Place(ramp, lanes, None if is_even else b.first_lanes(count, lanes)))
             for reduction, values, own in zip(self.nest.reductions, totals, slots):
                 level = [
@@ -236,27 +222,16 @@ class _LoopEmitter:
         """A prefix within each vector in log(lanes) steps, then the carry from the vectors before it."""
         b, lanes, (reduction,) = self.b, self.lanes, self.nest.reductions
         start = Place(environment, lanes)
-        neutral = [*map(b.opaque, _read(self._start(start)[0]))]
-
-        def step(place: Place, carry: Sequence[Variable], before: Before) -> None:
-            point = Point(self.site, place)
-            values = [b.splat(point.value(expr), lanes) for expr in reduction.values]
-            for distance in (1 << n for n in range(lanes.bit_length() - 1)):
-                window = range(lanes - distance, 2 * lanes - distance)
-                values = self._combine(
-                    reduction, [b.shuffle(*pair, window) for pair in zip(neutral, values)], values
-                )
-            carried = _read(carry)
-            self._write(point, reduction, self._after(before, self._combine(reduction, carried, values)))
-            last = [b.shuffle(x, x, [lanes - 1] * lanes) for x in values]
-            for variable, value in zip(carry, self._combine(reduction, carried, last)):
-                variable.set(value)
-
-        def run(axes: list[Span], _: Environment, totals: Totals, before: Before) -> None:
-            self.walker.vector(axes[0], environment, lanes, 1, lambda place: step(place, totals[0], before))
-
-        self._accumulate(start, run)
-
-
-def _read(variables: Sequence[Variable]) -> list[Value]:
-    return [variable.get() for variable in variables]
+        neutral = [*map(b.opaque, get_all(self._start(start)[0]))]
+        for _, (carry,), (axis,), before in self._in_blocks(start, self._start(start), self.inner):
+            for place in self.walker.vector(axis, environment, lanes):
+                point = Point(self.site, place)
+                values = [b.splat(point.value(expr), lanes) for expr in reduction.values]
+                for distance in (1 << n for n in range(lanes.bit_length() - 1)):
+                    window = range(lanes - distance, 2 * lanes - distance)
+                    earlier = [b.shuffle(*pair, window) for pair in zip(neutral, values)]
+                    values = self._combine(reduction, earlier, values)
+                carried = get_all(carry)
+                self._write(point, reduction, self._after(before, self._combine(reduction, carried, values)))
+                last = [b.shuffle(x, x, [lanes - 1] * lanes) for x in values]
+                set_all(carry, self._combine(reduction, carried, last))

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 
+from hlow.codegen.indices import Environment
 from hlow.codegen.simd.loops import emit_loops
 from hlow.codegen.simd.microkernel import Arguments, Unpacked, Variant, microkernel
 from hlow.codegen.simd.panel_prefetch import next_panel
-from hlow.codegen.simd.points import Environment, Place, Point, Site
+from hlow.codegen.simd.points import Place, Point, Site
 from hlow.codegen.simd.spans import Span, blocks, nested_blocks
 from hlow.codegen.simd.walker import Walker
 from hlow.kernel.ir import BOOL, I64, POINTER, Value
@@ -57,27 +58,21 @@ class MatmulEmitter:
         b, site, schedule = self.b, self.site, self.schedule
         self.row_count = self._fill_table(self.left_rows, self.rows, schedule.left.address, MAX_ROWS)
         self._fill_table(self.result_rows, self.rows, self.result_address, MAX_ROWS)
-
-        def one_product(environment: Environment) -> None:
+        for environment in Walker(b).scalar(site.along(self.matmul.batch), {}):
             adds = b.variable(0 if resume is None else resume, BOOL)
             with nested_blocks(b, site.along(self.matmul.depths), schedule.depth_blocks) as depths:
                 self._multiply_block(depths, environment, adds.get())
                 adds.set(1)
 
-        Walker(b).scalar(site.along(self.matmul.batch), {}, one_product)
-
     def _fill_table(self, table: Value, spans: Sequence[Span], address: Index, padding: int = 0) -> Value:
         """With the offset of each point, and then copies of the last. Gives the number of points."""
         b, offsets = self.b, _terms(address, spans)
         count, last = b.variable(0), b.variable(0)
-
-        def append(environment: Environment) -> None:
+        for environment in Walker(b).scalar(spans, {}):
             point = Point(self.site, Place(environment))
             last.set(point.integer(point.resolve(offsets)))
             b.store(last.get(), table, count.get())
             count.set(count.get() + 1)
-
-        Walker(b).scalar(spans, {}, append)
         if padding:
             b.store(b.splat(last.get(), padding), table, count.get())
         return count.get()
@@ -119,11 +114,9 @@ class MatmulEmitter:
                     multiply = b.shared(microkernel, Variant.of(schedule, tile))
                     b.call(multiply, *arguments, *prefetch, *unpacked)
 
-        def panels(environment: Environment) -> None:
+        for outer in Walker(b).scalar(site.along(self.matmul.outer_columns), environment):
             with blocks(b, site.spans[self.matmul.column.variable], schedule.width) as panel:
-                one_panel(panel, environment)
-
-        Walker(b).scalar(site.along(self.matmul.outer_columns), environment, panels)
+                one_panel(panel, outer)
 
     def _right_panel(self, block: Sequence[Span], environment: Environment) -> tuple[Value, Unpacked]:
         b, site, right, factor = self.b, self.site, self.schedule.right, self.matmul.right

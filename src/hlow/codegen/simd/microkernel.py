@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from hlow.hlo import dtypes
 from hlow.kernel import float_mode, formats
-from hlow.kernel.builder import Builder, Variable
+from hlow.kernel.builder import Builder, Variable, get_all, set_all
 from hlow.kernel.ir import BOOL, I64, POINTER, Function, Operand, Type, Unit, Value
 from hlow.kernel.matrix_instructions import in_rows, multiply_rows
 from hlow.schedule.simd.register_tiles import Reading, RegisterTile, RegisterTiles
@@ -118,15 +118,12 @@ class _Microkernel:
     def _multiply_add(self, factors: list[Value], columns: list[Value], sums: list[list[Variable]]) -> None:
         """For the rows of one instruction."""
         for column, *totals in zip(columns, *sums):
-            new = multiply_rows(self.b, self.unit, factors, column, [total.get() for total in totals])
-            for total, value in zip(totals, new):
-                total.set(value)
+            set_all(totals, multiply_rows(self.b, self.unit, factors, column, get_all(totals)))
 
     def _put_in_rows(self, sums: list[list[Variable]]) -> None:
         for first in range(0, len(sums), self.unit.rows):
             for totals in zip(*sums[first : first + self.unit.rows]):
-                for total, row in zip(totals, in_rows(self.b, [total.get() for total in totals])):
-                    total.set(row)
+                set_all(totals, in_rows(self.b, get_all(totals)))
 
     def _rows(self, base: Value, table: Value, first: Value, type: Type) -> list[Value]:
         return [self.b.offset(base, self.b.load(I64, table, first + r), type) for r in range(self.tile.rows)]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from hlow.codegen.indices import Environment
 from hlow.codegen.simd.microkernel import Prefetch
-from hlow.codegen.simd.points import Environment, Site
+from hlow.codegen.simd.points import Site
 from hlow.codegen.simd.spans import Span
 from hlow.kernel.ir import I64, POINTER, Value
 from hlow.nests.index import Index

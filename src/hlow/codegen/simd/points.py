@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from hlow.codegen.indices import Environment, RunTime, run_time
 from hlow.codegen.kernels import Task
 from hlow.codegen.simd import strided
 from hlow.codegen.simd.spans import Span, Spans
@@ -32,15 +33,6 @@ from hlow.nests.ir import (
 from hlow.schedule.simd.axes import Axis, Loops
 from hlow.schedule.simd.launches import Prefetch
 from hlow.target.machine import LINE_BYTES
-
-Environment = Mapping[Atom, Index]
-
-
-class Known(Atom):
-    """An integer at run time: a scalar, a vector, or a ramp, which is a scalar plus each lane's number."""
-
-    def __init__(self, value: Value, low: int, high: int, is_ramp: bool = False) -> None:
-        self.value, self.low, self.high, self.is_ramp = value, low, high, is_ramp
 
 
 @dataclass
@@ -68,13 +60,16 @@ class Place(NamedTuple):
     lanes: int = 1
     mask: Value | None = None
 
+    def at(self, inner: Environment) -> Place:
+        return self._replace(environment={**self.environment, **inner})
+
 
 def corner(axes: Iterable[Span]) -> dict[Atom, Index]:
     """The first point of the axes."""
     return {
         axis.variable: ix.constant(axis.start)
         if isinstance(axis.start, int)
-        else ix.of(Known(axis.start, 0, axis.variable.high))
+        else run_time(axis.start, 0, axis.variable.high)
         for axis in axes
     }
 
@@ -105,7 +100,7 @@ class Point:
             is_signed = atom.value.dtype.kind == "signed"
             x = b.resize(x, type, is_signed)
             x = b.clamp_index(x, atom.low, atom.high, is_signed)
-            self._data[atom] = ix.of(Known(x, atom.low, atom.high))
+            self._data[atom] = run_time(x, atom.low, atom.high)
         return self._data[atom]
 
     def _parts(self, index: Index, type: Type) -> tuple[list[Value], int, Value | None]:
@@ -117,7 +112,7 @@ class Point:
                 lift = max(-atom.low, 0)  # Keeps the dividend positive.
                 x = b.op("udiv", self.integer(atom.dividend + lift * atom.divisor), atom.divisor) - lift
             else:
-                assert isinstance(atom, Known)
+                assert isinstance(atom, RunTime)
                 x, step = atom.value, step + factor * atom.is_ramp
             if x.type.lanes == 1:
                 scalars.append(b.resize(x, I64, True) * factor)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from hlow.codegen.simd.points import Environment, Site
+from hlow.codegen.indices import Environment
+from hlow.codegen.simd.points import Site
 from hlow.codegen.simd.walker import Walker
 from hlow.kernel import formats
 from hlow.kernel.builder import Builder
@@ -67,7 +68,7 @@ def _build(unit: Unit, type: Type, run: int) -> Function:
     return b.function
 
 
-def emit_transpose(site: Site, schedule: BlockTranspose, environment: Environment) -> None:
+def emit_transpose(site: Site, schedule: BlockTranspose, outer: Environment) -> None:
     b, store, load = site.b, schedule.store, schedule.store.value
     assert isinstance(load, Load)
     source, target = (site.loops.address(side.array, side.indices) for side in (load, store))
@@ -75,8 +76,7 @@ def emit_transpose(site: Site, schedule: BlockTranspose, environment: Environmen
     element, run = formats.storage_type(load.dtype), volume(columns[:-1])
     type = (Type("float", element.bits) if element.bits in (32, 64) else element).times(schedule.side)
     function = b.shared(_build, type, run)
-
-    def copy(environment: Environment) -> None:
+    for environment in Walker(b).scalar(site.along(schedule.outer), outer):
         b.call(
             function,
             site.locate(load.array, source, block, environment),
@@ -87,5 +87,3 @@ def emit_transpose(site: Site, schedule: BlockTranspose, environment: Environmen
             rows.count,
             columns[-1].count * run,
         )
-
-    Walker(b).scalar(site.along(schedule.outer), environment, copy)

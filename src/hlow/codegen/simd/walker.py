@@ -1,11 +1,13 @@
-"""Emits the loops over spans, as a `Walk` says."""
+"""Emits the loops over spans, as a `Walk` says. Each item that it yields is one copy of the body to emit."""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 
-from hlow.codegen.simd.points import Environment, Known, Place
+from hlow.codegen.indices import Environment, run_time
+from hlow.codegen.simd.points import Place
 from hlow.codegen.simd.spans import Span
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I64, Value
@@ -24,73 +26,54 @@ class Walker:
 
     def _segments(self, axis: Span) -> list[tuple[int, int, Value | int, Value | int]]:
         """For each stretch between cuts: its bounds, and those of its part within the axis's range."""
-        extent = axis.variable.extent
-        edges = [0, *self.cuts.get(axis.variable, ()), extent]
-        if axis.is_whole:
-            return [(low, high, low, high) for low, high in zip(edges, edges[1:])]
-        op = self.b.op
-        return [
-            (
-                low,
-                high,
-                op("smax", axis.start, low) if low else axis.start,
-                op("smin", axis.stop, high) if high < extent else axis.stop,
-            )
-            for low, high in zip(edges, edges[1:])
-        ]
+        extent, segments = axis.variable.extent, []
+        for low, high in itertools.pairwise([0, *self.cuts.get(axis.variable, ()), extent]):
+            start, stop = (low, high) if axis.is_whole else (axis.start, axis.stop)
+            if low and not axis.is_whole:
+                start = self.b.op("smax", start, low)
+            if high < extent and not axis.is_whole:
+                stop = self.b.op("smin", stop, high)
+            segments.append((low, high, start, stop))
+        return segments
 
-    def scalar(
-        self,
-        axes: Sequence[Span],
-        environment: Environment,
-        body: Callable[[Environment], None],
-        inner_trips: int = 1,
-    ) -> None:
+    def scalar(self, axes: Sequence[Span], outer: Environment, inner_trips: int = 1) -> Iterator[Environment]:
         if not axes:
-            return body(environment)
+            yield outer
+            return
         axis, rest = axes[0], axes[1:]
         is_tiny = axis.is_whole and volume(axes) * inner_trips <= self.walk.unrolls_up_to
+        for index in self._indices(axis, is_tiny):
+            yield from self.scalar(rest, {**outer, axis.variable: index}, inner_trips)
 
-        def visit(index: Index) -> None:
-            self.scalar(rest, {**environment, axis.variable: index}, body, inner_trips)
-
+    def _indices(self, axis: Span, unrolls: bool) -> Iterator[Index]:
         for low, high, start, stop in self._segments(axis):
-            if is_tiny or axis.is_whole and high - low == 1:
-                for number in range(low, high):
-                    visit(ix.constant(number))
+            if unrolls or axis.is_whole and high - low == 1:
+                yield from map(ix.constant, range(low, high))
             elif axis.size == 1 and axis.variable not in self.cuts and isinstance(start, Value):
-                visit(ix.of(Known(start, low, high - 1)))
+                yield run_time(start, low, high - 1)
             else:
                 with self.b.loop(start, stop) as index:
-                    visit(ix.of(Known(index, low, high - 1)))
+                    yield run_time(index, low, high - 1)
 
-    def in_turns(
-        self, axis: Span, environment: Environment, turns: int, body: Callable[[Environment, int], None]
-    ) -> None:
-        """Unrolls an axis whose count is known, and tells `body` which copy it is."""
+    def in_turns(self, axis: Span, outer: Environment, turns: int) -> Iterator[tuple[int, Environment]]:
+        """Unrolls an axis whose count is known, and says which copy each point is in."""
         start, even = self.b.coerce(axis.start, I64), axis.size // turns * turns
 
-        def visit(first: Value, count: int) -> None:
+        def copies(first: Value, count: int) -> Iterator[tuple[int, Environment]]:
             for turn in range(count):
-                body(
-                    {**environment, axis.variable: ix.of(Known(first, 0, axis.variable.high - turn)) + turn},
-                    turn,
-                )
+                yield turn, {**outer, axis.variable: run_time(first, 0, axis.variable.high - turn) + turn}
 
         with self.b.loop(start, start + even, turns) as index:
-            visit(index, turns)
-        visit(start + even, axis.size - even)
+            yield from copies(index, turns)
+        yield from copies(start + even, axis.size - even)
 
-    def vector(
-        self, axis: Span, environment: Environment, lanes: int, registers: int, body: Callable[[Place], None]
-    ) -> None:
-        """Calls `body` on vectors of `registers` times `lanes` lanes, and on shorter ones at the end."""
+    def vector(self, axis: Span, outer: Environment, lanes: int, registers: int = 1) -> Iterator[Place]:
+        """Vectors of `registers` times `lanes` lanes, and shorter ones at the end."""
         b, step = self.b, lanes * registers
 
-        def visit(start: Value, first: int, last: int, width: int, count: Value | int | None = None) -> None:
-            ramp = ix.of(Known(start, first, last, is_ramp=True))
+        def place(start: Value, first: int, last: int, width: int, count: Value | int | None = None) -> Place:
             mask = None if count is None else b.first_lanes(count, width)
-            body(Place({**environment, axis.variable: ramp}, width, mask))
+            return Place({**outer, axis.variable: run_time(start, first, last, is_ramp=True)}, width, mask)
 
         for low, high, start, stop in self._segments(axis):
             # Every length that the stretch can have is a multiple of the grain.
@@ -99,19 +82,20 @@ class Walker:
             always_masks = self.walk.always_masks_from
             if grain % step and always_masks and most >= always_masks * step:
                 with b.loop(start, stop, step) as index:
-                    visit(index, low, high - 1, step, stop - index)
+                    yield place(index, low, high - 1, step, stop - index)
                 continue
             if most >= step:
                 with b.loop(start, stop - (step - 1), step) as index:
-                    visit(index, low, high - 1, step)
+                    yield place(index, low, high - 1, step)
                 if grain % step == 0:
                     continue
             if axis.is_whole:
                 left = most % step
                 width = max(1 << (left - 1).bit_length(), lanes)
-                visit(b.constant(high - left), high - left, high - 1, width, left if left < width else None)
+                first = high - left
+                yield place(b.constant(first), first, high - 1, width, left if left < width else None)
                 continue
             if most >= step:
                 start = stop - b.op("urem", b.op("smax", b.coerce(stop, I64) - start, 0), step)
             with b.loop(start, stop, lanes) as index:
-                visit(index, low, high - 1, lanes, stop - index if grain % lanes else None)
+                yield place(index, low, high - 1, lanes, stop - index if grain % lanes else None)

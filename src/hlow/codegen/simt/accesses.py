@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from hlow.codegen.indices import RunTime, run_time
 from hlow.kernel.grid import Grid
 from hlow.kernel.ir import BOOL, I32, I64, Type, Value
 from hlow.nests import index as ix
@@ -16,14 +17,9 @@ from hlow.target.gpu import ALIGNMENT
 Guard = Value | bool
 
 
-class RunTime(Atom):
-    def __init__(self, value: Value, low: int, high: int) -> None:
-        self.value, self.low, self.high = value, low, high
-
-
 def below(value: Value, extent: int) -> Index:
     """An integer from zero up to `extent`, as an index."""
-    return ix.of(RunTime(value, 0, extent - 1)) if extent > 1 else ix.constant(0)
+    return run_time(value, 0, extent - 1) if extent > 1 else ix.constant(0)
 
 
 def assumed_below(index: Index, extent: int) -> Index:

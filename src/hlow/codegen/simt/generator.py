@@ -7,10 +7,10 @@ from typing import Any
 
 from hlow.codegen.generator import Emit, Generator
 from hlow.codegen.simt.kernels import GridKernel, GridTask
+from hlow.codegen.simt.loops import emit_tiles
 from hlow.codegen.simt.matmul import emit_matmul
 from hlow.codegen.simt.scatter import emit_scatter
 from hlow.codegen.simt.scope import LaunchScope
-from hlow.codegen.simt.tiles import emit_tiles
 from hlow.codegen.simt.transpose import emit_transpose
 from hlow.hlo import ops
 from hlow.kernel.grid import GridLaunch

@@ -1,31 +1,58 @@
-"""Runs one block's part of a nest in its threads: maps, reductions, running totals and updates."""
+"""Runs nests that share rows, one tile in each block: maps, reductions, running totals and updates."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 
-from hlow.codegen.simt.accesses import assumed_below, counting, digits, holds, under
-from hlow.codegen.simt.points import Environment, Points
+from hlow.codegen.indices import Environment
+from hlow.codegen.simt.accesses import assumed_below, below, counting, digits, holds, under
+from hlow.codegen.simt.points import Points
 from hlow.codegen.simt.scope import ROW, LaunchScope
 from hlow.codegen.simt.team import TeamExchange, Values
-from hlow.kernel.builder import Variable
+from hlow.kernel.builder import Variable, get_all, set_all
 from hlow.kernel.ir import Value
 from hlow.kernel.scalar import call_computation, multiply_add
 from hlow.nests import index as ix
-from hlow.nests.index import Index
+from hlow.nests.index import ZERO, Index
 from hlow.nests.ir import Reduction
 from hlow.schedule.simt.launch import volume
 from hlow.schedule.simt.threads import Chain, ThreadMapping
-from hlow.schedule.simt.tiles import RowTiles
+from hlow.schedule.simt.tiles import RowTiles, TileLaunch
 
 Totals = list[list[list[Variable]]]  # for each parallel lane and each reduction, one for each of its values
 Before = list[Values] | None  # each lane's running total up to the start of a block, if there are blocks
 
 
-class NestEmitter:
+def emit_tiles(scope: LaunchScope, launch: TileLaunch) -> None:
+    b = scope.b
+    for phase in launch.phases:
+        for array in phase.in_shared_memory:
+            scope.keep_in_block(array)
+    if len(launch.phases) == 1:
+        return _emit_tile(scope, launch.phases[0], below(b.block_id, launch.blocks))
+    # However many blocks of a cooperative launch are resident, they take turns at the same tiles.
+    for number, phase in enumerate(launch.phases):
+        if number:
+            b.grid_barrier()
+        count = phase.tiles * phase.chunks
+        with b.loop(b.block_id, count, b.block_count) as block:
+            _emit_tile(scope, phase, below(block, count))
+            if phase.in_shared_memory:  # The next turn writes there too.
+                b.barrier()
+
+
+def _emit_tile(scope: LaunchScope, tiles: RowTiles, block: Index) -> None:
+    for number, mapping in enumerate(tiles.nests):
+        if number:
+            scope.b.barrier()
+        scope.since = scope.b.mark()
+        _NestEmitter(scope, tiles, mapping, block).emit()
+
+
+class _NestEmitter:
     def __init__(self, scope: LaunchScope, tiles: RowTiles, mapping: ThreadMapping, block: Index) -> None:
         self.scope, self.b = scope, scope.b
         self.tiles, self.mapping, self.nest = tiles, mapping, mapping.nest
@@ -44,7 +71,7 @@ class NestEmitter:
     def _split_thread(self, size: int) -> tuple[Index, Index]:
         """The thread's place within a run of so many, and the number of that run."""
         thread = self.scope.thread
-        return thread % size, thread // size if size < self.b.threads else ix.constant(0)
+        return thread % size, thread // size if size < self.b.threads else ZERO
 
     def emit(self) -> None:
         with counting(self.b, math.ceil(self.count / (self.teams * self.lanes))) as turn:
@@ -84,7 +111,7 @@ class NestEmitter:
         return [x for pair in pairs for x in call_computation(self.b, reduction.combiner, pair)]
 
     def _initial(self, reduction: Reduction) -> list[Value]:
-        point = Points(self.scope, [{ROW: ix.constant(0)}])
+        point = Points(self.scope, [{ROW: ZERO}])
         return [point.values(expr)[0] for expr in reduction.initial]
 
     def _start(self) -> Totals:
@@ -96,36 +123,32 @@ class NestEmitter:
         return self._combine(self.nest.reductions[0], before[lane], values) if before else values
 
     def _in_blocks(
-        self,
-        first: Index,
-        chain: Chain,
-        totals: Totals,
-        run: Callable[[Index, Chain, Totals, Before], None],
-        before: Before = None,
-    ) -> None:
-        """Has `run` take these steps, with totals of their own for each block of a long chain."""
+        self, first: Index, chain: Chain, totals: Totals, before: Before = None
+    ) -> Iterator[tuple[Index, Chain, Totals, Before]]:
+        """The same for each innermost block of a long chain. Its own totals then join those around it."""
         if not chain.block:
-            return run(first, chain, totals, before)
+            yield first, chain, totals, before
+            return
 
-        def block(start: Index, steps: Chain) -> None:
+        def block(start: Index, steps: Chain) -> Iterator[tuple[Index, Chain, Totals, Before]]:
             subtotals, so_far = self._start(), None
             if self.nest.is_running:
-                so_far = [self._after(before, lane, _read(own[0])) for lane, own in enumerate(totals)]
-            self._in_blocks(start, steps, subtotals, run, so_far)
+                so_far = [self._after(before, lane, get_all(own[0])) for lane, own in enumerate(totals)]
+            yield from self._in_blocks(start, steps, subtotals, so_far)
             for ours, theirs in zip(totals, subtotals):
                 for reduction, total, subtotal in zip(self.nest.reductions, ours, theirs):
-                    _set(total, self._combine(reduction, _read(total), _read(subtotal)))
+                    set_all(total, self._combine(reduction, get_all(total), get_all(subtotal)))
 
         size = chain.block.steps
         with counting(self.b, chain.steps // size) as number:
-            block(first + number * size, chain.block)
+            yield from block(first + number * size, chain.block)
         if chain.rest:
-            block(first + (chain.steps - chain.rest.steps), chain.rest)
+            yield from block(first + (chain.steps - chain.rest.steps), chain.rest)
 
     def _evaluate(self, points: Points, totals: Totals, before: Before = None) -> None:
         for number, reduction in enumerate(self.nest.reductions):
             factors = reduction.product.args if reduction.product else reduction.values
-            sums, history = [_read(lane[number]) for lane in totals], []
+            sums, history = [get_all(lane[number]) for lane in totals], []
             for lane, terms in zip(itertools.cycle(range(self.lanes)), zip(*map(points.values, factors))):
                 if reduction.product:
                     sums[lane] = [multiply_add(self.b, terms[0], terms[1], sums[lane][0])]
@@ -133,25 +156,21 @@ class NestEmitter:
                     sums[lane] = self._combine(reduction, sums[lane], terms)
                 history.append(self._after(before, lane, sums[lane]))
             for variables, values in zip(totals, sums):
-                _set(variables[number], values)
+                set_all(variables[number], values)
             if reduction.is_running:
                 _write(points, reduction, history)
         points.store_all(self.nest.stores)
 
-    def _steps(
-        self, outer: Sequence[Environment], first: Index, chain: Chain, totals: Totals, before: Before
-    ) -> None:
-        """Several steps at a time, so that their loads are in flight together."""
-        if chain.steps:
-            with counting(self.b, chain.steps // chain.unrolled) as trip:
-                steps = [first + trip * chain.unrolled + n for n in range(chain.unrolled)]
-                self._evaluate(self._at(outer, steps), totals, before)
-
     def _accumulate(self, outer: Sequence[Environment], totals: Totals) -> None:
-        b, chain = self.b, self.mapping.steps
-        self._in_blocks(ix.constant(0), chain, totals, functools.partial(self._steps, outer))
+        """Several steps at a time, so that their loads are in flight together."""
+        b = self.b
+        for first, chain, own, before in self._in_blocks(ZERO, self.mapping.steps, totals):
+            if chain.steps:
+                with counting(b, chain.steps // chain.unrolled) as trip:
+                    steps = [first + trip * chain.unrolled + n for n in range(chain.unrolled)]
+                    self._evaluate(self._at(outer, steps), own, before)
         if self.mapping.has_partial_step:
-            last = ix.constant(chain.steps)
+            last = ix.constant(self.mapping.steps.steps)
             with under(b, holds(b, [self.length - 1 - self._position(last)])):
                 self._evaluate(self._at(outer, [last]), totals)
 
@@ -161,7 +180,7 @@ class NestEmitter:
         with under(b, holds(b, tests)):
             self._accumulate(outer, totals)
         for number, reduction in enumerate([] if self.nest.is_running else self.nest.reductions):
-            own = [x for lane in totals for x in _read(lane[number])]
+            own = [x for lane in totals for x in get_all(lane[number])]
             values = self.exchange.total(own, functools.partial(self._combine, reduction))
             width = len(reduction.values)
             with under(b, holds(b, [*tests, 0 - self.member])):
@@ -179,28 +198,17 @@ class NestEmitter:
             with under(b, exists):
                 points = self._at([outer], [step])
                 for variables, values in zip(terms, zip(*map(points.values, reduction.values))):
-                    _set(variables, values)
-            running = list(itertools.accumulate(map(_read, terms), combine))
+                    set_all(variables, values)
+            running = list(itertools.accumulate(map(get_all, terms), combine))
             total, earlier_members = self.exchange.scan(running[-1], combine, neutral)
-            offset = self._after(before, 0, combine(_read(carry), earlier_members))
-            _set(carry, combine(_read(carry), total))
+            offset = self._after(before, 0, combine(get_all(carry), earlier_members))
+            set_all(carry, combine(get_all(carry), total))
             with under(b, exists):
                 _write(self._at([outer], [step]), reduction, [combine(offset, values) for values in running])
 
-        def run(first: Index, chain: Chain, totals: Totals, before: Before) -> None:
+        for first, chain, totals, before in self._in_blocks(ZERO, self.mapping.steps, self._start()):
             with counting(b, chain.steps) as step:
                 take(first + step, totals[0][0], before)
-
-        self._in_blocks(ix.constant(0), self.mapping.steps, self._start(), run)
-
-
-def _read(variables: Sequence[Variable]) -> list[Value]:
-    return [variable.get() for variable in variables]
-
-
-def _set(variables: Sequence[Variable], values: Values) -> None:
-    for variable, value in zip(variables, values):
-        variable.set(value)
 
 
 def _write(points: Points, reduction: Reduction, totals: Sequence[Values]) -> None:

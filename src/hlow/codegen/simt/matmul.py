@@ -9,20 +9,18 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from hlow.codegen.indices import Environment
 from hlow.codegen.simt.accesses import below, counting, digits, holds, integer, under, write
 from hlow.codegen.simt.matmul_cores import CORES, Core, Stages
-from hlow.codegen.simt.points import Environment, Points
+from hlow.codegen.simt.points import Points
 from hlow.codegen.simt.scope import LaunchScope
 from hlow.kernel import formats
 from hlow.kernel.ir import BOOL, Value
-from hlow.nests import index as ix
-from hlow.nests.index import Atom, Index, Var
+from hlow.nests.index import ZERO, Atom, Index, Var
 from hlow.nests.ir import Expr, Load, reachable
 from hlow.nests.products import product_of
 from hlow.schedule.simt.launch import volume
 from hlow.schedule.simt.matmul import MatmulLaunch
-
-_ZERO = ix.constant(0)
 
 
 class _Loader:
@@ -90,10 +88,10 @@ class _Loader:
 def _multiply(scope: LaunchScope, core: Core, loaders: Sequence[_Loader], first: Index, steps: int) -> None:
     b = scope.b
     for loader, points in [(loader, loader.fetch(first)) for loader in loaders]:
-        loader.put(first, points, _ZERO)
+        loader.put(first, points, ZERO)
     b.barrier()
     if steps == 1:
-        return core.multiply(_ZERO)
+        return core.multiply(ZERO)
     with counting(b, steps) as step:
         number = integer(b, step)
         following, stage = below(b.op("smin", number + 1, steps - 1), steps), below(number & 1, 2)
@@ -136,8 +134,8 @@ def emit_matmul(scope: LaunchScope, launch: MatmulLaunch) -> None:
     core = CORES[launch.unit.instruction](scope, launch)
     left, right = product_of(launch.nests[0]).args
     loaders = [
-        _Loader(scope, core.left, left, first_row, (rows, depth), lambda i, k: point(i, _ZERO, k)),
-        _Loader(scope, core.right, right, first_column, (columns, depth), lambda j, k: point(_ZERO, j, k)),
+        _Loader(scope, core.left, left, first_row, (rows, depth), lambda i, k: point(i, ZERO, k)),
+        _Loader(scope, core.right, right, first_column, (columns, depth), lambda j, k: point(ZERO, j, k)),
     ]
     _multiply(scope, core, loaders, chunk * launch.steps, launch.steps)
 
@@ -147,5 +145,5 @@ def emit_matmul(scope: LaunchScope, launch: MatmulLaunch) -> None:
         for n in range(0, len(sums), run):
             column = first_column + own_column + n
             with under(b, holds(b, [rows - 1 - row, columns - 1 - column])):
-                points = [point(row, column + lane, _ZERO) for lane in range(run)]
+                points = [point(row, column + lane, ZERO) for lane in range(run)]
                 _finish(scope, launch, points, sums[n : n + run])

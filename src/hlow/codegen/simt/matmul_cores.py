@@ -10,6 +10,7 @@ from hlow.codegen.simt.accesses import locate, read
 from hlow.codegen.simt.scope import LaunchScope
 from hlow.hlo import dtypes
 from hlow.kernel import formats
+from hlow.kernel.builder import get_all, set_all
 from hlow.kernel.ir import F32, I16, Value
 from hlow.kernel.scalar import multiply_add
 from hlow.nests import index as ix
@@ -66,7 +67,7 @@ class PlainCore(Core):
         self.totals = [[self.b.variable(0, self.element) for _ in self.own_columns] for _ in self.own_rows]
 
     def multiply(self, stage: Index) -> None:
-        b, sums = self.b, [[total.get() for total in row] for row in self.totals]
+        b, sums = self.b, [get_all(row) for row in self.totals]
         for k in map(ix.constant, range(self.tile.depth)):
             xs, ys = (
                 read(b, stages.pointer, self.element, [stages.address(stage, line, k) for line in lines])
@@ -74,13 +75,12 @@ class PlainCore(Core):
             )
             sums = [[multiply_add(b, x, y, total) for y, total in zip(ys, row)] for x, row in zip(xs, sums)]
         for totals, row in zip(self.totals, sums):
-            for total, value in zip(totals, row):
-                total.set(value)
+            set_all(totals, row)
 
     def sums(self) -> Iterator[tuple[Index, Index, list[Value]]]:
         for row, totals in zip(self.own_rows, self.totals):
             for n in range(0, len(totals), self.run):
-                yield row, self.own_columns[n], [total.get() for total in totals[n : n + self.run]]
+                yield row, self.own_columns[n], get_all(totals[n : n + self.run])
 
 
 class TensorCore(Core):
@@ -111,15 +111,13 @@ class TensorCore(Core):
             for row, fragments in zip(self.own_rows, self.totals):
                 x = self._fragment(self.left, stage, row, k)
                 for y, totals in zip(ys, fragments):
-                    sums = self.b.mma(self.unit.left, x, y, [total.get() for total in totals])
-                    for total, value in zip(totals, sums):
-                        total.set(value)
+                    set_all(totals, self.b.mma(self.unit.left, x, y, get_all(totals)))
 
     def sums(self) -> Iterator[tuple[Index, Index, list[Value]]]:
         for row, fragments in zip(self.own_rows, self.totals):
             for half in range(2):
                 for column, totals in zip(self.own_columns, fragments):
-                    pair = [total.get() for total in totals[2 * half : 2 * half + 2]]
+                    pair = get_all(totals[2 * half : 2 * half + 2])
                     yield row + self.lane // 4 + 8 * half, column + self.lane % 4 * 2, pair
 
 

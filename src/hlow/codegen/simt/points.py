@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from hlow.codegen.simt.accesses import Guard, RunTime, holds, integer, read, write
+from hlow.codegen.indices import Environment, run_time
+from hlow.codegen.simt.accesses import Guard, holds, integer, read, write
 from hlow.codegen.simt.scope import LaunchScope
 from hlow.hlo import ops
 from hlow.kernel import elementwise, formats
 from hlow.kernel.ir import I32, I64, Value
-from hlow.nests import index as ix
 from hlow.nests.index import Atom, Index
 from hlow.nests.ir import Apply, Array, Choose, Clamped, Constant, Expr, Indices, Load, Store, Tests
-
-Environment = Mapping[Atom, Index]
 
 
 class Points:
@@ -41,7 +39,7 @@ class Points:
             is_signed = atom.value.dtype.kind == "signed"
             x = b.resize(x, I64 if x.type.bits == 64 or atom.high >> 31 else I32, is_signed)
             x = b.clamp_index(x, atom.low, atom.high, is_signed)
-            self._data[key] = ix.of(RunTime(x, atom.low, atom.high))
+            self._data[key] = run_time(x, atom.low, atom.high)
         return self._data[key]
 
     def guards(self, tests: Tests) -> list[Guard]:

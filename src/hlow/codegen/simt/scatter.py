@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from hlow.codegen.indices import Environment
 from hlow.codegen.simt.accesses import below, digits, holds, integer, locate, under
-from hlow.codegen.simt.points import Environment, Points
+from hlow.codegen.simt.points import Points
 from hlow.codegen.simt.scope import LaunchScope
 from hlow.kernel.ir import I32, I64, Value
 from hlow.nests.ir import Load, Nest

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from hlow.codegen.indices import Environment
 from hlow.codegen.simt.accesses import assumed_below, below, digits, holds, read, under, write
-from hlow.codegen.simt.points import Environment, Points
+from hlow.codegen.simt.points import Points
 from hlow.codegen.simt.scope import LaunchScope
 from hlow.kernel import formats
 from hlow.nests.index import Index, Var

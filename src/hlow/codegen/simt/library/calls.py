@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hlow.codegen.library.indices import wide
+from hlow.codegen.indices import wide
 from hlow.codegen.simt.kernels import GridKernel, GridTask
 from hlow.codegen.simt.library.factors import emit_factorisation
 from hlow.kernel.formats import storage_type

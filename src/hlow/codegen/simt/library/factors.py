@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from hlow.codegen.library.indices import divide, wide
+from hlow.codegen.indices import divide, wide
 from hlow.codegen.simt.kernels import GridKernel, GridTask
 from hlow.hlo.shapes import ceil_div
 from hlow.kernel.formats import storage_type

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from hlow.codegen.indices import divide, wide
 from hlow.codegen.kernels import Table
 from hlow.codegen.library.dft import Complex, small_transform
-from hlow.codegen.library.indices import divide, wide
 from hlow.codegen.simt.kernels import GridKernel, GridTask
 from hlow.kernel.formats import storage_type
 from hlow.kernel.ir import I32, Value

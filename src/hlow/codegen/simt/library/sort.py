@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from hlow.codegen.library.indices import divide, wide
+from hlow.codegen.indices import divide, wide
 from hlow.codegen.library.keys import pack
 from hlow.codegen.library.rows import RowAccess
 from hlow.codegen.simt.kernels import GridKernel, GridTask

@@ -7,9 +7,7 @@ import functools
 from hlow.codegen.kernels import CpuKernel, Task
 from hlow.codegen.simd.library.fft import sweep, vector_passes
 from hlow.codegen.simd.library.fft.arrays import Arrays
-from hlow.hlo.ir import Node
 from hlow.kernel.formats import storage_type
-from hlow.schedule.base import Schedule
 from hlow.schedule.library import fft_tables
 from hlow.schedule.simd.library.fft import FourierTransform
 from hlow.schedule.simd.library.fft_steps import Fold, Sweep, Weigh

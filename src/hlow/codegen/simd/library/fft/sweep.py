@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hlow.codegen.indices import divide
 from hlow.codegen.kernels import Task
-from hlow.codegen.library.indices import divide
 from hlow.codegen.simd.library.fft import butterflies
 from hlow.codegen.simd.library.fft.arrays import Arrays
 from hlow.codegen.simd.library.fft.moves import move_across, move_along, move_scattered

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from hlow.codegen.indices import divide
 from hlow.codegen.kernels import Task
-from hlow.codegen.library.indices import divide
 from hlow.codegen.simd.library.fft.arrays import Arrays
 from hlow.hlo.shapes import ceil_div
 from hlow.kernel.ir import Value

@@ -5,8 +5,6 @@ from __future__ import annotations
 from hlow.codegen.kernels import CpuKernel, Task
 from hlow.codegen.library.rows import RowAccess
 from hlow.codegen.simd.library.sort import merge, network, radix, tournament
-from hlow.hlo.ir import Node
-from hlow.schedule.base import Schedule
 from hlow.schedule.simd.library.sort import MergeSort, RadixSort, SortingNetwork, Tournament
 
 

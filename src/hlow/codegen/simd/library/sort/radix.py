@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from hlow.codegen.indices import divide
 from hlow.codegen.kernels import CpuKernel, Task
-from hlow.codegen.library.indices import divide
 from hlow.codegen.library.keys import pack
 from hlow.codegen.library.rows import RowAccess
 from hlow.kernel.builder import Builder

@@ -6,8 +6,8 @@ That is O(n + k log n) whatever the data, and the results come out in order.
 
 from __future__ import annotations
 
+from hlow.codegen.indices import divide
 from hlow.codegen.kernels import CpuKernel, Task
-from hlow.codegen.library.indices import divide
 from hlow.codegen.library.keys import key_of, key_type
 from hlow.codegen.library.rows import RowAccess
 from hlow.hlo.shapes import ceil_div

@@ -11,7 +11,6 @@ from hlow.hlo.attributes import IndexingDims, Padding
 from hlow.hlo.ir import Computation, Node, Op
 from hlow.hlo.iteration import reshape_groups, rough_cost
 from hlow.hlo.scalars import evaluate_scalar
-from hlow.hlo.shapes import row_major_strides
 from hlow.nests import index as ix
 from hlow.nests.index import ZERO, Index
 from hlow.nests.ir import (
@@ -123,37 +122,36 @@ def _iota(elements: Elements, node: Node, indices: Indices) -> Expr:
     return position if position.dtype is node.dtype else Apply(ops.CONVERT, {}, node.dtype, [position])
 
 
-def _broadcast(elements: Elements, node: Node, indices: Indices) -> Expr:
-    return elements.at(node.operands[0], [indices[d] for d in node.attrs["dimensions"]])
+def _view(elements: Elements, node: Node, indices: Indices) -> Expr:
+    return elements.at(node.operands[0], _source_indices(elements, node, indices))
 
 
-def _transpose(elements: Elements, node: Node, indices: Indices) -> Expr:
-    permutation = node.attrs["dimensions"]
-    return elements.at(node.operands[0], [indices[permutation.index(d)] for d in range(node.rank)])
-
-
-def _reshape(elements: Elements, node: Node, indices: Indices) -> Expr:
-    source = node.operands[0]
-    inner = [ZERO] * source.rank
+def _source_indices(elements: Elements, node: Node, indices: Indices) -> list[Index]:
+    """Where in its first operand a view finds an element."""
+    (source, *starts), attrs = node.operands, node.attrs
+    match node.op:
+        case ops.BROADCAST:
+            return [indices[d] for d in attrs["dimensions"]]
+        case ops.TRANSPOSE:
+            return [indices[attrs["dimensions"].index(d)] for d in range(node.rank)]
+        case ops.REVERSE:
+            flipped = attrs["dimensions"]
+            return [node.dims[d] - 1 - index if d in flipped else index for d, index in enumerate(indices)]
+        case ops.SLICE:
+            ranges = zip(indices, attrs["starts"], attrs["strides"])
+            return [index * stride + start for index, start, stride in ranges]
+        case ops.DYNAMIC_SLICE:
+            corner = elements.window_starts(starts, source, node.dims)
+            return [start + index for start, index in zip(corner, indices)]
+        case ops.GATHER:
+            corner, within = elements.indexed(source, starts[0], attrs["dims"], attrs["sizes"], indices, 0)
+            return [start + index for start, index in zip(corner, within)]
+    assert node.op is ops.RESHAPE
+    inner: dict[int, Index] = {}
     for these, those in reshape_groups(source.dims, node.dims):
-        flat = ix.combine([indices[d] for d in those], row_major_strides(tuple(node.dims[d] for d in those)))
-        outer = None
-        for d, stride in zip(these, row_major_strides(tuple(source.dims[d] for d in these))):
-            size, quotient = source.dims[d], flat // stride
-            inner[d] = quotient if outer is None else (quotient - outer * size).within(0, size - 1)
-            outer = quotient
-    return elements.at(source, inner)
-
-
-def _reverse(elements: Elements, node: Node, indices: Indices) -> Expr:
-    flipped = node.attrs["dimensions"]
-    inner = [node.dims[d] - 1 - index if d in flipped else index for d, index in enumerate(indices)]
-    return elements.at(node.operands[0], inner)
-
-
-def _slice(elements: Elements, node: Node, indices: Indices) -> Expr:
-    ranges = zip(indices, node.attrs["starts"], node.attrs["strides"])
-    return elements.at(node.operands[0], [index * stride + start for index, start, stride in ranges])
+        position = ix.ravel([indices[d] for d in those], [node.dims[d] for d in those])
+        inner |= zip(these, ix.unravel(position, [source.dims[d] for d in these]))
+    return [inner.get(d, ZERO) for d in range(source.rank)]
 
 
 def _pad(elements: Elements, node: Node, indices: Indices) -> Expr:
@@ -177,25 +175,12 @@ def _concatenate(elements: Elements, node: Node, indices: Indices) -> Expr:
     return among(0, len(node.operands) - 1)
 
 
-def _dynamic_slice(elements: Elements, node: Node, indices: Indices) -> Expr:
-    source, *starts = node.operands
-    corner = elements.window_starts(starts, source, node.dims)
-    return elements.at(source, [start + index for start, index in zip(corner, indices)])
-
-
 def _dynamic_update_slice(elements: Elements, node: Node, indices: Indices) -> Expr:
     source, update, *starts = node.operands
-    inner = [
-        index - start for index, start in zip(indices, elements.window_starts(starts, source, update.dims))
-    ]
+    corner = elements.window_starts(starts, source, update.dims)
+    inner = [index - start for index, start in zip(indices, corner)]
     tests = [test for index, size in zip(inner, update.dims) for test in inside(index, size)]
     return choose(tests, lambda: elements.at(update, inner), lambda: elements.at(source, indices))
-
-
-def _gather(elements: Elements, node: Node, indices: Indices) -> Expr:
-    source, starts = node.operands
-    corner, within = elements.indexed(source, starts, node.attrs["dims"], node.attrs["sizes"], indices, 0)
-    return elements.at(source, [start + index for start, index in zip(corner, within)])
 
 
 def _unrolled_reduce(elements: Elements, node: Node, indices: Indices) -> Expr:
@@ -215,18 +200,13 @@ def _tuple_element(elements: Elements, node: Node, indices: Indices) -> Expr:
     return Load(elements.arrays[node.operands[0]][node.attrs["index"]], indices)
 
 
+_VIEWS = ops.BROADCAST, ops.TRANSPOSE, ops.RESHAPE, ops.REVERSE, ops.SLICE, ops.DYNAMIC_SLICE, ops.GATHER
 _RULES: dict[Op, Callable[[Elements, Node, Indices], Expr]] = {
+    **dict.fromkeys(_VIEWS, _view),
     ops.IOTA: _iota,
-    ops.BROADCAST: _broadcast,
-    ops.TRANSPOSE: _transpose,
-    ops.RESHAPE: _reshape,
-    ops.REVERSE: _reverse,
-    ops.SLICE: _slice,
     ops.PAD: _pad,
     ops.CONCATENATE: _concatenate,
-    ops.DYNAMIC_SLICE: _dynamic_slice,
     ops.DYNAMIC_UPDATE_SLICE: _dynamic_update_slice,
-    ops.GATHER: _gather,
     ops.REDUCE: _unrolled_reduce,
     ops.GET_TUPLE_ELEMENT: _tuple_element,
 }

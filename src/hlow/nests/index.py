@@ -7,7 +7,10 @@ remainder: x % c is x - c * (x // c), so taking an index apart and putting it to
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from hlow.hlo.shapes import row_major_strides
 
 
 class Atom:
@@ -26,20 +29,14 @@ class Var(Atom):
         return self.name
 
 
+@dataclass(unsafe_hash=True)
 class Quotient(Atom):
-    def __init__(self, dividend: Index, divisor: int) -> None:
-        self.dividend, self.divisor = dividend, divisor
-        self.low, self.high = dividend.low // divisor, dividend.high // divisor
-        self.variables = dividend.variables
+    dividend: Index
+    divisor: int
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Quotient) and (self.dividend, self.divisor) == (
-            other.dividend,
-            other.divisor,
-        )
-
-    def __hash__(self) -> int:
-        return hash(self.dividend) + self.divisor
+    def __post_init__(self) -> None:
+        self.low, self.high = self.dividend.low // self.divisor, self.dividend.high // self.divisor
+        self.variables = self.dividend.variables
 
 
 class Index:
@@ -61,11 +58,10 @@ class Index:
     def text(self, name_of: Callable[[Atom], str]) -> str:
         terms = []
         for atom, factor in self.terms.items():
-            name = (
-                f"(({atom.dividend.text(name_of)}) // {atom.divisor})"
-                if isinstance(atom, Quotient)
-                else name_of(atom)
-            )
+            if isinstance(atom, Quotient):
+                name = f"(({atom.dividend.text(name_of)}) // {atom.divisor})"
+            else:
+                name = name_of(atom)
             terms.append({1: "", -1: "-"}.get(factor, f"{factor}*") + name)
         if self.offset or not terms:
             terms.append(str(self.offset))
@@ -143,9 +139,8 @@ class Index:
 def _quotient(dividend: Index, divisor: int) -> Index:
     if dividend.low // divisor == dividend.high // divisor:
         return constant(dividend.low // divisor)
-    for common in sorted(
-        {math.gcd(factor, divisor) for factor in dividend.terms.values()} - {1}, reverse=True
-    ):
+    common_factors = {math.gcd(factor, divisor) for factor in dividend.terms.values()} - {1}
+    for common in sorted(common_factors, reverse=True):
         coarse, fine = dividend._divide_evenly(common)
         if fine.low // common == fine.high // common:
             return (coarse + fine.low // common) // (divisor // common)
@@ -180,6 +175,22 @@ def combine(indices: Iterable[Index], factors: Iterable[int], offset: int = 0) -
             else:
                 terms.pop(atom, None)
     return Index(terms, offset, (low, high))
+
+
+def ravel(indices: Iterable[Index], sizes: Iterable[int]) -> Index:
+    """A point's row-major position."""
+    return combine(indices, row_major_strides(tuple(sizes)))
+
+
+def unravel(position: Index, sizes: Sequence[int]) -> list[Index]:
+    """The inverse. Only the first index can be out of range. Dense addresses cancel the divisions."""
+    whole = [position // stride for stride in row_major_strides(tuple(sizes))]
+    inner = zip(whole, whole[1:], sizes[1:])
+    return whole[:1] + [(quotient - outer * size).within(0, size - 1) for outer, quotient, size in inner]
+
+
+def volume(variables: Iterable[Var]) -> int:
+    return math.prod(variable.extent for variable in variables)
 
 
 def simplest_test(index: Index) -> Index:

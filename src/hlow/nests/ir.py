@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from hlow.hlo import dtypes
 from hlow.hlo.dtypes import DType
 from hlow.hlo.ir import Attrs, Computation, Node, Op
 from hlow.hlo.shapes import ArrayShape, row_major_strides
-from hlow.nests.index import Atom, Index, Quotient, Var, combine
+from hlow.nests.index import Atom, Index, Quotient, Var, combine, volume
 from hlow.target.matrix_units import MatrixUnit
 
 Indices = tuple[Index, ...]
@@ -103,21 +104,14 @@ class Product(Expr):
         self.args, self.unit, self.dtype = (left, right), unit, dtypes.BY_NAME[unit.total]
 
 
+@dataclass(unsafe_hash=True)
 class Clamped(Atom):
     """An integer from the program's data, held between two bounds."""
 
-    def __init__(self, value: Expr, low: int, high: int, variables: frozenset[Var]) -> None:
-        self.value, self.low, self.high, self.variables = value, low, high, variables
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Clamped) and (self.value, self.low, self.high) == (
-            other.value,
-            other.low,
-            other.high,
-        )
-
-    def __hash__(self) -> int:
-        return hash(self.value)
+    value: Expr
+    low: int
+    high: int
+    variables: frozenset[Var] = field(compare=False)
 
 
 def inside(index: Index, size: int) -> list[Index]:
@@ -145,13 +139,26 @@ def reachable(roots: Iterable[Expr], indices: Iterable[Index] = ()) -> list[Expr
     found = list(dict.fromkeys([*roots, *_data_in(indices)]))
     seen = set(found)
     for expr in found:
-        for child in (
-            expr.args if isinstance(expr, Apply) else (*expr.args, *_data_in(expr.indices + expr.tests))
-        ):
+        data = [] if isinstance(expr, Apply) else _data_in(expr.indices + expr.tests)
+        for child in (*expr.args, *data):
             if child not in seen:
                 seen.add(child)
                 found.append(child)
     return found
+
+
+def unevaluated(
+    root: Expr, known: Container[Expr], arguments: Callable[[Expr], Sequence[Expr]] = attrgetter("args")
+) -> Iterator[Expr]:
+    """Each comes after its arguments, and the caller makes it `known`. A chain may be too deep to recurse."""
+    pending = [root]
+    while pending:
+        if pending[-1] in known:
+            pending.pop()
+        elif missing := [arg for arg in arguments(pending[-1]) if arg not in known]:
+            pending += reversed(missing)
+        else:
+            yield pending.pop()
 
 
 def variables_of(expr: Expr) -> frozenset[Var]:
@@ -193,6 +200,15 @@ class Nest:
     is_matmul: bool = False
     # If a convolution pads its input itself: a nest that fills a padded array, and the left factor in that.
     halo: tuple[Nest, Load] | None = None
+
+    @property
+    def kept(self) -> list[Var]:
+        """The variables that it does not reduce."""
+        return [variable for variable in self.variables if variable not in self.reduced]
+
+    @property
+    def size(self) -> int:
+        return volume(self.variables)
 
     @property
     def is_running(self) -> bool:

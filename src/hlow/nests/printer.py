@@ -21,6 +21,7 @@ from hlow.nests.ir import (
     Product,
     Reduction,
     Tests,
+    unevaluated,
 )
 
 
@@ -66,15 +67,9 @@ class _Printer:
         return ", ".join(map(self._name, expressions))
 
     def _name(self, root: Expr) -> str:
-        """Defines what it needs first. A long chain of ops would be too deep to recurse on."""
-        pending = [root]
-        while pending:
-            expr = pending[-1]
-            if missing := [arg for arg in expr.args if arg not in self.names]:
-                pending += reversed(missing)
-            elif pending.pop() in self.names:
-                continue
-            elif isinstance(expr, Constant):
+        """Defines what it needs first."""
+        for expr in unevaluated(root, self.names):
+            if isinstance(expr, Constant):
                 self.names[expr] = str(expr.value)
             else:
                 text = self._definition(expr)

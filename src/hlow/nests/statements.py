@@ -49,10 +49,8 @@ def _contraction_factors(elements: Elements, node: Node, at: Indices) -> list[Ex
 def halo_of(arrays: dict[Node, list[Array]], convolution: Node, at: Indices) -> tuple[Nest, Load]:
     """For `Nest.halo`."""
     padded = convolution.operands[0]
-    array, variables = (
-        Array("padded", padded.array),
-        [Var(size, f"p{n}") for n, size in enumerate(padded.dims)],
-    )
+    array = Array("padded", padded.array)
+    variables = [Var(size, f"p{n}") for n, size in enumerate(padded.dims)]
     place = tuple(ix.of(variable) if variable.extent > 1 else ZERO for variable in variables)
     store = Store(array, place, Elements(arrays).compute(padded, place))
     load = _contraction_factors(Elements({**arrays, padded: [array]}), convolution, at)[0]

@@ -14,7 +14,7 @@ from hlow.hlo import ops
 from hlow.kernel.ir import Unit
 from hlow.schedule.base import Workspace
 from hlow.schedule.simd.library import CustomCall, schedule_library
-from hlow.schedule.simd.library.fft_steps import Fold, Move, Sweep, Weigh
+from hlow.schedule.simd.library.fft import Fold, Move, Sweep, Weigh
 from hlow.schedule.simd.library.lapack import Cholesky, LapackCall, SmallLu, Threads, TriangularSolve
 from hlow.schedule.simd.library.sort import MergeSort, RadixSort, SortingNetwork, Tournament
 

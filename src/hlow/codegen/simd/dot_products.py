@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hlow.codegen.indices import Environment, run_time
+from hlow.codegen.indices import Environment
 from hlow.codegen.simd.points import Place, Point, Site
 from hlow.codegen.simd.spans import Span, nested_blocks
 from hlow.codegen.simd.transpose import exchange
@@ -50,7 +50,7 @@ class DotProductEmitter:
         values = [self.b.coerce(axis.start, I64) + n for n in range(count)]
         if not axis.is_even or count > axis.size:
             values = [self.b.op("smin", value, self.b.coerce(axis.stop, I64) - 1) for value in values]
-        return [{**outer, axis.variable: run_time(value, 0, axis.variable.high)} for value in values]
+        return [{**outer, axis.variable: axis.at(value)} for value in values]
 
     def _totals(
         self, down: Sequence[Environment], across: Sequence[Environment], depths: list[Span]
@@ -82,7 +82,7 @@ class DotProductEmitter:
         """The same places in the next tile."""
         load = main_load(factor)
         assert load
-        address = self.site.loops.address(load.array, load.indices)
+        address = self.site.loops.address_of(load)
         ahead = address + len(points) * address.terms.get(axis.variable, 0)
         for at in points:
             self.b.prefetch(self.site.locate(load.array, ahead, [], {**place.environment, **at}))
@@ -102,7 +102,7 @@ class DotProductEmitter:
         self, totals: list[Value], down: Sequence[Environment], columns: Span, adds: Value | None
     ) -> None:
         b, array, indices = self.b, self.reduction.arrays[0], self.reduction.indices
-        ramp = run_time(b.coerce(columns.start, I64), 0, columns.variable.high, is_ramp=True)
+        ramp = columns.at(b.coerce(columns.start, I64), is_ramp=True)
         is_full = columns.is_even and columns.size == self.width
         mask = None if is_full else b.first_lanes(columns.count, self.width)
         points = [Point(self.site, Place({**at, columns.variable: ramp}, self.width, mask)) for at in down]

@@ -47,9 +47,7 @@ def _batch(site: Site, store: Store, place: Place) -> None:
     fits = point.test(store.tests)
     if fits is False:
         return
-    base, offsets = point.locate(
-        site.pointers[store.array], site.loops.address(store.array, store.indices), element
-    )
+    base, offsets = point.locate(store.array, site.loops.address_of(store))
     if isinstance(offsets, int):  # The indices turned out to be the same for the whole batch.
         offsets = b.vector([lane * offsets for lane in range(place.lanes)], I64)
     skipped = -(1 << offsets.type.bits - 1)
@@ -62,11 +60,8 @@ def _batch(site: Site, store: Store, place: Place) -> None:
         offset = b.load(offsets.type.scalar, places, lane)
         with b.if_(offset.ne(skipped)):
             target, scalar = b.offset(base, offset, element), Point(site, Place({}))
-            sources = {
-                expr: b.offset(room, lane, formats.storage_type(expr.dtype)) for expr, room in values.items()
-            }
+            sources = {x: b.offset(room, lane, formats.storage_type(x.dtype)) for x, room in values.items()}
             for expr, source in (sources | dict.fromkeys(olds, target)).items():
-                scalar.assume(
-                    expr, formats.decode(b, b.load(formats.storage_type(expr.dtype), source), expr.dtype)
-                )
+                stored = b.load(formats.storage_type(expr.dtype), source)
+                scalar.assume(expr, formats.decode(b, stored, expr.dtype))
             b.store(formats.encode(b, scalar.value(store.value), dtype), target)

@@ -82,9 +82,8 @@ class _LaunchEmitter:
             own = pointers | self._shares(scheduled)
             if scheduled.halo:
                 self._copy_halo(scheduled.halo, tile, own)
-            site = Site(
-                b, scheduled.loops, spans_of(b, scheduled.loops, tile), own, b.mark(), scheduled.prefetches
-            )
+            spans = spans_of(b, scheduled.loops, tile)
+            site = Site(b, scheduled.loops, spans, own, b.mark(), scheduled.prefetches)
             self._nest(site, scheduled, is_later_tile if scheduled.shares else None)
 
     def _nest(self, site: Site, scheduled: ScheduledNest, resume: Value | None) -> None:
@@ -136,21 +135,12 @@ class _LaunchEmitter:
         b, array = self.b, halo.load.array
         corner: list[Value | int] = []
         for index, size, extent in zip(halo.load.indices, halo.box, array.shape.dims):
-            starts = [
-                b.coerce(span.start, I64) * index.terms[v] for v, span in tile.items() if v in index.terms
-            ]
+            starts = [b.coerce(tile[v].start, I64) * index.terms[v] for v in tile if v in index.terms]
             # A last tile reaches back, so that its box is as large as the others.
-            corner.append(
-                0 if size == extent else b.op("smin", sum(starts, b.constant(index.offset)), extent - size)
-            )
-        pointers[array] = self._origin(
-            b.scratch(halo.kept_at), ArrayShape(array.shape.dtype, halo.box), corner
-        )
-        wide = [
-            (start, size) for start, size, extent in zip(corner, halo.box, array.shape.dims) if extent > 1
-        ]
-        box = {
-            v: Span(v, size, start=start, stop=start + size)
-            for v, (start, size) in zip(halo.fill.variables, wide)
-        }
+            at = 0 if size == extent else b.op("smin", sum(starts, b.constant(index.offset)), extent - size)
+            corner.append(at)
+        shape = ArrayShape(array.shape.dtype, halo.box)
+        pointers[array] = self._origin(b.scratch(halo.kept_at), shape, corner)
+        wide = [(at, size) for at, size, extent in zip(corner, halo.box, array.shape.dims) if extent > 1]
+        box = {v: Span(v, size, start=at, stop=at + size) for v, (at, size) in zip(halo.fill.variables, wide)}
         emit_loops(Site(b, halo.loops, spans_of(b, halo.loops, box), pointers, b.mark()), halo.strategy, {})

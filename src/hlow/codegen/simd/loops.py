@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from hlow.codegen.indices import Environment, run_time
+from hlow.codegen.indices import Environment
 from hlow.codegen.simd.element_scatter import emit_element_scatter
 from hlow.codegen.simd.points import Place, Point, Site
 from hlow.codegen.simd.spans import Span, blocks
@@ -76,12 +76,11 @@ class _LoopEmitter:
     def _prefetch_picked_rows(self, environment: Environment) -> None:
         b, site = self.b, self.site
         for rows in self.schedule.prefetches:
-            (picks, along), load = site.along([rows.picks, rows.along]), rows.load
+            picks, along = site.along([rows.picks, rows.along])
             now = Point(site, Place(environment)).integer(environment[picks.variable])
             # The indices may exist only for this tile.
             later = b.op("smin", now + rows.ahead, picks.stop - 1)
-            there = {**environment, picks.variable: run_time(later, 0, picks.variable.high)}
-            row = site.locate(load.array, site.loops.address(load.array, load.indices), [along], there)
+            row = site.start_of(rows.load, [along], {**environment, picks.variable: picks.at(later)})
             for offset in range(0, rows.nbytes, LINE_BYTES):
                 b.prefetch(b.offset(row, offset))
 
@@ -193,19 +192,19 @@ class _LoopEmitter:
 
     def _across_rows(self, rows: Span, environment: Environment) -> None:
         """As many rows as there are lanes at a time, so that each shuffle serves several of their totals."""
-        b, lanes, high = self.b, self.lanes, rows.variable.high
+        b, lanes = self.b, self.lanes
         pitch = max(b.machine.vector_bytes, b.machine.integer_vector_bytes)
         is_even = rows.size % lanes == 0 == rows.variable.extent % lanes
         with b.loop(rows.start, rows.stop, lanes) as first:
             count = lanes if is_even else b.op("smin", rows.stop - first, lanes)
             with b.loop(0, count) as n:
-                place = {**environment, rows.variable: run_time(first + n, 0, high)}
+                place = {**environment, rows.variable: rows.at(first + n)}
                 self._prefetch_picked_rows(place)
                 totals = self._across(place, lanes)
                 slots = [[b.local(I8, pitch * lanes) for _ in values] for values in totals]
                 for value, slot in zip(sum(totals, []), sum(slots, [])):
                     b.store(value, b.offset(slot, n * pitch))
-            ramp = {**environment, rows.variable: run_time(first, 0, high, is_ramp=True)}
+            ramp = {**environment, rows.variable: rows.at(first, is_ramp=True)}
             point = Point(self.site, Place(ramp, lanes, None if is_even else b.first_lanes(count, lanes)))
             for reduction, values, own in zip(self.nest.reductions, totals, slots):
                 level = [

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -18,7 +17,7 @@ from hlow.kernel.ir import BOOL, I64, POINTER, Value
 from hlow.nests import index as ix
 from hlow.nests.index import Index
 from hlow.nests.ir import Load
-from hlow.schedule.simd.axes import Axis, volume
+from hlow.schedule.simd.axes import Axis
 from hlow.schedule.simd.packing import BlockCopy
 from hlow.schedule.simd.register_tiles import Reading, RegisterTiles
 from hlow.target.matrix_units import MAX_ROWS
@@ -83,11 +82,11 @@ class MatmulEmitter:
         *groups, run = depths
         if left.copy and left.packed_at is not None:
             _pack(site, left.copy, b.scratch(left.packed_at), self.rows + depths, environment)
-        left_start = site.locate(
-            left.array, left.address - _terms(left.address, self.rows + groups), depths, environment
-        )
+        untabled = left.address - _terms(left.address, self.rows + groups)
+        left_start = site.locate(left.array, untabled, depths, environment)
         group_count = self._fill_table(self.groups, groups, left.address)
         in_place_step = right.depth_step if right.reading is Reading.IN_PLACE else None
+        is_one_width = len(schedule.tiles) == 1
 
         def one_panel(panel: Span, environment: Environment) -> None:
             right_start, unpacked = self._right_panel([*depths, panel], environment)
@@ -106,11 +105,9 @@ class MatmulEmitter:
                 b_step=schedule.width if in_place_step is None else in_place_step,
                 adds=adds,
             )
-            tiles_down = math.ceil(volume(self.rows) / schedule.tiles[0].rows)
-            prefetch = next_panel(site, schedule, depths, panel, environment, tiles_down, self.is_stale)
+            prefetch = next_panel(site, schedule, [*depths, panel], environment, self.is_stale)
             for tile in schedule.tiles:
-                is_only = len(schedule.tiles) == 1
-                with nullcontext() if is_only else b.if_(b.coerce(panel.count, I64).eq(tile.columns)):
+                with nullcontext() if is_one_width else b.if_(b.coerce(panel.count, I64).eq(tile.columns)):
                     multiply = b.shared(microkernel, Variant.of(schedule, tile))
                     b.call(multiply, *arguments, *prefetch, *unpacked)
 
@@ -123,15 +120,12 @@ class MatmulEmitter:
         null = b.constant(0, POINTER)
         if not right.copy:
             assert isinstance(factor, Load) and right.depth_step is not None
-            source = site.locate(
-                factor.array, site.loops.address(factor.array, factor.indices), block, environment
-            )
+            source = site.start_of(factor, block, environment)
             if right.reading is Reading.IN_PLACE:
                 return source, Unpacked(null, 0)
-            unpacked = Unpacked(
-                source if self.is_stale is None else b.select(self.is_stale, source, null), right.depth_step
-            )
-            return self._next_panel(), unpacked
+            if self.is_stale is not None:
+                source = b.select(self.is_stale, source, null)
+            return self._next_panel(), Unpacked(source, right.depth_step)
         panel = self._next_panel()
         with nullcontext() if self.is_stale is None else b.if_(self.is_stale):
             _pack(site, right.copy, panel, block, environment)

@@ -19,21 +19,17 @@ from hlow.target.machine import LINE_BYTES
 
 
 def next_panel(
-    site: Site,
-    schedule: RegisterTiles,
-    depths: Sequence[Span],
-    panel: Span,
-    environment: Environment,
-    tiles: int,
-    is_stale: Value | None,
+    site: Site, schedule: RegisterTiles, block: Sequence[Span], outer: Environment, is_stale: Value | None
 ) -> Prefetch:
-    """The fetches are shared out among this many register tiles."""
+    """`block` is the present panel's depths and columns. Its register tiles share the fetches out."""
+    *depths, panel = block
+    tiles = math.ceil(volume(schedule.matmul.rows) / schedule.tiles[0].rows)
     b, matmul, right, width = site.b, schedule.matmul, schedule.right, schedule.width
     if right.prefetch is None:
         return Prefetch(b.constant(0, POINTER), 0, 0, 0)
     load = main_load(matmul.right)
     assert load and right.depth_step and right.column_step
-    address, itemsize = site.loops.address(load.array, load.indices), load.dtype.itemsize
+    address, itemsize = site.loops.address_of(load), load.dtype.itemsize
     rows_in_a_word = len(matmul.right.args) if isinstance(matmul.right, Packed) else 1
     rows = volume(depths) * rows_in_a_word
     row_bytes = right.depth_step // rows_in_a_word * itemsize
@@ -42,14 +38,12 @@ def next_panel(
         column = site.spans[matmul.column.variable]
         fetched = (b.coerce(panel.start, I64) - column.start) * rows
         row, across = b.op("udiv", fetched, column.size), b.op("urem", fetched, column.size)
-        start = b.offset(
-            site.locate(load.array, address, [*depths, column], environment), (row + rows) * row_bytes
-        )
+        start = b.offset(site.start_of(load, [*depths, column], outer), (row + rows) * row_bytes)
         lines = math.ceil(rows * width * itemsize / LINE_BYTES / tiles)
         return Prefetch(start, row_bytes, column.size * itemsize, lines, across * itemsize)
 
     distance = _distance(site, schedule, address, depths, panel)
-    start = b.offset(site.locate(load.array, address, [*depths, panel], environment), distance * itemsize)
+    start = b.offset(site.start_of(load, block, outer), distance * itemsize)
     if right.column_step == 1:
         step_bytes, run_bytes, runs = row_bytes, width * itemsize, rows
         # A run that starts within a line shares that line with the current panel.

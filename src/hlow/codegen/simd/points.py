@@ -15,7 +15,6 @@ from hlow.codegen.simd.spans import Span, Spans
 from hlow.hlo import dtypes, ops
 from hlow.kernel import elementwise, formats
 from hlow.kernel.ir import I8, I16, I32, I64, Type, Value
-from hlow.nests import index as ix
 from hlow.nests.index import Atom, Index, Quotient
 from hlow.nests.ir import (
     Apply,
@@ -27,8 +26,10 @@ from hlow.nests.ir import (
     Indices,
     Load,
     Packed,
+    Store,
     Tests,
     WidenedPair,
+    unevaluated,
 )
 from hlow.schedule.simd.axes import Axis, Loops
 from hlow.schedule.simd.launches import Prefetch
@@ -51,8 +52,11 @@ class Site:
 
     def locate(self, array: Array, address: Index, spans: Iterable[Span], outer: Environment) -> Value:
         """The pointer at the first point of the spans."""
-        point = Point(self, Place({**outer, **corner(spans)}))
-        return point.locate(self.pointers[array.memory], address, formats.storage_type(array.shape.dtype))[0]
+        corner: Environment = {span.variable: span.first for span in spans}
+        return Point(self, Place({**outer, **corner})).locate(array, address)[0]
+
+    def start_of(self, access: Load | Store, spans: Iterable[Span], outer: Environment) -> Value:
+        return self.locate(access.array, self.loops.address_of(access), spans, outer)
 
 
 class Place(NamedTuple):
@@ -64,18 +68,8 @@ class Place(NamedTuple):
         return self._replace(environment={**self.environment, **inner})
 
 
-def corner(axes: Iterable[Span]) -> dict[Atom, Index]:
-    """The first point of the axes."""
-    return {
-        axis.variable: ix.constant(axis.start)
-        if isinstance(axis.start, int)
-        else run_time(axis.start, 0, axis.variable.high)
-        for axis in axes
-    }
-
-
-def _narrowest(*bounds: int) -> Type:
-    return I32 if max(map(abs, bounds)) < 2**30 else I64
+def _narrowest(bound: int) -> Type:
+    return I32 if abs(bound) < 2**30 else I64
 
 
 class Point:
@@ -129,19 +123,16 @@ class Point:
 
     def _width(self, index: Index) -> Type:
         """A type that holds any sum of the terms, also in the lanes beyond a tail."""
-        return _narrowest(
-            abs(index.offset) + sum(abs(f) * (abs(a.low) + abs(a.high) + 64) for a, f in index.terms.items())
-        )
+        reach = sum(abs(factor) * (abs(x.low) + abs(x.high) + 64) for x, factor in index.terms.items())
+        return _narrowest(abs(index.offset) + reach)
 
     def integer(self, index: Index) -> Value:
         """The value of a resolved index: an i64, or a vector if lanes differ."""
         type = self._width(index)
         scalars, step, varying = self._parts(index, type)
-        total = (
-            sum(scalars, self.b.constant(index.offset))
-            if index.offset or not scalars
-            else sum(scalars[1:], scalars[0])
-        )
+        if index.offset or not scalars:
+            scalars.insert(0, self.b.constant(index.offset))
+        total = sum(scalars[1:], scalars[0])
         offsets = self._lane_offsets(step, varying, type)
         return total if offsets is None else offsets + self.b.resize(total, type, True)
 
@@ -158,8 +149,10 @@ class Point:
 
     # Memory
 
-    def locate(self, pointer: Value, address: Index, element: Type) -> tuple[Value, int | Value]:
+    def locate(self, array: Array, address: Index, ahead: int = 0) -> tuple[Value, int | Value]:
         """Lane 0's pointer, and either the step between lanes or each lane's offset."""
+        element = formats.storage_type(array.shape.dtype)
+        pointer = self.b.offset(self.site.pointers[array.memory], ahead, element)
         index = self.resolve(address)
         type = self._width(index)
         scalars, step, varying = self._parts(index, type)
@@ -181,44 +174,35 @@ class Point:
         element = formats.storage_type(dtype)
         if guard is False:
             return formats.decode(b, b.constant(0, element), dtype)
-        pointer, lanes = self.locate(
-            self.site.pointers[array.memory], self.site.loops.address(array, indices), element
-        )
+        pointer, lanes = self.locate(array, self.site.loops.address(array, indices))
         since = None if is_fresh or array.is_updated else self.site.since
         is_uniform = isinstance(lanes, int) and lanes == 0
         type = element.times(1 if is_uniform else self.lanes)
         if isinstance(guard, Value) and guard.type.lanes == 1 and isinstance(lanes, int) and lanes in (0, 1):
             pointer, guard = b.select(guard, pointer, b.table(bytes(type.nbytes))), True
-        return formats.decode(
-            b, strided.load(b, type, pointer, lanes, self._enabled(guard, is_uniform), since), dtype
-        )
+        stored = strided.load(b, type, pointer, lanes, self._enabled(guard, is_uniform), since)
+        return formats.decode(b, stored, dtype)
 
     def store(self, array: Array, indices: Indices, value: Value, tests: Tests = ()) -> None:
         guard = self.test(tests)
         if guard is not False:
             outer, self.b.origin = self.b.origin, array.origin or self.b.origin
             stored = self.b.splat(formats.encode(self.b, value, array.shape.dtype), self.lanes)
-            pointer, lanes = self.locate(
-                self.site.pointers[array], self.site.loops.address(array, indices), stored.type
-            )
+            pointer, lanes = self.locate(array, self.site.loops.address(array, indices))
             strided.store(self.b, stored, pointer, lanes, self._enabled(guard, self.lanes == 1))
             self.b.origin = outer
 
     def store_interleaved(self, array: Array, indices: Indices, values: Sequence[Value]) -> None:
         stored = [self.b.splat(formats.encode(self.b, x, array.shape.dtype), self.lanes) for x in values]
-        address = self.site.loops.address(array, indices)
-        strided.interleave(
-            self.b, stored, self.locate(self.site.pointers[array], address, stored[0].type)[0], self.mask
-        )
+        pointer, _ = self.locate(array, self.site.loops.address(array, indices))
+        strided.interleave(self.b, stored, pointer, self.mask)
 
     def prefetch(self) -> None:
         b, site = self.b, self.site
         for each in site.prefetches:
-            element = formats.storage_type(each.array.shape.dtype)
-            base = b.offset(site.pointers[each.array], each.ahead, element)
-            pointer, step = self.locate(base, site.loops.bound(each.position), element)
+            pointer, step = self.locate(each.array, site.loops.bound(each.position), each.ahead)
             if isinstance(step, int) and step == 1:
-                for offset in range(0, self.lanes * element.nbytes, LINE_BYTES):
+                for offset in range(0, self.lanes * each.array.shape.dtype.itemsize, LINE_BYTES):
                     b.prefetch(b.offset(pointer, offset), cache_level=2)
 
     # Expressions
@@ -228,19 +212,16 @@ class Point:
 
     def value(self, root: Expr) -> Value:
         values, outer = self._values, self.b.origin
-        pending = [] if root in values else [root]
-        while pending:
-            expr = pending[-1]
-            args = expr.args
-            if isinstance(expr, Choose) and isinstance(holds := self.test(expr.tests), bool):
-                args = args[:1] if holds else args[1:]
-            if missing := [arg for arg in args if arg not in values]:
-                pending += reversed(missing)
-            elif pending.pop() not in values:
-                self.b.origin = expr.origin or outer
-                values[expr] = self._compute(expr, [values[arg] for arg in args])
+        for expr in unevaluated(root, values, self._arguments):
+            self.b.origin = expr.origin or outer
+            values[expr] = self._compute(expr, [values[arg] for arg in self._arguments(expr)])
         self.b.origin = outer
         return values[root]
+
+    def _arguments(self, expr: Expr) -> Sequence[Expr]:
+        if isinstance(expr, Choose) and isinstance(holds := self.test(expr.tests), bool):
+            return expr.args[:1] if holds else expr.args[1:]
+        return expr.args
 
     def _pack(self, packed: Packed, parts: Sequence[Value]) -> Value:
         b, bits, word = self.b, packed.part.bits, formats.storage_type(packed.dtype)
@@ -269,10 +250,8 @@ class Point:
             return formats.constant(b, expr.value, expr.dtype)
         if isinstance(expr, Choose):
             holds = self.test(expr.tests)
-            return (
-                args[0]
-                if isinstance(holds, bool)
-                else elementwise.apply(b, ops.SELECT, {}, expr.dtype, expr.dtype, [holds, *args])
-            )
+            if isinstance(holds, bool):
+                return args[0]
+            return elementwise.apply(b, ops.SELECT, {}, expr.dtype, expr.dtype, [holds, *args])
         position = self.integer(self.resolve(self.site.loops.bound(expr.indices[0])))
         return b.resize(position, I32 if expr.dtype is dtypes.S32 else I64, True)

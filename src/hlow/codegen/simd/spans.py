@@ -7,9 +7,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 
+from hlow.codegen.indices import run_time
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import Value
-from hlow.nests.index import Var
+from hlow.nests.index import Index, Var, constant
 from hlow.schedule.simd.axes import Axis, Loops
 
 
@@ -29,6 +30,13 @@ class Span(Axis):
     @property
     def count(self) -> Value | int:
         return self.size if self.is_even else self.stop - self.start
+
+    @property
+    def first(self) -> Index:
+        return constant(self.start) if isinstance(self.start, int) else self.at(self.start)
+
+    def at(self, position: Value, is_ramp: bool = False) -> Index:
+        return run_time(position, 0, self.variable.high, is_ramp)
 
     def part(self, b: Builder, start: Value, size: int) -> Span:
         block = self.block(size)
@@ -52,9 +60,8 @@ def spans_of(b: Builder, loops: Loops, tile: Spans) -> dict[Var, Span]:
             spans[axis.variable] = Span.of(axis, 0, axis.size)
         else:
             source, scale = loops.follows[axis.variable]
-            spans[axis.variable] = Span.of(
-                axis, scaled(tile[source].start, scale), scaled(tile[source].stop, scale)
-            )
+            start, stop = scaled(tile[source].start, scale), scaled(tile[source].stop, scale)
+            spans[axis.variable] = Span.of(axis, start, stop)
     return spans
 
 

@@ -71,7 +71,7 @@ def _build(unit: Unit, type: Type, run: int) -> Function:
 def emit_transpose(site: Site, schedule: BlockTranspose, outer: Environment) -> None:
     b, store, load = site.b, schedule.store, schedule.store.value
     assert isinstance(load, Load)
-    source, target = (site.loops.address(side.array, side.indices) for side in (load, store))
+    source, target = (site.loops.address_of(side) for side in (load, store))
     rows, *columns = block = site.along([schedule.rows, *schedule.columns])
     element, run = formats.storage_type(load.dtype), volume(columns[:-1])
     type = (Type("float", element.bits) if element.bits in (32, 64) else element).times(schedule.side)

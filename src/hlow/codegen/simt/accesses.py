@@ -11,7 +11,6 @@ from hlow.kernel.grid import Grid
 from hlow.kernel.ir import BOOL, I32, I64, Type, Value
 from hlow.nests import index as ix
 from hlow.nests.index import Atom, Index, Quotient, Var
-from hlow.schedule.simt.launch import volume
 from hlow.target.gpu import ALIGNMENT
 
 Guard = Value | bool
@@ -28,16 +27,9 @@ def assumed_below(index: Index, extent: int) -> Index:
 
 
 def digits(flat: Index, variables: Sequence[Var]) -> dict[Atom, Index]:
-    """The point at a row-major position, which must be in range. Dense addresses cancel the divisions."""
-    point: dict[Atom, Index] = {}
-    stride, outer = volume(variables), ix.constant(0)
-    flat = assumed_below(flat, stride)
-    for variable in variables:
-        stride //= variable.extent
-        quotient = flat // stride
-        point[variable] = (quotient - outer * variable.extent).within(0, variable.high)
-        outer = quotient
-    return point
+    """The point at a row-major position, which must be in range."""
+    sizes = [variable.extent for variable in variables]
+    return dict(zip(variables, ix.unravel(assumed_below(flat, math.prod(sizes)), sizes)))
 
 
 @contextmanager

@@ -16,9 +16,8 @@ from hlow.kernel.builder import Variable, get_all, set_all
 from hlow.kernel.ir import Value
 from hlow.kernel.scalar import call_computation, multiply_add
 from hlow.nests import index as ix
-from hlow.nests.index import ZERO, Index
+from hlow.nests.index import ZERO, Index, volume
 from hlow.nests.ir import Reduction
-from hlow.schedule.simt.launch import volume
 from hlow.schedule.simt.threads import Chain, ThreadMapping
 from hlow.schedule.simt.tiles import RowTiles, TileLaunch
 

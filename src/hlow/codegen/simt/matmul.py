@@ -16,10 +16,9 @@ from hlow.codegen.simt.points import Points
 from hlow.codegen.simt.scope import LaunchScope
 from hlow.kernel import formats
 from hlow.kernel.ir import BOOL, Value
-from hlow.nests.index import ZERO, Atom, Index, Var
+from hlow.nests.index import ZERO, Atom, Index, unravel, volume
 from hlow.nests.ir import Expr, Load, reachable
 from hlow.nests.products import product_of
-from hlow.schedule.simt.launch import volume
 from hlow.schedule.simt.matmul import MatmulLaunch
 
 
@@ -108,8 +107,7 @@ def _finish(
     """Hands these sums to the epilogue, and stores them if something else reads them."""
     nest, *epilogue = launch.nests
     (reduction,), (array,) = nest.reductions, nest.reductions[0].arrays
-    kept = [variable for variable in nest.variables if variable not in nest.reduced]
-    same = {ours: theirs for each in epilogue for ours, theirs in zip(each.variables, kept)}
+    same = {ours: theirs for each in epilogue for ours, theirs in zip(each.variables, nest.kept)}
     points = Points(scope, [{**at, **{ours: at[v] for ours, v in same.items()}} for at in environments])
     for each in epilogue:
         points.known |= {x: sums for x in each.expressions() if isinstance(x, Load) and x.array is array}
@@ -122,7 +120,7 @@ def emit_matmul(scope: LaunchScope, launch: MatmulLaunch) -> None:
     b, tile = scope.b, launch.tile
     batches, rows, columns, depth = map(volume, launch.roles)
     sizes = launch.split_k, batches, math.ceil(rows / tile.rows), math.ceil(columns / tile.columns)
-    chunk, batch, down, across = digits(below(b.block_id, launch.blocks), list(map(Var, sizes))).values()
+    chunk, batch, down, across = unravel(below(b.block_id, launch.blocks), sizes)
     first_row, first_column = down * tile.rows, across * tile.columns
 
     def point(row: Index, column: Index, k: Index) -> Environment:

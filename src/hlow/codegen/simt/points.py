@@ -11,7 +11,19 @@ from hlow.hlo import ops
 from hlow.kernel import elementwise, formats
 from hlow.kernel.ir import I32, I64, Value
 from hlow.nests.index import Atom, Index
-from hlow.nests.ir import Apply, Array, Choose, Clamped, Constant, Expr, Indices, Load, Store, Tests
+from hlow.nests.ir import (
+    Apply,
+    Array,
+    Choose,
+    Clamped,
+    Constant,
+    Expr,
+    Indices,
+    Load,
+    Store,
+    Tests,
+    unevaluated,
+)
 
 
 class Points:
@@ -77,27 +89,19 @@ class Points:
             self.store(store.array, store.indices, values, store.tests)
 
     def values(self, root: Expr) -> list[Value]:
-        known, pending, outer = self.known, [root], self.b.origin
-        while pending:
-            expr = pending[-1]
-            if expr in known:
-                pending.pop()
-            elif missing := [arg for arg in self._arguments(expr) if arg not in known]:
-                pending += reversed(missing)
-            else:
-                self.b.origin = expr.origin or outer
-                known[expr] = self._compute(expr)
+        outer = self.b.origin
+        for expr in unevaluated(root, self.known, self._arguments):
+            self.b.origin = expr.origin or outer
+            self.known[expr] = self._compute(expr)
         self.b.origin = outer
-        return known[root]
+        return self.known[root]
 
     def _arguments(self, expr: Expr) -> Sequence[Expr]:
-        if isinstance(expr, Choose):
-            guards = self.guards(expr.tests)
-            # A choice that no point can take is not evaluated.
-            return [
-                arg for arg, never in zip(expr.args, (False, True)) if any(g is not never for g in guards)
-            ]
-        return expr.args
+        """A choice that no point can take is not evaluated."""
+        if not isinstance(expr, Choose):
+            return expr.args
+        guards = self.guards(expr.tests)
+        return [arg for arg, never in zip(expr.args, (False, True)) if any(g is not never for g in guards)]
 
     def _compute(self, expr: Expr) -> list[Value]:
         b, known = self.b, self.known

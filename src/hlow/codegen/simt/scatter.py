@@ -9,13 +9,12 @@ from hlow.codegen.simt.scope import LaunchScope
 from hlow.kernel.ir import I32, I64, Value
 from hlow.nests.ir import Load, Nest
 from hlow.schedule.simt.fusion import ScatterLaunch
-from hlow.schedule.simt.launch import volume
 
 
 def emit_scatter(scope: LaunchScope, launch: ScatterLaunch) -> None:
     b, (nest,) = scope.b, launch.nests
     position = below(b.block_id, launch.blocks) * b.threads + scope.thread
-    with under(b, holds(b, [volume(nest.variables) - 1 - position])):
+    with under(b, holds(b, [nest.size - 1 - position])):
         point = Points(scope, [digits(position, nest.variables)])
         with under(b, point.guards(nest.stores[0].tests)[0]):
             if launch.atomic:

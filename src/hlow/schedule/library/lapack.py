@@ -11,15 +11,7 @@ from hlow.errors import HlowError
 from hlow.hlo import dtypes
 from hlow.hlo.dtypes import DType
 from hlow.hlo.ir import Node
-from hlow.hlo.lapack import (
-    LETTERS,
-    ONLY_COMPLEX,
-    ONLY_REAL,
-    TARGETS,
-    Facts,
-    Option,
-    Routine,
-)
+from hlow.hlo.lapack import LETTERS, ONLY_COMPLEX, ONLY_REAL, TARGETS, Facts, Option, Routine
 from hlow.hlo.shapes import ArrayShape, leaves
 from hlow.readers.stablehlo.call_attributes import decode_config
 

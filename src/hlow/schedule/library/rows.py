@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
+from hlow.hlo import ops
 from hlow.hlo.ir import Computation, Node
 from hlow.hlo.shapes import leaves
 from hlow.schedule.library.keys import Order, find_keys
@@ -31,21 +32,16 @@ class Rows:
         return f"{self.count} of length {self.length} and stride {self.stride}, first {self.kept} by {keys}"
 
 
-def _rows(node: Node, dimension: int, orders: list[Order], key_functions: list[Computation]) -> Rows:
-    dims = node.operands[0].dims
-    length = dims[dimension]
-    stride = math.prod(dims[dimension + 1 :])
+def rows_of(node: Node) -> Rows:
+    """Of a sort or a top-k."""
+    x, functions = node.operands[0], []
+    if node.op is ops.TOPK:
+        dimension, orders = x.rank - 1, [Order(x.dtype, node.attrs["largest"], total=True)]
+    else:
+        dimension, comparator = node.attrs["dimension"], node.attrs["to_apply"]
+        keys = find_keys(comparator) or []
+        orders = [key.order for key in keys]
+        functions = [Computation("key", comparator.parameters, key.value) for key in keys]
+    length, stride = x.dims[dimension], math.prod(x.dims[dimension + 1 :])
     kept = leaves(node.shape)[0].dims[dimension]
-    return Rows(math.prod(dims) // length, length, stride, kept, tuple(orders), tuple(key_functions))
-
-
-def rows_to_sort(node: Node) -> Rows:
-    comparator = node.attrs["to_apply"]
-    keys = find_keys(comparator) or []
-    functions = [Computation("key", comparator.parameters, key.value) for key in keys]
-    return _rows(node, node.attrs["dimension"], [key.order for key in keys], functions)
-
-
-def rows_of_top_k(node: Node) -> Rows:
-    (x,) = node.operands
-    return _rows(node, x.rank - 1, [Order(x.dtype, node.attrs["largest"], total=True)], [])
+    return Rows(x.array.size // length, length, stride, kept, tuple(orders), tuple(functions))

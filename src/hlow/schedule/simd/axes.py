@@ -11,7 +11,7 @@ from typing import Literal
 from hlow.nests import index as ix
 from hlow.nests.forms import index_forms, quotients, split_factors
 from hlow.nests.index import Atom, Index, Var
-from hlow.nests.ir import Array, Clamped, Expr, Indices, Load, Nest
+from hlow.nests.ir import Array, Clamped, Expr, Indices, Load, Nest, Store
 
 Role = Literal["parallel", "reduced", "serial"]
 
@@ -110,9 +110,12 @@ class Loops:
             self._addresses[array, indices] = self.bound(self.flatten(array, indices))
         return self._addresses[array, indices]
 
+    def address_of(self, access: Load | Store) -> Index:
+        return self.address(access.array, access.indices)
+
     def plain_address(self, expr: Expr | None) -> Index | None:
         """None unless it is a load that needs no test."""
-        return self.address(expr.array, expr.indices) if isinstance(expr, Load) and not expr.tests else None
+        return self.address_of(expr) if isinstance(expr, Load) and not expr.tests else None
 
     def test(self, index: Index) -> Index:
         return ix.simplest_test(self.bound(index))

@@ -40,7 +40,7 @@ def as_element_scatter(
     *outer, picks = axes
     lanes = machine.lanes(4)
     is_long = picks.size >= _LEAST_BATCHES * _BATCH_REGISTERS * lanes
-    is_picked = loops.address(store.array, store.indices).stride(picks.variable) is None
+    is_picked = loops.address_of(store).stride(picks.variable) is None
     if lanes == 1 or not is_long or not is_picked:
         return None
     return ElementScatter(store, tuple(outer), picks, lanes, _BATCH_REGISTERS, walk)
@@ -65,7 +65,7 @@ def picked_rows(
     for load in expressions:
         if not isinstance(load, Load) or load.array.shape.nbytes < machine.l2_bytes:
             continue
-        address = loops.address(load.array, load.indices)
+        address = loops.address_of(load)
         choosing = {v for atom in address.terms if isinstance(atom, Clamped) for v in atom.variables}
         picks = [axis for axis in outer if axis.variable in choosing]
         is_row = address.stride(along.variable) == 1 and address.variables <= known

@@ -108,12 +108,11 @@ def adding_shares(scheduled: ScheduledNest) -> Nest:
     """The nest that makes the totals out of the chunks' shares."""
     nest, shares = scheduled.nest, {each.total: each.array for each in scheduled.shares}
     chunk = Var(scheduled.shares[0].array.shape.dims[0], "chunk")
-    kept = [variable for variable in nest.variables if variable not in nest.reduced]
     reductions = [
         replace(each, values=[Load(shares[total], (ix.of(chunk), *each.indices)) for total in each.arrays])
         for each in nest.reductions
     ]
-    return Nest([chunk, *kept], frozenset({chunk}), reductions=reductions, tiled=tuple(kept))
+    return Nest([chunk, *nest.kept], frozenset({chunk}), reductions=reductions, tiled=tuple(nest.kept))
 
 
 def _shares(total: Array, chunks: int) -> Shares:
@@ -127,7 +126,7 @@ def _shares(total: Array, chunks: int) -> Shares:
 
 
 def _position(nest: Nest) -> Index:
-    return ix.combine(map(ix.of, nest.variables), row_major_strides(tuple(v.extent for v in nest.variables)))
+    return ix.ravel(map(ix.of, nest.variables), (variable.extent for variable in nest.variables))
 
 
 class _Chooser:
@@ -191,8 +190,7 @@ class _Chooser:
         return schedule_loops(nest, loops, loops.axes, machine)
 
     def _right_moves_along(self, nest: Nest) -> tuple[int, ...]:
-        minor = [variable for variable in nest.variables if variable not in nest.reduced][-1]
-        moving = variables_of(product_of(nest).args[1]) | nest.reduced | {minor}
+        moving = variables_of(product_of(nest).args[1]) | nest.reduced | {nest.kept[-1]}
         return tuple(axis for axis in self.tiling.order if nest.tiled[axis] in moving)
 
     def _keep(self, nest: Nest, array: Array, indices: Indices) -> ArrayTile:

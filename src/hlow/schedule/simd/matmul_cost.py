@@ -43,7 +43,7 @@ class MatmulCost:
         product = product_of(nest)
         left, right = product.args
         self.unit = product.unit
-        self.minor = [variable for variable in nest.variables if variable not in nest.reduced][-1]
+        self.minor = nest.kept[-1]
         self.roles = Roles.of(nest).with_column(self.minor)
         self.all_rows = math.prod(variable.extent for variable in self.roles.rows)
         self.depth = math.prod(variable.extent for variable in self.roles.depth)
@@ -86,4 +86,4 @@ class MatmulCost:
         does_left_spill = rows * block_depth * self.word_bytes > 0.6 * machine.l2_bytes
         if does_left_spill:
             cost += _STREAMED / self.width
-        return cost * math.prod(variable.extent for variable in self.nest.variables) / self.lanes
+        return cost * self.nest.size / self.lanes

@@ -33,7 +33,7 @@ def _crosswise_axis(factor: Expr, loops: Loops, axes: Sequence[Axis]) -> Axis | 
     """The axis that a computed factor's memory runs along, if that is not the last."""
     if isinstance(factor, Load) or not (load := main_load(factor)):
         return None
-    address = loops.address(load.array, load.indices)
+    address = loops.address_of(load)
     steps = {axis: address.stride(axis.variable) for axis in axes if axis.size >= SHORTEST_SIDE}
     near = [axis for axis, step in steps.items() if step and 0 < step <= SHORT_STEP]
     return near[-1] if near and steps.get(axes[-1]) and axes[-1] not in near else None

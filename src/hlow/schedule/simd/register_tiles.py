@@ -106,7 +106,7 @@ class RegisterTiles:
 
 def room_to_keep(nest: Nest, machine: Machine) -> int:
     """For the packed right factor. Tiles that cannot cut its columns are allowed more."""
-    minor = [variable for variable in nest.variables if variable not in nest.reduced][-1]
+    minor = nest.kept[-1]
     return most_kept_bytes(machine) if minor in nest.tiled else MOST_KEPT_WHOLE_BYTES
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from hlow.nests.forms import index_forms, split_factors
+from hlow.nests.index import volume
 from hlow.nests.ir import Array, Nest, work
 from hlow.schedule.simd.halos import halo_bytes
 from hlow.schedule.simd.matmul_cost import MatmulCost
@@ -68,13 +69,9 @@ class _Trial(NamedTuple):
     cuts: list[int]  # for each role of a matmul's axes
 
 
-def _volume(nest: Nest) -> int:
-    return math.prod(variable.extent for variable in nest.variables)
-
-
 def nest_cycles(nest: Nest, machine: Machine) -> float:
     itemsize = max(array.shape.dtype.itemsize for array, _ in nest.writes())
-    vectors = _volume(nest) / machine.lanes(max(itemsize, 4))
+    vectors = nest.size / machine.lanes(max(itemsize, 4))
     return vectors if nest.is_matmul else vectors * (work(nest.expressions()) + 3)
 
 
@@ -132,10 +129,10 @@ class Tiler:
             self._align(axis, *split_factors(forms, variable))
         for array, indices in nest.writes() + nest.reads():
             address, itemsize = array.address(indices), array.shape.dtype.itemsize
-            size = min(math.prod(variable.extent for variable in address.variables), array.shape.size)
+            size = min(volume(address.variables), array.shape.size)
             along = [axis for axis, variable in enumerate(nest.tiled) if variable in address.variables]
             self.touched[array] = size * itemsize, along
-            is_dominant = 4 * size >= max(map(_volume, self.nests))
+            is_dominant = 4 * size >= max(each.size for each in self.nests)
             is_far = not nest.is_matmul and size * itemsize > self.machine.l2_bytes
             for axis in along:
                 step = abs(address.terms.get(nest.tiled[axis], array.shape.size))
@@ -188,9 +185,7 @@ class Tiler:
         if chunks <= 1:
             return tiling, parallel
         # Each tile loads and stores its share, so it must sum several rows in between.
-        rows_in_a_step = (
-            min(math.prod(v.extent for v in nest.reduced) for nest in sums) // tiling.extents[summed]
-        )
+        rows_in_a_step = min(volume(nest.reduced) for nest in sums) // tiling.extents[summed]
         self.least[summed] = max(self.least[summed], _SUMMED_ROWS // rows_in_a_step)
         tiling = replace(tiling, summed=summed, most_chunks=1 << chunks.bit_length() - 1)
         return tiling, [axis for axis in order if axis in parallel or axis == summed]
@@ -231,7 +226,7 @@ class Tiler:
 
     def _for_matmuls(self) -> Tiling:
         """Halves the tile along whichever role gains most, and keeps the best size on the way down."""
-        main = max(self.matmuls, key=lambda each: _volume(each.nest))
+        main = max(self.matmuls, key=lambda each: each.nest.size)
         batch, rows, columns, depth = main.roles
         tiled = main.nest.tiled
         roles = [[tiled.index(v) for v in role if v in tiled] for role in (batch, columns, rows)]

@@ -48,7 +48,7 @@ def as_block_transpose(
     (store,) = nest.stores
     if store.tests or (source := loops.plain_address(store.value)) is None:
         return None
-    target = loops.address(store.array, store.indices)
+    target = loops.address_of(store)
     rows = next((axis for axis in axes if target.stride(axis.variable) == 1), None)
     columns = _column_axes(axes, source, target)
     if not rows or not columns or rows in columns or rows.size < SHORTEST_SIDE:

@@ -65,7 +65,7 @@ def _registers(nest: Nest, axis: Axis, lanes: int, work: int, machine: Machine) 
     if axis.role == "serial" or work <= _LIGHT_WORK and not nest.reductions:
         return 1
     # Each further register is another copy of the body to compile.
-    if math.prod(variable.extent for variable in nest.variables) >= _LONG_NEST:
+    if nest.size >= _LONG_NEST:
         wanted = 4 if work <= _HEAVY_WORK else 2
     else:
         wanted = 4 if work <= _LIGHT_WORK else 2 if work <= _MODERATE_WORK else 1
@@ -84,7 +84,7 @@ def _components(nest: Nest, loops: Loops, axes: Sequence[Axis], vector: Axis) ->
     is_map = not nest.reductions and not nest.serial and not any(store.tests for store in nest.stores)
     if not is_map or last is vector or not last.is_whole or last.size > _MOST_COMPONENTS:
         return None
-    forms = [loops.address(store.array, store.indices) for store in nest.stores]
+    forms = [loops.address_of(store) for store in nest.stores]
     fills = all(
         form.stride(last.variable) == 1 and form.stride(vector.variable) == last.size for form in forms
     )
@@ -94,8 +94,8 @@ def _components(nest: Nest, loops: Loops, axes: Sequence[Axis], vector: Axis) ->
 def choose_vectors(
     nest: Nest, expressions: Sequence[Expr], loops: Loops, axes: Sequence[Axis], machine: Machine
 ) -> Vectors:
-    reads = [loops.address(e.array, e.indices) for e in expressions if isinstance(e, Load)]
-    writes = [loops.address(store.array, store.indices) for store in nest.stores]
+    reads = [loops.address_of(e) for e in expressions if isinstance(e, Load)]
+    writes = [loops.address_of(store) for store in nest.stores]
     totals = [loops.address(array, each.indices) for each in nest.reductions for array in each.arrays]
     if nest.is_running:
         writes, totals = totals, []
@@ -107,7 +107,7 @@ def choose_vectors(
     is_plain = work <= _LIGHT_WORK and not any(isinstance(expr, Choose) or expr.tests for expr in expressions)
     is_plain_integer = is_plain and all(dtype.is_integer for dtype in types)
     work += _TRIP_WORK * (volume(axes) >= _LONG_NEST // 8)  # A short nest is unrolled.
-    is_tiny = math.prod(variable.extent for variable in nest.variables) * work <= _TINY_WORK
+    is_tiny = nest.size * work <= _TINY_WORK
     least, best = float(work), Vectors(None)
     for axis in axes:
         is_integer = is_plain_integer and all(form.stride(axis.variable) in (0, 1) for form in reads + writes)

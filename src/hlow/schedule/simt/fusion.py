@@ -13,7 +13,7 @@ from hlow.nests.ir import Load, Nest, Nests
 from hlow.passes.fusion.config import FusionConfig
 from hlow.passes.grid.scatters import atomic_for
 from hlow.schedule.base import Schedule, Workspace
-from hlow.schedule.simt.launch import NestsLaunch, block_threads, volume
+from hlow.schedule.simt.launch import NestsLaunch, block_threads
 from hlow.schedule.simt.matmul import schedule_matmul
 from hlow.schedule.simt.tiles import schedule_tiles
 from hlow.schedule.simt.transpose import schedule_transpose
@@ -78,7 +78,7 @@ def _scatter(scatter: Node, found: Nests, gpu: Gpu) -> Iterator[NestsLaunch]:
         yield from _launches([replace(nest, serial=frozenset())], found, gpu)
     elif nest.serial and (atomic or scatter.attrs["indices_are_sorted"]):
         threads = block_threads(gpu)
-        blocks = math.ceil(volume(nest.variables) / threads)
+        blocks = math.ceil(nest.size / threads)
         yield ScatterLaunch(blocks=blocks, threads=threads, nests=(nest,), atomic=atomic)
     else:  # Ordinary loops apply the updates in order.
         yield from _launches([nest], found, gpu)

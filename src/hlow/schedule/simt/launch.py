@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from hlow.nests.index import Var
 from hlow.nests.ir import Nest
 from hlow.target.gpu import Gpu
 
@@ -38,10 +37,6 @@ class NestsLaunch(LaunchSchedule):
 
 def computed_by(*nests: Nest) -> tuple[str, ...]:
     return tuple(array.name for nest in nests for array, _ in nest.writes())
-
-
-def volume(variables: Iterable[Var]) -> int:
-    return math.prod(variable.extent for variable in variables)
 
 
 def power_below(n: float) -> int:

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from hlow.nests import index as ix
 from hlow.nests.forms import forms_of, split_factors
-from hlow.nests.index import Atom, Index, Var
+from hlow.nests.index import Atom, Index, Var, volume
 from hlow.nests.ir import Array, Expr, Load, Nest, reachable, work
 from hlow.nests.products import Roles, product_of
-from hlow.schedule.simt.launch import NestsLaunch, computed_by, volume
+from hlow.schedule.simt.launch import NestsLaunch, computed_by
 from hlow.schedule.simt.tiles import in_chunks
 from hlow.schedule.simt.traits import heaviest_loads, runs_along
 from hlow.target.gpu import ALIGNMENT, Gpu
@@ -217,11 +217,10 @@ class _TileChooser:
 def _is_epilogue(candidate: Nest, nest: Nest) -> bool:
     """Whether it is a map that reads each of the nest's sums only at that sum's own point."""
     (sums,) = nest.reductions
-    kept = [variable for variable in nest.variables if variable not in nest.reduced]
-    has_same_loops = [v.extent for v in candidate.variables] == [v.extent for v in kept]
+    has_same_loops = [v.extent for v in candidate.variables] == [v.extent for v in nest.kept]
     if candidate.reductions or candidate.serial or not has_same_loops:
         return False
-    same: dict[Atom, Index] = dict(zip(candidate.variables, map(ix.of, kept)))
+    same: dict[Atom, Index] = dict(zip(candidate.variables, map(ix.of, nest.kept)))
     reads = [indices for array, indices in candidate.reads() if array in sums.arrays]
     return all(tuple(i.substitute(same) for i in indices) == sums.indices for indices in reads)
 

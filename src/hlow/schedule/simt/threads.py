@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from hlow.nests.index import Var
+from hlow.nests.index import Var, volume
 from hlow.nests.ir import Nest
 from hlow.schedule.chains import LONGEST_CHAIN, block_steps, needs_blocks
-from hlow.schedule.simt.launch import computed_by, power_above, power_below, volume
+from hlow.schedule.simt.launch import computed_by, power_above, power_below
 from hlow.schedule.simt.traits import EXCHANGE_SHARE, NestTraits
 from hlow.target.gpu import Gpu
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from hlow.hlo.shapes import ArrayShape, row_major_strides
 from hlow.nests import index as ix
-from hlow.nests.index import Var
+from hlow.nests.index import Var, volume
 from hlow.nests.ir import Array, Indices, Load, Nest
-from hlow.schedule.simt.launch import THREADS, NestsLaunch, block_threads, power_above, power_below, volume
+from hlow.schedule.simt.launch import THREADS, NestsLaunch, block_threads, power_above, power_below
 from hlow.schedule.simt.threads import LEAST_STEPS, ThreadMapping, map_threads
 from hlow.schedule.simt.traits import EXCHANGE_SHARE, NestTraits
 from hlow.target.gpu import ALIGNMENT, BLOCK_ELEMENTS, NARROWEST_TILE, Gpu
@@ -57,9 +57,8 @@ class TileLaunch(NestsLaunch):
 
 def in_chunks(nest: Nest, chunk: Var) -> tuple[Nest, Nest]:
     """A nest that leaves each chunk's share of the totals in new arrays, and one that adds those up."""
-    kept = [variable for variable in nest.variables if variable not in nest.reduced]
     partial = replace(nest, reductions=[])
-    final = Nest([chunk, *kept], frozenset({chunk}), tiled=nest.tiled)
+    final = Nest([chunk, *nest.kept], frozenset({chunk}), tiled=nest.tiled)
     suffix = f"_in_{chunk.extent}_chunks"  # The sum of many shares may be split again, into fewer.
     for reduction in nest.reductions:
         shares = [
@@ -105,8 +104,8 @@ class _RowTiler:
             if not self.is_lone and array not in results
         ]
         self.room = gpu.shared_bytes - gpu.shared_bytes // EXCHANGE_SHARE
-        main = max(range(len(nests)), key=lambda n: volume(nests[n].variables))
-        self.row_elements = volume(nests[main].variables) // self.row_count
+        main = max(range(len(nests)), key=lambda n: nests[n].size)
+        self.row_elements = nests[main].size // self.row_count
         self.size = self._rows_in_a_tile(self.traits[main], self.rows[main])
         self.tiles = math.ceil(self.row_count / self.size)
         self.tile_elements = self.size * self.row_elements

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 
 from hlow.hlo.dtypes import DType
 from hlow.nests import index as ix
-from hlow.nests.index import Var
+from hlow.nests.index import Var, volume
 from hlow.nests.ir import Clamped, Expr, Load, Nest, work
-from hlow.schedule.simt.launch import THREADS, power_below, volume
+from hlow.schedule.simt.launch import THREADS, power_below
 from hlow.target.gpu import Gpu
 
 EXCHANGE_SHARE = 4  # a team's exchanges may take one part in this many of shared memory

@@ -8,7 +8,7 @@ from hlow.hlo import ops
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import ceil_div
 from hlow.schedule.base import Schedule, Workspace
-from hlow.schedule.library.rows import Rows, rows_of_top_k, rows_to_sort
+from hlow.schedule.library.rows import Rows, rows_of
 from hlow.schedule.simd.library.tasks import Tasks
 from hlow.target.machine import Machine
 
@@ -91,10 +91,9 @@ class Tournament(Schedule):
 
 
 def schedule_sort(node: Node, machine: Machine) -> Schedule:
-    is_top_k = node.op is ops.TOPK
-    rows = rows_of_top_k(node) if is_top_k else rows_to_sort(node)
+    rows = rows_of(node)
     candidates: list[Tournament | RadixSort | SortingNetwork] = []  # of equals, the first wins
-    if is_top_k:
+    if node.op is ops.TOPK:
         candidates.append(_tournament(rows, machine))
     if rows.orders and _WIDEST_FILL <= rows.length <= _LONGEST_RADIX_ROW:
         candidates.append(_radix_sort(rows, machine))

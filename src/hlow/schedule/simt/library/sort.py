@@ -15,7 +15,7 @@ from hlow.hlo import ops
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import ceil_div
 from hlow.schedule.base import Schedule, Workspace
-from hlow.schedule.library.rows import Rows, rows_of_top_k, rows_to_sort
+from hlow.schedule.library.rows import Rows, rows_of
 from hlow.schedule.simt.launch import LaunchSchedule, power_above, power_below
 from hlow.target.gpu import Gpu
 
@@ -158,7 +158,7 @@ class _Network:
 
 def schedule_sort(node: Node, gpu: Gpu) -> BitonicSort:
     """Of a sort or a top-k."""
-    rows = rows_to_sort(node) if node.op is ops.SORT else rows_of_top_k(node)
+    rows = rows_of(node)
     position_bits = rows.length.bit_length()
     by_keys = bool(rows.orders) and rows.key_bits + position_bits <= _MOST_ITEM_BITS
     bits = position_bits + (rows.key_bits if by_keys else 0)

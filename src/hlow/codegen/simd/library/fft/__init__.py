@@ -9,8 +9,7 @@ from hlow.codegen.simd.library.fft import sweep, vector_passes
 from hlow.codegen.simd.library.fft.arrays import Arrays
 from hlow.kernel.formats import storage_type
 from hlow.schedule.library import fft_tables
-from hlow.schedule.simd.library.fft import FourierTransform
-from hlow.schedule.simd.library.fft_steps import Fold, Sweep, Weigh
+from hlow.schedule.simd.library.fft import Fold, FourierTransform, Sweep, Weigh
 
 
 def emit(kernel: CpuKernel, schedule: FourierTransform) -> None:

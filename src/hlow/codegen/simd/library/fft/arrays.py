@@ -8,7 +8,7 @@ from hlow.codegen.kernels import Table, Task
 from hlow.kernel.ir import Type, Value
 from hlow.schedule.base import Workspace
 from hlow.schedule.library.fft_tables import Array
-from hlow.schedule.simd.library.fft_steps import Lines
+from hlow.schedule.simd.library.fft import Lines
 
 
 class Arrays:

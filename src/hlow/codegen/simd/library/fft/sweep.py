@@ -19,7 +19,7 @@ from hlow.hlo.shapes import ceil_div
 from hlow.kernel.ir import Function, Operand, Value
 from hlow.schedule.library import fft_tables as tables
 from hlow.schedule.library.fft_tables import Array
-from hlow.schedule.simd.library.fft_steps import Lines, Move, Sweep
+from hlow.schedule.simd.library.fft import Lines, Move, Sweep
 
 _MOVERS = {Move.ALONG: move_along, Move.ACROSS: move_across, Move.SCATTERED: move_scattered}
 

@@ -11,7 +11,7 @@ from hlow.codegen.simd.library.fft.arrays import Arrays
 from hlow.hlo.shapes import ceil_div
 from hlow.kernel.ir import Value
 from hlow.schedule.library import fft_tables as tables
-from hlow.schedule.simd.library.fft_steps import Fold, VectorPass, Weigh
+from hlow.schedule.simd.library.fft import Fold, VectorPass, Weigh
 
 
 @contextmanager

@@ -113,7 +113,7 @@ class Task(LaunchBuilder):
     def buffer(self, place: int) -> Value:
         return self.load(POINTER, self._buffers, place, since=self._start)
 
-    def shared(self, build: Callable[..., Function], *options: Hashable) -> Function:
+    def shared_function(self, build: Callable[..., Function], *options: Hashable) -> Function:
         """build(unit, *options), once for all the kernels of a program."""
         return self.unit.shared((build, *options), lambda: build(self.unit, *options))
 

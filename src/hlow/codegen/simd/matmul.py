@@ -108,7 +108,7 @@ class MatmulEmitter:
             prefetch = next_panel(site, schedule, [*depths, panel], environment, self.is_stale)
             for tile in schedule.tiles:
                 with nullcontext() if is_one_width else b.if_(b.coerce(panel.count, I64).eq(tile.columns)):
-                    multiply = b.shared(microkernel, Variant.of(schedule, tile))
+                    multiply = b.shared_function(microkernel, Variant.of(schedule, tile))
                     b.call(multiply, *arguments, *prefetch, *unpacked)
 
         for outer in Walker(b).scalar(site.along(self.matmul.outer_columns), environment):

@@ -75,7 +75,7 @@ def emit_transpose(site: Site, schedule: BlockTranspose, outer: Environment) -> 
     rows, *columns = block = site.along([schedule.rows, *schedule.columns])
     element, run = formats.storage_type(load.dtype), volume(columns[:-1])
     type = (Type("float", element.bits) if element.bits in (32, 64) else element).times(schedule.side)
-    function = b.shared(_build, type, run)
+    function = b.shared_function(_build, type, run)
     for environment in Walker(b).scalar(site.along(schedule.outer), outer):
         b.call(
             function,

@@ -54,7 +54,7 @@ class _Panel:
         self, build: Callable[..., Function], options: tuple[Hashable, ...], *args: Operand | Array
     ) -> None:
         values = [self.arrays.table(self.b, x) if isinstance(x, np.ndarray) else x for x in args]
-        self.b.call(self.b.shared(build, self.vector, *options), *values)
+        self.b.call(self.b.shared_function(build, self.vector, *options), *values)
 
     def _place(self, place: Value | int) -> Value:
         return self.b.offset(self.panel, place * self.vector.nbytes)

@@ -39,7 +39,7 @@ def transpose(b: Task, target: Value, source: Value, dtype: DType, rows: int, co
     """The source is row-major with these sizes. The target is separate, or else the very same Value."""
     in_place, element = target is source, storage_type(dtype.real).times(parts(dtype))
     assert rows == columns or not in_place
-    b.call(b.shared(_transpose_function, element, in_place), target, source, rows, columns)
+    b.call(b.shared_function(_transpose_function, element, in_place), target, source, rows, columns)
 
 
 def is_finite(b: Builder, matrix: Value, shape: ArrayShape, triangle: str | None) -> Value:

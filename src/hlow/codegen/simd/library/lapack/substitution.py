@@ -58,7 +58,7 @@ class Substitution(Panel):
         b.call(function, panel, *triangle, first, last, how)
 
     def copy(self, b: Task, target: View, source: View, rows: Value | int, columns: Value | int) -> None:
-        b.call(b.shared(_strided_copy, self.element), *target, *source, rows, columns)
+        b.call(b.shared_function(_strided_copy, self.element), *target, *source, rows, columns)
 
     def clear(self, b: Builder, panel: Value, order: Value | int) -> None:
         """Unused lanes must hold no subnormal leftovers, which are slow."""

@@ -61,7 +61,7 @@ def emit(b: Task, rows: RowAccess, schedule: SortingNetwork) -> None:
     word = (I64 if schedule.word_bits == NORMAL_BIT else I32).times(lanes)
     item_bytes = word.nbytes * words
     offsets = _exchanges(rows.length) * np.int32(item_bytes)
-    exchange = b.shared(_exchange_function, word, words)
+    exchange = b.shared_function(_exchange_function, word, words)
     items = b.scratch(0, rows.length * item_bytes)
     with b.launch_each(schedule.tasks) as group:
         first = group * lanes

@@ -110,7 +110,7 @@ def _sort_function(unit: Unit, digit_bits: int, has_tail: bool) -> Function:
 
 def emit(b: Task, rows: RowAccess, schedule: RadixSort) -> None:
     digit_bits = schedule.digit_bits
-    sort = b.shared(_sort_function, digit_bits, rows.length % _BATCH > 0)
+    sort = b.shared_function(_sort_function, digit_bits, rows.length % _BATCH > 0)
     counts_bytes, items_bytes = 4 << digit_bits, 8 * rows.length
     counts = b.scratch(0, counts_bytes)
     first, second = (b.scratch(counts_bytes + n * items_bytes, items_bytes) for n in (0, 1))
@@ -174,13 +174,13 @@ def emit_chunked(kernel: CpuKernel, rows: RowAccess, schedule: RadixSort) -> Non
                 if shift == 32:
                     _fill(b, rows, row, word, items, start, stop, schedule.lanes)
                 own_counts = b.offset(b.resource(counts), b.number * buckets, I32)
-                count = b.shared(_count_function, buckets)
+                count = b.shared_function(_count_function, buckets)
                 b.call(count, b.offset(items, start, I64), stop - start, shift, own_counts)
             with each_chunk("sort_distribute", rows.length, schedule.tasks) as (b, row, chunk, start, stop):
                 source, target = b.offset(items_of(b, filled, row), start, I64), items_of(b, spare, row)
                 row_counts = b.offset(b.resource(counts), row * (chunks * buckets), I32)
                 cursors = b.scratch(0, 4 * buckets)
-                distribute = b.shared(_distribute_function, buckets, chunks)
+                distribute = b.shared_function(_distribute_function, buckets, chunks)
                 b.call(distribute, source, stop - start, shift, row_counts, chunk, cursors, target)
             filled, spare = spare, filled
     assert schedule.write_tasks

@@ -41,7 +41,7 @@ PARTLY_PUBLIC = {
 INTERNAL = {
     backends.Device: "is_pooled launch_within",
     backends.Gpu: "has_fma",
-    backends.Machine: "description has has_fma lanes",
+    backends.Machine: "description has has_cheap_masks has_fma has_slow_subnormals lanes",
     backends.Runner: "reads_unaligned run_unchecked",
     backends.Signature: "describe",
     backends.Simulator: "launch_within",

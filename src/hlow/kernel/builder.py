@@ -467,3 +467,7 @@ class Builder:
 
     def return_(self, *value: Operand) -> None:
         self.effect("return", VOID, *(self.coerce(x, self.function.result) for x in value))
+
+    def return_if(self, condition: Value, *value: Operand, unlikely: bool = False) -> None:
+        with self.if_(condition, unlikely):
+            self.return_(*value)

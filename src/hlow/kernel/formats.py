@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -16,6 +16,7 @@ from hlow.hlo import dtypes
 from hlow.hlo.dtypes import DType
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import BOOL, F16, F32, I8, I16, I32, Type, Value
+from hlow.kernel.math.floats import bits_of, float_from
 
 _SIGN, _EXPONENT, _QUIET_NAN = 0x80000000, 0x7F800000, 0x7FC00000
 
@@ -83,7 +84,7 @@ def round_result(b: Builder, x: Value, dtype: DType) -> Value:
     """Like `round_to`, for the result of one arithmetic instruction on operands of that type."""
     if dtype is dtypes.BF16 and b.machine.triple.startswith(("x86", "aarch64", "arm64")):
         # These chips give an operand's NaN or one with an empty payload, so rounding cannot carry out of it.
-        return _float(b, round_off(_bits(b, x), 16))
+        return float_from(b, round_off(bits_of(b, x), 16))
     return round_to(b, x, dtype)
 
 
@@ -96,26 +97,18 @@ def _rounding_bias(bits: Value, count: int) -> Value:
     return (bits >> count & 1) + ((1 << count - 1) - 1)
 
 
-def _bits(b: Builder, x: Value) -> Value:
-    return b.reinterpret(x, x.type.as_int)
-
-
-def _float(b: Builder, bits: Value) -> Value:
-    return b.reinterpret(bits, F32.times(bits.type.lanes))
-
-
 class _BFloat:
     """The upper half of an f32."""
 
     def decode(self, b: Builder, stored: Value) -> Value:
-        return _float(b, b.cast("zext", stored, I32) << 16)
+        return float_from(b, b.cast("zext", stored, I32) << 16)
 
     def encode(self, b: Builder, x: Value) -> Value:
-        return b.cast("trunc", _bits(b, x) >> 16, I16)
+        return b.cast("trunc", bits_of(b, x) >> 16, I16)
 
     def round(self, b: Builder, x: Value) -> Value:
-        bits = _bits(b, x)
-        return _float(b, b.select(x.ne(x), bits | _QUIET_NAN, bits + _rounding_bias(bits, 16)) & -1 << 16)
+        bits = bits_of(b, x)
+        return float_from(b, b.select(x.ne(x), bits | _QUIET_NAN, bits + _rounding_bias(bits, 16)) & -1 << 16)
 
 
 class _NativeHalf:
@@ -138,56 +131,50 @@ class _PowerOfTwo:
 
     def decode(self, b: Builder, stored: Value) -> Value:
         bits = b.op("umax", b.cast("zext", stored, I32) << 23, self._LOWEST)
-        return _float(b, b.select(bits.eq(_EXPONENT), _QUIET_NAN, bits))
+        return float_from(b, b.select(bits.eq(_EXPONENT), _QUIET_NAN, bits))
 
     def encode(self, b: Builder, x: Value) -> Value:
-        return b.cast("trunc", _bits(b, x) >> 23, I8)
+        return b.cast("trunc", bits_of(b, x) >> 23, I8)
 
     def round(self, b: Builder, x: Value) -> Value:
-        bits = _bits(b, x)
+        bits = bits_of(b, x)
         nearest = b.select(x < 1.5 * 2.0**-127, self._LOWEST, bits + self._LOWEST & _EXPONENT)
-        return _float(b, b.select((x > 0) & (x < 1.5 * 2.0**127), nearest, _QUIET_NAN))
+        return float_from(b, b.select((x > 0) & (x < 1.5 * 2.0**127), nearest, _QUIET_NAN))
 
 
-class _SmallFloat(NamedTuple):
+class _SmallFloat:
     """Any format of sign, exponent and mantissa whose values are all normal in f32."""
 
-    bits: int
-    mantissa_bits: int
-    smallest_normal: float
-    largest: float
-    has_infinity: bool
-    nan_code: int | None  # for a format with no infinity; the sign bit alone, if it has no -0 either
-
-    @property
-    def _sign(self) -> int:
-        return 1 << self.bits - 1
-
-    @property
-    def _dropped(self) -> int:
-        return 23 - self.mantissa_bits
-
-    @property
-    def _rebias(self) -> int:
-        return int(math.log2(self.smallest_normal)) + 126 << 23
+    def __init__(self, dtype: DType) -> None:
+        info = ml_dtypes.finfo(dtype.numpy)
+        self.bits = dtype.bits
+        self.mantissa_bits = info.nmant
+        self.smallest_normal = float(info.smallest_normal)
+        self.largest = float(info.max)
+        self.has_infinity = "fn" not in dtype.name
+        self._sign = sign = 1 << dtype.bits - 1
+        # For a format with no infinity. It is the sign bit alone, if the format has no -0 either.
+        self.nan_code = None if dtype.bits < 8 else sign if dtype.name.endswith("fnuz") else sign - 1
+        self._dropped = 23 - self.mantissa_bits
+        self._rebias = int(math.log2(self.smallest_normal)) + 126 << 23
 
     def decode(self, b: Builder, stored: Value) -> Value:
         code = b.cast("zext", stored, I32)
         size = code & self._sign - 1
         subnormal = b.cast("sitofp", size, F32) * (self.smallest_normal / 2**self.mantissa_bits)
         aligned = size << self._dropped
-        bits = b.select(size < 1 << self.mantissa_bits, _bits(b, subnormal), aligned + self._rebias)
+        bits = b.select(size < 1 << self.mantissa_bits, bits_of(b, subnormal), aligned + self._rebias)
         if self.has_infinity:
             bits = b.select(size >= self._sign - (1 << self.mantissa_bits), aligned | _EXPONENT, bits)
         elif self.nan_code is not None:
             bits = b.select(
                 (code if self.nan_code == self._sign else size).eq(self.nan_code), _QUIET_NAN, bits
             )
-        return _float(b, bits | code << 32 - self.bits & _SIGN)
+        return float_from(b, bits | code << 32 - self.bits & _SIGN)
 
     def encode(self, b: Builder, x: Value) -> Value:
         size = b.op("fabs", x)
-        bits = _bits(b, size)
+        bits = bits_of(b, size)
         subnormal = b.cast("fptosi", size * (2**self.mantissa_bits / self.smallest_normal), I32)
         code = b.select(size < self.smallest_normal, subnormal, bits - self._rebias >> self._dropped)
         if self.has_infinity:
@@ -195,12 +182,12 @@ class _SmallFloat(NamedTuple):
         elif self.nan_code is not None:
             code = b.select(x.ne(x), self.nan_code, code)
         return b.cast(
-            "trunc", code | _bits(b, x) >> 32 - self.bits & self._sign, I16 if self.bits > 8 else I8
+            "trunc", code | bits_of(b, x) >> 32 - self.bits & self._sign, I16 if self.bits > 8 else I8
         )
 
     def round(self, b: Builder, x: Value) -> Value:
         size = b.op("fmin", 2 * self.largest, b.op("fabs", x))
-        binade = b.op("fmax", _float(b, _bits(b, size) & _EXPONENT), self.smallest_normal)
+        binade = b.op("fmax", float_from(b, bits_of(b, size) & _EXPONENT), self.smallest_normal)
         # Adding this pushes the unwanted bits off the end, so the hardware rounds them.
         pusher = binade * 2.0**self._dropped
         size = (size + pusher) - pusher
@@ -216,15 +203,7 @@ class _SmallFloat(NamedTuple):
         return rounded + 0.0 if self.nan_code == self._sign else rounded
 
 
-@functools.cache
-def _small_float(dtype: DType) -> _SmallFloat:
-    info = ml_dtypes.finfo(dtype.numpy)
-    sign = 1 << dtype.bits - 1
-    nan_code = None if dtype.bits < 8 else sign if dtype.name.endswith("fnuz") else sign - 1
-    has_infinity = "fn" not in dtype.name
-    return _SmallFloat(
-        dtype.bits, info.nmant, float(info.smallest_normal), float(info.max), has_infinity, nan_code
-    )
+_small_float = functools.cache(_SmallFloat)
 
 
 def _format(b: Builder, dtype: DType) -> _BFloat | _NativeHalf | _PowerOfTwo | _SmallFloat:

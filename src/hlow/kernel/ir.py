@@ -65,10 +65,22 @@ class Block:
         self.lines: dict[object, int] | None = None
 
 
+def _operator(op: str, swapped: bool = False) -> Callable[[Value, Operand], Value]:
+    def method(self: Value, other: Operand) -> Value:
+        return self.builder.op(op, other, self) if swapped else self.builder.op(op, self, other)
+
+    return method
+
+
+def _comparison(relation: str) -> Callable[[Value, Operand], Value]:
+    return lambda self, other: self.builder.compare(relation, self, other)
+
+
 class Value:
     """An instruction and its result. Operators take Python numbers, and splat a scalar to match a vector.
 
     `/` is float division; `>>` is a logical shift; `<` and its kin are signed, or false on NaN.
+    `ne` is true on NaN.
     """
 
     __slots__ = ("builder", "op", "type", "args", "detail", "block", "text", "origin")
@@ -91,69 +103,29 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("a kernel value has no truth at compile time")
 
-    def __add__(self, other: Operand) -> Value:
-        return self.builder.op("add", self, other)
-
-    def __radd__(self, other: Operand) -> Value:
-        return self.builder.op("add", self, other)
-
-    def __sub__(self, other: Operand) -> Value:
-        return self.builder.op("sub", self, other)
-
-    def __rsub__(self, other: Operand) -> Value:
-        return self.builder.op("sub", other, self)
-
-    def __mul__(self, other: Operand) -> Value:
-        return self.builder.op("mul", self, other)
-
-    def __rmul__(self, other: Operand) -> Value:
-        return self.builder.op("mul", self, other)
-
-    def __truediv__(self, other: Operand) -> Value:
-        return self.builder.op("fdiv", self, other)
-
-    def __rtruediv__(self, other: Operand) -> Value:
-        return self.builder.op("fdiv", other, self)
-
     def __neg__(self) -> Value:
         return self.builder.op("fneg", self) if self.type.is_float else 0 - self
-
-    def __and__(self, other: Operand) -> Value:
-        return self.builder.op("and", self, other)
-
-    def __or__(self, other: Operand) -> Value:
-        return self.builder.op("or", self, other)
-
-    def __xor__(self, other: Operand) -> Value:
-        return self.builder.op("xor", self, other)
 
     def __invert__(self) -> Value:
         return self ^ -1
 
-    def __lshift__(self, other: Operand) -> Value:
-        return self.builder.op("shl", self, other)
-
-    def __rshift__(self, other: Operand) -> Value:
-        return self.builder.op("lshr", self, other)
-
-    def __lt__(self, other: Operand) -> Value:
-        return self.builder.compare("lt", self, other)
-
-    def __le__(self, other: Operand) -> Value:
-        return self.builder.compare("le", self, other)
-
-    def __gt__(self, other: Operand) -> Value:
-        return self.builder.compare("gt", self, other)
-
-    def __ge__(self, other: Operand) -> Value:
-        return self.builder.compare("ge", self, other)
-
-    def eq(self, other: Operand) -> Value:
-        return self.builder.compare("eq", self, other)
-
-    def ne(self, other: Operand) -> Value:
-        """True on NaN."""
-        return self.builder.compare("ne", self, other)
+    __add__ = __radd__ = _operator("add")
+    __sub__ = _operator("sub")
+    __rsub__ = _operator("sub", swapped=True)
+    __mul__ = __rmul__ = _operator("mul")
+    __truediv__ = _operator("fdiv")
+    __rtruediv__ = _operator("fdiv", swapped=True)
+    __and__ = _operator("and")
+    __or__ = _operator("or")
+    __xor__ = _operator("xor")
+    __lshift__ = _operator("shl")
+    __rshift__ = _operator("lshr")
+    __lt__ = _comparison("lt")
+    __le__ = _comparison("le")
+    __gt__ = _comparison("gt")
+    __ge__ = _comparison("ge")
+    eq = _comparison("eq")
+    ne = _comparison("ne")
 
 
 Operand = Value | int | float
@@ -188,6 +160,11 @@ class Function:
     callees: dict[Function, None] = field(default_factory=dict)
     inline: bool = False
     origin: Node | None = None  # the instruction whose kernel it is part of
+
+    def named(self, symbol: str) -> Function:
+        """Itself, under the exact name by which other code finds it."""
+        self.name = symbol
+        return self
 
 
 def with_callees(functions: Iterable[Function]) -> list[Function]:

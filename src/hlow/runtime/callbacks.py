@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable
 
 from hlow.kernel.builder import Builder
-from hlow.kernel.ir import I32, POINTER, VOID, Function, Unit
+from hlow.kernel.ir import I32, POINTER, VOID, Unit
 from hlow.kernel.render import llvm
 from hlow.target import cpu
 from hlow.toolchain import llvm_driver, native
@@ -21,12 +21,13 @@ _CALLABLE = "hlow_callable"  # the symbol to link to the Python object
 _LINKED: dict[Callback, native.Library] = {}
 
 
-def _python_callback(unit: Unit) -> Function:
-    """i32 f(word, word), which passes both as ints and gives 1 if the callable raised.
+@functools.cache
+def _code() -> bytes:
+    """Defines i32 f(word, word), which passes both as ints and gives 1 if the callable raised.
 
     The exception stays set, so it reaches whoever entered the program, and nothing more is called until then.
     """
-    b = Builder(unit, "callback", [POINTER, POINTER], I32)
+    b = Builder(Unit(cpu.host()), "callback", [POINTER, POINTER], I32)
     state, arguments = b.call_c("PyGILState_Ensure", I32), b.local(POINTER, 2)
     with b.if_(b.call_c("PyErr_Occurred", POINTER).eq(0)):
         numbers = [b.call_c("PyLong_FromVoidPtr", POINTER, word) for word in b.parameters]
@@ -41,15 +42,7 @@ def _python_callback(unit: Unit) -> Function:
     has_raised = b.call_c("PyErr_Occurred", POINTER).ne(0)
     b.call_c("PyGILState_Release", VOID, state)
     b.return_(b.cast("zext", has_raised, I32))
-    return b.function
-
-
-@functools.cache
-def _code() -> bytes:
-    unit = Unit(cpu.host())
-    function = _python_callback(unit)
-    function.name = _ENTRY
-    return native.to_object(llvm.render([function], unit.machine), unit.machine)
+    return native.to_object(llvm.render([b.function.named(_ENTRY)], b.machine), b.machine)
 
 
 def address_of(function: Callback) -> int:

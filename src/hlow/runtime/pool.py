@@ -115,8 +115,7 @@ def parallel_for(unit: Unit) -> Function:
     b = Builder(unit, "parallel_for", [POINTER, I64, POINTER, POINTER, I64, POINTER, I64], I32)
     base, threads, function, buffers, tasks, scratch, scratch_step = b.parameters
     pool, zero = ThreadPool(b, base), b.constant(0)
-    with b.if_(b.atomic("xchg", pool.is_taken, b.constant(1)).ne(0)):
-        b.return_(0)
+    b.return_if(b.atomic("xchg", pool.is_taken, b.constant(1)).ne(0), 0)
     _start_workers(b, pool, _worker(unit, work), threads)
     threads = b.op("smin", threads, tasks)
     with b.loop(0, threads) as thread:

@@ -108,8 +108,7 @@ def _take_arguments(b: Builder, program: _LoadedProgram, arguments: Value, addre
     cursor, flags = b.variable(program.parameters), program.array_flags
 
     def require(condition: Value) -> None:
-        with b.if_(~condition, unlikely=True):
-            b.return_(UNFIT_ARGUMENT)
+        b.return_if(~condition, UNFIT_ARGUMENT, unlikely=True)
 
     with b.loop(0, program.argument_count) as n:
         array = _NumpyArray(b, b.call_c("PyTuple_GetItem", POINTER, arguments, n))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from hlow.kernel.builder import Builder
 from hlow.kernel.conversions import round_to_odd
-from hlow.kernel.ir import F32, F64, VOID, Function, Type, Unit, Value
+from hlow.kernel.ir import F32, F64, Function, Type, Unit, Value
 from hlow.kernel.math.floats import layout_of, two_sum
 from hlow.toolchain import soft_float
 
@@ -18,11 +18,8 @@ def define(
 ) -> Function:
     """A function under the exact name that LLVM's own calls use."""
     b = Builder(unit, name, parameters, result)
-    value = body(b, *b.parameters)
-    if result is not VOID:
-        b.return_(value)
-    b.function.name = name
-    return b.function
+    b.return_(body(b, *b.parameters))
+    return b.function.named(name)
 
 
 def _roundeven(b: Builder, x: Value) -> Value:

@@ -6,13 +6,10 @@ import math
 
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import F64, I64, I128, Value
+from hlow.kernel.math.floats import bits_of
 
 _SIGN = -1 << 63
 _FRACTION_BITS, _BIAS = 52, 1023
-
-
-def _bits(b: Builder, x: Value) -> Value:
-    return b.reinterpret(x, I64)
 
 
 def _is_ordinary(b: Builder, x: Value) -> Value:
@@ -22,7 +19,7 @@ def _is_ordinary(b: Builder, x: Value) -> Value:
 
 def _unpack(b: Builder, x: Value) -> tuple[Value, Value]:
     """|x| as m 2^e, with bit 52 the highest of m. For zero, m is zero."""
-    field, fraction = _bits(b, x) >> _FRACTION_BITS & 0x7FF, _bits(b, x) & (1 << _FRACTION_BITS) - 1
+    field, fraction = bits_of(b, x) >> _FRACTION_BITS & 0x7FF, bits_of(b, x) & (1 << _FRACTION_BITS) - 1
     digits = b.select(field.eq(0), fraction, fraction | 1 << _FRACTION_BITS)
     shift = b.op("ctlz", digits) - 11
     return digits << shift, b.op("smax", field, 1) - shift - (_BIAS + _FRACTION_BITS)
@@ -51,7 +48,7 @@ def _special(b: Builder, sign: Value, is_nan: Value, is_infinite: Value) -> Valu
 
 
 def fma(b: Builder, x: Value, y: Value, z: Value) -> Value:
-    sign, (x_size, y_size) = _bits(b, x) ^ _bits(b, y), (b.op("fabs", v) for v in (x, y))
+    sign, (x_size, y_size) = bits_of(b, x) ^ bits_of(b, y), (b.op("fabs", v) for v in (x, y))
     with b.if_(~(_is_ordinary(b, x) & _is_ordinary(b, y))):
         is_infinite = x_size.eq(math.inf) | y_size.eq(math.inf)
         is_nan = x.ne(x) | y.ne(y) | is_infinite & (x.eq(0) | y.eq(0))
@@ -68,9 +65,8 @@ def fma(b: Builder, x: Value, y: Value, z: Value) -> Value:
     exponent = b.op("smax", product_exponent, z_exponent)
     product = _shift_sticky(b, x_wide * y_wide << 20, exponent - product_exponent)
     addend = _shift_sticky(b, z_wide << 72, exponent - z_exponent)
-    total = b.select(sign ^ _bits(b, z) < 0, product - addend, product + addend)
-    with b.if_(total.eq(0)):
-        b.return_(0.0)
+    total = b.select(sign ^ bits_of(b, z) < 0, product - addend, product + addend)
+    b.return_if(total.eq(0), 0.0)
     size = b.select(total < 0, -total, total)
     excess = b.op("smax", 65 - b.resize(b.op("ctlz", size), I64, False), 0)
     digits = b.resize(_shift_sticky(b, size, excess), I64, False)
@@ -82,7 +78,7 @@ def multiply(b: Builder, x: Value, y: Value) -> Value:
 
 
 def divide(b: Builder, x: Value, y: Value) -> Value:
-    sign, (x_size, y_size) = _bits(b, x) ^ _bits(b, y), (b.op("fabs", v) for v in (x, y))
+    sign, (x_size, y_size) = bits_of(b, x) ^ bits_of(b, y), (b.op("fabs", v) for v in (x, y))
     with b.if_(~(_is_ordinary(b, x) & _is_ordinary(b, y))):
         b.return_(_special(b, sign, ~((x_size < y_size) | (x_size > y_size)), x_size > y_size))
     (x_digits, x_exponent), (divisor, y_exponent) = _unpack(b, x), _unpack(b, y)

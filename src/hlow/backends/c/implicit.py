@@ -22,8 +22,7 @@ def seed_definition(name: str) -> dict[str, str]:
 def seed_function(unit: Unit, name: str) -> Function:
     b = Builder(unit, "seed", [I64])
     b.atomic("xchg", b.address_of(_STATE), b.parameters[0])
-    b.function.name = f"{name}_seed"
-    return b.function
+    return b.function.named(f"{name}_seed")
 
 
 def next_seed(b: Builder) -> Value:

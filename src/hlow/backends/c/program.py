@@ -59,7 +59,6 @@ class CProgram(NamedTuple):
         image, unit = assembler.image(b""), assembler.generator.unit
         functions = {function.name: function for function in assembler.functions}
         b = Builder(unit, "run", [POINTER] * 4, I32)
-        b.function.name = "hlow_run"
         arguments, results, data, workspace = b.parameters
         constants = Data()
         table = b.offset(data, constants.place(image.table))
@@ -75,6 +74,6 @@ class CProgram(NamedTuple):
             b.store(address, statics, n)
         context = RunContext.local(b).base
         b.return_(b.call(interpreter(unit), table, arguments, results, statics, workspace, context))
-        source = c.render([b.function], machine)
+        source = c.render([b.function.named("hlow_run")], machine)
         options.observe("c", lambda: source)
         return CProgram(source, constants.joined(), image.workspace_bytes(1))

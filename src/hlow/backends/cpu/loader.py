@@ -32,8 +32,7 @@ _Entry = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, *[ctypes.py_object] * 
 
 def runtime_code() -> bytes:
     unit = Unit(cpu.host())
-    function = python_entry.python_entry(unit, interpreter(unit), parallel_for(unit))
-    function.name = _ENTRY
+    function = python_entry.python_entry(unit, interpreter(unit), parallel_for(unit)).named(_ENTRY)
     return native.to_object(llvm.render([function], unit.machine), unit.machine)
 
 

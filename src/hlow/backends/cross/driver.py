@@ -84,7 +84,6 @@ def executable(program: Standalone, signature: Signature) -> bytes:
     )
     _transfer(b, _WRITE, 1, b.offset(memory, read), written)
     _system_call(b, _EXIT, b.resize(status, I64, False))
-    b.function.name = ENTRY
     definition = _system_call_definition(machine.triple.partition("-")[0])
-    code = program.object_file([b.function], {_SYSTEM_CALL: definition})
+    code = program.object_file([b.function.named(ENTRY)], {_SYSTEM_CALL: definition})
     return linking.executable(machine, [code, builtins.object_file(machine)], [ENTRY])

@@ -67,8 +67,7 @@ class _Calls(Builder):
     """A function that gives a status, and returns at the first that is not zero."""
 
     def check(self, status: Value) -> None:
-        with self.if_(status.ne(0), unlikely=True):
-            self.return_(status)
+        self.return_if(status.ne(0), status, unlikely=True)
 
     def driver(self, name: str, *arguments: Value) -> Value:
         return self.call_c(name, I32, *arguments)

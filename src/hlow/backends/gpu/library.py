@@ -26,23 +26,18 @@ def library_files(
     machine = cpu.named("x86-64") if cpu.host().triple.startswith("x86") else cpu.host()
     signature = as_called(Signature.of(module), module.implicit)
     host = HostCode(Unit(machine), names, programs, signature, module.implicit, gpu.max_buffers)
-    entries = {
-        f"{request.name}_{verb}": function
-        for verb, function in (("load", host.load()), ("run", host.run()), ("unload", host.unload()))
-    }
-    for name, function in entries.items():
-        function.name = name
+    functions = {"load": host.load(), "run": host.run(), "unload": host.unload()}
+    entries = [function.named(f"{request.name}_{verb}") for verb, function in functions.items()]
     definitions = {data.SYMBOL: host.data.definition()}
     if module.implicit.takes_seed:
-        seed = seed_function(host.unit, request.name)
-        entries[seed.name] = seed
+        entries.append(seed_function(host.unit, request.name))
         definitions |= seed_definition(request.name)
-    text = llvm.render(list(entries.values()), machine, definitions)
-    code = host.data.filled_in(native.to_object(text, machine))
+    code = host.data.filled_in(native.to_object(llvm.render(entries, machine, definitions), machine))
+    symbols = [entry.name for entry in entries]
     if request.suffix == ".a":
-        code = linking.archive(code, *entries)
+        code = linking.archive(code, *symbols)
     elif request.suffix == ".so":
-        code = linking.shared_library(machine, [code], *entries)
+        code = linking.shared_library(machine, [code], *symbols)
     return {request.suffix: code, ".h": _header(request.name, signature, host)}
 
 

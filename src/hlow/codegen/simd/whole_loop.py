@@ -66,8 +66,7 @@ class _Inliner(StepEmitter[Thunk, Buffer]):
 
     def after_trip(self, loop: While) -> None:
         is_cancelled = self.stopwatch.spend(int(_cycles([loop], self.generator) or 0))
-        with self.b.if_(is_cancelled, unlikely=True):
-            self.b.return_()
+        self.b.return_if(is_cancelled, unlikely=True)
 
     def perform(self, step: Thunk) -> None:
         match step:

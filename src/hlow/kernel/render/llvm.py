@@ -95,12 +95,14 @@ class LlvmRenderer:
         self.label = label
         self.lines.append(f"{label}:")
 
-    def intrinsic(self, name: str, result: Type, *arguments: tuple[str, str]) -> str:
+    def external_call(self, name: str, result: str, *arguments: tuple[str, str]) -> str:
+        """Each argument is a type and a value."""
         if name not in self.declarations:
-            self.declarations[name] = (
-                f"declare {type_text(result)} @{name}({', '.join(t for t, _ in arguments)})"
-            )
-        return f"call {type_text(result)} @{name}({', '.join(f'{t} {v}' for t, v in arguments)})"
+            self.declarations[name] = f"declare {result} @{name}({', '.join(t for t, _ in arguments)})"
+        return f"call {result} @{name}({', '.join(map(' '.join, arguments))})"
+
+    def intrinsic(self, name: str, result: Type, *arguments: tuple[str, str]) -> str:
+        return self.external_call(name, type_text(result), *arguments)
 
     def pair(self, x: Value) -> tuple[str, str]:
         return type_text(x.type), self.name(x)
@@ -126,21 +128,21 @@ class LlvmRenderer:
         self.lines.append(
             f"define {linkage}{type_text(function.result)} @{function.name}({parameters}){inlining} #0 {{"
         )
+        self.body(function)
+
+    def body(self, function: Function) -> None:
         self.start("entry")
         for slot in function.locals:
-            type, count = slot.detail
-            self.lines.append(f"{slot.text} = alloca [{count} x {type_text(type)}]")
-            if count > 1:
-                # LLVM 22's SROA merges an array's vector stores in the wrong place unless it has another use.
-                blank = (
-                    ("ptr", slot.text),
-                    ("i8", "undef"),
-                    ("i64", str(count * type.nbytes)),
-                    ("i1", "false"),
-                )
-                self.lines.append(self.intrinsic("llvm.memset.p0.i64", VOID, *blank))
+            self.allocate(slot, *slot.detail)
         self.block(function.body)
         self.lines += ["ret void" if function.result is VOID else "unreachable", "}"]
+
+    def allocate(self, slot: Value, type: Type, count: int) -> None:
+        self.lines.append(f"{slot.text} = alloca [{count} x {type_text(type)}]")
+        if count > 1:
+            # LLVM 22's SROA merges an array's vector stores in the wrong place unless it has another use.
+            blank = self.pair(slot), ("i8", "undef"), ("i64", str(count * type.nbytes)), ("i1", "false")
+            self.lines.append(self.intrinsic("llvm.memset.p0.i64", VOID, *blank))
 
     def block(self, block: Block) -> None:
         for statement in block.statements:
@@ -205,11 +207,8 @@ def _binary(r: LlvmRenderer, v: Value, x: Value, y: Value) -> str:
 
 def _divide(r: LlvmRenderer, v: Value, x: Value, y: Value) -> str:
     """LLVM 22 takes 0 / 0 for zero in a lane where it sees both, and drops a select that hides the NaN."""
-    if (
-        v.type.lanes == 1
-        or y.op == "constant"
-        or not r.machine.triple.startswith(("x86", "aarch64", "arm64"))
-    ):
+    has_fence = r.machine.triple.startswith(("x86", "aarch64", "arm64"))
+    if v.type.lanes == 1 or y.op == "constant" or not has_fence:
         return _binary(r, v, x, y)
     hidden = r.temporary(r.intrinsic(f"llvm.arithmetic.fence.{_suffix(v.type)}", v.type, r.pair(y)))
     return f"fdiv {r.typed(x)}, {hidden}"

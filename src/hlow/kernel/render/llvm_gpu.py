@@ -81,13 +81,21 @@ class LlvmDialect(LlvmRenderer):
 
     @classmethod
     def render(cls, launches: Sequence[GridLaunch], gpu: Gpu) -> str:
-        return render(launches, gpu, cls)
+        """A module with a kernel for each launch, and all that they call."""
+        renderer = cls(gpu)
+        kernels = {launch.function: launch for launch in launches}
+        for function in with_callees(kernels):
+            renderer.define(function, kernels.get(function))
+        if any(launch.cooperative for launch in launches):
+            renderer.define_grid_barrier()
+        tables = renderer.table_definitions(f"addrspace({cls.SPACES['constant']}) ")
+        body = [*tables, *renderer.globals, *renderer.lines, *renderer.declarations.values()]
+        return "\n".join([f'target triple = "{gpu.triple}"', *body, UNLIKELY_WEIGHTS, *cls.TRAILER, ""])
 
     def declared_call(self, result: str, name: str, *operands: str) -> str:
         """Each operand is a type and a value, as "i32 0"."""
-        types = ", ".join(operand.rpartition(" ")[0] for operand in operands)
-        self.declarations[name] = f"declare {result} @{name}({types})"
-        return f"call {result} @{name}({', '.join(operands)})"
+        parts = [operand.rpartition(" ") for operand in operands]
+        return self.external_call(name, result, *((type, value) for type, _, value in parts))
 
     def pointer_type(self, where: str) -> str:
         return f"ptr addrspace({self.SPACES[where]})" if self.SPACES[where] else "ptr"
@@ -117,13 +125,11 @@ class LlvmDialect(LlvmRenderer):
             parameters = ", ".join(map(self.typed, function.parameters))
             head, attributes = f"internal {type_text(function.result)}", "alwaysinline"
         self.lines.append(f"define {head} @{function.name}({parameters}) convergent nounwind {attributes} {{")
-        self.start("entry")
+        self.body(function)
+
+    def allocate(self, slot: Value, type: Type, count: int) -> None:
         private = f", addrspace({self.SPACES['private']})" if self.SPACES["private"] else ""
-        for slot in function.locals:
-            type, count = slot.detail
-            self.lines.append(f"{slot.text} = alloca [{count} x {type_text(type)}]{private}")
-        self.block(function.body)
-        self.lines += ["ret void" if function.result is VOID else "unreachable", "}"]
+        self.lines.append(f"{slot.text} = alloca [{count} x {type_text(type)}]{private}")
 
     def define_grid_barrier(self) -> None:
         self.lines.append(
@@ -145,8 +151,7 @@ class LlvmDialect(LlvmRenderer):
         """Calls an intrinsic that gives a structure."""
         element = type_text(type.scalar)
         fields = "{" + ", ".join([element] * type.lanes) + "}"
-        self.declarations[name] = f"declare {fields} @{name}({', '.join(t for t, _ in arguments)})"
-        result = self.temporary(f"call {fields} @{name}({', '.join(map(' '.join, arguments))})")
+        result = self.temporary(self.external_call(name, fields, *arguments))
         instruction = ""
         for lane in range(type.lanes):
             vector = self.temporary(instruction) if lane else "poison"
@@ -201,8 +206,7 @@ class _Amdgpu(LlvmDialect):
 
     def block_count(self) -> str:
         """The first of the hidden arguments, since version 5 of the code object."""
-        self.declarations["implicitarg"] = "declare ptr addrspace(4) @llvm.amdgcn.implicitarg.ptr()"
-        hidden = self.temporary("call ptr addrspace(4) @llvm.amdgcn.implicitarg.ptr()")
+        hidden = self.temporary(self.external_call("llvm.amdgcn.implicitarg.ptr", "ptr addrspace(4)"))
         return f"load i32, ptr addrspace(4) {hidden}, align 4"
 
     def warp_shuffle(self, x: Value, lane: Value) -> str:
@@ -262,24 +266,5 @@ _RULES: dict[str, Callable[..., str]] = {
 }
 
 
-def render(launches: Sequence[GridLaunch], gpu: Gpu, dialect: type[LlvmDialect] | None = None) -> str:
-    """A module with a kernel for each launch, and all that they call."""
-    renderer = (dialect or (_Nvptx if gpu.kind == "cuda" else _Amdgpu))(gpu)
-    kernels = {launch.function: launch for launch in launches}
-    for function in with_callees(kernels):
-        renderer.define(function, kernels.get(function))
-    if any(launch.cooperative for launch in launches):
-        renderer.define_grid_barrier()
-    tables = renderer.table_definitions(f"addrspace({renderer.SPACES['constant']}) ")
-    return "\n".join(
-        [
-            f'target triple = "{gpu.triple}"',
-            *tables,
-            *renderer.globals,
-            *renderer.lines,
-            *renderer.declarations.values(),
-            UNLIKELY_WEIGHTS,
-            *renderer.TRAILER,
-            "",
-        ]
-    )
+def render(launches: Sequence[GridLaunch], gpu: Gpu) -> str:
+    return (_Nvptx if gpu.kind == "cuda" else _Amdgpu).render(launches, gpu)

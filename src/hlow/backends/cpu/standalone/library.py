@@ -42,16 +42,14 @@ def _entry(program: Standalone, signature: Signature, implicit: Implicit, name: 
     if implicit.complaints:
         status = b.select(status.eq(0), b.load(I32, results[-1]), status)
     b.return_(status)
-    b.function.name = f"{name}_run"
-    return b.function
+    return b.function.named(f"{name}_run")
 
 
 def _workspace_size(program: Standalone, name: str) -> Function:
     """For JavaScript, which cannot read the header."""
     b = Builder(program.unit, "size", [], I32)
     b.return_(program.workspace_bytes)
-    b.function.name = f"{name}_workspace_bytes"
-    return b.function
+    return b.function.named(f"{name}_workspace_bytes")
 
 
 def _check(machine: Machine, signature: Signature, suffix: str) -> None:

@@ -75,8 +75,7 @@ def check(unit: Unit) -> Function:
     with b.if_((address & alignment - 1).ne(0), unlikely=True):
         fibres.abort(b, Fault.MISALIGNED)
     stack_bytes = b.kernel.stack_bytes
-    with b.if_(lies_in(b.cast("ptrtoint", b.thread.stack_top, I64) - stack_bytes, stack_bytes)):
-        b.return_()
+    b.return_if(lies_in(b.cast("ptrtoint", b.thread.stack_top, I64) - stack_bytes, stack_bytes))
     with b.loop(0, b.state.region_count) as number:
         region = RegionRecord(b, b.state.regions, number)
         start = b.cast("ptrtoint", region.start, I64)
@@ -86,7 +85,6 @@ def check(unit: Unit) -> Function:
                 shadow = b.offset(region.shadow, (address - start) * 2, I64)
                 b.call(check_bytes, pointer, nbytes, access, shadow, space)
                 b.return_()
-            with b.if_(access.eq(Access.READ)):
-                b.return_()
+            b.return_if(access.eq(Access.READ))
     fibres.abort(b, Fault.STRAY)
     return b.function

@@ -33,9 +33,7 @@ def to_object(text: str, level: int = 0) -> bytes:
 @functools.cache
 def runtime_object() -> bytes:
     unit = Unit(host())
-    functions = [build(unit) for build in _RUNTIME.values()]
-    for function, name in zip(functions, _RUNTIME):
-        function.name = name
+    functions = [build(unit).named(name) for name, build in _RUNTIME.items()]
     state = f"@{STATE_SYMBOL} = protected global [{LaunchState.SIZE} x i8] zeroinitializer, align 64"
     text = render(functions, unit.machine).replace(f"declare void @{STATE_SYMBOL}()", state)
     return to_object(f"{text}\n{fibres.switch_assembly(unit.machine)}", level=1)

@@ -33,8 +33,7 @@ def _poison(b: Runtime, pointer: Value, nbytes: Value) -> None:
 
 
 def _stop_at_fault(b: Runtime, *result: int) -> None:
-    with b.if_(b.state.fault.ne(0), unlikely=True):
-        b.return_(*result)
+    b.return_if(b.state.fault.ne(0), *result, unlikely=True)
 
 
 @contextmanager
@@ -70,11 +69,9 @@ def _meeting(unit: Unit) -> Function:
     leader = b.variable(-1)
     with b.loop(first, stop) as number:
         status = Thread(b, block, number).status
-        with b.if_(status.eq(ThreadStatus.PAUSED)):
-            b.return_(0)
+        b.return_if(status.eq(ThreadStatus.PAUSED), 0)
         leader.set(b.select(status.eq(wanted) & (leader.get() < 0), number, leader.get()))
-    with b.if_(leader.get() < 0):
-        b.return_(0)
+    b.return_if(leader.get() < 0, 0)
     line, unchecked = Thread(b, block, leader.get()).line, b.state.regions.eq(0)
     with b.loop(first, stop) as number:
         own_line = Thread(b, block, number).line
@@ -132,11 +129,8 @@ def _turn(unit: Unit) -> Function:
         _wake(b, block, 0, threads, ThreadStatus.AT_BARRIER)
         b.state.idle_rounds = 0
         b.tick()
-    with (
-        b.loop(0, threads) as number,
-        b.if_(Thread(b, block, number).status.eq(ThreadStatus.PAUSED)),
-    ):
-        b.return_(1)
+    with b.loop(0, threads) as number:
+        b.return_if(Thread(b, block, number).status.eq(ThreadStatus.PAUSED), 1)
     b.return_(0)
     return b.function
 

@@ -9,11 +9,11 @@ from hlow.kernel.ir import I32, POINTER, VOID, Function, Type, Unit
 
 def functions(unit: Unit) -> list[Function]:
     """Those that `abi.ERROR_FUNCTIONS` and `abi.MEMORY_FUNCTIONS` name."""
-    named: dict[str, Function] = {}
+    made: list[Function] = []
 
     def function(name: str, pointers: int, result: Type = VOID) -> Builder:
         b = Builder(unit, name, [POINTER] * pointers, result)
-        named[name] = b.function
+        made.append(b.function.named(slot_symbol(name)))
         return b
 
     b = function("error_destroy", 1)
@@ -46,7 +46,4 @@ def functions(unit: Unit) -> list[Function]:
     entry.key, entry.data = key, data
     entry.next = MemoryRecord(b, memory).user_data
     MemoryRecord(b, memory).user_data = entry.base
-
-    for name, each in named.items():
-        each.name = slot_symbol(name)
-    return list(named.values())
+    return made

@@ -283,8 +283,7 @@ class _Slots:
             self.pin(b, args, buffer)
             error = b.call(self.dispatch, args, SLOTS[name])
             self.unpin(b, args, buffer)
-            with b.if_(error.ne(0), unlikely=True):
-                b.return_(error)
+            b.return_if(error.ne(0), error, unlikely=True)
 
         return self.locked(write, must_run=True)
 
@@ -417,8 +416,7 @@ class _Slots:
 
         def enter(b: _Code, args: Value, handle: Value) -> None:
             error = b.call(self.enter, b.address_of(self._body(write)), args, handle, int(must_run))
-            with b.if_(error.ne(0), unlikely=True):
-                b.return_(error)
+            b.return_if(error.ne(0), error, unlikely=True)
 
         return enter
 
@@ -450,11 +448,8 @@ class _Slots:
             "Layout_Serialize": lambda b, args, layout: b.give(args, layout),
         }
         written = {SLOTS[name]: self.slot(slot_symbol(SLOTS[name]), write) for name, write in writers.items()}
-        functions = [written.get(n) or self._dispatched(n) for n in range(SLOT_COUNT)]
-        for n, function in enumerate(functions):
-            function.name = slot_symbol(n)
-        self.new_buffer.name = NEW_BUFFER
-        return [*functions, self.new_buffer, *records.functions(self.unit)]
+        functions = [(written.get(n) or self._dispatched(n)).named(slot_symbol(n)) for n in range(SLOT_COUNT)]
+        return [*functions, self.new_buffer.named(NEW_BUFFER), *records.functions(self.unit)]
 
     def _dispatched(self, slot: int) -> Function:
         b = self.function(slot_symbol(slot), POINTER)

@@ -18,13 +18,14 @@ from hlow.backends.gpu.program import (
     Stretch,
     in_stretches,
 )
-from hlow.backends.interface import Signature
+from hlow.backends.interface import Signature, as_called
 from hlow.codegen.control import StepEmitter
-from hlow.hlo.ir import Implicit
+from hlow.hlo.ir import Module
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, I64, POINTER, Function, Operand, Type, Unit, Value
 from hlow.kernel.structs import Field, Inline, Struct
 from hlow.plan.thunks import Call
+from hlow.target.gpu import Gpu
 
 _NULL = 0
 _SLOT_BYTES = 16  # how kernels expect arrays to be aligned
@@ -69,8 +70,8 @@ class _Calls(Builder):
     def check(self, status: Value) -> None:
         self.return_if(status.ne(0), status, unlikely=True)
 
-    def driver(self, name: str, *arguments: Value) -> Value:
-        return self.call_c(name, I32, *arguments)
+    def driver(self, name: str, *arguments: Value) -> None:
+        self.check(self.call_c(name, I32, *arguments))
 
     def small(self, *numbers: Operand) -> list[Value]:
         return [self.resize(self.coerce(x, I64), I32, False) for x in numbers]
@@ -83,17 +84,12 @@ class HostCode:
     """Addresses and handles are all held as i64."""
 
     def __init__(
-        self,
-        unit: Unit,
-        names: DriverNames,
-        programs: Sequence[GpuProgram],
-        signature: Signature,
-        implicit: Implicit,
-        most_buffers: int,
+        self, unit: Unit, names: DriverNames, programs: Sequence[GpuProgram], module: Module, gpu: Gpu
     ) -> None:
         self.unit, self.names, self.programs = unit, names, programs
         self.data = data.Data()
-        self.implicit = implicit
+        self.implicit = implicit = module.implicit
+        self.signature = signature = as_called(Signature.of(module), implicit)
         self._argument_count, self._result_count = len(signature.parameters), len(signature.results)
         implicit_count = implicit.takes_seed + bool(implicit.complaints)
         self._constants_base = 1 + self._argument_count + self._result_count + implicit_count
@@ -108,7 +104,7 @@ class HostCode:
         self.constant_bytes = self.data.nbytes
         most_kernels = max(len(program.entries) for program in programs)
         self.state_words = (_LoadedState.SIZE + most_kernels * _LoadedKernel.SIZE) // 8
-        self._most_places = most_buffers + 1
+        self._most_places = gpu.max_buffers + 1
 
     def load(self) -> Function:
         """(state, constants, stream). Uses the first code that the driver takes."""
@@ -117,15 +113,13 @@ class HostCode:
         state.module = _NULL
         state.constants = constants
         if self.constant_bytes:
-            b.check(
-                b.driver(self.names.write, constants, b.embedded(0), b.constant(self.constant_bytes), stream)
-            )
-            b.check(b.driver(self.names.wait, stream))
+            b.driver(self.names.write, constants, b.embedded(0), b.constant(self.constant_bytes), stream)
+            b.driver(self.names.wait, stream)
         for choice, program in enumerate(self.programs):
             state.choice = choice
             image = b.embedded(self.data.place(program.binary + b"\0"))
             module = state.address(_LoadedState.module)
-            status = b.driver(self.names.load, module, image) if program.entries else b.constant(0, I32)
+            status = b.call_c(self.names.load, I32, module, image) if program.entries else b.constant(0, I32)
             with b.if_(status.eq(0)):
                 b.return_(b.call(self._find_kernels(program), state.base))
             state.module = _NULL
@@ -147,7 +141,7 @@ class HostCode:
         with b.loop(0, len(rows)) as n:
             row, kernel = _KernelRow(b, table, n), _LoadedKernel(b, state.kernels, n)
             handle = kernel.address(_LoadedKernel.handle)
-            b.check(b.driver(self.names.function, handle, state.module, b.embedded(row.name)))
+            b.driver(self.names.function, handle, state.module, b.embedded(row.name))
             kernel.blocks = row.blocks
             if any(entry.cooperative for entry in program.entries):
                 with b.if_(row.cooperative_threads > 0):
@@ -158,10 +152,10 @@ class HostCode:
 
     def _resident_blocks(self, b: _Calls, kernel: Value, threads: Value) -> Value:
         names, answer = self.names, b.local(I32)
-        b.check(b.driver(names.device, answer))
-        b.check(b.driver(names.attribute, answer, *b.small(names.multiprocessor_count), b.load(I32, answer)))
+        b.driver(names.device, answer)
+        b.driver(names.attribute, answer, *b.small(names.multiprocessor_count), b.load(I32, answer))
         multiprocessors = b.load(I32, answer)
-        b.check(b.driver(names.occupancy, answer, kernel, *b.small(threads), b.constant(0)))
+        b.driver(names.occupancy, answer, kernel, *b.small(threads), b.constant(0))
         return b.resize(multiprocessors * b.load(I32, answer), I64, True)
 
     def unload(self) -> Function:
@@ -170,7 +164,7 @@ class HostCode:
         module = state.module
         with b.if_(module.ne(_NULL)):
             state.module = _NULL
-            b.check(b.driver(self.names.unload, module))
+            b.driver(self.names.unload, module)
         b.return_(0)
         return b.function
 
@@ -181,8 +175,8 @@ class HostCode:
         if self.implicit.takes_seed:
             seed = workspace + self._slots_offset
             arrays.insert(self._argument_count, seed)
-            b.check(b.driver(self.names.write, seed, next_seed(b), b.constant(8), stream))
-            b.check(b.driver(self.names.wait, stream))  # The copy reads this function's stack.
+            b.driver(self.names.write, seed, next_seed(b), b.constant(8), stream)
+            b.driver(self.names.wait, stream)  # The copy reads this function's stack.
         if self.implicit.complaints:
             arrays.append(workspace + self._slots_offset + _SLOT_BYTES)
         bases = b.local(I64, self._constants_base + 1)
@@ -221,16 +215,14 @@ class HostCode:
                 b.store(b.load(I64, bases, base) + offset, values, n)
                 b.store(b.offset(values, n, I64), pointers, n)
             with b.if_(row.kind.eq(_COPY)):
-                b.check(
-                    b.driver(names.copy, b.load(I64, values, 0), b.load(I64, values, 1), row.size, stream)
-                )
+                b.driver(names.copy, b.load(I64, values, 0), b.load(I64, values, 1), row.size, stream)
             with b.else_():
                 kernel = _LoadedKernel(b, _LoadedState(b, state).kernels, row.kernel)
                 arguments = kernel.handle, *b.small(kernel.blocks, 1, 1, row.size, 1, 1, 0), stream, pointers
                 with b.if_(row.kind.eq(_LAUNCH)):
-                    b.check(b.driver(names.launch, *arguments, null))
+                    b.driver(names.launch, *arguments, null)
                 with b.else_():
-                    b.check(b.driver(names.cooperative_launch, *arguments))
+                    b.driver(names.cooperative_launch, *arguments)
             cursor.set(b.offset(row.places, 2 * row.place_count, I64))
         b.return_(0)
         return b.function
@@ -248,10 +240,8 @@ class _RoutineEmitter(StepEmitter[GpuStep, Span]):
         _, bases, stream = b.parameters
         base, offset = self.host.locate(cell, self.program)
         slot = b.local(type)
-        b.check(
-            b.driver(names.read, slot, b.load(I64, bases, base) + offset, b.constant(type.nbytes), stream)
-        )
-        b.check(b.driver(names.wait, stream))
+        b.driver(names.read, slot, b.load(I64, bases, base) + offset, b.constant(type.nbytes), stream)
+        b.driver(names.wait, stream)
         return b.load(type, slot)
 
     def perform(self, step: GpuStep) -> None:

@@ -10,7 +10,7 @@ from hlow.backends.c.implicit import implicit_declarations, seed_definition, see
 from hlow.backends.gpu.host_code import HostCode
 from hlow.backends.gpu.module_api import DriverNames
 from hlow.backends.gpu.program import GpuProgram
-from hlow.backends.interface import Export, Signature, as_called
+from hlow.backends.interface import Export, Signature
 from hlow.hlo.ir import Module
 from hlow.kernel.ir import Unit
 from hlow.kernel.render import llvm
@@ -24,8 +24,7 @@ def library_files(
 ) -> dict[str, bytes]:
     """The programs come in the order in which to try them."""
     machine = cpu.named("x86-64") if cpu.host().triple.startswith("x86") else cpu.host()
-    signature = as_called(Signature.of(module), module.implicit)
-    host = HostCode(Unit(machine), names, programs, signature, module.implicit, gpu.max_buffers)
+    host = HostCode(Unit(machine), names, programs, module, gpu)
     functions = {"load": host.load(), "run": host.run(), "unload": host.unload()}
     entries = [function.named(f"{request.name}_{verb}") for verb, function in functions.items()]
     definitions = {data.SYMBOL: host.data.definition()}
@@ -38,14 +37,14 @@ def library_files(
         code = linking.archive(code, *symbols)
     elif request.suffix == ".so":
         code = linking.shared_library(machine, [code], *symbols)
-    return {request.suffix: code, ".h": _header(request.name, signature, host)}
+    return {request.suffix: code, ".h": _header(request.name, host)}
 
 
-def _header(name: str, signature: Signature, host: HostCode) -> bytes:
+def _header(name: str, host: HostCode) -> bytes:
     upper, names = name.upper(), host.names
     return header_file(
         name,
-        signature,
+        host.signature,
         processor=", ".join(program.chip for program in host.programs),
         link_flags=names.link_flags,
         notes=[
@@ -58,7 +57,7 @@ def _header(name: str, signature: Signature, host: HostCode) -> bytes:
             "",
             f"typedef struct {{ uint64_t opaque[{host.state_words}]; }} {name}_program;",
         ],
-        declarations=_declarations(name, signature) + implicit_declarations(name, host.implicit),
+        declarations=_declarations(name, host.signature) + implicit_declarations(name, host.implicit),
     )
 
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from hlow.backends.gpu.backend import DeviceModule, GpuBackend
 from hlow.backends.gpu.device import Device, opened
-from hlow.backends.gpu.module_api import DriverNames
+from hlow.backends.gpu.module_api import ModuleApiDevice
 from hlow.backends.interface import Availability, Export, Options
 from hlow.errors import HlowError
 from hlow.hlo import ops
@@ -36,7 +36,7 @@ class LlvmGpuBackend(GpuBackend):
 
     stages = ("plan", "kernels", "llvm", "linked", "asm", "embedded", "launches")
     features: ClassVar[tuple[str, ...]] = ("sim", "check")
-    driver_names: ClassVar[DriverNames]
+    hardware: ClassVar[type[ModuleApiDevice]]
     simulated_chip: ClassVar[str]  # where the target names none
     vendor_prefix: ClassVar[str]  # of the functions in `vendor_bitcode`
 
@@ -61,9 +61,6 @@ class LlvmGpuBackend(GpuBackend):
         """Raises an error that says how to get it."""
 
     @abstractmethod
-    def open_hardware(self) -> Device: ...
-
-    @abstractmethod
     def binary(self, module: DeviceModule) -> bytes:
         """What the driver loads."""
 
@@ -76,7 +73,7 @@ class LlvmGpuBackend(GpuBackend):
     def open_device(self) -> Device:
         """The simulated chip is the last that the target names."""
         if not self.is_simulated:
-            return self.open_hardware()
+            return opened(self.hardware, self.device_number)
         from hlow.backends.gpu.simulator.device import Simulator
 
         return opened(Simulator, self._gpus[-1], "check" in self.target.features)
@@ -94,7 +91,7 @@ class LlvmGpuBackend(GpuBackend):
             )
         newest_first = CHIPS[self.target.kind][::-1]
         programs = sorted(self._programs(module, options), key=lambda each: newest_first.index(each.chip))
-        return library_files(programs, module, self.machine, self.driver_names, request)
+        return library_files(programs, module, self.machine, self.hardware.names, request)
 
     def fingerprint(self) -> str:
         return " ".join(self._digests)

@@ -17,7 +17,7 @@ from hlow.finalisers import Finalised
 
 
 class DriverNames(NamedTuple):
-    """What a C library calls. Functions of one name here have the same parameters in both APIs."""
+    """The driver's functions in C. Those of one name here have the same parameters in both APIs."""
 
     load: str
     unload: str
@@ -30,7 +30,10 @@ class DriverNames(NamedTuple):
     copy: str
     launch: str
     cooperative_launch: str
-    wait: str
+    wait: str  # for a stream
+    wait_for_all: str
+    allocate: str
+    free: str
     multiprocessor_count: int  # the attribute's number
     # For the header
     link_flags: str
@@ -52,11 +55,8 @@ class _Kernel:
 
 
 class ModuleApiDevice(DriverDevice):
-    # The functions that queue a copy to the device, from it and within it, and that wait for the stream.
-    WRITE: ClassVar[str]
-    READ: ClassVar[str]
-    COPY: ClassVar[str]
-    WAIT: ClassVar[str]
+    names: ClassVar[DriverNames]
+    queue: Any  # the stream that work goes to
     multiprocessors: int
 
     def __init__(self) -> None:
@@ -64,51 +64,41 @@ class ModuleApiDevice(DriverDevice):
         self.garbage: list[Callable[[], object]] = []
 
     @abstractmethod
-    def on_stream(self, function: str, *arguments: int) -> None:
-        """Calls a function of the driver whose last parameter is the stream."""
-
-    @abstractmethod
-    def reserve(self, nbytes: int) -> Address:
-        """`allocate`, for a size that fits the driver's integers."""
+    def call(self, function: str, *arguments: Any) -> Any:
+        """Raises if the function fails. Its result is what C would get through its first parameter."""
 
     @abstractmethod
     def load_module(self, binary: bytes) -> Handle: ...
 
-    @abstractmethod
-    def find_function(self, module: Any, name: bytes) -> Any: ...
-
-    @abstractmethod
-    def resident_blocks(self, function: Any, threads: int) -> int:
-        """On each multiprocessor."""
-
-    @abstractmethod
-    def start(self, function: Any, shape: Sequence[int], parameters: int, cooperative: bool) -> None:
-        """`shape` is the grid's three sizes and the block's. `parameters` is the address of a void **."""
-
     def allocate(self, nbytes: int) -> Address:
         with suppress(OutOfDeviceMemory):
             if nbytes < 1 << 63:
-                return self.reserve(nbytes)
+                return int(self.call(self.names.allocate, nbytes))
         raise OutOfDeviceMemory(f"out of memory on {self.name}: cannot allocate {nbytes:,} bytes")
 
+    def free(self, address: Address) -> None:
+        self.call(self.names.free, address)
+
     def write(self, target: Address, data: Bytes) -> None:
-        self.on_stream(self.WRITE, target, data.ctypes.data, data.size)
-        self.on_stream(self.WAIT)
+        self.call(self.names.write, target, data.ctypes.data, data.size, self.queue)
+        self.call(self.names.wait, self.queue)
 
     def read(self, source: Address, data: Bytes) -> None:
-        self.on_stream(self.READ, data.ctypes.data, source, data.size)
-        self.on_stream(self.WAIT)
+        self.call(self.names.read, data.ctypes.data, source, data.size, self.queue)
+        self.call(self.names.wait, self.queue)
 
     def copy(self, target: Address, source: Address, nbytes: int) -> None:
-        self.on_stream(self.COPY, target, source, nbytes)
+        self.call(self.names.copy, target, source, nbytes, self.queue)
 
     def load(self, binary: bytes, entries: Sequence[Entry]) -> list[_Kernel]:
         self.synchronise()
         module, kernels = self.load_module(binary), []
         for entry in entries:
-            function, blocks = self.find_function(module.value, entry.name.encode()), entry.blocks
+            function = self.call(self.names.function, module.value, entry.name.encode())
+            blocks = entry.blocks
             if entry.cooperative:
-                blocks = min(blocks, self.resident_blocks(function, entry.threads) * self.multiprocessors)
+                on_each = self.call(self.names.occupancy, function, entry.threads, 0)
+                blocks = min(blocks, on_each * self.multiprocessors)
                 if not blocks:
                     raise HlowError(f"no block of the kernel {entry.name} fits on {self.name}")
             kernels.append(_Kernel(module, function, blocks))
@@ -118,9 +108,16 @@ class ModuleApiDevice(DriverDevice):
         values = (ctypes.c_uint64 * len(arguments))(*arguments)
         pointers = np.arange(len(arguments), dtype=np.uint64) * 8 + ctypes.addressof(values)
         shape = kernel.blocks, 1, 1, entry.threads, 1, 1
-        self.start(kernel.function, shape, pointers.ctypes.data, entry.cooperative)
+        common = kernel.function, *shape, 0, self.queue, pointers.ctypes.data
+        if entry.cooperative:
+            self.call(self.names.cooperative_launch, *common)
+        else:
+            self.call(self.names.launch, *common, 0)
 
     def synchronise(self) -> None:
-        self.on_stream(self.WAIT)
+        self.call(self.names.wait, self.queue)
         while self.garbage:
             self.garbage.pop()()
+
+    def synchronise_others(self) -> None:
+        self.call(self.names.wait_for_all)

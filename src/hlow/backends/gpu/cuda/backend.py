@@ -10,7 +10,6 @@ from hlow.backends.gpu.cuda import toolkit
 from hlow.backends.gpu.cuda.device import CudaDevice
 from hlow.backends.gpu.device import Device, opened
 from hlow.backends.gpu.llvm_backend import LlvmGpuBackend
-from hlow.backends.gpu.module_api import DriverNames
 from hlow.errors import HlowError
 from hlow.target.gpu import CHIPS, Gpu, nvidia
 
@@ -23,27 +22,7 @@ class CudaBackend(LlvmGpuBackend):
     features = (*LlvmGpuBackend.features, "cubin")
     simulated_chip = "sm_90"
     vendor_prefix = "__nv_"
-    driver_names = DriverNames(
-        load="cuModuleLoadData",
-        unload="cuModuleUnload",
-        function="cuModuleGetFunction",
-        device="cuCtxGetDevice",
-        attribute="cuDeviceGetAttribute",
-        occupancy="cuOccupancyMaxActiveBlocksPerMultiprocessor",
-        write="cuMemcpyHtoDAsync_v2",
-        read="cuMemcpyDtoHAsync_v2",
-        copy="cuMemcpyDtoDAsync_v2",
-        launch="cuLaunchKernel",
-        cooperative_launch="cuLaunchCooperativeKernel",
-        wait="cuStreamSynchronize",
-        multiprocessor_count=16,
-        link_flags="-lcuda",
-        status_type="CUresult",
-        where="the calling thread's current context, which cudaSetDevice or cuCtxSetCurrent chooses",
-    )
-
-    def open_hardware(self) -> Device:
-        return opened(CudaDevice, self.device_number)
+    hardware = CudaDevice
 
     def describe(self, chip: str) -> Gpu:
         if chip:

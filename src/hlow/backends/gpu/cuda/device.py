@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from hlow.backends.gpu import dlpack
-from hlow.backends.gpu.device import Address, OutOfDeviceMemory
-from hlow.backends.gpu.module_api import Handle, ModuleApiDevice
+from hlow.backends.gpu.device import OutOfDeviceMemory
+from hlow.backends.gpu.module_api import DriverNames, Handle, ModuleApiDevice
 from hlow.errors import HlowError
 
 _ADVICE = {
@@ -48,8 +48,27 @@ def _call(name: str, *arguments: Any) -> Any:
 class CudaDevice(ModuleApiDevice):
     """Works in the primary context, which the runtime API uses too, on a stream of its own."""
 
-    WRITE, READ, COPY = "cuMemcpyHtoDAsync", "cuMemcpyDtoHAsync", "cuMemcpyDtoDAsync"
-    WAIT = "cuStreamSynchronize"
+    names = DriverNames(
+        load="cuModuleLoadData",
+        unload="cuModuleUnload",
+        function="cuModuleGetFunction",
+        device="cuCtxGetDevice",
+        attribute="cuDeviceGetAttribute",
+        occupancy="cuOccupancyMaxActiveBlocksPerMultiprocessor",
+        write="cuMemcpyHtoDAsync_v2",
+        read="cuMemcpyDtoHAsync_v2",
+        copy="cuMemcpyDtoDAsync_v2",
+        launch="cuLaunchKernel",
+        cooperative_launch="cuLaunchCooperativeKernel",
+        wait="cuStreamSynchronize",
+        wait_for_all="cuCtxSynchronize",
+        allocate="cuMemAlloc_v2",
+        free="cuMemFree_v2",
+        multiprocessor_count=16,
+        link_flags="-lcuda",
+        status_type="CUresult",
+        where="the calling thread's current context, which cudaSetDevice or cuCtxSetCurrent chooses",
+    )
 
     def __init__(self, number: int) -> None:
         super().__init__()
@@ -70,8 +89,8 @@ class CudaDevice(ModuleApiDevice):
         with self.current():
             flags = int(_driver().CUstream_flags.CU_STREAM_NON_BLOCKING)
             # Other threads may order their work before the first stream, so nothing is captured on it.
-            self._stream, self._capturing_stream = (_call("cuStreamCreate", flags) for _ in range(2))
-        self.stream = int(self._stream)
+            self.queue, self._capturing_stream = (_call("cuStreamCreate", flags) for _ in range(2))
+        self.stream = int(self.queue)
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -82,43 +101,22 @@ class CudaDevice(ModuleApiDevice):
         finally:
             _driver().cuCtxPopCurrent()
 
-    def on_stream(self, function: str, *arguments: int) -> None:
-        _call(function, *arguments, self._stream)
-
-    def reserve(self, nbytes: int) -> Address:
-        return int(_call("cuMemAlloc", nbytes))
-
-    def free(self, address: Address) -> None:
-        _call("cuMemFree", address)
+    def call(self, function: str, *arguments: Any) -> Any:
+        return _call(function.removesuffix("_v2"), *arguments)  # cuda-bindings picks the version itself.
 
     def load_module(self, binary: bytes) -> Handle:
         """PTX must end in a zero."""
         return Handle(self, _call("cuModuleLoadData", binary + b"\0"), _driver().cuModuleUnload)
 
-    def find_function(self, module: Any, name: bytes) -> Any:
-        return _call("cuModuleGetFunction", module, name)
-
-    def resident_blocks(self, function: Any, threads: int) -> int:
-        return _call("cuOccupancyMaxActiveBlocksPerMultiprocessor", function, threads, 0)
-
-    def start(self, function: Any, shape: Sequence[int], parameters: int, cooperative: bool) -> None:
-        if cooperative:
-            _call("cuLaunchCooperativeKernel", function, *shape, 0, self._stream, parameters)
-        else:
-            _call("cuLaunchKernel", function, *shape, 0, self._stream, parameters, 0)
-
-    def synchronise_others(self) -> None:
-        _call("cuCtxSynchronize")
-
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        driver, stream = _driver(), self._stream
+        driver, stream = _driver(), self.queue
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         _call("cuStreamBeginCapture", self._capturing_stream, mode)
         try:
-            self._stream = self._capturing_stream
+            self.queue = self._capturing_stream
             work()
         finally:
-            self._stream = stream
+            self.queue = stream
             ended = driver.cuStreamEndCapture(self._capturing_stream)
         graph = Handle(self, _checked("cuStreamEndCapture", *ended), driver.cuGraphDestroy)
         ready = Handle(self, _call("cuGraphInstantiate", graph.value, 0), driver.cuGraphExecDestroy)

@@ -8,10 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from hlow.backends.gpu.backend import DeviceModule
-from hlow.backends.gpu.device import Device, opened
+from hlow.backends.gpu.device import opened
 from hlow.backends.gpu.llvm_backend import LlvmGpuBackend
-from hlow.backends.gpu.module_api import DriverNames
-from hlow.backends.gpu.rocm.device import MULTIPROCESSOR_COUNT, HipDevice, rocm_path
+from hlow.backends.gpu.rocm.device import HipDevice, rocm_path
 from hlow.errors import HlowError
 from hlow.target.gpu import Gpu, amd
 from hlow.toolchain import tools
@@ -22,27 +21,7 @@ _OCML_SETTINGS = ("daz_opt_off", "finite_only_off", "unsafe_math_off", "correctl
 class RocmBackend(LlvmGpuBackend):
     simulated_chip = "gfx942"
     vendor_prefix = "__ocml_"
-    driver_names = DriverNames(
-        load="hipModuleLoadData",
-        unload="hipModuleUnload",
-        function="hipModuleGetFunction",
-        device="hipGetDevice",
-        attribute="hipDeviceGetAttribute",
-        occupancy="hipModuleOccupancyMaxActiveBlocksPerMultiprocessor",
-        write="hipMemcpyHtoDAsync",
-        read="hipMemcpyDtoHAsync",
-        copy="hipMemcpyDtoDAsync",
-        launch="hipModuleLaunchKernel",
-        cooperative_launch="hipModuleLaunchCooperativeKernel",
-        wait="hipStreamSynchronize",
-        multiprocessor_count=MULTIPROCESSOR_COUNT,
-        link_flags="-lamdhip64",
-        status_type="hipError_t",
-        where="the calling thread's current device, which hipSetDevice chooses",
-    )
-
-    def open_hardware(self) -> Device:
-        return opened(HipDevice, self.device_number)
+    hardware = HipDevice
 
     def describe(self, chip: str) -> Gpu:
         if chip:

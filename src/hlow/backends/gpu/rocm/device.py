@@ -8,39 +8,41 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
 from hlow.backends.gpu import dlpack
-from hlow.backends.gpu.device import Address, OutOfDeviceMemory
-from hlow.backends.gpu.module_api import Handle, ModuleApiDevice
+from hlow.backends.gpu.device import Address, Entry, OutOfDeviceMemory
+from hlow.backends.gpu.module_api import DriverNames, Handle, ModuleApiDevice
 from hlow.errors import HlowError
 
-MULTIPROCESSOR_COUNT = 63  # of hipDeviceAttribute_t
+_MULTIPROCESSOR_COUNT = 63  # of hipDeviceAttribute_t
 _OUT_OF_MEMORY, _NO_DEVICE, _NON_BLOCKING = 2, 100, 1
 _NAME_BYTES = 256
 
+# A function that gives something does so through its first parameter.
+_NEW_INT, _NEW_HANDLE = ctypes.POINTER(c_int), ctypes.POINTER(c_void_p)
 _COPY = [c_void_p, c_void_p, c_size_t, c_void_p]
 _LAUNCH = [c_void_p, *[c_uint] * 7, c_void_p, c_void_p]
 _PARAMETERS: dict[str, Sequence[Any]] = {
     "hipInit": [c_uint],
-    "hipGetDeviceCount": [c_void_p],
-    "hipGetDevice": [c_void_p],
+    "hipGetDeviceCount": [_NEW_INT],
+    "hipGetDevice": [_NEW_INT],
     "hipSetDevice": [c_int],
     "hipGetDevicePropertiesR0600": [c_void_p, c_int],
-    "hipDeviceGetAttribute": [c_void_p, c_int, c_int],
+    "hipDeviceGetAttribute": [_NEW_INT, c_int, c_int],
     "hipDeviceSynchronize": [],
-    "hipStreamCreateWithFlags": [c_void_p, c_uint],
+    "hipStreamCreateWithFlags": [_NEW_HANDLE, c_uint],
     "hipStreamSynchronize": [c_void_p],
-    "hipMalloc": [c_void_p, c_size_t],
+    "hipMalloc": [_NEW_HANDLE, c_size_t],
     "hipFree": [c_void_p],
     "hipMemcpyHtoDAsync": _COPY,
     "hipMemcpyDtoHAsync": _COPY,
     "hipMemcpyDtoDAsync": _COPY,
-    "hipModuleLoadData": [c_void_p, c_char_p],
+    "hipModuleLoadData": [_NEW_HANDLE, c_char_p],
     "hipModuleUnload": [c_void_p],
-    "hipModuleGetFunction": [c_void_p, c_void_p, c_char_p],
-    "hipModuleOccupancyMaxActiveBlocksPerMultiprocessor": [c_void_p, c_void_p, c_int, c_size_t],
+    "hipModuleGetFunction": [_NEW_HANDLE, c_void_p, c_char_p],
+    "hipModuleOccupancyMaxActiveBlocksPerMultiprocessor": [_NEW_INT, c_void_p, c_int, c_size_t],
     "hipModuleLaunchKernel": [*_LAUNCH, c_void_p],
     "hipModuleLaunchCooperativeKernel": _LAUNCH,
 }
@@ -72,28 +74,42 @@ def _function(name: str) -> Any:
     return ctypes.CFUNCTYPE(c_int, *_PARAMETERS[name])((name, _library()))
 
 
-def _call(name: str, *arguments: Any) -> None:
-    if status := _function(name)(*arguments):
+def _call(name: str, *arguments: Any) -> Any:
+    results = [x._type_() for x in _PARAMETERS[name] if x in (_NEW_INT, _NEW_HANDLE)]
+    if status := _function(name)(*results, *arguments):
         advice = ": no AMD GPU is visible" if status == _NO_DEVICE or name == "hipInit" else ""
         kind = OutOfDeviceMemory if status == _OUT_OF_MEMORY else HlowError
         raise kind(f"{name} failed with {_library().hipGetErrorName(status).decode()}{advice}")
-
-
-def _get(name: str, type: Any, *arguments: Any) -> int:
-    """Calls a function whose first parameter is its result."""
-    result = type()
-    _call(name, byref(result), *arguments)
-    return result.value
+    return results[0].value if results else None
 
 
 class HipDevice(ModuleApiDevice):
-    WRITE, READ, COPY = "hipMemcpyHtoDAsync", "hipMemcpyDtoHAsync", "hipMemcpyDtoDAsync"
-    WAIT = "hipStreamSynchronize"
+    names = DriverNames(
+        load="hipModuleLoadData",
+        unload="hipModuleUnload",
+        function="hipModuleGetFunction",
+        device="hipGetDevice",
+        attribute="hipDeviceGetAttribute",
+        occupancy="hipModuleOccupancyMaxActiveBlocksPerMultiprocessor",
+        write="hipMemcpyHtoDAsync",
+        read="hipMemcpyDtoHAsync",
+        copy="hipMemcpyDtoDAsync",
+        launch="hipModuleLaunchKernel",
+        cooperative_launch="hipModuleLaunchCooperativeKernel",
+        wait="hipStreamSynchronize",
+        wait_for_all="hipDeviceSynchronize",
+        allocate="hipMalloc",
+        free="hipFree",
+        multiprocessor_count=_MULTIPROCESSOR_COUNT,
+        link_flags="-lamdhip64",
+        status_type="hipError_t",
+        where="the calling thread's current device, which hipSetDevice chooses",
+    )
 
     def __init__(self, number: int) -> None:
         super().__init__()
         _call("hipInit", 0)
-        if number >= (count := _get("hipGetDeviceCount", c_int)):
+        if number >= (count := _call("hipGetDeviceCount")):
             raise HlowError(f"there is no rocm device {number}: HIP sees {count}")
         # hipDeviceProp_t starts with the name. Where it has gcnArchName depends on the version.
         properties = ctypes.create_string_buffer(8192)
@@ -101,52 +117,32 @@ class HipDevice(ModuleApiDevice):
         self.name = properties.value.decode(errors="replace")
         chip = re.search(rb"gfx[0-9a-f]+", properties.raw[_NAME_BYTES:])
         self.chip = chip[0].decode() if chip else "unknown"
-        self.multiprocessors = _get("hipDeviceGetAttribute", c_int, MULTIPROCESSOR_COUNT, number)
+        self.multiprocessors = _call("hipDeviceGetAttribute", _MULTIPROCESSOR_COUNT, number)
         self.dlpack, self._number = (dlpack.ROCM, number), number
         with self.current():
-            self.stream = _get("hipStreamCreateWithFlags", c_void_p, _NON_BLOCKING)
+            self.stream = self.queue = _call("hipStreamCreateWithFlags", _NON_BLOCKING)
 
     @contextmanager
     def current(self) -> Iterator[None]:
         self.check_process()
-        before = _get("hipGetDevice", c_int)
+        before = _call("hipGetDevice")
         _call("hipSetDevice", self._number)
         try:
             yield
         finally:
             _function("hipSetDevice")(before)
 
-    def on_stream(self, function: str, *arguments: int) -> None:
-        _call(function, *arguments, self.stream)
-
-    def reserve(self, nbytes: int) -> Address:
-        return _get("hipMalloc", c_void_p, nbytes)
-
-    def free(self, address: Address) -> None:
-        _call("hipFree", address)
+    def call(self, function: str, *arguments: Any) -> Any:
+        return _call(function, *arguments)
 
     def load_module(self, binary: bytes) -> Handle:
         def unload(module: int, image: bytes = binary) -> None:
             """Until now, HIP may read the image again."""
             _function("hipModuleUnload")(module)
 
-        return Handle(self, _get("hipModuleLoadData", c_void_p, binary), unload)
+        return Handle(self, _call("hipModuleLoadData", binary), unload)
 
-    def find_function(self, module: Any, name: bytes) -> Any:
-        return _get("hipModuleGetFunction", c_void_p, module, name)
-
-    def resident_blocks(self, function: Any, threads: int) -> int:
-        return _get("hipModuleOccupancyMaxActiveBlocksPerMultiprocessor", c_int, function, threads, 0)
-
-    def start(self, function: Any, shape: Sequence[int], parameters: int, cooperative: bool) -> None:
-        if shape[0] * shape[3] >= 1 << 32:
-            raise HlowError(
-                f"HIP launches fewer than 2**32 threads, and a kernel needs {shape[0] * shape[3]:,}"
-            )
-        if cooperative:
-            _call("hipModuleLaunchCooperativeKernel", function, *shape, 0, self.stream, parameters)
-        else:
-            _call("hipModuleLaunchKernel", function, *shape, 0, self.stream, parameters, None)
-
-    def synchronise_others(self) -> None:
-        _call("hipDeviceSynchronize")
+    def launch(self, kernel: Any, entry: Entry, arguments: Sequence[Address]) -> None:
+        if (threads := kernel.blocks * entry.threads) >= 1 << 32:
+            raise HlowError(f"HIP launches fewer than 2**32 threads, and a kernel needs {threads:,}")
+        super().launch(kernel, entry, arguments)

@@ -110,7 +110,7 @@ class GpuBackend(Backend):
 
     def _programs(self, module: Module, options: Options) -> list[GpuProgram]:
         """One for each chip."""
-        from hlow.backends.gpu.launches import launches_of, lower_launches
+        from hlow.backends.gpu.launches import LaunchLowering
         from hlow.codegen.simt.generator import grid_generator
         from hlow.kernel.printer import Listing
         from hlow.plan.planner import make_plan
@@ -119,8 +119,8 @@ class GpuBackend(Backend):
         generators = [grid_generator(gpu) for gpu in self._gpus]
         plans = [make_plan(module, x.schedules.of, options.donated, options.may_share) for x in generators]
         show("plan", lambda n: plans[n])
-        launches = [launches_of(plan, generator.kernel) for plan, generator in zip(plans, generators)]
-        coded = [[launch for launch in each if launch.threads] for each in launches]
+        lowerings = [LaunchLowering(plan, x.kernel, signature) for plan, x in zip(plans, generators)]
+        coded = [[launch for launch in each.launches if launch.threads] for each in lowerings]
         show("kernels", lambda n: Listing([launch.function for launch in coded[n]]))
 
         modules = [DeviceModule(gpu, self.render(each, gpu)) for gpu, each in zip(self._gpus, coded)]
@@ -129,12 +129,9 @@ class GpuBackend(Backend):
         show("linked", lambda n: linked[n])
         show("asm", lambda n: self.assembly(linked[n]))
         binaries = [self.serialise(code) if each else b"" for code, each in zip(linked, coded)]
-        show("embedded", lambda n: _summary(binaries[n], launches[n]))
+        show("embedded", lambda n: _summary(binaries[n], lowerings[n].launches))
 
-        lowered = [
-            lower_launches(plan, generator.kernel, each, signature, gpu.chip, binary)
-            for plan, generator, each, gpu, binary in zip(plans, generators, launches, self._gpus, binaries)
-        ]
+        lowered = [x.program(gpu.chip, binary) for x, gpu, binary in zip(lowerings, self._gpus, binaries)]
         show("launches", lambda n: lowered[n].listing(len(signature.parameters), len(signature.results)))
         return lowered
 

@@ -129,12 +129,9 @@ class Executor(Runner, StepRunner[GpuStep, Span]):
             value = value.copy()
         return value.owner, value.address
 
-    def _at(self, place: Span) -> Address:
-        return self._bases[place.base] + place.offset
-
     def read(self, cell: Span) -> int:
         data = np.empty(cell.nbytes, np.uint8)
-        self.device.read(self._at(cell), data)
+        self.device.read(self._bases[cell.base] + cell.offset, data)
         return int.from_bytes(data.tobytes(), "little")
 
     def after_trip(self, trips: int) -> None:

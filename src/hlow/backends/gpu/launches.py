@@ -14,20 +14,10 @@ from hlow.codegen.kernels import Table
 from hlow.codegen.simt.kernels import GridKernel
 from hlow.hlo import ops
 from hlow.hlo.ir import Node
-from hlow.kernel.grid import GridLaunch
 from hlow.passes.loops.control import Code, inlined
 from hlow.passes.loops.loop_form import Loop
 from hlow.plan.control import Repeat, Switch, WhileLoop
 from hlow.plan.thunks import Buffer, Call, Conditional, Copy, Plan, Run, Thunk, While, walk
-
-KernelOf = Callable[[Node], GridKernel]
-
-
-def launches_of(plan: Plan, kernel_of: KernelOf) -> list[GridLaunch]:
-    """Each distinct launch, in the order of first use."""
-    thunks = walk([thunk for thunks in (plan.thunks, *plan.routines) for thunk in thunks])
-    runs = (thunk for thunk in thunks if isinstance(thunk, Run))
-    return list(dict.fromkeys(launch for run in runs for launch in kernel_of(run.node).launches))
 
 
 def _trip_count(node: Node) -> int | None:
@@ -52,14 +42,28 @@ def _holding(data: Array) -> Buffer:
     return Buffer(data.nbytes, "constant", data=data)
 
 
-class _StepMaker:
-    def __init__(self, kernel_of: KernelOf, launches: Sequence[GridLaunch], signature: Signature) -> None:
-        self.kernel_of = kernel_of
-        self.numbers = {launch: number for number, launch in enumerate(launches)}
+class LaunchLowering:
+    def __init__(self, plan: Plan, kernel_of: Callable[[Node], GridKernel], signature: Signature) -> None:
+        self.plan, self.kernel_of = plan, kernel_of
+        thunks = walk([thunk for thunks in (plan.thunks, *plan.routines) for thunk in thunks])
+        runs = (thunk for thunk in thunks if isinstance(thunk, Run))
+        # Each distinct launch, in the order of first use.
+        self.launches = list(dict.fromkeys(launch for run in runs for launch in kernel_of(run.node).launches))
+        self.numbers = {launch: number for number, launch in enumerate(self.launches)}
         self.first_result = 1 + len(signature.parameters)
         self.first_constant = self.first_result + len(signature.results)
         self.constants: dict[int, tuple[int, Array]] = {}
         self.barrier_word = np.zeros(1, np.uint32)
+
+    def program(self, chip: str, binary: bytes) -> GpuProgram:
+        plan = self.plan
+        steps, *routines = (self.steps(thunks) for thunks in (plan.thunks, *plan.routines))
+        entries = [
+            Entry(x.function.name, int(x.blocks), int(x.threads), x.cooperative) for x in self.launches
+        ]
+        constants = [data for _, data in self.constants.values()]
+        donations = {n: buffer.number for n, buffer in enumerate(plan.results) if buffer.kind == "argument"}
+        return GpuProgram(chip, entries, steps, routines, int(plan.arena_bytes), constants, donations, binary)
 
     def place(self, buffer: Buffer) -> Span:
         nbytes = int(buffer.nbytes)
@@ -115,25 +119,3 @@ class _StepMaker:
                 yield from trip + self.steps(copy_back)
         else:
             yield Repeat(trips, self.steps(loop.body))
-
-
-def lower_launches(
-    plan: Plan,
-    kernel_of: KernelOf,
-    launches: Sequence[GridLaunch],
-    signature: Signature,
-    chip: str,
-    binary: bytes,
-) -> GpuProgram:
-    maker = _StepMaker(kernel_of, launches, signature)
-    steps, *routines = (maker.steps(thunks) for thunks in (plan.thunks, *plan.routines))
-    return GpuProgram(
-        chip,
-        [Entry(x.function.name, int(x.blocks), int(x.threads), x.cooperative) for x in launches],
-        steps,
-        routines,
-        int(plan.arena_bytes),
-        [data for _, data in maker.constants.values()],
-        {n: buffer.number for n, buffer in enumerate(plan.results) if buffer.kind == "argument"},
-        binary,
-    )

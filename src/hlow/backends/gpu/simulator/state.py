@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from enum import IntEnum, auto
+from enum import IntEnum
 
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I64, POINTER, Value
@@ -11,12 +11,6 @@ from hlow.kernel.structs import Field, Inline, Struct
 STATE_SYMBOL = "hlow_sim_state"
 PAYLOAD_BYTES = 64  # what each lane offers its warp in a shuffle or a matrix instruction
 WIDEST_WARP = 64
-
-
-class _FromZero(IntEnum):
-    @staticmethod
-    def _generate_next_value_(name: str, start: int, count: int, last_values: list[int]) -> int:
-        return count
 
 
 class LaunchState(Struct):
@@ -72,17 +66,17 @@ class RegionRecord(Struct):
     shadow = Field(POINTER)  # two stamps for each byte: of its writes, and of its reads
 
 
-class Space(_FromZero):
-    GLOBAL = auto()
-    SHARED = auto()
-    CONSTANT = auto()
+class Space(IntEnum):
+    GLOBAL = 0
+    SHARED = 1
+    CONSTANT = 2
 
 
-class Access(_FromZero):
-    READ = auto()
-    WRITE = auto()
-    ATOMIC_READ = auto()
-    ATOMIC_WRITE = auto()
+class Access(IntEnum):
+    READ = 0
+    WRITE = 1
+    ATOMIC_READ = 2
+    ATOMIC_WRITE = 3
 
 
 class Thread(Struct):
@@ -93,25 +87,25 @@ class Thread(Struct):
     payload = Inline(I64, PAYLOAD_BYTES // 8)
 
 
-class ThreadStatus(_FromZero):
-    READY = auto()
-    AT_BARRIER = auto()
-    AT_EXCHANGE = auto()
-    PAUSED = auto()  # after an atomic, so that whoever it may be waiting for can run
-    FINISHED = auto()
+class ThreadStatus(IntEnum):
+    READY = 0
+    AT_BARRIER = 1
+    AT_EXCHANGE = 2
+    PAUSED = 3  # after an atomic, so that whoever it may be waiting for can run
+    FINISHED = 4
 
 
-class Fault(_FromZero):
-    NONE = auto()
-    OUT_OF_MEMORY = auto()
-    TRAP = auto()
-    DIVERGENT_BARRIER = auto()
-    DIVERGENT_WARP = auto()
-    DEADLOCK = auto()
-    STRAY = auto()
-    MISALIGNED = auto()
-    RACE_WITH_WRITE = auto()
-    RACE_WITH_READ = auto()
+class Fault(IntEnum):
+    NONE = 0
+    OUT_OF_MEMORY = 1
+    TRAP = 2
+    DIVERGENT_BARRIER = 3
+    DIVERGENT_WARP = 4
+    DEADLOCK = 5
+    STRAY = 6
+    MISALIGNED = 7
+    RACE_WITH_WRITE = 8
+    RACE_WITH_READ = 9
 
 
 class OtherThread(IntEnum):

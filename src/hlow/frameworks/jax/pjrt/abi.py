@@ -107,9 +107,8 @@ class BufferRecord(Struct):
     array = Field(POINTER)  # a NumPy array or a back end's device array; null once released
     data = Field(POINTER)  # null unless the array is dense host memory
     uses = Inline(I64)  # DELETED or not, plus a PIN for each. One atomic word, since Python may have no GIL.
-    is_borrowed = Field(
-        I64
-    )  # The memory is the caller's, and the buffer doubles as the event of its release.
+    # The memory is the caller's, and the buffer doubles as the event of its release.
+    is_borrowed = Field(I64)
     on_release = Field(POINTER)
     on_release_argument = Field(POINTER)
     element_type = Field(I64)

@@ -94,10 +94,8 @@ def _replies(target: str) -> Replies:
     }
     return {
         **{name: (QueryArgs.answer, words) for name, words in answers.items()},
-        "Plugin_Attributes": (
-            HandleArgs.handle,
-            _attributes(),
-        ),  # It is about nothing, so its answer comes first.
+        # It is about nothing, so its answer comes first.
+        "Plugin_Attributes": (HandleArgs.handle, _attributes()),
         "Client_Create": (CreateClientArgs.client, (_CLIENT,)),
         "Device_CreateAsyncTrackingEvent": (TrackingEventArgs.event, (0,)),  # Null means that none is kept.
     }

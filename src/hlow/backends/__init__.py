@@ -7,7 +7,7 @@ from hlow.lazy import lazy_names
 if TYPE_CHECKING:
     from hlow.backends.artifact import Artifact as Artifact
     from hlow.backends.artifact import as_blob as as_blob
-    from hlow.backends.c.program import CProgram as CProgram
+    from hlow.backends.cpu.c_program import CProgram as CProgram
     from hlow.backends.cpu.standalone.library import library_files as library_files
     from hlow.backends.gpu.backend import GpuBackend as GpuBackend
     from hlow.backends.gpu.device import Device as Device
@@ -32,7 +32,7 @@ else:  # The same names, loaded on first use, so that a program from the cache w
         __name__,
         {
             "hlow.backends.artifact": ["Artifact", "as_blob"],
-            "hlow.backends.c.program": ["CProgram"],
+            "hlow.backends.cpu.c_program": ["CProgram"],
             "hlow.backends.cpu.standalone.library": ["library_files"],
             "hlow.backends.gpu.backend": ["GpuBackend"],
             "hlow.backends.gpu.device": ["Device", "OutOfDeviceMemory"],

@@ -18,7 +18,7 @@ from unittest import mock
 
 from hlow.backends.gpu.cuda import toolkit
 from hlow.backends.gpu.llvm_backend import LlvmGpuBackend
-from hlow.backends.gpu.simulator import host_code
+from hlow.backends.gpu.simulator.program import runtime_object, to_object
 from hlow.backends.gpu.simulator.retarget import retarget
 
 _HERE = Path(__file__).parent
@@ -44,8 +44,8 @@ def register(folder, image, ir, warp):
     known = image[: struct.unpack_from("<Q", image, 0x28)[0]] if image.startswith(b"\x7fELF") else image
     stem = Path(folder, f"{len(known)}-{zlib.adler32(known)}")
     kernels, runtime = stem.with_suffix(".o"), stem.with_suffix(".runtime.o")
-    kernels.write_bytes(host_code.to_object(retarget(ir, warp, checked=False).text))
-    runtime.write_bytes(host_code.runtime_object())
+    kernels.write_bytes(to_object(retarget(ir, warp, checked=False).text))
+    runtime.write_bytes(runtime_object())
     _link(stem.with_suffix(".so"), kernels, runtime, "-Wl,-Bsymbolic", "-lm")
 
 

@@ -1,1 +1,1 @@
-"""Programs as C source, and what all C libraries share: names, headers and data."""
+"""What all C libraries share: names, headers and data."""

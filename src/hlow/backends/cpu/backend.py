@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
 
 from hlow.backends.artifact import Artifact, as_blob
-from hlow.backends.cpu import image_format, loader
+from hlow.backends.cpu import loader
 from hlow.backends.interface import Availability, Backend, Export, Options, Runner, Signature
+from hlow.codegen.kernels import External
 from hlow.errors import HlowError
 from hlow.hlo.custom_calls import unsupported_targets
 from hlow.hlo.ir import Module
-from hlow.runtime import user_calls
+from hlow.runtime import memory, user_calls
+from hlow.runtime.image import Image, Static, StepInfo
 from hlow.target import cpu
 from hlow.target.machine import Machine
 
@@ -51,7 +56,7 @@ class CpuBackend(Backend):
             from hlow.backends.cpu.tuning import tuned
 
             module = tuned(module, self.machine, runtime(options), options.threads)
-        return image_format.pack(build_image(module, self.machine, options))
+        return _pack(build_image(module, self.machine, options))
 
     def export(self, module: Module, options: Options, request: Export) -> Mapping[str, bytes]:
         from hlow.backends.cpu.standalone.library import library_files
@@ -59,7 +64,46 @@ class CpuBackend(Backend):
         return library_files(module, self.machine, options, request)
 
     def load(self, artifact: Artifact, signature: Signature, options: Options) -> Runner:
-        image = image_format.unpack(artifact)
+        image = _unpack(artifact)
         return loader.LoadedImage(
             image, runtime(options), signature.parameters, signature.results, options.threads
         )
+
+
+def _pack(image: Image) -> Artifact:
+    blobs = [as_blob(image.code), as_blob(image.table)]
+    statics: list[Any] = []
+    for static in image.statics:
+        if isinstance(static, np.ndarray):
+            statics.append(len(blobs))
+            blobs.append(as_blob(memory.aligned(static)))  # so that loading it takes no second copy
+        else:
+            statics.append(static)
+    header = {
+        "statics": statics,
+        "arena_bytes": int(image.arena_bytes),
+        "is_parallel": image.is_parallel,
+        "donations": list(image.donations.items()),
+        "steps": [[n, x.name, int(x.flops), int(x.nbytes), x.sources] for n, x in image.steps.items()],
+    }
+    return Artifact(header, blobs)
+
+
+def _unpack(artifact: Artifact) -> Image:
+    """Constants come back as plain bytes, which is all that kernels see."""
+    header, blobs = artifact
+
+    def static(entry: Any) -> Static:
+        if isinstance(entry, int):
+            return blobs[entry]
+        return entry if isinstance(entry, str) else External(*entry)
+
+    return Image(
+        blobs[0].tobytes(),
+        blobs[1].view(np.int64),
+        [static(entry) for entry in header["statics"]],
+        header["arena_bytes"],
+        header["is_parallel"],
+        dict(header["donations"]),
+        {n: StepInfo(name, flops, size, tuple(lines)) for n, name, flops, size, lines in header["steps"]},
+    )

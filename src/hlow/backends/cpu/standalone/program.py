@@ -17,9 +17,9 @@ from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, I64, POINTER, Function, Value
 from hlow.kernel.printer import Listing
 from hlow.kernel.render import llvm
-from hlow.runtime import shared_pool
 from hlow.runtime.image import Static
 from hlow.runtime.interpreter import RunContext, interpreter
+from hlow.runtime.pool import lend_shared_pool
 from hlow.target.machine import Machine
 from hlow.toolchain import hexagon, libm, llvm_driver, native
 
@@ -93,7 +93,7 @@ class Standalone:
                 b.store(address, slots, n)
         context = RunContext.local(b)
         if self.is_parallel:
-            self._definitions |= shared_pool.lend(b, context, b.resize(threads, I64, True))
+            self._definitions |= lend_shared_pool(b, context, b.resize(threads, I64, True))
         aligned = b.offset(workspace, -b.cast("ptrtoint", workspace, I64) & data.ALIGNMENT - 1)
         table, statics = b.address_of(data.SYMBOL), b.address_of(_STATICS)
         return b.call(interpreter(self.unit), table, *lists, statics, aligned, context.base)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hlow.backends.gpu.simulator import host_code
+from hlow.backends.gpu.simulator import checker, collectives, fibres, scheduler
 from hlow.backends.gpu.simulator.retarget import RECORD_SUFFIX, retarget
 from hlow.backends.gpu.simulator.state import (
     STATE_SYMBOL,
@@ -24,7 +24,10 @@ from hlow.backends.gpu.simulator.state import (
     Space,
 )
 from hlow.errors import HlowError
-from hlow.toolchain.native import Library
+from hlow.kernel.ir import Unit
+from hlow.kernel.render.llvm import render
+from hlow.target.cpu import host
+from hlow.toolchain import llvm_driver, native
 
 _LAUNCH_LOCK = threading.Lock()  # The runtime has one state.
 os.register_at_fork(
@@ -48,10 +51,38 @@ class CheckedMemory(NamedTuple):
         )
 
 
+_RUNTIME = {
+    "hlow_sim_launch": scheduler.launch,
+    "hlow_sim_check": checker.check,
+    "hlow_sim_barrier": collectives.barrier,
+    "hlow_sim_trap": collectives.trap,
+    "hlow_sim_after_atomic": collectives.after_atomic,
+    "hlow_sim_shuffle": collectives.shuffle,
+    "hlow_sim_load_matrices": collectives.load_matrices,
+    "hlow_sim_mma": collectives.mma,
+}
+
+
+def to_object(text: str, level: int = 0) -> bytes:
+    """Without optimising, by default: most simulated kernels take longer to compile than to run."""
+    processor = native.processor(host())._replace(level=level)
+    return llvm_driver.run(llvm_driver.LlvmRequest(processor, text, "object"))
+
+
+@functools.cache
+def runtime_object() -> bytes:
+    unit = Unit(host())
+    functions = [build(unit).named(name) for name, build in _RUNTIME.items()]
+    state = f"@{STATE_SYMBOL} = protected global [{LaunchState.SIZE} x i8] zeroinitializer, align 64"
+    text = render(functions, unit.machine).replace(f"declare void @{STATE_SYMBOL}()", state)
+    return to_object(f"{text}\n{fibres.switch_assembly(unit.machine)}", level=1)
+
+
 class _Runtime:
     def __init__(self) -> None:
-        self._library = Library(host_code.runtime_object(), host_code.RUNTIME_SYMBOLS)
-        self.symbols = {name: self._library.address(name) for name in host_code.RUNTIME_SYMBOLS}
+        names = STATE_SYMBOL, *_RUNTIME
+        self._library = native.Library(runtime_object(), names)
+        self.symbols = {name: self._library.address(name) for name in names}
         self.state = LaunchState.at(self.symbols[STATE_SYMBOL])
         prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3)
         self.launch = prototype(self.symbols["hlow_sim_launch"])
@@ -67,7 +98,7 @@ class SimulatedModule:
         module = retarget(ir, warp, checked)
         records = [name + RECORD_SUFFIX for name in module.kernels]
         try:
-            self._library = Library(host_code.to_object(module.text), records, self._runtime.symbols)
+            self._library = native.Library(to_object(module.text), records, self._runtime.symbols)
         except RuntimeError as error:
             raise HlowError(f"the GPU simulator cannot load this module: {error}") from None
         self._records = {name: self._library.address(name + RECORD_SUFFIX) for name in module.kernels}

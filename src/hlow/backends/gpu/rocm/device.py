@@ -75,7 +75,7 @@ def _function(name: str) -> Any:
 
 
 def _call(name: str, *arguments: Any) -> Any:
-    results = [x._type_() for x in _PARAMETERS[name] if x in (_NEW_INT, _NEW_HANDLE)]
+    results = [x._type_() for x in _PARAMETERS[name][:1] if x in (_NEW_INT, _NEW_HANDLE)]
     if status := _function(name)(*results, *arguments):
         advice = ": no AMD GPU is visible" if status == _NO_DEVICE or name == "hipInit" else ""
         kind = OutOfDeviceMemory if status == _OUT_OF_MEMORY else HlowError

@@ -125,9 +125,6 @@ def update_stores(elements: Elements, node: Node, at: Indices) -> list[Store]:
 def overlapping_axes(scatter: Node) -> set[int]:
     """Axes to run innermost, so that where windows overlap the later one wins, as in XLA."""
     dims = scatter.attrs["dims"]
-    indexed = [
-        axis
-        for d, axis in zip(dims.operand_window(scatter.operands[0].rank), dims.window)
-        if d in dims.index_map
-    ]
+    window = zip(dims.operand_window(scatter.operands[0].rank), dims.window)
+    indexed = [axis for d, axis in window if d in dims.index_map]
     return {axis for axis in dims.window if indexed and axis >= min(indexed)}

@@ -83,12 +83,11 @@ class Flow:
                 step.results = values[node] = [Value(leaf, step) for leaf in leaves(node.shape)]
                 if node.op is ops.WHILE:
                     body = flow_of(node.attrs["body"])
-                    step.updates = {
-                        n: n for n, value in enumerate(body.results) if value is not body.inputs[n]
-                    }
-                    step.results[:] = [
-                        v if n in step.updates else step.operands[n] for n, v in enumerate(step.results)
-                    ]
+                    for n, value in enumerate(body.results):
+                        if value is body.inputs[n]:
+                            step.results[n] = step.operands[n]
+                        else:
+                            step.updates[n] = n
                 elif node.op is not ops.CONDITIONAL:
                     step.updates = dict(schedule_of(node).updates)
                 for value in dict.fromkeys(step.operands):

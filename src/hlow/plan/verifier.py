@@ -8,12 +8,8 @@ from hlow.plan.thunks import Buffer, Call, Conditional, Plan, Thunk, While, buff
 
 
 def _overlap(a: Buffer, b: Buffer) -> bool:
-    both_temporary = a.kind == b.kind == "temporary"
-    return (
-        both_temporary
-        and a is not b
-        and max(a.number, b.number) < min(a.number + a.nbytes, b.number + b.nbytes)
-    )
+    share_bytes = max(a.number, b.number) < min(a.number + a.nbytes, b.number + b.nbytes)
+    return a.kind == b.kind == "temporary" and a is not b and share_bytes
 
 
 def _check(plan: Plan, thunks: Sequence[Thunk], intact: set[Buffer]) -> set[Buffer]:
@@ -47,6 +43,5 @@ def verify_plan(plan: Plan) -> None:
     """Raises AssertionError on a fault. Quadratic, so for tests and debugging."""
     intact = _check(plan, plan.thunks, set())
     for buffer in plan.results:
-        assert buffer in intact or buffer.kind == "argument" or not buffer.nbytes, (
-            f"{buffer} is never written"
-        )
+        needs_no_write = buffer.kind == "argument" or not buffer.nbytes
+        assert needs_no_write or buffer in intact, f"{buffer} is never written"

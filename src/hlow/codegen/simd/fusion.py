@@ -58,7 +58,7 @@ class _LaunchEmitter:
         b, tiling, parts = self.b, self.tiling, []
         for axis, extent in enumerate(tiling.extents):
             size = tiling.sizes[axis] * (tiling.chunk_tiles if axis == tiling.summed else 1)
-            whole = Span.whole(Var(extent))
+            whole = Span(Var(extent), extent, start=0, stop=extent)
             parts.append(whole.part(b, self.coordinates[axis] * size, size) if size < extent else whole)
         if tiling.summed is None:
             self._tile(parts, None)

@@ -23,10 +23,6 @@ class Span(Axis):
     def of(axis: Axis, start: Value | int, stop: Value | int) -> Span:
         return Span(axis.variable, axis.size, axis.role, axis.is_ragged, start=start, stop=stop)
 
-    @staticmethod
-    def whole(variable: Var) -> Span:
-        return Span(variable, variable.extent, start=0, stop=variable.extent)
-
     @property
     def count(self) -> Value | int:
         return self.size if self.is_even else self.stop - self.start

@@ -26,9 +26,8 @@ def emit_scatter(scope: LaunchScope, launch: ScatterLaunch) -> None:
 def _apply_atomically(point: Points, nest: Nest, how: str) -> None:
     (store,) = nest.stores
     (update,) = (x for x in store.value.args if not (isinstance(x, Load) and x.array is store.array))
-    target = locate(
-        point.b, point.scope.pointer(store.array), I32, point.addresses(store.array, store.indices)[0]
-    )
+    (address,) = point.addresses(store.array, store.indices)
+    target = locate(point.b, point.scope.pointer(store.array), I32, address)
     point.b.atomic(how, target, point.values(update)[0])
 
 

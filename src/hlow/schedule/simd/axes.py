@@ -30,10 +30,9 @@ class Axis:
 
     def __eq__(self, other: object) -> bool:
         """By name, which is a variable's own in its nest, so that two schedules of one nest can be equal."""
-        return isinstance(other, Axis) and (self.variable.name, self.size) == (
-            other.variable.name,
-            other.size,
-        )
+        if not isinstance(other, Axis):
+            return False
+        return self.variable.name == other.variable.name and self.size == other.size
 
     def __hash__(self) -> int:
         return hash(self.variable.name)
@@ -80,12 +79,9 @@ class Loops:
     def __init__(self, nest: Nest, tile: Mapping[Var, int], strides: Mapping[Array, tuple[int, ...]]) -> None:
         """`tile` has the sizes of the variables that are cut, and `strides` those of arrays kept by tile."""
         self.strides = strides
-        self.axes: list[Axis] = []
-        for variable in nest.variables:
-            role: Role = (
-                "reduced" if variable in nest.reduced else "serial" if variable in nest.serial else "parallel"
-            )
-            self.axes.append(Axis(variable, tile.get(variable, variable.extent), role))
+        roles: dict[Var, Role] = dict.fromkeys(nest.serial, "serial")
+        roles |= dict.fromkeys(nest.reduced, "reduced")
+        self.axes = [Axis(v, tile.get(v, v.extent), roles.get(v, "parallel")) for v in nest.variables]
         # An axis that is not whole runs between multiples of the tile's bounds along one of the nest's own.
         self.follows = {variable: (variable, Fraction(1)) for variable in nest.variables}
         self._binding: dict[Atom, Index] = {variable: ix.of(variable) for variable in nest.variables}

@@ -62,9 +62,8 @@ def as_dot_products(matmul: Matmul, loops: Loops, machine: Machine) -> DotProduc
         return None
     left, right = main_load(matmul.left), main_load(matmul.right)
     addresses = map(loops.plain_address, (left, right))
-    if not (
-        left and right and all(address and address.stride(innermost.variable) == 1 for address in addresses)
-    ):
+    run_along_depth = all(address and address.stride(innermost.variable) == 1 for address in addresses)
+    if not (left and right and run_along_depth):
         return None
     streams_left = columns < rows
     return DotProducts(

@@ -69,17 +69,16 @@ def _launch(
     inner, fixed = _inner(nests, homed), machine.cores
     if any(nest.reductions for nest in nests):
         main = [nest for nest in nests if nest.is_matmul] or nests
-        fixed = (
-            NOMINAL_CORES if any(nest.reduced.intersection(nest.tiled) for nest in main) else _FEWEST_CORES
-        )
+        shares_a_sum = any(nest.reduced.intersection(nest.tiled) for nest in main)
+        fixed = NOMINAL_CORES if shares_a_sum else _FEWEST_CORES
     tiling = Tiler(nests, inner, machine, fixed).choose()
     if tuned:
         return schedule_launch(nests, inner, replace(tiling, sizes=tuple(tuned)), machine)
     coarse, cores = schedule_launch(nests, inner, tiling, machine), machine.cores
-    while (
-        cores > fixed
-        and (finer := Tiler(nests, inner, machine, cores, tiling).choose()).sizes != tiling.sizes
-    ):
+    while cores > fixed:
+        finer = Tiler(nests, inner, machine, cores, tiling).choose()
+        if finer.sizes == tiling.sizes:
+            break
         fine = schedule_launch(nests, inner, finer, machine, like=coarse)
         if fine.orders == coarse.orders:
             return fine

@@ -37,9 +37,8 @@ class ArrayTile:
     offset: int | None  # in scratch, or else it is on the stack
 
     def __str__(self) -> str:
-        return f"{self.array}{list(self.dims)} " + (
-            "on the stack" if self.offset is None else f"at {self.offset}"
-        )
+        place = "on the stack" if self.offset is None else f"at {self.offset}"
+        return f"{self.array}{list(self.dims)} {place}"
 
 
 @dataclass(frozen=True)
@@ -119,9 +118,8 @@ def _shares(total: Array, chunks: int) -> Shares:
     dtype = total.shape.dtype
     line = LINE_BYTES // dtype.itemsize  # Threads must not write to one cache line.
     step = -(-total.shape.size // line) * line
-    array = Array(
-        f"{total}_shares", ArrayShape(dtype, (chunks, *total.shape.dims)), strides=(step, *total.strides)
-    )
+    shape = ArrayShape(dtype, (chunks, *total.shape.dims))
+    array = Array(f"{total}_shares", shape, strides=(step, *total.strides))
     return Shares(total, array, Workspace(array.name, chunks * step * dtype.itemsize))
 
 
@@ -169,20 +167,17 @@ class _Chooser:
             nest, loops, tuple(keeps), tuple(shares.values()), prefetches, halo, moves, strategy
         )
 
-    def _strategy(
-        self, nest: Nest, loops: Loops, right_moves_along: Sequence[int], like: Hashable
-    ) -> Strategy:
-        """The first that takes the nest. A new strategy goes here, and in `codegen/simd/fusion.py`."""
+    def _strategy(self, nest: Nest, loops: Loops, moves: Sequence[int], like: Hashable) -> Strategy:
+        """The first that takes the nest. A new strategy goes here, and in `codegen/simd/fusion.py`.
+
+        A matmul's right factor `moves` along these shared axes.
+        """
         machine, tiling = self.machine, self.tiling
         if nest.is_matmul and (matmul := as_matmul(nest, loops, machine)):
             if dots := as_dot_products(matmul, loops, machine):
                 return dots
-            meets_it_again = any(
-                tiling.tiles(axis) > 1 for axis in tiling.order if axis not in right_moves_along
-            )
-            can_keep = (
-                meets_it_again and tiling.summed not in right_moves_along and self.scratch.has_memo_slot
-            )
+            meets_it_again = any(tiling.tiles(axis) > 1 for axis in tiling.order if axis not in moves)
+            can_keep = meets_it_again and tiling.summed not in moves and self.scratch.has_memo_slot
             room = room_to_keep(nest, machine) if can_keep else 0
             order = like if isinstance(like, SumOrder) else None
             if tiles := as_register_tiles(matmul, loops, self.scratch, machine, room, order):

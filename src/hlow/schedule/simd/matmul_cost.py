@@ -72,9 +72,8 @@ class MatmulCost:
         if rows < all_rows and kept_bytes <= room_to_keep(self.nest, machine):
             right_tiles = math.prod(v.extent for v in roles.batch + roles.columns) / batch / columns
             reuse = max(int(all_rows / max(self.cores / right_tiles, 1)), rows)
-            rereading = (_STREAMED if kept_bytes < machine.l2_bytes / 2 else _FETCHED) * (
-                1 / rows + 1 / reuse
-            )
+            for_a_vector = _STREAMED if kept_bytes < machine.l2_bytes / 2 else _FETCHED
+            rereading = for_a_vector * (1 / rows + 1 / reuse)
 
         # From here on, these are cycles for each of the unit's instructions.
         cost = _rows_computed(all_rows, rows) / self.unit.per_cycle / all_rows

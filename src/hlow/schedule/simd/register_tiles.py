@@ -101,7 +101,7 @@ class RegisterTiles:
     depth_blocks: tuple[int, ...]
     left: LeftFactor
     right: RightFactor
-    tables_at: tuple[int, int, int]  # in scratch: offsets of the left's rows, the result's, and runs of depth
+    tables_at: tuple[int, ...]  # in scratch: offsets of the left's rows, the result's, and runs of depth
 
 
 def room_to_keep(nest: Nest, machine: Machine) -> int:
@@ -139,9 +139,8 @@ class _Chooser:
         self.column_step = address.stride(matmul.column.variable) if address else None
         self.stored_depths = self._in_stored_order(address) if address else matmul.depths
         self.depth_step = self._even_depth_step(address) if address else None
-        self.right_span = (
-            volume(matmul.depths) * abs(self.depth_step or 0) * (self.source or matmul.right).dtype.itemsize
-        )
+        step_bytes = abs(self.depth_step or 0) * (self.source or matmul.right).dtype.itemsize
+        self.right_span = volume(matmul.depths) * step_bytes
         all_panels = volume([*matmul.batch, *matmul.outer_columns, *matmul.depths, matmul.column])
         self.can_keep_right = all_panels * self.word_bytes <= room
         self.right_reading = self._right_reading()
@@ -155,11 +154,7 @@ class _Chooser:
         right = self._right_factor(sizes, blocks, order)
         left = self._left_factor(sizes, blocks, order)
         row_table = 8 * (volume(matmul.rows) + MAX_ROWS)
-        tables = (
-            self.scratch.brief(row_table),
-            self.scratch.brief(row_table),
-            self.scratch.brief(8 * math.prod(sizes[:-1])),
-        )
+        tables = tuple(map(self.scratch.brief, (row_table, row_table, 8 * math.prod(sizes[:-1]))))
         lanes = matmul.unit.lanes(self.machine, matmul.column.size)
         return RegisterTiles(matmul, order, lanes, self.width, self._tiles(lanes), sizes, left, right, tables)
 
@@ -236,9 +231,8 @@ class _Chooser:
         if isinstance(left, Load) and not needs_copy and (address := self._left_in_place(depth)):
             return LeftFactor(left.array, address, Reading.IN_PLACE)
         line = LINE_BYTES // self.word_bytes
-        pitch = (
-            depth + line if depth % (4 * line) == 0 else depth
-        )  # Rows must not compete for a few cache sets.
+        # Rows must not compete for a few cache sets.
+        pitch = depth + line if depth % (4 * line) == 0 else depth
         row_sizes = tuple(axis.size for axis in rows)
         strides = (*(pitch * n for n in row_major_strides(row_sizes)), *row_major_strides(sizes))
         array = Array("left", ArrayShape(left.dtype, (*row_sizes, *sizes)), strides=strides)
@@ -256,9 +250,8 @@ class _Chooser:
         is_in_panels = 0 < self.depth_step <= self.width
         is_read_once = volume(self.matmul.rows) <= MAX_ROWS and not self.room
         stays_in_l1 = self.right_span <= self.machine.l1_bytes // 2
-        return (
-            Reading.IN_PLACE if is_in_panels or is_read_once or stays_in_l1 else Reading.PACKED_BY_FIRST_TILE
-        )
+        is_cheap_in_place = is_in_panels or is_read_once or stays_in_l1
+        return Reading.IN_PLACE if is_cheap_in_place else Reading.PACKED_BY_FIRST_TILE
 
     def _prefetch(self, blocks: list[Axis], order: SumOrder) -> Upcoming | None:
         matmul = self.matmul
@@ -274,28 +267,23 @@ class _Chooser:
 
     def _right_factor(self, sizes: tuple[int, ...], blocks: list[Axis], order: SumOrder) -> RightFactor:
         matmul, scratch = self.matmul, self.scratch
-        right = RightFactor(
-            self.right_reading, self.column_step, self.depth_step, self._prefetch(blocks, order)
-        )
+        prefetch = self._prefetch(blocks, order)
+        right = RightFactor(self.right_reading, self.column_step, self.depth_step, prefetch)
         if right.reading is Reading.IN_PLACE:
             return right
         panel = Array("panel", ArrayShape(matmul.left.dtype, (*(axis.size for axis in blocks), self.width)))
-        right = replace(right, panel_bytes=math.prod(sizes) * self.width * self.word_bytes)
+        panel_bytes = math.prod(sizes) * self.width * self.word_bytes
         panels = volume(matmul.batch + matmul.outer_columns) * math.ceil(matmul.column.size / self.width)
         panels *= math.prod(math.ceil(axis.size / size) for axis, size in zip(matmul.depths, sizes))
         # Narrow panels and shallow blocks take the room of whole ones.
-        if self.can_keep_right and panels * right.panel_bytes <= 4 * self.room:
-            right = replace(
-                right, packed_at=scratch.lasting(panels * right.panel_bytes), memo_slot=scratch.memo_slot()
-            )
-        else:
-            right = replace(right, packed_at=scratch.brief(right.panel_bytes))
-        if right.reading is Reading.PACKED_BY_FIRST_TILE:
-            return right
-        axes = [*blocks, matmul.column.block(self.width)]
-        return replace(
-            right, copy=schedule_packing(matmul.right, panel, axes, self.loops, scratch, self.machine)
-        )
+        is_kept = self.can_keep_right and panels * panel_bytes <= 4 * self.room
+        packed_at = scratch.lasting(panels * panel_bytes) if is_kept else scratch.brief(panel_bytes)
+        memo_slot = scratch.memo_slot() if is_kept else None
+        copy = None
+        if right.reading is Reading.PACKED_BY_COPY:
+            axes = [*blocks, matmul.column.block(self.width)]
+            copy = schedule_packing(matmul.right, panel, axes, self.loops, scratch, self.machine)
+        return replace(right, packed_at=packed_at, panel_bytes=panel_bytes, copy=copy, memo_slot=memo_slot)
 
     # Registers
 

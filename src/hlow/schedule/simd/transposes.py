@@ -27,9 +27,8 @@ class BlockTranspose:
 
 def _column_axes(axes: Sequence[Axis], source: Index, target: Index) -> list[Axis]:
     found: list[Axis] = []
-    while axis := next(
-        (a for a in axes if source.stride(a.variable) == volume(found) and a not in found), None
-    ):
+    while following := [a for a in axes if source.stride(a.variable) == volume(found) and a not in found]:
+        axis = following[0]
         if axis.size >= SHORTEST_SIDE:
             return [*found, axis]
         # The short ones must make one even run in the target too.

@@ -131,8 +131,6 @@ def choose_vectors(
             cost += _ADDING_LANES_WORK * len(totals) / chain
         if cost <= least:
             registers = _registers(nest, axis, lanes, arithmetic, machine)
-            least, best = (
-                cost,
-                Vectors(axis, lanes, min(registers, 2) if components else registers, components),
-            )
+            best = Vectors(axis, lanes, min(registers, 2) if components else registers, components)
+            least = cost
     return best

@@ -83,9 +83,8 @@ class _MatrixTask(GridTask):
         self.type = storage_type(problem.dtype.real).times(1 + problem.dtype.is_complex)
 
     def matrix(self, array: Value, item: Value, rows: int, columns: int) -> _Matrix:
-        return _Matrix(
-            self.offset(array, item * (rows * columns * self.type.lanes), self.type), self.type, (columns, 1)
-        )
+        start = self.offset(array, item * (rows * columns * self.type.lanes), self.type)
+        return _Matrix(start, self.type, (columns, 1))
 
     @contextmanager
     def each(self, start: Value | int, stop: int) -> Iterator[Value]:
@@ -128,9 +127,8 @@ def _cholesky(b: _MatrixTask) -> None:
         with b.each_cell(k + 1, order, order) as cell:
             i, j = cell if lower else cell[::-1]
             with b.if_(j <= i):
-                factor.put(
-                    i, j, _minus_product(factor.get(i, j), factor.get(i, k), _conjugate(factor.get(j, k)))
-                )
+                rest = _minus_product(factor.get(i, j), factor.get(i, k), _conjugate(factor.get(j, k)))
+                factor.put(i, j, rest)
         b.barrier()
 
 

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from hlow.hlo import dtypes, ops
 from hlow.hlo.attributes import DotDims, Padding
 from hlow.hlo.dtypes import DType
-from hlow.hlo.ir import Computation, Metadata, Node, Op
+from hlow.hlo.ir import Attrs, Computation, Metadata, Node, Op
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
 
 
-def make(op: Op, *operands: Node, shape: Shape | None = None, **attrs: Any) -> Node:
+def make(op: Op, *operands: Node, shape: Shape | None = None, **attrs: Unpack[Attrs]) -> Node:
     """A node of any op. `shape` is needed only where operands and attributes leave it open."""
     if op.defaults:
         attrs = {**op.defaults, **attrs}

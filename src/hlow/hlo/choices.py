@@ -106,7 +106,7 @@ def _combine(combiner: Computation, left: np.ndarray, right: np.ndarray) -> np.n
 
 def _apply(node: Node, operands: list[Any]) -> Any:
     if node.op is ops.CONSTANT:
-        return float(node.attrs["value"])
+        return float(node.value)
     if node.op is ops.CONVERT:
         return operands[0]
     if node.op is ops.COMPARE:

@@ -5,12 +5,67 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypedDict, Unpack, cast
 
+import numpy as np
+
+from hlow.hlo.attributes import ConvDims, Dims, DotDims, IndexingDims, Padding, WindowDim
 from hlow.hlo.dtypes import DType
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
 
-Attrs = Mapping[str, Any]
+
+class Attrs(TypedDict, total=False):
+    """Every attribute of every op. A node has those that its op lists."""
+
+    algorithm: str
+    api_version: str
+    attributes: tuple[tuple[str, str], ...]
+    backend_config: str
+    batch_group_count: int
+    body: Computation
+    branches: tuple[Computation, ...]
+    called_computations: tuple[Computation, ...]
+    condition: Computation
+    delta: int
+    dimension: int
+    dimensions: Dims
+    dims: DotDims | ConvDims | IndexingDims  # `Node` has a property for each
+    direction: str
+    distribution: str
+    epsilon: float
+    exponent_bits: int
+    feature_group_count: int
+    feature_index: int
+    has_side_effect: bool
+    index: int
+    indices_are_sorted: bool
+    is_stable: bool
+    k: int
+    kind: str
+    largest: bool
+    left_side: bool
+    lengths: Dims
+    limits: Dims
+    lower: bool
+    mantissa_bits: int
+    number: int
+    operand_layouts: tuple[Dims, ...] | None
+    output_aliases: tuple[Alias, ...]
+    padding: tuple[Padding, ...]
+    precision: tuple[str, str]
+    scatter: Computation
+    select: Computation
+    sizes: Dims
+    starts: Dims
+    strides: Dims
+    target: str
+    to_apply: Computation
+    total_order: bool
+    transpose_a: str
+    unique_indices: bool
+    unit_diagonal: bool
+    value: np.ndarray[Any, Any] | None  # None where a dump left it out
+    window: tuple[WindowDim, ...]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -22,7 +77,7 @@ class Op:
     # (operand shapes, attributes, the declared shape if there is one) -> result shape
     infer: Callable[[Any, Attrs, Any], Shape]
     required: tuple[str, ...] = ()
-    defaults: Attrs = field(default_factory=dict)
+    defaults: Attrs = field(default_factory=Attrs)
     traits: frozenset[str] = frozenset()
     # The kinds of element type that an elementwise op takes; empty means all.
     kinds: tuple[str, ...] = ()
@@ -50,14 +105,14 @@ class Node:
         op: Op,
         shape: Shape,
         operands: tuple[Node, ...],
-        attrs: Attrs,
+        attrs: Mapping[str, Any],
         name: str = "",
         metadata: Metadata | None = None,
     ) -> None:
         self.op = op
         self.shape = shape
         self.operands = operands
-        self.attrs = attrs
+        self.attrs: Attrs = attrs  # type: ignore[assignment]  # Readers find their names in text.
         self.name = name
         self.metadata = metadata
 
@@ -86,6 +141,24 @@ class Node:
         return isinstance(self.shape, TupleShape)
 
     @property
+    def dot_dims(self) -> DotDims:
+        return cast(DotDims, self.attrs["dims"])
+
+    @property
+    def conv_dims(self) -> ConvDims:
+        return cast(ConvDims, self.attrs["dims"])
+
+    @property
+    def indexing_dims(self) -> IndexingDims:
+        return cast(IndexingDims, self.attrs["dims"])
+
+    @property
+    def value(self) -> np.ndarray[Any, Any]:
+        """Of a constant that has one."""
+        assert self.attrs["value"] is not None, self
+        return self.attrs["value"]
+
+    @property
     def called(self) -> tuple[Computation, ...]:
         if "calls" not in self.op.traits:
             return ()
@@ -108,7 +181,7 @@ class Node:
     def with_operands(self, operands: Sequence[Node]) -> Node:
         return Node(self.op, self.shape, tuple(operands), self.attrs, self.name, self.metadata)
 
-    def with_attrs(self, **changes: Any) -> Node:
+    def with_attrs(self, **changes: Unpack[Attrs]) -> Node:
         return Node(self.op, self.shape, self.operands, {**self.attrs, **changes}, self.name, self.metadata)
 
 

@@ -58,18 +58,18 @@ def iteration(node: Node) -> Iteration:
     if node.op is ops.DYNAMIC_UPDATE_SLICE:
         return Iteration(node.operands[1].dims, None)
     if node.op is ops.SCATTER:
-        sizes, numbers = node.operands[-1].dims, node.attrs["dims"]
+        sizes, numbers = node.operands[-1].dims, node.indexing_dims
         picks = [d for d in range(len(sizes)) if d not in numbers.window]
         batch = {picks[d - (d > numbers.index_vector_dim)] for d in numbers.indices_batch}
         return Iteration(sizes, None, (), tuple(d for d in picks if d not in batch))
     if cumulative := cumulative_axis(node):
         return Iteration(dims, own, (), cumulative[:1])
     if node.op is ops.DOT:
-        inner = tuple(node.operands[0].dims[d] for d in node.attrs["dims"].lhs_contracting)
+        inner = tuple(node.operands[0].dims[d] for d in node.dot_dims.lhs_contracting)
     else:
         inner = tuple(window.size for window in node.attrs["window"])
         if node.op is ops.CONVOLUTION:
-            inner += (node.operands[1].dims[node.attrs["dims"].kernel_input],)
+            inner += (node.operands[1].dims[node.conv_dims.kernel_input],)
     return Iteration(dims + inner, own, tuple(range(len(dims), len(dims) + len(inner))))
 
 
@@ -85,7 +85,7 @@ class Matmul(NamedTuple):
 
 def matmul_of(node: Node) -> Matmul:
     """Sorts the loop axes of a dot or a convolution. Those of the batch are what is left of the result's."""
-    sizes, numbers = iteration(node).sizes, node.attrs["dims"]
+    sizes, numbers = iteration(node).sizes, node.conv_dims
     if node.op is ops.DOT:
         left, right = dot_axes(node)
         row_axes = tuple(axis for axis in left if axis not in right)
@@ -99,7 +99,7 @@ def matmul_of(node: Node) -> Matmul:
 
 def dot_axes(dot: Node) -> tuple[Dims, Dims]:
     """For each operand, the loop axis along each dimension. The loops are batch, rows, columns and depth."""
-    numbers = dot.attrs["dims"]
+    numbers = dot.dot_dims
     free = itertools.count(len(numbers.lhs_batch))
 
     def axes(x: Node, batch: Dims, summed: Dims) -> Dims:

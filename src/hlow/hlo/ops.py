@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 from hlow.hlo.attributes import DEFAULT_PRECISION
 from hlow.hlo.inference import algorithms, control, windows
 from hlow.hlo.inference import arrays as infer
-from hlow.hlo.ir import Node, Op
+from hlow.hlo.ir import Attrs, Node, Op
 
 # Traits
 ELEMENTWISE = "elementwise"  # all operands have the result's dimensions
@@ -35,7 +35,7 @@ def _op(
     required: str = "",
     traits: tuple[str, ...] = (),
     kinds: tuple[str, ...] = (),
-    **defaults: Any,
+    **defaults: Unpack[Attrs],
 ) -> Op:
     BY_NAME[name] = Op(name, arity, rule, tuple(required.split()), defaults, frozenset(traits), kinds)
     return BY_NAME[name]
@@ -231,4 +231,4 @@ for _name in (
     *("collective-broadcast", "collective-permute", "infeed", "outfeed", "send", "send-done", "recv"),
     *("recv-done", "set-dimension-size", "dynamic-reshape"),
 ):
-    _op(_name, None, infer.declared, "", (OPAQUE, CALLS, TUPLES), attributes=(), to_apply=None)
+    _op(_name, None, infer.declared, "", (OPAQUE, CALLS, TUPLES), attributes=(), to_apply=None)  # type: ignore[arg-type]

@@ -64,7 +64,7 @@ def successor(fresh: Node, old: Node, copies: Mapping[Node, Node], takes_name: b
 
 def relinked(node: Node, done: dict[Computation, Computation]) -> Node:
     """The node, calling `done[callee]` in place of each callee."""
-    changes: dict[str, object] = {}
+    changes: Any = {}
     for key, value in node.attrs.items():
         if isinstance(value, Computation):
             changes[key] = done[value]

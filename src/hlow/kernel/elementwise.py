@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from hlow.hlo import dtypes, ops
 from hlow.hlo.dtypes import DType
-from hlow.hlo.ir import Op
+from hlow.hlo.ir import Attrs, Op
 from hlow.kernel import conversions, formats, integers
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import F64, Value
@@ -17,7 +16,6 @@ from hlow.kernel.math import exact, exponential, inverse, logarithm, powers, sig
 from hlow.kernel.math.floats import bits_of, two_sum
 
 Rule = Callable[..., Value]
-Attrs = Mapping[str, Any]
 
 
 def apply(b: Builder, op: Op, attrs: Attrs, source: DType, result: DType, args: Sequence[Value]) -> Value:

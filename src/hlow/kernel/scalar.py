@@ -15,7 +15,7 @@ from hlow.kernel.ir import Value
 def call_computation(b: Builder, computation: Computation, args: Sequence[Value]) -> list[Value]:
     def apply(node: Node, operands: Sequence[Value]) -> Value:
         if node.op is ops.CONSTANT:
-            return formats.constant(b, node.attrs["value"].reshape(())[()], node.dtype)
+            return formats.constant(b, node.value.reshape(())[()], node.dtype)
         return elementwise.apply(b, node.op, node.attrs, node.operands[-1].dtype, node.dtype, operands)
 
     return evaluate_scalar(computation, args, apply)

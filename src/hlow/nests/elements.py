@@ -108,7 +108,7 @@ def choose(tests: Sequence[Index], if_so: Callable[[], Expr], otherwise: Callabl
 
 def _apply(node: Node, args: Sequence[Expr]) -> Expr:
     if node.op is ops.CONSTANT:
-        return Constant(node.attrs["value"].reshape(())[()], node.dtype)
+        return Constant(node.value.reshape(())[()], node.dtype)
     return Apply(node.op, node.attrs, node.dtype, args, rough_cost(node))
 
 
@@ -144,7 +144,9 @@ def _source_indices(elements: Elements, node: Node, indices: Indices) -> list[In
             corner = elements.window_starts(starts, source, node.dims)
             return [start + index for start, index in zip(corner, indices)]
         case ops.GATHER:
-            corner, within = elements.indexed(source, starts[0], attrs["dims"], attrs["sizes"], indices, 0)
+            corner, within = elements.indexed(
+                source, starts[0], node.indexing_dims, attrs["sizes"], indices, 0
+            )
             return [start + index for start, index in zip(corner, within)]
     assert node.op is ops.RESHAPE
     inner: dict[int, Index] = {}

@@ -29,7 +29,7 @@ from hlow.target.matrix_units import MatrixUnit
 
 def _contraction_factors(elements: Elements, node: Node, at: Indices) -> list[Expr]:
     lhs, rhs = node.operands
-    numbers, inner = node.attrs["dims"], at[node.rank :]
+    numbers, inner = node.conv_dims, at[node.rank :]
     if node.op is ops.DOT:
         left, right = ({d: at[axis] for d, axis in enumerate(axes)} for axes in dot_axes(node))
     else:  # passes.contractions has made the padding explicit
@@ -111,7 +111,7 @@ def update_stores(elements: Elements, node: Node, at: Indices) -> list[Store]:
         corner = elements.window_starts(node.operands[2:], whole, update.dims)
         return [Store(arrays[0], tuple(map(Index.__add__, corner, at)), elements.at(update, at))]
     starts, *updates = node.operands[len(arrays) :]
-    dims, sizes = node.attrs["dims"], [1] * whole.rank
+    dims, sizes = node.indexing_dims, [1] * whole.rank
     for d, source in zip(dims.operand_window(whole.rank), dims.window):
         sizes[d] = updates[0].dims[source]
     corner, within = elements.indexed(whole, starts, dims, sizes, at, margin=1)
@@ -124,7 +124,7 @@ def update_stores(elements: Elements, node: Node, at: Indices) -> list[Store]:
 
 def overlapping_axes(scatter: Node) -> set[int]:
     """Axes to run innermost, so that where windows overlap the later one wins, as in XLA."""
-    dims = scatter.attrs["dims"]
+    dims = scatter.indexing_dims
     window = zip(dims.operand_window(scatter.operands[0].rank), dims.window)
     indexed = [axis for d, axis in window if d in dims.index_map]
     return {axis for axis in dims.window if indexed and axis >= min(indexed)}

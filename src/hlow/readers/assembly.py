@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from hlow.errors import HlowError
 from hlow.hlo import dtypes, limits, ops
 from hlow.hlo.collectives import COLLECTIVES, MAX_DEVICES, devices_named
 from hlow.hlo.custom_calls import FULL_TO_SHARD, SHARD_TO_FULL
-from hlow.hlo.ir import Alias, Computation, Devices, Metadata, Module, Node, post_order
+from hlow.hlo.ir import Alias, Attrs, Computation, Devices, Metadata, Module, Node, post_order
 from hlow.hlo.shapes import Shape, leaf_paths
 from hlow.hlo.text import notation
 from hlow.hlo.text.syntax import FIELDS
@@ -202,7 +202,7 @@ class ModuleAssembler(ABC):
             else:
                 attrs = {**attrs, field.attr: self._computations.get(value)}
         if shape is None and opcode in ops.BY_NAME:
-            shape = infer_shape(ops.BY_NAME[opcode], operands, attrs, None)
+            shape = infer_shape(ops.BY_NAME[opcode], operands, cast(Attrs, attrs), None)
         if shape is None:
             raise HlowError(f"{opcode} needs a shape before it")
         sharding = instruction.sharding

@@ -181,7 +181,7 @@ def _border_of_manual_computation(written: Written) -> Node | None:
 @_rule("infeed", "outfeed", "send", "send-done", "recv", "recv-done")
 def _transfer(written: Written) -> Node:
     """It stays even if nothing reads its token, so that a program never runs without it."""
-    attrs = {**written.attrs, "has_side_effect": True}
+    attrs = written.attrs | {"has_side_effect": True}
     return written.node(ops.BY_NAME[written.opcode], *written.operands, **attrs)
 
 

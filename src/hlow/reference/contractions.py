@@ -26,7 +26,7 @@ def _grouped(x: Array, *groups: tuple[int, ...]) -> Array:
 
 
 def dot(node: Node, lhs: Array, rhs: Array) -> Array:
-    dims = node.attrs["dims"]
+    dims = node.dot_dims
     left = _grouped(_factor(lhs, node.dtype), dims.lhs_batch, dims.lhs_free(lhs.ndim), dims.lhs_contracting)
     right = _grouped(_factor(rhs, node.dtype), dims.rhs_batch, dims.rhs_contracting, dims.rhs_free(rhs.ndim))
     return convert(left @ right, node.dtype).reshape(node.dims)
@@ -34,7 +34,7 @@ def dot(node: Node, lhs: Array, rhs: Array) -> Array:
 
 def convolution(node: Node, image: Array, kernel: Array) -> Array:
     """One matrix product for each group and each offset within the window."""
-    dims, window = node.attrs["dims"], node.attrs["window"]
+    dims, window = node.conv_dims, node.attrs["window"]
     if not node.array.size:
         return np.zeros(node.dims, node.dtype.numpy)
     image = _factor(image, node.dtype).transpose(dims.input_batch, *dims.input_spatial, dims.input_feature)

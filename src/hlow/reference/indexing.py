@@ -45,14 +45,14 @@ def _locate(
 def gather(node: Node, x: Array, indices: Array) -> Array:
     if not x.size or not node.array.size:
         return np.zeros(node.dims, x.dtype)
-    dims = node.attrs["dims"]
+    dims = node.indexing_dims
     places, _ = _locate(dims, indices, x.shape, [node.dims[d] for d in dims.window])
     return np.moveaxis(x.reshape(-1)[places], range(-len(dims.window), 0), dims.window)
 
 
 def scatter(apply: Apply, node: Node, *operands: Array) -> Value:
     """Applies windows in the row-major order of their indices. One that sticks out is skipped whole."""
-    count, dims = len(operands) // 2, node.attrs["dims"]
+    count, dims = len(operands) // 2, node.indexing_dims
     inputs, indices, updates = operands[:count], operands[count], operands[count + 1 :]
     if not inputs[0].size or not updates[0].size:
         return one_or_tuple(inputs)

@@ -6,7 +6,7 @@ A rule takes the operand shapes, the attributes and the declared shape, and rais
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from hlow.errors import HlowError
 from hlow.hlo import dtypes
@@ -39,7 +39,7 @@ def check_magnitudes(numbers: Iterable[int], what: str) -> None:
         raise ShapeError(f"{what} must stay within {MAX_ELEMENTS:,}")
 
 
-def check_choice(attrs: Attrs, name: str, choices: Sequence[str]) -> None:
+def check_choice(attrs: Mapping[str, object], name: str, choices: Sequence[str]) -> None:
     if attrs[name] not in choices:
         raise ShapeError(f"{name} must be one of {', '.join(choices)}, not {attrs[name]}")
 

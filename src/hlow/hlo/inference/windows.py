@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
 from hlow.hlo import dtypes
-from hlow.hlo.attributes import Dims, IndexingDims, WindowDim
+from hlow.hlo.attributes import ConvDims, Dims, DotDims, IndexingDims, WindowDim
 from hlow.hlo.inference.arrays import (
     Arrays,
     ShapeError,
@@ -59,7 +60,7 @@ def _index_batch(x: ArrayShape, indices: ArrayShape, dims: IndexingDims) -> list
 
 def gather(operands: Arrays, attrs: Attrs, given: Shape | None) -> Shape:
     x, indices = operands
-    dims, sizes = attrs["dims"], attrs["sizes"]
+    dims, sizes = cast(IndexingDims, attrs["dims"]), attrs["sizes"]
     batch = _index_batch(x, indices, dims)
     if len(sizes) != x.rank or not all(0 <= size <= dim for size, dim in zip(sizes, x.dims)):
         raise ShapeError(f"a slice of {list(sizes)} does not fit {x}")
@@ -75,7 +76,7 @@ def gather(operands: Arrays, attrs: Attrs, given: Shape | None) -> Shape:
 
 
 def scatter(operands: Arrays, attrs: Attrs, given: Shape | None) -> Shape:
-    count, dims = len(operands) // 2, attrs["dims"]
+    count, dims = len(operands) // 2, cast(IndexingDims, attrs["dims"])
     require(count and len(operands) % 2, "it needs inputs, indices, and an update for each input")
     inputs, indices, updates = operands[:count], operands[count], operands[count + 1 :]
     limits, sizes = common_dims(inputs), common_dims(updates)
@@ -143,7 +144,7 @@ def _product_type(operands: Arrays, given: Shape | None) -> dtypes.DType:
 
 def dot(operands: Arrays, attrs: Attrs, given: Shape | None) -> Shape:
     lhs, rhs = operands
-    dims = attrs["dims"]
+    dims = cast(DotDims, attrs["dims"])
     left, right = dims.lhs_batch + dims.lhs_contracting, dims.rhs_batch + dims.rhs_contracting
     check_axes(left, lhs.rank)
     check_axes(right, rhs.rank)
@@ -157,7 +158,7 @@ def dot(operands: Arrays, attrs: Attrs, given: Shape | None) -> Shape:
 
 def convolution(operands: Arrays, attrs: Attrs, given: Shape | None) -> Shape:
     image, kernel = operands
-    dims, window = attrs["dims"], attrs["window"]
+    dims, window = cast(ConvDims, attrs["dims"]), attrs["window"]
     require(
         image.rank == kernel.rank <= 12, "the operands must have one rank, with at most 10 spatial dimensions"
     )

@@ -80,7 +80,7 @@ def constrained_operands(node: Node) -> list[Shape]:
     """The operand shapes of a custom call, with the layouts that it asks for."""
     return [
         ArrayShape(operand.dtype, operand.dims, layout) if not operand.is_tuple else operand.shape
-        for operand, layout in zip(node.operands, node.attrs["operand_layouts"])
+        for operand, layout in zip(node.operands, node.attrs["operand_layouts"] or ())
     ]
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from hlow.errors import HlowError
@@ -199,13 +199,14 @@ def wrapped_opcode(opcode: str) -> str:
 
 
 def field_values(node: Node) -> Iterator[tuple[Field, Any]]:
+    attrs: Mapping[str, object] = node.attrs
     for field in FIELDS.get(node.op.name, ()):
-        if field.attr in node.attrs:
-            yield field, node.attrs[field.attr]
+        if field.attr in attrs:
+            yield field, attrs[field.attr]
         elif "." in field.attr:
-            yield field, getattr(node.attrs["dims"], field.attr.removeprefix("dims."))
+            yield field, getattr(attrs["dims"], field.attr.removeprefix("dims."))
         else:
-            yield field, tuple(node.attrs[name] for name in field.attr.split())
+            yield field, tuple(attrs[name] for name in field.attr.split())
 
 
 def read_attrs(opcode: str, value_of: Callable[[Field], Any]) -> dict[str, Any]:

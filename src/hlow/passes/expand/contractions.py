@@ -56,7 +56,7 @@ def _retype(node: Node) -> Node | None:
 
 def _reverse_kernel(node: Node) -> Node | None:
     window = node.attrs["window"]
-    axes = [axis for axis, along in zip(node.attrs["dims"].kernel_spatial, window) if along.reversed]
+    axes = [axis for axis, along in zip(node.conv_dims.kernel_spatial, window) if along.reversed]
     if not axes:
         return None
     image, kernel = node.operands
@@ -70,7 +70,7 @@ def _regroup(node: Node) -> Node | None:
     if groups == 1:
         return None
     image, kernel = node.operands
-    batch, feature = node.attrs["dims"].input_batch, node.attrs["dims"].input_feature
+    batch, feature = node.conv_dims.input_batch, node.conv_dims.input_feature
     sizes = list(image.dims)
     sizes[batch] //= groups
     grouped = build.reshape(image, (*sizes[:batch], groups, *sizes[batch:]))

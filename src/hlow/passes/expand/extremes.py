@@ -88,7 +88,7 @@ def _from_the_last_nan(node: Node) -> Node | None:
     last = Term(build.reduce(ops.MAXIMUM, where(_is_nan(x), places, -1).node, -1, [axis]))
     rest = where(places < Term(build.broadcast(last.node, x.dims, others)), math.nan, x)
     nothing = build.constant(math.nan, x.dtype), build.constant(0, node.operands[1].dtype)
-    attrs = {**node.attrs, "to_apply": combiner}
+    attrs = node.attrs | {"to_apply": combiner}
     found = build.elements(build.make(ops.REDUCE, rest.node, node.operands[1], *nothing, **attrs))
     # The initial values count only where no NaN has come after them.
     initial = [build.broadcast(each, last.dims, ()) for each in node.operands[2:]]

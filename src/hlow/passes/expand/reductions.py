@@ -16,7 +16,7 @@ _LONG_PRODUCT = 256  # terms; the error of a shorter chain is no more than that 
 
 
 def _reduce_with(node: Node, op: Op, x: Node, initial: Node) -> Node:
-    return build.make(node.op, x, initial, **{**node.attrs, "to_apply": build.combiner(op, x.dtype)})
+    return build.make(node.op, x, initial, **node.attrs | {"to_apply": build.combiner(op, x.dtype)})
 
 
 def _one_by_one(node: Node, found: list[Op]) -> Node | None:

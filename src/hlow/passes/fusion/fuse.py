@@ -142,7 +142,7 @@ def _fuse_module(module: Module, costs: CostModel) -> Module:
         if node.op is ops.CONDITIONAL:
             return node.with_attrs(branches=tuple(map(visit, node.attrs["branches"])))
         if node.op is ops.WHILE:
-            return node.with_attrs(**{key: visit(callee) for key, callee in node.attrs.items()})
+            return node.with_attrs(condition=visit(node.attrs["condition"]), body=visit(node.attrs["body"]))
         return None
 
     def visit(computation: Computation) -> Computation:

@@ -95,7 +95,7 @@ def preserved_axes(node: Node, position: int) -> dict[int, int]:
 
 
 def _convolution_axes(node: Node, position: int) -> dict[int, int]:
-    numbers = node.attrs["dims"]
+    numbers = node.conv_dims
     if position == 1:
         return {numbers.kernel_output: numbers.output_feature}
     spatial = zip(node.attrs["window"], numbers.input_spatial, numbers.output_spatial)
@@ -104,7 +104,7 @@ def _convolution_axes(node: Node, position: int) -> dict[int, int]:
 
 
 def _gather_axes(node: Node, position: int) -> dict[int, int]:
-    numbers, operand = node.attrs["dims"], node.operands[position]
+    numbers, operand = node.indexing_dims, node.operands[position]
     batch = [axis for axis in range(node.rank) if axis not in numbers.window]
     if position == 1:
         return dict(zip((d for d in range(operand.rank) if d != numbers.index_vector_dim), batch))

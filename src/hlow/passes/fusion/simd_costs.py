@@ -108,7 +108,7 @@ class SimdCosts(CostModel):
         loops, node = stage.loops, stage.node
         whole = {*loops.serial, *loops.reduced}
         if node.op is ops.SCATTER:
-            numbers = node.attrs["dims"]
+            numbers = node.indexing_dims
             window = zip(numbers.operand_window(node.operands[0].rank), numbers.window)
             whole.update(axis for d, axis in window if d in numbers.index_map)
         elif stage.matmul:

@@ -17,7 +17,7 @@ _BUSY_THREADS = 512  # on each multiprocessor
 
 def _scan(like: Node, x: Node, axis: int, is_backwards: bool) -> Node:
     window = running_window(x.dims, axis, is_backwards)
-    return build.make(ops.REDUCE_WINDOW, x, like.operands[1], **{**like.attrs, "window": window})
+    return build.make(ops.REDUCE_WINDOW, x, like.operands[1], **like.attrs | {"window": window})
 
 
 def _padded(x: Node, fill: Node, axis: int, edge: Padding) -> Node:

@@ -34,7 +34,7 @@ def ordered_updates(scatter: Node) -> int:
 
 
 def _should_sort(node: Node) -> bool:
-    whole, dims = node.operands[0], node.attrs["dims"]
+    whole, dims = node.operands[0], node.indexing_dims
     window = dict(zip(dims.operand_window(whole.rank), (node.operands[-1].dims[d] for d in dims.window)))
     if node.attrs["unique_indices"] or atomic_for(node) or not dims.index_map:
         return False
@@ -68,7 +68,7 @@ def _starts(keys: Node, bounds: tuple[int, ...]) -> Node:
 
 
 def _sorted(node: Node) -> Node:
-    count, dims = len(node.operands) // 2, node.attrs["dims"]
+    count, dims = len(node.operands) // 2, node.indexing_dims
     targets, starts, updates = node.operands[:count], node.operands[count], node.operands[count + 1 :]
     vector, axis = dims.index_vector_dim, len(dims.indices_batch)
     starts = build.reshape(starts, (*starts.dims, 1)) if vector == starts.rank else starts
@@ -100,7 +100,7 @@ def _sorted(node: Node) -> Node:
         for update in updates
     ]
     dims = dims._replace(window=window, index_vector_dim=axis + 1, indices_batch=batch)
-    attrs = {**node.attrs, "dims": dims, "indices_are_sorted": True}
+    attrs = node.attrs | {"dims": dims, "indices_are_sorted": True}
     return build.make(ops.SCATTER, *targets, _starts(keys, bounds), *moved, **attrs)
 
 

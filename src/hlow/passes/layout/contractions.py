@@ -27,7 +27,7 @@ def _leaves_lanes_idle(count: int) -> bool:
 
 def _best_order(node: Node) -> ConvDims:
     """Vectors run along the output features or, if those are too few, along the rows of an image's planes."""
-    dims, windows, last = node.attrs["dims"], node.attrs["window"], node.rank - 1
+    dims, windows, last = node.conv_dims, node.attrs["window"], node.rank - 1
     kernel, spatial = (last - 1, last, tuple(range(last - 1))), tuple(range(1, last))
     has_long_rows = (
         windows
@@ -60,7 +60,7 @@ def _reordered(x: Node, now: Dims, wanted: Dims) -> Node:
 
 def _in_best_order(node: Node) -> Node | None:
     """Padding becomes explicit too, so the inner loops test no bounds."""
-    dims, windows, wanted = node.attrs["dims"], node.attrs["window"], _best_order(node)
+    dims, windows, wanted = node.conv_dims, node.attrs["window"], _best_order(node)
     if dims == wanted and not any(any(window.padding) for window in windows):
         return None
     now, then = _axes(dims), _axes(wanted)
@@ -80,7 +80,7 @@ def _as_depthwise(node: Node) -> Node | None:
 
     The gradient of a depthwise filter is such a convolution.
     """
-    (image, kernel), dims, groups = node.operands, node.attrs["dims"], node.attrs["feature_group_count"]
+    (image, kernel), dims, groups = node.operands, node.conv_dims, node.attrs["feature_group_count"]
     inputs = kernel.dims[dims.kernel_input]
     if groups < _MANY_GROUPS or inputs <= 2 or node.dims[dims.output_feature] != groups:
         return None
@@ -105,7 +105,7 @@ def _spelled_out(node: Node) -> Node | None:
 
     A reader can recompute a map, which suits all pairs of points, and its vectors can cross short rows.
     """
-    (lhs, rhs), dims, loops = node.operands, node.attrs["dims"], iteration(node)
+    (lhs, rhs), dims, loops = node.operands, node.dot_dims, iteration(node)
     if dims.lhs_batch or node.array.size < _LARGE_RESULT or not has_core_types(node):
         return None
     is_worth_recomputing = node.array.size >= _DEAR_TO_STORE * max(lhs.array.size, rhs.array.size)

@@ -38,7 +38,7 @@ def _reordered_dot(node: Node) -> Node | None:
     A transpose remains where the groups are to be interleaved.
     """
     (dot,), permutation = node.operands, list(node.attrs["dimensions"])
-    (lhs, rhs), dims = dot.operands, dot.attrs["dims"]
+    (lhs, rhs), dims = dot.operands, dot.dot_dims
     count, frees = len(dims.lhs_batch), (dims.lhs_free(lhs.rank), dims.rhs_free(rhs.rank))
     middle = count + len(frees[0])
     batch, left, right = (

@@ -15,7 +15,7 @@ def as_matmul(node: Node) -> Matmul | None:
     """None unless the node is a contraction that reuses both operands enough to pay for register tiles."""
     if node.op not in CONTRACTIONS:
         return None
-    if node.op is ops.CONVOLUTION and node.attrs["dims"].output_feature != node.rank - 1:
+    if node.op is ops.CONVOLUTION and node.conv_dims.output_feature != node.rank - 1:
         return None  # Its vectors run along the rows of the image.
     matmul = matmul_of(node)
     is_long = matmul.depth >= _LONG_SUM and node.attrs.get("feature_group_count", 1) == 1

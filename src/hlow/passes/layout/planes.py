@@ -50,7 +50,7 @@ def _is_stored_whole(node: Node, users: dict[Node, list[Node]], depth: int = 0) 
 
 
 def _with_columns_as_planes(dot: Node, machine: Machine) -> Node | None:
-    (lhs, rhs), dims, last = dot.operands, dot.attrs["dims"], dot.operands[1].rank - 1
+    (lhs, rhs), dims, last = dot.operands, dot.dot_dims, dot.operands[1].rank - 1
     is_row_major = dims.lhs_contracting == (lhs.rank - 1,) and dims.rhs_contracting == (last - 1,)
     if not is_row_major or last in dims.rhs_batch:
         return None

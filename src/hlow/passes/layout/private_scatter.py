@@ -36,7 +36,7 @@ def _in_runs(x: Node, count: int, fill: float) -> Node:
 
 
 def _privatised(node: Node, machine: Machine) -> Node | None:
-    (target, starts, updates), dims = node.operands, node.attrs["dims"]
+    (target, starts, updates), dims = node.operands, node.indexing_dims
     needed = _ROW_UPDATES if any(updates.dims[d] > 1 for d in dims.window) else _ELEMENT_UPDATES
     repaid = updates.array.size // (needed * target.array.size)
     count = min(machine.cores, repaid)

@@ -31,12 +31,12 @@ def _stored(x: Node, order: list[int]) -> Node:
 
 def _in_panels(node: Node, weights: Node, unit: MatrixUnit, machine: Machine) -> Node | None:
     """The right factor, stored as [columns / width][depth / parts][width][parts]."""
-    matmul, dims = as_matmul(node), node.attrs["dims"]
-    free = dims.rhs_free(weights.rank) if node.op is ops.DOT else (dims.kernel_output,)
+    matmul = as_matmul(node)
+    free = node.dot_dims.rhs_free(weights.rank) if node.op is ops.DOT else (node.conv_dims.kernel_output,)
     if not matmul or len(free) != 1 or weights.array.size != matmul.depth * matmul.columns:
         return None
     (column,) = free
-    summed = dims.rhs_contracting[-1] if node.op is ops.DOT else dims.kernel_input
+    summed = node.dot_dims.rhs_contracting[-1] if node.op is ops.DOT else node.conv_dims.kernel_input
     width = unit.panel_width(machine, matmul.rows, matmul.columns)
     if unit.parts > 1:
         width = min(width, matmul.columns)
@@ -63,7 +63,7 @@ def _by_columns(node: Node, position: int, matrix: Node) -> Node | None:
     """Short rows times a vector: each would need its lanes added up, and columns do not."""
     if node.op is not ops.DOT or matrix.rank != 2 or node.operands[1 - position].rank != 1:
         return None
-    dims, (rows, row_length) = node.attrs["dims"], matrix.dims
+    dims, (rows, row_length) = node.dot_dims, matrix.dims
     sums_rows = (dims.rhs_contracting if position else dims.lhs_contracting) == (1,)
     return _stored(matrix, [1, 0]) if sums_rows and 4 < row_length <= min(rows, _SHORT_ROW) else None
 

@@ -64,7 +64,7 @@ def _trim_sort(node: Node, read: set[int] | None) -> Code | None:
     old = [comparator.parameters[2 * index + side] for index in kept for side in (0, 1)]
     new = {p: build.parameter(number, p.shape, p.name) for number, p in enumerate(old)}
     root = inlined(comparator, [new.get(p, p) for p in comparator.parameters]).value
-    attrs = {**node.attrs, "to_apply": Computation(comparator.name, list(new.values()), root)}
+    attrs = node.attrs | {"to_apply": Computation(comparator.name, list(new.values()), root)}
     trimmed = build.make(ops.SORT, *(node.operands[index] for index in kept), **attrs)
     trimmed = build.labelled(trimmed, node.name, node.metadata)
     return Code(_spread(node, kept, build.elements(trimmed)))

@@ -120,8 +120,8 @@ class Loop:
             return None
         updates = Code(build.tuple_(self.updates[variable] for variable in carried), self.body_effects)
         attrs = {
-            key: self._computation(self.node.attrs[key].name, carried, code)
-            for key, code in (("condition", self.test), ("body", updates))
+            "condition": self._computation(self.node.attrs["condition"].name, carried, self.test),
+            "body": self._computation(self.node.attrs["body"].name, carried, updates),
         }
         start = build.tuple_(self.initial[variable] for variable in carried)
         loop = Node(ops.WHILE, start.shape, (start,), attrs, self.node.name, self.node.metadata)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from hlow.hlo import build, ops
-from hlow.hlo.attributes import IndexingDims
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import ArrayShape, leaves
 
@@ -63,8 +62,8 @@ def _windows_of_padding(node: Node) -> Node:
 def _index_with_zeros(node: Node, count: int) -> Node:
     """Empty index vectors -> vectors {0}, which index a new first axis of the `count` inputs."""
     inputs, indices, updates = node.operands[:count], node.operands[count], node.operands[count + 1 :]
-    dims: IndexingDims = node.attrs["dims"]
-    attrs = dict(node.attrs)
+    dims = node.indexing_dims
+    attrs = node.attrs.copy()
     attrs["dims"] = dims._replace(
         collapsed=(0, *(axis + 1 for axis in dims.collapsed)),
         index_map=(0,),

@@ -88,7 +88,7 @@ def _single_start(indices: Node, dims: IndexingDims, rank: int) -> list[Node] | 
 def gather_one_window(node: Node) -> Node | None:
     """A gather with one index vector -> dynamic-slice. Both clamp."""
     (x, indices), sizes = node.operands, tuple(node.attrs["sizes"])
-    starts = _single_start(indices, node.attrs["dims"], x.rank)
+    starts = _single_start(indices, node.indexing_dims, x.rank)
     if starts is None or 0 in sizes:
         return None
     return build.reshape(build.make(ops.DYNAMIC_SLICE, x, *starts, sizes=sizes), node.dims)
@@ -100,7 +100,7 @@ def scatter_one_window(node: Node) -> Node | None:
 
     An update clamps where a scatter skips, so out of range it writes back what was there.
     """
-    count, dims = len(node.operands) // 2, node.attrs["dims"]
+    count, dims = len(node.operands) // 2, node.indexing_dims
     inputs, indices, updates = node.operands[:count], node.operands[count], node.operands[count + 1 :]
     whole = inputs[0].dims
     starts = _single_start(indices, dims, len(whole))

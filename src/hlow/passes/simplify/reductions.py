@@ -89,7 +89,7 @@ def _renumbered(dims: DotDims, side: int, numbers: dict[int, int]) -> DotDims:
 
 def _free_axes(node: Node, side: int) -> tuple[Dims, int]:
     """An operand's free axes, and where in the result they begin."""
-    dims: DotDims = node.attrs["dims"]
+    dims = node.dot_dims
     if side == 0:
         return dims.lhs_free(node.operands[0].rank), len(dims.lhs_batch)
     free = dims.rhs_free(node.operands[1].rank)
@@ -98,13 +98,13 @@ def _free_axes(node: Node, side: int) -> tuple[Dims, int]:
 
 def _dot_with(node: Node, side: int, operand: Node, numbers: dict[int, int]) -> Node:
     lhs, rhs = (node.operands[0], operand) if side else (operand, node.operands[1])
-    return build.contraction_like(node, lhs, rhs, dims=_renumbered(node.attrs["dims"], side, numbers))
+    return build.contraction_like(node, lhs, rhs, dims=_renumbered(node.dot_dims, side, numbers))
 
 
 @rewrite(ops.DOT)
 def dot_of_one_term(node: Node) -> Node | None:
     """A dot that contracts a single element -> broadcast(x) * broadcast(y) + 0, as its sum starts from 0"""
-    dims: DotDims = node.attrs["dims"]
+    dims = node.dot_dims
     if any(node.operands[0].dims[axis] != 1 for axis in dims.lhs_contracting):
         return None
     has_one_type = all(x.dtype is node.dtype for x in node.operands)

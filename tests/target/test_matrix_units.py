@@ -57,7 +57,7 @@ def test_each_row_for_a_cpu_has_its_instruction():
     assert {unit.instruction for unit in MATRIX_UNITS if unit.parts > 1} == set(INSTRUCTIONS)
 
 
-@pytest.mark.parametrize("rows, depth, columns", [(64, 128, 48), (37, 133, 23), (41, 1200, 6)])
+@pytest.mark.parametrize("rows, depth, columns", [(64, 128, 48), (37, 133, 23), (41, 200, 6), (45, 2500, 44)])
 @pytest.mark.parametrize("features, left, right, instruction", ARM)
 def test_arm(features, left, right, instruction, rows, depth, columns):
     rng = np.random.default_rng(rows)

@@ -13,7 +13,7 @@ from hlow.hlo.shapes import leaves
 from hlow.passes.fusion import cost_model
 from hlow.passes.fusion.cost_model import Axes, Cone, CostModel, Group, Stage, Trial, Use, Uses
 from hlow.passes.layout.units import unit_of
-from hlow.target.machine import NOMINAL_CORES, Machine
+from hlow.target.machine import LINE_BYTES, NOMINAL_CORES, Machine
 from hlow.target.matrix_units import MOST_KEPT_WHOLE_BYTES, most_kept_bytes
 
 _SMALL_CYCLES = 8_000  # a stage this small need not be cut into tiles
@@ -22,8 +22,8 @@ _LONG_RUN = 1024  # elements in a row that memory delivers at full speed
 _DEEP = 64  # times its result's side; such a matmul is also cut along its depth
 _LAUNCH_ELEMENTS = 4_000  # a launch takes as long as packing this many
 _MEMORY_BYTES_A_CYCLE = 8  # for one core, from beyond its own caches
+_LARGE_BYTES = 1 << 20  # An array this large crowds a matmul's panels out of any core's second cache.
 _NOTICEABLE = 1 / 8  # of a matmul's time
-_LINE_BYTES = 64
 _MOST_OVERLAP = 1 / 4  # of an image, that neighbouring tiles may both pad
 
 
@@ -58,7 +58,7 @@ class SimdCosts(CostModel):
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         # Two vector pipes, fed by a cache that gives one line a cycle. Elements count as 32 bits.
-        self._elements_a_cycle = min(2 * machine.lanes(4), _LINE_BYTES // 4)
+        self._elements_a_cycle = min(2 * machine.lanes(4), LINE_BYTES // 4)
 
     def _cycles(self, stage: Stage) -> float:
         return stage.work / self._elements_a_cycle
@@ -78,7 +78,7 @@ class SimdCosts(CostModel):
         if not stage.matmul or stage.node.op is not ops.DOT or factor is not right or factor is left:
             return False
         itemsize, unit = stage.node.dtype.itemsize, unit_of(stage.node, self.machine)
-        leaves_cache = factor.array.size * itemsize >= most_kept_bytes(self.machine)
+        leaves_cache = factor.array.size * itemsize >= _LARGE_BYTES
         storing_cycles = 2 * itemsize / _MEMORY_BYTES_A_CYCLE  # for each element, out and back
         multiplying_cycles = stage.matmul.rows / (unit.per_cycle * unit.lanes(self.machine))
         return leaves_cache and storing_cycles >= _NOTICEABLE * multiplying_cycles
@@ -97,8 +97,8 @@ class SimdCosts(CostModel):
         """Whether the padded image is better made a halo at a time than stored."""
         if convolution.operands[0] is not image or not pads_its_input(convolution):
             return False
-        leaves_cache = image.array.nbytes >= 1.5 * most_kept_bytes(self.machine)
-        copies_whole_lines = image.dims[-1] * image.dtype.itemsize >= _LINE_BYTES
+        leaves_cache = image.array.nbytes >= 1.5 * _LARGE_BYTES
+        copies_whole_lines = image.dims[-1] * image.dtype.itemsize >= LINE_BYTES
         # A filter's gradient has a window about as large as its image, so each tile would pad it all.
         window = convolution.operands[1].dims[:-2]
         overlaps_little = all(taps <= _MOST_OVERLAP * extent for taps, extent in zip(window, image.dims[1:]))

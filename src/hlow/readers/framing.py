@@ -12,6 +12,7 @@ TextForm = Literal["hlo", "stablehlo"]
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 # What glog and TensorFlow put before each line of a logged module.
 _LOG_PREFIX = re.compile(r"^(?:[IWEF]\d{4,8} |\d{4}-\d\d-\d\d )[\d:.]+ [^\]\n]{0,200}:\d+\] ?", re.MULTILINE)
+_TRAILING_SPACE = re.compile(r"\n(?<=[ \t]\n)")  # Starting at the newline is quick over large constants.
 _FENCE = re.compile(r"^[ \t]*(?:```|~~~)", re.MULTILINE)
 _NAME = r"%?[A-Za-z_][\w.-]*+"
 _DEFINITION = rf"(?:ROOT\s++)?{_NAME}[ \t]*+=[ \t]*+[(\s]*+(?:[a-z]\w*+\[|\))"
@@ -42,7 +43,7 @@ def find_program(text: str) -> tuple[TextForm, str] | None:
         text = re.sub("\r+\n|\r+", "\n", text)
     if "\x1b" in text:
         text = _COLOUR.sub("", text)
-    if " \n" in text or "\t\n" in text:
+    if _TRAILING_SPACE.search(text):
         text = "\n".join(line.rstrip(" \t") for line in text.split("\n"))
     start = _find_start(text)
     if start is None or start[1]:

@@ -125,3 +125,9 @@ def test_any_tiles_that_tuning_may_try_are_right(seed, monkeypatch):
     got = run_guarded(hlow.parse(lowered), machine, list(arguments), at_end=seed // 2 % 2)
     want = jax.tree.leaves(lowered.compile()(*arguments))
     assert_identical([x + 0 for x in got], [np.asarray(x) + 0 for x in want])
+
+
+def test_packed_weights_are_prefetched_only_by_the_first_tile_that_reads_them():
+    weights = np.eye(768, 1536, dtype=np.float32)
+    (tiles,) = Decisions(lambda x: x @ weights, array(1024, 768), machine=AVX512).strategies
+    assert tiles.right.reading is Reading.IN_PLACE and tiles.right.prefetch and tiles.right.memo_slot == 0

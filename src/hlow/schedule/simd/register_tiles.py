@@ -87,7 +87,7 @@ class RightFactor:
     packed_at: int | None = None  # in scratch
     panel_bytes: int = 0
     copy: BlockCopy | None = None
-    # If all panels are kept for the thread's next tile: the slot of the memo that says whose they are.
+    # If the thread's next tile may find all panels ready: the slot of the memo that says whose they are.
     memo_slot: int | None = None
 
 
@@ -270,7 +270,8 @@ class _Chooser:
         prefetch = self._prefetch(blocks, order)
         right = RightFactor(self.right_reading, self.column_step, self.depth_step, prefetch)
         if right.reading is Reading.IN_PLACE:
-            return right
+            stays_in_cache = right.prefetch and self.can_keep_right  # Then only its first tile need fetch it.
+            return replace(right, memo_slot=scratch.memo_slot()) if stays_in_cache else right
         panel = Array("panel", ArrayShape(matmul.left.dtype, (*(axis.size for axis in blocks), self.width)))
         panel_bytes = math.prod(sizes) * self.width * self.word_bytes
         panels = volume(matmul.batch + matmul.outer_columns) * math.ceil(matmul.column.size / self.width)

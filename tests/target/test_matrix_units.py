@@ -53,8 +53,14 @@ def check(x, w, target, instruction):
     assert re.search(rf"\s{instruction}\s+v\d+\.4s", emit(matmul(x, w), backend_for(target), "asm").decode())
 
 
-def test_each_row_for_a_cpu_has_its_instruction():
-    assert {unit.instruction for unit in MATRIX_UNITS if unit.parts > 1} == set(INSTRUCTIONS)
+def test_each_row_for_a_cpu_has_its_instruction_and_is_of_a_kind_that_the_microkernel_knows():
+    units = [unit for unit in MATRIX_UNITS if not unit.warp_columns]
+    assert {unit.instruction for unit in units} == set(INSTRUCTIONS)
+    for unit in units:
+        left, right = dtypes.BY_NAME[unit.left], dtypes.BY_NAME[unit.right]
+        assert unit.rows in (1, 2) and left.bits == right.bits == 32 * unit.rows / unit.parts < 32, unit
+        assert left.is_integer or left is right is dtypes.BF16, unit
+        assert left.bits == 8 or not unit.flips_left, unit
 
 
 @pytest.mark.parametrize("rows, depth, columns", [(64, 128, 48), (37, 133, 23), (41, 200, 6), (45, 2500, 44)])
@@ -103,3 +109,19 @@ def test_random_contractions_on_arm(seed):
 def test_a_feature_of_another_processor_is_refused():
     with pytest.raises(hlow.HlowError, match=r"unknown feature \+i8mm in 'riscv64\+i8mm'"):
         hlow.compile("ENTRY e { ROOT x = f32[] parameter(0) }", "riscv64+i8mm")
+
+
+@pytest.mark.parametrize("target", ["cpu", "aarch64+dotprod", "aarch64+i8mm"])
+@pytest.mark.parametrize("left, right", [("s8", "s8"), ("u8", "s8"), ("s8", "u8"), ("u8", "u8")])
+def test_a_right_factor_that_comes_in_words(target, left, right):
+    need_target("aarch64")
+    rng, parts = np.random.default_rng(0), 8 if "i8mm" in target else 4
+    x, w = factor(rng, (64, 64, parts), left), factor(rng, (64, 256, parts), right)
+    text = f"""ENTRY e {{
+      x = {left}[64,64,{parts}] parameter(0)
+      w = {right}[64,256,{parts}] parameter(1)
+      ROOT y = s32[64,256] dot(x, w), lhs_contracting_dims={{1,2}}, rhs_contracting_dims={{0,2}}
+    }}"""
+    np.testing.assert_array_equal(
+        hlow.compile(text, target)(x, w), np.einsum("mkp,knp->mn", x.astype(int), w.astype(int))
+    )

@@ -22,7 +22,7 @@ _SLICES = (ops.SLICE, ops.DYNAMIC_SLICE)
 
 def widens_exactly(narrow: DType, wide: DType) -> bool:
     """A float of 16 bits or more holds every integer of half its width. Only f32 and f64 hold all floats."""
-    if narrow.bits >= wide.bits:
+    if narrow.bits >= wide.bits or narrow is dtypes.F8E8M0FNU:  # That has no zero to be padded with.
         return False
     if wide.is_float:
         return narrow.is_integer and wide.bits >= 16 or narrow.is_float and wide.bits >= 32

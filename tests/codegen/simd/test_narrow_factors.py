@@ -81,3 +81,14 @@ def test_computed_and_padded_factors_stay_narrow_where_the_machine_can_pack_them
     module = run_passes(hlow.parse(jax.jit(layers).lower(x, w)), zen4)
     found = [node for each in module.computations for node in each.nodes if node.op is ops.CONVOLUTION]
     assert [unit_of(node, zen4).instruction for node in found] == ["vdpbf16ps"] * 2
+
+
+def test_a_factor_that_has_no_zero_is_widened_before_it_is_padded():
+    text = """ENTRY e {
+      x = f8e8m0fnu[1,6,1] parameter(0)
+      w = f32[3,1,1] parameter(1)
+      wide = f32[1,6,1] convert(x)
+      ROOT y = f32[1,6,1] convolution(wide, w), window={size=3 pad=1_1}, dim_labels=b0f_0io->b0f
+    }"""
+    y = hlow.compile(text)(np.ones((1, 6, 1), jnp.float8_e8m0fnu), np.ones((3, 1, 1), np.float32))
+    assert y.ravel().tolist() == [2, 3, 3, 3, 3, 2]

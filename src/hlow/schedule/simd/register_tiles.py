@@ -250,8 +250,10 @@ class _Chooser:
         is_in_panels = 0 < self.depth_step <= self.width
         is_read_once = volume(self.matmul.rows) <= MAX_ROWS and not self.room
         stays_in_l1 = self.right_span <= self.machine.l1_bytes // 2
-        is_cheap_in_place = is_in_panels or is_read_once or stays_in_l1
-        return Reading.IN_PLACE if is_cheap_in_place else Reading.PACKED_BY_FIRST_TILE
+        if is_in_panels or is_read_once or stays_in_l1:
+            return Reading.IN_PLACE
+        # A flip is taken out with the sums of the panel's columns, which are needed before the first tile.
+        return Reading.PACKED_BY_COPY if self.matmul.unit.flips_left else Reading.PACKED_BY_FIRST_TILE
 
     def _prefetch(self, blocks: list[Axis], order: SumOrder) -> Upcoming | None:
         matmul = self.matmul

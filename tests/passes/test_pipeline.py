@@ -29,10 +29,14 @@ def test_the_table_keeps_its_order(table):
 @pytest.mark.parametrize(
     "names, complaint",
     [
-        ([*NAMES[:-1], "simplify", "fuse"], "'skip-fills' must not come before any 'simplify': .*blank"),
-        ([*NAMES[:-1], "hoist", "fuse"], "'hoist' must come before some 'simplify'"),
-        (["simplify", *NAMES], "'simplify' must come after some 'expand'"),
-        ([x for x in NAMES if x != "contractions"], "'fuse' must come after some 'contractions'"),
+        (
+            [*NAMES[:-1], "simplify", "fuse"],
+            "'skip-fills' must not come before any simplifying pass: .*blank",
+        ),
+        ([*NAMES[:-1], "hoist", "fuse"], "'hoist' must come before some simplify"),
+        ([*NAMES, "dce"], "'fuse' must not come before any pass"),
+        (["simplify", *NAMES], "'simplify' must come after some expand"),
+        ([x for x in NAMES if x != "contractions"], "'fuse' must come after some contractions"),
         ([*NAMES[: NAMES.index("skip-fills")], "planes", "simplify"], "'planes' must not come before"),
     ],
 )

@@ -96,6 +96,12 @@ class Order(Enum):
     NEVER_BEFORE = "must not come before any"
 
 
+# Kinds of pass, which a rule may name in place of one pass.
+_KINDS = {
+    "simplifying pass": {"simplify", "cse", "loops"},
+    "pass": {step.name for _, step in TABLE} | {step.name for step in OPTIONAL_PASSES},
+}
+
 # Each rule holds for every run of the pass that it starts with.
 ORDER = [
     ("expand", Order.AFTER, "inline", "a fusion hides the ops that need expanding"),
@@ -111,17 +117,12 @@ ORDER = [
     ("arrange-weights", Order.AFTER, "hoist", "it looks for weights among a loop's variables"),
     ("arrange-weights", Order.BEFORE, "hoist", "the new layout is made before the loop"),
     ("arrange-weights", Order.BEFORE, "fold-weights", "or at compile time"),
-    (
-        "skip-fills",
-        Order.NEVER_BEFORE,
-        "simplify",
-        "that would merge the blank arrays, which are then copied",
-    ),
-    ("planes", Order.NEVER_BEFORE, "simplify", "that would put a broadcast's dimensions back in order"),
-    ("lay-out-dots", Order.NEVER_BEFORE, "simplify", "that would move the transposes back into the dot"),
-    ("widen-factors", Order.NEVER_BEFORE, "simplify", "that would move the conversions back into the dot"),
+    ("skip-fills", Order.NEVER_BEFORE, "simplifying pass", "that would merge the blank arrays"),
+    ("planes", Order.NEVER_BEFORE, "simplifying pass", "that would reorder a broadcast's dimensions"),
+    ("lay-out-dots", Order.NEVER_BEFORE, "simplifying pass", "that would move transposes into the dot"),
+    ("widen-factors", Order.NEVER_BEFORE, "simplifying pass", "that would move conversions into the dot"),
     ("fuse", Order.AFTER, "contractions", "code generation expects convolutions padded, and in its order"),
-    ("fuse", Order.NEVER_BEFORE, "simplify", "a fusion names its stages by their places in its body"),
+    ("fuse", Order.NEVER_BEFORE, "pass", "a fusion names its stages by their places in its body"),
 ]
 
 
@@ -130,9 +131,10 @@ def check_order(table: Sequence[Pass]) -> None:
     names = [step.name for step in table]
     for name, order, other, why in ORDER:
         for place in (n for n, each in enumerate(names) if each == name):
-            is_there = other in (names[:place] if order is Order.AFTER else names[place + 1 :])
+            side = names[:place] if order is Order.AFTER else names[place + 1 :]
+            is_there = not _KINDS.get(other, {other}).isdisjoint(side)
             if is_there == (order is Order.NEVER_BEFORE):
-                raise HlowError(f"the pass '{name}' {order.value} '{other}': {why}")
+                raise HlowError(f"the pass '{name}' {order.value} {other}: {why}")
 
 
 check_order(PASSES)

@@ -20,7 +20,7 @@ from hlow.runtime.interpreter import POINTERS_OFFSET, Base, Opcode, TableHeader,
 _Recipe = tuple[int, int]  # the fields of an `interpreter.Recipe`
 _Row = Any  # a `TableStep` in ctypes, whose target is set late where that step is still to come
 
-_WORKSPACE, _ARENA, _NULL = (4 * index + Base.OWN for index in range(3))
+_WORKSPACE, _ARENA, _NULL = map(Base.OWN.source, range(3))
 _COPY_TASK_BYTES = 1 << 16
 _STEP_CYCLES = 20
 _ALIGNMENT = 128  # so that no two threads' scratch shares a pair of cache lines
@@ -83,14 +83,14 @@ class Assembler:
         if key not in self._static_numbers:
             self._static_numbers[key] = len(self._statics)
             self._statics.append(static)
-        return 4 * self._static_numbers[key] + Base.STATIC, 0
+        return Base.STATIC.source(self._static_numbers[key]), 0
 
     def _recipe(self, buffer: Buffer) -> _Recipe:
         if buffer.data is not None:
             return self._static(buffer.data)
         if buffer.kind == "temporary":
             return _ARENA, buffer.number
-        return 4 * buffer.number + (Base.ARGUMENT if buffer.kind == "argument" else Base.RESULT), 0
+        return (Base.ARGUMENT if buffer.kind == "argument" else Base.RESULT).source(buffer.number), 0
 
     def _add(self, opcode: Opcode, recipes: Sequence[_Recipe] = (), **fields: int) -> _Row:
         self._steps.append(TableStep.ctype()(opcode=opcode, pointer=len(self._recipes), **fields))

@@ -51,9 +51,13 @@ class Base(IntEnum):
     STATIC = 2  # functions, constants and externals
     OWN = 3  # the workspace, the arena, null
 
+    def source(self, index: int) -> int:
+        """For a `Recipe`: this pointer of this list."""
+        return len(Base) * index + self
+
 
 class Recipe(Struct):
-    source = Field(I64)  # 4 * index + a `Base`: which pointer of which list
+    source = Field(I64)  # from `Base.source`
     offset = Field(I64)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from hlow.codegen.indices import Environment
 from hlow.codegen.simd.points import Place, Point, Site
-from hlow.codegen.simd.spans import Span, nested_blocks
+from hlow.codegen.simd.spans import Span, blocks, nested_blocks
 from hlow.codegen.simd.transpose import exchange
 from hlow.codegen.simd.walker import Walker
 from hlow.kernel import formats
@@ -35,15 +35,22 @@ class DotProductEmitter:
                 adds.set(1)
 
     def _multiply_block(self, depths: list[Span], outer: Environment, adds: Value | None) -> None:
-        # The streamed factor has the outer loop, so that each of its lines is fetched once.
-        order = 1 if self.schedule.streams_left else -1
-        spans, sizes = [self.row, self.column][::order], [self.schedule.tile_rows, self.width][::order]
+        b, height = self.b, self.schedule.tile_rows
         for environment in self.walker.scalar(self.outer_rows, outer):
-            with nested_blocks(self.b, spans, sizes) as tile:
-                rows, columns = tile[::order]
-                down = self._places(rows, rows.size, environment)
-                across = self._places(columns, self.width, environment)
-                self._store(self._totals(down, across, depths), down, columns, adds)
+            # The streamed factor has the outer loop, so that each of its lines is fetched once.
+            if self.schedule.streams_left:
+                with blocks(b, self.row, height) as rows, blocks(b, self.column, self.width) as columns:
+                    self._tile(rows, columns, depths, environment, adds)
+            else:
+                with blocks(b, self.column, self.width) as columns, blocks(b, self.row, height) as rows:
+                    self._tile(rows, columns, depths, environment, adds)
+
+    def _tile(
+        self, rows: Span, columns: Span, depths: list[Span], outer: Environment, adds: Value | None
+    ) -> None:
+        down = self._places(rows, rows.size, outer)
+        across = self._places(columns, self.width, outer)
+        self._store(self._totals(down, across, depths), down, columns, adds)
 
     def _places(self, axis: Span, count: int, outer: Environment) -> list[Environment]:
         """Past the axis's end, its last point repeats."""

@@ -49,12 +49,14 @@ def _copy_cycles(source: Order, target: Order) -> float:
     if source == target:
         return 0
     runs = volume(_run(source, target)), volume(_run(target, source))
-    if source[-1] == target[-1]:
+    if source[-1] == target[-1]:  # Whole runs move, and each takes some starting.
         return 0.7 + 5.5 / runs[0]
+    # A transpose goes in blocks if both sides are long, by gathers if one is, and else an element at a time.
     return 1.6 if min(runs) >= _BLOCK_SIDE else 2.1 if max(runs) >= _BLOCK_SIDE else 3.2
 
 
 def _scattered(order: Order, axis: Axis) -> float:
+    """How much slower it is to read along this axis, whose steps waste the rest of each line."""
     return math.sqrt(min(volume(order[order.index(axis) + 1 :]), _LINE))
 
 
@@ -66,10 +68,14 @@ def _product_cycles(arrangement: Arrangement, lanes: int) -> float:
     width, products, terms = volume(column), volume({*left, *right}), volume(depths)
     is_thin = has_few_rows(volume(rows), terms) or has_few_columns(volume(columns), terms, lanes)
     if is_thin and left[-1] == right[-1] == depth[-1] and volume(depth) >= 2 * lanes:
-        return least_cycles(arrangement, lanes) + 2 * volume(result)
+        return least_cycles(arrangement, lanes) + 2 * volume(result)  # Each dot product adds up its lanes.
 
     steps = products / width * math.ceil(width / lanes)
-    cycles = steps * (_STEP + 0.2 * (width <= lanes) + 0.3 / volume(depth) + 6 / terms)
+    loading_left = 0.2 if width <= lanes else 0  # A tile of one vector uses each of the left's values once.
+    starting_runs, storing_sums = 0.3 / volume(depth), 6 / terms
+    cycles = steps * (_STEP + loading_left + starting_runs + storing_sums)
+
+    # For each element, to pack or read each factor: least along its minor axis, and most across its lines.
     if right[-1] == column[-1]:
         reading_right = 0.5 * max(lanes / width, 1)
     else:
@@ -79,10 +85,9 @@ def _product_cycles(arrangement: Arrangement, lanes: int) -> float:
         0.2 if left[-1] == depth[-1] else 0.5 if left[-1] in rows else 0.6 * _scattered(left, depth[-1])
     )
     for order, reading in (left, reading_left), (right, reading_right):
-        is_batch_minor = all(
-            order[-1] in each for each in arrangement
-        )  # Then each line is fetched many times.
-        cycles += volume(order) * (reading + 0.08 * is_batch_minor * min(order[-1].size, _LINE))
+        is_batch_minor = all(order[-1] in each for each in arrangement)  # Then a line is fetched many times.
+        refetching = 0.08 * min(order[-1].size, _LINE) if is_batch_minor else 0
+        cycles += volume(order) * (reading + refetching)
     return cycles
 
 

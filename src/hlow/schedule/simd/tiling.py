@@ -26,6 +26,7 @@ _SHORTEST_RUN = 128
 _WIDEST_VECTOR = 16  # elements
 _USUAL_TILE_ROWS = 6  # of a register tile
 _TILE_CYCLES = 400  # to claim a tile and set up its tables
+_CROWDING_COST = 0.05  # of the time, whenever a tile's data double beyond their room in the cache
 _TUNED_FACTORS = (2, 0.5, 4, 0.25)
 
 
@@ -213,7 +214,7 @@ class Tiler:
         handed_on = sum(sorted(self._footprint(tiling, [array]) for array in self.inner)[-2:])
         halo = max(halo_bytes(each.nest, sizes) for each, sizes in sized)
         crowding = max((handed_on + halo) / (l2_bytes / 2), 1)
-        return time * (1 + 0.05 * math.log2(crowding))
+        return time * (1 + _CROWDING_COST * math.log2(crowding))
 
     def _slowest_share(self, tiling: Tiling) -> float:
         """The part of all the work that the last core to finish will have done."""

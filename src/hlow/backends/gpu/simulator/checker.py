@@ -9,8 +9,14 @@ from __future__ import annotations
 from hlow.backends.gpu.simulator import fibres
 from hlow.backends.gpu.simulator.state import Access, Fault, OtherThread, RegionRecord, Runtime, Space
 from hlow.kernel.ir import I8, I64, POINTER, Function, Unit, Value
+from hlow.kernel.structs import Field, Struct
 
 _TIME_SHIFT, _ATOMIC, _THREAD_MASK = 12, 1 << 11, (1 << 11) - 1
+
+
+class _Stamps(Struct):
+    written = Field(I64)
+    read = Field(I64)
 
 
 def _check_bytes(unit: Unit) -> Function:
@@ -44,17 +50,17 @@ def _check_bytes(unit: Unit) -> Function:
         return b.select(from_another_block(stamp), stamp, several)
 
     with b.loop(0, nbytes) as byte:
-        stamps = b.offset(shadow, byte * 2, I64)
-        written, read = b.load(I64, stamps, 0), b.load(I64, stamps, 1)
+        stamps = _Stamps(b, shadow, byte)
+        written, read = stamps.written, stamps.read
         # Threads may store equal values in one place, as tiles that are clamped at an edge do.
         unchanged = b.load(I8, pointer, byte).eq(b.load(I8, b.state.staged, byte))
         harmless = b.select((written & _ATOMIC).ne(0), atomic, access.eq(Access.WRITE) & unchanged)
         report_if(is_unordered(written) & ~harmless, Fault.RACE_WITH_WRITE, written)
         report_if(writes & is_unordered(read), Fault.RACE_WITH_READ, read)
         with b.if_(writes):
-            b.store(merged(written), stamps, 0)
+            stamps.written = merged(written)
         with b.if_(access.eq(Access.READ)):
-            b.store(merged(read), stamps, 1)
+            stamps.read = merged(read)
     return b.function
 
 

@@ -21,7 +21,7 @@ class StepEmitter(ABC, Generic[StepT, CellT]):
     @abstractmethod
     def read(self, cell: CellT, type: Type) -> Value: ...
 
-    def after_trip(self, loop: Any) -> None:  # noqa: B027
+    def end_of_body(self, loop: Any) -> None:  # noqa: B027
         """Emits the end of a `WhileLoop`'s body."""
 
     def emit_steps(self, steps: Iterable[StepT]) -> None:
@@ -36,7 +36,7 @@ class StepEmitter(ABC, Generic[StepT, CellT]):
                         self.emit_steps(step.condition)
                         b.leave_if(self.read(step.predicate, I8).eq(0))
                         self.emit_steps(step.body)
-                        self.after_trip(step)
+                        self.end_of_body(step)
                 case Switch():
                     if step.selector.nbytes == 1:
                         taken = b.cast("zext", self.read(step.selector, I8).eq(0), I32)

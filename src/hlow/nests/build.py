@@ -132,7 +132,7 @@ def build_nests(fusion: Node, machine: Machine) -> Nests:
     return Nests(nests[::-1], [arrays[parameter][0] for parameter in body.parameters], results, updates)
 
 
-def overwritable(found: Nests, is_cut: bool) -> dict[int, list[int]]:
+def reusable_operands(found: Nests, is_cut: bool) -> dict[int, list[int]]:
     """For each result, the operands that no nest can read once the result has been written on top of them."""
     reads = [nest.reads() for nest in found.nests]
     along = [[ix.of(variable) for variable in nest.tiled] for nest in found.nests]

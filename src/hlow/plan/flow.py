@@ -16,7 +16,7 @@ _SAME_MEMORY = (ops.RESHAPE, ops.COPY, ops.OPT_BARRIER, ops.ADD_DEPENDENCY)
 
 
 @dataclass(eq=False)
-class Value:
+class FlowValue:
     shape: ArrayShape
     maker: Step | None = None
     constant: Node | None = None
@@ -27,8 +27,8 @@ class Value:
 @dataclass(eq=False)
 class Step:
     node: Node
-    operands: list[Value]
-    results: list[Value] = field(default_factory=list)
+    operands: list[FlowValue]
+    results: list[FlowValue] = field(default_factory=list)
     # Result -> the operand that it is best computed on top of.
     updates: dict[int, int] = field(default_factory=dict)
     follows: list[Step] = field(default_factory=list)  # besides the makers of its operands
@@ -41,8 +41,8 @@ def _element_starts(shape: Shape) -> list[int]:
 
 
 class Flow:
-    inputs: list[Value]
-    results: list[Value]
+    inputs: list[FlowValue]
+    results: list[FlowValue]
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class Flow:
         flow_of: Callable[[Computation], Flow],
     ) -> None:
         self.steps: list[Step] = []
-        values: dict[Node, list[Value]] = {}
+        values: dict[Node, list[FlowValue]] = {}
         starts: dict[Node, list[int]] = {}
         # A barrier is a step that does nothing. What reads through it waits for all that goes into it.
         self._barriers: list[Step] = []
@@ -74,13 +74,13 @@ class Flow:
             elif node.op in _SAME_MEMORY:
                 values[node] = values[node.operands[0]]
             elif node.op is ops.PARAMETER:
-                values[node] = [Value(leaf) for leaf in leaves(node.shape)]
+                values[node] = [FlowValue(leaf) for leaf in leaves(node.shape)]
             elif node.op in (ops.CONSTANT, ops.AFTER_ALL):
-                values[node] = [Value(node.array, constant=node)]
+                values[node] = [FlowValue(node.array, constant=node)]
             else:
                 step = Step(node, [value for operand in node.operands for value in values[operand]])
                 step.follows = barriers
-                step.results = values[node] = [Value(leaf, step) for leaf in leaves(node.shape)]
+                step.results = values[node] = [FlowValue(leaf, step) for leaf in leaves(node.shape)]
                 if node.op is ops.WHILE:
                     body = flow_of(node.attrs["body"])
                     for n, value in enumerate(body.results):
@@ -98,7 +98,7 @@ class Flow:
         for value in self.results:
             value.is_result = True
 
-    def schedule(self, replaces: dict[Value, Value]) -> list[Step]:
+    def schedule(self, replaces: dict[FlowValue, FlowValue]) -> list[Step]:
         """An order that keeps little memory live, and reads a value before anything overwrites it.
 
         `replaces` maps a result to the input whose memory it should end up in.
@@ -110,8 +110,8 @@ class Flow:
         for earlier, later in zip(effects, effects[1:]):
             before[later].add(earlier)
         after: dict[Step, list[Step]] = {step: [] for step in steps}
-        overwrites: dict[Step, list[Value]] = {}
-        watchers: dict[Value, list[Step]] = {}
+        overwrites: dict[Step, list[FlowValue]] = {}
+        watchers: dict[FlowValue, list[Step]] = {}
         for step in steps:
             for earlier in before[step]:
                 after[earlier].append(step)

@@ -13,7 +13,7 @@ from hlow.hlo import ops
 from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.shapes import leaves
 from hlow.plan.arena import assign_offsets
-from hlow.plan.flow import Flow, Step, Value
+from hlow.plan.flow import Flow, FlowValue, Step
 from hlow.plan.thunks import Buffer, Call, Conditional, Copy, MayShare, Plan, Run, Thunk, While, walk
 from hlow.schedule.base import Schedule
 
@@ -143,7 +143,7 @@ class _Scope:
         owned = set(owned)
         # The value in each buffer that this scope may write.
         self.tenant = {buffer: value for value, buffer in self.buffers.items() if buffer in owned}
-        self.unread: dict[Value, int] = {}
+        self.unread: dict[FlowValue, int] = {}
         self.wanted = dict(zip(reversed(flow.results), reversed(targets)))
         order = flow.schedule({v: self.tenant[b] for v, b in self.wanted.items() if b in self.tenant})
         last_reader = {value: step for step in order for value in step.operands}
@@ -158,7 +158,7 @@ class _Scope:
             _RULES.get(step.node.op, _Scope.run)(self, step)
         self.thunks += _copies(zip(map(self.buffer, flow.results), targets))
 
-    def _best_reused(self, step: Step, last_reader: dict[Value, Step]) -> dict[int, int]:
+    def _best_reused(self, step: Step, last_reader: dict[FlowValue, Step]) -> dict[int, int]:
         """Result -> an operand that could be made in the result's memory, and so take none of the arena."""
         if step.node.op in _RULES:
             return {}
@@ -170,20 +170,24 @@ class _Scope:
             if old.shape.nbytes == step.results[result].shape.nbytes >= _LARGE_BYTES
         }
 
-    def buffer(self, value: Value) -> Buffer:
+    def buffer(self, value: FlowValue) -> Buffer:
         if value not in self.buffers:
             assert value.constant is not None
             data = value.constant.attrs.get("value", np.zeros((), np.bool_))
             self.buffers[value] = Buffer(value.shape.nbytes, "constant", data=data)
         return self.buffers[value]
 
-    def is_spent(self, value: Value) -> bool:
+    def is_spent(self, value: FlowValue) -> bool:
         """Whether nothing after the current step needs the value, and its buffer is ours to write."""
         is_ours = self.tenant.get(self.buffer(value)) is value
         return is_ours and not value.is_result and not self.unread.get(value, len(value.readers))
 
     def place(
-        self, step: Step, result: int, shareable: Callable[[Value], bool], choices: Sequence[Value] = ()
+        self,
+        step: Step,
+        result: int,
+        shareable: Callable[[FlowValue], bool],
+        choices: Sequence[FlowValue] = (),
     ) -> Buffer:
         """Finds a buffer for a result. `shareable` tells whether it may lie on top of one of the operands."""
         value = step.results[result]
@@ -207,7 +211,7 @@ class _Scope:
     def run(self, step: Step) -> None:
         schedule, reusable = self.planner.schedule_of(step.node), self.planner.reusable(step.node)
 
-        def may_share(result: int, old: Value) -> bool:
+        def may_share(result: int, old: FlowValue) -> bool:
             places = [n for n, operand in enumerate(step.operands) if operand is old]
             if result in step.updates and places != [step.updates[result]]:
                 return False
@@ -227,7 +231,7 @@ class _Scope:
     def loop(self, step: Step) -> None:
         initial, uses = [self.buffer(value) for value in step.operands], Counter(step.operands)
 
-        def starts_only(place: int, old: Value) -> bool:
+        def starts_only(place: int, old: FlowValue) -> bool:
             return uses[old] == 1 and old is step.operands[place]
 
         state = list(initial)

@@ -16,7 +16,7 @@ from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
 from hlow.hlo.text import notation
 from hlow.hlo.text.literals import read_literal
 from hlow.hlo.text.notation import STRING_PATTERN, unquote
-from hlow.hlo.text.syntax import FIELDS, Field, read_attrs, wrapped_opcode
+from hlow.hlo.text.syntax import FIELDS, Spelling, read_attrs, wrapped_opcode
 from hlow.hlo.verifier import check_shape
 from hlow.readers.assembly import ELEMENT_TYPES, Body, Instruction, ModuleAssembler
 from hlow.readers.hlo_scanner import NAME, HloScanner, Statement
@@ -332,7 +332,7 @@ def _string(pairs: dict[str, str], key: str) -> str:
 
 
 def _read_attributes(opcode: str, written: dict[str, str]) -> dict[str, Any]:
-    def value_of(field: Field) -> Any:
+    def value_of(field: Spelling) -> Any:
         if (text := written.get(field.key)) is None:
             return field.absent
         try:

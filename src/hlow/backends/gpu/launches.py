@@ -8,14 +8,14 @@ import numpy as np
 
 from hlow.backends.artifact import Array
 from hlow.backends.gpu.device import Entry
-from hlow.backends.gpu.program import ARENA, DeviceCopy, DeviceLaunch, GpuProgram, GpuStep, Span
+from hlow.backends.gpu.program import ARENA, DeviceCopy, DeviceLaunch, Extent, GpuProgram, GpuStep
 from hlow.backends.interface import Signature
 from hlow.codegen.kernels import Table
 from hlow.codegen.simt.kernels import GridKernel
 from hlow.hlo import ops
 from hlow.hlo.ir import Node
 from hlow.passes.loops.control import Code, inlined
-from hlow.passes.loops.loop_form import Loop
+from hlow.passes.loops.loop_form import OpenLoop
 from hlow.plan.control import Repeat, Switch, WhileLoop
 from hlow.plan.thunks import Buffer, Call, Conditional, Copy, Plan, Run, Thunk, While, walk
 
@@ -28,7 +28,7 @@ def _trip_count(node: Node) -> int | None:
             return value
         return inlined(value.attrs["to_apply"], list(map(opened, value.operands))).value
 
-    loop = Loop(node)
+    loop = OpenLoop(node)
     loop.test = Code(opened(loop.test.value), loop.test.effects)
     loop.updates = {
         variable: opened(update) if variable.dtype.is_integer else update
@@ -65,14 +65,14 @@ class LaunchLowering:
         donations = {n: buffer.number for n, buffer in enumerate(plan.results) if buffer.kind == "argument"}
         return GpuProgram(chip, entries, steps, routines, int(plan.arena_bytes), constants, donations, binary)
 
-    def place(self, buffer: Buffer) -> Span:
+    def place(self, buffer: Buffer) -> Extent:
         nbytes = int(buffer.nbytes)
         if buffer.data is not None:
             number, _ = self.constants.setdefault(id(buffer.data), (len(self.constants), buffer.data))
-            return Span(self.first_constant + number, 0, nbytes)
+            return Extent(self.first_constant + number, 0, nbytes)
         if buffer.kind == "temporary":
-            return Span(ARENA, int(buffer.number), nbytes)
-        return Span(buffer.number + (1 if buffer.kind == "argument" else self.first_result), 0, nbytes)
+            return Extent(ARENA, int(buffer.number), nbytes)
+        return Extent(buffer.number + (1 if buffer.kind == "argument" else self.first_result), 0, nbytes)
 
     def steps(self, thunks: Sequence[Thunk]) -> list[GpuStep]:
         return [step for thunk in thunks for step in self.lower(thunk)]

@@ -9,36 +9,36 @@ from typing import NamedTuple
 from hlow.kernel.ir import Value
 
 
-class Complex(NamedTuple):
+class ComplexValue(NamedTuple):
     real: Value
     imag: Value
 
-    def plus(self, other: Complex) -> Complex:
-        return Complex(self.real + other.real, self.imag + other.imag)
+    def plus(self, other: ComplexValue) -> ComplexValue:
+        return ComplexValue(self.real + other.real, self.imag + other.imag)
 
-    def minus(self, other: Complex) -> Complex:
-        return Complex(self.real - other.real, self.imag - other.imag)
+    def minus(self, other: ComplexValue) -> ComplexValue:
+        return ComplexValue(self.real - other.real, self.imag - other.imag)
 
-    def times(self, other: Complex) -> Complex:
+    def times(self, other: ComplexValue) -> ComplexValue:
         b = self.real.builder
-        return Complex(
+        return ComplexValue(
             b.op("muladd", self.real, other.real, -(self.imag * other.imag)),
             b.op("muladd", self.real, other.imag, self.imag * other.real),
         )
 
-    def plus_scaled(self, other: Complex, factor: float) -> Complex:
+    def plus_scaled(self, other: ComplexValue, factor: float) -> ComplexValue:
         b = self.real.builder
-        return Complex(*(b.op("muladd", part, factor, own) for part, own in zip(other, self)))
+        return ComplexValue(*(b.op("muladd", part, factor, own) for part, own in zip(other, self)))
 
-    def minus_and_plus_i(self, other: Complex) -> tuple[Complex, Complex]:
+    def minus_and_plus_i(self, other: ComplexValue) -> tuple[ComplexValue, ComplexValue]:
         """self - i other, and self + i other."""
         return (
-            Complex(self.real + other.imag, self.imag - other.real),
-            Complex(self.real - other.imag, self.imag + other.real),
+            ComplexValue(self.real + other.imag, self.imag - other.real),
+            ComplexValue(self.real - other.imag, self.imag + other.real),
         )
 
 
-def _odd_transform(xs: Sequence[Complex]) -> list[Complex]:
+def _odd_transform(xs: Sequence[ComplexValue]) -> list[ComplexValue]:
     count, half = len(xs), len(xs) // 2
     sums = [xs[j].plus(xs[-j]) for j in range(1, half + 1)]
     differences = [xs[j].minus(xs[-j]) for j in range(1, half + 1)]
@@ -46,7 +46,7 @@ def _odd_transform(xs: Sequence[Complex]) -> list[Complex]:
     for k in range(1, half + 1):
         ys[0] = ys[0].plus(sums[k - 1])
         angles = [2 * math.pi * math.remainder(j * k, count) / count for j in range(1, half + 1)]
-        even, odd = xs[0], Complex(*(part * math.sin(angles[0]) for part in differences[0]))
+        even, odd = xs[0], ComplexValue(*(part * math.sin(angles[0]) for part in differences[0]))
         for term, angle in zip(sums, angles):
             even = even.plus_scaled(term, math.cos(angle))
         for term, angle in zip(differences[1:], angles[1:]):
@@ -55,7 +55,7 @@ def _odd_transform(xs: Sequence[Complex]) -> list[Complex]:
     return ys
 
 
-def small_transform(xs: Sequence[Complex]) -> list[Complex]:
+def small_transform(xs: Sequence[ComplexValue]) -> list[ComplexValue]:
     """The DFT of 2, 4, 8 or an odd number of values."""
     if len(xs) % 2:
         return _odd_transform(xs)

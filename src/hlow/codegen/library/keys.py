@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from hlow.kernel.builder import Builder
 from hlow.kernel.formats import encode
 from hlow.kernel.ir import I32, I64, Type, Value
-from hlow.schedule.library.keys import Order
+from hlow.schedule.library.keys import KeyOrder
 
 
-def key_type(order: Order) -> Type:
+def key_type(order: KeyOrder) -> Type:
     return I32 if order.key_bytes == 4 else I64
 
 
-def key_of(b: Builder, order: Order, x: Value) -> Value:
+def key_of(b: Builder, order: KeyOrder, x: Value) -> Value:
     """The key of a value in its compute type."""
     dtype, bits = order.dtype, order.bits
     if not dtype.is_float:

@@ -37,7 +37,7 @@ class Arguments(NamedTuple):
     adds: Operand
 
 
-class Prefetch(NamedTuple):
+class PanelFetch(NamedTuple):
     """Runs of memory to fetch meanwhile. Each tile asks for a few lines, since a burst would stall it."""
 
     start: Operand
@@ -72,7 +72,7 @@ class Variant(NamedTuple):
 
 _PARAMETERS = {
     Arguments: [POINTER] * 6 + [I64] * 5 + [BOOL],
-    Prefetch: [POINTER] + [I64] * 4,
+    PanelFetch: [POINTER] + [I64] * 4,
     Unpacked: [POINTER, I64],
 }
 
@@ -196,5 +196,5 @@ class _Microkernel:
 
 
 def microkernel(unit: Unit, tile: Variant) -> Function:
-    """It takes the fields of `Arguments`, `Prefetch` and `Unpacked`, in that order."""
+    """It takes the fields of `Arguments`, `PanelFetch` and `Unpacked`, in that order."""
     return _Microkernel(unit, tile).b.function

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from hlow.codegen.indices import Environment
-from hlow.codegen.simd.microkernel import Prefetch
+from hlow.codegen.simd.microkernel import PanelFetch
 from hlow.codegen.simd.points import Site
 from hlow.codegen.simd.spans import Span
 from hlow.kernel.ir import I64, POINTER, Value
@@ -20,13 +20,13 @@ from hlow.target.machine import LINE_BYTES
 
 def next_panel(
     site: Site, schedule: RegisterTiles, block: Sequence[Span], outer: Environment, is_stale: Value | None
-) -> Prefetch:
+) -> PanelFetch:
     """`block` is the present panel's depths and columns. Its register tiles share the fetches out."""
     *depths, panel = block
     tiles = math.ceil(volume(schedule.matmul.rows) / schedule.tiles[0].rows)
     b, matmul, right, width = site.b, schedule.matmul, schedule.right, schedule.width
     if right.prefetch is None:
-        return Prefetch(b.constant(0, POINTER), 0, 0, 0)
+        return PanelFetch(b.constant(0, POINTER), 0, 0, 0)
     load = main_load(matmul.right)
     assert load and right.depth_step and right.column_step
     address, itemsize = site.loops.address_of(load), load.dtype.itemsize
@@ -40,7 +40,7 @@ def next_panel(
         row, across = b.op("udiv", fetched, column.size), b.op("urem", fetched, column.size)
         start = b.offset(site.start_of(load, [*depths, column], outer), (row + rows) * row_bytes)
         lines = math.ceil(rows * width * itemsize / LINE_BYTES / tiles)
-        return Prefetch(start, row_bytes, column.size * itemsize, lines, across * itemsize)
+        return PanelFetch(start, row_bytes, column.size * itemsize, lines, across * itemsize)
 
     distance = _distance(site, schedule, address, depths, panel)
     start = b.offset(site.start_of(load, block, outer), distance * itemsize)
@@ -51,7 +51,9 @@ def next_panel(
     else:
         step_bytes, run_bytes, runs = right.column_step * itemsize, rows * itemsize, width
     share = b.constant(math.ceil(runs * math.ceil(run_bytes / LINE_BYTES) / tiles))
-    return Prefetch(start, step_bytes, run_bytes, share if is_stale is None else b.select(is_stale, share, 0))
+    return PanelFetch(
+        start, step_bytes, run_bytes, share if is_stale is None else b.select(is_stale, share, 0)
+    )
 
 
 def _distance(

@@ -64,7 +64,7 @@ class _Inliner(StepEmitter[Thunk, Buffer]):
     def read(self, cell: Buffer, type: Type) -> Value:
         return self.b.load(type, self.pointers[cell])
 
-    def after_trip(self, loop: While) -> None:
+    def end_of_body(self, loop: While) -> None:
         is_cancelled = self.stopwatch.spend(int(_cycles([loop], self.generator) or 0))
         self.b.return_if(is_cancelled, unlikely=True)
 

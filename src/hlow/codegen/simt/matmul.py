@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 from hlow.codegen.indices import Environment
 from hlow.codegen.simt.accesses import below, counting, digits, holds, integer, under, write
-from hlow.codegen.simt.matmul_cores import CORES, Core, Stages
+from hlow.codegen.simt.matmul_cores import CORES, Core, DoubleBuffer
 from hlow.codegen.simt.points import Points
 from hlow.codegen.simt.scope import LaunchScope
 from hlow.kernel import formats
@@ -28,7 +28,7 @@ class _Loader:
     def __init__(
         self,
         scope: LaunchScope,
-        stages: Stages,
+        stages: DoubleBuffer,
         factor: Expr,
         first: Index,
         size: tuple[int, int],

@@ -19,7 +19,7 @@ from hlow.schedule.simt.matmul import MatmulLaunch, Panel
 from hlow.target.gpu import ALIGNMENT
 
 
-class Stages(NamedTuple):
+class DoubleBuffer(NamedTuple):
     """A panel's shared memory. One stage fills while the other is used."""
 
     pointer: Value
@@ -37,7 +37,7 @@ class Core(ABC):
         self.b, self.tile, self.unit = scope.b, launch.tile, launch.unit
         self.element = formats.storage_type(dtypes.BY_NAME[launch.unit.left])
         self.left, self.right = (
-            Stages(scope.b.shared(self.element, 2 * panel.stage_size), panel)
+            DoubleBuffer(scope.b.shared(self.element, 2 * panel.stage_size), panel)
             for panel in (launch.left, launch.right)
         )
         self._start(scope.thread)
@@ -96,7 +96,7 @@ class TensorCore(Core):
             [[self.b.variable(0, F32) for _ in range(4)] for _ in self.own_columns] for _ in self.own_rows
         ]
 
-    def _fragment(self, stages: Stages, stage: Index, line: Index, k: int) -> list[Value]:
+    def _fragment(self, stages: DoubleBuffer, stage: Index, line: Index, k: int) -> list[Value]:
         """A square of 16, as the words of `Grid.mma`'s first operand."""
         within, lower, deeper = self.lane % 8, self.lane // 8 % 2 * 8, self.lane // 16 * 8 + k
         is_depth_minor = stages.panel.is_depth_minor

@@ -37,7 +37,7 @@ from hlow.hlo.text.notation import (
 REQUIRED: Any = object()
 
 
-class Field(NamedTuple):
+class Spelling(NamedTuple):
     key: str  # in the text
     attr: str  # on the node: a name, `dims.part`, or several names that share one value
     notation: Notation
@@ -45,31 +45,33 @@ class Field(NamedTuple):
     absent: Any = REQUIRED  # its value when it is not written
 
 
-def _plain(name: str, spelling: Notation, absent: Any = REQUIRED, within: str = "") -> Field:
-    return Field(name, name, spelling, within + name, absent)
+def _plain(name: str, spelling: Notation, absent: Any = REQUIRED, within: str = "") -> Spelling:
+    return Spelling(name, name, spelling, within + name, absent)
 
 
-def _callee(key: str, attr: str = "") -> Field:
-    return Field(key, attr or key, CALLEE, "called_computation_ids")
+def _callee(key: str, attr: str = "") -> Spelling:
+    return Spelling(key, attr or key, CALLEE, "called_computation_ids")
 
 
-def _indexing(message: str, *keys: str) -> list[Field]:
+def _indexing(message: str, *keys: str) -> list[Spelling]:
     return [
-        Field(key, f"dims.{part}", INT, f"{message}.{key}")
+        Spelling(key, f"dims.{part}", INT, f"{message}.{key}")
         if part == "index_vector_dim"
-        else Field(key, f"dims.{part}", INTS, f"{message}.{key}", () if "batch" in part else REQUIRED)
+        else Spelling(key, f"dims.{part}", INTS, f"{message}.{key}", () if "batch" in part else REQUIRED)
         for key, part in zip(keys, IndexingDims._fields)
     ]
 
 
-def _dot(message: str) -> list[Field]:
-    return [Field(f"{p}_dims", f"dims.{p}", INTS, f"{message}.{p}_dimensions", ()) for p in DotDims._fields]
+def _dot(message: str) -> list[Spelling]:
+    return [
+        Spelling(f"{p}_dims", f"dims.{p}", INTS, f"{message}.{p}_dimensions", ()) for p in DotDims._fields
+    ]
 
 
 _DIMENSIONS = _plain("dimensions", INTS)
-_AXIS = Field("dimensions", "dimension", AXIS, "dimensions")
-_WINDOW = Field("window", "window", notation.WINDOW, "window.dimensions", ())
-_PRECISION = Field(
+_AXIS = Spelling("dimensions", "dimension", AXIS, "dimensions")
+_WINDOW = Spelling("window", "window", notation.WINDOW, "window.dimensions", ())
+_PRECISION = Spelling(
     "operand_precision",
     "precision",
     notation.PRECISION,
@@ -85,28 +87,28 @@ _API_VERSION = notation.choice({"API_VERSION_UNSPECIFIED": API_VERSIONS[0]} | {v
 _SOLVE = "triangular_solve_options."
 
 # By opcode. Callees stand in the order of the proto's `called_computation_ids`.
-FIELDS: dict[str, list[Field]] = {
-    "iota": [Field("iota_dimension", "dimension", INT, "dimensions")],
+FIELDS: dict[str, list[Spelling]] = {
+    "iota": [Spelling("iota_dimension", "dimension", INT, "dimensions")],
     "compare": [
-        Field("direction", "direction", words(*DIRECTIONS), "comparison_direction"),
-        Field("type", "total_order", _COMPARISON, "comparison_type", False),
+        Spelling("direction", "direction", words(*DIRECTIONS), "comparison_direction"),
+        Spelling("type", "total_order", _COMPARISON, "comparison_type", False),
     ],
     "reduce-precision": [_plain("exponent_bits", INT), _plain("mantissa_bits", INT)],
     "broadcast": [_DIMENSIONS._replace(absent=())],
     "transpose": [_DIMENSIONS],
     "pack": [_DIMENSIONS],
     "reverse": [_DIMENSIONS],
-    "slice": [Field("slice", "starts limits strides", notation.SLICE, "slice_dimensions")],
-    "pad": [Field("padding", "padding", notation.PADDING, "padding_config.dimensions", ())],
+    "slice": [Spelling("slice", "starts limits strides", notation.SLICE, "slice_dimensions")],
+    "pad": [Spelling("padding", "padding", notation.PADDING, "padding_config.dimensions", ())],
     "concatenate": [_AXIS],
-    "dynamic-slice": [Field("dynamic_slice_sizes", "sizes", INTS, "dynamic_slice_sizes")],
+    "dynamic-slice": [Spelling("dynamic_slice_sizes", "sizes", INTS, "dynamic_slice_sizes")],
     "gather": [
         *_indexing(
             "gather_dimension_numbers",
             *("offset_dims", "collapsed_slice_dims", "start_index_map", "index_vector_dim"),
             *("operand_batching_dims", "start_indices_batching_dims"),
         ),
-        Field("slice_sizes", "sizes", INTS, "gather_slice_sizes"),
+        Spelling("slice_sizes", "sizes", INTS, "gather_slice_sizes"),
         _SORTED,
     ],
     "scatter": [
@@ -126,7 +128,7 @@ FIELDS: dict[str, list[Field]] = {
     "dot": [*_dot("dot_dimension_numbers"), _PRECISION],
     "convolution": [
         _WINDOW,
-        Field("dim_labels", "dims", notation.LABELS, "convolution_dimension_numbers"),
+        Spelling("dim_labels", "dims", notation.LABELS, "convolution_dimension_numbers"),
         _plain("feature_group_count", INT, 1),
         _plain("batch_group_count", INT, 1),
         _PRECISION,
@@ -134,8 +136,8 @@ FIELDS: dict[str, list[Field]] = {
     "sort": [_AXIS, _plain("is_stable", BOOL, False), _TO_APPLY],
     "topk": [_plain("k", INT), _plain("largest", BOOL, True)],
     "fft": [
-        Field("fft_type", "kind", words(*FFT_KINDS), "fft_type"),
-        Field("fft_length", "lengths", INTS, "fft_length"),
+        Spelling("fft_type", "kind", words(*FFT_KINDS), "fft_type"),
+        Spelling("fft_length", "lengths", INTS, "fft_length"),
     ],
     "cholesky": [_plain("lower", BOOL, False, "cholesky_options.")],
     "triangular-solve": [
@@ -148,23 +150,25 @@ FIELDS: dict[str, list[Field]] = {
     "rng": [_plain("distribution", words(*DISTRIBUTIONS, prefix="rng_"))],
     "rng-get-and-update-state": [_plain("delta", INT)],
     "rng-bit-generator": [
-        Field("algorithm", "algorithm", words(*ALGORITHMS, prefix="rng_"), "rng_algorithm")
+        Spelling("algorithm", "algorithm", words(*ALGORITHMS, prefix="rng_"), "rng_algorithm")
     ],
-    "get-tuple-element": [Field("index", "index", INT, "tuple_index")],
+    "get-tuple-element": [Spelling("index", "index", INT, "tuple_index")],
     "call": [_TO_APPLY],
     "fusion": [
-        Field("kind", "kind", words("kLoop", "kInput", "kOutput", "kCustom"), "fusion_kind"),
+        Spelling("kind", "kind", words("kLoop", "kInput", "kOutput", "kCustom"), "fusion_kind"),
         _callee("calls", "to_apply"),
         _CONFIG,
     ],
     "while": [_callee("body"), _callee("condition")],
-    "conditional": [Field("branch_computations", "branches", CALLEES, "called_computation_ids")],
+    "conditional": [Spelling("branch_computations", "branches", CALLEES, "called_computation_ids")],
     "custom-call": [
-        Field("custom_call_target", "target", notation.STRING, "custom_call_target"),
-        Field("custom_call_has_side_effect", "has_side_effect", BOOL, "custom_call_has_side_effect", False),
-        Field("output_to_operand_aliasing", "output_aliases", ALIASES, "output_operand_aliasing", ()),
-        Field("called_computations", "called_computations", CALLEES, "called_computation_ids", ()),
-        Field("api_version", "api_version", _API_VERSION, "custom_call_api_version", API_VERSIONS[1]),
+        Spelling("custom_call_target", "target", notation.STRING, "custom_call_target"),
+        Spelling(
+            "custom_call_has_side_effect", "has_side_effect", BOOL, "custom_call_has_side_effect", False
+        ),
+        Spelling("output_to_operand_aliasing", "output_aliases", ALIASES, "output_operand_aliasing", ()),
+        Spelling("called_computations", "called_computations", CALLEES, "called_computation_ids", ()),
+        Spelling("api_version", "api_version", _API_VERSION, "custom_call_api_version", API_VERSIONS[1]),
         _CONFIG,
     ],
     # The readers turn these into the ops above.
@@ -172,8 +176,8 @@ FIELDS: dict[str, list[Field]] = {
     "async-start": [_callee("calls", "to_apply")],
     "ragged-dot": [
         *_dot("ragged_dot_dimension_numbers.dot_dimension_numbers"),
-        Field("lhs_ragged_dims", "ragged", INTS, "ragged_dot_dimension_numbers.lhs_ragged_dimensions"),
-        Field("rhs_group_dims", "group", INTS, "ragged_dot_dimension_numbers.rhs_group_dimensions", ()),
+        Spelling("lhs_ragged_dims", "ragged", INTS, "ragged_dot_dimension_numbers.lhs_ragged_dimensions"),
+        Spelling("rhs_group_dims", "group", INTS, "ragged_dot_dimension_numbers.rhs_group_dimensions", ()),
     ],
     "scan": [
         _AXIS,
@@ -198,7 +202,7 @@ def wrapped_opcode(opcode: str) -> str:
     return opcode if opcode == "async-start" else opcode.removesuffix("-start")
 
 
-def field_values(node: Node) -> Iterator[tuple[Field, Any]]:
+def field_values(node: Node) -> Iterator[tuple[Spelling, Any]]:
     attrs: Mapping[str, object] = node.attrs
     for field in FIELDS.get(node.op.name, ()):
         if field.attr in attrs:
@@ -209,7 +213,7 @@ def field_values(node: Node) -> Iterator[tuple[Field, Any]]:
             yield field, tuple(attrs[name] for name in field.attr.split())
 
 
-def read_attrs(opcode: str, value_of: Callable[[Field], Any]) -> dict[str, Any]:
+def read_attrs(opcode: str, value_of: Callable[[Spelling], Any]) -> dict[str, Any]:
     """The inverse of `field_values`. `value_of` gives a field's `absent` value if it is not there."""
     attrs: dict[str, Any] = {}
     parts: list[Any] = []

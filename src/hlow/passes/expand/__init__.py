@@ -20,7 +20,7 @@ from hlow.passes.expand import (
 from hlow.passes.expand.calls import calls_to_conditionals
 from hlow.passes.expand.core import check_core
 from hlow.passes.expand.rng import expand_rng
-from hlow.passes.expand.sweep import Sweep
+from hlow.passes.expand.sweep import Expander
 
 __all__ = ["check_core", "expand"]
 
@@ -56,4 +56,4 @@ def expand(module: Module) -> Module:
         module = expand_rng(module)
     if ops.CALL in present or ops.FUSION in present:
         module = rewrite_module(module, calls_to_conditionals())
-    return Sweep(_RULES).run(module)
+    return Expander(_RULES).run(module)

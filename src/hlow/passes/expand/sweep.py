@@ -20,7 +20,7 @@ def _place(node: Node) -> str:
     return f"{at}{what} {node.name}".rstrip()
 
 
-class Sweep:
+class Expander:
     """Rules see a node's operands expanded and its computations as they were written."""
 
     def __init__(self, rules: Mapping[Op, Rule]) -> None:

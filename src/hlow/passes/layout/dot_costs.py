@@ -16,25 +16,25 @@ _BLOCK_SIDE = 8  # the least that a transpose through registers needs
 _LINE = 16  # elements
 
 
-class Axis(NamedTuple):
+class EinsumAxis(NamedTuple):
     number: int
     size: int
 
 
-Order = tuple[Axis, ...]  # outermost first
+AxisOrder = tuple[EinsumAxis, ...]  # outermost first
 
 
 class Arrangement(NamedTuple):
-    left: Order
-    right: Order
-    result: Order
+    left: AxisOrder
+    right: AxisOrder
+    result: AxisOrder
 
 
-def volume(axes: Collection[Axis]) -> int:
+def volume(axes: Collection[EinsumAxis]) -> int:
     return math.prod(axis.size for axis in axes)
 
 
-def _run(order: Order, *others: Order) -> Order:
+def _run(order: AxisOrder, *others: AxisOrder) -> AxisOrder:
     """The order's last axes, as far as they are adjacent in the others too."""
     run = order[-1:]
     for axis in reversed(order[:-1]):
@@ -44,7 +44,7 @@ def _run(order: Order, *others: Order) -> Order:
     return run
 
 
-def _copy_cycles(source: Order, target: Order) -> float:
+def _copy_cycles(source: AxisOrder, target: AxisOrder) -> float:
     """For each element."""
     if source == target:
         return 0
@@ -55,7 +55,7 @@ def _copy_cycles(source: Order, target: Order) -> float:
     return 1.6 if min(runs) >= _BLOCK_SIDE else 2.1 if max(runs) >= _BLOCK_SIDE else 3.2
 
 
-def _scattered(order: Order, axis: Axis) -> float:
+def _scattered(order: AxisOrder, axis: EinsumAxis) -> float:
     """How much slower it is to read along this axis, whose steps waste the rest of each line."""
     return math.sqrt(min(volume(order[order.index(axis) + 1 :]), _LINE))
 

@@ -12,7 +12,7 @@ from hlow.hlo.attributes import DotDims
 from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.iteration import dot_axes, iteration
 from hlow.hlo.rewrite import rewrite_computations, rewrite_nodes
-from hlow.passes.layout.dot_costs import Arrangement, Axis, Order, cycles, least_cycles, volume
+from hlow.passes.layout.dot_costs import Arrangement, AxisOrder, EinsumAxis, cycles, least_cycles, volume
 from hlow.passes.layout.matmuls import as_matmul
 from hlow.target.machine import Machine
 
@@ -22,7 +22,7 @@ _LEAST_GAIN = 1.3  # The costs are rough, and a copy also keeps the dot from fus
 
 class _Factor(NamedTuple):
     node: Node
-    axes: Order
+    axes: AxisOrder
 
     @property
     def source(self) -> _Factor:
@@ -33,10 +33,10 @@ class _Factor(NamedTuple):
             x = x.operands[0]
         return _Factor(x, axes)
 
-    def viewed(self, order: Sequence[Axis]) -> Node:
+    def viewed(self, order: Sequence[EinsumAxis]) -> Node:
         return build.transpose(self.node, map(self.axes.index, order))
 
-    def copied(self, order: Order) -> _Factor:
+    def copied(self, order: AxisOrder) -> _Factor:
         return _Factor(build.pack(self.node, map(self.axes.index, order)), order)
 
 
@@ -62,7 +62,7 @@ def _options(given: Arrangement) -> Iterator[Arrangement]:
 
 
 @functools.lru_cache(256)
-def _better(given: Arrangement, result: Order, lanes: int) -> tuple[bool, Arrangement] | None:
+def _better(given: Arrangement, result: AxisOrder, lanes: int) -> tuple[bool, Arrangement] | None:
     """Whether to swap the operands, and their arrangement, if that is much quicker than the present one."""
     bar = cycles(given, given._replace(result=result), lanes) / _LEAST_GAIN
     if bar < least_cycles(given, lanes):
@@ -94,7 +94,7 @@ def _product(factors: Sequence[_Factor], arrangement: Arrangement, like: Node, s
 
 
 def _rearranged(dot: Node, permutation: Sequence[int], machine: Machine) -> Node | None:
-    axes = tuple(itertools.starmap(Axis, enumerate(iteration(dot).sizes)))
+    axes = tuple(itertools.starmap(EinsumAxis, enumerate(iteration(dot).sizes)))
     if volume(axes) < _LEAST_PRODUCTS or not as_matmul(dot):
         return None
     left, right = (_Factor(x, tuple(axes[n] for n in own)) for x, own in zip(dot.operands, dot_axes(dot)))

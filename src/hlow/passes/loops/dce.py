@@ -11,7 +11,7 @@ from hlow.hlo import build, ops
 from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.shapes import TupleShape
 from hlow.passes.loops.control import Code, code_of, elements_read, inlined, is_shared_call, rewrite_control
-from hlow.passes.loops.loop_form import Loop
+from hlow.passes.loops.loop_form import OpenLoop
 
 
 def dce(module: Module) -> Module:
@@ -19,7 +19,7 @@ def dce(module: Module) -> Module:
 
 
 def _trim_loop(node: Node, read: set[int] | None) -> Code | None:
-    return Loop(node).close(read)
+    return OpenLoop(node).close(read)
 
 
 def _trim_conditional(node: Node, read: set[int] | None) -> Code | None:

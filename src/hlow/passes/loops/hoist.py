@@ -6,7 +6,7 @@ from hlow.hlo import ops
 from hlow.hlo.ir import Module, Node, post_order
 from hlow.hlo.shapes import leaves
 from hlow.passes.loops.control import Code, copy_nodes, rewrite_control
-from hlow.passes.loops.loop_form import Loop
+from hlow.passes.loops.loop_form import OpenLoop
 
 # An elementwise result may be this large even if what it is made from is smaller.
 _SMALL_BYTES = 1 << 16
@@ -22,7 +22,7 @@ def hoist_invariants(module: Module) -> Module:
 
 
 def _hoist(node: Node, read: set[int] | None) -> Code | None:
-    loop = Loop(node)
+    loop = OpenLoop(node)
     roots = loop.roots()
     nodes = post_order(roots)
     invariant = _invariants(loop, nodes)
@@ -45,7 +45,7 @@ def _hoist(node: Node, read: set[int] | None) -> Code | None:
     return loop.close(read)
 
 
-def _invariants(loop: Loop, nodes: list[Node]) -> dict[Node, int]:
+def _invariants(loop: OpenLoop, nodes: list[Node]) -> dict[Node, int]:
     """The nodes that are equal on every trip, each with the bytes of the largest stored array behind it."""
     runs = bool(loop.trip_count())
     found = {variable: variable.array.nbytes for variable in loop.variables if loop.is_invariant(variable)}

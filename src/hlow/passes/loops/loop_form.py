@@ -15,7 +15,7 @@ _TESTS = {"LT": operator.lt, "LE": operator.le, "GT": operator.gt, "GE": operato
 _MIRRORED = {"LT": "GT", "LE": "GE", "GT": "LT", "GE": "LE", "NE": "NE"}
 
 
-class Loop:
+class OpenLoop:
     """Each array of the state is a variable: a placeholder that `test` and `updates` are written in."""
 
     def __init__(self, node: Node) -> None:

@@ -15,7 +15,7 @@ from hlow.hlo import build, dtypes, ops
 from hlow.hlo.ir import Module, Node
 from hlow.passes.fold import is_literal
 from hlow.passes.loops.control import Code, inlined, is_shared_call, rewrite_control
-from hlow.passes.loops.loop_form import Loop
+from hlow.passes.loops.loop_form import OpenLoop
 from hlow.passes.simplify import simplify
 from hlow.passes.simplify.arithmetic import number
 from hlow.passes.simplify.ranges import compare_ranges, type_range, value_range
@@ -53,7 +53,7 @@ def simplify_loops(module: Module) -> Module:
 
 def trip_count(node: Node) -> int | None:
     """How often a while runs its body, if that is known at compile time."""
-    return Loop(node).trip_count()
+    return OpenLoop(node).trip_count()
 
 
 @dataclass
@@ -70,7 +70,7 @@ class _Budget:
 
 
 def _simplify_loop(node: Node, read: set[int] | None, budget: _Budget) -> Code | None:
-    loop = Loop(node)
+    loop = OpenLoop(node)
     trips = loop.trip_count()
     if (
         trips is not None
@@ -98,7 +98,7 @@ def _take_known_branch(node: Node, budget: _Budget) -> Code | None:
     return inlined(branch, [operands[index]]) if budget.spend(len(branch.nodes)) else None
 
 
-def _is_worth_unrolling(loop: Loop, trips: int) -> bool:
+def _is_worth_unrolling(loop: OpenLoop, trips: int) -> bool:
     """Whether there is at most one trip, or they are few and short and would fuse into one kernel."""
     if loop.test.effects or trips > (1 if loop.body_effects else UNROLL_TRIPS):
         return False
@@ -111,7 +111,7 @@ def _is_tiny(node: Node) -> bool:
     return all(not each.is_tuple and each.array.size <= _TINY for each in (node, *node.operands))
 
 
-def _sink_constants(loop: Loop) -> None:
+def _sink_constants(loop: OpenLoop) -> None:
     """Make constants and broadcasts inside the loop, where they fold and fuse."""
     for variable in loop.variables:
         value = loop.initial[variable]
@@ -124,7 +124,7 @@ def _sink_constants(loop: Loop) -> None:
             loop.substitutes[variable] = value.with_operands([loop.add_invariant(value.operands[0])])
 
 
-def _merge_variables(loop: Loop) -> None:
+def _merge_variables(loop: OpenLoop) -> None:
     """Keep one of the variables that start equal and either stay so or count in step."""
     first: dict[Hashable, Node] = {}
     for variable in loop.variables:
@@ -135,7 +135,7 @@ def _merge_variables(loop: Loop) -> None:
                 loop.substitutes[variable] = twin
 
 
-def _decide_comparisons(loop: Loop, trips: int) -> None:
+def _decide_comparisons(loop: OpenLoop, trips: int) -> None:
     """Answer what a counter's range settles, such as the `i < 0` with which JAX wraps every index."""
     counters = {}
     for variable in loop.variables:

@@ -8,7 +8,7 @@ from hlow.hlo import build, ops
 from hlow.hlo.custom_calls import UNINITIALISED
 from hlow.hlo.ir import Module, Node, post_order
 from hlow.passes.loops.control import Code, code_of, rewrite_control
-from hlow.passes.loops.loop_form import Loop
+from hlow.passes.loops.loop_form import OpenLoop
 from hlow.passes.simplify.arithmetic import number
 
 _MAX_INDEX_DEPTH = 6
@@ -18,7 +18,7 @@ def skip_fills(module: Module) -> Module:
     return rewrite_control(module, (ops.WHILE,), _skip)
 
 
-def _progression(loop: Loop, index: Node, depth: int = 0) -> tuple[int, int] | None:
+def _progression(loop: OpenLoop, index: Node, depth: int = 0) -> tuple[int, int] | None:
     """The index on the first trip, and what each trip adds to it."""
     if (value := number(index)) is not None:
         return value, 0
@@ -32,7 +32,7 @@ def _progression(loop: Loop, index: Node, depth: int = 0) -> tuple[int, int] | N
     return x and y and (x[0] + sign * y[0], x[1] + sign * y[1])
 
 
-def _is_covered(loop: Loop, variable: Node, trips: int) -> bool:
+def _is_covered(loop: OpenLoop, variable: Node, trips: int) -> bool:
     update = loop.updates[variable]
     if update.op is not ops.DYNAMIC_UPDATE_SLICE or update.operands[0] is not variable or not variable.rank:
         return False
@@ -42,7 +42,7 @@ def _is_covered(loop: Loop, variable: Node, trips: int) -> bool:
 
 
 def _skip(node: Node, read: set[int] | None) -> Code | None:
-    loop = Loop(node)
+    loop = OpenLoop(node)
     start, trips = node.operands[0], loop.trip_count()
     if not trips or start.op is not ops.TUPLE or any(x.is_tuple for x in start.operands):
         return None

@@ -10,12 +10,12 @@ from hlow.hlo.collectives import show_groups
 from hlow.hlo.ir import Node
 from hlow.hlo.text.notation import BOOL, INT, INTS, STRING, read_ints, show_ints
 from hlow.hlo.text.printer import show_shape
-from hlow.hlo.text.syntax import Field
+from hlow.hlo.text.syntax import Spelling
 from hlow.readers import hlo_text
 from hlow.readers.proto.values import read_field, read_row, read_shape, write_field, write_row, write_shape
 
 _FIELDS = {
-    key: Field(key, key, spelling, key)
+    key: Spelling(key, key, spelling, key)
     for key, spelling in {
         "channel_id": INT,
         "dimensions": INTS,

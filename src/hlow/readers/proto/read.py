@@ -11,7 +11,7 @@ from hlow.hlo import ops
 from hlow.hlo.ir import Alias, Devices, Metadata, Module
 from hlow.hlo.shapes import ArrayShape, Shape
 from hlow.hlo.text import notation
-from hlow.hlo.text.syntax import Field, read_attrs, wrapped_opcode
+from hlow.hlo.text.syntax import Spelling, read_attrs, wrapped_opcode
 from hlow.readers.assembly import Body, Instruction, ModuleAssembler
 from hlow.readers.proto import opaque
 from hlow.readers.proto.schema import message_class
@@ -109,7 +109,7 @@ class _ProtoReader(ModuleAssembler):
             return {"value": None}
         callees = iter(message.called_computation_ids)
 
-        def value_of(field: Field) -> Any:
+        def value_of(field: Spelling) -> Any:
             if field.notation is notation.CALLEE:
                 return next(callees, field.absent)
             if field.key == "backend_config" and message.HasField("backend_config_payload"):

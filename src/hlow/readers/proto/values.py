@@ -14,7 +14,7 @@ from hlow.hlo.attributes import ConvDims, Padding, WindowDim
 from hlow.hlo.ir import Alias
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
 from hlow.hlo.text import notation
-from hlow.hlo.text.syntax import Field
+from hlow.hlo.text.syntax import Spelling
 from hlow.hlo.verifier import check_shape
 from hlow.readers.assembly import ELEMENT_TYPES
 from hlow.readers.proto import schema
@@ -125,7 +125,7 @@ def _assign(message: Any, name: str, value: Any) -> None:
         setattr(message, name, value)
 
 
-def read_field(instruction: Any, field: Field) -> Any:
+def read_field(instruction: Any, field: Spelling) -> Any:
     """An attribute's value, with ids in place of computations."""
     value, spelling = attrgetter(field.proto)(instruction), field.notation
     if field.key in _ENUMERATIONS:
@@ -156,7 +156,7 @@ def read_field(instruction: Any, field: Field) -> Any:
     return (value or 1) if field.key.endswith("group_count") else value  # 0 is unset
 
 
-def write_field(instruction: Any, field: Field, value: Any) -> None:
+def write_field(instruction: Any, field: Spelling, value: Any) -> None:
     *path, name = field.proto.split(".")
     message, spelling = instruction, field.notation
     for step in path:

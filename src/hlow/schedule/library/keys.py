@@ -27,7 +27,7 @@ _ANSWERS = {
 _LESS, _EQUAL, _GREATER = range(3)
 
 
-class Order(NamedTuple):
+class KeyOrder(NamedTuple):
     """How values of one real type are ordered."""
 
     dtype: DType
@@ -51,7 +51,7 @@ class Order(NamedTuple):
 
 class Key(NamedTuple):
     value: Node  # of the comparator, computed from its even parameters
-    order: Order
+    order: KeyOrder
 
 
 class _Comparison(NamedTuple):
@@ -139,7 +139,7 @@ def find_keys(comparator: Computation) -> list[Key] | None:
             less = _verdict(comparator, comparisons, {**ties, function: _LESS})
             greater = _verdict(comparator, comparisons, {**ties, function: _GREATER})
             if {less, greater} == {True, False}:
-                keys.append(Key(value, Order(value.dtype, bool(greater), total=function[1])))
+                keys.append(Key(value, KeyOrder(value.dtype, bool(greater), total=function[1])))
                 ties[function] = _EQUAL
                 del functions[function]
                 break

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from hlow.hlo import ops
 from hlow.hlo.ir import Computation, Node
 from hlow.hlo.shapes import leaves
-from hlow.schedule.library.keys import Order, find_keys
+from hlow.schedule.library.keys import KeyOrder, find_keys
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Rows:
     length: int
     stride: int
     kept: int
-    orders: tuple[Order, ...]  # most significant first; none unless the comparator is an order of keys
+    orders: tuple[KeyOrder, ...]  # most significant first; none unless the comparator is an order of keys
     # What each order compares, from the comparator's parameters. A top-k compares the elements themselves.
     key_functions: tuple[Computation, ...] = field(compare=False)
 
@@ -36,7 +36,7 @@ def rows_of(node: Node) -> Rows:
     """Of a sort or a top-k."""
     x, functions = node.operands[0], []
     if node.op is ops.TOPK:
-        dimension, orders = x.rank - 1, [Order(x.dtype, node.attrs["largest"], total=True)]
+        dimension, orders = x.rank - 1, [KeyOrder(x.dtype, node.attrs["largest"], total=True)]
     else:
         dimension, comparator = node.attrs["dimension"], node.attrs["to_apply"]
         keys = find_keys(comparator) or []

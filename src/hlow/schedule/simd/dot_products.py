@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from hlow.schedule.simd.axes import Loops, full_volume, volume
-from hlow.schedule.simd.products import Matmul, main_load
+from hlow.schedule.simd.products import TileProduct, main_load
 from hlow.schedule.simd.walks import Walk, uncut_walk
 from hlow.target.machine import Machine
 from hlow.target.matrix_units import has_few_columns, has_few_rows
@@ -22,7 +22,7 @@ _REGISTERS_FOR_A_COLUMN = 8  # Its sums then take half of them.
 class DotProducts:
     """The thin factor's block stays in the first cache, and the other factor streams past once."""
 
-    matmul: Matmul
+    matmul: TileProduct
     lanes: int
     tile_rows: int
     tile_columns: int
@@ -41,7 +41,7 @@ def _even_part(size: int, most: int, multiple: int = 1) -> int:
     return math.ceil(size / math.ceil(size / most) / multiple) * multiple
 
 
-def _depth_blocks(matmul: Matmul, thin_side: int, lanes: int, machine: Machine) -> tuple[int, ...]:
+def _depth_blocks(matmul: TileProduct, thin_side: int, lanes: int, machine: Machine) -> tuple[int, ...]:
     nbytes = min(max(machine.l1_bytes // 2 // thin_side, _LEAST_BLOCK_BYTES), _MOST_BLOCK_BYTES)
     room, sizes = nbytes // matmul.left.dtype.itemsize, []
     for axis in reversed(matmul.depths):
@@ -50,7 +50,7 @@ def _depth_blocks(matmul: Matmul, thin_side: int, lanes: int, machine: Machine) 
     return tuple(reversed(sizes))
 
 
-def as_dot_products(matmul: Matmul, loops: Loops, machine: Machine) -> DotProducts | None:
+def as_dot_products(matmul: TileProduct, loops: Loops, machine: Machine) -> DotProducts | None:
     lanes = matmul.unit.lanes(machine)
     tile_columns = 4 if machine.vector_registers >= 4 * _REGISTERS_FOR_A_COLUMN else 2
     if not matmul.rows or lanes < tile_columns or matmul.unit.rows > 1:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from hlow.hlo import ops
 from hlow.hlo.ir import Node
-from hlow.nests.build import build_nests, overwritable
+from hlow.nests.build import build_nests, reusable_operands
 from hlow.nests.ir import Array, Nest, Nests
 from hlow.passes.fusion.config import FusionConfig
 from hlow.schedule.base import Schedule, Workspace
@@ -43,7 +43,7 @@ def schedule_fusion(fusion: Node, machine: Machine) -> TiledFusion:
         homes=homes,
         launches=(main, *totals),
         updates=found.updates,
-        may_overwrite=overwritable(found, is_cut=main.tiling.count > 1),
+        may_overwrite=reusable_operands(found, is_cut=main.tiling.count > 1),
         workspaces=tuple(shares.values()),
     )
 

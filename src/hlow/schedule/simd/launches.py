@@ -16,7 +16,7 @@ from hlow.schedule.simd.axes import Loops
 from hlow.schedule.simd.dot_products import DotProducts, as_dot_products
 from hlow.schedule.simd.halos import Halo, halo_box, schedule_halo
 from hlow.schedule.simd.loops import LoopStrategy, schedule_loops
-from hlow.schedule.simd.products import as_matmul
+from hlow.schedule.simd.products import tile_product
 from hlow.schedule.simd.register_tiles import RegisterTiles, SumOrder, as_register_tiles, room_to_keep
 from hlow.schedule.simd.scratch import Scratch
 from hlow.schedule.simd.tiling import Tiling, nest_cycles
@@ -173,7 +173,7 @@ class _Chooser:
         A matmul's right factor `moves` along these shared axes.
         """
         machine, tiling = self.machine, self.tiling
-        if nest.is_matmul and (matmul := as_matmul(nest, loops, machine)):
+        if nest.is_matmul and (matmul := tile_product(nest, loops, machine)):
             if dots := as_dot_products(matmul, loops, machine):
                 return dots
             meets_it_again = any(tiling.tiles(axis) > 1 for axis in tiling.order if axis not in moves)

@@ -16,7 +16,7 @@ from hlow.target.matrix_units import MatrixUnit
 
 
 @dataclass(frozen=True)
-class Matmul:
+class TileProduct:
     reduction: Reduction = field(compare=False)
     left: Expr = field(compare=False)  # already flipped, if the unit wants that
     right: Expr = field(compare=False)
@@ -28,7 +28,7 @@ class Matmul:
     depths: tuple[Axis, ...]
 
 
-def as_matmul(nest: Nest, loops: Loops, machine: Machine) -> Matmul | None:
+def tile_product(nest: Nest, loops: Loops, machine: Machine) -> TileProduct | None:
     """None unless the result's minor axis is a column, which the left factor ignores."""
 
     def variables(factor: Expr) -> frozenset[Var]:
@@ -47,7 +47,7 @@ def as_matmul(nest: Nest, loops: Loops, machine: Machine) -> Matmul | None:
     batch, rows, columns, depths = (tuple(others[variable] for variable in role) for role in roles)
     if product.unit.flips_left:
         left = Apply(ops.XOR, {}, left.dtype, [left, Constant(product.unit.top_bits, left.dtype)])
-    return Matmul(reduction, left, right, product.unit, batch, rows, columns, column, depths)
+    return TileProduct(reduction, left, right, product.unit, batch, rows, columns, column, depths)
 
 
 def main_load(factor: Expr) -> Load | None:

@@ -18,7 +18,7 @@ from hlow.nests.index import Index
 from hlow.nests.ir import Array, Load, Nest
 from hlow.schedule.simd.axes import Axis, Loops, full_volume, volume
 from hlow.schedule.simd.packing import BlockCopy, schedule_packing
-from hlow.schedule.simd.products import Matmul, main_load
+from hlow.schedule.simd.products import TileProduct, main_load
 from hlow.schedule.simd.scratch import Scratch
 from hlow.schedule.simd.transposes import SHORTEST_SIDE
 from hlow.target.machine import LINE_BYTES, Machine
@@ -93,7 +93,7 @@ class RightFactor:
 
 @dataclass(frozen=True)
 class RegisterTiles:
-    matmul: Matmul
+    matmul: TileProduct
     order: SumOrder
     lanes: int
     width: int  # of a panel
@@ -111,7 +111,7 @@ def room_to_keep(nest: Nest, machine: Machine) -> int:
 
 
 def as_register_tiles(
-    matmul: Matmul, loops: Loops, scratch: Scratch, machine: Machine, room: int, like: SumOrder | None
+    matmul: TileProduct, loops: Loops, scratch: Scratch, machine: Machine, room: int, like: SumOrder | None
 ) -> RegisterTiles | None:
     """`room` is for keeping the right factor, and is 0 if the next tile has another.
 
@@ -129,7 +129,9 @@ def _by_falling_step(axes: Sequence[Axis], address: Index) -> tuple[Axis, ...]:
 
 
 class _Chooser:
-    def __init__(self, matmul: Matmul, loops: Loops, scratch: Scratch, machine: Machine, room: int) -> None:
+    def __init__(
+        self, matmul: TileProduct, loops: Loops, scratch: Scratch, machine: Machine, room: int
+    ) -> None:
         self.matmul, self.loops, self.scratch, self.machine, self.room = matmul, loops, scratch, machine, room
         self.all_rows = full_volume(matmul.rows)
         self.word_bytes = matmul.left.dtype.itemsize

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from hlow.hlo import ops
 from hlow.hlo.ir import Node
-from hlow.nests.build import build_nests, overwritable
+from hlow.nests.build import build_nests, reusable_operands
 from hlow.nests.ir import Load, Nest, Nests
 from hlow.passes.fusion.config import FusionConfig
 from hlow.passes.grid.scatters import atomic_for
@@ -89,5 +89,5 @@ def _overwritable(found: Nests) -> dict[int, list[int]]:
     guarded = {x.array for nest in found.nests for x in nest.expressions() if isinstance(x, Load) and x.tests}
     return {
         result: [n for n in operands if found.operands[n] not in guarded]
-        for result, operands in overwritable(found, is_cut=True).items()
+        for result, operands in reusable_operands(found, is_cut=True).items()
     }

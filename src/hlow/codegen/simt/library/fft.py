@@ -10,7 +10,7 @@ import numpy as np
 
 from hlow.codegen.indices import divide, wide
 from hlow.codegen.kernels import Table
-from hlow.codegen.library.dft import Complex, small_transform
+from hlow.codegen.library.dft import ComplexValue, small_transform
 from hlow.codegen.simt.kernels import GridKernel, GridTask
 from hlow.kernel.formats import storage_type
 from hlow.kernel.ir import I32, Value
@@ -19,13 +19,13 @@ from hlow.schedule.simt.library.fft import BANKS, Bluestein, FourStep, GridFft, 
 
 Array = Callable[[GridTask], Value]
 # Both take a line and a place in it.
-_Source = Callable[[GridTask, Value, Value], Complex]
-_Target = Callable[[GridTask, Value, Value, Complex], None]
+_Source = Callable[[GridTask, Value, Value], ComplexValue]
+_Target = Callable[[GridTask, Value, Value, ComplexValue], None]
 
 
-def _swapped(x: Complex) -> Complex:
+def _swapped(x: ComplexValue) -> ComplexValue:
     """Swapping the parts before and after a transform makes it the inverse."""
-    return Complex(x.imag, x.real)
+    return ComplexValue(x.imag, x.real)
 
 
 class _FftEmitter:
@@ -37,11 +37,11 @@ class _FftEmitter:
         table = Table(numbers.astype(f"c{2 * self.part.nbytes}"))
         return lambda b: b.resource(table)
 
-    def load(self, b: GridTask, array: Array, index: Value) -> Complex:
+    def load(self, b: GridTask, array: Array, index: Value) -> ComplexValue:
         pair = b.load(self.part.times(2), array(b), index * 2)
-        return Complex(b.extract(pair, 0), b.extract(pair, 1))
+        return ComplexValue(b.extract(pair, 0), b.extract(pair, 1))
 
-    def store(self, b: GridTask, array: Array, index: Value, x: Complex) -> None:
+    def store(self, b: GridTask, array: Array, index: Value, x: ComplexValue) -> None:
         b.store(b.insert(b.splat(x.real, 2), x.imag, 1), array(b), index * 2)
 
     def lines_of(self, array: Array, length: int, stride: int = 1) -> tuple[_Source, _Target]:
@@ -77,15 +77,15 @@ class _FftEmitter:
         workspace = functools.partial(GridTask.workspace, name=how.workspace)
         products, to_products = self.lines_of(workspace, padded)
 
-        def load(b: GridTask, line: Value, place: Value) -> Complex:
+        def load(b: GridTask, line: Value, place: Value) -> ComplexValue:
             inside = b.op("umin", place, length - 1)
             x = source(b, line, inside).times(self.load(b, chirp, inside))
-            return Complex(*(b.select(place < length, part, 0) for part in x))
+            return ComplexValue(*(b.select(place < length, part, 0) for part in x))
 
-        def weigh(b: GridTask, line: Value, k: Value, x: Complex) -> None:
+        def weigh(b: GridTask, line: Value, k: Value, x: ComplexValue) -> None:
             to_products(b, line, k, x.times(self.load(b, spectrum, k)))
 
-        def store(b: GridTask, line: Value, k: Value, x: Complex) -> None:
+        def store(b: GridTask, line: Value, k: Value, x: ComplexValue) -> None:
             with b.if_(k < length):
                 target(b, line, k, x.times(self.load(b, chirp, k)))
 
@@ -99,17 +99,17 @@ class _FftEmitter:
         coarse = self.table(fft_tables.roots(np.arange(height) * width, length))
         fine = self.table(fft_tables.roots(np.arange(width), length))
 
-        def load(b: GridTask, column: Value, place: Value) -> Complex:
+        def load(b: GridTask, column: Value, place: Value) -> ComplexValue:
             line, across = divide(column, width)
             return source(b, line, place * width + across)
 
-        def twiddle(b: GridTask, column: Value, k: Value, x: Complex) -> None:
+        def twiddle(b: GridTask, column: Value, k: Value, x: ComplexValue) -> None:
             line, across = divide(column, width)
             turns, rest = divide(k * across, width)
             x = x.times(self.load(b, coarse, turns).times(self.load(b, fine, rest)))
             self.store(b, matrices, line * length + k * width + across, x)
 
-        def store(b: GridTask, row: Value, k: Value, x: Complex) -> None:
+        def store(b: GridTask, row: Value, k: Value, x: ComplexValue) -> None:
             line, down = divide(row, height)
             target(b, line, k * height + down, x)
 
@@ -125,10 +125,10 @@ class _FftEmitter:
             """Strides that are powers of two would meet in one bank."""
             return slot + (slot >> BANKS.bit_length() - 1)
 
-        def get(slot: Value) -> Complex:
-            return Complex(*(b.load(self.part, plane, skewed(slot)) for plane in planes))
+        def get(slot: Value) -> ComplexValue:
+            return ComplexValue(*(b.load(self.part, plane, skewed(slot)) for plane in planes))
 
-        def put(slot: Value, x: Complex) -> None:
+        def put(slot: Value, x: ComplexValue) -> None:
             for part, plane in zip(x, planes):
                 b.store(part, plane, skewed(slot))
 
@@ -183,17 +183,19 @@ def emit(kernel: GridKernel, schedule: GridFft) -> None:
         transform_other_axes(given, spectrum, node.operands[0].dims)
         given = spectrum
 
-    def load(b: GridTask, line: Value, place: Value) -> Complex:
+    def load(b: GridTask, line: Value, place: Value) -> ComplexValue:
         if kind == "RFFT":
-            return Complex(b.load(emitter.part, given(b), line * length + place), b.constant(0, emitter.part))
+            return ComplexValue(
+                b.load(emitter.part, given(b), line * length + place), b.constant(0, emitter.part)
+            )
         if kind != "IRFFT":
             return emitter.load(b, given, line * length + place)
         x = emitter.load(b, given, line * half + b.op("umin", place, length - place))
         is_real = place.eq(0) | (place * 2).eq(length)
-        return Complex(x.real, b.select(is_real, 0, b.select(place < half, x.imag, -x.imag)))
+        return ComplexValue(x.real, b.select(is_real, 0, b.select(place < half, x.imag, -x.imag)))
 
-    def store(b: GridTask, line: Value, k: Value, x: Complex) -> None:
-        x = Complex(x.real * scale, x.imag * scale) if inverse else x
+    def store(b: GridTask, line: Value, k: Value, x: ComplexValue) -> None:
+        x = ComplexValue(x.real * scale, x.imag * scale) if inverse else x
         if kind == "IRFFT":
             b.store(x.real, b.result(), line * length + k)
             return

@@ -30,7 +30,7 @@ _ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
-class Panel:
+class SolvePanel:
     """Vectors that are substituted together, one in each lane. A register tile is `tile_rows` of its rows."""
 
     lanes: int
@@ -49,14 +49,14 @@ class Panel:
 class TriangularSolve(Schedule):
     problem: Problem = field(compare=False)
     tasks: Tasks  # a piece is a panel of one item
-    panel: Panel
+    panel: SolvePanel
 
 
 @dataclass(frozen=True)
 class Cholesky(Schedule):
     problem: Problem = field(compare=False)
     tasks: Tasks  # a piece is an item, or if pipelined one of its panels
-    panel: Panel
+    panel: SolvePanel
     is_pipelined: bool = False
 
 
@@ -105,11 +105,11 @@ def schedule_lapack(node: Node, machine: Machine) -> Schedule:
     return _call(problem)
 
 
-def _panel(problem: Problem, machine: Machine, wanted_width: int) -> Panel:
+def _panel(problem: Problem, machine: Machine, wanted_width: int) -> SolvePanel:
     """The sums of a tile three vectors wide take three quarters of the registers."""
     lanes = machine.lanes(problem.dtype.itemsize)
     vectors = min(ceil_div(wanted_width, lanes), 3)
-    return Panel(lanes, vectors, tile_rows=8 if machine.vector_registers >= 32 else 4)
+    return SolvePanel(lanes, vectors, tile_rows=8 if machine.vector_registers >= 32 else 4)
 
 
 def _solve(problem: Problem, machine: Machine) -> Schedule:

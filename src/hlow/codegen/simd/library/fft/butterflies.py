@@ -5,17 +5,17 @@ The functions take their sizes at run time, so all the transforms of a program s
 
 from __future__ import annotations
 
-from hlow.codegen.library.dft import Complex, small_transform
+from hlow.codegen.library.dft import ComplexValue, small_transform
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, I64, POINTER, Function, Type, Unit, Value
 
 
-def _load(b: Builder, type: Type, pointer: Value, slot: Value | int = 0) -> Complex:
+def _load(b: Builder, type: Type, pointer: Value, slot: Value | int = 0) -> ComplexValue:
     address = b.offset(pointer, slot * (2 * type.lanes), type)
-    return Complex(b.load(type, address), b.load(type, address, type.lanes))
+    return ComplexValue(b.load(type, address), b.load(type, address, type.lanes))
 
 
-def _store(b: Builder, x: Complex, pointer: Value, slot: Value | int = 0) -> None:
+def _store(b: Builder, x: ComplexValue, pointer: Value, slot: Value | int = 0) -> None:
     type = x.real.type
     address = b.offset(pointer, slot * (2 * type.lanes), type)
     b.store(x.real, address)
@@ -70,8 +70,8 @@ def fold(unit: Unit, vector: Type) -> Function:
     with b.loop(0, (half >> 1) + 1) as k:
         slots = _slot(b, order, k), _slot(b, order, half - k)
         x, y = (_load(b, vector, panel, slot) for slot in slots)
-        even = Complex(x.real + y.real, x.imag - y.imag)
-        odd = Complex(x.real - y.real, x.imag + y.imag).times(_load(b, vector.scalar, twiddles, k))
+        even = ComplexValue(x.real + y.real, x.imag - y.imag)
+        odd = ComplexValue(x.real - y.real, x.imag + y.imag).times(_load(b, vector.scalar, twiddles, k))
         _store(b, even.plus(odd), panel, slots[0])
-        _store(b, Complex(even.real - odd.real, odd.imag - even.imag), panel, slots[1])
+        _store(b, ComplexValue(even.real - odd.real, odd.imag - even.imag), panel, slots[1])
     return b.function

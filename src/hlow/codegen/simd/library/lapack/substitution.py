@@ -15,7 +15,7 @@ from hlow.hlo.dtypes import DType
 from hlow.kernel.builder import Builder
 from hlow.kernel.formats import storage_type
 from hlow.kernel.ir import I64, POINTER, Function, Type, Unit, Value
-from hlow.schedule.simd.library.lapack import Panel
+from hlow.schedule.simd.library.lapack import SolvePanel
 
 
 class View(NamedTuple):
@@ -34,13 +34,13 @@ class Diagonal(IntEnum):
 
 
 @dataclass(frozen=True)
-class Substitution(Panel):
+class Substitution(SolvePanel):
     """The code for panels of one element type."""
 
     element: Type
 
     @staticmethod
-    def of(panel: Panel, dtype: DType) -> Substitution:
+    def of(panel: SolvePanel, dtype: DType) -> Substitution:
         return Substitution(element=storage_type(dtype.real), **vars(panel))
 
     @property

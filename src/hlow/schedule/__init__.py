@@ -1,1 +1,1 @@
-"""Every decision about a kernel, as data. Nothing here generates code."""
+"""How each kernel runs, as data. Nothing here generates code."""

@@ -108,3 +108,20 @@ def test_a_few_narrow_constants_need_no_fallback(monkeypatch):
         monkeypatch, Outside, layer, [X.astype("f4")], types={"f32"}, left_out=("arrange-weights",)
     )
     assert not run.fallbacks
+
+
+def test_may_share_is_asked_about_plain_fusions(monkeypatch):
+    asked = []
+
+    def may_share(self, node, result, operand):
+        asked.extend(inner for callee in node.called for inner in callee.nodes if inner.op is ops.DOT)
+        return True
+
+    def layer(x, bias):
+        return jnp.dot(x, W, preferred_element_type=np.int32) + bias
+
+    bias = np.ones((len(X), W.shape[1]), np.int32)
+    compiled(monkeypatch, CpuBackend, layer, (X, bias), may_share=may_share)
+    assert asked
+    for dot in asked:
+        assert_plain(dot)

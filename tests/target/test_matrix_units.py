@@ -85,6 +85,12 @@ def test_a_few_rows_on_arm_take_the_unit_of_one_row(left, right, instruction):
     )
 
 
+@pytest.mark.parametrize("depth", [6, 8])
+def test_a_sum_that_would_be_one_word_takes_a_smaller_unit(depth):
+    rng = np.random.default_rng(0)
+    check(factor(rng, (64, depth), "s8"), factor(rng, (32, depth), "s8"), "aarch64+dotprod+i8mm", "sdot")
+
+
 def test_bfmmla_stays_within_an_ulp_for_each_addition():
     need_target("aarch64")
     x, w = np.random.default_rng(0).random((2, 40, 512)).astype(jnp.bfloat16)

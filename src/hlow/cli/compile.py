@@ -28,7 +28,9 @@ from hlow.cli.dump_options import dump_options
     help="For cuda and rocm: link this LLVM bitcode, whose functions custom calls may then name.",
 )
 @click.option(
-    "--emit", metavar="STAGE", help="Print one of hlo, proto, schedule, buffers, thunks, kernel, llvm, asm."
+    "--emit",
+    metavar="STAGE",
+    help="Print one of hlo, proto, nests, schedule, buffers, thunks, kernel, llvm, asm.",
 )
 @dump_options
 def compile_command(

@@ -18,7 +18,7 @@ from hlow.hlo.shapes import leaves
 from hlow.passes.fusion import unfused
 from hlow.passes.implicit import make_explicit
 from hlow.passes.pipeline import PASSES, Pass, run_passes
-from hlow.passes.plain import from_plain, to_plain
+from hlow.passes.plain import from_plain, plain_kernel, to_plain
 from hlow.target.machine import Machine
 
 # These compute nothing, so they are never claimed, and not reported.
@@ -43,7 +43,7 @@ class Lowering:
     def __init__(self, backend: Backend, options: Options) -> None:
         vetoes = type(backend).may_share is not Backend.may_share
         self.backend = backend
-        self.options = replace(options, may_share=backend.may_share if vetoes else None)
+        self.options = replace(options, may_share=self._may_share if vetoes else None)
         self.table = enabled_passes(backend.passes(list(PASSES)))
         if type(backend).claim is not Backend.claim:
             self.table.insert(self._position("expand", 0), Pass("claim", self._claim))
@@ -134,6 +134,9 @@ class Lowering:
     def _refused(self, module: Module) -> list[Node]:
         nodes = (node for computation in module.computations for node in computation.nodes)
         return [node for node in nodes if not (_is_claimed(node) or self.backend.supports(node))]
+
+    def _may_share(self, node: Node, result: int, operand: int) -> bool:
+        return self.backend.may_share(plain_kernel(node), result, operand)
 
     def _claim(self, module: Module) -> Module:
         def rule(node: Node) -> Node | None:

@@ -28,6 +28,11 @@ def from_plain(module: Module) -> Module:
     return _rewrite(module, lambda: absorb_conversions, _narrow_in_body)
 
 
+def plain_kernel(node: Node) -> Node:
+    """A node that has a kernel, as `to_plain` would leave it."""
+    return (_in_body(node, _widen_in_body) if node.op is ops.FUSION else None) or node
+
+
 def _held(pack: Node) -> Node:
     arranged = build.transpose(pack.operands[0], pack.attrs["dimensions"])
     return arranged if arranged.op is ops.CONSTANT else build.make(ops.OPT_BARRIER, arranged)

@@ -63,11 +63,17 @@ def unconverted(x: Node, moves: int = _MOST_MOVES) -> Node | None:
         return x.operands[0]
     if moves and _only_moves(x) and (source := unconverted(x.operands[0], moves - 1)):
         return _moved(x, source)
+    if moves and x.op is ops.CONCATENATE:
+        parts = [
+            part for each in x.operands if (part := unconverted(each, moves // 4))
+        ]  # The search branches.
+        if len(parts) == len(x.operands) and len({part.dtype for part in parts}) == 1:
+            return build.concatenate(parts, x.attrs["dimension"])
     return None
 
 
 def absorb_conversions(node: Node) -> Node | None:
-    """dot(widen(x), y) -> dot(x, y), also through views and zero padding"""
+    """dot(widen(x), y) -> dot(x, y), also through views, zero padding and concatenation"""
     if node.op not in CONTRACTIONS or not has_core_types(node):
         return None
     operands = []

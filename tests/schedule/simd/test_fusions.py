@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from support import ROOT
 from support.cpu_targets import MACHINES
-from support.decisions import AVX2, AVX512, DESCRIBED, MANY_CORES, Decisions, array
+from support.decisions import AVX2, AVX512, DESCRIBED, MANY_CORES, ZEN_5, Decisions, array
 from support.guard_pages import run_guarded
 from support.oracle import assert_identical
 from support.random_contractions import random_convolution, random_einsum, random_use, whole
@@ -131,3 +131,37 @@ def test_packed_weights_are_prefetched_only_by_the_first_tile_that_reads_them():
     weights = np.eye(768, 1536, dtype=np.float32)
     (tiles,) = Decisions(lambda x: x @ weights, array(1024, 768), machine=AVX512).strategies
     assert tiles.right.reading is Reading.IN_PLACE and tiles.right.prefetch and tiles.right.memo_slot == 0
+
+
+@pytest.mark.parametrize(
+    "rows, left, strategy",
+    [(16, np.int8, "dot products"), (64, np.int8, "register tiles"), (16, np.float32, "dot products")],
+)
+def test_weights_that_lie_along_the_depth_are_packed_only_where_panels_win(rows, left, strategy):
+    weights, total = np.eye(1024, dtype=np.int8)[::-1], np.int32 if left is np.int8 else left
+
+    def layer(x):
+        return x.astype(total) @ jnp.asarray(weights).astype(total).T
+
+    (run,) = Decisions(layer, array(rows, 1024, dtype=left), machine=ZEN_5).runs
+    assert run.schedule.summary == strategy
+
+
+def test_one_register_tile_leaves_packed_weights_to_the_hardware_prefetcher():
+    weights = np.eye(1024, dtype=np.float32)
+    (tiles,) = Decisions(lambda x: x @ weights, array(4, 1024), machine=AVX512).strategies
+    assert tiles.right.reading is Reading.IN_PLACE and tiles.right.prefetch is None
+
+
+def test_a_few_narrow_columns_are_widened_once():
+    narrow = array(512, 2, dtype=jnp.float8_e4m3fn)
+    found = Decisions(lambda x, w: x @ w.astype(np.float32), array(512, 512), narrow, machine=AVX512)
+    assert str(found.runs[0].node.shape) == "f32[2,512]"
+
+
+def test_concatenated_factors_reach_a_narrow_unit():
+    def joined(x, y, w):
+        return jnp.concatenate([x.astype(np.int32), y.astype(np.int32)], 1) @ w.astype(np.int32)
+
+    halves, weights = [array(256, 128, dtype=np.int8)] * 2, array(256, 256, dtype=np.int8)
+    assert Decisions(joined, *halves, weights, machine=ZEN_5).strategies[-1].matmul.unit.parts == 4

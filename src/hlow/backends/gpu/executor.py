@@ -15,9 +15,9 @@ from hlow.backends.gpu.device import Address, Device
 from hlow.backends.gpu.memory import Allocation, pool_of
 from hlow.backends.gpu.program import (
     DeviceLaunch,
-    Extent,
     GpuProgram,
     GpuStep,
+    MemoryRange,
     Stretch,
     in_stretches,
     is_straight,
@@ -57,7 +57,7 @@ def _is_on_device(argument: Any) -> bool:
     return isinstance(argument, DeviceArray)
 
 
-class Executor(Runner, StepRunner[GpuStep, Extent]):
+class Executor(Runner, StepRunner[GpuStep, MemoryRange]):
     """Calls on one device take turns, and each returns when its results are ready."""
 
     def __init__(
@@ -129,7 +129,7 @@ class Executor(Runner, StepRunner[GpuStep, Extent]):
             value = value.copy()
         return value.owner, value.address
 
-    def read(self, cell: Extent) -> int:
+    def read(self, cell: MemoryRange) -> int:
         data = np.empty(cell.nbytes, np.uint8)
         self.device.read(self._bases[cell.base] + cell.offset, data)
         return int.from_bytes(data.tobytes(), "little")

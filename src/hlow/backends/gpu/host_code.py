@@ -12,9 +12,9 @@ from hlow.backends.gpu.module_api import DriverNames
 from hlow.backends.gpu.program import (
     DeviceCopy,
     DeviceLaunch,
-    Extent,
     GpuProgram,
     GpuStep,
+    MemoryRange,
     Stretch,
     in_stretches,
 )
@@ -188,7 +188,7 @@ class HostCode:
                 routine = _RoutineEmitter(self, program, routines)
                 routine.emit_steps(in_stretches(steps))
                 if steps is program.steps and self.implicit.complaints:
-                    routine.b.check(routine.read(Extent(self._constants_base - 1, 0, I32.nbytes), I32))
+                    routine.b.check(routine.read(MemoryRange(self._constants_base - 1, 0, I32.nbytes), I32))
                 routine.b.return_(0)
                 routines.append(routine.b.function)
             with b.if_(_LoadedState(b, state).choice.eq(choice)):
@@ -196,7 +196,7 @@ class HostCode:
         b.return_(1)
         return b.function
 
-    def locate(self, place: Extent, program: GpuProgram) -> tuple[int, int]:
+    def locate(self, place: MemoryRange, program: GpuProgram) -> tuple[int, int]:
         """A base and an offset. Here all constants share one base."""
         if (number := place.base - self._constants_base) < 0:
             return place.base, place.offset
@@ -228,14 +228,14 @@ class HostCode:
         return b.function
 
 
-class _RoutineEmitter(StepEmitter[GpuStep, Extent]):
+class _RoutineEmitter(StepEmitter[GpuStep, MemoryRange]):
     """Steps as a function of (state, bases, stream)."""
 
     def __init__(self, host: HostCode, program: GpuProgram, routines: Sequence[Function]) -> None:
         self.b: _Calls = _Calls(host.unit, "routine", [POINTER, POINTER, I64], I32)
         self.host, self.program, self.routines = host, program, routines
 
-    def read(self, cell: Extent, type: Type) -> Value:
+    def read(self, cell: MemoryRange, type: Type) -> Value:
         b, names = self.b, self.host.names
         _, bases, stream = b.parameters
         base, offset = self.host.locate(cell, self.program)

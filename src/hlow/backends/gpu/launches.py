@@ -8,7 +8,7 @@ import numpy as np
 
 from hlow.backends.artifact import Array
 from hlow.backends.gpu.device import Entry
-from hlow.backends.gpu.program import ARENA, DeviceCopy, DeviceLaunch, Extent, GpuProgram, GpuStep
+from hlow.backends.gpu.program import ARENA, DeviceCopy, DeviceLaunch, GpuProgram, GpuStep, MemoryRange
 from hlow.backends.interface import Signature
 from hlow.codegen.kernels import Table
 from hlow.codegen.simt.kernels import GridKernel
@@ -65,14 +65,14 @@ class LaunchLowering:
         donations = {n: buffer.number for n, buffer in enumerate(plan.results) if buffer.kind == "argument"}
         return GpuProgram(chip, entries, steps, routines, int(plan.arena_bytes), constants, donations, binary)
 
-    def place(self, buffer: Buffer) -> Extent:
+    def place(self, buffer: Buffer) -> MemoryRange:
         nbytes = int(buffer.nbytes)
         if buffer.data is not None:
             number, _ = self.constants.setdefault(id(buffer.data), (len(self.constants), buffer.data))
-            return Extent(self.first_constant + number, 0, nbytes)
+            return MemoryRange(self.first_constant + number, 0, nbytes)
         if buffer.kind == "temporary":
-            return Extent(ARENA, int(buffer.number), nbytes)
-        return Extent(buffer.number + (1 if buffer.kind == "argument" else self.first_result), 0, nbytes)
+            return MemoryRange(ARENA, int(buffer.number), nbytes)
+        return MemoryRange(buffer.number + (1 if buffer.kind == "argument" else self.first_result), 0, nbytes)
 
     def steps(self, thunks: Sequence[Thunk]) -> list[GpuStep]:
         return [step for thunk in thunks for step in self.lower(thunk)]

@@ -17,7 +17,7 @@ ARENA = 0
 
 
 @dataclass
-class Extent:
+class MemoryRange:
     base: int  # The bases are the arena, then the arguments, the results and the constants.
     offset: int
     nbytes: int
@@ -26,12 +26,12 @@ class Extent:
 @dataclass
 class DeviceLaunch:
     entry: int
-    places: list[Extent]
+    places: list[MemoryRange]
 
 
 @dataclass
 class DeviceCopy:
-    places: list[Extent]  # the target and the source
+    places: list[MemoryRange]  # the target and the source
 
 
 @dataclass(eq=False)
@@ -41,7 +41,7 @@ class Stretch:
     work: list[DeviceLaunch | DeviceCopy]
 
 
-_Control: TypeAlias = "Repeat[GpuStep] | WhileLoop[GpuStep, Extent] | Switch[GpuStep, Extent]"
+_Control: TypeAlias = "Repeat[GpuStep] | WhileLoop[GpuStep, MemoryRange] | Switch[GpuStep, MemoryRange]"
 GpuStep: TypeAlias = "DeviceLaunch | DeviceCopy | Stretch | Call | _Control"
 
 
@@ -76,9 +76,9 @@ class GpuProgram:
         counts = {"argument": argument_count, "result": result_count, "constant": len(self.constants)}
         names = ["arena", *(f"{kind}{n}" for kind, count in counts.items() for n in range(count))]
 
-        def describe(x: GpuStep | Extent) -> str:
+        def describe(x: GpuStep | MemoryRange) -> str:
             match x:
-                case Extent():
+                case MemoryRange():
                     return f"arena+{x.offset}" if x.base == ARENA else names[x.base]
                 case DeviceLaunch():
                     name, blocks, threads, cooperative = self.entries[x.entry]
@@ -117,7 +117,7 @@ def pack(programs: Sequence[GpuProgram]) -> Artifact:
 
 def unpack(artifact: Artifact) -> list[GpuProgram]:
     header, blobs = artifact
-    classes = Extent, DeviceLaunch, DeviceCopy, Call
+    classes = MemoryRange, DeviceLaunch, DeviceCopy, Call
     return [
         GpuProgram(
             **each

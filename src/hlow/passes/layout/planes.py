@@ -10,6 +10,7 @@ from __future__ import annotations
 from hlow.hlo import build, ops
 from hlow.hlo.ir import Module, Node
 from hlow.hlo.rewrite import rewrite_module
+from hlow.passes.layout.units import unit_of
 from hlow.target.machine import Machine
 from hlow.target.matrix_units import has_few_columns
 
@@ -59,6 +60,8 @@ def _with_columns_as_planes(dot: Node, machine: Machine) -> Node | None:
     is_tall = lhs.array.size >= _LARGE_MATRIX and _is_cheap_to_transpose(rhs, lhs.array.size)
     if not is_tall or columns < 2 or not has_few_columns(columns, depth, lanes):
         return None
+    if unit_of(dot, machine).parts == 1:  # Or each row would widen them again.
+        rhs = build.convert(rhs, dot.dtype)
     planes = build.pack(rhs, [*range(last - 1), last, last - 1])
     return build.contraction_like(dot, lhs, planes, dims=dims._replace(rhs_contracting=(last,)))
 

@@ -22,8 +22,9 @@ def _holds(name: str, factor: DType) -> bool:
 def _suits(unit: MatrixUnit, node: Node, matmul: Matmul, machine: Machine) -> bool:
     if unit.parts == 1:
         return True
-    # The parts of a word come from the last axis of the sum. So short a one would leave words half empty.
-    fills_words = iteration(node).sizes[-1] > max(2, unit.parts // 2)
+    # The parts of a word come from the last axis of the sum. So short a one would leave words half empty,
+    # and a sum of one word would leave no loop.
+    fills_words = iteration(node).sizes[-1] > max(2, unit.parts // 2) and matmul.depth > unit.parts
     # A GEMV may run its vectors along the depth, which a unit of several rows cannot.
     is_thin = has_few_rows(matmul.rows, matmul.depth) or matmul.columns < unit.lanes(machine)
     return fills_words and not (unit.rows > 1 and is_thin)

@@ -18,7 +18,7 @@ from hlow.passes.simplify.barriers import held_by_barrier
 from hlow.passes.simplify.views import argsort
 from hlow.passes.widening import unconverted, widens_exactly
 from hlow.target.machine import Machine
-from hlow.target.matrix_units import MatrixUnit
+from hlow.target.matrix_units import MatrixUnit, has_few_rows
 
 _SHORT_ROW = 64
 _WIDENED_BYTES = 1 << 16  # So little stays in the cache even when wide, and then no call has to widen it.
@@ -37,6 +37,10 @@ def _in_panels(node: Node, weights: Node, unit: MatrixUnit, machine: Machine) ->
         return None
     (column,) = free
     summed = node.dot_dims.rhs_contracting[-1] if node.op is ops.DOT else node.conv_dims.kernel_input
+    # Dot products read narrow weights whose depth is adjacent as they lie, and that is quicker than panels.
+    suits_dot_products = summed == weights.rank - 1 and has_few_rows(matmul.rows, matmul.depth)
+    if suits_dot_products and weights.dtype is not node.dtype:
+        return None
     width = unit.panel_width(machine, matmul.rows, matmul.columns)
     if unit.parts > 1:
         width = min(width, matmul.columns)

@@ -262,6 +262,13 @@ class _Chooser:
         is_large = self.source and self.source.array.shape.nbytes > self.machine.l2_bytes // 2
         if not (is_large and self.depth_step and self.column_step):
             return None
+        # One register tile would ask for a whole panel in a burst. Hardware follows packed panels by itself.
+        if (
+            self.all_rows <= MAX_ROWS
+            and self.right_reading is Reading.IN_PLACE
+            and self.depth_step == self.width
+        ):
+            return None
         if order.streams:
             return Upcoming.ROWS_OF_NEXT_BLOCK
         if matmul.outer_columns and matmul.column.size <= self.width:

@@ -15,6 +15,8 @@ import hlow
 from hlow import backends
 from hlow.backends.cpu.backend import CpuBackend
 from hlow.backends.reference import ReferenceBackend
+from hlow.compiler.pipeline import backend_for
+from hlow.explain.page import program_page, traced
 from hlow.hlo import ops
 from hlow.passes.plain import from_plain
 
@@ -125,3 +127,9 @@ def test_may_share_is_asked_about_plain_fusions(monkeypatch):
     assert asked
     for dot in asked:
         assert_plain(dot)
+
+
+def test_the_page_names_what_was_made_for_a_back_end(monkeypatch):
+    install(monkeypatch, "outside", type("Backend", (Outside,), {"left_out": ("fuse",)}))
+    report = traced(hlow.parse(jax.jit(layers).lower(*ARGUMENTS)), backend_for("outside"))
+    assert all(node.name for node in report.module.nodes) and "<html" in program_page(report, "Not run.")

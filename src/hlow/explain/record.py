@@ -72,7 +72,7 @@ class Record:
         seconds = time.perf_counter() - self._clock
         if stage.startswith("pass:"):
             self.passes.append(PassRun(stage.removeprefix("pass:"), make(), seconds))
-        if stage == "input" or stage.startswith("pass:"):
+        if stage in ("input", "optimised") or stage.startswith("pass:"):
             self._names.apply(make())
         if stage == "split":
             self.left_to_cpu, self._stops = make(), False

@@ -165,3 +165,9 @@ def test_concatenated_factors_reach_a_narrow_unit():
 
     halves, weights = [array(256, 128, dtype=np.int8)] * 2, array(256, 256, dtype=np.int8)
     assert Decisions(joined, *halves, weights, machine=ZEN_5).strategies[-1].matmul.unit.parts == 4
+
+
+@pytest.mark.parametrize("columns", [2, 3, 4])
+def test_points_times_a_tiny_matrix_run_across_the_points(columns):
+    (loops,) = Decisions(jnp.matmul, array(100_000, 3), array(3, columns), machine=AVX512).strategies
+    assert loops.lanes_are is Lanes.INTERLEAVED and loops.components.size == columns

@@ -10,6 +10,7 @@ from hlow.hlo.iteration import dot_axes, is_pointwise, iteration
 from hlow.hlo.rewrite import Rule, rewrite_module
 from hlow.passes.layout.dilated_inputs import in_phases
 from hlow.passes.layout.dot_transposes import absorb_transposes
+from hlow.passes.layout.matmuls import FEWEST_COLUMNS
 from hlow.passes.layout.windows import in_smaller_windows
 from hlow.passes.simplify.views import argsort
 from hlow.passes.widening import has_core_types
@@ -17,12 +18,16 @@ from hlow.passes.widening import has_core_types
 _LARGE_RESULT = 1 << 12
 _FEW_FEATURES, _LONG_ROW = 4, 24
 _MANY_GROUPS = 8
+# In planes, each multiply-add loads a vector of its own. Timed on 3 x 3 filters of 2 to 12 outputs.
+_STEP_IN_PLANES = 2.6
+_NOMINAL_LANES = 8  # of 32 bits; this pass serves every machine.
+_SHORT_ROW = 4  # A map stores so many components side by side, with vectors across the rows.
 _DEAR_TO_STORE = 8  # times the size of what a result is made from
 
 
-def _leaves_lanes_idle(count: int) -> bool:
-    """Whether they are few and fill no short vector, whose lanes are a power of two."""
-    return count <= _FEW_FEATURES and count.bit_count() > 1
+def _steps_in_planes(outputs: int) -> float:
+    """For each step that a register tile with the features last would take, on its one part-empty vector."""
+    return _STEP_IN_PLANES * outputs / _NOMINAL_LANES
 
 
 def _best_order(node: Node) -> ConvDims:
@@ -38,8 +43,9 @@ def _best_order(node: Node) -> ConvDims:
     inputs, outputs = node.operands[0].dims[dims.input_feature], node.dims[dims.output_feature]
     is_planar = dims.input_feature != last != dims.output_feature
     # Many inputs are a vector's worth themselves, and then the sum runs along them.
-    wastes_lanes = _leaves_lanes_idle(outputs) and inputs <= _LONG_ROW
-    if has_long_rows and (wastes_lanes or is_planar and outputs <= _FEW_FEATURES):
+    is_quicker = inputs <= _LONG_ROW and _steps_in_planes(outputs) < 1
+    # A plain loop chooses its own vector axis, so only register tiles can leave lanes idle.
+    if has_long_rows and (is_quicker and outputs >= FEWEST_COLUMNS or is_planar and outputs <= _FEW_FEATURES):
         planes = 0, 1, tuple(range(2, node.rank))
         return ConvDims(*planes, *kernel, *planes)
     return ConvDims(0, last, spatial, *kernel, 0, last, spatial)
@@ -109,7 +115,9 @@ def _spelled_out(node: Node) -> Node | None:
     if dims.lhs_batch or node.array.size < _LARGE_RESULT or not has_core_types(node):
         return None
     is_worth_recomputing = node.array.size >= _DEAR_TO_STORE * max(lhs.array.size, rhs.array.size)
-    if not is_worth_recomputing and not _leaves_lanes_idle(node.dims[-1]):
+    leaves_lanes_idle = node.dims[-1] * node.dtype.itemsize < 4 * _NOMINAL_LANES
+    has_short_rows = 1 < node.dims[-1] <= _SHORT_ROW and leaves_lanes_idle
+    if not is_worth_recomputing and not has_short_rows:
         return None
     factors = []
     for x, axes in zip(node.operands, dot_axes(node)):

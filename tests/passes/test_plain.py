@@ -130,6 +130,10 @@ def test_may_share_is_asked_about_plain_fusions(monkeypatch):
 
 
 def test_the_page_names_what_was_made_for_a_back_end(monkeypatch):
-    install(monkeypatch, "outside", type("Backend", (Outside,), {"left_out": ("fuse",)}))
+    install(
+        monkeypatch,
+        "outside",
+        type("Backend", (Outside,), {"left_out": ("fuse",), "compile": ReferenceBackend.compile}),
+    )
     report = traced(hlow.parse(jax.jit(layers).lower(*ARGUMENTS)), backend_for("outside"))
     assert all(node.name for node in report.module.nodes) and "<html" in program_page(report, "Not run.")

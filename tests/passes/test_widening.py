@@ -82,9 +82,13 @@ WITH_PRECISION = {
 }
 
 
+def source_type(x):
+    return source_type(x.operands[0]) if x.operands else x.dtype.name
+
+
 def precision_by_type(module):
     (node,) = nodes_of(module, ops.DOT) + nodes_of(module, ops.CONVOLUTION)
-    return dict(zip((x.dtype.name for x in node.operands), node.attrs["precision"]))
+    return dict(zip(map(source_type, node.operands), node.attrs["precision"]))
 
 
 @pytest.mark.parametrize("name", WITH_PRECISION)

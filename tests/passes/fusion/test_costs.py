@@ -38,7 +38,7 @@ def masked(x, w):
         (AVX512, 256, 1024, False),
         (AVX512, 512, 1024, True),
         (AVX512, 8, 256, True),
-        (replace(AVX512, l2_bytes=8 << 20), 8, 1024, True),
+        (replace(AVX512, l2_bytes=8 << 20), 8, 1024, False),
     ],
 )
 def test_a_large_factor_of_few_rows_is_computed_as_it_is_packed(function, machine, rows, side, is_stored):

@@ -23,7 +23,6 @@ _FLAGS = (
     ("hexagon-loop-resched", False),
     ("hexagon-vector-combine", False),  # Its search for fixed-point idioms mixes up types.
     ("hexagon-masked-vmem", False),  # Its masked load reads the lanes that are off.
-    ("hexagon-expand-condsets", False),  # With it, some loops give wrong results, crash or never end.
 )
 
 

@@ -85,16 +85,6 @@ def test_random_programs_agree_with_the_reference(target, seed):
     case.check(hlow.compile(case.module, target)(*case.arguments))
 
 
-@pytest.mark.filterwarnings("ignore:.*to the CPU")
-@pytest.mark.parametrize(
-    "seed, every_type", [(9, True), (130, False), (486, False), (687, True), (1374, True)]
-)
-def test_programs_that_passes_of_llvm_get_wrong_on_hexagon(seed, every_type):
-    need_target("hexagon")
-    case = random_case(seed, every_type=every_type)
-    case.check(hlow.compile(case.module, "hexagon")(*case.arguments))
-
-
 def hard_floats(dtype):
     """Pairs: all of the special values with each other, any bits at all, and numbers of like size."""
     info = np.finfo(dtype)

@@ -1,4 +1,4 @@
-"""Keeps Hexagon's code away from the faults of LLVM.
+"""Keeps Hexagon's code away from the faults of LLVM and qemu.
 
 LLVM handles plain integer arithmetic on HVX well. It miscompiles short vectors and vectors of predicates, so
 every other function is taken apart into scalars first.
@@ -23,6 +23,8 @@ _FLAGS = (
     ("hexagon-loop-resched", False),
     ("hexagon-vector-combine", False),  # Its search for fixed-point idioms mixes up types.
     ("hexagon-masked-vmem", False),  # Its masked load reads the lanes that are off.
+    # Right on the chip, but qemu 7.2 can give such a load the value from before the store in its packet.
+    ("slot1-store-slot0-load", False),
 )
 
 

@@ -85,6 +85,22 @@ def test_random_programs_agree_with_the_reference(target, seed):
     case.check(hlow.compile(case.module, target)(*case.arguments))
 
 
+@pytest.mark.filterwarnings("ignore:.*to the CPU")
+@pytest.mark.parametrize(
+    "seed, every_type",
+    [
+        pytest.param(130, False, id="a load in the packet of its store"),
+        pytest.param(687, True, id="an address loaded in the packet of its store"),
+        pytest.param(29, True, id="a select that needs LLVM's conditional sets"),
+        pytest.param(2326, True, id="a negative stride, shifted"),
+    ],
+)
+def test_hexagon_steers_round_faults_of_llvm_and_qemu(seed, every_type):
+    need_target("hexagon")
+    case = random_case(seed, every_type=every_type)
+    case.check(hlow.compile(case.module, "hexagon")(*case.arguments))
+
+
 def hard_floats(dtype):
     """Pairs: all of the special values with each other, any bits at all, and numbers of like size."""
     info = np.finfo(dtype)

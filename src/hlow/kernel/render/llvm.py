@@ -205,6 +205,14 @@ def _binary(r: LlvmRenderer, v: Value, x: Value, y: Value) -> str:
     return f"{prefix}{v.op} {r.typed(x)}, {r.name(y)}"
 
 
+def _multiply(r: LlvmRenderer, v: Value, x: Value, y: Value) -> str:
+    """For Hexagon, LLVM 22 aborts where it folds a shift into a product with a small negative constant."""
+    is_small_negative = v.type.kind == "int" and y.op == "constant" and -256 < y.constant < 0
+    if not (is_small_negative and v.type.lanes == 1 and r.machine.triple.startswith("hexagon")):
+        return _binary(r, v, x, y)
+    return f"sub {type_text(v.type)} 0, {r.temporary(f'mul {r.typed(x)}, {-y.constant}')}"
+
+
 def _divide(r: LlvmRenderer, v: Value, x: Value, y: Value) -> str:
     """LLVM 22 takes 0 / 0 for zero in a lane where it sees both, and drops a select that hides the NaN."""
     has_fence = r.machine.triple.startswith(("x86", "aarch64", "arm64"))
@@ -317,8 +325,9 @@ def _call(r: LlvmRenderer, v: Value, callee: str, args: Sequence[Value]) -> str:
 
 
 RULES: dict[str, Callable[..., str]] = {
-    **dict.fromkeys((*_INSTRUCTIONS, "add", "sub", "mul"), _binary),
+    **dict.fromkeys((*_INSTRUCTIONS, "add", "sub"), _binary),
     **dict.fromkeys(_INTRINSICS, _overloaded),
+    "mul": _multiply,
     "fdiv": _divide,
     "fmin": _extreme,
     "fmax": _extreme,

@@ -8,10 +8,10 @@ import numpy as np
 
 import hlow
 from hlow.backends import registry
-from hlow.codegen.simt.generator import grid_generator
+from hlow.codegen.generator import Generator
 from hlow.hlo import ops
 from hlow.passes.pipeline import grid_passes, run_passes
-from hlow.schedule.simt.decide import decide
+from hlow.schedule.scheduler import decide
 from hlow.target.gpu import amd, nvidia
 from support.gpu_targets import HARDWARE
 from support.oracle import flatten
@@ -66,6 +66,6 @@ def schedules(function, *shapes, gpu, dtype=np.float32):
 
 
 def launches(function, *shapes, gpu, dtype=np.float32):
-    generator = grid_generator(gpu)
+    generator = Generator(gpu)
     nodes = scheduled_nodes(function, *shapes, gpu=gpu, dtype=dtype)
     return [launch for node in nodes for launch in generator.kernel(node).launches]

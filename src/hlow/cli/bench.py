@@ -39,8 +39,8 @@ def bench(program: str, inputs: tuple[str, ...], target: str | None, top: int) -
     from hlow.runtime.threads import thread_count
 
     target, threads, source = chosen_target(target), thread_count(None), load_program(program)
-    for name in ("hlow.backends.cpu.build", "hlow.passes.pipeline"):  # Importing is not compiling.
-        importlib.import_module(name)
+    for name in ("hlow.backends.cpu.build", "hlow.codegen.simd.fusion", "hlow.passes.pipeline"):
+        importlib.import_module(name)  # Importing is not compiling.
     with progress("Compiling"):
         start = time.perf_counter()
         executable = compile(parse(source), target)

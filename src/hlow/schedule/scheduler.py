@@ -2,19 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import importlib
+from collections.abc import Hashable
+from types import ModuleType
 
+from hlow.errors import HlowError
 from hlow.hlo import ops
 from hlow.hlo.ir import Node
 from hlow.passes.cse import structure
 from hlow.schedule.base import Schedule
+from hlow.target.gpu import Gpu
+from hlow.target.machine import Machine
+
+# Op -> its module in each of four folders. In `schedule/simd/` and `schedule/simt/` that has a function
+# schedule(node, machine), and in `codegen/simd/` and `codegen/simt/` a function emit(kernel, schedule).
+KERNEL_MODULES = {
+    ops.FUSION: "fusion",
+    ops.SORT: "library.sort",
+    ops.TOPK: "library.sort",
+    ops.FFT: "library.fft",
+    ops.CUSTOM_CALL: "library.calls",
+}
+
+
+def kernel_module(package: str, node: Node, machine: Machine) -> ModuleType:
+    """It is imported on first use, as most programs need none of the library."""
+    if node.op not in KERNEL_MODULES:
+        raise HlowError(f"no kernel for {node!r}")
+    folder = "simt" if isinstance(machine, Gpu) else "simd"
+    return importlib.import_module(f"{package}.{folder}.{KERNEL_MODULES[node.op]}")
+
+
+def decide(node: Node, machine: Machine) -> Schedule:
+    """For a node of a module that has been through the machine's passes."""
+    schedule: Schedule = kernel_module("hlow.schedule", node, machine).schedule(node, machine)
+    return schedule
 
 
 class Schedules:
     """Nodes that one kernel serves get the same object."""
 
-    def __init__(self, decide: Callable[[Node], Schedule]) -> None:
-        self._decide = decide
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
         self._by_structure: dict[Hashable, Schedule] = {}
         self.by_node: dict[Node, Schedule] = {}
 
@@ -22,7 +51,7 @@ class Schedules:
         if node not in self.by_node:
             key = identity(node)
             if key not in self._by_structure:
-                self._by_structure[key] = self._decide(node)
+                self._by_structure[key] = decide(node, self.machine)
             self.by_node[node] = self._by_structure[key]
         return self.by_node[node]
 

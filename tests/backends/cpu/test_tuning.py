@@ -8,7 +8,7 @@ import hlow
 from hlow.backends.cpu import tuning
 from hlow.compiler.pipeline import backend_for
 from hlow.explain.record import Record
-from hlow.schedule.simd.fusions import other_tile_sizes
+from hlow.schedule.simd.fusion import other_tile_sizes
 
 X, W = (
     np.random.default_rng(0).integers(-3, 4, shape).astype(np.float32) for shape in [(700, 300), (300, 200)]

@@ -13,7 +13,7 @@ from support.random_programs import random_case
 import hlow
 from hlow.hlo import ops
 from hlow.passes.pipeline import run_passes
-from hlow.schedule.simd.fusions import decide
+from hlow.schedule.scheduler import decide
 from hlow.target import cpu
 
 

@@ -16,7 +16,7 @@ from hlow.backends.gpu.cuda import toolkit
 from hlow.backends.interface import Options
 from hlow.compiler import pipeline
 from hlow.kernel.render import llvm_gpu
-from hlow.schedule.simt.decide import supports
+from hlow.schedule.simt.support import supports
 from hlow.target.gpu import amd, nvidia, opencl
 
 H100 = nvidia("sm_90")

@@ -20,7 +20,8 @@ from hlow.hlo import ops
 from hlow.hlo.rewrite import rewrite_module
 from hlow.passes.fusion.config import with_tiles
 from hlow.passes.pipeline import run_passes
-from hlow.schedule.simd.fusions import decide, other_tile_sizes
+from hlow.schedule.scheduler import decide
+from hlow.schedule.simd.fusion import other_tile_sizes
 from hlow.schedule.simd.loops import Lanes
 from hlow.schedule.simd.register_tiles import Reading
 
@@ -100,10 +101,9 @@ from hlow import parse
 from hlow.passes.pipeline import run_passes
 from hlow.plan.planner import make_plan
 from hlow.schedule.scheduler import Schedules
-from hlow.schedule.simd.fusions import decide
 from hlow.target.cross import MACHINES
 machine = MACHINES["aarch64"]
-plan = make_plan(run_passes(parse(sys.argv[1]), machine), Schedules(lambda node: decide(node, machine)).of)
+plan = make_plan(run_passes(parse(sys.argv[1]), machine), Schedules(machine).of)
 print(len(plan.kernels), [name for name in sys.modules if name.startswith(("hlow.kernel", "hlow.codegen"))])
 """
     program = (ROOT / "examples/softmax.hlo").read_text()

@@ -8,12 +8,11 @@ from jax.lax import linalg
 from support.decisions import AVX2, AVX512, Decisions, array
 
 import hlow
-from hlow.codegen.kernels import Kernel
-from hlow.codegen.simd.fusion import emit_kernel
+from hlow.codegen.generator import Generator
 from hlow.hlo import ops
-from hlow.kernel.ir import Unit
 from hlow.schedule.base import Workspace
-from hlow.schedule.simd.library import CustomCall, schedule_library
+from hlow.schedule.scheduler import decide
+from hlow.schedule.simd.library.calls import CustomCall
 from hlow.schedule.simd.library.fft import Fold, Move, Sweep, Weigh
 from hlow.schedule.simd.library.lapack import Cholesky, LapackCall, SmallLu, Threads, TriangularSolve
 from hlow.schedule.simd.library.sort import MergeSort, RadixSort, SortingNetwork, Tournament
@@ -23,11 +22,11 @@ def checked(module, machine=AVX2):
     """The schedule of the module's one library node, which must be all that its kernel needs."""
     nodes = [node for each in module.computations for node in each.nodes]
     (node,) = [node for node in nodes if node.op in (ops.SORT, ops.TOPK, ops.FFT, ops.CUSTOM_CALL)]
-    schedule = schedule_library(node, machine)
-    assert schedule == schedule_library(node, machine)
+    generator = Generator(machine)
+    schedule = generator.schedules.of(node)
+    assert schedule == decide(node, machine)
     assert len({each.name for each in schedule.workspaces}) == len(schedule.workspaces)
-    kernel = Kernel(Unit(machine), node, schedule)
-    emit_kernel(kernel, schedule)
+    kernel = generator.kernel(node)
     assert tuple(each for each in kernel.resources if isinstance(each, Workspace)) == schedule.workspaces
     return schedule
 

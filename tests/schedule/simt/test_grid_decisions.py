@@ -11,12 +11,12 @@ from support import ROOT, gpu_programs
 from support.grid_devices import DEVICES, scheduled_nodes, schedules
 
 import hlow
-from hlow.codegen.simt.generator import grid_generator
+from hlow.codegen.generator import Generator
 from hlow.codegen.simt.kernels import GridTask
 from hlow.passes.pipeline import grid_passes, run_passes
 from hlow.plan.planner import make_plan
 from hlow.schedule.chains import LONGEST_CHAIN
-from hlow.schedule.simt.decide import decide
+from hlow.schedule.scheduler import decide
 from hlow.schedule.simt.fusion import ScatterLaunch
 from hlow.schedule.simt.library.calls import BlockFactorisation
 from hlow.schedule.simt.library.fft import Bluestein, FourStep, GridFft, InBlock
@@ -65,7 +65,7 @@ EVERY_KIND = {
 @pytest.mark.parametrize("gpu", [H100, amd("gfx942"), DEVICES["plain"]], ids=["nvidia", "amd", "plain"])
 @pytest.mark.parametrize("name", EVERY_KIND)
 def test_a_schedule_is_plain_data_that_its_kernel_follows(name, gpu):
-    generator = grid_generator(gpu)
+    generator = Generator(gpu)
     for node in scheduled_nodes(*EVERY_KIND[name], gpu=gpu):
         schedule, again = decide(node, gpu), decide(node, gpu)
         assert schedule == again and str(schedule) == str(again) and "0x" not in str(schedule)
@@ -80,7 +80,7 @@ def test_a_schedule_is_plain_data_that_its_kernel_follows(name, gpu):
 def test_planning_generates_no_code(monkeypatch):
     monkeypatch.delattr(GridTask, "launch")
     module = run_passes(hlow.parse(gpu_programs.TOTAL), H100, table=grid_passes())
-    assert make_plan(module, grid_generator(H100).schedules.of, (), None).arena_bytes
+    assert make_plan(module, Generator(H100).schedules.of, (), None).arena_bytes
 
 
 def test_the_docs_show_a_schedule_as_it_prints():

@@ -6,17 +6,14 @@ from collections.abc import Collection
 
 from hlow.backends.interface import Options
 from hlow.codegen.generator import Generator
-from hlow.codegen.simd.fusion import emit_kernel
+from hlow.codegen.kernels import Launch
 from hlow.hlo.ir import Module
-from hlow.kernel.ir import Unit
 from hlow.kernel.printer import Listing
 from hlow.kernel.render import llvm
 from hlow.plan.planner import make_plan
 from hlow.plan.thunks import MayShare
 from hlow.runtime.assemble import Assembler
 from hlow.runtime.image import Image
-from hlow.schedule.scheduler import Schedules
-from hlow.schedule.simd.fusions import decide
 from hlow.target.machine import Machine
 from hlow.toolchain import native
 
@@ -26,9 +23,8 @@ _DEFAULTS = Options()
 def lower(
     module: Module, machine: Machine, donated: Collection[int] = (), may_share: MayShare | None = None
 ) -> Assembler:
-    schedules = Schedules(lambda node: decide(node, machine))
-    plan = make_plan(module, schedules.of, donated, may_share)
-    return Assembler(plan, Generator(Unit(machine), schedules, emit_kernel))
+    generator: Generator[Launch] = Generator(machine)
+    return Assembler(make_plan(module, generator.schedules.of, donated, may_share), generator)
 
 
 def build_image(module: Module, machine: Machine, options: Options = _DEFAULTS) -> Image:

@@ -15,7 +15,7 @@ from hlow.hlo.rewrite import rewrite_module
 from hlow.hlo.shapes import leaves
 from hlow.passes.fusion.config import with_tiles
 from hlow.schedule.scheduler import identity
-from hlow.schedule.simd.fusions import other_tile_sizes, schedule_fusion
+from hlow.schedule.simd.fusion import other_tile_sizes, schedule
 from hlow.target.machine import Machine
 
 _LEAST_FLOPS = 1 << 20
@@ -36,7 +36,7 @@ def _fastest(fusion: Node, machine: Machine, enter: Callable[..., int], threads:
         image = build_image(Module("tuning", Computation("main", parameters, alone)), machine)
         return LoadedImage(image, enter, shapes, leaves(fusion.shape), threads)
 
-    if not (others := other_tile_sizes(schedule_fusion(fusion, machine), machine)):
+    if not (others := other_tile_sizes(schedule(fusion, machine), machine)):
         return ()
     programs = {sizes: load(sizes) for sizes in [(), *others[:_MOST_TRIALS]]}
     times: dict[Sizes, list[float]] = {sizes: [] for sizes in programs}

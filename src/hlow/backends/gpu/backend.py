@@ -101,7 +101,7 @@ class GpuBackend(Backend):
         return grid_passes(standard)
 
     def supports(self, node: Node) -> bool:
-        from hlow.schedule.simt.decide import supports
+        from hlow.schedule.simt.support import supports
 
         return supports(node, self.machine)
 
@@ -111,12 +111,12 @@ class GpuBackend(Backend):
     def _programs(self, module: Module, options: Options) -> list[GpuProgram]:
         """One for each chip."""
         from hlow.backends.gpu.launches import LaunchLowering
-        from hlow.codegen.simt.generator import grid_generator
+        from hlow.codegen.generator import Generator
         from hlow.kernel.printer import Listing
         from hlow.plan.planner import make_plan
 
         signature, show = Signature.of(module), functools.partial(self._show, options.observe)
-        generators = [grid_generator(gpu) for gpu in self._gpus]
+        generators: list[Generator[GridLaunch]] = [Generator(gpu) for gpu in self._gpus]
         plans = [make_plan(module, x.schedules.of, options.donated, options.may_share) for x in generators]
         show("plan", lambda n: plans[n])
         lowerings = [LaunchLowering(plan, x.kernel, signature) for plan, x in zip(plans, generators)]

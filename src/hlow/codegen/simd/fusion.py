@@ -1,43 +1,28 @@
-"""Emits a CPU's kernel. In a fusion, a task runs every nest on one tile, each by its schedule's strategy."""
+"""Emits a fusion for a CPU. A task runs every nest on one tile, each by its schedule's strategy."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hlow.codegen.generator import Emit
-from hlow.codegen.kernels import CpuKernel, Launch, Task
+from hlow.codegen.kernels import CpuKernel, Task
 from hlow.codegen.simd.dot_products import DotProductEmitter
 from hlow.codegen.simd.loops import emit_loops
 from hlow.codegen.simd.matmul import MatmulEmitter
 from hlow.codegen.simd.points import Site
 from hlow.codegen.simd.spans import Span, Spans, blocks, spans_of
-from hlow.hlo import ops
 from hlow.hlo.shapes import ArrayShape, row_major_strides
 from hlow.kernel import formats
 from hlow.kernel.ir import I64, Value
 from hlow.nests.index import Var
 from hlow.nests.ir import Array
-from hlow.schedule.base import Schedule
 from hlow.schedule.simd.dot_products import DotProducts
-from hlow.schedule.simd.fusions import TiledFusion
+from hlow.schedule.simd.fusion import TiledFusion
 from hlow.schedule.simd.halos import Halo
 from hlow.schedule.simd.launches import ArrayTile, ScheduledNest, TiledLaunch
 from hlow.schedule.simd.register_tiles import RegisterTiles
 
 
-def emit_kernel(kernel: CpuKernel, schedule: Schedule) -> None:
-    emit: Emit[Launch] = _emit_fusion
-    match kernel.node.op:  # The library is imported on first use, as most programs need none of it.
-        case ops.SORT | ops.TOPK:
-            from hlow.codegen.simd.library.sort import emit
-        case ops.FFT:
-            from hlow.codegen.simd.library.fft import emit
-        case ops.CUSTOM_CALL:
-            from hlow.codegen.simd.library.custom_call import emit
-    emit(kernel, schedule)
-
-
-def _emit_fusion(kernel: CpuKernel, schedule: TiledFusion) -> None:
+def emit(kernel: CpuKernel, schedule: TiledFusion) -> None:
     for number, launch in enumerate(schedule.launches):
         task = Task(kernel, f"{kernel.node.name}_total" if number else kernel.node.name)
         _LaunchEmitter(task, schedule, launch).emit()

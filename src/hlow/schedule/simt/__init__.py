@@ -1,1 +1,1 @@
-"""Schedules for grids of threads: GPUs and OpenCL devices. `decide.decide` is the way in."""
+"""Schedules for grids of threads: GPUs and OpenCL devices."""

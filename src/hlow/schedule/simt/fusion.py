@@ -36,7 +36,7 @@ class ScatterLaunch(NestsLaunch):
     atomic: str | None
 
 
-def schedule_fusion(node: Node, gpu: Gpu) -> GridFusion:
+def schedule(node: Node, gpu: Gpu) -> GridFusion:
     found = build_nests(node, gpu)
     first, *others = FusionConfig.of(node).stages
     is_scatter = first.op is ops.SCATTER and not others

@@ -6,13 +6,11 @@ from support.cpu_targets import CPU_TARGETS
 from support.gpu_targets import CUDA, OPENCL, ROCM, UNCHECKED
 
 import hlow
-from hlow.codegen.kernels import Kernel, Workspace
-from hlow.codegen.simd.fusion import emit_kernel
+from hlow.codegen.generator import Generator
+from hlow.codegen.kernels import Workspace
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.ir import Module
 from hlow.hlo.shapes import ArrayShape
-from hlow.kernel.ir import Unit
-from hlow.schedule.simd.library import schedule_library
 from hlow.target import cpu
 
 KINDS = {"FFT": np.fft.fftn, "IFFT": np.fft.ifftn, "RFFT": np.fft.rfftn, "IRFFT": np.fft.irfftn}
@@ -90,8 +88,6 @@ def test_a_line_of_nan_or_huge_values_leaves_its_neighbours_alone(kind):
 def test_real_inverse_needs_no_copy_of_its_spectrum():
     spectrum = build.parameter(0, ArrayShape(dtypes.C64, (1024, 513)))
     node = build.make(ops.FFT, spectrum, kind="IRFFT", lengths=(1024, 1024))
-    schedule = schedule_library(node, cpu.host())
-    kernel = Kernel(Unit(cpu.host()), node, schedule)
-    emit_kernel(kernel, schedule)
+    kernel = Generator(cpu.host()).kernel(node)
     shared = sum(resource.nbytes for resource in kernel.resources if isinstance(resource, Workspace))
     assert shared + kernel.scratch_bytes < spectrum.array.nbytes / 10

@@ -115,7 +115,7 @@ class FourierTransform(Schedule):
     steps: tuple[Sweep | Fold | Weigh, ...]
 
 
-def schedule_fft(node: Node, machine: Machine) -> Schedule:
+def schedule(node: Node, machine: Machine) -> Schedule:
     (x,), kind = node.operands, node.attrs["kind"]
     *heights, length = node.attrs["lengths"]
     inverse, real = kind.startswith("I"), "R" in kind

@@ -90,7 +90,7 @@ class Tournament(Schedule):
         return self.ROOT_BYTES + ceil_div(slots * self.rows.orders[0].key_bytes, 64) * 64
 
 
-def schedule_sort(node: Node, machine: Machine) -> Schedule:
+def schedule(node: Node, machine: Machine) -> Schedule:
     rows = rows_of(node)
     candidates: list[Tournament | RadixSort | SortingNetwork] = []  # of equals, the first wins
     if node.op is ops.TOPK:

@@ -58,7 +58,7 @@ def has_kernel(call: Node) -> bool:
     return problem.batch * work > 0 and (problem.routine.name == "trsm" or work <= _MOST_WORK)
 
 
-def schedule_call(call: Node, gpu: Gpu) -> Schedule:
+def schedule(call: Node, gpu: Gpu) -> Schedule:
     """Any other call that a back end supports is to a function in its bitcode."""
     target = call.attrs["target"]
     if target == UNINITIALISED:

@@ -106,7 +106,7 @@ class _Decomposer:
         )
 
 
-def schedule_fft(node: Node, gpu: Gpu) -> GridFft:
+def schedule(node: Node, gpu: Gpu) -> GridFft:
     decomposer, lengths = _Decomposer(node, gpu), node.attrs["lengths"]
     ends_in_reals = node.attrs["kind"] == "IRFFT"
     dims = node.operands[0].dims if ends_in_reals else node.dims

@@ -156,7 +156,7 @@ class _Network:
         yield self._launch(_selecting(kept, span), span, source, None, kept=kept)
 
 
-def schedule_sort(node: Node, gpu: Gpu) -> BitonicSort:
+def schedule(node: Node, gpu: Gpu) -> BitonicSort:
     """Of a sort or a top-k."""
     rows = rows_of(node)
     position_bits = rows.length.bit_length()

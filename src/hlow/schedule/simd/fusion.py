@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from hlow.hlo import ops
 from hlow.hlo.ir import Node
 from hlow.nests.build import build_nests, reusable_operands
 from hlow.nests.ir import Array, Nest, Nests
 from hlow.passes.fusion.config import FusionConfig
 from hlow.schedule.base import Schedule, Workspace
 from hlow.schedule.simd.launches import TiledLaunch, adding_shares, schedule_launch
-from hlow.schedule.simd.library import schedule_library
 from hlow.schedule.simd.tiling import Tiler
 from hlow.target.machine import NOMINAL_CORES, Machine
 
@@ -26,12 +24,7 @@ class TiledFusion(Schedule):
     launches: tuple[TiledLaunch, ...]
 
 
-def decide(node: Node, machine: Machine) -> Schedule:
-    """The one way to the schedule of a kernel for cores with vectors."""
-    return schedule_fusion(node, machine) if node.op is ops.FUSION else schedule_library(node, machine)
-
-
-def schedule_fusion(fusion: Node, machine: Machine) -> TiledFusion:
+def schedule(fusion: Node, machine: Machine) -> TiledFusion:
     found = build_nests(fusion, machine)
     homes: dict[Array, int | Workspace] = {array: n for n, array in enumerate(found.operands + found.results)}
     main = _launch(found.nests, homes, machine, FusionConfig.of(fusion).tiles)
@@ -48,10 +41,10 @@ def schedule_fusion(fusion: Node, machine: Machine) -> TiledFusion:
     )
 
 
-def other_tile_sizes(schedule: TiledFusion, machine: Machine) -> list[tuple[int, ...]]:
+def other_tile_sizes(fusion: TiledFusion, machine: Machine) -> list[tuple[int, ...]]:
     """What tuning tries."""
-    nests, tiling = schedule.nests.nests, schedule.launches[0].tiling
-    return Tiler(nests, _inner(nests, schedule.homes), machine, machine.cores).neighbours(tiling)
+    nests, tiling = fusion.nests.nests, fusion.launches[0].tiling
+    return Tiler(nests, _inner(nests, fusion.homes), machine, machine.cores).neighbours(tiling)
 
 
 def _inner(nests: Sequence[Nest], homed: Collection[Array]) -> set[Array]:

@@ -11,7 +11,7 @@ from hlow.hlo.ir import Node
 from hlow.hlo.shapes import leaves
 from hlow.kernel.ir import I32, POINTER, VOID
 from hlow.schedule.base import Schedule
-from hlow.schedule.simd.library import CustomCall
+from hlow.schedule.simd.library.calls import CustomCall
 from hlow.schedule.simd.library.lapack import Cholesky, LapackCall, SmallLu, TriangularSolve
 
 

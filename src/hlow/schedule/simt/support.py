@@ -1,14 +1,11 @@
-"""Which instructions a grid can run, and the schedule of each. The library is imported on first use."""
+"""Which instructions a grid can run."""
 
 from __future__ import annotations
 
-from hlow.errors import HlowError
 from hlow.hlo import dtypes, ops
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import leaves
 from hlow.passes.expand.core import COMBINING
-from hlow.schedule.base import Schedule
-from hlow.schedule.simt.fusion import schedule_fusion
 from hlow.target.gpu import Gpu
 
 _MOST_WORKSPACES = 4  # of a sort, which has one for each word of its widest items
@@ -36,23 +33,3 @@ def _needs_f64(node: Node) -> bool:
         return True
     types = {leaf.dtype for x in (node, *node.operands) for leaf in leaves(x.shape)}
     return bool(types & {dtypes.F64, dtypes.C128, dtypes.F8E8M0FNU})
-
-
-def decide(node: Node, gpu: Gpu) -> Schedule:
-    """For a node of a module that has been through the passes of a grid."""
-    match node.op:
-        case ops.FUSION:
-            return schedule_fusion(node, gpu)
-        case ops.CUSTOM_CALL:
-            from hlow.schedule.simt.library.calls import schedule_call
-
-            return schedule_call(node, gpu)
-        case ops.SORT | ops.TOPK:
-            from hlow.schedule.simt.library.sort import schedule_sort
-
-            return schedule_sort(node, gpu)
-        case ops.FFT:
-            from hlow.schedule.simt.library.fft import schedule_fft
-
-            return schedule_fft(node, gpu)
-    raise HlowError(f"no kernel for {node!r}")

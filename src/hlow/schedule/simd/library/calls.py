@@ -1,0 +1,26 @@
+"""Schedules for custom calls: hlow's own, LAPACK's, and those that users register."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from hlow.hlo.custom_calls import BUILT_IN_TARGETS, aliased_results
+from hlow.hlo.ir import Node
+from hlow.hlo.lapack import TARGETS as LAPACK_TARGETS
+from hlow.schedule.base import Schedule
+from hlow.schedule.simd.library.lapack import schedule_lapack
+from hlow.target.machine import Machine
+
+
+@dataclass(frozen=True)
+class CustomCall(Schedule):
+    """One of hlow's own or a user's, on the caller's thread."""
+
+    target: str
+
+
+def schedule(call: Node, machine: Machine) -> Schedule:
+    target = call.attrs["target"]
+    if target in LAPACK_TARGETS:
+        return schedule_lapack(call, machine)
+    return CustomCall(target, updates={} if target in BUILT_IN_TARGETS else aliased_results(call))

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,11 +14,8 @@ from hlow.hlo.ir import Node
 from hlow.hlo.shapes import leaves
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I64, POINTER, Function, Unit, Value
-from hlow.schedule.base import MEMO_BYTES, Schedule, Workspace
+from hlow.schedule.base import MEMO_BYTES, Schedule, Tasks, Workspace
 from hlow.target.machine import PARALLEL_CYCLES
-
-if TYPE_CHECKING:
-    from hlow.schedule.simd.library.tasks import Tasks
 
 
 def clear_memo(b: Builder, scratch: Value) -> None:

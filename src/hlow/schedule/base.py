@@ -1,4 +1,4 @@
-"""What every kernel's schedule has. Each kind of kernel adds its own decisions, in a frozen subclass."""
+"""What kernels' schedules are made of. Each kind of kernel adds its own decisions, in a frozen subclass."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from hlow.hlo.shapes import ceil_div
 from hlow.schedule.printer import print_schedule, strategies
 
 if TYPE_CHECKING:
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
 # A CPU thread's scratch starts with this many bytes, which are zero when a launch begins and keep what a task
 # leaves there for the thread's next task.
 MEMO_BYTES = 64
+
+# Enough work to hide the cost of fetching a task.
+_TASK_CYCLES = 20_000
 
 
 class Workspace(NamedTuple):
@@ -24,6 +28,27 @@ class Workspace(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.name} ({self.nbytes} bytes)"
+
+
+@dataclass(frozen=True)
+class Tasks:
+    """Shares equal pieces of work among the tasks of a CPU's launch."""
+
+    pieces: int
+    cycles: float  # for all pieces together
+    pieces_per_task: int = 1
+
+    @staticmethod
+    def sharing(pieces: int, cycles_each: float) -> Tasks:
+        pieces_per_task = max(int(_TASK_CYCLES // max(cycles_each, 1)), 1)
+        return Tasks(pieces, pieces * cycles_each, pieces_per_task)
+
+    @property
+    def count(self) -> int:
+        return ceil_div(self.pieces, self.pieces_per_task)
+
+    def __str__(self) -> str:
+        return f"{self.count}, for {self.pieces} piece{'s' * (self.pieces != 1)} and {self.cycles:.0f} cycles"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,9 +10,8 @@ from typing import Literal, NamedTuple
 
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import ceil_div
-from hlow.schedule.base import Schedule, Workspace
+from hlow.schedule.base import Schedule, Tasks, Workspace
 from hlow.schedule.library import fft_tables
-from hlow.schedule.simd.library.tasks import Tasks
 from hlow.target.machine import Machine
 
 # A panel is read once for each pass, so it should stay near L2.

@@ -9,9 +9,8 @@ from enum import Enum, auto
 from hlow.hlo.ir import Node
 from hlow.hlo.lapack import LETTERS, full_name
 from hlow.hlo.shapes import ceil_div
-from hlow.schedule.base import Schedule, Workspace
+from hlow.schedule.base import Schedule, Tasks, Workspace
 from hlow.schedule.library.lapack import Problem, read_problem
-from hlow.schedule.simd.library.tasks import Tasks
 from hlow.target.machine import PARALLEL_CYCLES, Machine
 
 # Until a triangle outgrows the cache, our own Cholesky and solve match or beat OpenBLAS on one thread.

@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 from hlow.hlo import ops
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import ceil_div
-from hlow.schedule.base import Schedule, Workspace
+from hlow.schedule.base import Schedule, Tasks, Workspace
 from hlow.schedule.library.rows import Rows, rows_of
-from hlow.schedule.simd.library.tasks import Tasks
 from hlow.target.machine import Machine
 
 _MERGE_CYCLES = 25  # to place one element at one level

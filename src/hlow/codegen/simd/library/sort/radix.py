@@ -14,9 +14,8 @@ from hlow.codegen.library.keys import pack
 from hlow.codegen.library.rows import RowAccess
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, I64, POINTER, Function, Unit, Value
-from hlow.schedule.base import Workspace
+from hlow.schedule.base import Tasks, Workspace
 from hlow.schedule.simd.library.sort import RadixSort, radix_word_bits
-from hlow.schedule.simd.library.tasks import Tasks
 
 _POSITION_MASK = 2**32 - 1
 _BATCH = 4

@@ -9,8 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from hlow.codegen.indices import divide, wide
-from hlow.codegen.library.keys import pack
-from hlow.codegen.library.rows import RowAccess
+from hlow.codegen.library.rows import RowAccess, pack
 from hlow.codegen.simt.kernels import GridKernel, GridTask
 from hlow.hlo.ir import Node
 from hlow.kernel.ir import I32, Type, Value

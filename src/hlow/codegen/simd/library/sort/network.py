@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from hlow.codegen.kernels import Table, Task
-from hlow.codegen.library.keys import pack
-from hlow.codegen.library.rows import RowAccess
+from hlow.codegen.library.rows import RowAccess, pack
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import F64, I32, I64, POINTER, Function, Type, Unit
 from hlow.schedule.simd.library.sort import NORMAL_BIT, SortingNetwork

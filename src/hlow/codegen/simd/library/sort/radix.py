@@ -10,8 +10,7 @@ from contextlib import contextmanager
 
 from hlow.codegen.indices import divide
 from hlow.codegen.kernels import CpuKernel, Task
-from hlow.codegen.library.keys import pack
-from hlow.codegen.library.rows import RowAccess
+from hlow.codegen.library.rows import RowAccess, pack
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, I64, POINTER, Function, Unit, Value
 from hlow.schedule.base import Tasks, Workspace

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 from hlow.codegen.indices import divide
 from hlow.codegen.kernels import CpuKernel, Task
-from hlow.codegen.library.keys import key_of, key_type
-from hlow.codegen.library.rows import RowAccess
+from hlow.codegen.library.rows import RowAccess, key_of, key_type
 from hlow.hlo.shapes import ceil_div
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I64, Value

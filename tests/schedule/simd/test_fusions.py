@@ -22,7 +22,6 @@ from hlow.passes.fusion.config import with_tiles
 from hlow.passes.pipeline import run_passes
 from hlow.schedule.scheduler import decide
 from hlow.schedule.simd.fusion import other_tile_sizes
-from hlow.schedule.simd.loops import Lanes
 from hlow.schedule.simd.register_tiles import Reading
 
 INDICES = array(1 << 16, dtype=np.uint32)
@@ -48,18 +47,19 @@ def test_each_strategy_is_chosen_and_its_schedule_is_a_value(name, machine):
 
 
 @pytest.mark.parametrize(
-    "function, dims, lanes_are, vector_extent",
+    "function, dims, role, with_axes, vector_extent",
     [
-        (lambda x: x.sum(0), (64, 512), Lanes.INDEPENDENT, 512),
-        (lambda x: x.sum(1), (8, 4096), Lanes.SHARING_A_TOTAL, 4096),
-        (lambda x: x.sum(1), (1000, 48), Lanes.SHARING_ROW_TOTALS, 48),
-        (lambda x: jnp.cumsum(x, 1), (2, 4096), Lanes.RUNNING_TOTAL, 4096),
-        (lambda x: x[:, ::-1] * x[:, :1], (5000, 3), Lanes.INTERLEAVED, 5000),
+        (lambda x: x.sum(0), (64, 512), "parallel", [], 512),
+        (lambda x: x.sum(1), (8, 4096), "reduced", [], 4096),
+        (lambda x: x.sum(1), (1000, 48), "reduced", ["rows"], 48),
+        (lambda x: jnp.cumsum(x, 1), (2, 4096), "serial", [], 4096),
+        (lambda x: x[:, ::-1] * x[:, :1], (5000, 3), "parallel", ["components"], 5000),
     ],
 )
-def test_the_vector_axis(function, dims, lanes_are, vector_extent):
+def test_the_vector_axis(function, dims, role, with_axes, vector_extent):
     loops = Decisions(function, array(*dims), machine=AVX512).strategies[0]
-    assert (loops.lanes_are, loops.vector.variable.extent, loops.lanes) == (lanes_are, vector_extent, 16)
+    assert (loops.vector.role, loops.vector.variable.extent, loops.lanes) == (role, vector_extent, 16)
+    assert [name for name in ("rows", "components") if getattr(loops, name)] == with_axes
 
 
 @pytest.mark.parametrize(
@@ -170,4 +170,4 @@ def test_concatenated_factors_reach_a_narrow_unit():
 @pytest.mark.parametrize("columns", [2, 3, 4])
 def test_points_times_a_tiny_matrix_run_across_the_points(columns):
     (loops,) = Decisions(jnp.matmul, array(100_000, 3), array(3, columns), machine=AVX512).strategies
-    assert loops.lanes_are is Lanes.INTERLEAVED and loops.components.size == columns
+    assert loops.vector.role == "parallel" and loops.components.size == columns

@@ -20,7 +20,7 @@ from hlow.nests.ir import Reduction
 from hlow.schedule.chains import LONGEST_CHAIN
 from hlow.schedule.simd.axes import Axis
 from hlow.schedule.simd.indexed import ElementScatter
-from hlow.schedule.simd.loops import Lanes, LoopStrategy, VectorLoops
+from hlow.schedule.simd.loops import LoopStrategy, VectorLoops
 from hlow.schedule.simd.transposes import BlockTranspose
 from hlow.target.machine import LINE_BYTES
 
@@ -60,9 +60,9 @@ class _LoopEmitter:
         self._prefetch_picked_rows(environment)
         if schedule.vector is None:
             self._along(Place(environment))
-        elif schedule.lanes_are is Lanes.RUNNING_TOTAL:
+        elif schedule.vector.role == "serial":
             self._running_across(environment)
-        elif schedule.lanes_are is Lanes.SHARING_A_TOTAL:
+        elif schedule.vector.role == "reduced":
             for reduction, values in zip(self.nest.reductions, self._across(environment, 1)):
                 self._write(Point(self.site, Place(environment)), reduction, values)
         else:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
 
 from hlow.nests.ir import Nest
 from hlow.schedule.chains import LONGEST_CHAIN, block_steps, needs_blocks
@@ -22,29 +21,21 @@ _MANY_ROWS = 64
 _LIGHT_WORK, _CHAINS, _LONG_AXIS = 8, 8, 16
 
 
-class Lanes(Enum):
-    """What the lanes of a vector are to one another."""
-
-    INDEPENDENT = auto()  # Each has its own results. So has a scalar.
-    INTERLEAVED = auto()  # The same, with the `components` of each stored side by side.
-    SHARING_A_TOTAL = auto()
-    SHARING_ROW_TOTALS = auto()  # The same, with the lanes of many short `rows` added up together.
-    RUNNING_TOTAL = auto()
-
-
 @dataclass(frozen=True, kw_only=True)
 class VectorLoops:
-    """The loops are `outer`, then `rows`, then `inner`. A parallel `vector` axis comes before `inner`."""
+    """The loops are `outer`, then `rows`, then `inner`. A parallel `vector` axis comes before `inner`.
+
+    Lanes along a parallel axis have their own results. Along any other they share a total, or a running one.
+    """
 
     nest: Nest = field(compare=False)
     outer: tuple[Axis, ...]
-    rows: Axis | None
+    rows: Axis | None  # many short ones, whose lanes are added up together
     inner: tuple[Axis, ...]  # what the totals run along
     vector: Axis | None
     lanes: int  # of one register
     registers: int = 1  # that one vector spans
-    lanes_are: Lanes
-    components: Axis | None
+    components: Axis | None  # of each lane's result, which are stored side by side
     blocks: tuple[Axis, ...]  # A long sum is taken in blocks of blocks, outermost first.
     turns: int = 1  # sets of totals that take turns along the innermost axis
     walk: Walk
@@ -56,7 +47,7 @@ class VectorLoops:
         """All that decides the bits of its totals."""
         if not any(value.dtype.is_float for each in self.nest.reductions for value in each.initial):
             return None
-        sharing = (self.lanes, self.registers, self.lanes_are) if self.vector in self.inner else None
+        sharing = (self.lanes, self.registers, self.rows is None) if self.vector in self.inner else None
         loops = tuple((axis.size, *self.walk.cuts.get(axis, ())) for axis in self.inner)
         return loops, sharing, tuple(block.size for block in self.blocks), self.turns
 
@@ -80,8 +71,9 @@ def schedule_loops(nest: Nest, loops: Loops, axes: Sequence[Axis], machine: Mach
     outer = [axis for axis in axes if axis not in inner and axis is not vector and axis is not components]
     trips = math.ceil(volume(axes) / volume(outer) / lanes)
     prefetches = picked_rows(expressions, loops, outer, vector, machine) if vector else ()
-    lanes_are = _what_lanes_are(vectors, outer, trips)
-    rows = outer.pop() if lanes_are is Lanes.SHARING_ROW_TOTALS else None
+    has_short_sums = vector is not None and vector.role == "reduced" and trips <= _SHORT_ROW
+    has_many_rows = full_volume(outer) >= _MANY_ROWS and outer[-1].size >= lanes
+    rows = outer.pop() if has_short_sums and has_many_rows else None
     most_turns = 1 if vector in inner else _most_turns(nest, work, registers)
     blocks, turns = _blocks(nest, inner, vectors, most_turns)
     return VectorLoops(
@@ -92,7 +84,6 @@ def schedule_loops(nest: Nest, loops: Loops, axes: Sequence[Axis], machine: Mach
         vector=vector,
         lanes=lanes,
         registers=registers,
-        lanes_are=lanes_are,
         components=components,
         blocks=blocks,
         turns=turns,
@@ -100,15 +91,6 @@ def schedule_loops(nest: Nest, loops: Loops, axes: Sequence[Axis], machine: Mach
         prefetches=prefetches,
         trips=trips,
     )
-
-
-def _what_lanes_are(vectors: Vectors, outer: Sequence[Axis], trips: int) -> Lanes:
-    if vectors.axis is None or vectors.axis.role == "parallel":
-        return Lanes.INTERLEAVED if vectors.components else Lanes.INDEPENDENT
-    if vectors.axis.role == "serial":
-        return Lanes.RUNNING_TOTAL
-    has_many_rows = full_volume(outer) >= _MANY_ROWS and outer[-1].size >= vectors.lanes
-    return Lanes.SHARING_ROW_TOTALS if has_many_rows and trips <= _SHORT_ROW else Lanes.SHARING_A_TOTAL
 
 
 def _most_turns(nest: Nest, work: int, registers: int) -> int:

@@ -72,6 +72,10 @@ class Kernel(Generic[LaunchT]):
         self.launches: list[LaunchT] = []
         self.resources: list[Resource] = list(schedule.workspaces)
         self.scratch_bytes = 0  # for each of a CPU's threads, after the memo
+        # The buffers that a schedule knows by name: a fusion's operands and results, and any workspaces.
+        arrays = schedule.nests.operands + schedule.nests.results if schedule.nests else []
+        self.places = {array.name: n for n, array in enumerate(arrays)}
+        self.places |= {each.name: n for n, each in enumerate(schedule.workspaces, self.array_count)}
 
 
 CpuKernel = Kernel[Launch]
@@ -90,6 +94,9 @@ class LaunchBuilder(Builder, ABC):
 
     def result(self, index: int = 0) -> Value:
         return self.buffer(self.kernel.operand_count + index)
+
+    def named(self, name: str) -> Value:
+        return self.buffer(self.kernel.places[name])
 
     def resource(self, resource: Resource) -> Value:
         resources = self.kernel.resources

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from hlow.hlo import ops
 from hlow.hlo.ir import Node
@@ -11,7 +12,7 @@ from hlow.hlo.shapes import leaves
 from hlow.nests import index as ix
 from hlow.nests.elements import Elements
 from hlow.nests.index import ZERO, Var
-from hlow.nests.ir import Array, Nest, Nests, Store
+from hlow.nests.ir import Array, Load, Nest, Nests, Store
 from hlow.nests.statements import halo_of, overlapping_axes, reduction_of, update_stores
 from hlow.passes.fusion.config import FusionConfig
 from hlow.passes.layout.matmuls import as_matmul
@@ -130,6 +131,17 @@ def build_nests(fusion: Node, machine: Machine) -> Nests:
         for array, operand in zip(arrays[node], node.operands)
     }
     return Nests(nests[::-1], [arrays[parameter][0] for parameter in body.parameters], results, updates)
+
+
+def adding_shares(nest: Nest, shares: Mapping[Array, Array], tiled: Sequence[Var]) -> Nest:
+    """Split-K: the nest that makes each of this one's totals out of its shares, one for each chunk."""
+    (chunks,) = {array.shape.dims[0] for array in shares.values()}
+    chunk = Var(chunks, "chunk")
+    reductions = [
+        replace(each, values=[Load(shares[total], (ix.of(chunk), *each.indices)) for total in each.arrays])
+        for each in nest.reductions
+    ]
+    return Nest([chunk, *nest.kept], frozenset({chunk}), reductions=reductions, tiled=tuple(tiled))
 
 
 def reusable_operands(found: Nests, is_cut: bool) -> dict[int, list[int]]:

@@ -31,7 +31,9 @@ def emit(kernel: CpuKernel, schedule: TiledFusion) -> None:
 
 class _LaunchEmitter:
     def __init__(self, task: Task, fusion: TiledFusion, launch: TiledLaunch) -> None:
-        self.b, self.homes, self.nests, self.tiling = task, fusion.homes, launch.nests, launch.tiling
+        self.b, self.nests, self.tiling = task, launch.nests, launch.tiling
+        shares = [array for each in fusion.launches[0].nests for array in each.shares.values()]
+        self.in_buffers = fusion.nests.operands + fusion.nests.results + shares
         self.coordinates: dict[int, Value] = {}  # of the task, along each shared axis
         rest = task.number
         for axis in reversed(self.tiling.order):
@@ -53,13 +55,9 @@ class _LaunchEmitter:
                 self._tile(parts, b.coerce(parts[tiling.summed].start, I64) > chunk.start)
         b.launch(tiling.task_count, tiling.cycles)
 
-    def _home(self, array: Array) -> Value:
-        home = self.homes[array]
-        return self.b.buffer(home) if isinstance(home, int) else self.b.resource(home)
-
     def _tile(self, parts: Sequence[Span], is_later_tile: Value | None) -> None:
         b = self.b
-        pointers = {array: self._home(array) for array in self.homes}
+        pointers = {array: b.named(array.name) for array in self.in_buffers}
         for scheduled in self.nests:
             b.origin = scheduled.nest.origin
             tile = dict(zip(scheduled.nest.tiled, parts))
@@ -109,11 +107,11 @@ class _LaunchEmitter:
     def _shares(self, scheduled: ScheduledNest) -> dict[Array, Value]:
         """Where this task's chunk puts its share of each total."""
         pointers = {}
-        for share in scheduled.shares:
+        for total, shares in scheduled.shares.items():
             assert self.tiling.summed is not None
-            start = self.coordinates[self.tiling.summed] * share.array.strides[0]
-            element = formats.storage_type(share.array.shape.dtype)
-            pointers[share.total] = self.b.offset(self._home(share.array), start, element)
+            start = self.coordinates[self.tiling.summed] * shares.strides[0]
+            element = formats.storage_type(shares.shape.dtype)
+            pointers[total] = self.b.offset(self.b.named(shares.name), start, element)
         return pointers
 
     def _copy_halo(self, halo: Halo, tile: Spans, pointers: dict[Array, Value]) -> None:

@@ -27,5 +27,5 @@ _STRATEGIES: dict[type, Callable[[LaunchScope, Any], None]] = {
 def emit(kernel: GridKernel, schedule: GridFusion) -> None:
     for launch in schedule.launches:
         b = GridTask(kernel, kernel.node.name, launch)
-        _STRATEGIES[type(launch)](LaunchScope(b, schedule.nests, launch), launch)
+        _STRATEGIES[type(launch)](LaunchScope(b, launch), launch)
         b.launch()

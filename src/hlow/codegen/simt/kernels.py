@@ -9,7 +9,6 @@ from hlow.codegen.kernels import Kernel, LaunchBuilder
 from hlow.errors import HlowError
 from hlow.kernel.grid import Grid, GridLaunch
 from hlow.kernel.ir import I32, Value
-from hlow.schedule.base import Workspace
 from hlow.schedule.simt.launch import LaunchSchedule
 
 _MOST_BLOCKS = 2**31 - 1
@@ -24,11 +23,6 @@ class GridTask(Grid, LaunchBuilder):
         super().__init__(kernel.unit, name, launch.threads)
         self.kernel, self.function.origin = kernel, kernel.node
         self.blocks, self._resident = launch.blocks, launch.resident
-
-    def workspace(self, name: str) -> Value:
-        """The address of one of the schedule's workspaces."""
-        (found,) = (x for x in self.kernel.resources if isinstance(x, Workspace) and x.name == name)
-        return self.resource(found)
 
     @contextmanager
     def shared_out(self, count: Value | int) -> Iterator[Value]:

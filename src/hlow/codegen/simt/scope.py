@@ -7,7 +7,7 @@ from hlow.codegen.simt.kernels import GridTask
 from hlow.kernel.ir import I8, Value
 from hlow.nests import index as ix
 from hlow.nests.index import Index, Var
-from hlow.nests.ir import Array, Indices, Nests
+from hlow.nests.ir import Array, Indices
 from hlow.schedule.simt.launch import NestsLaunch
 from hlow.schedule.simt.tiles import SharedArray
 
@@ -17,21 +17,18 @@ ROW = Var(1 << 20, "row")  # which of its block's rows a point is in
 class LaunchScope:
     """One launch's builder, and the arrays as that launch sees them."""
 
-    def __init__(self, b: GridTask, found: Nests, launch: NestsLaunch) -> None:
+    def __init__(self, b: GridTask, launch: NestsLaunch) -> None:
         self.b = b
         self.thread = below(b.thread_id, b.threads)
         self.written = {array for nest in launch.nests for array, _ in nest.writes()}
         self.since = b.mark()  # what the current nest reads has not changed after this
-        self._places = {array: n for n, array in enumerate(found.operands + found.results)}
         self._tiles: dict[str, tuple[Value, tuple[int, ...]]] = {}
         self._scratch: Value | None = None
 
     def pointer(self, array: Array) -> Value:
         if array.name in self._tiles:
             return self._tiles[array.name][0]
-        if array in self._places:
-            return self.b.buffer(self._places[array])
-        return self.b.workspace(array.name)
+        return self.b.named(array.name)
 
     def address(self, array: Array, indices: Indices) -> Index:
         if array.name in self._tiles:

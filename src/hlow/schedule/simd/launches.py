@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from hlow.hlo.shapes import ArrayShape, row_major_strides
 from hlow.nests import index as ix
-from hlow.nests.index import Index, Var
-from hlow.nests.ir import Array, Indices, Load, Nest, variables_of
+from hlow.nests.index import Index
+from hlow.nests.ir import Array, Indices, Nest, variables_of
 from hlow.nests.products import product_of
-from hlow.schedule.base import Workspace
 from hlow.schedule.simd.axes import Loops
 from hlow.schedule.simd.dot_products import DotProducts, as_dot_products
 from hlow.schedule.simd.halos import Halo, halo_box, schedule_halo
@@ -42,18 +41,6 @@ class ArrayTile:
 
 
 @dataclass(frozen=True)
-class Shares:
-    """Split-K: each chunk of the summed axis leaves its share of a total here, for a later launch to add."""
-
-    total: Array = field(compare=False)
-    array: Array = field(compare=False)
-    workspace: Workspace
-
-    def __str__(self) -> str:
-        return str(self.workspace)
-
-
-@dataclass(frozen=True)
 class Prefetch:
     """A large array of the nest's own shape, which is fetched so many elements ahead of the nest's point."""
 
@@ -70,7 +57,8 @@ class ScheduledNest:
     nest: Nest = field(compare=False)
     loops: Loops = field(compare=False)
     keeps: tuple[ArrayTile, ...]
-    shares: tuple[Shares, ...]
+    # Split-K: total -> where each chunk of the summed axis leaves its share, for a later launch to add.
+    shares: Mapping[Array, Array] = field(compare=False)
     prefetches: tuple[Prefetch, ...]
     halo: Halo | None
     right_moves_along: tuple[int, ...]  # the shared axes along which a matmul's right factor changes
@@ -103,24 +91,12 @@ def schedule_launch(
     return TiledLaunch(tiling, chooser.scratch.nbytes, scheduled)
 
 
-def adding_shares(scheduled: ScheduledNest) -> Nest:
-    """The nest that makes the totals out of the chunks' shares."""
-    nest, shares = scheduled.nest, {each.total: each.array for each in scheduled.shares}
-    chunk = Var(scheduled.shares[0].array.shape.dims[0], "chunk")
-    reductions = [
-        replace(each, values=[Load(shares[total], (ix.of(chunk), *each.indices)) for total in each.arrays])
-        for each in nest.reductions
-    ]
-    return Nest([chunk, *nest.kept], frozenset({chunk}), reductions=reductions, tiled=tuple(nest.kept))
-
-
-def _shares(total: Array, chunks: int) -> Shares:
+def _shares(total: Array, chunks: int) -> Array:
     dtype = total.shape.dtype
     line = LINE_BYTES // dtype.itemsize  # Threads must not write to one cache line.
     step = -(-total.shape.size // line) * line
     shape = ArrayShape(dtype, (chunks, *total.shape.dims))
-    array = Array(f"{total}_shares", shape, strides=(step, *total.strides))
-    return Shares(total, array, Workspace(array.name, chunks * step * dtype.itemsize))
+    return Array(f"{total}_shares", shape, strides=(step, *total.strides))
 
 
 def _position(nest: Nest) -> Index:
@@ -163,9 +139,7 @@ class _Chooser:
         spent = [each for each in self.live if self.last_use.get(each.array, 0) <= number]
         self.live = [each for each in self.live if self.last_use.get(each.array, 0) > number]
         self.scratch.end_nest([each.offset for each in spent if each.offset is not None])
-        return ScheduledNest(
-            nest, loops, tuple(keeps), tuple(shares.values()), prefetches, halo, moves, strategy
-        )
+        return ScheduledNest(nest, loops, tuple(keeps), shares, prefetches, halo, moves, strategy)
 
     def _strategy(self, nest: Nest, loops: Loops, moves: Sequence[int], like: Hashable) -> Strategy:
         """The first that takes the nest. A new strategy goes here, and in `codegen/simd/fusion.py`.

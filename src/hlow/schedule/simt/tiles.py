@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from hlow.hlo.shapes import ArrayShape, row_major_strides
 from hlow.nests import index as ix
+from hlow.nests.build import adding_shares
 from hlow.nests.index import Var, volume
-from hlow.nests.ir import Array, Indices, Load, Nest
+from hlow.nests.ir import Array, Indices, Nest
 from hlow.schedule.simt.launch import THREADS, NestsLaunch, block_threads, power_above, power_below
 from hlow.schedule.simt.threads import LEAST_STEPS, ThreadMapping, map_threads
 from hlow.schedule.simt.traits import EXCHANGE_SHARE, NestTraits
@@ -57,18 +58,17 @@ class TileLaunch(NestsLaunch):
 
 def in_chunks(nest: Nest, chunk: Var) -> tuple[Nest, Nest]:
     """A nest that leaves each chunk's share of the totals in new arrays, and one that adds those up."""
-    partial = replace(nest, reductions=[])
-    final = Nest([chunk, *nest.kept], frozenset({chunk}), tiled=nest.tiled)
     suffix = f"_in_{chunk.extent}_chunks"  # The sum of many shares may be split again, into fewer.
-    for reduction in nest.reductions:
-        shares = [
-            Array(x.name + suffix, ArrayShape(x.shape.dtype, (chunk.extent, *x.shape.dims)))
-            for x in reduction.arrays
-        ]
-        indices = (ix.of(chunk), *reduction.indices)
-        partial.reductions.append(replace(reduction, arrays=shares, indices=indices))
-        final.reductions.append(replace(reduction, values=[Load(x, indices) for x in shares]))
-    return partial, final
+    shares = {
+        x: Array(x.name + suffix, ArrayShape(x.shape.dtype, (chunk.extent, *x.shape.dims)))
+        for each in nest.reductions
+        for x in each.arrays
+    }
+    partial = [
+        replace(each, arrays=[shares[x] for x in each.arrays], indices=(ix.of(chunk), *each.indices))
+        for each in nest.reductions
+    ]
+    return replace(nest, reductions=partial), adding_shares(nest, shares, nest.tiled)
 
 
 class _Passed:

@@ -74,7 +74,7 @@ class _FftEmitter:
     def _convolve(self, how: Bluestein, source: _Source, target: _Target) -> None:
         length, padded = how.length, how.forward.length
         chirp, spectrum = map(self.table, fft_tables.bluestein(length, padded))
-        workspace = functools.partial(GridTask.workspace, name=how.workspace)
+        workspace = functools.partial(GridTask.named, name=how.workspace)
         products, to_products = self.lines_of(workspace, padded)
 
         def load(b: GridTask, line: Value, place: Value) -> ComplexValue:
@@ -94,7 +94,7 @@ class _FftEmitter:
 
     def _split(self, how: FourStep, source: _Source, target: _Target) -> None:
         length, height, width = how.length, how.columns.length, how.rows.length
-        matrices = functools.partial(GridTask.workspace, name=how.workspace)
+        matrices = functools.partial(GridTask.named, name=how.workspace)
         # A twiddle is the product of two, so that the tables stay small.
         coarse = self.table(fft_tables.roots(np.arange(height) * width, length))
         fine = self.table(fft_tables.roots(np.arange(width), length))
@@ -179,7 +179,7 @@ def emit(kernel: GridKernel, schedule: GridFft) -> None:
 
     given: Array = functools.partial(GridTask.operand, index=0)
     if schedule.spectrum:
-        spectrum = functools.partial(GridTask.workspace, name=schedule.spectrum)
+        spectrum = functools.partial(GridTask.named, name=schedule.spectrum)
         transform_other_axes(given, spectrum, node.operands[0].dims)
         given = spectrum
 

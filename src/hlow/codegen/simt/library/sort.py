@@ -32,7 +32,7 @@ class _NetworkEmitter:
         length = source.length if source else self.rows.length
         inside = b.op("umin", position, length - 1)
         if source:
-            words = [b.load(self.word, b.workspace(array), row * length + inside) for array in source.words]
+            words = [b.load(self.word, b.named(array), row * length + inside) for array in source.words]
         else:
             keys = self.rows.keys(b, self.rows.at(b, row, inside)) if self.by_keys else []
             words = pack(b, [(inside, self.position_bits), *keys], self.word.bits, self.word)
@@ -106,7 +106,7 @@ class _NetworkEmitter:
                 item = item_at(place)
                 if launch.target:
                     for word, array in zip(item, launch.target.words):
-                        b.store(word, b.workspace(array), row * launch.target.length + rank)
+                        b.store(word, b.named(array), row * launch.target.length + rank)
                 else:
                     rows.write(b, row, rank, self._position(item))
         b.launch()

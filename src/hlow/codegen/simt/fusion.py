@@ -5,18 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from hlow.codegen.simt.kernels import GridKernel, GridTask
+from hlow.codegen.simt.kernels import GridKernel, NestsTask
 from hlow.codegen.simt.loops import emit_tiles
 from hlow.codegen.simt.matmul import emit_matmul
 from hlow.codegen.simt.scatter import emit_scatter
-from hlow.codegen.simt.scope import LaunchScope
 from hlow.codegen.simt.transpose import emit_transpose
 from hlow.schedule.simt.fusion import GridFusion, ScatterLaunch
 from hlow.schedule.simt.matmul import MatmulLaunch
 from hlow.schedule.simt.tiles import TileLaunch
 from hlow.schedule.simt.transpose import TransposeLaunch
 
-_STRATEGIES: dict[type, Callable[[LaunchScope, Any], None]] = {
+_STRATEGIES: dict[type, Callable[[NestsTask, Any], None]] = {
     TileLaunch: emit_tiles,
     MatmulLaunch: emit_matmul,
     TransposeLaunch: emit_transpose,
@@ -26,6 +25,6 @@ _STRATEGIES: dict[type, Callable[[LaunchScope, Any], None]] = {
 
 def emit(kernel: GridKernel, schedule: GridFusion) -> None:
     for launch in schedule.launches:
-        b = GridTask(kernel, kernel.node.name, launch)
-        _STRATEGIES[type(launch)](LaunchScope(b, launch), launch)
+        b = NestsTask(kernel, launch)
+        _STRATEGIES[type(launch)](b, launch)
         b.launch()

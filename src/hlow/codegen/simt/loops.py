@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 
 from hlow.codegen.indices import Environment
 from hlow.codegen.simt.accesses import assumed_below, below, counting, digits, holds, under
+from hlow.codegen.simt.kernels import ROW, NestsTask
 from hlow.codegen.simt.points import Points
-from hlow.codegen.simt.scope import ROW, LaunchScope
 from hlow.codegen.simt.team import TeamExchange, Values
 from hlow.kernel.builder import Variable, get_all, set_all
 from hlow.kernel.ir import Value
@@ -25,42 +25,41 @@ Totals = list[list[list[Variable]]]  # for each parallel lane and each reduction
 Before = list[Values] | None  # each lane's running total up to the start of a block, if there are blocks
 
 
-def emit_tiles(scope: LaunchScope, launch: TileLaunch) -> None:
-    b = scope.b
+def emit_tiles(b: NestsTask, launch: TileLaunch) -> None:
     for phase in launch.phases:
         for array in phase.in_shared_memory:
-            scope.keep_in_block(array)
+            b.keep_in_block(array)
     if len(launch.phases) == 1:
-        return _emit_tile(scope, launch.phases[0], below(b.block_id, launch.blocks))
+        return _emit_tile(b, launch.phases[0], below(b.block_id, launch.blocks))
     # However many blocks of a cooperative launch are resident, they take turns at the same tiles.
     for number, phase in enumerate(launch.phases):
         if number:
             b.grid_barrier()
         count = phase.tiles * phase.chunks
         with b.loop(b.block_id, count, b.block_count) as block:
-            _emit_tile(scope, phase, below(block, count))
+            _emit_tile(b, phase, below(block, count))
             if phase.in_shared_memory:  # The next turn writes there too.
                 b.barrier()
 
 
-def _emit_tile(scope: LaunchScope, tiles: RowTiles, block: Index) -> None:
+def _emit_tile(b: NestsTask, tiles: RowTiles, block: Index) -> None:
     for number, mapping in enumerate(tiles.nests):
         if number:
-            scope.b.barrier()
-        scope.since = scope.b.mark()
-        _NestEmitter(scope, tiles, mapping, block).emit()
+            b.barrier()
+        b.since = b.mark()
+        _NestEmitter(b, tiles, mapping, block).emit()
 
 
 class _NestEmitter:
-    def __init__(self, scope: LaunchScope, tiles: RowTiles, mapping: ThreadMapping, block: Index) -> None:
-        self.scope, self.b = scope, scope.b
+    def __init__(self, b: NestsTask, tiles: RowTiles, mapping: ThreadMapping, block: Index) -> None:
+        self.b = b
         self.tiles, self.mapping, self.nest = tiles, mapping, mapping.nest
         self.lanes, self.run, self.team = mapping.lanes, mapping.run, mapping.team
         self.first_row = block % tiles.tiles * tiles.rows_in_a_tile
         self.chunk = block // tiles.tiles
         self.count = tiles.rows_in_a_tile * volume(mapping.inner)  # of the block's parallel points
         self.length = volume(mapping.ordered)
-        self.exchange = TeamExchange(scope, self.team)
+        self.exchange = TeamExchange(b, self.team)
         self.teams = self.b.threads // self.team.size
         if mapping.is_team_adjacent:
             self.member, self.team_number = self._split_thread(self.team.size)
@@ -69,7 +68,7 @@ class _NestEmitter:
 
     def _split_thread(self, size: int) -> tuple[Index, Index]:
         """The thread's place within a run of so many, and the number of that run."""
-        thread = self.scope.thread
+        thread = self.b.thread
         return thread % size, thread // size if size < self.b.threads else ZERO
 
     def emit(self) -> None:
@@ -101,7 +100,7 @@ class _NestEmitter:
     def _at(self, outer: Sequence[Environment], steps: Sequence[Index]) -> Points:
         positions = [self._position(step) + n for step in steps for n in range(self.run)]
         ordered = [digits(position, self.mapping.ordered) for position in positions]
-        return Points(self.scope, [{**point, **inner} for inner in ordered for point in outer])
+        return Points(self.b, [{**point, **inner} for inner in ordered for point in outer])
 
     def _combine(self, reduction: Reduction, first: Values, second: Values) -> list[Value]:
         """Each holds the values of any number of lanes, one lane after another."""
@@ -110,7 +109,7 @@ class _NestEmitter:
         return [x for pair in pairs for x in call_computation(self.b, reduction.combiner, pair)]
 
     def _initial(self, reduction: Reduction) -> list[Value]:
-        point = Points(self.scope, [{ROW: ZERO}])
+        point = Points(self.b, [{ROW: ZERO}])
         return [point.values(expr)[0] for expr in reduction.initial]
 
     def _start(self) -> Totals:
@@ -184,7 +183,7 @@ class _NestEmitter:
             width = len(reduction.values)
             with under(b, holds(b, [*tests, 0 - self.member])):
                 lanes = [values[n : n + width] for n in range(0, len(values), width)]
-                _write(Points(self.scope, outer), reduction, lanes)
+                _write(Points(self.b, outer), reduction, lanes)
 
     def _scan(self, outer: Environment, tests: list[Index]) -> None:
         """Each step scans a run in each thread, then the runs' totals across the team."""

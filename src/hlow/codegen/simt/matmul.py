@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 
 from hlow.codegen.indices import Environment
 from hlow.codegen.simt.accesses import below, counting, digits, holds, integer, under, write
+from hlow.codegen.simt.kernels import NestsTask
 from hlow.codegen.simt.matmul_cores import CORES, Core, DoubleBuffer
 from hlow.codegen.simt.points import Points
-from hlow.codegen.simt.scope import LaunchScope
 from hlow.kernel import formats
 from hlow.kernel.ir import BOOL, Value
 from hlow.nests.index import ZERO, Atom, Index, unravel, volume
@@ -27,7 +27,7 @@ class _Loader:
 
     def __init__(
         self,
-        scope: LaunchScope,
+        b: NestsTask,
         stages: DoubleBuffer,
         factor: Expr,
         first: Index,
@@ -35,13 +35,13 @@ class _Loader:
         point: Callable[[Index, Index], Environment],
     ) -> None:
         """`size` and `point` are of a line and a k."""
-        self.scope, self.stages, self.factor, self.first, self.point = scope, stages, factor, first, point
+        self.b, self.stages, self.factor, self.first, self.point = b, stages, factor, first, point
         self.lines, self.depth = size
         self.panel = panel = stages.panel
         self.run, self.is_along_depth = panel.run, panel.is_loaded_along_depth
-        threads = scope.b.threads
+        threads = b.threads
         runs = panel.side * panel.depth // threads // self.run
-        positions = [(scope.thread + n * threads) * self.run for n in range(runs)]
+        positions = [(b.thread + n * threads) * self.run for n in range(runs)]
         fast = panel.depth if self.is_along_depth else panel.side
         pairs = [(position // fast, position % fast) for position in positions]
         # The line and the k at which each of this thread's runs starts.
@@ -54,7 +54,7 @@ class _Loader:
         """Beyond the operand's edge, its last run is loaded again."""
         if index.high < extent:
             return index
-        b = self.scope.b
+        b = self.b
         return below(b.op("smin", integer(b, index // run), extent // run - 1), extent // run) * run
 
     def fetch(self, step: Index) -> Points:
@@ -65,7 +65,7 @@ class _Loader:
             line = self._held_below(self.first + line, self.lines, line_run)
             k = self._held_below(step * self.panel.depth + k, self.depth, depth_run)
             environments += [self.point(*lane) for lane in self._lanes(line, k)]
-        points = Points(self.scope, environments)
+        points = Points(self.b, environments)
         for expr in reachable([self.factor]):
             if isinstance(expr, Load):
                 points.values(expr)
@@ -73,7 +73,7 @@ class _Loader:
 
     def put(self, step: Index, fetched: Points, stage: Index) -> None:
         """Beyond the depth both operands must be zero, as either might hold an infinity."""
-        b = self.scope.b
+        b = self.b
         stored = iter([formats.encode(b, x, self.factor.dtype) for x in fetched.values(self.factor)])
         addresses, values = [], []
         for line, k in self.places:
@@ -84,8 +84,7 @@ class _Loader:
         write(b, self.stages.pointer, addresses, values)
 
 
-def _multiply(scope: LaunchScope, core: Core, loaders: Sequence[_Loader], first: Index, steps: int) -> None:
-    b = scope.b
+def _multiply(b: NestsTask, core: Core, loaders: Sequence[_Loader], first: Index, steps: int) -> None:
     for loader, points in [(loader, loader.fetch(first)) for loader in loaders]:
         loader.put(first, points, ZERO)
     b.barrier()
@@ -102,13 +101,13 @@ def _multiply(scope: LaunchScope, core: Core, loaders: Sequence[_Loader], first:
 
 
 def _finish(
-    scope: LaunchScope, launch: MatmulLaunch, environments: Sequence[Environment], sums: list[Value]
+    b: NestsTask, launch: MatmulLaunch, environments: Sequence[Environment], sums: list[Value]
 ) -> None:
     """Hands these sums to the epilogue, and stores them if something else reads them."""
     nest, *epilogue = launch.nests
     (reduction,), (array,) = nest.reductions, nest.reductions[0].arrays
     same = {ours: theirs for each in epilogue for ours, theirs in zip(each.variables, nest.kept)}
-    points = Points(scope, [{**at, **{ours: at[v] for ours, v in same.items()}} for at in environments])
+    points = Points(b, [{**at, **{ours: at[v] for ours, v in same.items()}} for at in environments])
     for each in epilogue:
         points.known |= {x: sums for x in each.expressions() if isinstance(x, Load) and x.array is array}
         points.store_all(each.stores)
@@ -116,8 +115,8 @@ def _finish(
         points.store(array, reduction.indices, sums)
 
 
-def emit_matmul(scope: LaunchScope, launch: MatmulLaunch) -> None:
-    b, tile = scope.b, launch.tile
+def emit_matmul(b: NestsTask, launch: MatmulLaunch) -> None:
+    tile = launch.tile
     batches, rows, columns, depth = map(volume, launch.roles)
     sizes = launch.split_k, batches, math.ceil(rows / tile.rows), math.ceil(columns / tile.columns)
     chunk, batch, down, across = unravel(below(b.block_id, launch.blocks), sizes)
@@ -129,13 +128,13 @@ def emit_matmul(scope: LaunchScope, launch: MatmulLaunch) -> None:
             at |= digits(position, variables)
         return at | {variable: whole.substitute(at) for variable, whole in launch.grouped.items()}
 
-    core = CORES[launch.unit.instruction](scope, launch)
+    core = CORES[launch.unit.instruction](b, launch)
     left, right = product_of(launch.nests[0]).args
     loaders = [
-        _Loader(scope, core.left, left, first_row, (rows, depth), lambda i, k: point(i, ZERO, k)),
-        _Loader(scope, core.right, right, first_column, (columns, depth), lambda j, k: point(ZERO, j, k)),
+        _Loader(b, core.left, left, first_row, (rows, depth), lambda i, k: point(i, ZERO, k)),
+        _Loader(b, core.right, right, first_column, (columns, depth), lambda j, k: point(ZERO, j, k)),
     ]
-    _multiply(scope, core, loaders, chunk * launch.steps, launch.steps)
+    _multiply(b, core, loaders, chunk * launch.steps, launch.steps)
 
     for own_row, own_column, sums in core.sums():
         row = first_row + own_row
@@ -144,4 +143,4 @@ def emit_matmul(scope: LaunchScope, launch: MatmulLaunch) -> None:
             column = first_column + own_column + n
             with under(b, holds(b, [rows - 1 - row, columns - 1 - column])):
                 points = [point(row, column + lane, ZERO) for lane in range(run)]
-                _finish(scope, launch, points, sums[n : n + run])
+                _finish(b, launch, points, sums[n : n + run])

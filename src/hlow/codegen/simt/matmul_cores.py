@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hlow.codegen.simt.accesses import locate, read
-from hlow.codegen.simt.scope import LaunchScope
+from hlow.codegen.simt.kernels import NestsTask
 from hlow.hlo import dtypes
 from hlow.kernel import formats
 from hlow.kernel.builder import get_all, set_all
@@ -33,14 +33,14 @@ class DoubleBuffer(NamedTuple):
 class Core(ABC):
     """The block's threads hold a tile of sums between them. They start at zero."""
 
-    def __init__(self, scope: LaunchScope, launch: MatmulLaunch) -> None:
-        self.b, self.tile, self.unit = scope.b, launch.tile, launch.unit
+    def __init__(self, b: NestsTask, launch: MatmulLaunch) -> None:
+        self.b, self.tile, self.unit = b, launch.tile, launch.unit
         self.element = formats.storage_type(dtypes.BY_NAME[launch.unit.left])
         self.left, self.right = (
-            DoubleBuffer(scope.b.shared(self.element, 2 * panel.stage_size), panel)
+            DoubleBuffer(b.shared(self.element, 2 * panel.stage_size), panel)
             for panel in (launch.left, launch.right)
         )
-        self._start(scope.thread)
+        self._start(b.thread)
 
     @abstractmethod
     def _start(self, thread: Index) -> None: ...

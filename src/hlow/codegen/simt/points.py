@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from hlow.codegen.indices import Environment, run_time
 from hlow.codegen.simt.accesses import Guard, holds, integer, read, write
-from hlow.codegen.simt.scope import LaunchScope
+from hlow.codegen.simt.kernels import NestsTask
 from hlow.hlo import ops
 from hlow.kernel import elementwise, formats
 from hlow.kernel.ir import I32, I64, Value
@@ -29,8 +29,8 @@ from hlow.nests.ir import (
 class Points:
     """Every variable must be within its range at every point. Results have one entry for each point."""
 
-    def __init__(self, scope: LaunchScope, environments: Sequence[Environment]) -> None:
-        self.scope, self.b, self.environments = scope, scope.b, environments
+    def __init__(self, b: NestsTask, environments: Sequence[Environment]) -> None:
+        self.b, self.environments = b, environments
         self.known: dict[Expr, list[Value]] = {}
         self._data: dict[tuple[Value, int, int], Index] = {}
         self._guards: dict[Tests, list[Guard]] = {}
@@ -62,25 +62,25 @@ class Points:
         return self._guards[tests]
 
     def addresses(self, array: Array, indices: Indices) -> list[Index]:
-        return self.resolve(self.scope.address(array, indices))
+        return self.resolve(self.b.address(array, indices))
 
     def load(self, array: Array, indices: Indices, tests: Tests = ()) -> list[Value]:
-        scope, dtype = self.scope, array.shape.dtype
+        b, dtype = self.b, array.shape.dtype
         stored = read(
             self.b,
-            scope.pointer(array),
+            b.pointer(array),
             formats.storage_type(dtype),
             self.addresses(array, indices),
             self.guards(tests),
-            since=None if array.is_updated else scope.since,
-            readable=0 if array in scope.written else array.shape.size,
+            since=None if array.is_updated else b.since,
+            readable=0 if array in b.written else array.shape.size,
         )
         return [formats.decode(self.b, x, dtype) for x in stored]
 
     def store(self, array: Array, indices: Indices, values: Sequence[Value], tests: Tests = ()) -> None:
         outer, self.b.origin = self.b.origin, array.origin or self.b.origin
         stored = [formats.encode(self.b, x, array.shape.dtype) for x in values]
-        write(self.b, self.scope.pointer(array), self.addresses(array, indices), stored, self.guards(tests))
+        write(self.b, self.b.pointer(array), self.addresses(array, indices), stored, self.guards(tests))
         self.b.origin = outer
 
     def store_all(self, stores: Sequence[Store]) -> None:

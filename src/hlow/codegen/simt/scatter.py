@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from hlow.codegen.indices import Environment
 from hlow.codegen.simt.accesses import below, digits, holds, integer, locate, under
+from hlow.codegen.simt.kernels import NestsTask
 from hlow.codegen.simt.points import Points
-from hlow.codegen.simt.scope import LaunchScope
 from hlow.kernel.ir import I32, I64, Value
 from hlow.nests.ir import Load, Nest
 from hlow.schedule.simt.fusion import ScatterLaunch
 
 
-def emit_scatter(scope: LaunchScope, launch: ScatterLaunch) -> None:
-    b, (nest,) = scope.b, launch.nests
-    position = below(b.block_id, launch.blocks) * b.threads + scope.thread
+def emit_scatter(b: NestsTask, launch: ScatterLaunch) -> None:
+    (nest,) = launch.nests
+    position = below(b.block_id, launch.blocks) * b.threads + b.thread
     with under(b, holds(b, [nest.size - 1 - position])):
-        point = Points(scope, [digits(position, nest.variables)])
+        point = Points(b, [digits(position, nest.variables)])
         with under(b, point.guards(nest.stores[0].tests)[0]):
             if launch.atomic:
                 _apply_atomically(point, nest, launch.atomic)
@@ -27,17 +27,17 @@ def _apply_atomically(point: Points, nest: Nest, how: str) -> None:
     (store,) = nest.stores
     (update,) = (x for x in store.value.args if not (isinstance(x, Load) and x.array is store.array))
     (address,) = point.addresses(store.array, store.indices)
-    target = locate(point.b, point.scope.pointer(store.array), I32, address)
+    target = locate(point.b, point.b.pointer(store.array), I32, address)
     point.b.atomic(how, target, point.values(update)[0])
 
 
 def _apply_run(point: Points, nest: Nest) -> None:
     """The updates are sorted, with any out of bounds last. The first for each place applies them all."""
-    scope, b, (pick,), stores = point.scope, point.b, nest.serial, nest.stores
+    b, (pick,), stores = point.b, nest.serial, nest.stores
     own: Environment = point.environments[0]
 
     def at(number: Value) -> Points:
-        return Points(scope, [{**own, pick: below(number, pick.extent)}])
+        return Points(b, [{**own, pick: below(number, pick.extent)}])
 
     def place(there: Points) -> Value:
         return b.resize(integer(b, there.addresses(stores[0].array, stores[0].indices)[0]), I64, True)

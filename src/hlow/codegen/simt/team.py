@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from hlow.codegen.simt.scope import LaunchScope
+from hlow.codegen.simt.kernels import NestsTask
 from hlow.kernel.ir import BOOL, I8, Value
 from hlow.schedule.simt.threads import Team
 
@@ -16,7 +16,7 @@ Combine = Callable[[Values, Values], Values]
 class TeamExchange(NamedTuple):
     """The whole block must take part."""
 
-    scope: LaunchScope
+    b: NestsTask
     team: Team
 
     def total(self, values: Values, combine: Combine) -> Values:
@@ -25,7 +25,7 @@ class TeamExchange(NamedTuple):
 
     def scan(self, values: Values, combine: Combine, start: Values | None) -> tuple[Values, Values]:
         """The total, and `start` combined with the values of the members before this one."""
-        b, span = self.scope.b, self.team.spacing
+        b, span = self.b, self.team.spacing
         before: Values = start or []
         others: Values
 
@@ -49,9 +49,9 @@ class TeamExchange(NamedTuple):
 
     def _exchange(self, values: Values, threads: Values) -> list[Values]:
         """The values of each of these threads."""
-        b = self.scope.b
+        b = self.b
         stored = [b.cast("zext", x, I8) if x.type == BOOL else x for x in values]
-        scratch, columns = self.scope.scratch(sum(x.type.nbytes for x in stored) * b.threads), []
+        scratch, columns = self.b.scratch(sum(x.type.nbytes for x in stored) * b.threads), []
         for x in stored:
             columns.append(scratch)
             b.store(x, scratch, b.thread_id)

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 
 from hlow.codegen.indices import Environment
 from hlow.codegen.simt.accesses import assumed_below, below, digits, holds, read, under, write
+from hlow.codegen.simt.kernels import NestsTask
 from hlow.codegen.simt.points import Points
-from hlow.codegen.simt.scope import LaunchScope
 from hlow.kernel import formats
 from hlow.nests.index import Index, Var
 from hlow.schedule.simt.transpose import TransposeLaunch
 
 
-def emit_transpose(scope: LaunchScope, launch: TransposeLaunch) -> None:
-    b, side, (nest,) = scope.b, launch.side, launch.nests
+def emit_transpose(b: NestsTask, launch: TransposeLaunch) -> None:
+    side, (nest,) = launch.side, launch.nests
     by_name = {variable.name: variable for variable in nest.variables}
     along, across = cut = by_name[launch.along], by_name[launch.across]
     tiles = [Var(math.ceil(v.extent / side)) if v in cut else v for v in nest.variables]
@@ -24,14 +24,14 @@ def emit_transpose(scope: LaunchScope, launch: TransposeLaunch) -> None:
 
     def sweep(fast: Var, slow: Var) -> Iterator[tuple[Points, list[Index]]]:
         """Covers the tile with neighbouring threads along `fast`: points, and places in shared memory."""
-        lines = [scope.thread // side + n for n in range(0, side, b.threads // side)]
+        lines = [b.thread // side + n for n in range(0, side, b.threads // side)]
         for batch in [lines] if slow.extent % side == 0 else [[line] for line in lines]:
-            offsets = [{fast: scope.thread % side, slow: line} for line in batch]
+            offsets = [{fast: b.thread % side, slow: line} for line in batch]
             points: list[Environment] = [
                 {v: assumed_below(corner[v] + at.get(v, 0), v.extent) for v in corner} for at in offsets
             ]
             with under(b, holds(b, [v.high - (corner[v] + offset) for v, offset in offsets[0].items()])):
-                yield Points(scope, points), [at[along] + at[across] * launch.pitch for at in offsets]
+                yield Points(b, points), [at[along] + at[across] * launch.pitch for at in offsets]
 
     squares = {load: b.shared(formats.storage_type(load.dtype), side * launch.pitch) for load in launch.loads}
     for points, places in sweep(along, across):

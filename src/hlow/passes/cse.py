@@ -68,7 +68,7 @@ def settle(computation: Computation, rule: Rule) -> Computation:
                 stack.append(node)
                 stack += [operand for operand in node.operands if operand not in settled]
                 continue
-            key = node if node in effects else _key(node, operands)
+            key = node if node in effects else cse_key(node, operands)
             current = by_key.get(key)
             if current is None:
                 if ops.COMMUTATIVE in node.op.traits:
@@ -109,7 +109,7 @@ def _attribute_getter(op: Op) -> Callable[[Attrs], Hashable]:
     return itemgetter(*names) if names else lambda attrs: None
 
 
-def _key(node: Node, operands: tuple[Hashable, ...]) -> Hashable:
+def cse_key(node: Node, operands: tuple[Hashable, ...]) -> Hashable:
     """Equal for nodes that compute the same value from these operands."""
     op = node.op
     if op is ops.CONSTANT:
@@ -129,5 +129,7 @@ def _key(node: Node, operands: tuple[Hashable, ...]) -> Hashable:
 
 def structure(computation: Computation) -> Hashable:
     places = {node: place for place, node in enumerate(computation.nodes)}
-    keys = [_key(node, tuple([places[operand] for operand in node.operands])) for node in computation.nodes]
+    keys = [
+        cse_key(node, tuple([places[operand] for operand in node.operands])) for node in computation.nodes
+    ]
     return tuple(keys), places[computation.root]

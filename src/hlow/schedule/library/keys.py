@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import ml_dtypes
 
@@ -11,6 +11,7 @@ from hlow.hlo import ops
 from hlow.hlo.dtypes import PRED, DType
 from hlow.hlo.ir import Computation, Node
 from hlow.hlo.shapes import ArrayShape
+from hlow.passes.cse import cse_key
 
 # Finding the order of the keys takes time cubic in their number.
 _MOST_KEYS = 24
@@ -61,10 +62,6 @@ class _Comparison(NamedTuple):
     answers: tuple[bool, ...]
 
 
-def _hashable(attribute: Any) -> Hashable:
-    return attribute.tobytes() if hasattr(attribute, "tobytes") else attribute
-
-
 def _comparisons(comparator: Computation) -> tuple[dict[Node, _Comparison], dict[tuple[int, bool], Node]]:
     """The comparisons, and for each function the node that applies it to the left element."""
     left, right = 1, 2
@@ -79,11 +76,7 @@ def _comparisons(comparator: Computation) -> tuple[dict[Node, _Comparison], dict
             identity, is_right = divmod(node.attrs["number"], 2)
             sides[node] = right if is_right else left
         else:
-            attrs = frozenset((name, _hashable(value)) for name, value in node.attrs.items())
-            inputs = [numbers[operand] for operand in node.operands]
-            if ops.COMMUTATIVE in node.op.traits:
-                inputs.sort()
-            identity = node.op, node.shape, attrs, *inputs
+            identity = cse_key(node, tuple(numbers[operand] for operand in node.operands))
             sides[node] = 0
             for operand in node.operands:
                 sides[node] |= sides[operand]

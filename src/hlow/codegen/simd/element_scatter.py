@@ -63,5 +63,5 @@ def _batch(site: Site, store: Store, place: Place) -> None:
             sources = {x: b.offset(room, lane, formats.storage_type(x.dtype)) for x, room in values.items()}
             for expr, source in (sources | dict.fromkeys(olds, target)).items():
                 stored = b.load(formats.storage_type(expr.dtype), source)
-                scalar.assume(expr, formats.decode(b, stored, expr.dtype))
+                scalar.known[expr] = formats.decode(b, stored, expr.dtype)
             b.store(formats.encode(b, scalar.value(store.value), dtype), target)

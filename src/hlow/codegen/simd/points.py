@@ -76,7 +76,7 @@ class Point:
     def __init__(self, site: Site, place: Place) -> None:
         self.site, self.b = site, site.b
         self.environment, self.lanes, self.mask = place
-        self._values: dict[Expr, Value] = {}
+        self.known: dict[Expr, Value] = {}
         self._data: dict[Atom, Index] = {}
         self._tests: dict[Tests, Value | bool] = {}
 
@@ -207,11 +207,8 @@ class Point:
 
     # Expressions
 
-    def assume(self, expr: Expr, value: Value) -> None:
-        self._values[expr] = value
-
     def value(self, root: Expr) -> Value:
-        values, outer = self._values, self.b.origin
+        values, outer = self.known, self.b.origin
         for expr in unevaluated(root, values, self._arguments):
             self.b.origin = expr.origin or outer
             values[expr] = self._compute(expr, [values[arg] for arg in self._arguments(expr)])

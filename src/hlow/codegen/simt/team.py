@@ -51,7 +51,7 @@ class TeamExchange(NamedTuple):
         """The values of each of these threads."""
         b = self.b
         stored = [b.cast("zext", x, I8) if x.type == BOOL else x for x in values]
-        scratch, columns = self.b.scratch(sum(x.type.nbytes for x in stored) * b.threads), []
+        scratch, columns = b.scratch(sum(x.type.nbytes for x in stored) * b.threads), []
         for x in stored:
             columns.append(scratch)
             b.store(x, scratch, b.thread_id)

@@ -52,6 +52,11 @@ def output_order(passes: Sequence[int]) -> Array:
     return order
 
 
+def four_step_height(length: int) -> int:
+    """Of the squarest matrix with this many elements."""
+    return next(factor for factor in range(math.isqrt(length), 0, -1) if length % factor == 0)
+
+
 def convolution_length(length: int, multiple: int = 1) -> int:
     """A quick length for Bluestein's convolution, divisible by the power of two `multiple`."""
     too_short = 2 * length - 2

@@ -206,14 +206,14 @@ class _Steps:
             else:
                 self._long_rows(replace(halved, target=pairs, scale=rows.scale / 2))
                 self._fold(replace(halved, source=pairs))
-        elif _height(rows.length) >= _LEAST_HEIGHT:
+        elif fft_tables.four_step_height(rows.length) >= _LEAST_HEIGHT:
             self._four_step(rows)
         else:
             self._bluestein(rows)
 
     def _four_step(self, work: Transforms) -> None:
         """Sees a line as a matrix: transforms its columns, twists and transposes, and does so again."""
-        height = _height(work.length)
+        height = fft_tables.four_step_height(work.length)
         width = work.length // height
 
         def matrix(lines: Lines, line_stride: int, step: int) -> Lines:
@@ -253,11 +253,6 @@ def _columns_of(lines: Lines, length: int, rows_apart: int) -> Lines:
 
 def _panel_slots(length: int) -> int:
     return length + 1 if fft_tables.is_smooth(length) else 2 * fft_tables.convolution_length(length)
-
-
-def _height(length: int) -> int:
-    """Of the squarest matrix with this many elements."""
-    return next(factor for factor in range(math.isqrt(length), 0, -1) if length % factor == 0)
 
 
 def _chunk_tasks(lines: int, reals: int) -> Tasks:

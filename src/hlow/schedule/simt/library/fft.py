@@ -83,7 +83,7 @@ class _Decomposer:
             return Bluestein(length, products, forward, backward)
         pitch = length | 1  # Successive lines then start in different banks.
         if pitch > self.capacity:
-            height = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
+            height = fft_tables.four_step_height(length)
             width = length // height
             matrices = self.workspace("matrices", lines * length)
             columns = self.transform(lines * width, height, True, True)

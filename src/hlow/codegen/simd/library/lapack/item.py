@@ -15,20 +15,16 @@ _OPPOSITE = {"L": {"uplo": "U", "side": "R"}, "U": {"uplo": "L"}, "R": {"side": 
 _GET_THREADS = External("lapack-threads", "get")
 _SET_THREADS = External("lapack-threads", "set")
 
-# LAPACK takes every argument by address, so all but a pointer are put in memory first.
+# LAPACK takes every argument by address, so all but a Value, which is a pointer, are put in memory first.
 Argument = Value | int | str | np.generic
 
 
 def _address(task: Task, argument: Argument) -> Value:
+    if isinstance(argument, Value):
+        return argument
     if isinstance(argument, str):
         return task.table(argument.encode() + b"\0")
-    if not isinstance(argument, Value):
-        return task.table((np.int32(argument) if isinstance(argument, int) else argument).tobytes())
-    if argument.type.kind == "pointer":
-        return argument
-    slot = task.local(I32)
-    task.store(task.resize(argument, I32, True), slot)
-    return slot
+    return task.table((np.int32(argument) if isinstance(argument, int) else argument).tobytes())
 
 
 def _stop_threading(task: Task) -> Value:

@@ -6,7 +6,7 @@ from hlow.backends.cpu.build import lower
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.formulas.expression import Term
 from hlow.hlo.ir import Module
-from hlow.hlo.rewrite import instantiate
+from hlow.hlo.rewrite import inlined
 from hlow.hlo.shapes import ArrayShape, TupleShape
 from hlow.passes.pipeline import run_passes
 from hlow.plan.thunks import Buffer, Copy, Plan, While, walk
@@ -95,7 +95,7 @@ def nest_of_shared_computations(depth, kind):
         level = build.computation("level", [state], twice)
 
     def main(*arrays):
-        return instantiate(level, [build.tuple_(arrays)])[level.root]
+        return inlined(level, [build.tuple_(arrays)]).value
 
     return Module("m", build.computation("main", state.elements, main))
 

@@ -10,7 +10,7 @@ from hlow.hlo import build, ops
 from hlow.hlo.attributes import WindowDim
 from hlow.hlo.choices import is_orderless_choice
 from hlow.hlo.ir import Computation, Node, Op
-from hlow.hlo.rewrite import instantiate
+from hlow.hlo.rewrite import inlined
 
 IDENTITY = {ops.ADD: 0, ops.XOR: 0, ops.MULTIPLY: 1}
 _IDEMPOTENT = (ops.MAXIMUM, ops.MINIMUM, ops.AND, ops.OR)
@@ -65,7 +65,7 @@ def swapped(combiner: Computation) -> Computation:
     count = len(combiner.parameters) // 2
 
     def body(*arguments: Node) -> Node:
-        return instantiate(combiner, [*arguments[count:], *arguments[:count]])[combiner.root]
+        return inlined(combiner, [*arguments[count:], *arguments[:count]]).value
 
     return build.computation(combiner.name, [each.shape for each in combiner.parameters], body)
 

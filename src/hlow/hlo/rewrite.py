@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from hlow.hlo import build
+from hlow.hlo import build, ops
 from hlow.hlo.ir import Computation, Module, Node, post_order
 
 Rule = Callable[[Node], Node | None]
+
+
+class Code(NamedTuple):
+    """A value, and the nodes with effects that run, in order, while it is computed."""
+
+    value: Node
+    effects: tuple[Node, ...] = ()
 
 
 def rewrite_nodes(computation: Computation, rule: Rule) -> Computation:
@@ -62,8 +70,10 @@ def successor(fresh: Node, old: Node, copies: Mapping[Node, Node], takes_name: b
     return Node(fresh.op, fresh.shape, operands, fresh.attrs, name, metadata)
 
 
-def relinked(node: Node, done: dict[Computation, Computation]) -> Node:
-    """The node, calling `done[callee]` in place of each callee."""
+def relinked(node: Node, done: Mapping[Computation, Computation]) -> Node:
+    """The node, calling `done[callee]` in place of each callee. It is itself if none of them changes."""
+    if all(done[callee] is callee for callee in node.called):
+        return node
     changes: Any = {}
     for key, value in node.attrs.items():
         if isinstance(value, Computation):
@@ -76,12 +86,7 @@ def relinked(node: Node, done: dict[Computation, Computation]) -> Node:
 def rewrite_computations(module: Module, transform: Callable[[Computation], Computation]) -> Module:
     """Apply `transform` to every computation, callees first."""
     done: dict[Computation, Computation] = {}
-
-    def relink(node: Node) -> Node | None:
-        if all(done.get(callee, callee) is callee for callee in node.called):
-            return None
-        return relinked(node, done)
-
+    relink = partial(relinked, done=done)
     for computation in module.computations:
         stale = any(done[callee] is not callee for node in computation.nodes for callee in node.called)
         done[computation] = transform(rewrite_nodes(computation, relink) if stale else computation)
@@ -102,10 +107,7 @@ def bind_parameters(module: Module, values: Mapping[int, Any]) -> Module:
         else build.constant(np.array(values[n], parameter.dtype.numpy, order="C"), parameter.dtype)
         for n, parameter in enumerate(entry.parameters)
     ]
-    copies = instantiate(entry, nodes)
-    bound = Computation(
-        entry.name, [nodes[n] for n in numbers], copies[entry.root], map(copies.__getitem__, entry.effects)
-    )
+    bound = Computation(entry.name, [nodes[n] for n in numbers], *inlined(entry, nodes))
     aliases = tuple(
         a._replace(parameter=numbers[a.parameter]) for a in module.aliases if a.parameter in numbers
     )
@@ -113,10 +115,22 @@ def bind_parameters(module: Module, values: Mapping[int, Any]) -> Module:
     return replace(module, entry=bound, aliases=aliases, donors=donors)
 
 
-def instantiate(computation: Computation, arguments: Sequence[Node]) -> dict[Node, Node]:
-    """Copy a computation's nodes onto `arguments`. Returns the copy of each node."""
-    copies = dict(zip(computation.parameters, arguments))
-    for node in computation.nodes:
-        if node not in copies:
-            copies[node] = node.with_operands([copies[operand] for operand in node.operands])
-    return copies
+def copy_nodes(roots: Iterable[Node], copies: dict[Node, Node]) -> None:
+    """Add to `copies` a copy of all that the roots reach, stopping at what it already holds."""
+    for node in post_order(roots, set(copies)):
+        operands = [copies[operand] for operand in node.operands]
+        if node.op is ops.GET_TUPLE_ELEMENT and operands[0].op is ops.TUPLE:
+            copies[node] = operands[0].operands[node.attrs["index"]]
+        else:
+            copies[node] = node.with_operands(operands)
+
+
+def copy_code(code: Code, copies: dict[Node, Node]) -> Code:
+    copy_nodes([*code.effects, code.value], copies)
+    return Code(copies[code.value], tuple(copies[effect] for effect in code.effects))
+
+
+def inlined(computation: Computation, arguments: Sequence[Node]) -> Code:
+    """A copy of the computation's nodes, on these arguments."""
+    code = Code(computation.root, computation.effects)
+    return copy_code(code, dict(zip(computation.parameters, arguments)))

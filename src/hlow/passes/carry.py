@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from hlow.errors import HlowError
 from hlow.hlo import build, ops
 from hlow.hlo.ir import Computation, Module, Node
+from hlow.hlo.rewrite import Code
 from hlow.hlo.shapes import Shape, TupleShape
-from hlow.passes.loops.control import Code
 
 # (the op, the state before it) -> (its value, the state after it)
 Step = Callable[[Node, Node], tuple[Node, Node]]

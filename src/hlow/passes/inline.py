@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 from hlow.hlo import ops
 from hlow.hlo.ir import Computation, Metadata, Module, Node
@@ -61,43 +59,22 @@ def _distinct_callees(nodes: list[Node]) -> list[Computation]:
     return list(distinct.values())
 
 
-class _Frame(NamedTuple):
-    """One call that is being copied."""
-
-    call: Node | None
-    computation: Computation
-    arguments: tuple[Node, ...]
-    pending: Iterator[Node]
-    copies: dict[Node, Node]
-    metadata: Metadata | None
-
-
-def _enter(
-    call: Node | None, computation: Computation, arguments: tuple[Node, ...], metadata: Metadata | None
-) -> _Frame:
-    pending = iter(computation.nodes[len(arguments) :])
-    return _Frame(
-        call, computation, arguments, pending, dict(zip(computation.parameters, arguments)), metadata
-    )
-
-
 def _flatten(
     computation: Computation, inlined: set[Computation], done: dict[Computation, Computation]
 ) -> Computation:
     """Copy from the top down, so that a node is copied once however deeply it is nested."""
     results: dict[tuple[Computation, tuple[Node, ...]], Node] = {}
     effects: list[Node] = []
-    stack = [_enter(None, computation, computation.parameters, None)]
-    while True:
-        frame = stack[-1]
-        copies = frame.copies
-        for node in frame.pending:
-            op, metadata = node.op, node.metadata or frame.metadata
+
+    def copy_body(body: Computation, arguments: tuple[Node, ...], of_call: Metadata | None) -> Node:
+        """It recurses only on calls, whose depth the verifier bounds."""
+        copies = dict(zip(body.parameters, arguments))
+        for node in body.nodes[len(arguments) :]:
+            op, metadata = node.op, node.metadata or of_call
             operands = tuple([copies[operand] for operand in node.operands])
             if op in _CALLS and (callee := node.attrs["to_apply"]) in inlined:
                 if callee.effects or (callee, operands) not in results:
-                    stack.append(_enter(node, callee, operands, metadata))
-                    break
+                    results[callee, operands] = copy_body(callee, operands, metadata)
                 copies[node] = results[callee, operands]
             elif op is ops.GET_TUPLE_ELEMENT and operands[0].op is ops.TUPLE:
                 copies[node] = operands[0].operands[node.attrs["index"]]
@@ -108,8 +85,7 @@ def _flatten(
                 copies[node] = copy = Node(op, node.shape, operands, attrs, node.name, metadata)
                 if computation.effects and copy.has_effect:
                     effects.append(copy)
-        else:
-            root = copies[stack.pop().computation.root]
-            if frame.call is None:
-                return Computation(computation.name, computation.parameters, root, effects)
-            stack[-1].copies[frame.call] = results[frame.computation, frame.arguments] = root
+        return copies[body.root]
+
+    root = copy_body(computation, computation.parameters, None)
+    return Computation(computation.name, computation.parameters, root, effects)

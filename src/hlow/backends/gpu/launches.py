@@ -14,7 +14,7 @@ from hlow.codegen.kernels import Table
 from hlow.codegen.simt.kernels import GridKernel
 from hlow.hlo import ops
 from hlow.hlo.ir import Node
-from hlow.passes.loops.control import Code, inlined
+from hlow.hlo.rewrite import Code, inlined
 from hlow.passes.loops.loop_form import OpenLoop
 from hlow.plan.control import Repeat, Switch, WhileLoop
 from hlow.plan.thunks import Buffer, Call, Conditional, Copy, Plan, Run, Thunk, While, walk

@@ -25,7 +25,7 @@ from hlow.errors import FallbackWarning, HlowError
 from hlow.explain import results
 from hlow.hlo import build
 from hlow.hlo.ir import Computation, Module, Node
-from hlow.hlo.rewrite import instantiate
+from hlow.hlo.rewrite import inlined
 from hlow.readers import parse
 
 _SPECIAL = (0.0, -0.0, 1.0, np.inf, -np.inf, np.nan, 2.5, 1000.0)
@@ -60,7 +60,7 @@ def _side_by_side(modules: Sequence[Module]) -> Module:
     roots = []
     for module in modules:
         own = [build.parameter(n, x.shape) for n, x in enumerate(module.entry.parameters, len(parameters))]
-        roots.append(instantiate(module.entry, own)[module.entry.root])
+        roots.append(inlined(module.entry, own).value)
         parameters += own
     return Module("kit", Computation("main", parameters, build.tuple_(roots)))
 

@@ -11,6 +11,7 @@ from hlow.hlo.dtypes import DType
 from hlow.hlo.formulas.expression import Term, iota, where
 from hlow.hlo.inference.arrays import check_axes, require
 from hlow.hlo.ir import Computation, Node
+from hlow.hlo.rewrite import Code, inlined
 from hlow.hlo.shapes import ArrayShape
 
 
@@ -78,7 +79,7 @@ def scan(
     zero = Term(build.constant(0, dtypes.S32 if count < 2**31 else dtypes.S64))
     state = build.tuple_([zero.node, *stacks, *initial, *inputs, *invariants])
 
-    def body(state: Node) -> Node:
+    def trip(state: Node) -> Code:
         counter, *rest = build.elements(state)
         filled, carries, fixed = rest[:outputs], rest[outputs : len(results)], rest[len(results) :]
         index = ((count - 1) - Term(counter)).node if reverse else counter
@@ -95,11 +96,15 @@ def scan(
             return build.make(ops.DYNAMIC_UPDATE_SLICE, x, update, *corner(x))
 
         arguments = [*map(read, fixed, slices), *carries, *fixed[len(inputs) :]]
-        made = build.elements(build.make(ops.CALL, *arguments, to_apply=step))
-        return build.tuple_([(Term(counter) + 1).node, *map(write, filled, made), *made[outputs:], *fixed])
+        value, effects = inlined(step, arguments)
+        made = build.elements(value)
+        following = [(Term(counter) + 1).node, *map(write, filled, made), *made[outputs:], *fixed]
+        return Code(build.tuple_(following), effects)
 
     more = build.computation("more", [state.shape], lambda s: (Term(build.element(s, 0)) < count).node)
-    loop = build.make(ops.WHILE, state, condition=more, body=build.computation("scan", [state.shape], body))
+    carried_in = build.parameter(0, state.shape)
+    body = Computation("scan", [carried_in], *trip(carried_in))
+    loop = build.make(ops.WHILE, state, condition=more, body=body)
     return build.elements(loop)[1 : 1 + len(results)]
 
 

@@ -6,14 +6,13 @@ import functools
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.ir import Computation, Node
-from hlow.hlo.rewrite import Rule, instantiate
+from hlow.hlo.rewrite import Rule, inlined
 from hlow.hlo.shapes import TupleShape
 
 
 def _taking_tuple(callee: Computation) -> Computation:
     packed = build.parameter(0, TupleShape(tuple(parameter.shape for parameter in callee.parameters)))
-    copies = instantiate(callee, build.elements(packed))
-    return Computation(callee.name, [packed], copies[callee.root], [copies[node] for node in callee.effects])
+    return Computation(callee.name, [packed], *inlined(callee, build.elements(packed)))
 
 
 def calls_to_conditionals() -> Rule:

@@ -9,7 +9,7 @@ from hlow.hlo import build, dtypes, ops
 from hlow.hlo.choices import is_orderless_choice, sides_kept_at_nans
 from hlow.hlo.formulas.expression import Term, apply, iota, where
 from hlow.hlo.ir import Computation, Node
-from hlow.hlo.rewrite import instantiate
+from hlow.hlo.rewrite import inlined
 from hlow.passes.simplify.elementwise import map_over
 
 Pair = tuple[Term, Term]  # a value and its index
@@ -43,7 +43,7 @@ def _amended(node: Node, amend: Callable[[Pair, Pair, Pair], Pair]) -> Computati
 
     def body(*arguments: Node) -> Node:
         x, i, y, j = map(Term, arguments)
-        value, index = map(Term, build.elements(instantiate(combiner, arguments)[combiner.root]))
+        value, index = map(Term, build.elements(inlined(combiner, arguments).value))
         return build.tuple_(each.node for each in amend((x, i), (y, j), (value, index)))
 
     amended = build.computation(combiner.name, [each.shape for each in combiner.parameters], body)

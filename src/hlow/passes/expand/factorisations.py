@@ -10,6 +10,7 @@ from hlow.hlo import build, ops
 from hlow.hlo.custom_calls import EIGH, HOUSEHOLDER_PRODUCT, LU, QR, eigh_options
 from hlow.hlo.dtypes import S32
 from hlow.hlo.formulas.expression import Term, iota, where
+from hlow.hlo.formulas.special_arrays import scan
 from hlow.hlo.ir import Node
 from hlow.hlo.rewrite import Rule
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
@@ -56,23 +57,15 @@ def _lu(node: Node) -> Node:
 
 def _permutation(pivots: Node, height: int) -> Node:
     """Where each row came from. Undoing the swaps, last first, moves numbers and needs no scatter."""
-    *batch, steps = pivots.dims
+    batch = pivots.dims[:-1]
     rows = iota((*batch, height), -1, S32).node
-    if not steps:
-        return rows
 
-    def undo_one(state: Node) -> Node:
-        left, all_pivots, numbers = build.elements(state)
-        step, zeros = Term(left) - 1, [build.constant(0, S32)] * len(batch)
-        pivot = build.make(ops.DYNAMIC_SLICE, all_pivots, *zeros, step.node, sizes=(*batch, 1))
-        one, other, x = step.filling(rows.dims), Term(pivot).at(-1, 0).repeated(-1, height), Term(numbers)
-        swapped = where(x.equals(one), other, where(x.equals(other), one, x))
-        return build.tuple_([step.node, all_pivots, swapped.node])
+    def undo_swap(step: Node, pivot: Node, numbers: Node) -> Node:
+        one, other, x = Term(step).repeated(-1, height), Term(pivot).repeated(-1, height), Term(numbers)
+        return where(x.equals(one), other, where(x.equals(other), one, x)).node
 
-    start = build.tuple_([build.constant(steps, S32), pivots, rows])
-    condition = build.computation("swaps_left", [start.shape], lambda x: (Term(build.element(x, 0)) > 0).node)
-    body = build.computation("undo_swap", [start.shape], undo_one)
-    return build.element(build.make(ops.WHILE, start, condition=condition, body=body), 2)
+    body = build.computation("undo_swap", [ArrayShape(S32, batch)] * 2 + [rows.shape], undo_swap)
+    return scan(body, [iota(pivots.dims, -1, S32).node, pivots], [rows], len(batch), reverse=True)[0]
 
 
 def _eigh(node: Node) -> Node:

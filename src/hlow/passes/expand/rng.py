@@ -14,9 +14,9 @@ from hlow.hlo import build, dtypes, ops
 from hlow.hlo.dtypes import U64, DType
 from hlow.hlo.formulas.expression import Term, apply, linear_index, stack, where, widened
 from hlow.hlo.ir import Computation, Module, Node
+from hlow.hlo.rewrite import Code
 from hlow.passes.carry import carry_state
 from hlow.passes.expand.random_bits import advance, hash_counters
-from hlow.passes.loops.control import Code
 
 _STATES_FOR_EACH_CALL = 1 << 62  # more than any call uses
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from hlow.errors import HlowError
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.formulas.expression import Term
+from hlow.hlo.formulas.special_arrays import scan
 from hlow.hlo.ir import Computation, Node
-from hlow.hlo.rewrite import instantiate
 from hlow.hlo.shapes import ArrayShape, leaves
 
 _MAX_NODES = 50_000
@@ -96,32 +96,10 @@ def straighten(computation: Computation) -> Computation:
     return build.computation(computation.name, shapes, lambda *xs: apply_elementwise(computation, xs))
 
 
-def _map_in_a_loop(node: Node) -> Node:
-    function, size = node.attrs["to_apply"], node.array.size
-
-    def unfinished(state: Node) -> Node:
-        return (Term(build.element(state, 0)) < size).node
-
-    def step(state: Node) -> Node:
-        index, results, *inputs = build.elements(state)
-        scalars = [build.reshape(build.make(ops.DYNAMIC_SLICE, x, index, sizes=(1,)), ()) for x in inputs]
-        value = build.reshape(instantiate(function, scalars)[function.root], (1,))
-        results = build.make(ops.DYNAMIC_UPDATE_SLICE, results, value, index)
-        return build.tuple_([(Term(index) + 1).node, results, *inputs])
-
-    blank = build.broadcast(build.constant(0, node.dtype), (size,), ())
-    if not size:
-        return build.reshape(blank, node.dims)
-    flat = [build.reshape(x, (size,)) for x in node.operands]
-    start = build.tuple_([build.constant(0, dtypes.S64), blank, *flat])
-    condition = build.computation("map_condition", [start.shape], unfinished)
-    body = build.computation("map_body", [start.shape], step)
-    loop = build.make(ops.WHILE, start, condition=condition, body=body)
-    return build.reshape(build.element(loop, 1), node.dims)
-
-
 def map_(node: Node) -> Node:
+    """A computation that cannot be applied to whole arrays runs in a loop over the elements."""
     function = node.attrs["to_apply"]
-    if _obstacle(function) and not function.effects:
-        return _map_in_a_loop(node)
-    return apply_elementwise(function, node.operands)
+    if not _obstacle(function) or function.effects:
+        return apply_elementwise(function, node.operands)
+    (results,) = scan(function, [build.reshape(x, (node.array.size,)) for x in node.operands], [], 0)
+    return build.reshape(results, node.dims)

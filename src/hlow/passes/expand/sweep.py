@@ -49,11 +49,11 @@ class Expander:
         try:
             replacement = rule(node) if rule else None
             if replacement is None and node.op in COMBINING:
-                return self._calling(node, {c: straighten(self._computation(c)) for c in node.called})
+                return relinked(node, {c: straighten(self._computation(c)) for c in node.called})
         except HlowError as error:
             raise HlowError(f"{_place(node)}: {error}") from None
         if replacement is None:
-            return self._calling(node, {callee: self._computation(callee) for callee in node.called})
+            return relinked(node, {callee: self._computation(callee) for callee in node.called})
         if replacement.shape != node.shape:
             raise HlowError(f"{_place(node)}: it gives {replacement.shape}, not {node.shape}")
         return self._finish(replacement, node)
@@ -64,10 +64,3 @@ class Expander:
             node = successor(fresh, old, new, takes_name=fresh is replacement)
             new[fresh] = self._node(node) or node
         return new.get(replacement, replacement)
-
-    def _calling(self, node: Node, callees: dict[Computation, Computation]) -> Node | None:
-        if all(old is new for old, new in callees.items()):
-            return None
-        result = relinked(node, callees)
-        self._finished.add(result)
-        return result

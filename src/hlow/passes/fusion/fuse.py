@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 
 from hlow.hlo import build, ops
 from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.iteration import VIEWS
-from hlow.hlo.rewrite import rewrite_nodes
+from hlow.hlo.rewrite import relinked, rewrite_nodes
 from hlow.passes.fusion import unfused
 from hlow.passes.fusion.config import FusionConfig
 from hlow.passes.fusion.cost_model import Cone, CostModel, Group, Trial, Uses
@@ -136,19 +137,14 @@ def fuse_only_views(module: Module, machine: Machine) -> Module:
 
 def _fuse_module(module: Module, costs: CostModel) -> Module:
     """Fuses the entry and what its control flow runs. Combiners stay as they are."""
-    done: dict[Computation, Computation] = {}
 
     def fuse_callees(node: Node) -> Node | None:
-        if node.op is ops.CONDITIONAL:
-            return node.with_attrs(branches=tuple(map(visit, node.attrs["branches"])))
-        if node.op is ops.WHILE:
-            return node.with_attrs(condition=visit(node.attrs["condition"]), body=visit(node.attrs["body"]))
-        return None
+        is_control = node.op in (ops.WHILE, ops.CONDITIONAL)
+        return relinked(node, {callee: visit(callee) for callee in node.called}) if is_control else None
 
+    @functools.cache
     def visit(computation: Computation) -> Computation:
-        if computation not in done:
-            fused = _fuse(rewrite_nodes(computation, _transpose_first), costs)
-            done[computation] = rewrite_nodes(fused, fuse_callees)
-        return done[computation]
+        fused = _fuse(rewrite_nodes(computation, _transpose_first), costs)
+        return rewrite_nodes(fused, fuse_callees)
 
     return replace(module, entry=visit(module.entry))

@@ -2,45 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection
 
 from hlow.hlo import ops
-from hlow.hlo.ir import Computation, Module, Node, Op, post_order
-from hlow.hlo.rewrite import rewrite_computations
+from hlow.hlo.ir import Computation, Module, Node, Op
+from hlow.hlo.rewrite import Code, rewrite_computations
 from hlow.hlo.shapes import TupleShape
-
-
-class Code(NamedTuple):
-    """A value, and the nodes with effects that run, in order, while it is computed."""
-
-    value: Node
-    effects: tuple[Node, ...] = ()
 
 
 def code_of(node: Node) -> Code:
     return Code(node, (node,) if node.has_effect else ())
-
-
-def copy_nodes(roots: Iterable[Node], copies: dict[Node, Node]) -> None:
-    """Add to `copies` a copy of all that the roots reach, stopping at what it already holds."""
-    for node in post_order(roots, set(copies)):
-        operands = [copies[operand] for operand in node.operands]
-        if node.op is ops.GET_TUPLE_ELEMENT and operands[0].op is ops.TUPLE:
-            copies[node] = operands[0].operands[node.attrs["index"]]
-        else:
-            copies[node] = node.with_operands(operands)
-
-
-def copy_code(code: Code, copies: dict[Node, Node]) -> Code:
-    copy_nodes([*code.effects, code.value], copies)
-    return Code(copies[code.value], tuple(copies[effect] for effect in code.effects))
-
-
-def inlined(computation: Computation, arguments: Sequence[Node]) -> Code:
-    return copy_code(
-        Code(computation.root, computation.effects), dict(zip(computation.parameters, arguments))
-    )
 
 
 def is_shared_call(conditional: Node) -> bool:

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 
 from hlow.hlo import build, ops
 from hlow.hlo.ir import Computation, Module, Node
+from hlow.hlo.rewrite import Code, inlined
 from hlow.hlo.shapes import TupleShape
-from hlow.passes.loops.control import Code, code_of, elements_read, inlined, is_shared_call, rewrite_control
+from hlow.passes.loops.control import code_of, elements_read, is_shared_call, rewrite_control
 from hlow.passes.loops.loop_form import OpenLoop
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from hlow.hlo import ops
 from hlow.hlo.ir import Module, Node, post_order
+from hlow.hlo.rewrite import Code, copy_nodes
 from hlow.hlo.shapes import leaves
-from hlow.passes.loops.control import Code, copy_nodes, rewrite_control
+from hlow.passes.loops.control import rewrite_control
 from hlow.passes.loops.loop_form import OpenLoop
 
 # An elementwise result may be this large even if what it is made from is smaller.

@@ -6,8 +6,9 @@ import operator
 
 from hlow.hlo import build, ops
 from hlow.hlo.ir import Computation, Node, post_order
+from hlow.hlo.rewrite import Code, copy_code, copy_nodes, inlined
 from hlow.hlo.shapes import ArrayShape, TupleShape, leaves
-from hlow.passes.loops.control import Code, copy_code, copy_nodes, elements_read, inlined
+from hlow.passes.loops.control import elements_read
 from hlow.passes.simplify.arithmetic import number
 from hlow.passes.simplify.ranges import type_range
 

@@ -13,8 +13,9 @@ import numpy as np
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.ir import Module, Node
+from hlow.hlo.rewrite import Code, inlined
 from hlow.passes.fold import is_literal
-from hlow.passes.loops.control import Code, inlined, is_shared_call, rewrite_control
+from hlow.passes.loops.control import is_shared_call, rewrite_control
 from hlow.passes.loops.loop_form import OpenLoop
 from hlow.passes.simplify import simplify
 from hlow.passes.simplify.arithmetic import number

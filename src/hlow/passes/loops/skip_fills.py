@@ -7,7 +7,8 @@ from collections import Counter
 from hlow.hlo import build, ops
 from hlow.hlo.custom_calls import UNINITIALISED
 from hlow.hlo.ir import Module, Node, post_order
-from hlow.passes.loops.control import Code, code_of, rewrite_control
+from hlow.hlo.rewrite import Code
+from hlow.passes.loops.control import code_of, rewrite_control
 from hlow.passes.loops.loop_form import OpenLoop
 from hlow.passes.simplify.arithmetic import number
 

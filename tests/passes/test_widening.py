@@ -12,7 +12,7 @@ from support.pass_checks import check, module_of, nodes_of
 import hlow
 from hlow.hlo import ops
 from hlow.passes.fusion import unfused
-from hlow.passes.layout.units import unit_of
+from hlow.passes.layout.matmuls import unit_of
 from hlow.passes.pipeline import PASSES, grid_passes, run_passes
 from hlow.passes.simplify import simplify
 from hlow.readers.proto.write import write_proto

@@ -88,6 +88,18 @@ def transpose(x: Node, permutation: Iterable[int]) -> Node:
     return x if permutation == tuple(range(x.rank)) else make(ops.TRANSPOSE, x, dimensions=permutation)
 
 
+def split_axis(x: Node, axis: int, count: int) -> Node:
+    """Cuts an axis into this many runs, which a new axis before it counts."""
+    return reshape(x, (*x.dims[:axis], count, x.dims[axis] // count, *x.dims[axis + 1 :]))
+
+
+def merge_axes(x: Node, source: int, target: int) -> Node:
+    """Makes axis `source` the slow half of what is axis `target` without it."""
+    rest = [d for d in range(x.rank) if d != source]
+    dims = [x.dims[d] * (x.dims[source] if n == target else 1) for n, d in enumerate(rest)]
+    return reshape(transpose(x, [*rest[:target], source, *rest[target:]]), dims)
+
+
 def pack(x: Node, permutation: Iterable[int]) -> Node:
     return make(ops.PACK, x, dimensions=tuple(permutation))
 

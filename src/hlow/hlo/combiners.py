@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from hlow.hlo import build, ops
@@ -16,10 +14,6 @@ IDENTITY = {ops.ADD: 0, ops.XOR: 0, ops.MULTIPLY: 1}
 _IDEMPOTENT = (ops.MAXIMUM, ops.MINIMUM, ops.AND, ops.OR)
 
 
-def _results(combiner: Computation) -> Sequence[Node]:
-    return combiner.root.operands if combiner.root.op is ops.TUPLE else [combiner.root]
-
-
 def _is_complex_sum(result: Node, pair: set[Node]) -> bool:
     return result.op is ops.COMPLEX and all(
         part.op is ops.ADD and {x.operands[0] if x.op is taken else None for x in part.operands} == pair
@@ -29,7 +23,7 @@ def _is_complex_sum(result: Node, pair: set[Node]) -> bool:
 
 def plain_ops(combiner: Computation) -> list[Op] | None:
     """The associative, commutative op that makes each result from its own two parameters, if there is one."""
-    results, found = _results(combiner), []
+    results, found = build.elements(combiner.root), []
     for index, result in enumerate(results):
         pair = set(combiner.parameters[index :: len(results)])
         if _is_complex_sum(result, pair):
@@ -70,11 +64,12 @@ def swapped(combiner: Computation) -> Computation:
     return build.computation(combiner.name, [each.shape for each in combiner.parameters], body)
 
 
-def running_window(dims: Sequence[int], axis: int, backwards: bool = False) -> tuple[WindowDim, ...]:
-    """The window of a reduce-window that makes a running total along one axis."""
-    size = dims[axis]
+def running_total(combiner: Computation, x: Node, initial: Node, axis: int, backwards: bool = False) -> Node:
+    """The reduce-window that makes a running total along one axis."""
+    size = x.dims[axis]
     along = WindowDim(size, high=size - 1) if backwards else WindowDim(size, low=size - 1)
-    return tuple(along if d == axis else WindowDim(1) for d in range(len(dims)))
+    window = tuple(along if d == axis else WindowDim(1) for d in range(x.rank))
+    return build.make(ops.REDUCE_WINDOW, x, initial, window=window, to_apply=combiner)
 
 
 def cumulative_axis(node: Node) -> tuple[int, bool] | None:

@@ -37,7 +37,7 @@ BUILT_IN_TARGETS = frozenset({*lapack.TARGETS, UNINITIALISED, EXCHANGE})
 
 def unsupported_targets(module: Module, registered: Container[str]) -> list[str]:
     """The targets that are neither built in nor registered, in a module that has been expanded."""
-    calls = (node for c in module.computations for node in c.nodes if node.op is ops.CUSTOM_CALL)
+    calls = (node for node in module.nodes if node.op is ops.CUSTOM_CALL)
     targets = dict.fromkeys(node.attrs["target"] for node in calls)
     return [target for target in targets if target not in BUILT_IN_TARGETS and target not in registered]
 

@@ -46,6 +46,13 @@ class DType:
         return self.kind == "float" and self.bits < 32
 
     @property
+    def bounds(self) -> tuple[Any, Any]:
+        """The least and the greatest value of a real type. For floats they are the infinities."""
+        if self.kind == "signed":
+            return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
+        return (-np.inf, np.inf) if self.is_float else (0, (1 << self.bits) - 1)
+
+    @property
     def real(self) -> DType:
         """The type of one part of a complex number; any other type is its own."""
         return BY_NAME[f"f{self.bits // 2}"] if self.is_complex else self

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from hlow.hlo.dtypes import DType
@@ -75,6 +76,11 @@ def subshape(shape: Shape, path: tuple[int, ...]) -> Shape | None:
 
 def row_major_strides(dims: tuple[int, ...]) -> tuple[int, ...]:
     return tuple([math.prod(dims[axis + 1 :]) for axis in range(len(dims))])
+
+
+def argsort(values: Sequence[int]) -> tuple[int, ...]:
+    """Of a permutation, this is the inverse."""
+    return tuple(sorted(range(len(values)), key=values.__getitem__))
 
 
 def ceil_div(numerator: int, denominator: int) -> int:

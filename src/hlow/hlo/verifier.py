@@ -144,7 +144,7 @@ def _same_size(a: Shape, b: Shape) -> bool:
 
 def check_runnable(module: Module) -> None:
     """Refuse a module that can be printed and optimised but not run, naming all that stops it."""
-    nodes = [node for computation in module.computations for node in computation.nodes]
+    nodes = module.nodes
     problems = []
     if opaque := [node for node in nodes if ops.OPAQUE in node.op.traits]:
         problems.append(f"hlow cannot run these ops: {_list_by_op(opaque)}")

@@ -15,8 +15,7 @@ from hlow.nests.index import ZERO, Var
 from hlow.nests.ir import Array, Load, Nest, Nests, Store
 from hlow.nests.statements import halo_of, overlapping_axes, reduction_of, update_stores
 from hlow.passes.fusion.config import FusionConfig
-from hlow.passes.layout.matmuls import as_matmul
-from hlow.passes.layout.units import unit_of
+from hlow.passes.layout.matmuls import as_matmul, unit_of
 from hlow.target.machine import Machine
 from hlow.target.matrix_units import MULTIPLY_ADD, MatrixUnit
 

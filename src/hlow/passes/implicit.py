@@ -18,7 +18,7 @@ from hlow.passes.expand.rng import draws, draws_from
 
 
 def make_explicit(module: Module) -> tuple[Module, Implicit]:
-    nodes = [node for computation in module.computations for node in computation.nodes]
+    nodes = module.nodes
     takes_seed = any(map(draws, nodes))
     complaints = tuple(dict.fromkeys(node.attrs["backend_config"] for node in nodes if is_check(node)))
     if takes_seed:

@@ -53,8 +53,7 @@ def _narrow_in_body(node: Node, stages: Collection[Node]) -> Node | None:
 
 
 def _rewrite(module: Module, make_rule: Callable[[], Rule], fused_rule: _FusedRule) -> Module:
-    nodes = (node for computation in module.computations for node in computation.nodes)
-    bodies = {node.attrs["to_apply"] for node in nodes if node.op is ops.FUSION}
+    bodies = {node.attrs["to_apply"] for node in module.nodes if node.op is ops.FUSION}
 
     def in_one(computation: Computation) -> Computation:
         if computation in bodies:

@@ -13,7 +13,7 @@ from support.random_contractions import random_convolution, random_einsum, rando
 
 import hlow
 from hlow.hlo import ops
-from hlow.passes.layout.units import unit_of
+from hlow.passes.layout.matmuls import unit_of
 from hlow.passes.pipeline import run_passes
 
 TYPES = [

@@ -10,7 +10,8 @@ from hlow.hlo.ir import Computation, Module
 from hlow.hlo.shapes import ArrayShape
 from hlow.passes.loops.dce import dce
 from hlow.passes.loops.hoist import hoist_invariants
-from hlow.passes.loops.simplify import simplify_loops, trip_count
+from hlow.passes.loops.loop_form import OpenLoop
+from hlow.passes.loops.simplify import simplify_loops
 from hlow.passes.simplify import simplify
 
 VECTOR = ArrayShape(dtypes.F32, (300,))
@@ -75,7 +76,7 @@ def test_trip_counts_match_counting(direction, mirrored):
         )
         values = [start + trips * step for trips in range(300) if -128 <= start + trips * step <= 127]
         stops = [n for n, i in enumerate(values) if not (holds(limit, i) if mirrored else holds(i, limit))]
-        assert trip_count(node) == (stops[0] if stops else None), (start, limit, step)
+        assert OpenLoop(node).trip_count() == (stops[0] if stops else None), (start, limit, step)
 
 
 def test_a_bound_that_changes_gives_no_trip_count():
@@ -85,7 +86,7 @@ def test_a_bound_that_changes_gives_no_trip_count():
         lambda i, n: build.compare("LT", i, n),
         lambda i, n: [add(i, build.full_like(i, 1)), add(n, build.full_like(n, -1))],
     )
-    assert trip_count(node) is None
+    assert OpenLoop(node).trip_count() is None
 
 
 @pytest.mark.parametrize("trips", [0, 1, 5])
@@ -106,7 +107,7 @@ def test_rotating_constants_fold_once_unrolled():
 
 def test_loops_over_large_arrays_that_would_not_fuse_stay():
     result = optimised(lambda x: repeat(3, [x], lambda i, x: [exp(build.reverse(x, [0]))])[0], VECTOR)
-    assert trip_count(the_loop(result)) == 3
+    assert OpenLoop(the_loop(result)).trip_count() == 3
 
 
 def test_state_is_flattened_and_loses_constants_twins_and_dead_variables():

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.attributes import DotDims
-from hlow.hlo.combiners import running_window
+from hlow.hlo.combiners import running_total
 from hlow.hlo.dtypes import DType
 from hlow.hlo.formulas.expression import Term, iota, where
 from hlow.hlo.inference.arrays import check_axes, require
 from hlow.hlo.ir import Computation, Node
 from hlow.hlo.rewrite import Code, inlined
-from hlow.hlo.shapes import ArrayShape
+from hlow.hlo.shapes import ArrayShape, argsort
 
 
 def _with_axis(dims: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
@@ -23,20 +23,18 @@ def _without_axis(dims: tuple[int, ...], axis: int) -> tuple[int, ...]:
     return dims[:axis] + dims[axis + 1 :]
 
 
-def _running_total(
+def _as_running_total(
     step: Computation, inputs: Sequence[Node], initial: Sequence[Node], axis: int, reverse: bool
 ) -> list[Node] | None:
     """A scan of one plain op as a reduce-window, whose sums are accurate at any length."""
-    total, *others = step.root.operands if step.root.op is ops.TUPLE else [step.root]
+    total, *others = build.elements(step.root)
     if others != [total] or not len(inputs) == len(initial) == 1 or total.op not in (ops.ADD, ops.MULTIPLY):
         return None
     if set(total.operands) != set(step.parameters) or step.effects:
         return None
     (x,), (start,), count = inputs, initial, inputs[0].dims[axis]
-    window = running_window(x.dims, axis, reverse)
     neutral = build.constant(1 if total.op is ops.MULTIPLY else -0.0 if x.dtype.is_float else 0, x.dtype)
-    combiner = build.combiner(total.op, x.dtype)
-    running = build.make(ops.REDUCE_WINDOW, x, neutral, window=window, to_apply=combiner)
+    running = running_total(build.combiner(total.op, x.dtype), x, neutral, axis, reverse)
     starts = build.broadcast(start, x.dims, _without_axis(tuple(range(x.rank)), axis))
     running = build.make(total.op, running, starts)
     last = 0 if reverse else count - 1
@@ -74,7 +72,7 @@ def scan(
     stacks = [build.full(_with_axis(x.dims, dimension, count), 0, x.dtype) for x in results[:outputs]]
     if count == 0:
         return [*stacks, *initial]
-    if is_associative and (totals := _running_total(step, inputs, initial, dimension, reverse)):
+    if is_associative and (totals := _as_running_total(step, inputs, initial, dimension, reverse)):
         return totals
     zero = Term(build.constant(0, dtypes.S32 if count < 2**31 else dtypes.S64))
     state = build.tuple_([zero.node, *stacks, *initial, *inputs, *invariants])
@@ -108,14 +106,20 @@ def scan(
     return build.elements(loop)[1 : 1 + len(results)]
 
 
+def sorted_by(keys: Node, x: Node, axis: int) -> list[Node]:
+    """The keys in ascending order along an axis, and x in the same order. Equal keys keep theirs."""
+    scalars = [ArrayShape(each.dtype) for each in (keys, keys, x, x)]
+    less = build.computation("less", scalars, lambda a, b, *_: build.compare("LT", a, b))
+    return build.elements(build.make(ops.SORT, keys, x, dimension=axis, to_apply=less, is_stable=True))
+
+
 def _membership(sizes: Node, dims: tuple[int, ...], prefix: Sequence[int], group: int, ragged: int) -> Term:
     """Whether the index along `ragged` lies in the group that the index along `group` names."""
     sizes = build.convert(sizes, dtypes.S32 if sizes.dtype.bits <= 32 else dtypes.S64)
-    window = running_window(sizes.dims, sizes.rank - 1)
     add, zero = build.combiner(ops.ADD, sizes.dtype), build.constant(0, sizes.dtype)
-    ends = build.make(ops.REDUCE_WINDOW, sizes, zero, window=window, to_apply=add)
+    ends = running_total(add, sizes, zero, sizes.rank - 1)
     axes = [*prefix, group] if sizes.rank > 1 else [group]
-    order = sorted(range(len(axes)), key=axes.__getitem__)
+    order = argsort(axes)
     low, high = (
         Term(build.broadcast(build.transpose(bound, order), dims, sorted(axes)))
         for bound in (build.make(ops.SUBTRACT, ends, sizes), ends)

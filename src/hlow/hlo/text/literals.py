@@ -110,12 +110,12 @@ def _read_integers(words: list[str], dtype: DType) -> np.ndarray:
     if not dtype.is_integer:
         return np.array([_BOOLEANS[word] for word in words], np.bool_)
     numbers = list(map(int, words))
-    low = -(1 << (dtype.bits - 1)) if dtype.kind == "signed" else 0
+    low, high = dtype.bounds
     # XLA's lexer has only signed 64-bit integers, so old dumps spell a large u64 as a negative number.
     if dtype.name == "u64":
         numbers = [number + 2**64 if -(2**63) <= number < 0 else number for number in numbers]
     for number in (min(numbers, default=0), max(numbers, default=0)):
-        if not low <= number < low + (1 << dtype.bits):
+        if not low <= number <= high:
             raise ValueError(f"{number} is out of range")
     return np.array(numbers, dtype.numpy)
 

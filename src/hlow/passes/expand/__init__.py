@@ -5,6 +5,7 @@ from __future__ import annotations
 from hlow.hlo import ops
 from hlow.hlo.ir import Module, Node, Op
 from hlow.hlo.rewrite import Rule, rewrite_module
+from hlow.passes import scalar_functions
 from hlow.passes.expand import (
     batch_norm,
     bitcasts,
@@ -14,7 +15,6 @@ from hlow.passes.expand import (
     linear_algebra,
     random_bits,
     reductions,
-    scalar_functions,
     select_and_scatter,
 )
 from hlow.passes.expand.calls import calls_to_conditionals
@@ -49,7 +49,7 @@ _RULES: dict[Op, Rule] = {
 
 
 def expand(module: Module) -> Module:
-    present = {node.op for computation in module.computations for node in computation.nodes}
+    present = {node.op for node in module.nodes}
     if ops.BITCAST in present:
         module = rewrite_module(module, bitcasts.resolve_layouts)
     if ops.RNG in present:

@@ -11,9 +11,8 @@ from hlow.hlo.attributes import Padding
 from hlow.hlo.dtypes import DType
 from hlow.hlo.formulas.expression import Term, iota, stack
 from hlow.hlo.ir import Node
-from hlow.hlo.shapes import ArrayShape
+from hlow.hlo.shapes import ArrayShape, argsort
 from hlow.passes.expand.complex_numbers import join, split
-from hlow.passes.simplify.views import argsort
 
 
 def resolve_layouts(node: Node) -> Node | None:

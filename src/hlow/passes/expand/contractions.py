@@ -71,13 +71,7 @@ def _regroup(node: Node) -> Node | None:
         return None
     image, kernel = node.operands
     batch, feature = node.conv_dims.input_batch, node.conv_dims.input_feature
-    sizes = list(image.dims)
-    sizes[batch] //= groups
-    grouped = build.reshape(image, (*sizes[:batch], groups, *sizes[batch:]))
-    order = [axis for axis in range(grouped.rank) if axis != batch]
-    order.insert(feature, batch)
-    sizes[feature] *= groups
-    image = build.reshape(build.transpose(grouped, order), sizes)
+    image = build.merge_axes(build.split_axis(image, batch, groups), batch, feature)
     return node.with_attrs(batch_group_count=1, feature_group_count=groups).with_operands([image, kernel])
 
 

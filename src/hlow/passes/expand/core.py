@@ -5,7 +5,7 @@ from __future__ import annotations
 from hlow.hlo import ops
 from hlow.hlo.ir import Module, Node
 from hlow.hlo.shapes import leaves
-from hlow.passes.expand.scalar_functions import is_straight
+from hlow.passes.scalar_functions import is_straight
 from hlow.passes.widening import has_core_types
 
 # Their `to_apply` holds only scalar elementwise ops, constants and tuples.

@@ -10,7 +10,7 @@ from hlow.hlo.choices import is_orderless_choice, sides_kept_at_nans
 from hlow.hlo.formulas.expression import Term, apply, iota, where
 from hlow.hlo.ir import Computation, Node
 from hlow.hlo.rewrite import inlined
-from hlow.passes.simplify.elementwise import map_over
+from hlow.passes.scalar_functions import map_over
 
 Pair = tuple[Term, Term]  # a value and its index
 

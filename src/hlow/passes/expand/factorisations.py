@@ -10,7 +10,7 @@ from hlow.hlo import build, ops
 from hlow.hlo.custom_calls import EIGH, HOUSEHOLDER_PRODUCT, LU, QR, eigh_options
 from hlow.hlo.dtypes import S32
 from hlow.hlo.formulas.expression import Term, iota, where
-from hlow.hlo.formulas.special_arrays import scan
+from hlow.hlo.formulas.special_arrays import scan, sorted_by
 from hlow.hlo.ir import Node
 from hlow.hlo.rewrite import Rule
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
@@ -91,16 +91,8 @@ def _with_padding_in_place(vectors_and_values: Sequence[Node]) -> list[Node]:
     rank = len(vectors.dims)
     used_rows = where(vectors.differs(0), iota(vectors.dims, -2, S32), 0)
     keys = Term(build.reduce(ops.MAXIMUM, used_rows.node, 0, [rank - 2]))
-    return [_sorted_by(keys.repeated(-2, vectors.dims[-2]), vectors), _sorted_by(keys, values)]
-
-
-def _sorted_by(keys: Term, x: Term) -> Node:
-    scalars = [ArrayShape(dtype) for dtype in (S32, S32, x.dtype, x.dtype)]
-    is_before = build.computation("is_before", scalars, lambda a, b, *_: build.compare("LT", a, b))
-    ordered = build.make(
-        ops.SORT, keys.node, x.node, dimension=len(x.dims) - 1, to_apply=is_before, is_stable=True
-    )
-    return build.element(ordered, 1)
+    pairs = (keys.repeated(-2, vectors.dims[-2]), vectors), (keys, values)
+    return [sorted_by(key.node, x.node, len(x.dims) - 1)[1] for key, x in pairs]
 
 
 BY_TARGET: dict[str, Rule] = {QR: _qr, HOUSEHOLDER_PRODUCT: _householder_product, LU: _lu, EIGH: _eigh}

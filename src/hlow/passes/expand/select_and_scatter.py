@@ -15,7 +15,7 @@ from hlow.hlo.attributes import IndexingDims, Padding, WindowDim
 from hlow.hlo.formulas.expression import Term, linear_index, where
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import ArrayShape
-from hlow.passes.expand.scalar_functions import apply_elementwise
+from hlow.passes.scalar_functions import apply_elementwise
 
 _MAX_COVERING_WINDOWS = 16
 _NOWHERE = -1  # the position of padding, which never wins

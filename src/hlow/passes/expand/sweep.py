@@ -10,7 +10,7 @@ from hlow.hlo import ops
 from hlow.hlo.ir import Computation, Module, Node, Op, post_order
 from hlow.hlo.rewrite import Rule, relinked, rewrite_nodes, successor
 from hlow.passes.expand.core import COMBINING
-from hlow.passes.expand.scalar_functions import straighten
+from hlow.passes.scalar_functions import straighten
 
 
 def _place(node: Node) -> str:

@@ -12,7 +12,7 @@ from hlow.hlo.iteration import pads_its_input
 from hlow.hlo.shapes import leaves
 from hlow.passes.fusion import cost_model
 from hlow.passes.fusion.cost_model import Axes, Cone, CostModel, Group, Stage, Trial, Use, Uses
-from hlow.passes.layout.units import unit_of
+from hlow.passes.layout.matmuls import unit_of
 from hlow.target.machine import LINE_BYTES, NOMINAL_CORES, Machine
 from hlow.target.matrix_units import MOST_KEPT_WHOLE_BYTES, most_kept_bytes
 

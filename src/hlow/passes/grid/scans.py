@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.attributes import Padding
-from hlow.hlo.combiners import cumulative_axis, plain_ops, running_window
+from hlow.hlo.combiners import cumulative_axis, plain_ops, running_total
+from hlow.hlo.formulas.expression import Term, iota
 from hlow.hlo.ir import Module, Node
 from hlow.hlo.rewrite import rewrite_module
 from hlow.target.gpu import Gpu
@@ -15,11 +16,6 @@ _LEAST_CHUNKS = 4
 _BUSY_THREADS = 512  # on each multiprocessor
 
 
-def _scan(like: Node, x: Node, axis: int, is_backwards: bool) -> Node:
-    window = running_window(x.dims, axis, is_backwards)
-    return build.make(ops.REDUCE_WINDOW, x, like.operands[1], **like.attrs | {"window": window})
-
-
 def _padded(x: Node, fill: Node, axis: int, edge: Padding) -> Node:
     return build.pad(x, fill, [edge if d == axis else Padding() for d in range(x.rank)])
 
@@ -28,26 +24,24 @@ def _in_chunks(node: Node, gpu: Gpu) -> Node | None:
     found = cumulative_axis(node)
     if not found or node.is_tuple or not (plain := plain_ops(node.attrs["to_apply"])):
         return None
-    (axis, is_backwards), (x, neutral) = found, node.operands
+    (axis, is_backwards), (x, neutral), combiner = found, node.operands, node.attrs["to_apply"]
     length, is_row = x.dims[axis], all(size == 1 for size in x.dims[axis + 1 :])
     chunk, enough = (_ROW_CHUNK, 1) if is_row else (_COLUMN_CHUNK, _BUSY_THREADS)
     if length <= _LEAST_CHUNKS * chunk or x.array.size >= length * enough * gpu.multiprocessors:
         return None
     chunk = next((n for n in range(chunk, chunk // 2, -1) if length % n == 0), chunk)  # Padding costs a copy.
     padded = _padded(x, neutral, axis, Padding(0, -length % chunk))
-    dims = (*x.dims[:axis], padded.dims[axis] // chunk, chunk, *x.dims[axis + 1 :])
-    chunks = build.reshape(padded, dims)
+    chunks = build.split_axis(padded, axis, padded.dims[axis] // chunk)
 
-    totals = build.make(ops.REDUCE, chunks, neutral, dimensions=(axis + 1,), to_apply=node.attrs["to_apply"])
-    running = _scan(node, totals, axis, is_backwards)
+    totals = build.make(ops.REDUCE, chunks, neutral, dimensions=(axis + 1,), to_apply=combiner)
+    running = running_total(combiner, totals, neutral, axis, is_backwards)
     running = _in_chunks(running, gpu) or running
     before = _padded(running, neutral, axis, Padding(-1, 1) if is_backwards else Padding(1, -1))
-    before = build.broadcast(before, dims, [d for d in range(len(dims)) if d != axis + 1])
+    before = Term(before).repeated(axis + 1, chunk).node
 
-    first = build.full(dims, chunk - 1 if is_backwards else 0, dtypes.S32)
-    is_first = build.compare("EQ", build.iota(dims, axis + 1, dtypes.S32), first)
+    is_first = iota(chunks.dims, axis + 1, dtypes.S32).equals(chunk - 1 if is_backwards else 0).node
     seeded = build.select(is_first, build.make(plain[0], before, chunks), chunks)
-    whole = build.reshape(_scan(node, seeded, axis + 1, is_backwards), padded.dims)
+    whole = build.reshape(running_total(combiner, seeded, neutral, axis + 1, is_backwards), padded.dims)
     return build.slice_along(whole, axis, 0, length)
 
 

@@ -10,10 +10,12 @@ import math
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.attributes import IndexingDims
 from hlow.hlo.combiners import plain_ops
+from hlow.hlo.formulas.expression import Term, concatenate, where
+from hlow.hlo.formulas.special_arrays import sorted_by
 from hlow.hlo.ir import Module, Node
 from hlow.hlo.iteration import iteration
 from hlow.hlo.rewrite import rewrite_module
-from hlow.hlo.shapes import ArrayShape, row_major_strides
+from hlow.hlo.shapes import row_major_strides
 
 FEW_UPDATES = 16  # to one place; a thread applies this many in turn sooner than they could be sorted
 
@@ -45,26 +47,22 @@ def _should_sort(node: Node) -> bool:
 
 def _keys(starts: Node, bounds: tuple[int, ...]) -> Node:
     """Each start as one number. Those out of bounds come after all others."""
-    wide = build.convert(starts, dtypes.S64 if starts.dtype.bits == 64 else dtypes.S32)
-    dims, last = starts.dims[:-1], starts.rank - 1
-    key, is_inside = build.full(dims, 0, wide.dtype), build.full(dims, True, dtypes.PRED)
+    wide = Term(starts).to(dtypes.S64 if starts.dtype.bits == 64 else dtypes.S32)
+    dims = starts.dims[:-1]
+    key, is_inside = Term(build.full(dims, 0, wide.dtype)), Term(build.full(dims, True, dtypes.PRED))
     for n, bound in enumerate(bounds):
-        part = build.reshape(build.slice_along(wide, last, n, n + 1), dims)
-        for direction, limit in (("GE", 0), ("LT", bound)):
-            is_inside = build.make(
-                ops.AND, is_inside, build.compare(direction, part, build.full_like(part, limit))
-            )
-        key = build.make(ops.ADD, build.make(ops.MULTIPLY, key, build.full_like(key, bound)), part)
-    return build.convert(build.select(is_inside, key, build.full_like(key, math.prod(bounds))), dtypes.S32)
+        part = wide.at(-1, n)
+        is_inside = is_inside & (part >= 0) & (part < bound)
+        key = key * bound + part
+    return where(is_inside, key, math.prod(bounds)).to(dtypes.S32).node
 
 
-def _starts(keys: Node, bounds: tuple[int, ...]) -> Node:
-    parts: list[Node] = []
+def _starts(keys: Term, bounds: tuple[int, ...]) -> Node:
+    parts: list[Term] = []
     for bound, stride in zip(bounds, row_major_strides(bounds)):
-        part = build.make(ops.DIVIDE, keys, build.full_like(keys, stride)) if stride > 1 else keys
-        part = build.make(ops.REMAINDER, part, build.full_like(keys, bound)) if parts else part
-        parts.append(build.reshape(part, (*keys.dims, 1)))
-    return build.concatenate(parts, keys.rank)
+        part = keys / stride if stride > 1 else keys
+        parts.append((part % bound if parts else part).reshaped((*keys.dims, 1)))
+    return concatenate(parts, -1).node
 
 
 def _sorted(node: Node) -> Node:
@@ -77,13 +75,7 @@ def _sorted(node: Node) -> Node:
     bounds = tuple(targets[0].dims[d] for d in dims.index_map)
     keys = _keys(build.reshape(build.transpose(starts, [*order, vector]), (*leading, len(bounds))), bounds)
 
-    less = build.computation(
-        "less", [ArrayShape(dtypes.S32, ())] * 4, lambda x, y, *_: build.compare("LT", x, y)
-    )
-    places = build.iota(leading, axis, dtypes.S32)
-    keys, places = build.elements(
-        build.make(ops.SORT, keys, places, dimension=axis, to_apply=less, is_stable=True)
-    )
+    keys, places = sorted_by(keys, build.iota(leading, axis, dtypes.S32), axis)
 
     picks = [d for d in range(updates[0].rank) if d not in dims.window]
     permutation = [*(picks[d - (d > vector)] for d in order), *dims.window]
@@ -101,7 +93,7 @@ def _sorted(node: Node) -> Node:
     ]
     dims = dims._replace(window=window, index_vector_dim=axis + 1, indices_batch=batch)
     attrs = node.attrs | {"dims": dims, "indices_are_sorted": True}
-    return build.make(ops.SCATTER, *targets, _starts(keys, bounds), *moved, **attrs)
+    return build.make(ops.SCATTER, *targets, _starts(Term(keys), bounds), *moved, **attrs)
 
 
 def sort_scatters(module: Module) -> Module:

@@ -8,11 +8,11 @@ from hlow.hlo.combiners import IDENTITY, is_neutral, plain_ops
 from hlow.hlo.ir import Module, Node, Op
 from hlow.hlo.iteration import dot_axes, is_pointwise, iteration
 from hlow.hlo.rewrite import Rule, rewrite_module
+from hlow.hlo.shapes import argsort
 from hlow.passes.layout.dilated_inputs import in_phases
 from hlow.passes.layout.dot_transposes import absorb_transposes
 from hlow.passes.layout.matmuls import FEWEST_COLUMNS
 from hlow.passes.layout.windows import in_smaller_windows
-from hlow.passes.simplify.views import argsort
 from hlow.passes.widening import has_core_types
 
 _LARGE_RESULT = 1 << 12
@@ -51,15 +51,6 @@ def _best_order(node: Node) -> ConvDims:
     return ConvDims(0, last, spatial, *kernel, 0, last, spatial)
 
 
-def _axes(dims: ConvDims) -> list[Dims]:
-    """Of the image, the kernel and the result, by what they mean."""
-    return [
-        (dims.input_batch, dims.input_feature, *dims.input_spatial),
-        (dims.kernel_input, dims.kernel_output, *dims.kernel_spatial),
-        (dims.output_batch, dims.output_feature, *dims.output_spatial),
-    ]
-
-
 def _reordered(x: Node, now: Dims, wanted: Dims) -> Node:
     return build.transpose(x, [now[place] for place in argsort(wanted)])
 
@@ -69,7 +60,7 @@ def _in_best_order(node: Node) -> Node | None:
     dims, windows, wanted = node.conv_dims, node.attrs["window"], _best_order(node)
     if dims == wanted and not any(any(window.padding) for window in windows):
         return None
-    now, then = _axes(dims), _axes(wanted)
+    now, then = dims.by_array, wanted.by_array
     image, kernel = map(_reordered, node.operands, now, then)
     result = in_phases(build.contraction_like(node, image, kernel, dims=wanted))
     if result is None:
@@ -90,7 +81,7 @@ def _as_depthwise(node: Node) -> Node | None:
     inputs = kernel.dims[dims.kernel_input]
     if groups < _MANY_GROUPS or inputs <= 2 or node.dims[dims.output_feature] != groups:
         return None
-    image_axes, kernel_axes, result_axes = _axes(dims)
+    image_axes, kernel_axes, result_axes = dims.by_array
     image, kernel = build.transpose(image, image_axes), build.transpose(kernel, kernel_axes)
     image = build.reshape(image, (image.dims[0], groups, inputs, *image.dims[2:]))
     kernel = build.reshape(kernel, (1, *kernel.dims))

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from hlow.hlo import build, ops
 from hlow.hlo.attributes import DotDims
-from hlow.hlo.ir import Computation, Module, Node
+from hlow.hlo.ir import Module, Node
 from hlow.hlo.iteration import dot_axes, iteration
-from hlow.hlo.rewrite import rewrite_computations, rewrite_nodes
 from hlow.passes.layout.dot_costs import Arrangement, AxisOrder, EinsumAxis, cycles, least_cycles, volume
+from hlow.passes.layout.dot_transposes import rewrite_dots
 from hlow.passes.layout.matmuls import as_matmul
 from hlow.target.machine import Machine
 
@@ -110,18 +110,4 @@ def _rearranged(dot: Node, permutation: Sequence[int], machine: Machine) -> Node
 
 
 def lay_out_dots(module: Module, machine: Machine) -> Module:
-    def in_one(computation: Computation) -> Computation:
-        users = {node: computation.users[node] for node in computation.nodes if node.op is ops.DOT}
-        ends = {own[0] if [x.op for x in own] == [ops.TRANSPOSE] else dot for dot, own in users.items()}
-        originals = iter(computation.nodes)  # Nodes are offered in order, each in the place of its original.
-
-        def rule(node: Node) -> Node | None:
-            if next(originals) not in ends:
-                return None
-            if node.op is ops.DOT:
-                return _rearranged(node, range(node.rank), machine)
-            return _rearranged(node.operands[0], node.attrs["dimensions"], machine)
-
-        return rewrite_nodes(computation, rule) if ends else computation
-
-    return rewrite_computations(module, in_one)
+    return rewrite_dots(module, functools.partial(_rearranged, machine=machine))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from hlow.hlo import build, ops
-from hlow.hlo.attributes import DotDims
+from hlow.hlo.attributes import Dims, DotDims
 from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.rewrite import rewrite_computations, rewrite_nodes
 
@@ -13,18 +14,31 @@ _SHORT_RUN = 4
 _LONG_RUN = 16
 
 
+def rewrite_dots(module: Module, rule: Callable[[Node, Dims], Node | None]) -> Module:
+    """Offers each dot to `rule(dot, permutation)`, which may give the dot's value so transposed.
+
+    The permutation is that of its only user, if that is a transpose. Otherwise it moves nothing.
+    """
+
+    def in_one(computation: Computation) -> Computation:
+        users = {node: computation.users[node] for node in computation.nodes if node.op is ops.DOT}
+        ends = {own[0] if [x.op for x in own] == [ops.TRANSPOSE] else dot for dot, own in users.items()}
+        originals = iter(computation.nodes)  # Nodes are offered in order, each in the place of its original.
+
+        def at_end(node: Node) -> Node | None:
+            if next(originals) not in ends:
+                return None
+            if node.op is ops.DOT:
+                return rule(node, tuple(range(node.rank)))
+            return rule(node.operands[0], node.attrs["dimensions"])
+
+        return rewrite_nodes(computation, at_end) if ends else computation
+
+    return rewrite_computations(module, in_one)
+
+
 def absorb_transposes(module: Module) -> Module:
-    return rewrite_computations(module, _absorb)
-
-
-def _absorb(computation: Computation) -> Computation:
-    pairs = [n for n in computation.nodes if n.op is ops.TRANSPOSE and n.operands[0].op is ops.DOT]
-    sole = {n for n in pairs if len(computation.users[n.operands[0]]) == 1}
-    if not sole:
-        return computation
-    # Nodes are offered in order, each standing for the original in its place.
-    originals = iter(computation.nodes)
-    return rewrite_nodes(computation, lambda node: _reordered_dot(node) if next(originals) in sole else None)
+    return rewrite_dots(module, _reordered_dot)
 
 
 def _minor_run(x: Node, free: tuple[int, ...]) -> int:
@@ -32,12 +46,13 @@ def _minor_run(x: Node, free: tuple[int, ...]) -> int:
     return math.prod(x.dims[d] for n, d in enumerate(reversed(free)) if d == free[-1] - n)
 
 
-def _reordered_dot(node: Node) -> Node | None:
+def _reordered_dot(dot: Node, permutation: Dims) -> Node | None:
     """transpose(dot(x, y)) -> dot(y, x) if x has the minor dimension, with each group of dimensions in order.
 
     A transpose remains where the groups are to be interleaved.
     """
-    (dot,), permutation = node.operands, list(node.attrs["dimensions"])
+    if permutation == tuple(range(dot.rank)):
+        return None
     (lhs, rhs), dims = dot.operands, dot.dot_dims
     count, frees = len(dims.lhs_batch), (dims.lhs_free(lhs.rank), dims.rhs_free(rhs.rank))
     middle = count + len(frees[0])

@@ -10,7 +10,7 @@ from __future__ import annotations
 from hlow.hlo import build, ops
 from hlow.hlo.ir import Module, Node
 from hlow.hlo.rewrite import rewrite_module
-from hlow.passes.layout.units import unit_of
+from hlow.passes.layout.matmuls import unit_of
 from hlow.target.machine import Machine
 from hlow.target.matrix_units import has_few_columns
 

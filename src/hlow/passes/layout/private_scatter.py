@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import ml_dtypes
-import numpy as np
-
 from hlow.hlo import build, ops
 from hlow.hlo.attributes import IndexingDims, Padding
 from hlow.hlo.combiners import plain_ops
@@ -24,8 +21,7 @@ def _identity(op: Op, x: Node) -> float | None:
         return None
     if op is ops.ADD:
         return -0.0 if x.dtype.is_float else 0
-    limits = None if x.dtype.is_float else ml_dtypes.iinfo(x.dtype.numpy)
-    low, high = (limits.min, limits.max) if limits else (-np.inf, np.inf)
+    low, high = x.dtype.bounds
     return {ops.MAXIMUM: low, ops.MINIMUM: high}.get(op)
 
 

@@ -11,11 +11,10 @@ from hlow.hlo import build, dtypes, ops
 from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.iteration import CONTRACTIONS
 from hlow.hlo.rewrite import rewrite_module
+from hlow.hlo.shapes import argsort
 from hlow.passes.fold import is_rearranged_constant
-from hlow.passes.layout.matmuls import as_matmul
-from hlow.passes.layout.units import unit_of
+from hlow.passes.layout.matmuls import as_matmul, unit_of
 from hlow.passes.simplify.barriers import held_by_barrier
-from hlow.passes.simplify.views import argsort
 from hlow.passes.widening import unconverted, widens_exactly
 from hlow.target.machine import Machine
 from hlow.target.matrix_units import MatrixUnit, has_few_rows
@@ -99,7 +98,7 @@ def _past_barrier(x: Node, unchanging: set[Node]) -> Node:
 
 
 def arrange_weights(module: Module, machine: Machine) -> Module:
-    loops = [node for each in module.computations for node in each.nodes if node.op is ops.WHILE]
+    loops = [node for node in module.nodes if node.op is ops.WHILE]
     unchanging = {node for loop in loops for node in _unchanging(loop.attrs["body"])}
 
     def fixed(x: Node) -> Node | None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.rewrite import rewrite_computations, rewrite_nodes
-from hlow.passes.layout.units import unit_of
+from hlow.passes.layout.matmuls import unit_of
 from hlow.passes.widening import Widener, is_mixed
 from hlow.target.machine import Machine
 

@@ -10,7 +10,6 @@ from hlow.hlo.rewrite import Code, copy_code, copy_nodes, inlined
 from hlow.hlo.shapes import ArrayShape, TupleShape, leaves
 from hlow.passes.loops.control import elements_read
 from hlow.passes.simplify.arithmetic import number
-from hlow.passes.simplify.ranges import type_range
 
 _TESTS = {"LT": operator.lt, "LE": operator.le, "GT": operator.gt, "GE": operator.ge, "NE": operator.ne}
 _MIRRORED = {"LT": "GT", "LE": "GE", "GT": "LT", "GE": "LE", "NE": "NE"}
@@ -92,7 +91,7 @@ class OpenLoop:
             return None
         limit += {"LE": 1, "GE": -1}.get(direction, 0)
         trips: int = -((start - limit) // step)
-        end, (lowest, highest) = start + trips * step, type_range(counter.dtype)
+        end, (lowest, highest) = start + trips * step, counter.dtype.bounds
         return (
             trips if trips > 0 and lowest <= end <= highest and (direction != "NE" or end == limit) else None
         )

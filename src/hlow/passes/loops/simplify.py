@@ -19,7 +19,7 @@ from hlow.passes.loops.control import is_shared_call, rewrite_control
 from hlow.passes.loops.loop_form import OpenLoop
 from hlow.passes.simplify import simplify
 from hlow.passes.simplify.arithmetic import number
-from hlow.passes.simplify.ranges import compare_ranges, type_range, value_range
+from hlow.passes.simplify.ranges import compare_ranges, value_range
 
 # A loop is unrolled if it has at most this many trips, and nodes over all its trips.
 UNROLL_TRIPS = 16
@@ -35,9 +35,7 @@ _FREE = (ops.PARAMETER, ops.CONSTANT, ops.BROADCAST, ops.IOTA, ops.RESHAPE)
 
 
 def simplify_loops(module: Module) -> Module:
-    budget = _Budget(
-        _GROWTH * sum(len(computation.nodes) for computation in module.computations) + _ALLOWANCE
-    )
+    budget = _Budget(_GROWTH * len(module.nodes) + _ALLOWANCE)
 
     def rule(node: Node, read: set[int] | None) -> Code | None:
         return (
@@ -50,11 +48,6 @@ def simplify_loops(module: Module) -> Module:
             break
         module = simplify(rewritten)
     return module
-
-
-def trip_count(node: Node) -> int | None:
-    """How often a while runs its body, if that is known at compile time."""
-    return OpenLoop(node).trip_count()
 
 
 @dataclass
@@ -143,7 +136,7 @@ def _decide_comparisons(loop: OpenLoop, trips: int) -> None:
         start, step = number(loop.initial[variable]), loop.step(variable)
         if start is not None and step is not None:
             low, high = sorted((start, start + (trips - 1) * step))
-            lowest, highest = type_range(variable.dtype)
+            lowest, highest = variable.dtype.bounds
             if lowest <= low and high <= highest:
                 counters[variable] = low, high
     for node in loop.body_nodes():

@@ -12,7 +12,7 @@ from hlow.hlo.dtypes import DType
 from hlow.hlo.ir import Node
 from hlow.passes.fold import splat_value
 from hlow.passes.simplify.elementwise import applied_to
-from hlow.passes.simplify.ranges import compare_ranges, type_range, value_range
+from hlow.passes.simplify.ranges import compare_ranges, value_range
 from hlow.passes.simplify.registry import rewrite
 
 _SHIFTS = (ops.SHIFT_LEFT, ops.SHIFT_RIGHT_LOGICAL, ops.SHIFT_RIGHT_ARITHMETIC)
@@ -34,7 +34,7 @@ def _is_whole(dtype: DType) -> bool:
 
 
 def _all_ones(dtype: DType) -> int:
-    return -1 if dtype.kind == "signed" else type_range(dtype)[1]
+    return -1 if dtype.kind == "signed" else dtype.bounds[1]
 
 
 def _is_negative(zero: float) -> bool:
@@ -103,7 +103,7 @@ def extreme_bound(node: Node) -> Node | None:
     bound = number(y)
     if bound is None:
         return None
-    lowest, highest = (-math.inf, math.inf) if node.dtype.is_float else value_range(x)
+    lowest, highest = node.dtype.bounds if node.dtype.is_float else value_range(x)
     return x if (bound <= lowest if node.op is ops.MAXIMUM else bound >= highest) else None
 
 
@@ -209,7 +209,7 @@ def narrow_index_arithmetic(node: Node) -> Node | None:
         return None
     if x.op is ops.IOTA:
         axis = x.attrs["dimension"]
-        fits = x.dims[axis] - 1 <= min(type_range(x.dtype)[1], type_range(node.dtype)[1])
+        fits = x.dims[axis] - 1 <= min(x.dtype.bounds[1], node.dtype.bounds[1])
         return build.iota(x.dims, axis, node.dtype) if fits else None
     if x.op not in (ops.ADD, ops.MULTIPLY) or not 8 <= node.dtype.bits < x.dtype.bits:
         return None

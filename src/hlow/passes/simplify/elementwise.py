@@ -5,32 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hlow.hlo import build, ops
-from hlow.hlo.ir import Computation, Node
-from hlow.hlo.shapes import ArrayShape
+from hlow.hlo.ir import Node
+from hlow.hlo.shapes import ArrayShape, argsort
 from hlow.passes.simplify.registry import rewrite
-from hlow.passes.simplify.views import argsort, as_spread, reshaped_spread, restrict, spread_axes
+from hlow.passes.simplify.views import as_spread, reshaped_spread, restrict, spread_axes
 
 
 def applied_to(node: Node, operands: Sequence[Node]) -> Node:
     """The elementwise op of `node` on operands of another size."""
     shape = ArrayShape(node.dtype, operands[0].dims)
     return Node(node.op, shape, tuple(operands), node.attrs, node.name, node.metadata)
-
-
-def map_over(scalar: Computation, arguments: Sequence[Node]) -> list[Node] | None:
-    """The results of a scalar computation on each element of the arrays, if it is plain elementwise code."""
-    if [parameter.dtype for parameter in scalar.parameters] != [argument.dtype for argument in arguments]:
-        return None
-    results = scalar.root.operands if scalar.root.op is ops.TUPLE else (scalar.root,)
-    arrays = dict(zip(scalar.parameters, arguments))
-    for node in scalar.nodes[len(arguments) :]:
-        if node.op is ops.CONSTANT and not node.rank:
-            arrays[node] = build.broadcast(node.with_operands(()), arguments[0].dims, ())
-        elif ops.is_elementwise(node):
-            arrays[node] = applied_to(node, [arrays[operand] for operand in node.operands])
-        elif node is not scalar.root or node.op is not ops.TUPLE:
-            return None
-    return [arrays[result] for result in results]
 
 
 @rewrite(*ops.MAYBE_ELEMENTWISE)

@@ -6,8 +6,7 @@ from hlow.hlo import build, dtypes, ops
 from hlow.hlo.attributes import Dims, IndexingDims
 from hlow.hlo.ir import Node
 from hlow.passes.fold import splat_value
-from hlow.passes.simplify.elementwise import map_over
-from hlow.passes.simplify.ranges import type_range
+from hlow.passes.scalar_functions import map_over
 from hlow.passes.simplify.registry import rewrite
 from hlow.passes.simplify.views import as_spread
 
@@ -116,7 +115,7 @@ def scatter_one_window(node: Node) -> Node | None:
         return None
     fits = build.constant(True, dtypes.PRED)
     for axis in dims.index_map:
-        last = min(whole[axis] - sizes[axis], type_range(indices.dtype)[1])
+        last = min(whole[axis] - sizes[axis], indices.dtype.bounds[1])
         for direction, bound in ("GE", 0), ("LE", last):
             test = build.compare(direction, starts[axis], build.constant(bound, indices.dtype))
             fits = build.make(ops.AND, fits, test)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from hlow.hlo import ops
-from hlow.hlo.dtypes import DType
 from hlow.hlo.ir import Node
 from hlow.passes.fold import GROWTH_LIMIT
 
@@ -14,12 +13,6 @@ Range = tuple[int, int]  # both ends included
 _DEPTH = 6
 _ACCEPTED = {"LT": "LT", "EQ": "EQ", "GT": "GT", "NE": "LT GT", "LE": "LT EQ", "GE": "GT EQ"}
 _SUBSETS = {ops.BROADCAST, ops.RESHAPE, ops.TRANSPOSE, ops.REVERSE, ops.SLICE, ops.DYNAMIC_SLICE}
-
-
-def type_range(dtype: DType) -> Range:
-    if dtype.kind == "signed":
-        return -(1 << dtype.bits - 1), (1 << dtype.bits - 1) - 1
-    return 0, (1 << dtype.bits) - 1
 
 
 def compare_ranges(direction: str, left: Range, right: Range) -> bool | None:
@@ -34,7 +27,7 @@ def value_range(node: Node, given: Mapping[Node, Range] | None = None, depth: in
     """Bounds on every element of an integer or pred array. `given` holds bounds known from elsewhere."""
     if given and node in given:
         return given[node]
-    lowest, highest = type_range(node.dtype)
+    lowest, highest = node.dtype.bounds
     found = _unwrapped_range(node, given, depth - 1) if depth else None
     return found if found and lowest <= found[0] and found[1] <= highest else (lowest, highest)
 
@@ -55,7 +48,7 @@ def _unwrapped_range(node: Node, given: Mapping[Node, Range] | None, depth: int)
         return None
     # The right operand is usually a constant, and without a bound on it the left one tells nothing.
     low, high = value_range(node.operands[1], given, depth)
-    if (low, high) == type_range(node.dtype):
+    if (low, high) == node.dtype.bounds:
         return None
     least, most = value_range(node.operands[0], given, depth)
     if op is ops.MULTIPLY:

@@ -7,9 +7,10 @@ from hlow.hlo.attributes import Dims, DotDims
 from hlow.hlo.combiners import IDENTITY, plain_ops
 from hlow.hlo.ir import Node
 from hlow.hlo.iteration import dot_axes
-from hlow.passes.simplify.elementwise import map_over
+from hlow.hlo.shapes import argsort
+from hlow.passes.scalar_functions import map_over
 from hlow.passes.simplify.registry import rewrite
-from hlow.passes.simplify.views import argsort, as_spread, restrict, spread_axes
+from hlow.passes.simplify.views import as_spread, restrict, spread_axes
 from hlow.passes.widening import absorb_conversions, is_mixed
 
 rewrite(ops.DOT, ops.CONVOLUTION)(absorb_conversions)
@@ -73,8 +74,6 @@ def extreme_of_one_value(node: Node) -> Node | None:
     """reduce(broadcast(c), initial) -> op(initial, c), where op(c, c) is c"""
     x, found = node.operands[0], None if node.is_tuple else plain_ops(node.attrs["to_apply"])
     if not found or found[0] in IDENTITY or x.op is not ops.BROADCAST or x.operands[0].rank:
-        return None
-    if x.dtype is not node.dtype:
         return None
     return build.broadcast(build.make(found[0], node.operands[1], x.operands[0]), node.dims, ())
 

@@ -9,9 +9,10 @@ from itertools import accumulate
 from hlow.hlo import build, ops
 from hlow.hlo.attributes import Padding
 from hlow.hlo.ir import Node
+from hlow.hlo.shapes import argsort
 from hlow.passes.fold import GROWTH_LIMIT, splat_value
 from hlow.passes.simplify.registry import rewrite
-from hlow.passes.simplify.views import argsort, as_spread
+from hlow.passes.simplify.views import as_spread
 
 # Finding a part takes time in proportion to their number, once for every slice.
 _MOST_PARTS = 256

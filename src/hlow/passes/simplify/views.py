@@ -14,6 +14,7 @@ from hlow.hlo import build, ops
 from hlow.hlo.attributes import Dims
 from hlow.hlo.ir import Node
 from hlow.hlo.iteration import reshape_groups
+from hlow.hlo.shapes import argsort
 from hlow.passes.simplify.registry import rewrite
 
 
@@ -52,11 +53,6 @@ def as_spread(node: Node) -> Spread | None:
 def restrict(spread: Spread, dims: Dims, axes: Sequence[int]) -> Node:
     """The array of size `dims` that `spread` describes, with only `axes` left. They include its own."""
     return build.broadcast(spread.source, [dims[axis] for axis in axes], map(axes.index, spread.axes))
-
-
-def argsort(values: Sequence[int]) -> Dims:
-    """Of a permutation, this is the inverse."""
-    return tuple(sorted(range(len(values)), key=values.__getitem__))
 
 
 def reshaped_spread(node: Node, dims: Dims) -> Node | None:

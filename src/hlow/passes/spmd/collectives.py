@@ -15,13 +15,14 @@ from hlow.hlo import build, dtypes, ops
 from hlow.hlo.collectives import COLLECTIVES, DEVICE_NUMBERS, Groups, rank_groups
 from hlow.hlo.combiners import plain_ops
 from hlow.hlo.custom_calls import EXCHANGE
+from hlow.hlo.formulas.expression import Term
 from hlow.hlo.inference.arrays import ShapeError, require
 from hlow.hlo.ir import Computation, Devices, Module, Node, post_order
 from hlow.hlo.rewrite import rewrite_computations
 from hlow.hlo.shapes import ArrayShape
 from hlow.hlo.text.notation import read_ints
 from hlow.passes.inline import inline_calls
-from hlow.passes.simplify.elementwise import map_over
+from hlow.passes.scalar_functions import map_over
 
 _SUMMED_TYPES = (dtypes.F32, dtypes.F64, dtypes.S32, dtypes.S64, dtypes.U32, dtypes.U64)
 _SMALL_BYTES = 1 << 18  # copying more into one message takes longer than sending it apart
@@ -45,8 +46,11 @@ def _exchange(kind: str, groups: Groups, dims: Sequence[int], x: Node | None = N
 def _combined(stack: Node, combiner: Computation | None) -> Node:
     """In the order of the ranks, so that each gets the same bits."""
     parts = _unstacked(stack)
+    signature = [x.shape for x in (*combiner.parameters, combiner.root)] if combiner else []
+    fits = signature == [ArrayShape(stack.dtype)] * 3
     while len(parts) > 1:
-        pairs = [map_over(combiner, pair) if combiner else None for pair in zip(parts[::2], parts[1::2])]
+        neighbours = zip(parts[::2], parts[1::2])
+        pairs = [map_over(combiner, pair) if combiner and fits else None for pair in neighbours]
         require(all(pairs), "it needs an elementwise combiner of its operand's type")
         parts = [pair[0] for pair in pairs if pair] + parts[len(pairs) * 2 :]
     return parts[0]
@@ -54,24 +58,17 @@ def _combined(stack: Node, combiner: Computation | None) -> Node:
 
 def _split(x: Node, axis: int, count: int) -> Node:
     require(0 <= axis < x.rank and x.dims[axis] % count == 0, f"it cannot split {x.shape} in {count}")
-    parts = build.reshape(x, (*x.dims[:axis], count, x.dims[axis] // count, *x.dims[axis + 1 :]))
+    parts = build.split_axis(x, axis, count)
     return build.transpose(parts, [axis, *(d for d in range(parts.rank) if d != axis)])
 
 
 def _joined(stack: Node, axis: int) -> Node:
     require(0 <= axis < stack.rank - 1, f"it has no dimension {axis}")
-    dims = [size * (stack.dims[0] if d == axis else 1) for d, size in enumerate(stack.dims[1:])]
-    return build.reshape(build.transpose(stack, [*range(1, axis + 1), 0, *range(axis + 1, stack.rank)]), dims)
-
-
-def _stacked(parts: Sequence[Node]) -> Node:
-    return build.concatenate([build.reshape(x, (1, *x.dims)) for x in parts], 0)
+    return build.merge_axes(stack, 0, axis)
 
 
 def _unstacked(stack: Node) -> list[Node]:
-    return [
-        build.reshape(build.slice_along(stack, 0, n, n + 1), stack.dims[1:]) for n in range(stack.dims[0])
-    ]
+    return [Term(stack).at(0, n).node for n in range(stack.dims[0])]
 
 
 class _Lowering:
@@ -123,8 +120,8 @@ class _Lowering:
                 len(node.operands) == count and len({x.shape for x in node.operands}) == 1,
                 "it needs one equal operand for each device",
             )
-            stack = _exchange("all-to-all", groups, (count, *node.operands[0].dims), _stacked(node.operands))
-            return _unstacked(stack)
+            stack = build.concatenate([build.reshape(x, (1, *x.dims)) for x in node.operands], 0)
+            return _unstacked(_exchange("all-to-all", groups, stack.dims, stack))
         require(len(axes) == 1 or name == "all-reduce", "it needs one dimension")
         if name in ("all-gather", "all-reduce"):
             stacks = [_exchange("all-gather", groups, (count, *x.dims), x) for x in node.operands]

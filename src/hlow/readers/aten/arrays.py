@@ -88,10 +88,7 @@ def other_axes(x: Term, axes: Sequence[int]) -> list[int]:
 def identity(op: Op, dtype: DType) -> Any:
     if op not in (ops.MAXIMUM, ops.MINIMUM):
         return int(op in (ops.MULTIPLY, ops.AND))
-    if dtype.is_integer:
-        limits = np.iinfo(dtype.numpy)
-        return limits.min if op is ops.MAXIMUM else limits.max
-    low, high = (-math.inf, math.inf) if dtype.is_float else (False, True)
+    low, high = dtype.bounds
     return low if op is ops.MAXIMUM else high
 
 

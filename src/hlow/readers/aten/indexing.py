@@ -14,7 +14,7 @@ from hlow.hlo import build, dtypes, ops
 from hlow.hlo.attributes import IndexingDims
 from hlow.hlo.formulas.expression import Term, iota, stack, where
 from hlow.hlo.ir import Op
-from hlow.hlo.shapes import ArrayShape
+from hlow.hlo.shapes import ArrayShape, argsort
 from hlow.readers.aten.arrays import (
     Dims,
     Operand,
@@ -31,7 +31,7 @@ from hlow.readers.aten.arrays import (
 )
 from hlow.readers.aten.reductions import running
 from hlow.readers.aten.table import OpCall, rule
-from hlow.readers.aten.types import inverse, memory_order
+from hlow.readers.aten.types import memory_order
 
 
 def _from_either_end(indices: Term, size: int) -> Term:
@@ -211,7 +211,7 @@ def _as_strided(call: OpCall, x: Term, dims: Dims, strides: Sequence[int], start
     size = math.prod(x.dims)
     order = memory_order(dims, strides)
     if order is not None and math.prod(dims) == size:
-        return permute(reshape(storage, (dims[axis] for axis in order)), inverse(order))
+        return permute(reshape(storage, (dims[axis] for axis in order)), argsort(order))
     return take(reshape(storage, [size]), 0, _offsets(call.dims, strides, start))
 
 
@@ -223,4 +223,4 @@ def _strided_put(
     flat = reshape(storage, [math.prod(x.dims)])
     numbers = IndexingDims((), (0,), (0,), len(dims))
     flat = _scatter(None, flat, _offsets(part.dims, strides, start), part.to(x.dtype), numbers)
-    return permute(flat.reshaped(storage.dims), inverse(order))
+    return permute(flat.reshaped(storage.dims), argsort(order))

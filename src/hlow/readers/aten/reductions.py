@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from hlow.hlo import build, dtypes, ops
-from hlow.hlo.combiners import running_window
+from hlow.hlo.combiners import running_total
 from hlow.hlo.formulas.expression import Term, iota, where
 from hlow.hlo.ir import Computation, Node, Op
 from hlow.hlo.shapes import ArrayShape
@@ -87,9 +87,8 @@ rule("var.correction")(lambda *args: _variance_and_mean(*args)[0])
 
 
 def running(op: Op, x: Term, axis: int) -> Term:
-    window = running_window(x.dims, axis)
-    start, combiner = literal(identity(op, x.dtype), x.dtype), build.combiner(op, x.dtype)
-    return Term(build.make(ops.REDUCE_WINDOW, x.node, start.node, window=window, to_apply=combiner))
+    start = literal(identity(op, x.dtype), x.dtype)
+    return Term(running_total(build.combiner(op, x.dtype), x.node, start.node, axis))
 
 
 def _cumulative(op: Op, call: OpCall, x: Term, dim: int, *_: Any) -> Term:

@@ -16,10 +16,10 @@ from hlow.errors import HlowError
 from hlow.hlo import build, checks, dtypes, ops
 from hlow.hlo.formulas.expression import Term
 from hlow.hlo.ir import Computation, Metadata, Module, Node, post_order
-from hlow.hlo.shapes import ArrayShape
+from hlow.hlo.shapes import ArrayShape, argsort
 from hlow.readers.aten.arrays import filled, permute, reduce, reshape
 from hlow.readers.aten.table import RULES, OpCall, rule
-from hlow.readers.aten.types import FROM_TORCH, inverse, shape_of
+from hlow.readers.aten.types import FROM_TORCH, shape_of
 
 _FRAME = re.compile(r'File "([^\n]+)", line (\d+)')
 # In a node's `meta`: the names of values that must all be ready before the node reads any of them.
@@ -105,7 +105,7 @@ class Translation:
         order = order or range(len(shape.dims))
         dims = tuple(shape.dims[axis] for axis in order)
         stored = self._parameter(ArrayShape(shape.dtype, dims), node.name)
-        self._values[node] = permute(Term(stored), inverse(order))
+        self._values[node] = permute(Term(stored), argsort(order))
 
     def value(self, node: fx.Node) -> Any:
         return self._values[node] if node in self._values else self._examples[node]

@@ -47,10 +47,6 @@ def memory_order(dims: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]
     return tuple(next(pending) if size > 1 else axis for axis, size in enumerate(dims))
 
 
-def inverse(permutation: Sequence[int]) -> tuple[int, ...]:
-    return tuple(map(permutation.index, range(len(permutation))))
-
-
 def to_array(tensor: torch.Tensor) -> Array:
     """Over the same memory, as with `to_tensor`."""
     if tensor.dtype is torch.bfloat16:

@@ -20,8 +20,7 @@ _MAY_ALIAS = 1
 
 def write_proto(module: Module, *, as_hlo_proto: bool = False) -> bytes:
     """The module as an HloModuleProto, or wrapped in an HloProto."""
-    nodes = [node for computation in module.computations for node in computation.nodes]
-    if sum(node.array.nbytes for node in nodes if node.op is ops.CONSTANT) >= limits.MAX_SOURCE_BYTES:
+    if sum(node.array.nbytes for node in module.nodes if node.op is ops.CONSTANT) >= limits.MAX_SOURCE_BYTES:
         raise HlowError(f"the constants of {module.name} exceed the 2 GiB that a proto can hold")
     wrapper = message_class("Hlo")()
     message = wrapper.hlo_module

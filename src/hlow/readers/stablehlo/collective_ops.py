@@ -135,13 +135,6 @@ def _passing_on(site: OpSite) -> list[Node]:
     return _each(site, site.opcode)
 
 
-def _joined(parts: Node, source: int, target: int) -> Node:
-    """Makes dimension `source` the slow half of what is dimension `target` without it."""
-    rest = [d for d in range(parts.rank) if d != source]
-    dims = [parts.dims[d] * (parts.dims[source] if n == target else 1) for n, d in enumerate(rest)]
-    return build.reshape(build.transpose(parts, [*rest[:target], source, *rest[target:]]), dims)
-
-
 @handles("all_to_all")
 def _all_to_all(site: OpSite) -> list[Node]:
     split, concat, count = (
@@ -151,9 +144,8 @@ def _all_to_all(site: OpSite) -> list[Node]:
     for x in site.arrays():
         fits = 0 <= split < x.rank and 0 <= concat < x.rank and count > 0 and x.dims[split] % count == 0
         require(fits, f"it cannot split dimension {split} of {x.shape} in {count}")
-        dims = (*x.dims[:split], count, x.dims[split] // count, *x.dims[split + 1 :])
         exchanged = _collective(site, "all-to-all", x, x.shape, split)
-        results.append(_joined(build.reshape(exchanged, dims), split, concat))
+        results.append(build.merge_axes(build.split_axis(exchanged, split, count), split, concat))
     return results
 
 

@@ -11,7 +11,7 @@ from hlow.hlo import build, dtypes, ops
 from hlow.hlo.attributes import IndexingDims, Padding
 from hlow.hlo.inference.arrays import ShapeError, check_axes, require
 from hlow.hlo.ir import Node, Op, post_order
-from hlow.hlo.shapes import ArrayShape
+from hlow.hlo.shapes import ArrayShape, argsort
 from hlow.hlo.text.syntax import FIELDS
 from hlow.readers.stablehlo.attributes import Attributes
 from hlow.readers.stablehlo.translate import HANDLERS, OpSite, checked, handles
@@ -98,7 +98,7 @@ def stretch(x: Node, dims: tuple[int, ...], dimensions: Sequence[int]) -> Node:
     kept = [axis for axis, size in enumerate(x.dims) if size != 1 or dims[dimensions[axis]] == 1]
     x = build.reshape(x, [x.dims[axis] for axis in kept])
     targets = [dimensions[axis] for axis in kept]
-    x = build.transpose(x, sorted(range(x.rank), key=targets.__getitem__))
+    x = build.transpose(x, argsort(targets))
     if x.dims == dims:
         return x
     return checked(ops.BROADCAST, ArrayShape(x.dtype, dims), x, dimensions=tuple(sorted(targets)))

@@ -88,6 +88,13 @@ def apply_elementwise(computation: Computation, arguments: Sequence[Node]) -> No
     return _lift(computation, arguments, arguments[0].dims)
 
 
+def map_over(computation: Computation, arguments: Sequence[Node]) -> list[Node] | None:
+    """The same, as a list of results, for a caller that can do without them."""
+    return (
+        None if _obstacle(computation) else build.elements(_lift(computation, arguments, arguments[0].dims))
+    )
+
+
 def straighten(computation: Computation) -> Computation:
     """An equal computation of scalar elementwise ops, constants and tuples alone."""
     if is_straight(computation):

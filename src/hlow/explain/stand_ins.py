@@ -12,8 +12,7 @@ from hlow.backends.interface import Backend
 from hlow.errors import HlowError
 from hlow.explain.words import some
 from hlow.hlo import build, ops
-from hlow.hlo.checks import is_check
-from hlow.hlo.custom_calls import BUILT_IN_TARGETS
+from hlow.hlo.custom_calls import BUILT_IN_TARGETS, is_check
 from hlow.hlo.ir import Devices, Module, Node
 from hlow.hlo.rewrite import rewrite_module
 from hlow.passes.expand import custom_calls

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable
 from typing import NamedTuple
 
 Dims = tuple[int, ...]
 
 DIRECTIONS = ("EQ", "NE", "LT", "LE", "GT", "GE")
+COMPARISONS = {direction: getattr(operator, direction.lower()) for direction in DIRECTIONS}
 FFT_KINDS = ("FFT", "IFFT", "RFFT", "IRFFT")
 TRANSPOSES = ("NO_TRANSPOSE", "TRANSPOSE", "ADJOINT")
 DISTRIBUTIONS = ("uniform", "normal")

@@ -51,6 +51,12 @@ def full_like(x: Node, value: Any) -> Node:
     return full(x.dims, value, x.dtype)
 
 
+def zeros(shape: Shape) -> Node:
+    if isinstance(shape, TupleShape):
+        return tuple_(map(zeros, shape.elements))
+    return make(ops.AFTER_ALL) if shape.dtype is dtypes.TOKEN else full(shape.dims, 0, shape.dtype)
+
+
 def iota(dims: Sequence[int], dimension: int, dtype: DType) -> Node:
     return make(ops.IOTA, shape=ArrayShape(dtype, tuple(dims)), dimension=dimension)
 

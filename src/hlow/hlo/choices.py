@@ -14,14 +14,11 @@ from typing import Any
 import numpy as np
 
 from hlow.hlo import dtypes, ops
+from hlow.hlo.attributes import COMPARISONS
 from hlow.hlo.ir import Computation, Node, Op
 from hlow.hlo.scalars import evaluate_scalar
 
 _MOST_INPUTS = 2  # The number of cases grows 64-fold with each.
-_COMPARISONS = {
-    **{"EQ": np.equal, "NE": np.not_equal, "LT": np.less},
-    **{"LE": np.less_equal, "GT": np.greater, "GE": np.greater_equal},
-}
 # Every value is a float here, and a pred is 0 or 1.
 _CHOICES: dict[Op, Callable[..., Any]] = {
     ops.SELECT: np.where,
@@ -111,5 +108,5 @@ def _apply(node: Node, operands: list[Any]) -> Any:
         return operands[0]
     if node.op is ops.COMPARE:
         keys = [np.nan_to_num(x, nan=np.inf) for x in operands] if node.attrs["total_order"] else operands
-        return _COMPARISONS[node.attrs["direction"]](*keys).astype(float)
+        return COMPARISONS[node.attrs["direction"]](*keys).astype(float)
     return (_CHOICES | _LOGIC)[node.op](*operands)

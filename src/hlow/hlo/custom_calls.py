@@ -6,14 +6,17 @@ import re
 from collections.abc import Container
 
 from hlow.errors import HlowError
-from hlow.hlo import lapack, ops
+from hlow.hlo import build, dtypes, lapack, ops
 from hlow.hlo.ir import Module, Node
-from hlow.hlo.shapes import TupleShape, leaf_paths
+from hlow.hlo.shapes import ArrayShape, TupleShape, leaf_paths
 
 EXCHANGE = "hlow_exchange"  # the target that collectives are lowered to
 CLAIMED = "hlow_claimed"  # the backend_config of a call to one of a back end's own routines
 UNINITIALISED = "AllocateBuffer"  # the target that gives an array of any value
 DCE_SINK = "dce_sink"  # JAX's way to keep a value from being optimised away. It gives nothing.
+# A run-time check, which as a custom call survives text and protos. Its backend_config is the complaint.
+# A call in which one fails gives an error in place of its results, on every target.
+CHECK = "hlow_check"
 # XLA's own factorisations, which it expands for any device.
 QR, HOUSEHOLDER_PRODUCT = "Qr", "ProductOfElementaryHouseholderReflectors"
 LU, EIGH = "LuDecomposition", "Eigh"
@@ -60,3 +63,21 @@ def aliased_results(node: Node) -> dict[int, int]:
         for number, path in enumerate(results)
         if path[: len(output_path)] == output_path
     }
+
+
+def check(holds: Node, complaint: str) -> Node:
+    """A check that a pred[] is true. Nothing reads it, so list it in its computation's `keep`."""
+    token = ArrayShape(dtypes.TOKEN)
+    return build.make(
+        ops.CUSTOM_CALL, holds, shape=token, target=CHECK, backend_config=complaint, has_side_effect=True
+    )
+
+
+def is_check(node: Node) -> bool:
+    """Any other use of the target's name is an unknown custom call."""
+    return (
+        node.op is ops.CUSTOM_CALL
+        and node.attrs["target"] == CHECK
+        and node.shape == ArrayShape(dtypes.TOKEN)
+        and [operand.shape for operand in node.operands] == [ArrayShape(dtypes.PRED)]
+    )

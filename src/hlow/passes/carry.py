@@ -6,6 +6,7 @@ their result.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 from hlow.errors import HlowError
@@ -30,9 +31,10 @@ class _Carrier:
         for computation in module.computations:
             if any(uses_state(node) or self._calls_stateful(node) for node in computation.nodes):
                 self._stateful.add(computation)
-        self._callees: dict[Computation, Computation] = {}
-        self._branches: dict[Computation, Computation] = {}
-        self._loops: dict[tuple[Computation, ...], dict[str, Computation]] = {}
+        # Each is made once, however many nodes call it.
+        self._callee = functools.cache(self._new_callee)
+        self._branch = functools.cache(self._new_branch)
+        self._loop = functools.cache(self._new_loop)
 
     def _calls_stateful(self, node: Node) -> bool:
         return not self._stateful.isdisjoint(node.called)
@@ -58,8 +60,9 @@ class _Carrier:
         """Its value starts with the node's result and the state."""
         before: tuple[Node, ...] = ()
         if node.op is ops.WHILE:
-            start, before = self._loop_start(node, node.operands[0], state)
-            made = Node(ops.WHILE, start.shape, (start,), self._loop(node, start.shape))
+            condition, body = node.attrs["condition"], node.attrs["body"]
+            start, before = self._loop_start(condition, node.operands[0], state)
+            made = Node(ops.WHILE, start.shape, (start,), self._loop(condition, body, start.shape))
         elif node.op is ops.CONDITIONAL:
             selector, *operands = node.operands
             branches = tuple(self._branch(branch, state.shape) for branch in node.called)
@@ -73,45 +76,36 @@ class _Carrier:
         made = build.labelled(made, node.name, node.metadata)
         return Code(made, (*before, made) if made.has_effect else before)
 
-    def _callee(self, callee: Computation, state: Shape) -> Computation:
-        if callee not in self._callees:
-            last = build.parameter(len(callee.parameters), state)
-            code = self.code(callee, callee.parameters, last)
-            self._callees[callee] = Computation(callee.name, [*callee.parameters, last], *code)
-        return self._callees[callee]
+    def _new_callee(self, callee: Computation, state: Shape) -> Computation:
+        last = build.parameter(len(callee.parameters), state)
+        code = self.code(callee, callee.parameters, last)
+        return Computation(callee.name, [*callee.parameters, last], *code)
 
-    def _branch(self, branch: Computation, state: Shape) -> Computation:
-        if branch not in self._branches:
-            pair = build.parameter(0, TupleShape((branch.parameters[0].shape, state)))
-            code = self.code(branch, [build.element(pair, 0)], build.element(pair, 1))
-            self._branches[branch] = Computation(branch.name, [pair], *code)
-        return self._branches[branch]
+    def _new_branch(self, branch: Computation, state: Shape) -> Computation:
+        pair = build.parameter(0, TupleShape((branch.parameters[0].shape, state)))
+        code = self.code(branch, [build.element(pair, 0)], build.element(pair, 1))
+        return Computation(branch.name, [pair], *code)
 
-    def _loop_start(self, loop: Node, variables: Node, state: Node) -> Code:
+    def _loop_start(self, condition: Computation, variables: Node, state: Node) -> Code:
         """What a trip starts from. A condition cannot give back a state, so one that uses it runs here."""
-        if loop.attrs["condition"] not in self._stateful:
+        if condition not in self._stateful:
             return Code(build.tuple_([variables, state]))
-        test = self.code(loop.attrs["condition"], [variables], state)
+        test = self.code(condition, [variables], state)
         goes_on, state = build.elements(test.value)
         return Code(build.tuple_([variables, state, goes_on]), test.effects)
 
-    def _loop(self, loop: Node, carried_shape: Shape) -> dict[str, Computation]:
-        if loop.called not in self._loops:
-            condition, body = loop.attrs["condition"], loop.attrs["body"]
-            carried = build.parameter(0, carried_shape)
-            variables, state, *tested = build.elements(carried)
-            if tested:
-                test = Code(tested[0])
-            else:
-                pair, effects = self.code(condition, [variables], state)
-                test = Code(build.element(pair, 0), effects)
-            carried_in = build.parameter(0, carried_shape)
-            trip = self.code(body, [build.element(carried_in, 0)], build.element(carried_in, 1))
-            following = self._loop_start(loop, *build.elements(trip.value))
-            self._loops[loop.called] = {
-                "condition": Computation(condition.name, [carried], *test),
-                "body": Computation(
-                    body.name, [carried_in], following.value, (*trip.effects, *following.effects)
-                ),
-            }
-        return self._loops[loop.called]
+    def _new_loop(self, condition: Computation, body: Computation, shape: Shape) -> dict[str, Computation]:
+        carried = build.parameter(0, shape)
+        variables, state, *tested = build.elements(carried)
+        if tested:
+            test = Code(tested[0])
+        else:
+            pair, effects = self.code(condition, [variables], state)
+            test = Code(build.element(pair, 0), effects)
+        carried_in = build.parameter(0, shape)
+        trip = self.code(body, [build.element(carried_in, 0)], build.element(carried_in, 1))
+        following = self._loop_start(condition, *build.elements(trip.value))
+        return {
+            "condition": Computation(condition.name, [carried], *test),
+            "body": Computation(body.name, [carried_in], following.value, trip.effects + following.effects),
+        }

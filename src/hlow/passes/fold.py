@@ -102,5 +102,4 @@ def _evaluated(node: Node) -> Node:
 def _value(node: Node) -> Any:
     if node.op is ops.CONSTANT:
         return node.attrs["value"]
-    with np.errstate(all="ignore"):
-        return evaluate_node(node, [_value(operand) for operand in node.operands])
+    return evaluate_node(node, [_value(operand) for operand in node.operands])

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from hlow.hlo import build, ops
-from hlow.hlo.checks import is_check
+from hlow.hlo.custom_calls import is_check
 from hlow.hlo.dtypes import S32, U64
 from hlow.hlo.formulas.expression import Term, stack, where
 from hlow.hlo.ir import Computation, Implicit, Module, Node

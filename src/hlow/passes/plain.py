@@ -16,16 +16,13 @@ _FusedRule = Callable[[Node, Collection[Node]], Node | None]
 
 
 def to_plain(module: Module) -> Module:
-    def outside() -> Rule:
-        widen = Widener()
-        return lambda node: _held(node) if node.op is ops.PACK else widen(node)
-
-    return _rewrite(module, outside, _widen_in_body)
+    widen = Widener()
+    return _rewrite(module, lambda node: _held(node) if node.op is ops.PACK else widen(node), _widen_in_body)
 
 
 def from_plain(module: Module) -> Module:
     """Gives contractions their narrow operands again. What was a `pack` stays stored, behind its barrier."""
-    return _rewrite(module, lambda: absorb_conversions, _narrow_in_body)
+    return _rewrite(module, absorb_conversions, _narrow_in_body)
 
 
 def plain_kernel(node: Node) -> Node:
@@ -52,18 +49,13 @@ def _narrow_in_body(node: Node, stages: Collection[Node]) -> Node | None:
     return None if operands == node.operands else node.with_operands(operands)
 
 
-def _rewrite(module: Module, make_rule: Callable[[], Rule], fused_rule: _FusedRule) -> Module:
+def _rewrite(module: Module, rule: Rule, fused_rule: _FusedRule) -> Module:
     bodies = {node.attrs["to_apply"] for node in module.nodes if node.op is ops.FUSION}
 
-    def in_one(computation: Computation) -> Computation:
-        if computation in bodies:
-            return computation
-        rule = make_rule()
-        return rewrite_nodes(
-            computation, lambda x: _in_body(x, fused_rule) if x.op is ops.FUSION else rule(x)
-        )
+    def anywhere(node: Node) -> Node | None:
+        return _in_body(node, fused_rule) if node.op is ops.FUSION else rule(node)
 
-    return rewrite_computations(module, in_one)
+    return rewrite_computations(module, lambda c: c if c in bodies else rewrite_nodes(c, anywhere))
 
 
 def _in_body(fusion: Node, rule: _FusedRule) -> Node | None:

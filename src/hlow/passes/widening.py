@@ -84,7 +84,7 @@ def absorb_conversions(node: Node) -> Node | None:
 
 
 class Widener:
-    """The rule dot(x, y) -> dot(widen(x), widen(y)), in one computation, whose dots share what it makes."""
+    """The rule dot(x, y) -> dot(widen(x), widen(y)), for one module, whose dots share what it makes."""
 
     def __init__(self) -> None:
         self._made: dict[tuple[Node, DType], Node] = {}

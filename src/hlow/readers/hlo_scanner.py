@@ -188,15 +188,21 @@ class HloScanner:
         return name, end
 
     def _closing(self, start: int) -> int:
-        """The position after the bracket that closes the one at `start`."""
-        opening = self.text[start]
-        pattern, depth, position = _BRACKETS[opening], 0, start
-        while bracket := pattern.match(self.text, position):
-            depth += 1 if bracket[1] == opening else -1
-            position = bracket.end()
-            if depth == 0:
-                return position
-        raise self.error(start, f"this '{opening}' is never closed")
+        if end := after_brackets(self.text, start):
+            return end
+        raise self.error(start, f"this '{self.text[start]}' is never closed")
+
+
+def after_brackets(text: str, start: int) -> int | None:
+    """The position after the bracket that closes the one at `start`, if any does."""
+    opening = text[start]
+    pattern, depth, position = _BRACKETS[opening], 0, start
+    while bracket := pattern.match(text, position):
+        depth += 1 if bracket[1] == opening else -1
+        position = bracket.end()
+        if depth == 0:
+            return position
+    return None
 
 
 def _blank_comment(match: re.Match[str]) -> str:

@@ -19,7 +19,7 @@ from hlow.hlo.text.notation import STRING_PATTERN, unquote
 from hlow.hlo.text.syntax import FIELDS, Spelling, read_attrs, wrapped_opcode
 from hlow.hlo.verifier import check_shape
 from hlow.readers.assembly import ELEMENT_TYPES, Body, Instruction, ModuleAssembler
-from hlow.readers.hlo_scanner import NAME, HloScanner, Statement
+from hlow.readers.hlo_scanner import NAME, HloScanner, Statement, after_brackets
 from hlow.readers.places import line_number
 
 _SHAPE_TOKEN = re.compile(r"(\w++)\[([^\[\]]*+)\]\s*+(?:\{([^{}:]*+)([^{}]*+)\})?|[^\s,]")
@@ -30,7 +30,6 @@ _OPERAND = re.compile(
     rf"(?:%?({NAME}(?:#\d{{1,9}})*+)\s*+(?:[,(]|\Z)|\()"
 )
 _NAME = re.compile(NAME)
-_PARENTHESIS = re.compile(r"[()]")
 _PAIR = re.compile(rf"\b(\w++)\s*+=\s*+({STRING_PATTERN}|\d{{1,18}})")
 _TABLE_ROW = re.compile(r"(\d{1,18}) ([^\n]*)")
 _DONOR = re.compile(r"\(\s*+(\d{1,18})\s*+,\s*+(\{[\d,\s]*+\})")
@@ -106,15 +105,6 @@ def _read_tiles(rest_of_layout: str) -> tuple[tuple[int, ...], ...]:
     )
 
 
-def _after_parentheses(text: str, start: int) -> int:
-    depth = 0
-    for bracket in _PARENTHESIS.finditer(text, start):
-        depth += 1 if bracket[0] == "(" else -1
-        if depth == 0:
-            return bracket.end()
-    return len(text)
-
-
 def _split_operands(text: str) -> Iterator[tuple[str | None, str, str | None]]:
     """Each operand as (the shape before it, its name or opcode, what is in the parentheses after that)."""
     text, position = text.strip(), 0
@@ -128,7 +118,7 @@ def _split_operands(text: str) -> Iterator[tuple[str | None, str, str | None]]:
             tuple_shape = None
             yield shape, name, None
             continue
-        start, position = position, _after_parentheses(text, position - 1)
+        start, position = position, after_brackets(text, position - 1) or len(text)
         if name is None:
             tuple_shape = text[start - 1 : position]
         else:

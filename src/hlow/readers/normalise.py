@@ -137,11 +137,8 @@ def _base_two(written: Written) -> Node:
 @_rule("ragged-dot")
 def _ragged_dot(written: Written) -> Node:
     (lhs, rhs, sizes), attrs = written.arrays(3), written.attrs
-    require(len(attrs["ragged"]) == 1, "it must have one ragged dimension")
     dtype = written.array.dtype
-    return special_arrays.ragged_dot(
-        lhs, rhs, sizes, attrs["dims"], attrs["ragged"][0], attrs["group"], dtype
-    )
+    return special_arrays.ragged_dot(lhs, rhs, sizes, attrs["dims"], attrs["ragged"], attrs["group"], dtype)
 
 
 @_rule("scan")
@@ -197,19 +194,11 @@ def _collective(written: Written) -> Node | None:
     is_unpaired = written.opcode == "collective-permute" and not written_groups(attributes)
     for same in (build.tuple_(written.operands), *written.operands[:1]):
         if written.devices.count == 1 and same.shape == written.shape:
-            return written.node(ops.COPY, _zeros(same.shape) if is_unpaired else same)
+            return written.node(ops.COPY, build.zeros(same.shape) if is_unpaired else same)
     return None
 
 
 # An asynchronous op runs at its start, which becomes a tuple of (operands, result, context...).
-
-
-def _zeros(shape: Shape) -> Node:
-    if isinstance(shape, TupleShape):
-        return build.tuple_(map(_zeros, shape.elements))
-    if shape.dtype is dtypes.TOKEN:
-        return build.make(ops.AFTER_ALL)
-    return build.full(shape.dims, 0, shape.dtype)
 
 
 def _parts(written: Written, shape: Shape) -> tuple[Shape, ...]:
@@ -222,14 +211,14 @@ def _parts(written: Written, shape: Shape) -> tuple[Shape, ...]:
 def _copy_start(written: Written) -> Node:
     result, _, *context = _parts(written, written.shape)
     copy = Node(ops.COPY, result, tuple(written.operands), {})
-    return written.node(ops.TUPLE, copy, *written.operands, *map(_zeros, context))
+    return written.node(ops.TUPLE, copy, *written.operands, *map(build.zeros, context))
 
 
 @_rule("async-start")
 def _async_start(written: Written) -> Node:
     _, result, *context = _parts(written, written.shape)
     call = Node(ops.CALL, result, tuple(written.operands), {"to_apply": written.attrs["to_apply"]})
-    return written.node(ops.TUPLE, build.tuple_(written.operands), call, *map(_zeros, context))
+    return written.node(ops.TUPLE, build.tuple_(written.operands), call, *map(build.zeros, context))
 
 
 def _start(written: Written) -> Node:
@@ -244,7 +233,7 @@ def _start(written: Written) -> Node:
     operands = build.tuple_(written.operands)
     if operands.shape != inputs and written.operands:
         operands = written.operands[0]
-    return written.node(ops.TUPLE, operands, node, *map(_zeros, context))
+    return written.node(ops.TUPLE, operands, node, *map(build.zeros, context))
 
 
 def _done(written: Written) -> Node:

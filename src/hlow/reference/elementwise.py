@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from hlow.hlo import dtypes, ops
+from hlow.hlo.attributes import COMPARISONS
 from hlow.hlo.ir import Node, Op
 from hlow.reference.values import (
     Array,
@@ -118,19 +119,9 @@ def _count_leading_zeros(width: int, x: Array) -> Array:
     return np.asarray(width - np.bitwise_count(x))
 
 
-_COMPARISONS = {
-    "EQ": np.equal,
-    "NE": np.not_equal,
-    "LT": np.less,
-    "LE": np.less_equal,
-    "GT": np.greater,
-    "GE": np.greater_equal,
-}
-
-
 def _compare(node: Node, a: Array, b: Array) -> Array:
     key = total_order_key if node.attrs["total_order"] else native
-    return _COMPARISONS[node.attrs["direction"]](key(a), key(b))
+    return COMPARISONS[node.attrs["direction"]](key(a), key(b))
 
 
 def _select(node: Node, condition: Array, if_true: Array, if_false: Array) -> Array:

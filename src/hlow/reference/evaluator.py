@@ -10,7 +10,7 @@ import numpy as np
 
 from hlow.errors import HlowError
 from hlow.hlo import ops
-from hlow.hlo.checks import is_check
+from hlow.hlo.custom_calls import is_check
 from hlow.hlo.ir import Computation, Node, Op
 from hlow.hlo.shapes import ArrayShape, Shape, leaves
 from hlow.reference import (

@@ -12,7 +12,7 @@ from hlow.hlo.ir import Computation, Node
 from hlow.hlo.shapes import row_major_strides
 from hlow.reference.movement import along, pad
 from hlow.reference.reductions import sole_op, tap
-from hlow.reference.values import Apply, Array, Value, convert, one_or_tuple, widen
+from hlow.reference.values import Apply, Array, Value, one_or_tuple, widen
 
 
 def _locate(
@@ -66,10 +66,8 @@ def _update(
     apply: Apply, combiner: Computation, inputs: Sequence[Array], places: Array, updates: Sequence[Array]
 ) -> list[Array]:
     """Copies of the inputs, with the updates combined into these flat places one after another."""
-    types = [parameter.dtype for parameter in combiner.parameters]
-    results = [convert(x, dtype).flatten() for x, dtype in zip(inputs, types)]
-    updates = [convert(update, dtype) for update, dtype in zip(updates, types)]
-    if sole_op(combiner) is ops.ADD and types[0].bits >= 16:
+    results = [x.flatten() for x in inputs]
+    if sole_op(combiner) is ops.ADD and combiner.root.dtype.bits >= 16:
         np.add.at(results[0], places, updates[0])
     else:
         for turn in _turns(places):

@@ -36,11 +36,9 @@ class _Reducer:
         self._apply, self._computation = apply, node.attrs["to_apply"]
         count = len(operands) // 2
         self._dtypes = [initial.dtype for initial in node.operands[count:]]
-        arrays = [convert(x, dtype) for x, dtype in zip(operands, self._dtypes * 2)]
         is_inexact = self._dtypes[0].real.is_float
         self._ufunc = _ACCUMULATING.get(sole_op(self._computation)) if is_inexact else None
-        if self._ufunc:
-            arrays = [widen(x) for x in arrays]
+        arrays = [widen(x) if self._ufunc else x for x in operands]
         self.inputs, self.initial = arrays[:count], arrays[count:]
 
     def start(self, dims: Sequence[int]) -> list[Array]:

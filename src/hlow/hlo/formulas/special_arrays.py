@@ -129,15 +129,23 @@ def _membership(sizes: Node, dims: tuple[int, ...], prefix: Sequence[int], group
 
 
 def ragged_dot(
-    lhs: Node, rhs: Node, sizes: Node, dims: DotDims, ragged: int, rhs_group: Sequence[int], dtype: DType
+    lhs: Node,
+    rhs: Node,
+    sizes: Node,
+    dims: DotDims,
+    lhs_ragged: Sequence[int],
+    rhs_group: Sequence[int],
+    dtype: DType,
 ) -> Node:
-    """A dot in which `sizes` splits dimension `ragged` of lhs into groups.
+    """A dot in which `sizes` splits the one ragged dimension of lhs into groups.
 
     Free:        [b,m,k], [g,b,k,n], [b,g] -> [b,m,n], each group of rows with its own rhs.
     Contracting: [b,m,k], [b,k,n], [b,g] -> [g,b,m,n], one sum for each group.
     Batch:       the plain dot.
     """
-    check_axes([ragged], lhs.rank)
+    require(len(lhs_ragged) == 1, "it must have one ragged dimension")
+    check_axes(lhs_ragged, lhs.rank)
+    (ragged,) = lhs_ragged
     whole = build.dot(lhs, rhs, dims, dtype)
     free, rhs_free = dims.lhs_free(lhs.rank), dims.rhs_free(rhs.rank)
     require(len(rhs_group) == (ragged in free), "rhs has a group dimension only if the ragged one is free")

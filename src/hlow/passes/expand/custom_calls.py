@@ -30,11 +30,6 @@ def _only_operand(node: Node) -> Node:
     return node.operands[0]
 
 
-def _zeros(node: Node) -> Node:
-    """So that a program which reads them gives the same answer every time."""
-    return build.one_or_tuple([build.full(leaf.dims, 0, leaf.dtype) for leaf in leaves(node.shape)])
-
-
 def _top_k(node: Node) -> Node:
     x, results = _only_operand(node), leaves(node.shape)
     if not results or not results[0].dims:
@@ -58,7 +53,7 @@ def _approximate_top_k(node: Node) -> Node:
 _BY_TARGET: dict[str, Rule] = {
     **dict.fromkeys(ANNOTATIONS, _annotation),
     **factorisations.BY_TARGET,
-    UNINITIALISED: _zeros,
+    UNINITIALISED: lambda node: build.zeros(node.shape),  # so that reading it always gives the same
     DCE_SINK: lambda node: build.tuple_([]),
     "TopK": _top_k,
     "mhlo.topk": _top_k,

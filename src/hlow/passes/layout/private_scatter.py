@@ -28,7 +28,7 @@ def _identity(op: Op, x: Node) -> float | None:
 def _in_runs(x: Node, count: int, fill: float) -> Node:
     edges = [Padding(0, -x.dims[0] % count), *[Padding()] * (x.rank - 1)]
     padded = build.pad(x, build.constant(fill, x.dtype), edges)
-    return build.reshape(padded, (count, padded.dims[0] // count, *x.dims[1:]))
+    return build.split_axis(padded, 0, count)
 
 
 def _privatised(node: Node, machine: Machine) -> Node | None:

@@ -5,21 +5,18 @@ An operand that is computed or padded can then be stored wide, and the kernel re
 
 from __future__ import annotations
 
-from hlow.hlo.ir import Computation, Module, Node
-from hlow.hlo.rewrite import rewrite_computations, rewrite_nodes
+from hlow.hlo.ir import Module, Node
+from hlow.hlo.rewrite import rewrite_module
 from hlow.passes.layout.matmuls import unit_of
 from hlow.passes.widening import Widener, is_mixed
 from hlow.target.machine import Machine
 
 
 def widen_factors(module: Module, machine: Machine) -> Module:
-    def in_one(computation: Computation) -> Computation:
-        widen = Widener()
+    widen = Widener()
 
-        def rule(node: Node) -> Node | None:
-            lacks_unit = is_mixed(node) and unit_of(node, machine).right == node.dtype.name
-            return widen(node) if lacks_unit else None
+    def rule(node: Node) -> Node | None:
+        lacks_unit = is_mixed(node) and unit_of(node, machine).right == node.dtype.name
+        return widen(node) if lacks_unit else None
 
-        return rewrite_nodes(computation, rule)
-
-    return rewrite_computations(module, in_one)
+    return rewrite_module(module, rule)

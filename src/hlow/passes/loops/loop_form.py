@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import operator
-
 from hlow.hlo import build, ops
+from hlow.hlo.attributes import COMPARISONS
 from hlow.hlo.ir import Computation, Node, post_order
 from hlow.hlo.rewrite import Code, copy_code, copy_nodes, inlined
 from hlow.hlo.shapes import ArrayShape, TupleShape, leaves
 from hlow.passes.loops.control import elements_read
 from hlow.passes.simplify.arithmetic import number
 
-_TESTS = {"LT": operator.lt, "LE": operator.le, "GT": operator.gt, "GE": operator.ge, "NE": operator.ne}
 _MIRRORED = {"LT": "GT", "LE": "GE", "GT": "LT", "GE": "LE", "NE": "NE"}
 
 
@@ -75,7 +73,7 @@ class OpenLoop:
         return value if isinstance(value, int) else None
 
     def _trips_while(self, test: Node) -> int | None:
-        if test.op is not ops.COMPARE or test.attrs["direction"] not in _TESTS:
+        if test.op is not ops.COMPARE or test.attrs["direction"] not in _MIRRORED:
             return None
         (counter, bound), direction = test.operands, test.attrs["direction"]
         if self._known(bound) is None:
@@ -84,7 +82,7 @@ class OpenLoop:
         start = number(self.initial[counter]) if counter in self.initial else None
         if limit is None or start is None:
             return None
-        if not _TESTS[direction](start, limit):
+        if not COMPARISONS[direction](start, limit):
             return 0
         step = self.step(counter)
         if not step:

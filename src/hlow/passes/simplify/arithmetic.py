@@ -8,6 +8,7 @@ from typing import Any
 import ml_dtypes
 
 from hlow.hlo import build, dtypes, ops
+from hlow.hlo.combiners import plain_ops
 from hlow.hlo.dtypes import DType
 from hlow.hlo.ir import Node
 from hlow.passes.fold import splat_value
@@ -57,8 +58,7 @@ def _is_sum_from_zero(node: Node) -> bool:
     if node.op is ops.RESHAPE or node.op is ops.TRANSPOSE:
         node = node.operands[0]
     if node.op is ops.REDUCE:
-        reducer = node.attrs["to_apply"]
-        if reducer.root.op is not ops.ADD or set(reducer.root.operands) != set(reducer.parameters):
+        if plain_ops(node.attrs["to_apply"]) != [ops.ADD]:
             return False
     elif node.op is not ops.ADD:
         return False

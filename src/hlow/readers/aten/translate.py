@@ -13,7 +13,7 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from hlow.errors import HlowError
-from hlow.hlo import build, checks, dtypes, ops
+from hlow.hlo import build, custom_calls, dtypes, ops
 from hlow.hlo.formulas.expression import Term
 from hlow.hlo.ir import Computation, Metadata, Module, Node, post_order
 from hlow.hlo.shapes import ArrayShape, argsort
@@ -147,7 +147,7 @@ class Translation:
         def require(holds: Term, complaint: str) -> None:
             if math.prod(holds.dims):
                 everywhere = reduce(ops.AND, holds, range(len(holds.dims)))
-                self.checks.append(checks.require(everywhere.node, f"{describe(node)}: {complaint}"))
+                self.checks.append(custom_calls.check(everywhere.node, f"{describe(node)}: {complaint}"))
 
         arguments = _arguments(node)
         source = self._examples[arguments[0]] if isinstance(arguments[0], fx.Node) else None

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any, get_type_hints
 
 from hlow.hlo import build, ops
-from hlow.hlo.attributes import DIRECTIONS, FFT_KINDS, TRANSPOSES, ConvDims, DotDims, WindowDim, precision_of
+from hlow.hlo.attributes import DIRECTIONS, ConvDims, Dims, DotDims, WindowDim, precision_of
 from hlow.hlo.inference.arrays import ShapeError, check_axes, require
-from hlow.hlo.ir import Node, Op
+from hlow.hlo.ir import Attrs, Node, Op
 from hlow.readers.stablehlo.attributes import Attributes
 from hlow.readers.stablehlo.shape_ops import constant_integers
 from hlow.readers.stablehlo.syntax import RNG_STATE
@@ -22,12 +23,40 @@ PLAIN = {
     if op in ops.MAYBE_ELEMENTWISE and not op.required
 }
 
+# The other ops that differ from HLO's only in spelling. Each has the attributes that its row in the op table
+# lists. Where StableHLO names one otherwise, these are its keys in the generic form and in the pretty one.
+_KEYS: dict[Op, dict[str, tuple[str, ...]]] = {
+    ops.TRANSPOSE: {"dimensions": ("permutation", "dims")},
+    ops.REVERSE: {"dimensions": ("dimensions", "dims")},
+    ops.CONCATENATE: {"dimension": ("dimension", "dim")},
+    ops.SLICE: {"starts": ("start_indices",), "limits": ("limit_indices",)},
+    ops.DYNAMIC_SLICE: {"sizes": ("slice_sizes", "sizes")},
+    ops.FFT: {"kind": ("fft_type", "type"), "lengths": ("fft_length", "length")},
+    **{op: {} for op in (ops.DYNAMIC_UPDATE_SLICE, ops.TOPK, ops.CHOLESKY, ops.TRIANGULAR_SOLVE)},
+    **{op: {} for op in (ops.BATCH_NORM_INFERENCE, ops.BATCH_NORM_TRAINING, ops.BATCH_NORM_GRAD)},
+}
+_TYPES = get_type_hints(Attrs)
+_GETTERS: dict[Any, Callable[..., Any]] = {
+    int: Attributes.integer,
+    float: Attributes.number,
+    str: Attributes.string,
+    Dims: Attributes.integers,
+}
 
-def plain(op: Op, site: OpSite) -> Node:
-    return site.node(op, *site.arrays(op.arity))
+
+def _as_in_hlo(op: Op, site: OpSite) -> Node:
+    """Only a flag may be left out."""
+    attrs: dict[str, Any] = {}
+    for name in (*op.required, *op.defaults):
+        if _TYPES[name] is bool:
+            attrs[name] = site.attrs.flag(name, default=bool(op.defaults.get(name)))
+        else:
+            attrs[name] = _GETTERS[_TYPES[name]](site.attrs, *_KEYS.get(op, {}).get(name, (name,)))
+    return site.node(op, *site.arrays(op.arity), **attrs)
 
 
-HANDLERS.update({name: partial(plain, op) for name, op in PLAIN.items()})
+HANDLERS.update({op.name.replace("-", "_"): partial(_as_in_hlo, op) for op in (*PLAIN.values(), *_KEYS)})
+HANDLERS[RNG_STATE] = partial(_as_in_hlo, ops.RNG_GET_AND_UPDATE_STATE)
 
 
 def _spread(x: Node, like: Node) -> Node:
@@ -178,41 +207,11 @@ def _convolution(site: OpSite) -> Node:
     )
 
 
-@handles("fft")
-def _fft(site: OpSite) -> Node:
-    kind = site.attrs.choice("fft_type", "type", among=FFT_KINDS)
-    return site.node(ops.FFT, *site.arrays(1), kind=kind, lengths=site.attrs.integers("fft_length", "length"))
-
-
-@handles("cholesky")
-def _cholesky(site: OpSite) -> Node:
-    return site.node(ops.CHOLESKY, *site.arrays(1), lower=site.attrs.flag("lower"))
-
-
-@handles("triangular_solve")
-def _triangular_solve(site: OpSite) -> Node:
-    flags = {key: site.attrs.flag(key) for key in ("left_side", "lower", "unit_diagonal")}
-    transpose = site.attrs.choice("transpose_a", among=TRANSPOSES)
-    return site.node(ops.TRIANGULAR_SOLVE, *site.arrays(2), transpose_a=transpose, **flags)
-
-
-@handles("batch_norm_inference", "batch_norm_training", "batch_norm_grad")
-def _batch_norm(site: OpSite) -> Node:
-    op = ops.BY_NAME[site.opcode]
-    epsilon, feature = site.attrs.number("epsilon"), site.attrs.integer("feature_index")
-    return site.node(op, *site.arrays(op.arity), epsilon=epsilon, feature_index=feature)
-
-
 @handles("rng")
 def _rng(site: OpSite) -> Node:
     a, b, _ = site.arrays(3)
     distribution = site.attrs.choice("rng_distribution", "distribution", among=("UNIFORM", "NORMAL"))
     return site.node(ops.RNG, a, b, distribution=distribution.lower())
-
-
-@handles(RNG_STATE)
-def _rng_state(site: OpSite) -> Node:
-    return site.node(ops.RNG_GET_AND_UPDATE_STATE, *site.operands, delta=site.attrs.integer("delta"))
 
 
 @handles("rng_bit_generator")

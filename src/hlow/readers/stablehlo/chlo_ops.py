@@ -7,7 +7,6 @@ from functools import partial
 
 from hlow.hlo import build, ops
 from hlow.hlo.formulas import special, special_arrays
-from hlow.hlo.inference.arrays import require
 from hlow.hlo.ir import Computation, Node
 from hlow.readers.stablehlo import array_ops
 from hlow.readers.stablehlo.closures import Closure, parameters_of
@@ -38,8 +37,9 @@ HANDLERS.update(
         "chlo.zeta": _formula(special.zeta, 2),
     }
 )
-for _name in ("acos", "acosh", "asin", "asinh", "atanh", "cosh", "sinh", "tan", "erf", "mulhi"):
+for _name in ("acos", "acosh", "asin", "asinh", "atanh", "cosh", "sinh", "tan", "erf", "mulhi", "topk"):
     HANDLERS[f"chlo.{_name}"] = HANDLERS[_name]
+HANDLERS["chlo.top_k"] = HANDLERS["topk"]
 
 
 def _broadcasting(handler: Handler, site: OpSite) -> Node | list[Node]:
@@ -74,12 +74,6 @@ def _constant_like(site: OpSite) -> Node:
     return build.full(like.dims, site.attrs.scalar("value", site.result.dtype), site.result.dtype)
 
 
-@handles("chlo.top_k", "chlo.topk", "topk")
-def _top_k(site: OpSite) -> Node:
-    largest = site.attrs.flag("largest", default=True)
-    return site.node(ops.TOPK, *site.arrays(1), k=site.attrs.integer("k"), largest=largest)
-
-
 @handles("chlo.ragged_dot", "ragged_dot")
 def _ragged_dot(site: OpSite) -> Node:
     lhs, rhs, sizes = site.arrays(3)
@@ -87,8 +81,7 @@ def _ragged_dot(site: OpSite) -> Node:
     dims = array_ops.dot_dims(numbers.record("dot_dimension_numbers") or numbers)
     ragged = numbers.integers("lhs_ragged_dimensions")
     group = numbers.integers("rhs_group_dimensions", default=())
-    require(len(ragged) == 1, "it must have one ragged dimension")
-    return special_arrays.ragged_dot(lhs, rhs, sizes, dims, ragged[0], group, site.result.dtype)
+    return special_arrays.ragged_dot(lhs, rhs, sizes, dims, ragged, group, site.result.dtype)
 
 
 @handles("chlo.scan", "scan")

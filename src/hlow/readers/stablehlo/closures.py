@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 
 from hlow.hlo import build, ops
 from hlow.hlo.inference.arrays import require
-from hlow.hlo.ir import Computation, Node, post_order
+from hlow.hlo.ir import Computation, Node
+from hlow.hlo.rewrite import copy_nodes
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
 from hlow.readers.stablehlo.translate import OpSite, Scope
 from hlow.readers.stablehlo.tree import Region
@@ -46,8 +47,7 @@ class Closure:
     ) -> tuple[list[Node], list[Node]]:
         """A region's results and effects, given the nodes that stand for `self.passed` inside."""
         inner = dict(zip(self.passed, passed))
-        for node in post_order([self._outer[name] for name in region.captures], set(inner)):
-            inner[node] = node.with_operands([inner[operand] for operand in node.operands])
+        copy_nodes([self._outer[name] for name in region.captures], inner)
         block = Scope(self._context, {name: inner[self._outer[name]] for name in region.captures})
         return block.run(region, arguments), block.effects
 

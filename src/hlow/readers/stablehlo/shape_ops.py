@@ -130,27 +130,6 @@ def _with_shape_operand(site: OpSite) -> Node | list[Node]:
     return HANDLERS[site.name.removeprefix("dynamic_")](site)
 
 
-@handles("transpose")
-def _transpose(site: OpSite) -> Node:
-    return site.node(ops.TRANSPOSE, *site.arrays(1), dimensions=site.attrs.integers("permutation", "dims"))
-
-
-@handles("reverse")
-def _reverse(site: OpSite) -> Node:
-    return site.node(ops.REVERSE, *site.arrays(1), dimensions=site.attrs.integers("dimensions", "dims"))
-
-
-@handles("concatenate")
-def _concatenate(site: OpSite) -> Node:
-    return site.node(ops.CONCATENATE, *site.arrays(), dimension=site.attrs.integer("dimension", "dim"))
-
-
-@handles("slice")
-def _slice(site: OpSite) -> Node:
-    starts, limits, strides = map(site.attrs.integers, ("start_indices", "limit_indices", "strides"))
-    return site.node(ops.SLICE, *site.arrays(1), starts=starts, limits=limits, strides=strides)
-
-
 @handles("real_dynamic_slice")
 def _real_dynamic_slice(site: OpSite) -> Node:
     x, starts, limits, steps = site.arrays(4)
@@ -163,16 +142,6 @@ def _real_dynamic_slice(site: OpSite) -> Node:
     offsets = [build.reshape(build.slice_along(starts, 0, axis, axis + 1), ()) for axis in range(x.rank)]
     block = checked(ops.DYNAMIC_SLICE, ArrayShape(x.dtype, spans), x, *offsets, sizes=spans)
     return build.slice_(block, (0,) * x.rank, spans, strides)
-
-
-@handles("dynamic_slice")
-def _dynamic_slice(site: OpSite) -> Node:
-    return site.node(ops.DYNAMIC_SLICE, *site.arrays(), sizes=site.attrs.integers("slice_sizes", "sizes"))
-
-
-@handles("dynamic_update_slice")
-def _dynamic_update_slice(site: OpSite) -> Node:
-    return site.node(ops.DYNAMIC_UPDATE_SLICE, *site.arrays())
 
 
 def _padded(site: OpSite, low: Sequence[int], high: Sequence[int], interior: Sequence[int]) -> Node:

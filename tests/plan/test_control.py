@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from support.kernel_runner import compile_kernel
 
+from hlow.backends.artifact import Artifact, pack, unpack
 from hlow.codegen.control import StepEmitter
 from hlow.kernel.ir import I32
-from hlow.plan.control import Repeat, StepRunner, Switch, WhileLoop, as_json, from_json, lines
+from hlow.plan.control import Repeat, StepRunner, Switch, WhileLoop, lines
 
 
 @dataclass
@@ -68,5 +69,6 @@ def test_both_walks_take_the_same_way(steps, given, total):
 
 
 def test_steps_come_back_from_json():
-    stored = json.loads(json.dumps(as_json(NESTED)))
-    assert list(lines(from_json(stored, [Cell, Add]), str)) == list(lines(NESTED, str))
+    stored = Artifact(json.loads(json.dumps(pack(NESTED).header)), [])
+    steps = unpack(stored, [Cell, Add, Repeat, Switch, WhileLoop])
+    assert list(lines(steps, str)) == list(lines(NESTED, str))

@@ -8,12 +8,11 @@ import numpy as np
 
 from hlow.backends.cpu import loader
 from hlow.backends.cpu.build import build_image
-from hlow.backends.interface import Signature
+from hlow.backends.interface import Options, Signature
 from hlow.passes.pipeline import run_passes
 from hlow.runtime import assemble, memory
 
 _LIBC = ctypes.CDLL(None)
-_ENTER = []
 
 
 def guarded(dims, dtype, at_end, alignment=1):
@@ -53,7 +52,6 @@ def run_guarded(module, machine, arguments, at_end):
     signature = Signature.of(module)
     with mock.patch.object(assemble.Assembler, "_recipe", recipe):
         image = build_image(run_passes(module, machine), machine)
-    _ENTER[:] = _ENTER or [loader.load_runtime(loader.runtime_code())]
     changes = {
         "_allocator": lambda shape: lambda: guarded(shape.dims, shape.dtype.numpy, at_end),
         "STACK_BYTES": 0,
@@ -62,7 +60,7 @@ def run_guarded(module, machine, arguments, at_end):
         mock.patch.multiple(loader, **changes),
         mock.patch.multiple(memory, spares=mock.Mock(take=workspace), aligned=lambda data: data),
     ):
-        loaded = loader.LoadedImage(image, _ENTER[0], signature.parameters, signature.results, 1)
+        loaded = loader.LoadedImage(image, signature, Options())
         return loaded.run(
             tuple(copy_of(np.asarray(x).view(s.dtype.numpy)) for x, s in zip(arguments, signature.parameters))
         )

@@ -7,12 +7,14 @@ import json
 import os
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import fields, is_dataclass
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from hlow.errors import HlowError
+from hlow.hlo import dtypes
 
 Array = np.ndarray[Any, Any]
 
@@ -34,6 +36,51 @@ def as_blob(data: bytes | Array) -> Array:
     if isinstance(data, bytes):
         return np.frombuffer(data, np.uint8)
     return np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+
+
+def pack(record: object) -> Artifact:
+    """Takes dataclasses and named tuples. Each array becomes a blob, and each container [kind, *members]."""
+    blobs: dict[int, tuple[int, Array]] = {}  # by identity, so that shared data is stored once
+    header = {"record": _encoded(record, blobs)}
+    return Artifact(header, [blob for _, blob in blobs.values()])
+
+
+def _encoded(x: Any, blobs: dict[int, tuple[int, Array]]) -> Any:
+    if x is None or isinstance(x, (str, int, float)):
+        return x
+    if isinstance(x, np.generic):
+        return x.item()
+    if isinstance(x, (bytes, np.ndarray)):
+        number, _ = blobs.setdefault(id(x), (len(blobs), as_blob(x)))
+        return ["bytes" if isinstance(x, bytes) else "blob", number]
+    if isinstance(x, Artifact):  # Its header is a back end's own, and nothing looks inside a JSON object.
+        return ["artifact", {"header": x.header}, _encoded(list(x.blobs), blobs)]
+    if isinstance(x, dtypes.DType):
+        return ["dtype", x.name]
+    if is_dataclass(x):
+        members = [getattr(x, field.name) for field in fields(x)]
+    else:
+        members = list(x.items() if isinstance(x, dict) else x)
+    return [type(x).__name__, *(_encoded(member, blobs) for member in members)]
+
+
+def unpack(artifact: Artifact, classes: Iterable[type]) -> Any:
+    """The inverse, given the records' classes. Arrays come back as bytes, which is all that kernels see."""
+    makers: dict[str, Callable[..., object]] = {
+        "blob": lambda number: artifact.blobs[number],
+        "bytes": lambda number: artifact.blobs[number].tobytes(),
+        "artifact": lambda wrapped, blobs: Artifact(wrapped["header"], blobs),
+        "dtype": lambda name: dtypes.BY_NAME[name],
+        "list": lambda *members: list(members),
+        "tuple": lambda *members: members,
+        "dict": lambda *items: dict(items),
+    }
+    return _decoded(artifact.header["record"], makers | {each.__name__: each for each in classes})
+
+
+def _decoded(container: list[Any], makers: dict[str, Callable[..., object]]) -> Any:
+    kind, *members = container
+    return makers[kind](*[_decoded(x, makers) if isinstance(x, list) else x for x in members])
 
 
 def write(file: BinaryIO, artifact: Artifact) -> None:

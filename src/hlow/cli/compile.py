@@ -50,7 +50,7 @@ def compile_command(
     from hlow.cli import arrays, outputs
     from hlow.compiler import pipeline, saved, shipping
     from hlow.compiler.compiled import Origin
-    from hlow.compiler.fallback import stored
+    from hlow.compiler.fallback.runner import warn_of_fallbacks
 
     if emit is not None and output is not None:
         raise click.UsageError("--emit prints to standard output, and cannot be used with -o")
@@ -78,7 +78,7 @@ def compile_command(
             written = shipping.write_library(module, output, backend, options, freestanding)
         else:
             compiled, written = pipeline.build(module, backend, options), [output] if output else []
-            stored.report(compiled, backend)
+            warn_of_fallbacks(compiled, backend)
             if output:
                 saved.save(output, Origin(module, backend, settings, compiled))
     if emit is not None:

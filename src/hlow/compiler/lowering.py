@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hlow.backends import registry
+from hlow.backends.artifact import pack
 from hlow.backends.interface import Backend, Options, Signature
 from hlow.compiler.compiled import Compiled
 from hlow.compiler.dump.request import checked, enabled_passes
@@ -80,7 +81,6 @@ class Lowering:
             artifact = self.backend.compile(self._finish(module), self.options)
             self.options.observe("machine code", lambda: None)
             return Compiled(signature, donated, artifact, None, implicit)
-        from hlow.compiler.fallback import stored
         from hlow.compiler.fallback.partition import Partition
 
         partition, options, pieces = Partition(module, refused), replace(self.options, donated=()), []
@@ -94,7 +94,7 @@ class Lowering:
             else:
                 artifact = self.backend.compile(self._finish(piece), options)
                 pieces.append((Compiled(Signature.of(piece), [], artifact), False))
-        return Compiled(signature, donated, stored.pack(partition.routines, pieces), fallbacks, implicit)
+        return Compiled(signature, donated, pack((partition.routines, pieces)), fallbacks, implicit)
 
     def _pure(self, given: Module) -> tuple[Module, Implicit]:
         """This is no pass, since no back end may leave it out."""

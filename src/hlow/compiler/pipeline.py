@@ -11,10 +11,10 @@ from typing import Any, Literal
 import numpy as np
 
 from hlow.backends import registry
-from hlow.backends.artifact import Artifact
+from hlow.backends.artifact import Artifact, pack, unpack
 from hlow.backends.interface import Backend, Options, Runner, as_called
 from hlow.compiler import cache
-from hlow.compiler.compiled import Compiled
+from hlow.compiler.compiled import COMPILED_CLASSES, Compiled
 from hlow.compiler.dump import request
 from hlow.compiler.executable import LoadedProgram
 from hlow.compiler.implicit import WithImplicit
@@ -84,9 +84,8 @@ def cached_or_built(
         options.tune and options.threads,
         digests,
     )
-    return Compiled.unpack(
-        cache.fetch(key, source.content, lambda: build(source, backend, options, donate).pack())
-    )
+    stored = cache.fetch(key, source.content, lambda: pack(build(source, backend, options, donate)))
+    return unpack(stored, COMPILED_CLASSES)
 
 
 def build(source: object, backend: Backend, options: Options, donate: Donation | None = None) -> Compiled:
@@ -103,9 +102,10 @@ def loaded(compiled: Compiled, backend: Backend, options: Options) -> LoadedProg
     if fallbacks is None:
         runner = backend.load(artifact, signature, replace(options, donated=donated))
     else:
-        from hlow.compiler.fallback import stored
+        from hlow.compiler.fallback.runner import SplitRunner, warn_of_fallbacks
 
-        runner, donated = stored.load(compiled, backend, options), []
+        runner, donated = SplitRunner(artifact, backend, options), []
+        warn_of_fallbacks(compiled, backend)
     if any(implicit):
         runner = WithImplicit(runner, implicit)
     return LoadedProgram(as_called(signature, implicit), runner, donated, tuple(fallbacks or ()))

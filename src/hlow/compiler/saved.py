@@ -10,7 +10,7 @@ from hlow.backends import artifact
 from hlow.backends.artifact import Artifact, as_blob
 from hlow.backends.interface import Backend
 from hlow.compiler import cache, pipeline
-from hlow.compiler.compiled import Compiled, Origin
+from hlow.compiler.compiled import COMPILED_CLASSES, Compiled, Origin
 from hlow.compiler.files import writing
 from hlow.errors import HlowError
 from hlow.readers import parse
@@ -46,7 +46,7 @@ def save(path: str, origin: Origin) -> None:
         settings = json.loads(json.dumps(settings, default=os.fspath))
     except TypeError:
         raise HlowError(f"cannot save the options {settings!r}: they must be plain data") from None
-    code = compiled.pack() if backend.storable else Artifact({}, [])
+    code = artifact.pack(compiled) if backend.storable else Artifact({}, [])
     header = {
         "saved_version": VERSION,
         "target": str(backend.target),
@@ -100,7 +100,7 @@ class Saved(NamedTuple):
         header, blobs = self.content
         if header["made_for"] != _made_for(backend, header["uses_host"]):
             return None
-        return Compiled.unpack(Artifact(header["compiled"], blobs[1:]))
+        return artifact.unpack(Artifact(header["compiled"], blobs[1:]), COMPILED_CLASSES)
 
 
 def is_saved(path: str) -> bool:

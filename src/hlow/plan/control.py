@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, is_dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 StepT = TypeVar("StepT")
@@ -96,23 +96,3 @@ def lines(steps: Iterable[object], describe: Callable[[Any], str]) -> Iterator[s
                     yield from section(f"branch {number} of {describe(step.selector)}", branch, describe)
             case _:
                 yield describe(step)
-
-
-def as_json(x: Any) -> Any:
-    """Steps and cells are dataclasses of numbers, lists and each other. Each becomes {class name: fields}."""
-    if isinstance(x, list):
-        return list(map(as_json, x))
-    return {type(x).__name__: as_json(list(vars(x).values()))} if is_dataclass(x) else x
-
-
-def from_json(data: Any, classes: Iterable[type]) -> Any:
-    """The inverse, given the classes of the plain steps and the cells."""
-    by_name = {each.__name__: each for each in (Repeat, WhileLoop, Switch, *classes)}
-
-    def rebuilt(x: Any) -> Any:
-        if isinstance(x, dict):
-            ((name, fields),) = x.items()
-            return by_name[name](*map(rebuilt, fields))
-        return list(map(rebuilt, x)) if isinstance(x, list) else x
-
-    return rebuilt(data)

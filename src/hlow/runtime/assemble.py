@@ -71,7 +71,7 @@ class Assembler:
             scratch_step=_round_up(MEMO_BYTES + self._scratch_bytes),
         )
         parts = [np.array(header, np.int64), *self._steps, np.array(self._recipes, np.int64)]
-        table = np.frombuffer(b"".join(map(bytes, parts)), np.int64)
+        table = np.frombuffer(b"".join(map(bytes, parts)), np.uint8)
         is_parallel = any(step.opcode == Opcode.PARALLEL for step in self._steps)
         donations = {
             n: buffer.number for n, buffer in enumerate(self.plan.results) if buffer.kind == "argument"

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hlow.codegen.kernels import External
+from hlow.runtime import memory
 from hlow.runtime.interpreter import TableHeader
 
 # The name of one of the image's functions, constant data, or something to look up.
@@ -26,7 +27,7 @@ class StepInfo(NamedTuple):
 @dataclass(eq=False)
 class Image:
     code: bytes  # an object file
-    table: np.ndarray[Any, Any]  # for `runtime.interpreter`
+    table: np.ndarray[Any, Any]  # its bytes, for `runtime.interpreter`
     statics: list[Static]
     arena_bytes: int
     is_parallel: bool
@@ -40,3 +41,9 @@ class Image:
 
     def workspace_bytes(self, threads: int) -> int:
         return TableHeader.at(self.table.ctypes.data).scratch + threads * self.scratch_bytes
+
+    def align_constants(self) -> None:
+        self.statics = [memory.aligned(x) if isinstance(x, np.ndarray) else x for x in self.statics]
+
+
+STORED_CLASSES = Image, StepInfo, External

@@ -10,7 +10,7 @@ from support import gpu_programs as programs
 from support.gpu_programs import normal
 
 import hlow
-from hlow.backends import registry
+from hlow.backends import artifact, registry
 from hlow.backends.gpu import program
 from hlow.backends.interface import Options
 from hlow.compiler import pipeline
@@ -28,7 +28,7 @@ def built(text, target, show=(), **settings):
             stages[stage] = str(make())
 
     compiled = pipeline.build(text, registry.find(target, **settings), Options(observe=observe))
-    return program.unpack(compiled.artifact), stages
+    return artifact.unpack(compiled.artifact, program.STORED_CLASSES), stages
 
 
 def elf_machine(binary):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from hlow.backends.interface import Runner
+from hlow.backends.artifact import Array, Artifact, as_blob
+from hlow.backends.interface import Options, Runner, Signature
 from hlow.codegen.kernels import External
 from hlow.errors import HlowError
 from hlow.hlo.shapes import ArrayShape
@@ -24,22 +25,25 @@ from hlow.target import cpu
 from hlow.target.machine import allows_unaligned
 from hlow.toolchain import native
 
-Array = np.ndarray[Any, Any]
-
 _ENTRY = "hlow_enter"
 _Entry = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, *[ctypes.py_object] * 2, *[ctypes.c_void_p] * 2)
+_loaded_runtime: list[Callable[..., int]] = []
 
 
-def runtime_code() -> bytes:
+def _build_runtime() -> Artifact:
     unit = Unit(cpu.host())
     function = python_entry.python_entry(unit, interpreter(unit), parallel_for(unit)).named(_ENTRY)
-    return native.to_object(llvm.render([function], unit.machine), unit.machine)
+    return Artifact({}, [as_blob(native.to_object(llvm.render([function], unit.machine), unit.machine))])
 
 
-def load_runtime(code: bytes) -> Callable[..., int]:
-    library = native.Library(code, [_ENTRY])
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # Workers run this code until the process ends.
-    return _Entry(library.address(_ENTRY))
+def _runtime(options: Options) -> Callable[..., int]:
+    """The native code that every program is entered through."""
+    if not _loaded_runtime:
+        (code,) = options.cached(f"runtime for {cpu.host().description()}", _build_runtime).blobs
+        library = native.Library(code.tobytes(), [_ENTRY])
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # Workers run this code until the process ends.
+        _loaded_runtime.append(_Entry(library.address(_ENTRY)))
+    return _loaded_runtime[0]
 
 
 def _allocator(shape: ArrayShape) -> Callable[[], Array]:
@@ -49,16 +53,10 @@ def _allocator(shape: ArrayShape) -> Callable[[], Array]:
 
 
 class LoadedImage(Runner):
-    def __init__(
-        self,
-        image: Image,
-        enter: Callable[..., int],
-        arguments: Sequence[ArrayShape],
-        results: Sequence[ArrayShape],
-        thread_count: int,
-    ) -> None:
-        self.image, self._enter = image, enter
-        thread_count = threads.worth_starting(thread_count) if image.is_parallel else 1
+    def __init__(self, image: Image, signature: Signature, options: Options) -> None:
+        self.image, self._enter = image, _runtime(options)
+        arguments, results = signature.parameters, signature.results
+        thread_count = threads.worth_starting(options.threads) if image.is_parallel else 1
         self.temp_bytes = image.arena_bytes + thread_count * image.scratch_bytes
         addresses = image.workspace_bytes(thread_count)
         self._workspace_bytes = addresses + 8 * (len(arguments) + len(results))
@@ -72,7 +70,7 @@ class LoadedImage(Runner):
 
         names = [static for static in image.statics if isinstance(static, str)]
         self._library = native.Library(image.code, names) if names else None
-        image.statics[:] = [memory.aligned(x) if isinstance(x, np.ndarray) else x for x in image.statics]
+        image.align_constants()
         self._statics = np.array([self._address(static) for static in image.statics], np.uint64)
         # Weights that are mapped from a file are often unaligned. Only other people's code could mind.
         calls_out = any(isinstance(static, External) for static in image.statics)

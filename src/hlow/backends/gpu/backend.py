@@ -7,10 +7,10 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from hlow.backends.artifact import Artifact
+from hlow.backends.artifact import Artifact, pack, unpack
 from hlow.backends.gpu.device import Device
 from hlow.backends.gpu.executor import Executor
-from hlow.backends.gpu.program import GpuProgram, pack, unpack
+from hlow.backends.gpu.program import STORED_CLASSES, GpuProgram
 from hlow.backends.interface import Availability, Backend, Observer, Options, Runner, Signature
 from hlow.errors import HlowError
 from hlow.hlo.ir import Module, Node
@@ -143,7 +143,7 @@ class GpuBackend(Backend):
             observe(stage, every_chip if len(self._gpus) > 1 else lambda: make(0))
 
     def load(self, artifact: Artifact, signature: Signature, options: Options) -> Runner:
-        device, choices = self.open_device(), unpack(artifact)
+        device, choices = self.open_device(), unpack(artifact, STORED_CLASSES)
         ranks = {each: rank for each in choices if (rank := self.preference(each.chip, device)) is not None}
         if not ranks:
             chips = ", ".join(each.chip for each in choices)

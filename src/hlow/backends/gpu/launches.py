@@ -63,7 +63,7 @@ class LaunchLowering:
         ]
         constants = [data for _, data in self.constants.values()]
         donations = {n: buffer.number for n, buffer in enumerate(plan.results) if buffer.kind == "argument"}
-        return GpuProgram(chip, entries, steps, routines, int(plan.arena_bytes), constants, donations, binary)
+        return GpuProgram(chip, entries, steps, routines, plan.arena_bytes, constants, donations, binary)
 
     def place(self, buffer: Buffer) -> MemoryRange:
         nbytes = int(buffer.nbytes)

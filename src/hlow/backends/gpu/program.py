@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, TypeGuard
 
-from hlow.backends.artifact import Array, Artifact, as_blob
+from hlow.backends.artifact import Array
 from hlow.backends.gpu.device import Entry
 from hlow.plan import control
 from hlow.plan.control import Repeat, Switch, WhileLoop
@@ -94,41 +93,4 @@ class GpuProgram:
         return "\n".join(lines)
 
 
-def pack(programs: Sequence[GpuProgram]) -> Artifact:
-    """One program for each chip. They share the constants that they have in common."""
-    blobs: dict[int, tuple[int, Array]] = {}
-
-    def blob(data: bytes | Array) -> int:
-        return blobs.setdefault(id(data), (len(blobs), as_blob(data)))[0]
-
-    headers = [
-        vars(program)
-        | {
-            "steps": control.as_json(program.steps),
-            "routines": control.as_json(program.routines),
-            "binary": blob(program.binary),
-            "constants": [blob(constant) for constant in program.constants],
-            "donations": list(program.donations.items()),
-        }
-        for program in programs
-    ]
-    return Artifact({"programs": headers}, [data for _, data in blobs.values()])
-
-
-def unpack(artifact: Artifact) -> list[GpuProgram]:
-    header, blobs = artifact
-    classes = MemoryRange, DeviceLaunch, DeviceCopy, Call
-    return [
-        GpuProgram(
-            **each
-            | {
-                "steps": control.from_json(each["steps"], classes),
-                "routines": control.from_json(each["routines"], classes),
-                "binary": blobs[each["binary"]].tobytes(),
-                "constants": [blobs[number] for number in each["constants"]],
-                "donations": dict(each["donations"]),
-                "entries": [Entry(*entry) for entry in each["entries"]],
-            }
-        )
-        for each in header["programs"]
-    ]
+STORED_CLASSES = GpuProgram, Entry, MemoryRange, DeviceLaunch, DeviceCopy, Call, Repeat, WhileLoop, Switch

@@ -1,23 +1,23 @@
-"""Runs the pieces of a partition. An array is copied only when it changes sides."""
+"""Loads and runs the pieces of a partition. An array is copied only when it changes sides."""
 
 from __future__ import annotations
 
+import warnings
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from hlow.backends.interface import Runner, Signature
+from hlow.backends import registry
+from hlow.backends.artifact import Artifact, unpack
+from hlow.backends.interface import Backend, Options, Runner, Signature
 from hlow.compiler.arguments import prepare
+from hlow.compiler.compiled import COMPILED_CLASSES, Compiled
+from hlow.errors import FallbackWarning
 from hlow.hlo.shapes import ArrayShape
 from hlow.plan.control import StepRunner, Switch, WhileLoop
-
-
-class LoadedPiece(NamedTuple):
-    signature: Signature
-    runner: Runner
-    on_cpu: bool
 
 
 @dataclass
@@ -62,17 +62,33 @@ class SplitRoutine:
     results: list[int]
 
 
-STORED_CLASSES = Slot, RunPiece, RunRoutine, Assign, Drop, SplitRoutine
+_STORED_CLASSES = *COMPILED_CLASSES, SplitRoutine, Slot, RunPiece, RunRoutine, Assign, Drop, WhileLoop, Switch
+
+
+def warn_of_fallbacks(compiled: Compiled, backend: Backend) -> None:
+    if compiled.fallbacks:
+        listed = ", ".join(
+            name + f" ({n} times)" * (n > 1) for name, n in Counter(compiled.fallbacks).items()
+        )
+        message = f"{backend.target} leaves these ops of {compiled.signature.name} to the CPU: {listed}"
+        warnings.warn(message, FallbackWarning, stacklevel=4)
 
 
 class SplitRunner(Runner):
-    """The last routine is the entry."""
+    """The artifact holds the routines, with the entry last, and each piece with whether it is for the CPU."""
 
-    def __init__(self, routines: Sequence[SplitRoutine], pieces: Sequence[LoadedPiece]) -> None:
-        self._routines, self._pieces = routines, pieces
-        self._device = next((piece.runner for piece in pieces if not piece.on_cpu), None)
-        passed_on = sum(shape.nbytes for piece in pieces for shape in piece.signature.results)
-        self.temp_bytes = passed_on + max((piece.runner.temp_bytes for piece in pieces), default=0)
+    def __init__(self, artifact: Artifact, backend: Backend, options: Options) -> None:
+        self._routines, pieces = unpack(artifact, _STORED_CLASSES)
+        self._pieces: list[tuple[Signature, Runner]] = []
+        self._device: Runner | None = None
+        host, options = registry.find("cpu"), replace(options, donated=())
+        for piece, on_cpu in pieces:
+            runner = (host if on_cpu else backend).load(piece.artifact, piece.signature, options)
+            self._pieces.append((piece.signature, runner))
+            if not on_cpu and self._device is None:
+                self._device = runner
+        passed_on = sum(shape.nbytes for signature, _ in self._pieces for shape in signature.results)
+        self.temp_bytes = passed_on + max((runner.temp_bytes for _, runner in self._pieces), default=0)
 
     def adopt(self, value: Any, shape: ArrayShape) -> Any:
         return self._device.adopt(value, shape) if self._device else None
@@ -90,7 +106,7 @@ class SplitRunner(Runner):
         return [frame.slots[n] for n in routine.results]
 
     def run_piece(self, number: int, arguments: Sequence[Any]) -> Sequence[Any]:
-        signature, runner, _ = self._pieces[number]
+        signature, runner = self._pieces[number]
         return runner.run(prepare(arguments, signature, (), runner))
 
 

@@ -5,20 +5,23 @@ from __future__ import annotations
 import os
 import shutil
 import struct
-import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
 from hlow.errors import HlowError
 from hlow.target import cpu
 from hlow.target.machine import Machine
+from hlow.toolchain import builtins, tools
 
 _NEWEST_LLD, _OLDEST_LLD = 26, 14
 _WASM_STACK_BYTES = 1 << 20
 _ARCHIVE_MAGIC = b"!<arch>\n"
 _MACH_O_MAGIC = b"\xcf\xfa\xed\xfe"
+
+
+def is_small(machine: Machine) -> bool:
+    """Whether it has 32-bit addresses. Such a target has one thread, and no C library is assumed."""
+    return machine.triple.startswith(("hexagon", "wasm32"))
 
 
 def lld_name(machine: Machine) -> str:
@@ -40,48 +43,48 @@ def linker(machine: Machine, suffix: str) -> str:
     raise HlowError(f"a {suffix} file needs the linker {wanted}, which is not on PATH: install lld")
 
 
-def _link(program: str, options: Sequence[str], objects: Sequence[bytes], script: str = "") -> bytes:
-    with tempfile.TemporaryDirectory(prefix="hlow-") as folder:
-        names = [f"{n}.o" for n in range(len(objects))]
-        for name, content in zip([*names, "exports"], [*objects, script.encode()]):
-            Path(folder, name).write_bytes(content)
-        done = subprocess.run(
-            [os.path.abspath(program), "-o", "linked", *names, *options],
-            cwd=folder,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-        )
-        if done.returncode:
-            cause = " ".join(done.stderr.decode(errors="replace").split())[:400]
-            raise HlowError(f"{program} failed with status {done.returncode}: {cause}")
-        return Path(folder, "linked").read_bytes()
+def library(machine: Machine, code: bytes, entries: Sequence[str], suffix: str) -> bytes:
+    """An object file in the form that the suffix names."""
+    match suffix:
+        case ".a":
+            return _archive(code, entries)
+        case ".so":
+            return _shared_library(machine, code, entries)
+        case ".wasm":
+            return executable(machine, code, entries)
+    return code
 
 
-def shared_library(machine: Machine, objects: Sequence[bytes], *entries: str) -> bytes:
+def _shared_library(machine: Machine, code: bytes, entries: Sequence[str]) -> bytes:
     """It is never unloaded, because the pool's workers stay in its code."""
     program = linker(machine, ".so")
     options = ["-znodelete", "--version-script=exports"]
     if os.path.basename(program) == "cc":
         is_apple = sys.platform == "darwin"
         options = ["-Wl," + ",".join(["-undefined,dynamic_lookup"] if is_apple else options), "-lpthread"]
-    return _link(
-        program,
-        ["-shared", *options],
-        objects,
-        f"{{ global: {'; '.join(entries)}; hlow_pool_*; local: *; }};",
-    )
+    objects = _with_builtins(machine, code) if is_small(machine) else {"model.o": code}
+    exports = f"{{ global: {'; '.join(entries)}; hlow_pool_*; local: *; }};"
+    return tools.convert(program, [*objects, "-shared", *options], objects | {"exports": exports.encode()})[0]
 
 
-def executable(machine: Machine, objects: Sequence[bytes], entries: Sequence[str]) -> bytes:
+def executable(machine: Machine, code: bytes, entries: Sequence[str]) -> bytes:
     """A WebAssembly module that exports the entries, or a static program that starts at the first."""
-    if not machine.triple.startswith("wasm"):
-        return _link(linker(machine, "static"), ["-static", "--threads=1", f"--entry={entries[0]}"], objects)
-    options = ["--no-entry", "--threads=1", "--stack-first", "-z", f"stack-size={_WASM_STACK_BYTES}"]
-    exports = [f"--export={name}" for name in (*entries, "__heap_base")]
-    return _link(linker(machine, ".wasm"), [*options, *exports], objects)
+    if machine.triple.startswith("wasm"):
+        program = linker(machine, ".wasm")
+        options = ["--no-entry", "--stack-first", "-z", f"stack-size={_WASM_STACK_BYTES}"]
+        options += [f"--export={name}" for name in (*entries, "__heap_base")]
+    else:
+        program = linker(machine, "static")
+        options = ["-static", f"--entry={entries[0]}"]
+    objects = _with_builtins(machine, code)
+    return tools.convert(program, [*objects, "--threads=1", *options], objects)[0]
 
 
-def archive(code: bytes, *entries: str) -> bytes:
+def _with_builtins(machine: Machine, code: bytes) -> dict[str, bytes]:
+    return {"model.o": code, "builtins.o": builtins.object_file(machine)}
+
+
+def _archive(code: bytes, entries: Sequence[str]) -> bytes:
     """One member, after the index of symbols that linkers look in. The index holds the member's offset."""
     if code.startswith(_MACH_O_MAGIC):
         index, member = _darwin_index, _darwin_member("model.o", code)

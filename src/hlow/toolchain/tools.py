@@ -1,4 +1,4 @@
-"""Runs the programs that make code outside this process: LLVM as a worker, and the vendors' tools."""
+"""Runs the programs that make code outside this process: LLVM as a worker, linkers and vendors' tools."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,10 +46,11 @@ def for_gpu(gpu: Gpu, text: str, output: Output, libraries: Iterable[object] = (
     return in_worker(request, f"{gpu.kind}:{gpu.chip}")
 
 
-def convert(command: Sequence[str], data: bytes) -> tuple[bytes, str]:
-    """Runs `command INPUT -o OUTPUT`. Gives the output, and what the tool said."""
+def convert(program: str, arguments: Sequence[str], files: Mapping[str, bytes]) -> tuple[bytes, str]:
+    """Runs `program -o OUTPUT arguments` in a folder with these files. Gives the output, and what it said."""
     with tempfile.TemporaryDirectory(prefix="hlow-") as folder:
-        source, target = Path(folder, "input"), Path(folder, "output")
-        source.write_bytes(data)
-        done = _run(f"{Path(command[0]).name} failed", [*command, str(source), "-o", str(target)])
-        return target.read_bytes(), done.stderr.decode(errors="replace")
+        for name, content in files.items():
+            Path(folder, name).write_bytes(content)
+        command = [os.path.abspath(program), "-o", "linked", *arguments]
+        done = _run(f"{program} failed", command, cwd=folder, stdin=subprocess.DEVNULL)
+        return Path(folder, "linked").read_bytes(), done.stderr.decode(errors="replace")

@@ -11,7 +11,6 @@ from hlow.hlo.ir import Module
 from hlow.kernel.printer import Listing
 from hlow.kernel.render import llvm
 from hlow.plan.planner import make_plan
-from hlow.plan.thunks import MayShare
 from hlow.runtime.assemble import Assembler
 from hlow.runtime.image import Image
 from hlow.target.machine import Machine
@@ -21,19 +20,23 @@ _DEFAULTS = Options()
 
 
 def lower(
-    module: Module, machine: Machine, donated: Collection[int] = (), may_share: MayShare | None = None
+    module: Module, machine: Machine, donated: Collection[int] = (), options: Options = _DEFAULTS
 ) -> Assembler:
+    """The start of every form of a CPU's program. Offers "plan", and "kernels" if it has any."""
     generator: Generator[Launch] = Generator(machine)
-    return Assembler(make_plan(module, generator.schedules.of, donated, may_share), generator)
+    plan = make_plan(module, generator.schedules.of, donated, options.may_share)
+    options.observe("plan", lambda: plan)
+    assembler = Assembler(plan, generator)
+    if assembler.functions:
+        options.observe("kernels", lambda: Listing(assembler.functions))
+    return assembler
 
 
 def build_image(module: Module, machine: Machine, options: Options = _DEFAULTS) -> Image:
-    assembler, observe = lower(module, machine, options.donated, options.may_share), options.observe
-    observe("plan", lambda: assembler.plan)
-    if not (functions := list(assembler.functions)):
+    assembler, observe = lower(module, machine, options.donated, options), options.observe
+    if not assembler.functions:
         return assembler.image(b"")
-    observe("kernels", lambda: Listing(functions))
-    text = llvm.render(functions, machine)
+    text = llvm.render(list(assembler.functions), machine)
     observe("llvm", lambda: text)
     observe("llvm-optimised", lambda: native.to_optimised_text(text, machine))
     observe("asm", lambda: native.to_assembly(text, machine))

@@ -17,7 +17,6 @@ from hlow.errors import HlowError
 from hlow.hlo.ir import Module
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, POINTER, Function, Unit
-from hlow.kernel.printer import Listing
 from hlow.kernel.render import c
 from hlow.passes.plain import from_plain
 from hlow.runtime.interpreter import RunContext, interpreter
@@ -53,9 +52,7 @@ class CProgram(NamedTuple):
     @staticmethod
     def of(module: Module, machine: Machine, options: Options) -> CProgram:
         """From a fused module. Offers the stages "plan", "kernels" and "c"."""
-        assembler = lower(from_plain(module), machine, (), options.may_share)
-        options.observe("plan", lambda: assembler.plan)
-        options.observe("kernels", lambda: Listing(assembler.functions))
+        assembler = lower(from_plain(module), machine, (), options)
         image, unit = assembler.image(b""), assembler.generator.unit
         functions = {function.name: function for function in assembler.functions}
         b = Builder(unit, "run", [POINTER] * 4, I32)

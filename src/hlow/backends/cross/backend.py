@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from hlow.backends.artifact import Array, Artifact, as_blob
+from hlow.backends.cpu.standalone.program import Standalone
 from hlow.backends.cross import driver
 from hlow.backends.interface import Availability, Backend, Export, Options, Runner, Signature
 from hlow.errors import HlowError
@@ -115,16 +116,11 @@ class CrossBackend(Backend):
         return node.op is not ops.CUSTOM_CALL or node.attrs["target"] == UNINITIALISED
 
     def compile(self, module: Module, options: Options) -> Artifact:
-        from hlow.backends.cpu.standalone.library import check_addressable
-        from hlow.backends.cpu.standalone.program import Standalone
-
         if _missing_tools(self.target.kind, to_run=False):
             raise self._cannot_run()
-        program, signature = Standalone(module, self.machine, False, options), Signature.of(module)
-        check_addressable(program, signature)
-        return Artifact(
-            {"temp_bytes": program.workspace_bytes}, [as_blob(driver.executable(program, signature))]
-        )
+        program = Standalone(module, self.machine, options, freestanding=True)
+        code = driver.executable(program, Signature.of(module))
+        return Artifact({"temp_bytes": program.workspace_bytes}, [as_blob(code)])
 
     def load(self, artifact: Artifact, signature: Signature, options: Options) -> Runner:
         if (command := _emulator(self.target.kind, self.target.features)) is None:

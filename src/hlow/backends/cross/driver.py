@@ -14,7 +14,7 @@ from hlow.backends.interface import Signature
 from hlow.hlo.shapes import ArrayShape
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, I64, POINTER, Operand, Value
-from hlow.toolchain import builtins, linking
+from hlow.toolchain import linking
 
 ENTRY = "hlow_main"
 NO_MEMORY, BROKEN_STREAM = 3, 4  # exit statuses, after the program's own
@@ -86,4 +86,4 @@ def executable(program: Standalone, signature: Signature) -> bytes:
     _system_call(b, _EXIT, b.resize(status, I64, False))
     definition = _system_call_definition(machine.triple.partition("-")[0])
     code = program.object_file([b.function.named(ENTRY)], {_SYSTEM_CALL: definition})
-    return linking.executable(machine, [code, builtins.object_file(machine)], [ENTRY])
+    return linking.executable(machine, code, [ENTRY])

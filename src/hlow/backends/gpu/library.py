@@ -32,11 +32,7 @@ def library_files(
         entries.append(seed_function(host.unit, request.name))
         definitions |= seed_definition(request.name)
     code = host.data.filled_in(native.to_object(llvm.render(entries, machine, definitions), machine))
-    symbols = [entry.name for entry in entries]
-    if request.suffix == ".a":
-        code = linking.archive(code, *symbols)
-    elif request.suffix == ".so":
-        code = linking.shared_library(machine, [code], *symbols)
+    code = linking.library(machine, code, [entry.name for entry in entries], request.suffix)
     return {request.suffix: code, ".h": _header(request.name, host)}
 
 

@@ -15,22 +15,10 @@ from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, POINTER, Function
 from hlow.passes.plain import from_plain
 from hlow.target.machine import Machine
-from hlow.toolchain import builtins, linking
+from hlow.toolchain import linking
 
 _MOST_WASM_ARRAYS = 998  # Engines take 1,000 parameters.
 _X86_EXTENSIONS = re.compile(r"sse4\.2|avx.*|fma|f16c|bmi2|gfni")
-
-
-def is_small(machine: Machine) -> bool:
-    """Whether it has 32-bit addresses. Such a target has one thread, and no C library is assumed."""
-    return machine.triple.startswith(("hexagon", "wasm32"))
-
-
-def check_addressable(program: Standalone, signature: Signature) -> None:
-    arrays = sum(shape.nbytes for shape in (*signature.parameters, *signature.results))
-    needed = arrays + program.workspace_bytes + program.data_bytes
-    if is_small(program.machine) and needed >= 1 << 31:
-        raise HlowError(f"this program needs {needed:,} bytes, and a 32-bit target is held to 2 GiB")
 
 
 def _entry(program: Standalone, signature: Signature, implicit: Implicit, name: str) -> Function:
@@ -72,10 +60,7 @@ def library_files(module: Module, machine: Machine, options: Options, request: E
     name, suffix, implicit = request.name, request.suffix, module.implicit
     signature = as_called(Signature.of(module), implicit)
     _check(machine, signature, suffix)
-    program = Standalone(
-        from_plain(module), machine, not (request.freestanding or is_small(machine)), options
-    )
-    check_addressable(program, signature)
+    program = Standalone(from_plain(module), machine, options, request.freestanding)
     entries = [_entry(program, signature, implicit, name)]
     if implicit.takes_seed:
         entries.append(seed_function(program.unit, name))
@@ -87,14 +72,7 @@ def library_files(module: Module, machine: Machine, options: Options, request: E
             )
         entries.append(_workspace_size(program, name))
     code = program.object_file(entries, seed_definition(name) if implicit.takes_seed else None)
-    symbols = [entry.name for entry in entries]
-    if suffix == ".a":
-        code = linking.archive(code, *symbols)
-    elif suffix == ".so":
-        support = [builtins.object_file(machine)] if is_small(machine) else []
-        code = linking.shared_library(machine, [code, *support], *symbols)
-    elif suffix == ".wasm":
-        code = linking.executable(machine, [code, builtins.object_file(machine)], symbols)
+    code = linking.library(machine, code, [entry.name for entry in entries], suffix)
     return {suffix: code, ".h": _header(name, signature, implicit, program)}
 
 

@@ -9,33 +9,32 @@ import numpy as np
 from hlow.backends.c import data
 from hlow.backends.c.names import custom_call_symbol
 from hlow.backends.cpu.build import lower
-from hlow.backends.interface import Options
+from hlow.backends.interface import Options, Signature
 from hlow.codegen.kernels import External
 from hlow.errors import HlowError
 from hlow.hlo.ir import Module
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, I64, POINTER, Function, Value
-from hlow.kernel.printer import Listing
 from hlow.kernel.render import llvm
 from hlow.runtime.image import Static
 from hlow.runtime.interpreter import RunContext, interpreter
 from hlow.runtime.pool import lend_shared_pool
 from hlow.target.machine import Machine
 from hlow.toolchain import hexagon, libm, llvm_driver, native
+from hlow.toolchain.linking import is_small
 
 _STATICS = "hlow.statics"
 
 
 class Standalone:
-    """A program that is ready for an entry point. With `has_threads`, it calls the C library for them."""
+    """A program that is ready for an entry point. Unless freestanding, it calls the C library for threads."""
 
-    def __init__(self, module: Module, machine: Machine, has_threads: bool, options: Options) -> None:
-        assembler, observe = lower(module, machine, (), options.may_share), options.observe
+    def __init__(self, module: Module, machine: Machine, options: Options, freestanding: bool) -> None:
+        assembler = lower(module, machine, (), options)
         image = assembler.image(b"")
-        observe("plan", lambda: assembler.plan)
-        observe("kernels", lambda: Listing(assembler.functions))
-        self.machine, self.unit, self._observe = machine, assembler.generator.unit, observe
-        self.has_threads, self.is_parallel = has_threads, has_threads and image.is_parallel
+        self.machine, self.unit, self._observe = machine, assembler.generator.unit, options.observe
+        self.has_threads = not (freestanding or is_small(machine))
+        self.is_parallel = self.has_threads and image.is_parallel
         # LLVM loads half an HVX vector by loading a whole one.
         self.overread_bytes = machine.integer_vector_bytes
         self.workspace_bytes = data.ALIGNMENT + image.workspace_bytes(1) + self.overread_bytes
@@ -48,11 +47,15 @@ class Standalone:
         self._data.place(image.table)
         addresses = ", ".join(f"ptr {self._address(static)}" for static in image.statics)
         self._data.place(np.zeros(self.overread_bytes, np.uint8))
-        self.data_bytes = self._data.nbytes
         self._definitions |= {
             _STATICS: f"@{_STATICS} = internal constant [{len(image.statics)} x ptr] [{addresses}]",
             data.SYMBOL: self._data.definition(),
         }
+        signature = Signature.of(module)
+        arrays = sum(shape.nbytes for shape in (*signature.parameters, *signature.results))
+        needed = arrays + self.workspace_bytes + self._data.nbytes
+        if is_small(machine) and needed >= 1 << 31:
+            raise HlowError(f"this program needs {needed:,} bytes, and a 32-bit target is held to 2 GiB")
 
     def _address(self, static: Static) -> str:
         if isinstance(static, np.ndarray):

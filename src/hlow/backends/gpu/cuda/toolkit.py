@@ -27,4 +27,5 @@ def find(relative: str) -> Path:
 
 def assemble(ptx: str, chip: str) -> tuple[bytes, str]:
     """A cubin, and ptxas's account of each kernel's registers and spills."""
-    return tools.convert([str(find("bin/ptxas")), "--verbose", f"--gpu-name={chip}"], ptx.encode())
+    arguments = ["--verbose", f"--gpu-name={chip}", "input"]
+    return tools.convert(str(find("bin/ptxas")), arguments, {"input": ptx.encode()})

@@ -51,4 +51,4 @@ class RocmBackend(LlvmGpuBackend):
                 "code for rocm needs the linker ld.lld, which is not on PATH or in ROCm: install lld"
             )
         code = tools.for_gpu(module.gpu, module.text, "object")
-        return tools.convert([lld, "-shared", "--no-undefined", "--threads=1"], code)[0]
+        return tools.convert(lld, ["-shared", "--no-undefined", "--threads=1", "input"], {"input": code})[0]

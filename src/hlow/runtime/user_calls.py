@@ -6,8 +6,8 @@ import ctypes
 import functools
 import inspect
 from _ctypes import CFuncPtr
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -17,17 +17,11 @@ from hlow.hlo import dtypes
 from hlow.hlo.custom_calls import BUILT_IN_TARGETS, aliased_results
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import ArrayShape, Shape, leaves
-from hlow.reference.values import Array, Value, flatten
+from hlow.reference.values import Array, Value, flatten, nested
 from hlow.runtime import callbacks
 
 _Addresses = ctypes.POINTER(ctypes.c_void_p)
 _Signature = ctypes.CFUNCTYPE(ctypes.c_int, _Addresses, _Addresses)
-
-
-class _Registration(NamedTuple):
-    function: object
-    entry: Callable[..., Any]  # a `_Signature`, or for a Python function a `callbacks.Callback`
-    is_python: bool
 
 
 class _PythonFunction:
@@ -37,8 +31,25 @@ class _PythonFunction:
         self._function = function
         self._keywords = functools.lru_cache(maxsize=1024)(self._keywords_at)
 
-    def __call__(self, site: CallSite, operands: list[Value]) -> Any:
-        return self._function(*operands, **self._keywords(site))
+    def call(self, site: CallSite, arrays: list[Array]) -> list[Array]:
+        """From the operands' arrays, which become read-only, to the result's."""
+        pending = map(_read_only, arrays)
+        operands = [nested(pending, shape) for shape in site.operands]
+        try:
+            result = self._function(*operands, **self._keywords(site))
+        except Exception as error:
+            raise HlowError(f"{_describe(site)} raised {type(error).__name__}: {error}") from error
+        return _checked(site, result, site.result)
+
+    def enter(self, operand_list: int, result_list: int) -> None:
+        """Compiled code calls this."""
+        operands, results = ctypes.cast(operand_list, _Addresses), ctypes.cast(result_list, _Addresses)
+        site = _site_at(operands[-1])
+        shapes = [leaf for shape in site.operands for leaf in leaves(shape)]
+        # The function gets copies, since it may keep them after the program has reused the memory.
+        arrays = [_array_at(operands[n], shape).copy() for n, shape in enumerate(shapes)]
+        for n, (shape, value) in enumerate(zip(leaves(site.result), self.call(site, arrays))):
+            _array_at(results[n], shape)[...] = value
 
     def _keywords_at(self, site: CallSite) -> dict[str, Any]:
         """A function that takes nothing but its operands has no use for any, so it gets none."""
@@ -58,9 +69,10 @@ class _PythonFunction:
         return attributes if others else {}
 
 
-_CURRENT: dict[str, _Registration] = {}
+_Entry = _PythonFunction | CFuncPtr
+_CURRENT: dict[str, _Entry] = {}
 # A program that is already loaded still calls the function that its target had then.
-_EVER_REGISTERED: list[_Registration] = []
+_EVER_REGISTERED: list[object] = []
 
 
 def register_custom_call(name: str, function: Callable[..., Any] | int) -> None:
@@ -79,14 +91,12 @@ def register_custom_call(name: str, function: Callable[..., Any] | int) -> None:
         address = function if isinstance(function, int) else pointer_value(function)
         if not 0 < address < 1 << 8 * ctypes.sizeof(ctypes.c_void_p):
             raise HlowError(f"the custom call {name!r} cannot have the address {address}")
-        registration = _Registration(function, _Signature(address), is_python=False)
+        _CURRENT[name] = _Signature(address)
     elif callable(function):
-        python = _PythonFunction(function)
-        registration = _Registration(python, functools.partial(_enter, python), is_python=True)
+        _CURRENT[name] = _PythonFunction(function)
     else:
         raise HlowError(f"the custom call {name!r} needs a function or an address, not {function!r}")
-    _EVER_REGISTERED.append(registration)
-    _CURRENT[name] = registration
+    _EVER_REGISTERED.append(function)
 
 
 def registered_targets() -> frozenset[str]:
@@ -103,20 +113,8 @@ def pointer_value(function: Any) -> int:
 def address_of(target: str) -> int:
     if target not in _CURRENT:
         raise HlowError(f"the custom call {target!r} is unknown: see hlow.register_custom_call")
-    _, entry, is_python = _CURRENT[target]
-    return callbacks.address_of(entry) if is_python else pointer_value(entry)
-
-
-def _enter(function: Callable[..., Any], operand_list: int, result_list: int) -> None:
-    """Compiled code calls a Python function through this."""
-    operands, results = ctypes.cast(operand_list, _Addresses), ctypes.cast(result_list, _Addresses)
-    site = _site_at(operands[-1])
-    shapes = [leaf for shape in site.operands for leaf in leaves(shape)]
-    # The function gets copies, since it may keep them after the program has reused the memory.
-    arrays = (_array_at(operands[n], shape).copy() for n, shape in enumerate(shapes))
-    values = _call_python(function, site, [_nest(arrays, shape) for shape in site.operands])
-    for n, (shape, value) in enumerate(zip(leaves(site.result), values)):
-        _array_at(results[n], shape)[...] = value
+    entry = _CURRENT[target]
+    return callbacks.address_of(entry.enter) if isinstance(entry, _PythonFunction) else pointer_value(entry)
 
 
 def report_failure(site: int, status: int) -> None:
@@ -141,23 +139,22 @@ def _array_at(address: int | None, shape: ArrayShape) -> Array:
 
 def python_functions() -> Mapping[str, Callable[..., Value]]:
     """Every registered target, as a function from the node and its operands to the result."""
-    return {name: functools.partial(_evaluate, registration) for name, registration in _CURRENT.items()}
+    return {name: functools.partial(_evaluate, entry) for name, entry in _CURRENT.items()}
 
 
-def _evaluate(registration: _Registration, node: Node, *operands: Value) -> Value:
+def _evaluate(entry: _Entry, node: Node, *operands: Value) -> Value:
     site = CallSite.of(node)
     arrays = [np.array(array, order="C") for array in flatten(operands)]
-    if registration.is_python:
-        pending = iter(arrays)
-        results = _call_python(registration.function, site, [_nest(pending, x) for x in site.operands])
-        return _nest((np.array(result) for result in results), site.result)
-    results = [np.zeros(shape.dims, shape.dtype.numpy) for shape in leaves(site.result)]
-    for result, operand in aliased_results(node).items():
-        results[result] = arrays[operand]
-    attributes = [np.frombuffer(data, np.uint8).copy() for data in site.attributes_for_c()]
-    if status := registration.entry(_addresses(arrays + attributes), _addresses(results)):
-        raise _status_error(site, status)
-    return _nest(iter(results), site.result)
+    if isinstance(entry, _PythonFunction):
+        results = [np.array(result) for result in entry.call(site, arrays)]
+    else:
+        results = [np.zeros(shape.dims, shape.dtype.numpy) for shape in leaves(site.result)]
+        for result, operand in aliased_results(node).items():
+            results[result] = arrays[operand]
+        attributes = [np.frombuffer(data, np.uint8).copy() for data in site.attributes_for_c()]
+        if status := entry(_addresses(arrays + attributes), _addresses(results)):
+            raise _status_error(site, status)
+    return nested(map(_read_only, results), site.result)
 
 
 def _addresses(arrays: list[Array]) -> Any:
@@ -175,21 +172,9 @@ def _status_error(site: CallSite, status: int) -> HlowError:
     return HlowError(f"{_describe(site)} failed with status {status}")
 
 
-def _nest(arrays: Iterator[Array], shape: Shape) -> Value:
-    """The next arrays, read-only and nested as the shape is."""
-    if not isinstance(shape, ArrayShape):
-        return tuple([_nest(arrays, element) for element in shape.elements])
-    array = next(arrays)
+def _read_only(array: Array) -> Array:
     array.flags.writeable = False
     return array
-
-
-def _call_python(function: Any, site: CallSite, operands: list[Value]) -> list[Array]:
-    try:
-        result = function(site, operands)
-    except Exception as error:
-        raise HlowError(f"{_describe(site)} raised {type(error).__name__}: {error}") from error
-    return _checked(site, result, site.result)
 
 
 def _checked(site: CallSite, value: Any, shape: Shape) -> list[Array]:

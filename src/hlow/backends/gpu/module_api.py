@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple
 
@@ -42,16 +42,20 @@ class DriverNames(NamedTuple):
 
 
 class Handle(Finalised):
-    """Something of the driver's. It is destroyed at the first synchronisation after it is dropped."""
+    """Something of the driver's. It is destroyed at the first synchronisation after it is dropped.
 
-    def __init__(self, device: ModuleApiDevice, value: Any, destroy: Callable[[Any], object]) -> None:
+    `destroy` names the function for that. Until then `source` stays alive, since HIP may read it again.
+    """
+
+    def __init__(self, device: ModuleApiDevice, value: Any, destroy: str, source: bytes = b"") -> None:
         self.value = value
-        self.on_drop = functools.partial(device.garbage.append, functools.partial(destroy, value))
+        self.on_drop = functools.partial(device.garbage.append, (destroy, value, source))
 
 
-class _Kernel:
-    def __init__(self, module: Handle, function: Any, blocks: int) -> None:
-        self.module, self.function, self.blocks = module, function, blocks
+class _Kernel(NamedTuple):
+    module: Handle
+    function: Any
+    blocks: int
 
 
 class ModuleApiDevice(DriverDevice):
@@ -61,14 +65,11 @@ class ModuleApiDevice(DriverDevice):
 
     def __init__(self) -> None:
         super().__init__()
-        self.garbage: list[Callable[[], object]] = []
+        self.garbage: list[tuple[str, Any, bytes]] = []
 
     @abstractmethod
     def call(self, function: str, *arguments: Any) -> Any:
         """Raises if the function fails. Its result is what C would get through its first parameter."""
-
-    @abstractmethod
-    def load_module(self, binary: bytes) -> Handle: ...
 
     def allocate(self, nbytes: int) -> Address:
         with suppress(OutOfDeviceMemory):
@@ -92,7 +93,9 @@ class ModuleApiDevice(DriverDevice):
 
     def load(self, binary: bytes, entries: Sequence[Entry]) -> list[_Kernel]:
         self.synchronise()
-        module, kernels = self.load_module(binary), []
+        image = binary + b"\0"  # PTX must end in a zero.
+        module = Handle(self, self.call(self.names.load, image), self.names.unload, image)
+        kernels = []
         for entry in entries:
             function = self.call(self.names.function, module.value, entry.name.encode())
             blocks = entry.blocks
@@ -117,7 +120,9 @@ class ModuleApiDevice(DriverDevice):
     def synchronise(self) -> None:
         self.call(self.names.wait, self.queue)
         while self.garbage:
-            self.garbage.pop()()
+            destroy, value, _source = self.garbage.pop()
+            with suppress(HlowError):
+                self.call(destroy, value)
 
     def synchronise_others(self) -> None:
         self.call(self.names.wait_for_all)

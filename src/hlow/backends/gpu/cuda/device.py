@@ -104,10 +104,6 @@ class CudaDevice(ModuleApiDevice):
     def call(self, function: str, *arguments: Any) -> Any:
         return _call(function.removesuffix("_v2"), *arguments)  # cuda-bindings picks the version itself.
 
-    def load_module(self, binary: bytes) -> Handle:
-        """PTX must end in a zero."""
-        return Handle(self, _call("cuModuleLoadData", binary + b"\0"), _driver().cuModuleUnload)
-
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         driver, stream = _driver(), self.queue
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
@@ -118,6 +114,6 @@ class CudaDevice(ModuleApiDevice):
         finally:
             self.queue = stream
             ended = driver.cuStreamEndCapture(self._capturing_stream)
-        graph = Handle(self, _checked("cuStreamEndCapture", *ended), driver.cuGraphDestroy)
-        ready = Handle(self, _call("cuGraphInstantiate", graph.value, 0), driver.cuGraphExecDestroy)
+        graph = Handle(self, _checked("cuStreamEndCapture", *ended), "cuGraphDestroy")
+        ready = Handle(self, _call("cuGraphInstantiate", graph.value, 0), "cuGraphExecDestroy")
         return lambda: _call("cuGraphLaunch", ready.value, stream)

@@ -13,7 +13,7 @@ from typing import Any
 
 from hlow.backends.gpu import dlpack
 from hlow.backends.gpu.device import Address, Entry, OutOfDeviceMemory
-from hlow.backends.gpu.module_api import DriverNames, Handle, ModuleApiDevice
+from hlow.backends.gpu.module_api import DriverNames, ModuleApiDevice
 from hlow.errors import HlowError
 
 _MULTIPROCESSOR_COUNT = 63  # of hipDeviceAttribute_t
@@ -134,13 +134,6 @@ class HipDevice(ModuleApiDevice):
 
     def call(self, function: str, *arguments: Any) -> Any:
         return _call(function, *arguments)
-
-    def load_module(self, binary: bytes) -> Handle:
-        def unload(module: int, image: bytes = binary) -> None:
-            """Until now, HIP may read the image again."""
-            _function("hipModuleUnload")(module)
-
-        return Handle(self, _call("hipModuleLoadData", binary), unload)
 
     def launch(self, kernel: Any, entry: Entry, arguments: Sequence[Address]) -> None:
         if (threads := kernel.blocks * entry.threads) >= 1 << 32:

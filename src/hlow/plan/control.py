@@ -78,21 +78,25 @@ def with_bodies(step: Any, change: Callable[[list[Any]], list[Any]]) -> Any:
     return step
 
 
-def section(title: str, steps: Iterable[object], describe: Callable[[Any], str]) -> list[str]:
+def _section(title: str, steps: Iterable[object], describe: Callable[[Any], str]) -> list[str]:
     return [f"{title}:", *(f"  {line}" for line in lines(steps, describe))]
 
 
-def lines(steps: Iterable[object], describe: Callable[[Any], str]) -> Iterator[str]:
+def lines(
+    steps: Iterable[Any], describe: Callable[[Any], str], routines: Iterable[Any] = ()
+) -> Iterator[str]:
     """`describe` takes plain steps and cells."""
     for step in steps:
         match step:
             case Repeat():
-                yield from section(f"repeat {step.trips} times", step.body, describe)
+                yield from _section(f"repeat {step.trips} times", step.body, describe)
             case WhileLoop():
-                yield from section("while", step.condition, describe)
-                yield from section(f"do, if {describe(step.predicate)}", step.body, describe)
+                yield from _section("while", step.condition, describe)
+                yield from _section(f"do, if {describe(step.predicate)}", step.body, describe)
             case Switch():
                 for number, branch in enumerate(step.branches):
-                    yield from section(f"branch {number} of {describe(step.selector)}", branch, describe)
+                    yield from _section(f"branch {number} of {describe(step.selector)}", branch, describe)
             case _:
                 yield describe(step)
+    for number, routine in enumerate(routines):
+        yield from _section(f"routine {number}", routine, describe)

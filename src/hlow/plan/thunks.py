@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from hlow.hlo.ir import Node
-from hlow.plan.control import Switch, WhileLoop, lines, section
+from hlow.plan.control import Switch, WhileLoop, lines
 from hlow.schedule.base import Schedule
 
 
@@ -104,6 +104,11 @@ class Plan:
     arena_bytes: int = 0
 
     @property
+    def donations(self) -> dict[int, int]:
+        """Result -> the argument whose memory it takes."""
+        return {n: buffer.number for n, buffer in enumerate(self.results) if buffer.kind == "argument"}
+
+    @property
     def kernels(self) -> list[Run]:
         """The first run of each."""
         first: dict[int, Run] = {}
@@ -113,7 +118,4 @@ class Plan:
         return list(first.values())
 
     def __str__(self) -> str:
-        text = [f"arena: {self.arena_bytes} bytes", *lines(self.thunks, str)]
-        for number, routine in enumerate(self.routines):
-            text += section(f"routine {number}", routine, str)
-        return "\n".join(text)
+        return "\n".join([f"arena: {self.arena_bytes} bytes", *lines(self.thunks, str, self.routines)])

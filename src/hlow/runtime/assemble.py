@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hlow.codegen.generator import Generator
-from hlow.codegen.kernels import MEMO_BYTES, External, Launch, Table, Workspace
+from hlow.codegen.kernels import MEMO_BYTES, External, Launch, Table
 from hlow.codegen.simd.whole_loop import loop_kernel
 from hlow.hlo import costs
 from hlow.kernel.builder import Builder
@@ -73,10 +73,8 @@ class Assembler:
         parts = [np.array(header, np.int64), *self._steps, np.array(self._recipes, np.int64)]
         table = np.frombuffer(b"".join(map(bytes, parts)), np.uint8)
         is_parallel = any(step.opcode == Opcode.PARALLEL for step in self._steps)
-        donations = {
-            n: buffer.number for n, buffer in enumerate(self.plan.results) if buffer.kind == "argument"
-        }
-        return Image(code, table, self._statics, self.plan.arena_bytes, is_parallel, donations, self._infos)
+        plan = self.plan
+        return Image(code, table, self._statics, plan.arena_bytes, is_parallel, plan.donations, self._infos)
 
     def _static(self, static: Static) -> _Recipe:
         key = id(static) if isinstance(static, np.ndarray) else static
@@ -120,12 +118,10 @@ class Assembler:
                     self._calls.append(self._add(Opcode.CALL, target=thunk.routine))
 
     def _run(self, run: Run) -> None:
-        kernel, workspaces = self.generator.kernel(run.node), iter(run.workspaces)
-        recipes = [self._recipe(buffer) for buffer in run.operands + run.results]
-        for resource in kernel.resources:
-            if isinstance(resource, Workspace):
-                recipes.append(self._recipe(next(workspaces)))
-            elif isinstance(resource, Table | External):
+        kernel = self.generator.kernel(run.node)
+        recipes = [self._recipe(buffer) for buffer in run.operands + run.results + run.workspaces]
+        for resource in kernel.resources[len(run.workspaces) :]:
+            if isinstance(resource, Table | External):
                 recipes.append(self._static(resource.data if isinstance(resource, Table) else resource))
             else:
                 recipes.append((_WORKSPACE, 0))

@@ -32,14 +32,8 @@ _UNROLLED_STEPS = 2048  # A counted loop up to this long is recorded whole.
 _RECORDINGS = 8  # kept for each stretch
 _TRIPS_BETWEEN_WAITS = 256  # so that a long loop can be interrupted, and its queue stays short
 
-
-class _Recordings:
-    """Of one stretch, by the addresses of the bases that it uses."""
-
-    def __init__(self, stretch: Stretch) -> None:
-        self.bases = sorted({place.base for step in stretch.work for place in step.places})
-        # None marks those seen once, which are not worth recording yet.
-        self.kept: dict[tuple[Address, ...], Callable[[], None] | None] = {}
+# Of one stretch, by the addresses of its bases. None marks those seen once, not yet worth recording.
+_Recordings = dict[tuple[Address, ...], Callable[[], None] | None]
 
 
 def _unrolled(steps: list[GpuStep]) -> list[GpuStep]:
@@ -148,10 +142,8 @@ class Executor(Runner, StepRunner[GpuStep, MemoryRange]):
     def _replay(self, stretch: Stretch) -> None:
         if len(stretch.work) == 1:
             return self._issue(stretch)
-        if stretch not in self._recordings:
-            self._recordings[stretch] = _Recordings(stretch)
-        recordings = self._recordings[stretch]
-        key, kept = tuple(self._bases[base] for base in recordings.bases), recordings.kept
+        kept = self._recordings.setdefault(stretch, {})
+        key = tuple(self._bases[base] for base in stretch.bases)
         if key not in kept:
             if len(kept) == _RECORDINGS:
                 del kept[next(iter(kept))]

@@ -17,7 +17,7 @@ from hlow.hlo.ir import Node
 from hlow.hlo.rewrite import Code, inlined
 from hlow.passes.loops.loop_form import OpenLoop
 from hlow.plan.control import Repeat, Switch, WhileLoop
-from hlow.plan.thunks import Buffer, Call, Conditional, Copy, Plan, Run, Thunk, While, walk
+from hlow.plan.thunks import Buffer, Call, Conditional, Copy, Plan, Run, Thunk, While
 
 
 def _trip_count(node: Node) -> int | None:
@@ -45,10 +45,8 @@ def _holding(data: Array) -> Buffer:
 class LaunchLowering:
     def __init__(self, plan: Plan, kernel_of: Callable[[Node], GridKernel], signature: Signature) -> None:
         self.plan, self.kernel_of = plan, kernel_of
-        thunks = walk([thunk for thunks in (plan.thunks, *plan.routines) for thunk in thunks])
-        runs = (thunk for thunk in thunks if isinstance(thunk, Run))
         # Each distinct launch, in the order of first use.
-        self.launches = list(dict.fromkeys(launch for run in runs for launch in kernel_of(run.node).launches))
+        self.launches = list(dict.fromkeys(x for run in plan.kernels for x in kernel_of(run.node).launches))
         self.numbers = {launch: number for number, launch in enumerate(self.launches)}
         self.first_result = 1 + len(signature.parameters)
         self.first_constant = self.first_result + len(signature.results)
@@ -62,8 +60,7 @@ class LaunchLowering:
             Entry(x.function.name, int(x.blocks), int(x.threads), x.cooperative) for x in self.launches
         ]
         constants = [data for _, data in self.constants.values()]
-        donations = {n: buffer.number for n, buffer in enumerate(plan.results) if buffer.kind == "argument"}
-        return GpuProgram(chip, entries, steps, routines, plan.arena_bytes, constants, donations, binary)
+        return GpuProgram(chip, entries, steps, routines, plan.arena_bytes, constants, plan.donations, binary)
 
     def place(self, buffer: Buffer) -> MemoryRange:
         nbytes = int(buffer.nbytes)
@@ -92,10 +89,9 @@ class LaunchLowering:
                 yield thunk
 
     def run(self, run: Run) -> Iterator[GpuStep]:
-        kernel, workspaces = self.kernel_of(run.node), iter(run.workspaces)
-        buffers = run.operands + run.results
-        for resource in kernel.resources:
-            buffers.append(_holding(resource.data) if isinstance(resource, Table) else next(workspaces))
+        kernel = self.kernel_of(run.node)
+        tables = [_holding(resource.data) for resource in kernel.resources if isinstance(resource, Table)]
+        buffers = run.operands + run.results + run.workspaces + tables
         for launch in kernel.launches:
             used = [buffers[n] for n in launch.buffers]
             if launch.cooperative:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from dataclasses import dataclass
 from typing import TypeAlias, TypeGuard
@@ -38,6 +39,10 @@ class Stretch:
     """Launches and copies with no decision between them, which the host issues together."""
 
     work: list[DeviceLaunch | DeviceCopy]
+
+    @functools.cached_property
+    def bases(self) -> list[int]:
+        return sorted({place.base for step in self.work for place in step.places})
 
 
 _Control: TypeAlias = "Repeat[GpuStep] | WhileLoop[GpuStep, MemoryRange] | Switch[GpuStep, MemoryRange]"
@@ -87,10 +92,7 @@ class GpuProgram:
                     return f"copy {target.nbytes} bytes from {describe(source)} to {describe(target)}"
             return str(x)
 
-        lines = list(control.lines(self.steps, describe))
-        for number, routine in enumerate(self.routines):
-            lines += control.section(f"routine {number}", routine, describe)
-        return "\n".join(lines)
+        return "\n".join(control.lines(self.steps, describe, self.routines))
 
 
 STORED_CLASSES = GpuProgram, Entry, MemoryRange, DeviceLaunch, DeviceCopy, Call, Repeat, WhileLoop, Switch

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from hlow.toolchain import llvm_driver
+from hlow.toolchain.llvm_driver import LOCK
 
 # A compilation may itself be waiting for the thread that forks, or for another rank.
 _LONGEST_WAIT_SECONDS = 60
@@ -84,12 +84,6 @@ def _in_child() -> None:
     _CHANGE.release()
 
 
-def _release_llvm() -> None:
-    llvm_driver.LOCK.__exit__()
-
-
 # Dropping an executable takes LLVM's lock too. Hooks run last to first, so this is taken after the wait.
-os.register_at_fork(
-    before=llvm_driver.LOCK.__enter__, after_in_parent=_release_llvm, after_in_child=_release_llvm
-)
+os.register_at_fork(before=LOCK.__enter__, after_in_parent=LOCK.__exit__, after_in_child=LOCK.__exit__)
 os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -50,11 +50,11 @@ def _emulator(kind: str, features: frozenset[str] = frozenset()) -> list[str] | 
     return [found, *_EMULATOR_OPTIONS.get(kind, ())] if found else None
 
 
-def _missing_tools(kind: str, features: frozenset[str] = frozenset(), to_run: bool = True) -> str:
+def _missing_tools(kind: str, features: frozenset[str] = frozenset()) -> str:
     missing = []
     if not linking.find_lld(MACHINES[kind]):
         missing.append(f"lld (for {linking.lld_name(MACHINES[kind])})")
-    if to_run and _emulator(kind, features) is None:
+    if _emulator(kind, features) is None:
         missing.append("nodejs (for node)" if kind == "wasm32" else f"qemu-user (for qemu-{kind})")
     return " and ".join(missing)
 
@@ -116,7 +116,7 @@ class CrossBackend(Backend):
         return node.op is not ops.CUSTOM_CALL or node.attrs["target"] == UNINITIALISED
 
     def compile(self, module: Module, options: Options) -> Artifact:
-        if _missing_tools(self.target.kind, to_run=False):
+        if not linking.find_lld(self.machine):
             raise self._cannot_run()
         program = Standalone(module, self.machine, options, freestanding=True)
         code = driver.executable(program, Signature.of(module))

@@ -41,10 +41,6 @@ def _checked(name: str, status: Any, *results: Any) -> Any:
     return results[0] if results else None
 
 
-def _call(name: str, *arguments: Any) -> Any:
-    return _checked(name, *getattr(_driver(), name)(*arguments))
-
-
 class CudaDevice(ModuleApiDevice):
     """Works in the primary context, which the runtime API uses too, on a stream of its own."""
 
@@ -72,42 +68,43 @@ class CudaDevice(ModuleApiDevice):
 
     def __init__(self, number: int) -> None:
         super().__init__()
-        if number >= (count := _call("cuDeviceGetCount")):
+        if number >= (count := self.call("cuDeviceGetCount")):
             raise HlowError(f"there is no cuda device {number}: the driver sees {count}")
-        device = _call("cuDeviceGet", number)
+        device = self.call("cuDeviceGet", number)
 
         def attribute(name: str) -> int:
             which = getattr(_driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-            return _call("cuDeviceGetAttribute", which, device)
+            return self.call("cuDeviceGetAttribute", which, device)
 
-        self.name = _call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode(errors="replace")
+        self.name = self.call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode(errors="replace")
         self.chip = f"sm_{attribute('COMPUTE_CAPABILITY_MAJOR')}{attribute('COMPUTE_CAPABILITY_MINOR')}"
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
         self.has_cooperative_launch = bool(attribute("COOPERATIVE_LAUNCH"))
         self.dlpack = dlpack.CUDA, number
-        self._context = _call("cuDevicePrimaryCtxRetain", device)
+        self._context = self.call("cuDevicePrimaryCtxRetain", device)
         with self.current():
             flags = int(_driver().CUstream_flags.CU_STREAM_NON_BLOCKING)
             # Other threads may order their work before the first stream, so nothing is captured on it.
-            self.queue, self._capturing_stream = (_call("cuStreamCreate", flags) for _ in range(2))
+            self.queue, self._capturing_stream = (self.call("cuStreamCreate", flags) for _ in range(2))
         self.stream = int(self.queue)
 
     @contextmanager
     def current(self) -> Iterator[None]:
         self.check_process()
-        _call("cuCtxPushCurrent", self._context)
+        self.call("cuCtxPushCurrent", self._context)
         try:
             yield
         finally:
             _driver().cuCtxPopCurrent()
 
     def call(self, function: str, *arguments: Any) -> Any:
-        return _call(function.removesuffix("_v2"), *arguments)  # cuda-bindings picks the version itself.
+        name = function.removesuffix("_v2")  # cuda-bindings picks the version itself.
+        return _checked(name, *getattr(_driver(), name)(*arguments))
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         driver, stream = _driver(), self.queue
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        _call("cuStreamBeginCapture", self._capturing_stream, mode)
+        self.call("cuStreamBeginCapture", self._capturing_stream, mode)
         try:
             self.queue = self._capturing_stream
             work()
@@ -115,5 +112,5 @@ class CudaDevice(ModuleApiDevice):
             self.queue = stream
             ended = driver.cuStreamEndCapture(self._capturing_stream)
         graph = Handle(self, _checked("cuStreamEndCapture", *ended), "cuGraphDestroy")
-        ready = Handle(self, _call("cuGraphInstantiate", graph.value, 0), "cuGraphExecDestroy")
-        return lambda: _call("cuGraphLaunch", ready.value, stream)
+        ready = Handle(self, self.call("cuGraphInstantiate", graph.value, 0), "cuGraphExecDestroy")
+        return lambda: self.call("cuGraphLaunch", ready.value, stream)

@@ -74,15 +74,6 @@ def _function(name: str) -> Any:
     return ctypes.CFUNCTYPE(c_int, *_PARAMETERS[name])((name, _library()))
 
 
-def _call(name: str, *arguments: Any) -> Any:
-    results = [x._type_() for x in _PARAMETERS[name][:1] if x in (_NEW_INT, _NEW_HANDLE)]
-    if status := _function(name)(*results, *arguments):
-        advice = ": no AMD GPU is visible" if status == _NO_DEVICE or name == "hipInit" else ""
-        kind = OutOfDeviceMemory if status == _OUT_OF_MEMORY else HlowError
-        raise kind(f"{name} failed with {_library().hipGetErrorName(status).decode()}{advice}")
-    return results[0].value if results else None
-
-
 class HipDevice(ModuleApiDevice):
     names = DriverNames(
         load="hipModuleLoadData",
@@ -108,32 +99,37 @@ class HipDevice(ModuleApiDevice):
 
     def __init__(self, number: int) -> None:
         super().__init__()
-        _call("hipInit", 0)
-        if number >= (count := _call("hipGetDeviceCount")):
+        self.call("hipInit", 0)
+        if number >= (count := self.call("hipGetDeviceCount")):
             raise HlowError(f"there is no rocm device {number}: HIP sees {count}")
         # hipDeviceProp_t starts with the name. Where it has gcnArchName depends on the version.
         properties = ctypes.create_string_buffer(8192)
-        _call("hipGetDevicePropertiesR0600", properties, number)
+        self.call("hipGetDevicePropertiesR0600", properties, number)
         self.name = properties.value.decode(errors="replace")
         chip = re.search(rb"gfx[0-9a-f]+", properties.raw[_NAME_BYTES:])
         self.chip = chip[0].decode() if chip else "unknown"
-        self.multiprocessors = _call("hipDeviceGetAttribute", _MULTIPROCESSOR_COUNT, number)
+        self.multiprocessors = self.call("hipDeviceGetAttribute", _MULTIPROCESSOR_COUNT, number)
         self.dlpack, self._number = (dlpack.ROCM, number), number
         with self.current():
-            self.stream = self.queue = _call("hipStreamCreateWithFlags", _NON_BLOCKING)
+            self.stream = self.queue = self.call("hipStreamCreateWithFlags", _NON_BLOCKING)
 
     @contextmanager
     def current(self) -> Iterator[None]:
         self.check_process()
-        before = _call("hipGetDevice")
-        _call("hipSetDevice", self._number)
+        before = self.call("hipGetDevice")
+        self.call("hipSetDevice", self._number)
         try:
             yield
         finally:
             _function("hipSetDevice")(before)
 
     def call(self, function: str, *arguments: Any) -> Any:
-        return _call(function, *arguments)
+        results = [x._type_() for x in _PARAMETERS[function][:1] if x in (_NEW_INT, _NEW_HANDLE)]
+        if status := _function(function)(*results, *arguments):
+            advice = ": no AMD GPU is visible" if status == _NO_DEVICE or function == "hipInit" else ""
+            kind = OutOfDeviceMemory if status == _OUT_OF_MEMORY else HlowError
+            raise kind(f"{function} failed with {_library().hipGetErrorName(status).decode()}{advice}")
+        return results[0].value if results else None
 
     def launch(self, kernel: Any, entry: Entry, arguments: Sequence[Address]) -> None:
         if (threads := kernel.blocks * entry.threads) >= 1 << 32:

@@ -47,6 +47,31 @@ def test_threads_start_only_when_asked_for_and_again_after_a_fork():
     assert output_of(script) == ["0", "2", "2", "0", "0"]
 
 
+def test_a_fork_waits_for_a_first_compile_and_keeps_no_lock_from_it():
+    script = """
+        import sys, time
+        from hlow.compiler import forks
+        import logging  # as the first compile does
+
+        def compile_once_the_fork_waits():
+            with forks.held_back():
+                started.set()
+                while not forks._forking:
+                    time.sleep(0.01)
+                logging.getLogger("a new one")
+                hlow.compile(SQUARE, "cuda+sim")
+                print("compiled", flush=True)
+
+        started, sys.unraisablehook = threading.Event(), lambda _: print("unraisable", flush=True)
+        threading.Thread(target=compile_once_the_fork_waits).start()
+        started.wait()
+        if not os.fork():
+            os._exit(0)
+        print("forked", os.wait()[1])
+    """
+    assert output_of(script) == ["compiled", "forked", "0"]
+
+
 def test_workers_are_few_for_each_core_and_sleep_when_idle():
     script = """
         import time

@@ -6,6 +6,7 @@ or that of a module which was being imported.
 
 from __future__ import annotations
 
+import logging  # noqa: F401 (Its hook takes a lock that compiling needs, so it must come after our wait.)
 import os
 import sys
 import threading

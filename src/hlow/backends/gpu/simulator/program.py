@@ -7,6 +7,7 @@ import functools
 import os
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,10 +30,15 @@ from hlow.kernel.render.llvm import render
 from hlow.target.cpu import host
 from hlow.toolchain import llvm_driver, native
 
-_LAUNCH_LOCK = threading.Lock()  # The runtime has one state.
-os.register_at_fork(
-    before=_LAUNCH_LOCK.acquire, after_in_parent=_LAUNCH_LOCK.release, after_in_child=_LAUNCH_LOCK.release
-)
+_LAUNCH_LOCK = threading.RLock()  # The runtime has one state.
+
+
+def _after_fork() -> None:
+    with suppress(RuntimeError):  # A fork that was already waiting when this was imported holds no lock.
+        _LAUNCH_LOCK.release()
+
+
+os.register_at_fork(before=_LAUNCH_LOCK.acquire, after_in_parent=_after_fork, after_in_child=_after_fork)
 
 
 class CheckedMemory(NamedTuple):

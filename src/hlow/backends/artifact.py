@@ -60,6 +60,7 @@ def _encoded(x: Any, blobs: dict[int, tuple[int, Array]]) -> Any:
     if is_dataclass(x):
         members = [getattr(x, field.name) for field in fields(x)]
     else:
+        assert isinstance(x, (list, tuple, dict)), f"cannot store a {type(x).__name__}"
         members = list(x.items() if isinstance(x, dict) else x)
     return [type(x).__name__, *(_encoded(member, blobs) for member in members)]
 

@@ -26,7 +26,8 @@ def inline_calls(module: Module) -> Module:
     done: dict[Computation, Computation] = {}
     for computation in module.computations:
         if computation in standalone:
-            done[computation] = _flatten(computation, inlined, done) if callers[computation] else computation
+            flattener = _Flattener(inlined, done)
+            done[computation] = flattener.flatten(computation) if callers[computation] else computation
     return replace(module, entry=done[module.entry])
 
 
@@ -59,33 +60,35 @@ def _distinct_callees(nodes: list[Node]) -> list[Computation]:
     return list(distinct.values())
 
 
-def _flatten(
-    computation: Computation, inlined: set[Computation], done: dict[Computation, Computation]
-) -> Computation:
-    """Copy from the top down, so that a node is copied once however deeply it is nested."""
-    results: dict[tuple[Computation, tuple[Node, ...]], Node] = {}
-    effects: list[Node] = []
+class _Flattener:
+    """Copies from the top down, so that a node is copied once however deeply it is nested."""
 
-    def copy_body(body: Computation, arguments: tuple[Node, ...], of_call: Metadata | None) -> Node:
+    def __init__(self, inlined: set[Computation], done: dict[Computation, Computation]) -> None:
+        self._inlined, self._done = inlined, done
+        self._results: dict[tuple[Computation, tuple[Node, ...]], Node] = {}
+        self._effects: list[Node] = []
+
+    def flatten(self, computation: Computation) -> Computation:
+        root = self._copy(computation, computation.parameters, None)
+        return Computation(computation.name, computation.parameters, root, self._effects)
+
+    def _copy(self, body: Computation, arguments: tuple[Node, ...], of_call: Metadata | None) -> Node:
         """It recurses only on calls, whose depth the verifier bounds."""
         copies = dict(zip(body.parameters, arguments))
         for node in body.nodes[len(arguments) :]:
             op, metadata = node.op, node.metadata or of_call
             operands = tuple([copies[operand] for operand in node.operands])
-            if op in _CALLS and (callee := node.attrs["to_apply"]) in inlined:
-                if callee.effects or (callee, operands) not in results:
-                    results[callee, operands] = copy_body(callee, operands, metadata)
-                copies[node] = results[callee, operands]
+            if op in _CALLS and (callee := node.attrs["to_apply"]) in self._inlined:
+                if callee.effects or (callee, operands) not in self._results:
+                    self._results[callee, operands] = self._copy(callee, operands, metadata)
+                copies[node] = self._results[callee, operands]
             elif op is ops.GET_TUPLE_ELEMENT and operands[0].op is ops.TUPLE:
                 copies[node] = operands[0].operands[node.attrs["index"]]
             else:
-                attrs = relinked(node, done).attrs if "calls" in op.traits else node.attrs
+                attrs = relinked(node, self._done).attrs if "calls" in op.traits else node.attrs
                 if op is ops.FUSION:
                     op, attrs = ops.CALL, {"to_apply": attrs["to_apply"]}
                 copies[node] = copy = Node(op, node.shape, operands, attrs, node.name, metadata)
-                if computation.effects and copy.has_effect:
-                    effects.append(copy)
+                if body.effects and copy.has_effect:
+                    self._effects.append(copy)
         return copies[body.root]
-
-    root = copy_body(computation, computation.parameters, None)
-    return Computation(computation.name, computation.parameters, root, effects)

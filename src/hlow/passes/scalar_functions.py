@@ -89,10 +89,10 @@ def apply_elementwise(computation: Computation, arguments: Sequence[Node]) -> No
 
 
 def map_over(computation: Computation, arguments: Sequence[Node]) -> list[Node] | None:
-    """The same, as a list of results, for a caller that can do without them."""
-    return (
-        None if _obstacle(computation) else build.elements(_lift(computation, arguments, arguments[0].dims))
-    )
+    """The same, as a list of results, or None if the computation cannot be applied to whole arrays."""
+    if _obstacle(computation):
+        return None
+    return build.elements(_lift(computation, arguments, arguments[0].dims))
 
 
 def straighten(computation: Computation) -> Computation:

@@ -23,7 +23,8 @@ def _run(title: str, command: Sequence[str], **options: Any) -> subprocess.Compl
         raise HlowError(f"cannot run {command[0]}: {error.strerror}") from None
     if done.returncode:
         lines = done.stderr.decode(errors="replace").strip().splitlines()
-        cause = " ".join(line.strip() for line in lines[:3])[:600] or f"status {done.returncode}"
+        errors = [line for line in lines if "warning:" not in line] or lines
+        cause = " ".join(line.strip() for line in errors[:3])[:600] or f"status {done.returncode}"
         raise HlowError(f"{title}: {cause}")
     return done
 

@@ -64,8 +64,10 @@ def _permutation(pivots: Node, height: int) -> Node:
         one, other, x = Term(step).repeated(-1, height), Term(pivot).repeated(-1, height), Term(numbers)
         return where(x.equals(one), other, where(x.equals(other), one, x)).node
 
-    body = build.computation("undo_swap", [ArrayShape(S32, batch)] * 2 + [rows.shape], undo_swap)
-    return scan(body, [iota(pivots.dims, -1, S32).node, pivots], [rows], len(batch), reverse=True)[0]
+    steps, one_row = iota(pivots.dims, -1, S32).node, ArrayShape(S32, batch)
+    body = build.computation("undo_swap", [one_row, one_row, rows.shape], undo_swap)
+    (permutation,) = scan(body, [steps, pivots], [rows], len(batch), reverse=True)
+    return permutation
 
 
 def _eigh(node: Node) -> Node:

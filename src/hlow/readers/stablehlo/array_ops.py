@@ -51,7 +51,9 @@ def _as_in_hlo(op: Op, site: OpSite) -> Node:
         if _TYPES[name] is bool:
             attrs[name] = site.attrs.flag(name, default=bool(op.defaults.get(name)))
         else:
-            attrs[name] = _GETTERS[_TYPES[name]](site.attrs, *_KEYS.get(op, {}).get(name, (name,)))
+            keys = _KEYS.get(op, {}).get(name, (name,))
+            get = _GETTERS[_TYPES[name]]
+            attrs[name] = get(site.attrs, *keys)
     return site.node(op, *site.arrays(op.arity), **attrs)
 
 

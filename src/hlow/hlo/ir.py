@@ -224,6 +224,11 @@ class Computation:
         return f"<computation {self.name}>"
 
     @cached_property
+    def callees(self) -> list[Computation]:
+        """Kept, since every pass asks, and most leave most computations as they are."""
+        return [callee for node in self.nodes if "calls" in node.op.traits for callee in node.called]
+
+    @cached_property
     def users(self) -> dict[Node, list[Node]]:
         """Each node's distinct users, in order."""
         users: dict[Node, list[Node]] = {node: [] for node in self.nodes}
@@ -297,6 +302,5 @@ class Module:
                 order[stack.pop()] = None
                 continue
             entered.add(computation)
-            callees = [callee for node in computation.nodes for callee in node.called]
-            stack.extend(callee for callee in reversed(callees) if callee not in entered)
+            stack.extend(callee for callee in reversed(computation.callees) if callee not in entered)
         return list(order)

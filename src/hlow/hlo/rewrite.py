@@ -72,7 +72,7 @@ def successor(fresh: Node, old: Node, copies: Mapping[Node, Node], takes_name: b
 
 def relinked(node: Node, done: Mapping[Computation, Computation]) -> Node:
     """The node, calling `done[callee]` in place of each callee. It is itself if none of them changes."""
-    if all(done[callee] is callee for callee in node.called):
+    if "calls" not in node.op.traits or all(done[callee] is callee for callee in node.called):
         return node
     changes: Any = {}
     for key, value in node.attrs.items():
@@ -88,7 +88,7 @@ def rewrite_computations(module: Module, transform: Callable[[Computation], Comp
     done: dict[Computation, Computation] = {}
     relink = partial(relinked, done=done)
     for computation in module.computations:
-        stale = any(done[callee] is not callee for node in computation.nodes for callee in node.called)
+        stale = any(done[callee] is not callee for callee in computation.callees)
         done[computation] = transform(rewrite_nodes(computation, relink) if stale else computation)
     return module if done[module.entry] is module.entry else replace(module, entry=done[module.entry])
 

@@ -101,6 +101,13 @@ def test_hexagon_steers_round_faults_of_llvm_and_qemu(seed, every_type):
     case.check(hlow.compile(case.module, "hexagon")(*case.arguments))
 
 
+def test_bytes_on_the_stack_are_aligned_for_the_floats_that_they_hold():
+    """Hexagon drops the low bits of a misaligned offset. This program has a window sum beside s16 locals."""
+    need_target("hexagon")
+    case = random_case(4250, every_type=True)
+    case.check(hlow.compile(case.module, "hexagon")(*case.arguments))
+
+
 def hard_floats(dtype):
     """Pairs: all of the special values with each other, any bits at all, and numbers of like size."""
     info = np.finfo(dtype)

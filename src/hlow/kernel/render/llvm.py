@@ -138,7 +138,9 @@ class LlvmRenderer:
         self.lines += ["ret void" if function.result is VOID else "unreachable", "}"]
 
     def allocate(self, slot: Value, type: Type, count: int) -> None:
-        self.lines.append(f"{slot.text} = alloca [{count} x {type_text(type)}]")
+        # Raw bytes may hold wider elements, so they need the most that `_align` promises.
+        alignment = ", align 4" if type.nbytes < 4 and not allows_unaligned(self.machine) else ""
+        self.lines.append(f"{slot.text} = alloca [{count} x {type_text(type)}]{alignment}")
         if count > 1:
             # LLVM 22's SROA merges an array's vector stores in the wrong place unless it has another use.
             blank = self.pair(slot), ("i8", "undef"), ("i64", str(count * type.nbytes)), ("i1", "false")

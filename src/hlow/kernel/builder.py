@@ -339,6 +339,9 @@ class Builder:
         plain_moves_win = count and (count.bit_count() <= 2 or not self.machine.has("avx512f"))
         if mask is None or all(known):
             self.effect("store", VOID, address, x)
+        elif count == 2 and x.type.scalar == I8 and self.machine.triple.startswith("hexagon"):
+            for lane in range(count):  # LLVM 22 may abort there on a vector of two bytes.
+                self.store(self.extract(x, lane), address, lane)
         elif set(known) == {0}:
             return
         elif mask.type.lanes == 1:

@@ -93,6 +93,7 @@ def test_random_programs_agree_with_the_reference(target, seed):
         pytest.param(687, True, id="an address loaded in the packet of its store"),
         pytest.param(29, True, id="a select that needs LLVM's conditional sets"),
         pytest.param(2326, True, id="a negative stride, shifted"),
+        pytest.param(4887, True, id="the last two bytes of a panel"),
     ],
 )
 def test_hexagon_steers_round_faults_of_llvm_and_qemu(seed, every_type):

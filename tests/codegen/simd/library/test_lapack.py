@@ -352,6 +352,15 @@ def test_a_call_that_does_not_fit_its_routine_is_refused(target, operands, resul
         hlow.compile(module(target, operands, result, config))
 
 
+def test_a_loop_that_stacks_its_results_imports_no_lapack_kernel():
+    stack = jax.jit(lambda xs: jax.lax.scan(lambda total, x: (total + x, total * x), xs[0], xs)[1])
+    script = "import sys, hlow; hlow.compile(sys.argv[1]); print(*sys.modules)"
+    text = stack.lower(np.ones((50, 64), np.float32)).as_text()
+    imported = subprocess.check_output([sys.executable, "-c", script, text], text=True).split()
+    assert "hlow.codegen.simd.library.calls" in imported  # for the array that it leaves blank
+    assert not [name for name in imported if "library.lapack" in name]
+
+
 def test_finding_lapack_leaves_scipy_linalg_unimported_and_intact():
     script = """
 import sys

@@ -5,32 +5,23 @@ from __future__ import annotations
 from hlow.codegen.call_site import REPORT_FAILURE, CallSite
 from hlow.codegen.kernels import CpuKernel, External, Status, Task
 from hlow.codegen.simd.library import exchange
-from hlow.codegen.simd.library.lapack import item, small_lu, triangular
 from hlow.hlo.custom_calls import EXCHANGE, UNINITIALISED
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import leaves
 from hlow.kernel.ir import I32, POINTER, VOID
 from hlow.schedule.base import Schedule
 from hlow.schedule.simd.library.calls import CustomCall
-from hlow.schedule.simd.library.lapack import Cholesky, LapackCall, SmallLu, TriangularSolve
 
 
 def emit(kernel: CpuKernel, schedule: Schedule) -> None:
-    match schedule:
-        case CustomCall(target) if target == EXCHANGE:
-            exchange.emit(Task(kernel, "exchange"), kernel.node)
-        case CustomCall(target) if target != UNINITIALISED:
-            _call_user(Task(kernel, "custom_call"), kernel.node)
-        case TriangularSolve():
-            triangular.emit_solve(Task(kernel, "triangular_solve"), schedule)
-        case Cholesky():
-            triangular.emit_cholesky(kernel, schedule)
-        case SmallLu():
-            small_lu.emit(Task(kernel, "lu"), schedule)
-        case LapackCall():
-            item.emit(kernel, schedule)
-        case _:
-            assert schedule == CustomCall(UNINITIALISED), schedule
+    if not isinstance(schedule, CustomCall):
+        from hlow.codegen.simd.library import lapack  # Only when needed, as with its schedules.
+
+        lapack.emit(kernel, schedule)
+    elif schedule.target == EXCHANGE:
+        exchange.emit(Task(kernel, "exchange"), kernel.node)
+    elif schedule.target != UNINITIALISED:
+        _call_user(Task(kernel, "custom_call"), kernel.node)
 
 
 def _call_user(task: Task, node: Node) -> None:

@@ -8,7 +8,6 @@ from hlow.hlo.custom_calls import BUILT_IN_TARGETS, aliased_results
 from hlow.hlo.ir import Node
 from hlow.hlo.lapack import TARGETS as LAPACK_TARGETS
 from hlow.schedule.base import Schedule
-from hlow.schedule.simd.library.lapack import schedule_lapack
 from hlow.target.machine import Machine
 
 
@@ -22,5 +21,8 @@ class CustomCall(Schedule):
 def schedule(call: Node, machine: Machine) -> Schedule:
     target = call.attrs["target"]
     if target in LAPACK_TARGETS:
+        # Not at the top: most loops that stack their results have a custom call, and few need LAPACK.
+        from hlow.schedule.simd.library.lapack import schedule_lapack
+
         return schedule_lapack(call, machine)
     return CustomCall(target, updates={} if target in BUILT_IN_TARGETS else aliased_results(call))

@@ -71,30 +71,31 @@ class _OpenNest:
             return False
 
         at = tuple(ix.of(variables[axis]) if axis in variables else ZERO for axis in range(len(loops.sizes)))
-        part = Nest([])
         if is_pointwise(node):
-            part.stores = [Store(self.elements.arrays[node][0], at, self.elements.compute(node, at))]
+            store = Store(self.elements.arrays[node][0], at, self.elements.compute(node, at))
+            part = Nest([], stores=[store])
         elif loops.result is None:
-            part.stores = update_stores(self.elements, node, at)
-            if node.op is ops.SCATTER:
-                innermost = overlapping_axes(node)
-                nest.variables = [
-                    variables[axis] for axis in sorted(axes, key=lambda axis: axis in innermost)
-                ]
+            part = Nest([], stores=update_stores(self.elements, node, at))
         else:
-            part.reductions = [reduction_of(self.elements, node, loops, at, unit)]
+            part = Nest([], reductions=[reduction_of(self.elements, node, loops, at, unit)])
         if not is_first and any(array in unwritten for array, _ in part.reads()):
             return False
 
         if is_pointwise(node):
             self.elements.known[node, at] = part.stores[0].value
-        nest.stores += part.stores
-        nest.reductions += part.reductions
-        nest.tiled, nest.reduced = tiled, nest.reduced | reduced
-        nest.serial = frozenset(variables[axis] for axis in loops.serial if axis in variables)
-        nest.is_matmul = as_matmul(node) is not None
-        if nest.is_matmul and pads_its_input(node) and node.operands[0] not in self.elements.arrays:
-            nest.halo = halo_of(self.elements.arrays, node, at)
+        innermost = overlapping_axes(node) if node.op is ops.SCATTER else ()
+        is_matmul = as_matmul(node) is not None
+        has_halo = is_matmul and pads_its_input(node) and node.operands[0] not in self.elements.arrays
+        self.nest = Nest(
+            [variables[axis] for axis in sorted(axes, key=lambda axis: axis in innermost)],
+            nest.reduced | reduced,
+            frozenset(variables[axis] for axis in loops.serial if axis in variables),
+            nest.stores + part.stores,
+            nest.reductions + part.reductions,
+            tiled,
+            is_matmul,
+            halo_of(self.elements.arrays, node, at) if has_halo else None,
+        )
         self.is_shared = is_shared
         return True
 
@@ -118,8 +119,8 @@ def build_nests(fusion: Node, machine: Machine) -> Nests:
     roots = body.root.operands if body.root.op is ops.TUPLE else [body.root]
     results = [arrays[r.operands[0]][r.attrs["index"]] if r not in arrays else arrays[r][0] for r in roots]
     needed, nests = set(results), []
-    for nest in (each.nest for each in reversed(opened)):
-        nest.stores = [store for store in nest.stores if store.array in needed]
+    for each in reversed(opened):
+        nest = replace(each.nest, stores=[store for store in each.nest.stores if store.array in needed])
         needed.update(array for array, _ in nest.reads())
         if nest.stores or nest.reductions:
             nests.append(nest)

@@ -14,7 +14,7 @@ def index_forms(nest: Nest, flatten: Flatten = Array.address) -> list[Index]:
     """Every address and test of the nest."""
     forms = [flatten(array, indices) for array, indices in nest.writes()]
     forms += [test for store in nest.stores for test in store.tests]
-    return list(dict.fromkeys(forms + forms_of(nest.expressions(), flatten)))
+    return list(dict.fromkeys(forms + forms_of(nest.expressions, flatten)))
 
 
 def forms_of(expressions: Iterable[Expr], flatten: Flatten = Array.address) -> list[Index]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -189,7 +190,7 @@ class Reduction:
         return self.values[0] if isinstance(self.values[0], Product) else None
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Nest:
     variables: list[Var]  # outermost first
     reduced: frozenset[Var] = frozenset()
@@ -219,7 +220,8 @@ class Nest:
         """The instruction that its loops are mainly for."""
         return (self.reductions[0].arrays[0] if self.reductions else self.stores[-1].array).origin
 
-    def expressions(self) -> list[Expr]:
+    @cached_property
+    def expressions(self) -> Sequence[Expr]:
         roots = [store.value for store in self.stores]
         roots += [expr for reduction in self.reductions for expr in reduction.values + reduction.initial]
         return reachable(roots, [index for store in self.stores for index in store.indices + store.tests])
@@ -229,7 +231,7 @@ class Nest:
         return found + [(array, each.indices) for each in self.reductions for array in each.arrays]
 
     def reads(self) -> list[tuple[Array, Indices]]:
-        return [(expr.array, expr.indices) for expr in self.expressions() if isinstance(expr, Load)]
+        return [(expr.array, expr.indices) for expr in self.expressions if isinstance(expr, Load)]
 
 
 @dataclass(eq=False)

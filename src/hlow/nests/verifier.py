@@ -37,7 +37,7 @@ def _check(nest: Nest, readable: set[Array]) -> None:
     own = set(nest.variables)
     used = nest.reduced.union(nest.serial, nest.tiled, *(form.variables for form in index_forms(nest)))
     _require(used <= own, f"it has no loop over {', '.join(sorted(map(str, used - own)))}")
-    for expr in nest.expressions():
+    for expr in nest.expressions:
         if isinstance(expr, Load):
             _require(
                 expr.array in readable or expr.array.is_updated, f"{expr.array} is read before it is written"

@@ -109,7 +109,7 @@ def _finish(
     same = {ours: theirs for each in epilogue for ours, theirs in zip(each.variables, nest.kept)}
     points = Points(b, [{**at, **{ours: at[v] for ours, v in same.items()}} for at in environments])
     for each in epilogue:
-        points.known |= {x: sums for x in each.expressions() if isinstance(x, Load) and x.array is array}
+        points.known |= {x: sums for x in each.expressions if isinstance(x, Load) and x.array is array}
         points.store_all(each.stores)
     if launch.stores_sums:
         points.store(array, reduction.indices, sums)

@@ -48,7 +48,7 @@ def _apply_run(point: Points, nest: Nest) -> None:
         number = b.variable(first)
         with b.forever():
             here, following = at(number.get()), number.get() + 1
-            for expr in nest.expressions():
+            for expr in nest.expressions:
                 if isinstance(expr, Load) and expr.array in totals:
                     here.known[expr] = [totals[expr.array].get()]
             for store in stores:

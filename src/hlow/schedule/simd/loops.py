@@ -58,7 +58,7 @@ LoopStrategy = VectorLoops | BlockTranspose | ElementScatter
 def schedule_loops(nest: Nest, loops: Loops, axes: Sequence[Axis], machine: Machine) -> LoopStrategy:
     if transpose := as_block_transpose(nest, loops, axes, machine):
         return transpose
-    expressions = nest.expressions()
+    expressions = nest.expressions
     vectors, work = choose_vectors(nest, expressions, loops, axes, machine), body_work(nest, expressions)
     vector, lanes, registers, components = vectors
     tests = [loops.test(test) for expr in expressions for test in expr.tests]

@@ -73,7 +73,7 @@ class _Trial(NamedTuple):
 def nest_cycles(nest: Nest, machine: Machine) -> float:
     itemsize = max(array.shape.dtype.itemsize for array, _ in nest.writes())
     vectors = nest.size / machine.lanes(max(itemsize, 4))
-    return vectors if nest.is_matmul else vectors * (work(nest.expressions()) + 3)
+    return vectors if nest.is_matmul else vectors * (work(nest.expressions) + 3)
 
 
 class Tiler:

@@ -86,7 +86,7 @@ def _scatter(scatter: Node, found: Nests, gpu: Gpu) -> Iterator[NestsLaunch]:
 
 def _overwritable(found: Nests) -> dict[int, list[int]]:
     """A load that is out of bounds reads its array's first element, which another thread might be writing."""
-    guarded = {x.array for nest in found.nests for x in nest.expressions() if isinstance(x, Load) and x.tests}
+    guarded = {x.array for nest in found.nests for x in nest.expressions if isinstance(x, Load) and x.tests}
     return {
         result: [n for n in operands if found.operands[n] not in guarded]
         for result, operands in reusable_operands(found, is_cut=True).items()

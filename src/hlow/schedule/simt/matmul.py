@@ -245,7 +245,7 @@ def schedule_matmul(
     (sums,) = nest.reductions[0].arrays
     is_read_later = any(array is sums for each in later for array, _ in each.reads())
     # A second block works while the first waits at its barrier, but leaves few registers to spare.
-    has_lean_epilogue = all(work(each.expressions()) <= _LEAN_EPILOGUE for each in epilogue)
+    has_lean_epilogue = all(work(each.expressions) <= _LEAN_EPILOGUE for each in epilogue)
     left, right = chooser.panels(tile)
     launch = MatmulLaunch(
         blocks=chooser.count(tile) * chunks,

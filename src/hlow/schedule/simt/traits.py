@@ -70,7 +70,7 @@ class NestTraits:
         self.ordered = [variable for variable in nest.variables if variable in ordered]
         self.parallel = [variable for variable in nest.variables if variable not in ordered]
         self.length = volume(self.ordered)
-        expressions = nest.expressions()
+        expressions = nest.expressions
         self.work = work(expressions) + 1
         loads = heaviest_loads(expressions)
 

@@ -29,7 +29,7 @@ class TransposeLaunch(NestsLaunch):
 
 
 def schedule_transpose(nest: Nest, gpu: Gpu) -> TransposeLaunch | None:
-    expressions = nest.expressions()
+    expressions = nest.expressions
     is_light_map = not nest.reductions and not nest.serial and len(expressions) <= _MOST_WORK
     if not is_light_map or len(nest.variables) < 2 or gpu.max_threads < _SIDE:
         return None

@@ -57,10 +57,11 @@ def test_a_narrow_product_counts_words_and_names_its_unit():
     found = nests_of(lambda x: jnp.dot(x, x, preferred_element_type=np.int32), array(64, 64, dtype=np.int8))
     text = print_nests(found)
     assert "i2 < 16 (reduced)" in text and "s8 = arg0[i0, 4*i2 + 3]" in text and "s32 = vpdpbusd(" in text
-    (reduction,) = found.nests[0].reductions
-    reduction.values[0] = Product(*reduction.product.args, MULTIPLY_ADD["s32"])
+    (nest,) = found.nests
+    (reduction,) = nest.reductions
+    wrong_unit = replace(reduction, values=[Product(*reduction.product.args, MULTIPLY_ADD["s32"])])
     with pytest.raises(HlowError, match="is given 4 of s8"):
-        verify_nests(found)
+        verify_nests(replace(found, nests=[replace(nest, reductions=[wrong_unit])]))
 
 
 def stored(found, **changes):

@@ -173,14 +173,14 @@ class Store(NamedTuple):
     tests: Tests = ()
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Reduction:
     """Combines `values` along the nest's reduced variables, or, if running, along its serial one."""
 
     arrays: list[Array]
     indices: Indices
-    values: list[Expr]
-    initial: list[Expr]
+    values: Sequence[Expr]
+    initial: Sequence[Expr]
     combiner: Computation
     can_reorder: bool
     is_running: bool = False
@@ -195,8 +195,8 @@ class Nest:
     variables: list[Var]  # outermost first
     reduced: frozenset[Var] = frozenset()
     serial: frozenset[Var] = frozenset()
-    stores: list[Store] = field(default_factory=list)
-    reductions: list[Reduction] = field(default_factory=list)
+    stores: Sequence[Store] = ()
+    reductions: Sequence[Reduction] = ()
     tiled: tuple[Var, ...] = ()  # the variable that runs along each of the fusion's shared axes
     is_matmul: bool = False
     # If a convolution pads its input itself: a nest that fills a padded array, and the left factor in that.
@@ -223,7 +223,7 @@ class Nest:
     @cached_property
     def expressions(self) -> Sequence[Expr]:
         roots = [store.value for store in self.stores]
-        roots += [expr for reduction in self.reductions for expr in reduction.values + reduction.initial]
+        roots += [expr for reduction in self.reductions for expr in (*reduction.values, *reduction.initial)]
         return reachable(roots, [index for store in self.stores for index in store.indices + store.tests])
 
     def writes(self) -> list[tuple[Array, Indices]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -48,14 +48,24 @@ class Copy:
     source: Buffer
     target: Buffer
 
+    @property
+    def cycles(self) -> float:
+        return self.target.nbytes / 16
+
     def __str__(self) -> str:
         return f"{self.target} = copy({self.source})"
+
+
+class WholeLoop(NamedTuple):
+    cycles: float  # of one trip, with one trip of each loop inside it
+    in_registers: list[Buffer]
 
 
 @dataclass(eq=False)
 class While(WhileLoop["Thunk", Buffer]):
     node: Node
     state: list[Buffer]  # what one trip leaves for the next
+    whole: WholeLoop | None = None  # if it runs as one function
 
 
 @dataclass(eq=False)
@@ -96,6 +106,12 @@ def buffers_of(thunk: Thunk) -> tuple[list[Buffer], list[Buffer]]:
     return [thunk.predicate if isinstance(thunk, While) else thunk.selector], []
 
 
+def buffers_in(loop: While) -> list[Buffer]:
+    """In order of first use."""
+    accesses = map(buffers_of, walk([loop]))
+    return list(dict.fromkeys(buffer for read, written in accesses for buffer in read + written))
+
+
 @dataclass(eq=False)
 class Plan:
     thunks: list[Thunk]
@@ -108,11 +124,14 @@ class Plan:
         """Result -> the argument whose memory it takes."""
         return {n: buffer.number for n, buffer in enumerate(self.results) if buffer.kind == "argument"}
 
+    def all_thunks(self) -> Iterator[Thunk]:
+        return walk([*self.thunks, *(thunk for routine in self.routines for thunk in routine)])
+
     @property
     def kernels(self) -> list[Run]:
         """The first run of each."""
         first: dict[int, Run] = {}
-        for thunk in walk([*self.thunks, *(thunk for routine in self.routines for thunk in routine)]):
+        for thunk in self.all_thunks():
             if isinstance(thunk, Run):
                 first.setdefault(id(thunk.schedule), thunk)
         return list(first.values())

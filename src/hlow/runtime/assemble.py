@@ -137,12 +137,13 @@ class Assembler:
     def _copy(self, copy: Copy) -> None:
         unit, nbytes = self.generator.unit, copy.target.nbytes
         function = unit.shared("copy", lambda: _copy_function(unit))
-        launch = Launch(function, tasks=-(-nbytes // _COPY_TASK_BYTES), cycles=nbytes / 16)
+        launch = Launch(function, tasks=-(-nbytes // _COPY_TASK_BYTES), cycles=copy.cycles)
         recipes = [self._recipe(copy.source), self._recipe(copy.target), (_NULL, nbytes)]
         self._launch(launch, recipes, StepInfo("copy", 0, 2 * nbytes, ()))
 
     def _loop(self, loop: While) -> None:
-        if whole := loop_kernel(loop, self.generator):
+        if loop.whole:
+            whole = loop_kernel(loop, loop.whole, self.generator)
             self._scratch_bytes = max(self._scratch_bytes, whole.scratch_bytes)
             info = StepInfo(f"{loop.node.name or 'while'} (whole loop)", 0, 0, costs.sources(loop.node))
             self._launch(whole.launch, [*map(self._recipe, whole.buffers), (_WORKSPACE, 0)], info)

@@ -73,6 +73,21 @@ class Schedule:
         return ", ".join(dict.fromkeys(strategies(self)))
 
     @property
+    def inline_cycles(self) -> float | None:
+        """What it adds to a loop that inlines it. None if it needs a table or a function from outside."""
+        return None
+
+    @property
     def reusable(self) -> dict[int, Sequence[int]]:
         """Result -> every operand whose memory it may take over."""
         return {result: (operand,) for result, operand in self.updates.items()} | dict(self.may_overwrite)
+
+
+class SelfContained(Schedule):
+    """A CPU's kernel that needs only its buffers. Unless it has workspaces, it is one launch."""
+
+    tasks: Tasks
+
+    @property
+    def inline_cycles(self) -> float:
+        return self.tasks.cycles

@@ -11,6 +11,7 @@ from hlow.hlo.ir import Module
 from hlow.kernel.printer import Listing
 from hlow.kernel.render import llvm
 from hlow.plan.planner import make_plan
+from hlow.plan.whole_loops import mark_whole_loops
 from hlow.runtime.assemble import Assembler
 from hlow.runtime.image import Image
 from hlow.target.machine import Machine
@@ -25,6 +26,7 @@ def lower(
     """The start of every form of a CPU's program. Offers "plan", and "kernels" if it has any."""
     generator: Generator[Launch] = Generator(machine)
     plan = make_plan(module, generator.schedules.of, donated, options.may_share)
+    mark_whole_loops(plan)
     options.observe("plan", lambda: plan)
     assembler = Assembler(plan, generator)
     if assembler.functions:

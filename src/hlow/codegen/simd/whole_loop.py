@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from hlow.codegen.control import StepEmitter
@@ -12,12 +10,7 @@ from hlow.codegen.kernels import Launch, clear_memo
 from hlow.codegen.stopwatch import RunRecord, Stopwatch
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I8, I64, POINTER, Type, Value
-from hlow.plan.thunks import Buffer, Conditional, Copy, Run, Thunk, While, buffers_of, walk
-
-_SHORT_TRIP_CYCLES = 4_000
-_MOST_THUNKS = 64
-_LOCAL_BYTES = 128
-_TURN_CYCLES = 10
+from hlow.plan.thunks import Buffer, Copy, Run, Thunk, While, WholeLoop, buffers_in, buffers_of, walk
 
 
 class LoopKernel(NamedTuple):
@@ -26,29 +19,15 @@ class LoopKernel(NamedTuple):
     scratch_bytes: int
 
 
-def _cycles(thunks: Sequence[Thunk], generator: Generator[Launch]) -> float | None:
-    """With one trip of each inner loop. None if a thunk cannot be inlined."""
-    total = float(_TURN_CYCLES)
-    for thunk in walk(thunks):
-        if isinstance(thunk, Copy):
-            total += thunk.target.nbytes / 16
-        elif isinstance(thunk, Run) and not (kernel := generator.kernel(thunk.node)).resources:
-            total += sum(launch.cycles for launch in kernel.launches)
-        elif not isinstance(thunk, While | Conditional):
-            return None
-    return total
-
-
 class _Inliner(StepEmitter[Thunk, Buffer]):
-    def __init__(self, loop: While, generator: Generator[Launch]) -> None:
+    def __init__(self, loop: While, in_registers: list[Buffer], generator: Generator[Launch]) -> None:
         self.generator = generator
         self.b = b = Builder(generator.unit, "loop", [POINTER, I64, POINTER])
         table, _, self.scratch = b.parameters
-        accesses = [buffers_of(thunk) for thunk in walk([loop])]
-        self.buffers = list(dict.fromkeys(buffer for read, written in accesses for buffer in read + written))
-        changed = {buffer for _, written in accesses for buffer in written}
+        self.buffers = buffers_in(loop)
+        changed = {buffer for _, written in map(buffers_of, walk([loop])) for buffer in written}
         outside = {buffer: b.load(POINTER, table, n) for n, buffer in enumerate(self.buffers)}
-        local = {each: b.local(I8, each.nbytes) for each in self.buffers if 0 < each.nbytes <= _LOCAL_BYTES}
+        local = {each: b.local(I8, each.nbytes) for each in in_registers}
         self.pointers = outside | local
         self.stopwatch = Stopwatch(RunRecord(b, b.load(POINTER, table, len(self.buffers))))
 
@@ -65,7 +44,8 @@ class _Inliner(StepEmitter[Thunk, Buffer]):
         return self.b.load(type, self.pointers[cell])
 
     def end_of_body(self, loop: While) -> None:
-        is_cancelled = self.stopwatch.spend(int(_cycles([loop], self.generator) or 0))
+        assert loop.whole  # as is every loop inside one
+        is_cancelled = self.stopwatch.spend(int(loop.whole.cycles))
         self.b.return_if(is_cancelled, unlikely=True)
 
     def perform(self, step: Thunk) -> None:
@@ -88,12 +68,9 @@ class _Inliner(StepEmitter[Thunk, Buffer]):
                 b.call(launch.function, table, task, self.scratch)
 
 
-def loop_kernel(loop: While, generator: Generator[Launch]) -> LoopKernel | None:
-    thunks = list(itertools.islice(walk([loop]), _MOST_THUNKS + 1))
-    cycles = _cycles([loop], generator) if len(thunks) <= _MOST_THUNKS else None
-    if cycles is None or cycles > _SHORT_TRIP_CYCLES:
-        return None
-    inlined = _Inliner(loop, generator)
-    kernels = [generator.kernel(thunk.node) for thunk in thunks if isinstance(thunk, Run)]
+def loop_kernel(loop: While, whole: WholeLoop, generator: Generator[Launch]) -> LoopKernel:
+    kernels = [generator.kernel(thunk.node) for thunk in walk([loop]) if isinstance(thunk, Run)]
+    assert not any(kernel.resources for kernel in kernels)
+    inlined = _Inliner(loop, whole.in_registers, generator)
     scratch_bytes = max((kernel.scratch_bytes for kernel in kernels), default=0)
-    return LoopKernel(Launch(inlined.b.function, 1, cycles), inlined.buffers, scratch_bytes)
+    return LoopKernel(Launch(inlined.b.function, 1, whole.cycles), inlined.buffers, scratch_bytes)

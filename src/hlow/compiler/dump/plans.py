@@ -67,7 +67,8 @@ class PlanView:
         for thunk in thunks:
             time = self._times.get(thunk)
             if isinstance(thunk, While):
-                yield ListedThunk(thunk, None, f"{indent}loop {name_of(thunk)}:")
+                form = ", as one function" if thunk.whole else ""
+                yield ListedThunk(thunk, None, f"{indent}loop {name_of(thunk)}{form}:")
                 yield from self._steps(thunk.condition, depth + 1)
                 yield ListedThunk(thunk, time, f"{indent}  leave unless {thunk.predicate}")
                 yield from self._steps(thunk.body, depth + 1)

@@ -24,6 +24,10 @@ class TiledFusion(Schedule):
     nests: Nests = field(compare=False)
     launches: tuple[TiledLaunch, ...]
 
+    @property
+    def inline_cycles(self) -> float:
+        return sum(launch.tiling.cycles for launch in self.launches)
+
 
 def schedule(fusion: Node, machine: Machine) -> TiledFusion:
     found = build_nests(fusion, machine)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from hlow.hlo.custom_calls import BUILT_IN_TARGETS, aliased_results
+from hlow.hlo.custom_calls import BUILT_IN_TARGETS, UNINITIALISED, aliased_results
 from hlow.hlo.ir import Node
 from hlow.hlo.lapack import TARGETS as LAPACK_TARGETS
 from hlow.schedule.base import Schedule
@@ -16,6 +16,10 @@ class CustomCall(Schedule):
     """One of hlow's own or a user's, on the caller's thread."""
 
     target: str
+
+    @property
+    def inline_cycles(self) -> float | None:
+        return 0 if self.target == UNINITIALISED else None
 
 
 def schedule(call: Node, machine: Machine) -> Schedule:

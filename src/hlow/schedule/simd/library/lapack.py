@@ -9,7 +9,7 @@ from enum import Enum, auto
 from hlow.hlo.ir import Node
 from hlow.hlo.lapack import LETTERS, full_name
 from hlow.hlo.shapes import ceil_div
-from hlow.schedule.base import Schedule, Tasks, Workspace
+from hlow.schedule.base import Schedule, SelfContained, Tasks, Workspace
 from hlow.schedule.library.lapack import Problem, read_problem
 from hlow.target.machine import PARALLEL_CYCLES, Machine
 
@@ -45,14 +45,14 @@ class SolvePanel:
 
 
 @dataclass(frozen=True)
-class TriangularSolve(Schedule):
+class TriangularSolve(SelfContained):
     problem: Problem = field(compare=False)
     tasks: Tasks  # a piece is a panel of one item
     panel: SolvePanel
 
 
 @dataclass(frozen=True)
-class Cholesky(Schedule):
+class Cholesky(SelfContained):
     problem: Problem = field(compare=False)
     tasks: Tasks  # a piece is an item, or if pipelined one of its panels
     panel: SolvePanel
@@ -60,7 +60,7 @@ class Cholesky(Schedule):
 
 
 @dataclass(frozen=True)
-class SmallLu(Schedule):
+class SmallLu(SelfContained):
     problem: Problem = field(compare=False)
     tasks: Tasks  # a piece is an item
     lanes: int  # a row is one vector

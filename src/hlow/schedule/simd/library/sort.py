@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from hlow.hlo import ops
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import ceil_div
-from hlow.schedule.base import Schedule, Tasks, Workspace
+from hlow.schedule.base import Schedule, SelfContained, Tasks, Workspace
 from hlow.schedule.library.rows import Rows, rows_of
 from hlow.target.machine import Machine
 
@@ -36,7 +36,7 @@ _MASK_BITS = 64
 
 
 @dataclass(frozen=True)
-class MergeSort(Schedule):
+class MergeSort(SelfContained):
     rows: Rows
     tasks: Tasks  # a piece is a row
 
@@ -52,7 +52,7 @@ class SortingNetwork(Schedule):
 
 
 @dataclass(frozen=True)
-class RadixSort(Schedule):
+class RadixSort(SelfContained):
     rows: Rows
     tasks: Tasks  # a piece is a row
     lanes: int
@@ -63,7 +63,7 @@ class RadixSort(Schedule):
 
 
 @dataclass(frozen=True)
-class Tournament(Schedule):
+class Tournament(SelfContained):
     """The tree is an array: the root is slot -1, and the children of slot s start at (s + 1) * fanout."""
 
     rows: Rows

@@ -8,7 +8,7 @@ from hlow.plan.thunks import Call, Copy, Plan, Run, Thunk, While, WholeLoop, buf
 _SHORT_TRIP_CYCLES = 4_000
 # LLVM's time grows faster than a function's length.
 _MOST_THUNKS = 64
-# A few vectors. LLVM would leave a larger buffer in memory.
+# A few vectors, as registers are few.
 _REGISTER_BYTES = 128
 _TURN_CYCLES = 10
 

@@ -6,14 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hlow.plan.thunks import Buffer, Conditional, Plan, Thunk, While, buffers_of, walk
+from hlow.plan.thunks import Buffer, Conditional, Plan, Thunk, While, buffers_in, buffers_of
 
 ALIGNMENT = 64
-
-
-def _touched(thunk: Thunk) -> list[Buffer]:
-    reads, writes = buffers_of(thunk)
-    return reads + writes
 
 
 class Lifetimes:
@@ -25,13 +20,14 @@ class Lifetimes:
         self.times: dict[Thunk, int] = {}
         self.now = 0
         self.visit(plan.thunks)
-        for thunk in walk([thunk for routine in plan.routines for thunk in routine]):
-            for buffer in _touched(thunk):
+        for routine in plan.routines:
+            for buffer in buffers_in(routine):
                 self.first[buffer], self.last[buffer] = 0, self.now
 
     def touch(self, thunk: Thunk) -> None:
         self.times[thunk] = self.now = self.now + 1
-        for buffer in _touched(thunk):
+        reads, writes = buffers_of(thunk)
+        for buffer in reads + writes:
             self.first.setdefault(buffer, self.now)
             self.last[buffer] = self.now
 
@@ -43,8 +39,7 @@ class Lifetimes:
                 self.touch(thunk)
                 self.visit(thunk.body)
                 # What enters a loop is needed until its last iteration ends.
-                for inner in walk([thunk]):
-                    self.last.update((b, self.now) for b in _touched(inner) if self.first[b] <= start)
+                self.last.update((b, self.now) for b in buffers_in([thunk]) if self.first[b] <= start)
             else:
                 self.touch(thunk)
                 for branch in thunk.branches if isinstance(thunk, Conditional) else ():

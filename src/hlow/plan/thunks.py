@@ -106,9 +106,9 @@ def buffers_of(thunk: Thunk) -> tuple[list[Buffer], list[Buffer]]:
     return [thunk.predicate if isinstance(thunk, While) else thunk.selector], []
 
 
-def buffers_in(loop: While) -> list[Buffer]:
-    """In order of first use."""
-    accesses = map(buffers_of, walk([loop]))
+def buffers_in(thunks: Sequence[Thunk]) -> list[Buffer]:
+    """Those that they or the thunks inside them touch, in order of first use."""
+    accesses = map(buffers_of, walk(thunks))
     return list(dict.fromkeys(buffer for read, written in accesses for buffer in read + written))
 
 

@@ -33,7 +33,7 @@ def _as_whole(loop: While) -> WholeLoop | None:
         total += cycles
     if total > _SHORT_TRIP_CYCLES:
         return None
-    return WholeLoop(total, [each for each in buffers_in(loop) if 0 < each.nbytes <= _REGISTER_BYTES])
+    return WholeLoop(total, [each for each in buffers_in([loop]) if 0 < each.nbytes <= _REGISTER_BYTES])
 
 
 def mark_whole_loops(plan: Plan) -> None:

@@ -24,7 +24,7 @@ class _Inliner(StepEmitter[Thunk, Buffer]):
         self.generator = generator
         self.b = b = Builder(generator.unit, "loop", [POINTER, I64, POINTER])
         table, _, self.scratch = b.parameters
-        self.buffers = buffers_in(loop)
+        self.buffers = buffers_in([loop])
         changed = {buffer for _, written in map(buffers_of, walk([loop])) for buffer in written}
         outside = {buffer: b.load(POINTER, table, n) for n, buffer in enumerate(self.buffers)}
         local = {each: b.local(I8, each.nbytes) for each in in_registers}

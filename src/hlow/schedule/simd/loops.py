@@ -58,10 +58,9 @@ LoopStrategy = VectorLoops | BlockTranspose | ElementScatter
 def schedule_loops(nest: Nest, loops: Loops, axes: Sequence[Axis], machine: Machine) -> LoopStrategy:
     if transpose := as_block_transpose(nest, loops, axes, machine):
         return transpose
-    expressions = nest.expressions
-    vectors, work = choose_vectors(nest, expressions, loops, axes, machine), body_work(nest, expressions)
+    vectors, work = choose_vectors(nest, loops, axes, machine), body_work(nest)
     vector, lanes, registers, components = vectors
-    tests = [loops.test(test) for expr in expressions for test in expr.tests]
+    tests = [loops.test(test) for expr in nest.expressions for test in expr.tests]
     walk = choose_walk(axes, tests, vector, lanes, work, machine)
     if vector is None and (scatter := as_element_scatter(nest, loops, axes, walk, machine)):
         return scatter
@@ -70,7 +69,7 @@ def schedule_loops(nest: Nest, loops: Loops, axes: Sequence[Axis], machine: Mach
     inner.sort(key=lambda axis: axis is vector)
     outer = [axis for axis in axes if axis not in inner and axis is not vector and axis is not components]
     trips = math.ceil(volume(axes) / volume(outer) / lanes)
-    prefetches = picked_rows(expressions, loops, outer, vector, machine) if vector else ()
+    prefetches = picked_rows(nest.expressions, loops, outer, vector, machine) if vector else ()
     has_short_sums = vector is not None and vector.role == "reduced" and trips <= _SHORT_ROW
     has_many_rows = full_volume(outer) >= _MANY_ROWS and outer[-1].size >= lanes
     rows = outer.pop() if has_short_sums and has_many_rows else None

@@ -32,9 +32,9 @@ class Vectors(NamedTuple):
     components: Axis | None = None
 
 
-def body_work(nest: Nest, expressions: Sequence[Expr]) -> int:
+def body_work(nest: Nest) -> int:
     combining = sum(len(each.combiner.nodes) - 2 * len(each.values) for each in nest.reductions)
-    return work(expressions) + len(nest.stores) + combining
+    return work(nest.expressions) + len(nest.stores) + combining
 
 
 def _access_cost(step: int | None, lanes: int) -> float:
@@ -91,16 +91,15 @@ def _components(nest: Nest, loops: Loops, axes: Sequence[Axis], vector: Axis) ->
     return last if fills else None
 
 
-def choose_vectors(
-    nest: Nest, expressions: Sequence[Expr], loops: Loops, axes: Sequence[Axis], machine: Machine
-) -> Vectors:
+def choose_vectors(nest: Nest, loops: Loops, axes: Sequence[Axis], machine: Machine) -> Vectors:
+    expressions = nest.expressions
     reads = [loops.address_of(e) for e in expressions if isinstance(e, Load)]
     writes = [loops.address_of(store) for store in nest.stores]
     totals = [loops.address(array, each.indices) for each in nest.reductions for array in each.arrays]
     if nest.is_running:
         writes, totals = totals, []
     chain = volume(axis for axis in axes if axis.role == "reduced")
-    work = body_work(nest, expressions)
+    work = body_work(nest)
     arithmetic = work - sum(isinstance(expr, Load | Choose) for expr in expressions)
     types = [array.shape.dtype for array, _ in nest.writes()] + [e.dtype for e in _varying(nest)]
     widest = max(4 if dtype.is_narrow_float else dtype.itemsize for dtype in types)  # in registers

@@ -2,11 +2,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support.decisions import Decisions
 
 import hlow
-from hlow.backends.cpu.build import lower
 from hlow.compiler.dump.plans import PlanView
-from hlow.passes.pipeline import run_passes
 from hlow.plan.thunks import While
 from hlow.target import cpu
 
@@ -21,9 +20,8 @@ def loops_of(plan):
 
 def checked_plan(function, shape):
     x = np.random.default_rng(0).uniform(0.5, 1, shape).astype(np.float32)
-    text = jax.jit(function).lower(x, np.int32(3)).as_text()
-    np.testing.assert_allclose(hlow.compile(text)(x, np.int32(3)), function(x, 3), rtol=1e-4, atol=1e-5)
-    return lower(run_passes(hlow.parse(text), cpu.host()), cpu.host()).plan
+    np.testing.assert_allclose(hlow.jit(function)(x, np.int32(3)), function(x, 3), rtol=1e-4, atol=1e-5)
+    return Decisions(function, x, np.int32(3), machine=cpu.host()).plan
 
 
 def well_conditioned(x):

@@ -6,14 +6,16 @@ The two take turns in short rounds, on the same threads. A ratio over 1 means th
 import argparse
 import ctypes
 import functools
+import os
 import re
-import statistics
 import tempfile
 from pathlib import Path
 
-from race import ROUNDS, one_round  # isort: skip
+os.environ.update(HLOW_CACHE_DIR="", JAX_PLATFORMS="cpu")
+
 import jax
 import numpy as np
+from timing import take_turns
 from workloads import SETS
 
 import hlow
@@ -39,8 +41,7 @@ def measure(name, build, folder):
     library = functools.partial(ctypes.CDLL(folder / f"{name}.so")[f"{name}_run"], *pointers, threads)
     assert library() == 0 and all(x.tobytes() == y.tobytes() for x, y in zip(results, expected)), name
 
-    calls = functools.partial(executable, *arguments), library
-    return [statistics.median(x) for x in zip(*([one_round(call) for call in calls] for _ in range(ROUNDS)))]
+    return take_turns({"jit": functools.partial(executable, *arguments), "library": library}).values()
 
 
 def main():

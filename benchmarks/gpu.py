@@ -14,12 +14,13 @@ import re
 import statistics
 import subprocess
 import sys
-import time
 import warnings
 from pathlib import Path
 
+from outcomes import attempt, tally
+from timing import ROUNDS, take_turns
+
 ROOT = Path(__file__).resolve().parents[1]
-ROUNDS, ROUND_SECONDS = 5, 0.1
 WARM_CALLS = 3  # hlow records a graph on its second
 MATMUL_SIZE, SMALL_MATMUL_SIZE = 4096, 128
 
@@ -38,14 +39,6 @@ def configure_xla(target):
     kind = target.partition("+")[0].partition(":")[0]
     os.environ["JAX_PLATFORMS"] = kind if kind in ("cuda", "rocm") and "+sim" not in target else "cpu"
     os.environ.update(HLOW_CACHE_DIR="", XLA_PYTHON_CLIENT_PREALLOCATE="false")
-
-
-def one_round(call, seconds):
-    stamps = [time.perf_counter()]
-    while len(stamps) < 2 or stamps[-1] - stamps[0] < seconds:
-        call()
-        stamps.append(time.perf_counter())
-    return statistics.median(after - before for before, after in zip(stamps, stamps[1:]))
 
 
 def measure(build, target, rounds, xla_options=None):
@@ -70,8 +63,7 @@ def measure(build, target, rounds, xla_options=None):
         calls = {"xla": lambda: jax.block_until_ready(theirs(*on_device)), "hlow": lambda: ours(*uploaded)}
         for _ in range(WARM_CALLS if rounds else 1):
             require_agreement(calls["hlow"](), calls["xla"]())
-        times = [[one_round(call, ROUND_SECONDS) for call in calls.values()] for _ in range(rounds)]
-    return {"fallbacks": len(ours.fallbacks)} | dict(zip(calls, map(statistics.median, zip(*times))))
+        return {"fallbacks": len(ours.fallbacks)} | take_turns(calls, rounds)
 
 
 def matmul(size):
@@ -95,7 +87,7 @@ def format_row(row):
 
 
 def format_summary(rows):
-    text = f"{sum('error' not in row for row in rows)}/{len(rows)} right"
+    text = tally(rows)
     if ratios := [row["xla"] / row["hlow"] for row in rows if "hlow" in row]:
         text += f", {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x"
     return text
@@ -110,10 +102,7 @@ def race(programs, size, options):
     rows, groups = {}, {}
     for name, (group, build) in programs.items():
         is_matmul = group == "vendor"
-        try:
-            row = measure(build, options.target, options.rounds, vendor if is_matmul else None)
-        except Exception as error:  # Carry on with the other programs.
-            row = {"error": f"{type(error).__name__}: {error}"[:500]}
+        row = attempt(measure, build, options.target, options.rounds, vendor if is_matmul else None)
         rows[name] = row | {"group": group} | ({"flops": 2 * size**3} if is_matmul else {})
         groups.setdefault(group, []).append(row)
         print(f"{name:26}{format_row(rows[name])}", flush=True)

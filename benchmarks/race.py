@@ -3,10 +3,10 @@
 Each compiler gets the same StableHLO, and neither has a cache. Inputs are already where each one
 wants them. The two take turns in short rounds, and a time is the median of the rounds' medians.
 Ratios are XLA over hlow: more than 1 means that hlow is ahead. The exit status is 1 if any program fails.
+The sets `libraries` and `tutorials` need the packages of benchmarks/requirements.txt.
 """
 
 import argparse
-import ctypes
 import json
 import os
 import statistics
@@ -19,35 +19,23 @@ os.environ.update(HLOW_CACHE_DIR="", JAX_PLATFORMS="cpu")
 import jax
 import numpy as np
 from agreement import require_agreement
+from outcomes import attempt, tally
+from timing import (
+    ROUND_SECONDS,
+    ROUNDS,
+    one_round,  # noqa: F401 (for peers.py)
+    stop_returning_pages,
+    take_turns,
+)
 from workloads import SETS
 
 import hlow
 
-ROUNDS = 5
-ROUND_SECONDS = 0.08
-PAUSE_SECONDS = 0.02  # Long enough for the rival's idle threads to stop spinning.
 NEGLIGIBLE_SCRATCH = 2 << 20
 FIGURES = {"run": (1e3, "ms"), "compile": (1e3, "ms"), "temp": (2**-20, "MiB")}
 
 
-def stop_returning_pages():
-    """By default glibc unmaps big blocks, and XLA would pay for fresh pages on every run."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        settings = {-1: 2**31 - 1, -2: 64 << 20, -4: 0}  # M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_MAX
-        for option, value in settings.items():
-            mallopt(option, value)
-
-
-def one_round(call):
-    time.sleep(PAUSE_SECONDS)
-    stamps = [time.perf_counter()]
-    while stamps[-1] - stamps[0] < ROUND_SECONDS:
-        call()
-        stamps.append(time.perf_counter())
-    return float(np.median(np.diff(stamps)))
-
-
-def measure(build, rounds):
+def measure(build, rounds, seconds=ROUND_SECONDS):
     function, inputs = build(np.random.default_rng(0))
     with jax.enable_x64(any(x.dtype == np.float64 for x in jax.tree.leaves(inputs))):
         inputs = jax.device_put(inputs)
@@ -71,9 +59,7 @@ def measure(build, rounds):
 
         expected = run_xla()
         require_agreement(ours(*views), expected)
-        if rounds:
-            times = [(one_round(run_xla), one_round(lambda: ours(*views))) for _ in range(rounds)]
-            row["xla_run"], row["hlow_run"] = map(statistics.median, zip(*times))
+        row |= take_turns({"xla_run": run_xla, "hlow_run": lambda: ours(*views)}, rounds, seconds)
         require_agreement(ours(*views), expected)  # now with recycled buffers
     return row
 
@@ -95,7 +81,7 @@ def format_row(row):
 
 
 def format_summary(rows):
-    text = f"{sum('error' not in row for row in rows)}/{len(rows)} right"
+    text = tally(rows)
     if timed := [row for row in rows if "hlow_run" in row]:
         for figure in FIGURES:
             text += f", {figure} {statistics.geometric_mean(advantage(row, figure) for row in timed):.2f}x"
@@ -121,10 +107,7 @@ def main():
     for name, (group, build) in programs.items():
         if wanted and wanted.isdisjoint((name, group)):
             continue
-        try:
-            row = measure(build, 0 if options.check_only else ROUNDS)
-        except Exception as error:  # Carry on with the other programs.
-            row = {"error": f"{type(error).__name__}: {error}"[:300]}
+        row = attempt(measure, build, 0 if options.check_only else ROUNDS)
         rows[name] = row | {"group": group}
         groups.setdefault(group, []).append(row)
         print(f"{name:24}{format_row(row)}", flush=True)

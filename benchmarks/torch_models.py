@@ -16,6 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 import transformers
+from timing import one_round
 
 MODELS = {
     "minilm": ("sentence-transformers/all-MiniLM-L6-v2", transformers.AutoModel),
@@ -38,12 +39,6 @@ def load(name, batch):
     return model, {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "use_cache": False}
 
 
-def timed(function):
-    start = time.perf_counter()
-    result = function()
-    return time.perf_counter() - start, result
-
-
 def measure(contender, seconds, cache):
     """The cold time, the median time of a call, and the result."""
     os.environ["HLOW_CACHE_DIR"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
@@ -52,18 +47,13 @@ def measure(contender, seconds, cache):
     warnings.filterwarnings("error", "hlow leaves")
     model, inputs = loaded["model"]
 
-    def first_call():
-        nonlocal model
+    with torch.no_grad():
+        start = time.perf_counter()
         if contender != "eager":
             model = torch.compile(model, backend=contender, fullgraph=True)
-        return model(**inputs)[0]
-
-    with torch.no_grad():
-        cold, result = timed(first_call)
-        times, end = [], time.perf_counter() + seconds
-        while len(times) < 7 or time.perf_counter() < end:
-            times.append(timed(lambda: model(**inputs))[0])
-    return cold, statistics.median(times[2:]), result.numpy()
+        result = model(**inputs)[0]
+        cold = time.perf_counter() - start
+        return cold, one_round(lambda: model(**inputs), seconds), result.numpy()
 
 
 def in_own_process(contender, seconds):

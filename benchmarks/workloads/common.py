@@ -1,26 +1,46 @@
 """The register of programs, random inputs, and layers that several programs use."""
 
+import functools
 import math
+import os
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-SETS = {"first": {}, "second": {}}
+SETS = {"first": {}, "second": {}, "libraries": {}, "tutorials": {}}
+
+
+def registrar(set_name, group):
+    """A decorator that enters a builder in a set."""
+
+    def enter(build):
+        SETS[set_name][build.__name__] = group, build
+        return build
+
+    return enter
 
 
 def registrars(group):
-    """Decorators that enter a builder in the first set and in the second."""
+    return registrar("first", group), registrar("second", group)
 
-    def registrar(programs):
-        def enter(build):
-            programs[build.__name__] = group, build
-            return build
 
-        return enter
+def third_party_registrar(set_name, group):
+    """For builders that import a library. Its settings wait for the call, to leave the other sets alone."""
 
-    return map(registrar, SETS.values())
+    def enter(build):
+        @functools.wraps(build)
+        def configured(rng):
+            # Equinox raises through a callback, which `hlow.compile` refuses.
+            os.environ["EQX_ON_ERROR"] = "off"
+            # Otherwise the libraries' tables become extra parameters.
+            jax.config.update("jax_embedded_constants_max_bytes", 2**30)
+            return build(rng)
+
+        return registrar(set_name, group)(configured)
+
+    return enter
 
 
 def normal(rng, *shape, std=1.0):
@@ -42,6 +62,15 @@ def scale_and_shift(rng, width):
 
 def raw_key(seed):
     return np.array([0, seed], np.uint32)
+
+
+def raw_keys(rng, *shape):
+    return rng.integers(0, 2**32, (*shape, 2), np.uint32)
+
+
+def weights_like(rng, shapes, std):
+    """Weights for a tree of shapes, without running a library's initialisers."""
+    return jax.tree.map(lambda leaf: normal(rng, *leaf.shape, std=std).astype(leaf.dtype), shapes)
 
 
 def with_gradients(function):

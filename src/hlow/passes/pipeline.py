@@ -29,6 +29,7 @@ from hlow.passes.loops.hoist import hoist_invariants
 from hlow.passes.loops.simplify import simplify_loops
 from hlow.passes.loops.skip_fills import skip_fills
 from hlow.passes.simplify import simplify
+from hlow.passes.strips.mine import strip_mine
 from hlow.target.machine import Machine
 
 Observer = Callable[[str, Module, float], None]
@@ -56,6 +57,7 @@ TABLE = [
     (BOTH, Pass("contractions", canonicalise_contractions)),
     (BOTH, Pass("simplify", simplify)),
     (BOTH, Pass("hoist", hoist_invariants)),
+    (BOTH, Pass("strip-mine", strip_mine, takes_machine=True)),
     (SIMD, Pass("arrange-weights", arrange_weights, takes_machine=True)),
     (BOTH, Pass("hoist", hoist_invariants)),
     (BOTH, Pass("fold-weights", fold_rearrangements)),
@@ -114,6 +116,10 @@ ORDER = [
     ("hoist", Order.BEFORE, "simplify", "hoisted code may repeat what is already outside"),
     ("contractions", Order.BEFORE, "hoist", "a loop's weights are rearranged once, outside it"),
     ("contractions", Order.BEFORE, "fold-weights", "constant weights are rearranged at compile time"),
+    ("strip-mine", Order.AFTER, "hoist", "what a loop's trips share is computed once, not in strips on each"),
+    ("strip-mine", Order.NEVER_BEFORE, "loops", "that would unroll the strips"),
+    ("strip-mine", Order.BEFORE, "hoist", "a head's keys are sliced once for all its rows"),
+    ("strip-mine", Order.BEFORE, "simplify", "it leaves its index arithmetic unfolded"),
     ("arrange-weights", Order.AFTER, "hoist", "it looks for weights among a loop's variables"),
     ("arrange-weights", Order.BEFORE, "hoist", "the new layout is made before the loop"),
     ("arrange-weights", Order.BEFORE, "fold-weights", "or at compile time"),

@@ -7,10 +7,12 @@ import heapq
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from hlow.backends.gpu.device import Address, Device, OutOfDeviceMemory
+from hlow.errors import HlowError
 from hlow.finalisers import Finalised
+from hlow.runtime.recycling import Recycler
 
 _SPARE_BYTES = 1 << 30
 
@@ -35,13 +37,16 @@ class Allocation(Finalised):
         self.on_drop = functools.partial(self._returned.append, (self.address, self._nbytes, True))
 
 
-class Pool:
+class Pool(Recycler):
     def __init__(self, device: Device) -> None:
         self._lock = threading.RLock()
         self.returned: list[tuple[Address, int, bool]] = []  # Finalisers add to it, at any moment.
         self._device = weakref.proxy(device)
         self._spares: dict[int, list[Address]] = {}
-        self._spare_bytes = 0
+        self._spare_bytes = self._owned_bytes = 0
+        self._stale: set[Address] = set()  # those that have been spare ever since the last sweep
+        self._sweeps_due = 0
+        super().__init__()
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -51,6 +56,8 @@ class Pool:
 
     def take(self, nbytes: int) -> Allocation:
         self._collect()
+        if self._sweeps_due:
+            self._sweep_now()
         if self._device.is_pooled:
             nbytes = _size_class(nbytes)
         else:
@@ -59,14 +66,54 @@ class Pool:
         if spares := self._spares.get(nbytes):
             self._spare_bytes -= nbytes
             # The lowest first, so that equal calls get equal addresses, which recorded work needs.
-            return Allocation(self, heapq.heappop(spares), nbytes)
+            address = heapq.heappop(spares)
+            self._stale.discard(address)
+            return Allocation(self, address, nbytes)
         if self._spare_bytes > _SPARE_BYTES:
             self._release_spares()
         try:
-            return Allocation(self, self._device.allocate(nbytes), nbytes)
+            address = self._device.allocate(nbytes)
         except OutOfDeviceMemory:
             self._release_spares()
-        return Allocation(self, self._device.allocate(nbytes), nbytes)
+            address = self._device.allocate(nbytes)
+        self._owned_bytes += nbytes
+        allocation = Allocation(self, address, nbytes)
+        self.watch()
+        return allocation
+
+    def owned_bytes(self) -> int:
+        return self._owned_bytes
+
+    def sweep(self) -> None:
+        self._ask_for_sweeps(1)
+
+    def release(self) -> None:
+        self._ask_for_sweeps(2)
+
+    def after_fork(self) -> None:
+        super().after_fork()
+        self._lock = threading.RLock()
+
+    def _ask_for_sweeps(self, count: int) -> None:
+        """A call may hold the device for any time, so a busy pool sweeps in its next `take` instead."""
+        self._sweeps_due = max(self._sweeps_due, count)
+        if not (self.returned or self._spare_bytes) or not self._lock.acquire(blocking=False):
+            return
+        try:
+            with suppress(HlowError), self.held():  # The next call reports a device that has failed.
+                self._collect()
+                self._sweep_now()
+        except ReferenceError:  # The device has gone, and its memory with it.
+            self._owned_bytes = 0
+        finally:
+            self._lock.release()
+
+    def _sweep_now(self) -> None:
+        count, self._sweeps_due = self._sweeps_due, 0
+        for _ in range(count):
+            if self._stale:
+                self._free(self._stale)
+            self._stale = self._spare_addresses()
 
     def _collect(self) -> None:
         returned = [self.returned.pop() for _ in range(len(self.returned))]
@@ -76,12 +123,25 @@ class Pool:
             heapq.heappush(self._spares.setdefault(nbytes, []), address)
             self._spare_bytes += nbytes
 
+    def _spare_addresses(self) -> set[Address]:
+        return set().union(*self._spares.values())
+
     def _release_spares(self) -> None:
+        self._free(self._spare_addresses())
+
+    def _free(self, addresses: set[Address]) -> None:
         self._device.synchronise()
-        while self._spares:
-            for address in self._spares.popitem()[1]:
+        self._stale = set()
+        for nbytes, spares in list(self._spares.items()):
+            unwanted = addresses.intersection(spares)
+            if kept := sorted(set(spares) - unwanted):  # A sorted list is a heap.
+                self._spares[nbytes] = kept
+            else:
+                del self._spares[nbytes]
+            self._spare_bytes -= nbytes * len(unwanted)
+            self._owned_bytes -= nbytes * len(unwanted)
+            for address in unwanted:
                 self._device.free(address)
-        self._spare_bytes = 0
 
 
 _POOLS: weakref.WeakKeyDictionary[Device, Pool] = weakref.WeakKeyDictionary()

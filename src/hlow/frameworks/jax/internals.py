@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -51,6 +52,26 @@ def versions() -> tuple[str, str]:
     import jaxlib.version
 
     return jax.__version__, jaxlib.version.__version__
+
+
+@functools.lru_cache(maxsize=0)
+def _spare_memory() -> None:
+    """Stands for hlow's spare memory among JAX's caches, with all the methods that JAX expects of one."""
+
+
+def _release_spare_memory() -> None:
+    # Unless that module has finished loading, nothing is spare.
+    if release := getattr(sys.modules.get("hlow.runtime.recycling"), "release_all", None):
+        release()
+
+
+def join_caches() -> None:
+    """Has `jax.clear_caches` free spare memory. With a jax that cannot, it still goes when idle."""
+    with suppress(ImportError, AttributeError, TypeError):
+        from jax._src.util import register_cache
+
+        vars(_spare_memory)["cache_clear"] = _release_spare_memory
+        register_cache(_spare_memory, "hlow's spare memory")
 
 
 # For hlow.jit

@@ -19,6 +19,7 @@ from hlow.frameworks.jax import donation, internals, interrupts
 jax = internals.checked_jax()
 JaxArray, trace_settings = internals.array_type(), internals.trace_settings()
 _debug_nans, _debug_infs = jax.debug_nans, jax.debug_infs
+internals.join_caches()
 
 __all__ = ["TRACING", "JaxArray", "LeafType", "CompiledFunction", "jax", "trace_settings"]
 

@@ -12,6 +12,7 @@ from hlow.frameworks.jax import internals
 
 def initialize() -> None:
     internals.offer_platform(_make_client)
+    internals.join_caches()
 
 
 def _make_client() -> Any:

@@ -3,6 +3,7 @@
 ONNX Runtime needs `pip install onnx onnxruntime`.
 """
 
+import functools
 import os
 import statistics
 import subprocess
@@ -80,6 +81,46 @@ def call_overhead():
     on_device, ours, jitted = jax.device_put(x), hlow.compile(theirs.lower(x)), hlow.jit(lambda x: x + 1)
     compare("a call on f32[8]", "jax.jit", lambda: theirs(on_device), lambda: ours(x))
     compare("the same through hlow.jit", "jax.jit", lambda: theirs(on_device), lambda: jitted(x))
+    compare("with a jax Array", "jax.jit", lambda: theirs(on_device), lambda: jitted(on_device))
+
+
+def jit_overhead():
+    """JAX gets arrays that are on its device already, and is not waited for."""
+
+    def total(weights):
+        return sum(weights.values())
+
+    def decayed(weights):
+        return jax.tree.map(lambda w: w * 0.5 + 1, weights)
+
+    def chained(step, state):
+        held = [state]
+
+        def call():
+            held[0] = step(held[0])
+            return held[0]
+
+        return call
+
+    def both(label, function, *args, options=None, **kwargs):
+        theirs, ours = (jit(function, **options or {}) for jit in (jax.jit, hlow.jit))
+        placed = jax.tree.map(lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, args)
+        for kind, given in ("NumPy", args), ("jax", placed):
+            calls = functools.partial(theirs, *placed, **kwargs), functools.partial(ours, *given, **kwargs)
+            compare(f"{label}, {kind} arrays", "jax.jit", *calls)
+
+    x = np.ones(8, np.float32)
+    weights = {f"layer{n}": x + n for n in range(40)}
+    both("a Python scalar", lambda x, y: x * y, x, 0.5)
+    both("a keyword", lambda x, scale: x * scale, x, scale=0.5)
+    both("a static keyword", lambda x, power: x**power, x, power=2, options={"static_argnames": "power"})
+    both("40 in, 1 out", total, weights)
+    both("40 in, 40 out", decayed, weights)
+    for label, state in ("1", x), ("40", weights):
+        for suffix, donated in ("", None), (", donated", 0):
+            steps = (jit(decayed, donate_argnums=donated) for jit in (jax.jit, hlow.jit))
+            calls = [chained(step, jax.tree.map(jnp.array, state)) for step in steps]
+            compare(f"a chain of {label}{suffix}", "jax.jit", *calls)
 
 
 def from_the_cache():
@@ -116,6 +157,7 @@ if __name__ == "__main__":
     against_openblas("matmul_1024", np.matmul)
     against_openblas("gram_f64", lambda a, b: a.T @ b)
     call_overhead()
+    jit_overhead()
     from_the_cache()
     long_programs()
     against_onnx_runtime()

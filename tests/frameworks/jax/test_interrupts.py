@@ -120,6 +120,14 @@ def test_the_handler_runs_even_where_donated_state_cannot_be_kept(loop, count, j
         state + 1
 
 
+@pytest.mark.parametrize("loop", [*LOOPS, only_the_call_guarded])
+def test_donated_state_that_is_only_copied_stays_whole(loop, interrupt):
+    step = hlow.jit(lambda x: x + 1, donate_argnums=0)
+    state = step(np.float32([-1]))
+    interrupt(LoadedImage, "run_unchecked", skipped=2)
+    np.testing.assert_array_equal(loop(step, state), [2])
+
+
 @pytest.mark.parametrize("jit", [jax.jit, hlow.jit])
 def test_a_handler_of_sigterm_sees_donated_state_whole(jit, interrupt):
     (step, state), saved = warmed(jit, donate_argnums=0), []

@@ -1,5 +1,7 @@
 import copy
 import functools
+import gc
+import itertools
 import pickle
 import re
 import runpy
@@ -55,6 +57,72 @@ def test_one_trace_for_each_signature():
     with jax.enable_x64(True):
         assert f(X.astype(np.float64)).dtype == np.float64
     assert f(X[0]).shape == (3,) and len(traces) == 3
+
+
+def python_calls(function, *args, **kwargs):
+    function(*args, **kwargs)
+    events = []
+    sys.setprofile(lambda frame, event, argument: events.append(event))
+    function(*args, **kwargs)
+    sys.setprofile(None)
+    return events.count("call")
+
+
+@pytest.mark.parametrize("make", [np.array, jnp.array])
+def test_a_call_runs_a_few_python_functions_however_many_arrays_it_has(make):
+    f, calls = hlow.jit(lambda tree: jax.tree.map(jnp.negative, tree)), set()
+    gc.collect()  # JAX has a Python hook on collections.
+    gc.disable()
+    try:
+        for count in 1, 30:
+            calls.add(python_calls(f, tree={n: make(X) for n in range(count)}))
+    finally:
+        gc.enable()
+    assert len(calls) == 1 and calls.pop() <= 4
+
+
+def test_one_program_takes_every_form_of_its_arguments_in_any_order():
+    f, expected = hlow.jit(lambda x, y: x - 2 * y), -X
+    forms = [X, jnp.asarray(X), np.asfortranarray(X), X.astype(np.float64), pickle.loads(pickle.dumps(X))]
+    for x, y in [*itertools.product(forms, repeat=2)] * 2:
+        np.testing.assert_array_equal(f(x, y), expected, strict=True)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int8, np.float16, np.complex64, jnp.bfloat16, jnp.int4])
+@pytest.mark.parametrize("shape", [(), (0, 2), (3,)])
+def test_jax_arrays_of_each_kind_are_read(dtype, shape):
+    agrees(lambda x: x, jnp.ones(shape, dtype))
+
+
+def test_jax_arrays_that_are_not_one_dense_block_are_gathered():
+    script = """if True:
+        import jax, numpy as np, hlow
+        from jax.experimental.layout import Format, Layout
+        jax.config.update("jax_num_cpu_devices", 2)
+        x, same = np.arange(6, dtype=np.float32).reshape(2, 3), hlow.jit(lambda x: x)
+        by_columns = Format(Layout(major_to_minor=(1, 0)), jax.device_put(x).sharding)
+        by_rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "rows"), jax.P("rows"))
+        for place in None, by_columns, by_rows:
+            np.testing.assert_array_equal(same(jax.device_put(x, place)), x)
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_jax_array_is_waited_for():
+    slow, same = jax.jit(lambda x: jax.lax.fori_loop(0, 200, lambda _, x: x + 1, x)), hlow.jit(lambda x: x)
+    same(x := jnp.zeros(100_000))
+    assert (same(slow(x)) == 200).all()
+
+
+def test_a_call_lets_go_of_jax_arrays_even_if_it_fails():
+    f, x, deleted = hlow.jit(jnp.add), jnp.array(X), jnp.array(X)
+    references = sys.getrefcount(x)
+    f(x, deleted)
+    deleted.delete()
+    with pytest.raises(hlow.HlowError, match="cannot read.*deleted"):
+        f(x, deleted)
+    gc.collect()
+    assert sys.getrefcount(x) == references
 
 
 @pytest.mark.parametrize("options", [{"static_argnums": 1}, {"static_argnames": "axis"}])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -26,8 +27,8 @@ from hlow.target.machine import allows_unaligned
 from hlow.toolchain import native
 
 _ENTRY = "hlow_enter"
-_Entry = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, *[ctypes.py_object] * 2, *[ctypes.c_void_p] * 2)
-_loaded_runtime: list[Callable[..., int]] = []
+_Binder = Callable[[Array], Callable[..., int]]
+_loaded_runtime: list[_Binder] = []
 
 
 def _build_runtime() -> Artifact:
@@ -36,13 +37,13 @@ def _build_runtime() -> Artifact:
     return Artifact({}, [as_blob(native.to_object(llvm.render([function], unit.machine), unit.machine))])
 
 
-def _runtime(options: Options) -> Callable[..., int]:
+def _runtime(options: Options) -> _Binder:
     """The native code that every program is entered through."""
     if not _loaded_runtime:
         (code,) = options.cached(f"runtime for {cpu.host().description()}", _build_runtime).blobs
         library = native.Library(code.tobytes(), [_ENTRY])
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # Workers run this code until the process ends.
-        _loaded_runtime.append(_Entry(library.address(_ENTRY)))
+        _loaded_runtime.append(python_entry.binder(library.address(_ENTRY)))
     return _loaded_runtime[0]
 
 
@@ -52,21 +53,30 @@ def _allocator(shape: ArrayShape) -> Callable[[], Array]:
     return functools.partial(memory.large_array, shape)
 
 
+def _viewer(argument: ArrayShape, result: ArrayShape) -> Callable[[Array], Array]:
+    """Gives the result that lies in a donated argument's memory."""
+    if argument == result:
+        return operator.methodcaller("view")
+    return lambda array: np.ndarray(result.dims, result.dtype.numpy, array.reshape(-1).view(np.uint8))
+
+
 class LoadedImage(Runner):
     def __init__(self, image: Image, signature: Signature, options: Options) -> None:
-        self.image, self._enter = image, _runtime(options)
+        self.image = image
         arguments, results = signature.parameters, signature.results
         thread_count = threads.worth_starting(options.threads) if image.is_parallel else 1
         self.temp_bytes = image.arena_bytes + thread_count * image.scratch_bytes
         addresses = image.workspace_bytes(thread_count)
-        self._workspace_bytes = addresses + 8 * (len(arguments) + len(results))
+        self._workspace_bytes = addresses + python_entry.call_bytes(len(arguments), len(results))
         self._needed_bytes = self._workspace_bytes + sum(shape.nbytes for shape in results)
         self._fits = self._needed_bytes <= memory.physical_bytes()
         # A donated argument takes its result's place in each call, so any cheap object will hold that.
         self._allocators = [
             tuple if n in image.donations else _allocator(shape) for n, shape in enumerate(results)
         ]
-        self._donations = [(n, argument, results[n]) for n, argument in image.donations.items()]
+        self._donations = [
+            (n, argument, _viewer(arguments[argument], results[n])) for n, argument in image.donations.items()
+        ]
 
         names = [static for static in image.statics if isinstance(static, str)]
         self._library = native.Library(image.code, names) if names else None
@@ -75,7 +85,7 @@ class LoadedImage(Runner):
         # Weights that are mapped from a file are often unaligned. Only other people's code could mind.
         calls_out = any(isinstance(static, External) for static in image.statics)
         self.reads_unaligned = allows_unaligned(cpu.host()) and not calls_out
-        self._program = python_entry.describe(
+        program = python_entry.describe(
             arguments,
             table=image.table.ctypes.data,
             statics=self._statics.ctypes.data,
@@ -85,7 +95,7 @@ class LoadedImage(Runner):
             result_count=len(results),
             array_flags=DENSE if self.reads_unaligned else DENSE | ALIGNED,
         )
-        self._program_address = self._program.ctypes.data
+        self._enter = _runtime(options)(program)
 
     def _address(self, static: Static) -> int:
         if isinstance(static, str):
@@ -98,21 +108,26 @@ class LoadedImage(Runner):
         assert results is not None
         return results
 
-    def run_unchecked(self, arguments: tuple[Any, ...], times: int | None = None) -> tuple[Array, ...] | None:
-        """The results, or None unless every argument is an ndarray, fit to read, of its parameter's shape."""
+    def run_unchecked(
+        self, arguments: tuple[Any, ...], exporter: type | None = None, times: int = 0
+    ) -> tuple[Array, ...] | None:
+        """The results, or None unless every argument is an ndarray, fit to read, of its parameter's shape.
+
+        One of the class `exporter` will do too, if it has a dense buffer. The caller has checked its shape.
+        """
         if not self._fits:
             memory.check_fits(self._needed_bytes, "its results and scratch")
-        made: list[Any] = [allocate() for allocate in self._allocators]
-        for n, argument, shape in self._donations:
-            made[n] = np.ndarray(
-                shape.dims, shape.dtype.numpy, arguments[argument].reshape(-1).view(np.uint8)
-            )
-        results = tuple(made)
+        results: tuple[Any, ...] = (*map(operator.call, self._allocators),)
+        if self._donations:
+            made = list(results)
+            for n, argument, view in self._donations:
+                made[n] = view(arguments[argument])
+            results = tuple(made)
         if self._workspace_bytes <= STACK_BYTES:
-            status = self._enter(self._program_address, arguments, results, None, times)
+            status = self._enter(arguments, results, 0, times, exporter)
         else:
             block = memory.spares.take(self._workspace_bytes)
-            status = self._enter(self._program_address, arguments, results, block.address, times)
+            status = self._enter(arguments, results, block.address, times, exporter)
             memory.spares.give(block)
         if not status:
             return results
@@ -123,5 +138,5 @@ class LoadedImage(Runner):
     def profile(self, arguments: tuple[Array, ...]) -> Array:
         """For each step, the nanoseconds that it took in one run of the program, and how often it ran."""
         times = np.zeros((max(self.image.steps, default=0) + 1, 2), np.int64)
-        self.run_unchecked(arguments, times.ctypes.data)
+        self.run_unchecked(arguments, times=times.ctypes.data)
         return times

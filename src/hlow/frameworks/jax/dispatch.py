@@ -10,7 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hlow.errors import HlowError
-from hlow.frameworks.jax.program import TRACING, CompiledFunction, JaxArray, LeafType, jax, trace_settings
+from hlow.frameworks.jax.program import (
+    TRACING,
+    CompiledFunction,
+    JaxArray,
+    LeafType,
+    Route,
+    flatten,
+    jax,
+    trace_settings,
+)
 
 
 class Selection(NamedTuple):
@@ -62,13 +71,9 @@ def _name(function: Callable[..., Any]) -> str:
 
 
 def _quick_type(leaf: Any) -> Any:
-    """Settles the leaf's LeafType, and is cheaper to find."""
+    """Settles the class and the LeafType of a leaf that is not an array of NumPy's or JAX's."""
     kind = type(leaf)
-    if kind is JaxArray:
-        return leaf.aval
-    if kind is np.ndarray:
-        return leaf.shape, leaf.dtype
-    return kind if kind in (float, int, bool) or isinstance(leaf, np.number) else LeafType.of(leaf)
+    return kind if kind in (float, int, bool) or isinstance(leaf, np.number) else (kind, LeafType.of(leaf))
 
 
 def jitted(
@@ -76,6 +81,7 @@ def jitted(
 ) -> Callable[..., Any]:
     """A plain function: the call of any other object would leave references that donation cannot count."""
     programs, has_static = _Programs(function, static, donated, options), any(static)
+    ndarray = np.ndarray
 
     @functools.wraps(function, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -84,8 +90,21 @@ def jitted(
         static_values: tuple[Any, ...] = ()
         if has_static:
             args, static_values = programs.take_static(args, kwargs)
-        leaves, tree = jax.tree_util.tree_flatten(given := (args, kwargs))
-        return programs.find(tree, static_values, leaves).run(leaves, given)
+        leaves, tree = flatten(given := (args, kwargs))
+        parts = [tree, static_values]
+        for leaf in leaves:  # Written out, since a call for each leaf would cost more than all the rest.
+            if type(leaf) is ndarray:
+                parts.append(leaf.shape)
+                parts.append(leaf.dtype)
+            elif type(leaf) is JaxArray:
+                parts.append(leaf.aval)
+            else:
+                parts.append(_quick_type(leaf))
+        leaf = None  # Donation counts references.
+        key, (settings, routes) = tuple(parts), programs.current
+        if settings != trace_settings() or (route := routes.get(key)) is None:
+            route = programs.find(key, leaves)
+        return route.program.run(leaves, route, given)
 
     return call
 
@@ -95,18 +114,23 @@ class _Programs:
         self, function: Callable[..., Any], static: Selection, donated: Selection, options: dict[str, Any]
     ) -> None:
         self._function, self._static, self._donated, self._options = function, static, donated, options
-        self._by_quick_types: dict[Any, CompiledFunction] = {}
         self._by_types: dict[Any, CompiledFunction] = {}
+        self._routes: dict[Any, dict[Any, Route]] = {}  # by JAX's settings, then by a call's key
+        # The settings seldom change, and comparing them is cheaper than a look-up.
+        self.current: tuple[Any, dict[Any, Route]] = None, {}
+        self._static_places: dict[Any, list[Any]] = {}  # by a call's count and keywords
 
-    def find(self, tree: Any, static: tuple[Any, ...], leaves: list[Any]) -> CompiledFunction:
-        context = tree, static, trace_settings()
-        key = context, *map(_quick_type, leaves)
-        if (program := self._by_quick_types.get(key)) is None:
-            leaf_types = tuple(map(LeafType.of, leaves))
-            if (context, leaf_types) not in self._by_types:
-                self._by_types[context, leaf_types] = self._compile(tree, static, leaf_types)
-            program = self._by_quick_types[key] = self._by_types[context, leaf_types]
-        return program
+    def find(self, key: tuple[Any, ...], leaves: list[Any]) -> Route:
+        settings = trace_settings()
+        routes = self._routes.setdefault(settings, {})
+        self.current = settings, routes
+        if (route := routes.get(key)) is None:
+            tree, static = key[:2]
+            signature = tree, static, tuple(map(LeafType.of, leaves))
+            if (program := self._by_types.get((settings, signature))) is None:
+                program = self._by_types[settings, signature] = self._compile(*signature)
+            route = routes[key] = program.route(leaves)
+        return route
 
     @functools.cached_property
     def inlined(self) -> Callable[..., Any]:
@@ -116,9 +140,12 @@ class _Programs:
 
     def take_static(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """Leaves None, which has no leaves, in the place of each static argument."""
+        form = (len(args), *kwargs) if kwargs else len(args)
+        if (places := self._static_places.get(form)) is None:
+            places = self._static_places[form] = list(dict.fromkeys(self._static.places(args, kwargs)))
         rest, static = list(args), []
-        for place in dict.fromkeys(self._static.places(args, kwargs)):
-            holder: Any = kwargs if isinstance(place, str) else rest
+        for place in places:
+            holder: Any = rest if type(place) is int else kwargs
             value, holder[place] = holder[place], None
             try:
                 hash(value)

@@ -57,6 +57,11 @@ def reusable(result: Any) -> Any:
     return result
 
 
+def may_be_reused(leaf: Any) -> bool:
+    """Judging only by its class and size."""
+    return type(leaf) is DeviceArray or type(leaf) is np.ndarray and leaf.nbytes >= REUSED_BYTES
+
+
 def reused(leaves: list[Any], donated: Sequence[int], given: Any, caller: FrameType | None) -> set[int]:
     """The donated leaves that nothing can see once deleted. `given` is the tree that the leaves came in."""
 

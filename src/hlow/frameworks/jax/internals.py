@@ -93,6 +93,14 @@ def trace_settings() -> Callable[[], Any]:
 
 
 @_private()
+def tree_flattener() -> Callable[[Any], tuple[list[Any], Any]]:
+    """`jax.tree.flatten`, without the Python functions around it."""
+    from jax._src.tree_util import default_registry
+
+    return default_registry.flatten
+
+
+@_private()
 def closed_over(traced: Any) -> list[Any]:
     return [*traced.jaxpr.consts, *traced._consts]
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from hlow.backends.cpu.loader import LoadedImage
 from hlow.backends.gpu import arrays as gpu_arrays
 from hlow.compiler import arguments, entry
 from hlow.compiler.executable import program_of
@@ -17,11 +18,12 @@ from hlow.errors import HlowError
 from hlow.frameworks.jax import donation, internals, interrupts
 
 jax = internals.checked_jax()
-JaxArray, trace_settings = internals.array_type(), internals.trace_settings()
+JaxArray: Any = internals.array_type()
+flatten, trace_settings = internals.tree_flattener(), internals.trace_settings()
 _debug_nans, _debug_infs = jax.debug_nans, jax.debug_infs
 internals.join_caches()
 
-__all__ = ["TRACING", "JaxArray", "LeafType", "CompiledFunction", "jax", "trace_settings"]
+__all__ = ["TRACING", "JaxArray", "LeafType", "CompiledFunction", "Route", "flatten", "jax", "trace_settings"]
 
 TRACING = ContextVar("hlow is tracing a function", default=False)
 
@@ -79,6 +81,16 @@ def _from_stored(dtype: Any) -> Callable[[Any], Any] | None:
     return None
 
 
+def _tree_maker(tree: Any, dtypes: Sequence[Any]) -> Callable[[Iterable[Any]], Any]:
+    """How to get the function's result from the executable's."""
+    wrappers = {n: f for n, dtype in enumerate(dtypes) if (f := _from_stored(dtype))}
+    if not wrappers:
+        return tree.unflatten
+    return lambda arrays: tree.unflatten(
+        [wrappers[n](x) if n in wrappers else x for n, x in enumerate(arrays)]
+    )
+
+
 def _as_jax_array(leaf: Any) -> Any:
     return jax.device_put(np.asarray(leaf) if type(leaf) is gpu_arrays.DeviceArray else leaf)
 
@@ -90,6 +102,14 @@ def _forbidden_value(results: Sequence[Any]) -> str | None:
         if setting.value and any(test(array).any() for array in arrays):
             return kind
     return None
+
+
+class Route(NamedTuple):
+    """How leaves of given classes and types reach a program. The lists have numbers of leaves."""
+
+    program: CompiledFunction
+    unready: list[int]  # those that need converting
+    reusable: list[int]  # the donated ones that a call might overwrite
 
 
 class CompiledFunction:
@@ -114,30 +134,57 @@ class CompiledFunction:
         self._function = function
         self._program = program_of(entry.compile(lowered, donate=donated, **options))
         self._donated = list(self._program.donated)
+        runner = self._program.runner
+        # With donation, a jax Array that cannot be read must be found before anything is deleted.
+        self._image = runner if isinstance(runner, LoadedImage) and not self._donated else None
 
-        results, self._result_tree = jax.tree.flatten(traced.out_info)
+        results, result_tree = jax.tree.flatten(traced.out_info)
         self._unwrappers = {n: f for n, leaf in enumerate(types) if (f := _to_stored(leaf.dtype))}
-        self._wrappers = {n: f for n, leaf in enumerate(results) if (f := _from_stored(leaf.dtype))}
+        self._tree_of = _tree_maker(result_tree, [leaf.dtype for leaf in results])
         self._dtypes = [None if n in self._unwrappers else leaf.dtype for n, leaf in enumerate(types)]
 
-    def run(self, leaves: list[Any], given: Any) -> Any:
+    def route(self, leaves: list[Any]) -> Route:
+        def is_ready(leaf: Any, dtype: Any) -> bool:
+            if dtype is None or type(leaf) not in (np.ndarray, JaxArray):
+                return False
+            if type(leaf) is JaxArray:  # The buffer protocol knows only the types that NumPy comes with.
+                return bool(self._image) and leaf.dtype == dtype and dtype.isbuiltin == 1
+            return leaf.dtype == dtype
+
+        unready = [n for n, pair in enumerate(zip(leaves, self._dtypes)) if not is_ready(*pair)]
+        return Route(self, unready, [n for n in self._donated if donation.may_be_reused(leaves[n])])
+
+    def run(self, leaves: list[Any], route: Route, given: Any) -> Any:
         if _debug_nans.value or _debug_infs.value:
             return self._run_debugging(leaves)
-        if not self._donated:
-            return self._tree_of(self._program.run_unshared(tuple(self._arrays(leaves))))
-        reused = donation.reused(leaves, self._donated, given, sys._getframe(1).f_back)
-        arrays = self._arrays(leaves, reused)
-        return interrupts.held_back(self._run_donating, (arrays, [leaves[n] for n in reused]))
+        results: Sequence[Any] | None
+        if self._donated:
+            reused = route.reusable and donation.reused(
+                leaves, route.reusable, given, sys._getframe(1).f_back
+            )
+            arrays = self._arrays(leaves, route.unready, reused)
+            if reused:
+                return interrupts.held_back(self._run_donating, (arrays, [leaves[n] for n in reused]))
+            # It overwrites only copies, so an interrupt would lose nothing.
+            results = self._program.run_unshared(tuple(arrays))
+            return self._tree_of(map(donation.reusable, results))
+        ready = tuple(self._arrays(leaves, route.unready) if route.unready else leaves)
+        if self._image is None:
+            results = self._program.run_unshared(ready)
+        elif (results := self._image.run_unchecked(ready, JaxArray)) is None:
+            results = self._program.run_checked(tuple(self._arrays(leaves, range(len(leaves)))))
+        return self._tree_of(results)
 
-    def _arrays(self, leaves: list[Any], reused: Collection[int] = ()) -> list[Any]:
+    def _arrays(self, leaves: list[Any], unready: Sequence[int], reused: Collection[int] = ()) -> list[Any]:
         """The executable's arguments. Those that are donated but not reused are copies."""
-        if self._unwrappers:
-            leaves = [self._unwrappers[n](x) if n in self._unwrappers else x for n, x in enumerate(leaves)]
+        arrays = leaves.copy()
+        for n, unwrap in self._unwrappers.items():
+            arrays[n] = unwrap(arrays[n])
         try:
-            arrays: list[Any] = [
-                x if type(x) is gpu_arrays.DeviceArray and x.dtype == dtype else np.asarray(x, dtype)
-                for x, dtype in zip(leaves, self._dtypes)
-            ]
+            for n in unready:
+                x, dtype = arrays[n], self._dtypes[n]
+                if type(x) is not gpu_arrays.DeviceArray or x.dtype != dtype:
+                    arrays[n] = np.asarray(x, dtype)
         except (OverflowError, RuntimeError) as error:  # a huge Python int; a deleted jax Array
             raise HlowError(f"hlow.jit cannot read an argument: {error}") from None
         for n in self._donated:
@@ -152,11 +199,11 @@ class CompiledFunction:
         finally:
             for array in overwritten:
                 donation.delete(array)
-        return self._tree_of(list(map(donation.reusable, results)))
+        return self._tree_of(map(donation.reusable, results))
 
     def _run_debugging(self, leaves: list[Any]) -> Any:
         """As `jax.jit` does, runs the function again one operation at a time, to name the culprit."""
-        results = self._program.run_unshared(tuple(self._arrays(leaves)))
+        results = self._program.run_unshared(tuple(self._arrays(leaves, range(len(leaves)))))
         if (kind := _forbidden_value(results)) is None:
             return self._tree_of(results)
         self._function(*map(_as_jax_array, leaves))
@@ -164,8 +211,3 @@ class CompiledFunction:
             f"invalid value ({kind}) encountered in hlow.jit({self._function.__name__}), "
             "though no one operation makes it when JAX runs them in turn"
         )
-
-    def _tree_of(self, results: Sequence[Any]) -> Any:
-        if self._wrappers:
-            results = [self._wrappers[n](x) if n in self._wrappers else x for n, x in enumerate(results)]
-        return jax.tree_util.tree_unflatten(self._result_tree, results)

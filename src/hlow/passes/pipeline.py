@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from hlow.errors import HlowError
 from hlow.hlo.ir import Module
+from hlow.passes.complex_planes import split_complex_arrays
 from hlow.passes.cse import cse
 from hlow.passes.expand import expand
 from hlow.passes.fold import fold_rearrangements
@@ -27,8 +28,9 @@ from hlow.passes.layout.wide_factors import widen_factors
 from hlow.passes.loops.dce import dce
 from hlow.passes.loops.hoist import hoist_invariants
 from hlow.passes.loops.simplify import simplify_loops
-from hlow.passes.loops.skip_fills import skip_fills
+from hlow.passes.loops.stacks import skip_fills
 from hlow.passes.simplify import simplify
+from hlow.passes.sparse.updates import update_in_place
 from hlow.passes.strips.mine import strip_mine
 from hlow.target.machine import Machine
 
@@ -49,10 +51,12 @@ TABLE = [
     (BOTH, Pass("inline", inline_calls)),
     (BOTH, Pass("expand", expand)),
     (BOTH, Pass("inline", inline_calls)),
+    (SIMD, Pass("split-complex", split_complex_arrays)),
     (BOTH, Pass("absorb-transposes", absorb_transposes)),
     (BOTH, Pass("simplify", simplify)),
     (BOTH, Pass("loops", simplify_loops)),
     (BOTH, Pass("dce", dce)),
+    (BOTH, Pass("sparse-updates", update_in_place)),
     (SIMD, Pass("privatise-scatters", privatise_scatters, takes_machine=True)),
     (BOTH, Pass("contractions", canonicalise_contractions)),
     (BOTH, Pass("simplify", simplify)),
@@ -111,6 +115,10 @@ ORDER = [
     ("simplify", Order.AFTER, "expand", "a bitcast needs its layouts, and a narrow constant its dot"),
     ("simplify", Order.NEVER_BEFORE, "absorb-transposes", "it moves a transpose away from its dot"),
     ("loops", Order.AFTER, "simplify", "trip counts need folded bounds"),
+    ("split-complex", Order.AFTER, "expand", "only moves of complex arrays are left"),
+    ("split-complex", Order.BEFORE, "loops", "that flattens the pairs of parts"),
+    ("sparse-updates", Order.AFTER, "dce", "it follows a loop's variables by their places in a flat tuple"),
+    ("privatise-scatters", Order.NEVER_BEFORE, "sparse-updates", "that would not know a scatter's copies"),
     ("hoist", Order.NEVER_BEFORE, "loops", "that would sink constants again, and unroll hoisted loops"),
     ("hoist", Order.AFTER, "dce", "dead code is not worth hoisting"),
     ("hoist", Order.BEFORE, "simplify", "hoisted code may repeat what is already outside"),

@@ -11,7 +11,7 @@ from hlow.hlo import ops
 from hlow.hlo.attributes import Padding
 from hlow.hlo.ir import Node
 from hlow.hlo.iteration import CONTRACTIONS, VIEWS, iteration, rough_cost
-from hlow.hlo.shapes import leaves
+from hlow.passes.fusion.in_place import targets_of
 from hlow.passes.fusion.operand_indices import Nesting
 from hlow.passes.layout.matmuls import as_matmul
 
@@ -34,8 +34,7 @@ class Stage:
         self.loops = iteration(node)
         self.matmul = as_matmul(node)
         self.size = math.prod(self.loops.sizes)
-        # The arrays that it changes in place, if it is an update.
-        self.targets = node.operands[: len(leaves(node.shape))] if self.loops.result is None else ()
+        self.targets = targets_of(node)
         self.reads: list[tuple[Node, Axes]] = []
         self.frontier: set[Node] = set()  # what it would read, if it recomputed no more than it does so far
         self.cost = 1 + rough_cost(node)

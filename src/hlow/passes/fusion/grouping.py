@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from hlow.hlo.ir import Computation, Node
 from hlow.hlo.shapes import leaves
 from hlow.passes.fusion.cost_model import Axes, CostModel, Group, Stage, Trial
+from hlow.passes.fusion.in_place import memory_of
 from hlow.passes.fusion.stages import Stages
 from hlow.passes.fusion.unfused import Refusals
 
@@ -104,6 +105,11 @@ class _ReadyList:
         self.waiting = {node: len(needs) for node, needs in self.needs.items()}
         self.done: set[Node] = set()
         self._queue: list[tuple[bool, int, int, Node]] = []
+        self._held_back: list[Node] = []
+        self._readers: dict[Node, list[Node]] = {}  # the stages that read each array's memory
+        for stage in stages.values():
+            for node, _ in stage.reads:
+                self._readers.setdefault(memory_of(node), []).append(stage.node)
         self._release(nodes)
 
     def _release(self, candidates: Iterable[Node]) -> list[Node]:
@@ -115,10 +121,23 @@ class _ReadyList:
 
     def __iter__(self) -> Iterator[Node]:
         """The next node that is ready, until all are finished."""
-        while self._queue:
-            node = heapq.heappop(self._queue)[-1]
-            if node not in self.done:
-                yield node
+        while self._queue or self._held_back:
+            if not self._queue:
+                held, self._held_back = self._held_back, []
+                free = [node for node in held if not self.would_spoil(node)]
+                self._held_back = [node for node in held if node not in free][0 if free else 1 :]
+                yield from (node for node in free or held[:1] if node not in self.done)
+            elif (node := heapq.heappop(self._queue)[-1]) not in self.done:
+                if self.would_spoil(node):
+                    self._held_back.append(node)
+                else:
+                    yield node
+
+    def would_spoil(self, node: Node) -> bool:
+        """Whether it is an update whose target has still to be read. Going first, it would need a copy."""
+        targets = self._stages[node].targets if node in self._stages else ()
+        readers = (reader for target in targets for reader in self._readers.get(memory_of(target), ()))
+        return any(reader is not node and reader not in self.done for reader in readers)
 
     def finish(self, node: Node) -> list[Node]:
         """Gives the nodes that were waiting only for this one."""
@@ -164,7 +183,8 @@ def group_stages(
             node, fresh = heapq.heappop(candidates)[-1], []
             if node in ready.done:
                 continue
-            if not (reason := group.add(stages[node])):
+            reason = "its target has still to be read" if ready.would_spoil(node) else group.add(stages[node])
+            if not reason:
                 fresh = ready.finish_stage(stages[node])
             elif refusals is not None:
                 refusals[node, seed] = reason

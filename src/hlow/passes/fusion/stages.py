@@ -7,14 +7,16 @@ from collections.abc import Hashable, Iterator
 
 from hlow.hlo import dtypes, ops
 from hlow.hlo.ir import Computation, Node
-from hlow.hlo.iteration import UPDATES, VIEWS, has_loops, is_pointwise, rough_cost
+from hlow.hlo.iteration import VIEWS, has_loops, is_pointwise, rough_cost
 from hlow.hlo.shapes import leaves
 from hlow.passes.fusion.cost_model import Axes, Cone, CostModel, Stage, Use, Uses, moves_minor_axis
+from hlow.passes.fusion.in_place import first_overwrites, memory_of, reads_only_its_window, targets_of
 from hlow.passes.fusion.operand_indices import preserved_axes
 
 _CHEAP = 6  # instructions that are quicker to repeat than to store and load
 _CHEAP_TRAFFIC = 1.6  # times its own size: what a cheap value may read
 
+_PARTS = (ops.SLICE, ops.DYNAMIC_SLICE, ops.GATHER)
 _EMBEDDING = (ops.PAD, ops.CONCATENATE, ops.DYNAMIC_UPDATE_SLICE)
 
 
@@ -61,6 +63,9 @@ class Stages:
         self.reasons: dict[Node, str] = {}  # why a value that could be recomputed is stored
         self._users = computation.users
         self._uses: dict[Node, Uses] = {}
+        self._position = {node: n for n, node in enumerate(computation.nodes)}
+        self._overwritten_at = first_overwrites(computation)
+        self._cautious: set[Stage] = set()  # updates that may read their targets in other places
         self._other_indices: dict[Hashable, int] = {}
         cones = _cones(computation)
         for node in reversed(computation.nodes):
@@ -74,14 +79,20 @@ class Stages:
             return None
         if not all(use.nesting.has_room_for(node) for use in uses.values()):
             return "the reader's expression would grow too deep"
-        if node.op is not ops.BROADCAST and any(self._may_read_its_target(stage) for stage, _ in uses):
+        if node.op is not ops.BROADCAST and any(stage in self._cautious for stage, _ in uses):
             return "an update must be complete before its target changes"
+        if self._would_be_read_late(node, uses):
+            return "it is read from an array before that is updated in place"
         if reason := self._costs.reason_to_store(node, cone, uses):
             return reason
         return "it is needed in memory anyway" if node in self.exposed and node.op not in VIEWS else None
 
-    def _may_read_its_target(self, stage: Stage) -> bool:
-        return any(len(self._users[target]) > 1 for target in stage.targets)
+    def _would_be_read_late(self, node: Node, uses: Uses) -> bool:
+        """Whether it is a small part of an array that is overwritten before some use of it, as in a swap."""
+        if node.op not in _PARTS or 2 * node.array.size > node.operands[0].array.size:
+            return False
+        overwritten_at = self._overwritten_at.get(memory_of(node.operands[0]), math.inf)
+        return any(self._position[stage.node] > overwritten_at for stage, _ in uses)
 
     def _place(self, node: Node, cone: Cone | None, uses: Uses) -> None:
         is_exposed = node in self.exposed
@@ -109,6 +120,9 @@ class Stages:
     def _start_stage(self, node: Node) -> None:
         stage = self.stages[node] = Stage(node)
         self.exposed.update(stage.targets)
+        is_shared = any(len(self._users[x]) > 1 or len(self._users[memory_of(x)]) > 1 for x in stage.targets)
+        if is_shared and not reads_only_its_window(node, self._position):
+            self._cautious.add(stage)
         use = Use(allowance=0) if moves_minor_axis(node) else Use()
         self._reach_operands(stage, node, tuple(range(len(stage.loops.sizes))), use, is_own=True)
 
@@ -141,7 +155,7 @@ class Stages:
         if ops.is_elementwise(node):
             yield from ((operand, axes) for operand in node.operands)
             return
-        skipped = len(leaves(node.shape)) if node.op in UPDATES and not is_pointwise(node) else 0
+        skipped = len(targets_of(node))
         for position, operand in list(enumerate(node.operands))[skipped:]:
             same = preserved_axes(node, position)
             dims = range(operand.rank)

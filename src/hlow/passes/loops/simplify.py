@@ -11,12 +11,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hlow.hlo import build, dtypes, ops
+from hlow.hlo import build, ops
 from hlow.hlo.ir import Module, Node
 from hlow.hlo.rewrite import Code, inlined
 from hlow.passes.fold import is_literal
+from hlow.passes.loops.branches import known_branch, with_constants_inside
 from hlow.passes.loops.control import is_shared_call, rewrite_control
 from hlow.passes.loops.loop_form import OpenLoop
+from hlow.passes.loops.stacks import drop_needless_stacks
 from hlow.passes.simplify import simplify
 from hlow.passes.simplify.arithmetic import number
 from hlow.passes.simplify.ranges import compare_ranges, value_range
@@ -39,7 +41,9 @@ def simplify_loops(module: Module) -> Module:
 
     def rule(node: Node, read: set[int] | None) -> Code | None:
         return (
-            _simplify_loop(node, read, budget) if node.op is ops.WHILE else _take_known_branch(node, budget)
+            _simplify_loop(node, read, budget)
+            if node.op is ops.WHILE
+            else _simplify_conditional(node, budget)
         )
 
     for _ in range(_ROUNDS):
@@ -76,20 +80,18 @@ def _simplify_loop(node: Node, read: set[int] | None, budget: _Budget) -> Code |
     _merge_variables(loop)
     if trips:
         _decide_comparisons(loop, trips)
+        drop_needless_stacks(loop, trips)
     return loop.close(read)
 
 
-def _take_known_branch(node: Node, budget: _Budget) -> Code | None:
-    selector, *operands = node.operands
-    index = number(selector)
-    if index is None or is_shared_call(node):
+def _simplify_conditional(node: Node, budget: _Budget) -> Code | None:
+    if is_shared_call(node):
         return None
-    if selector.dtype is dtypes.PRED:
-        index = 1 - index
-    elif not 0 <= index < len(operands):
-        index = -1
-    branch = node.attrs["branches"][index]
-    return inlined(branch, [operands[index]]) if budget.spend(len(branch.nodes)) else None
+    if (index := known_branch(node)) is not None:
+        branch = node.attrs["branches"][index]
+        return inlined(branch, [node.operands[1 + index]]) if budget.spend(len(branch.nodes)) else None
+    code = with_constants_inside(node)
+    return code if code and budget.spend(sum(len(branch.nodes) for branch in node.called)) else None
 
 
 def _is_worth_unrolling(loop: OpenLoop, trips: int) -> bool:

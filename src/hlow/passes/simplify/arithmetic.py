@@ -169,6 +169,15 @@ def decide_comparison(node: Node) -> Node | None:
     return None if answer is None else build.full_like(node, answer)
 
 
+@rewrite(ops.COMPARE)
+def compare_with_truth(node: Node) -> Node | None:
+    """p != false -> p, p == false -> ~p, and likewise for true"""
+    (p, truth), direction = node.operands, node.attrs["direction"]
+    if p.dtype is not dtypes.PRED or number(truth) is None or direction not in ("EQ", "NE"):
+        return None
+    return p if bool(number(truth)) == (direction == "EQ") else build.make(ops.NOT, p)
+
+
 @rewrite(ops.SELECT)
 def decide_select(node: Node) -> Node | None:
     """select(true, x, y) -> x, select(p, x, x) -> x, and select(~p, x, y) -> select(p, y, x)"""

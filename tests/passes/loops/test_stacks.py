@@ -22,9 +22,11 @@ def checked(function, *arguments):
 
 def test_only_what_depends_on_earlier_trips_is_stacked_and_only_once():
     def both_ways(x):
+        pair = x[:2]
+
         def step(carry, v):
             total, count = carry
-            return (total + v, count - 1), (total, total, v, count, 2.0, jnp.where(v < 0, v + 5, v) * x[:2])
+            return (total + v, count - 1), (total, total, v, count, 2.0, jnp.where(v < 0, v + 5, v) * pair)
 
         return [lax.scan(step, (0.0, 9), x, reverse=reverse)[1] for reverse in (False, True)]
 

@@ -93,7 +93,8 @@ PROGRAMS = {
 def elements_touched(thunk):
     if isinstance(thunk, Copy):
         return thunk.target.nbytes // 4
-    return max(nest.size for nest in thunk.schedule.nests.nests) if isinstance(thunk, Run) else 0
+    found = thunk.schedule.nests if isinstance(thunk, Run) else None
+    return max(nest.size for nest in found.nests) if found else 0
 
 
 def most_in_a_trip(function, *arguments):

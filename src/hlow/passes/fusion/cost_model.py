@@ -81,6 +81,7 @@ class Cone(NamedTuple):
     cost: int
     nbytes: float
     is_cheap: bool
+    sources: frozenset[Node]  # those values
 
 
 class Trial(NamedTuple):
@@ -138,8 +139,11 @@ def _cost_in_a_copy(node: Node) -> float:
     return rough_cost(node) if ops.is_elementwise(node) else _RECOMPUTATION
 
 
-def reason_on_any_machine(node: Node, cone: Cone, uses: Uses) -> str | None:
-    """To store a value, where instructions and loads cost about the same."""
+def reason_on_any_machine(node: Node, cone: Cone, uses: Uses, storing_cost: float = 0) -> str | None:
+    """To store a value, where instructions and loads cost about the same.
+
+    `storing_cost` is in instructions too, for a value that would have to go out to memory and back.
+    """
     size = node.array.size
     for (stage, _), use in uses.items():
         if _cost_in_a_copy(node) > use.allowance:
@@ -163,6 +167,7 @@ def reason_on_any_machine(node: Node, cone: Cone, uses: Uses) -> str | None:
     may_repeat = cone.cost <= _RECOMPUTATION if size == 1 else cone.cost <= _CHEAP_IN_A_LOOP and cone.is_cheap
     if any(use.repeats for use in uses.values()) and not may_repeat:
         return "each element is read several times, and is not cheap enough to compute that often"
-    if len(uses) > 1 and not (cone.is_cheap and cone.cost * (len(uses) - 1) <= _RECOMPUTATION):
+    affordable = max(_RECOMPUTATION * cone.is_cheap, storing_cost)
+    if len(uses) > 1 and not (affordable and cone.cost * (len(uses) - 1) <= affordable):
         return "it is read in several places, and is not cheap enough to compute in each"
     return None

@@ -13,6 +13,7 @@ from hlow.passes.fusion import unfused
 from hlow.passes.fusion.config import FusionConfig
 from hlow.passes.fusion.cost_model import Cone, CostModel, Group, Trial, Uses
 from hlow.passes.fusion.grouping import group_stages
+from hlow.passes.fusion.in_place import memory_of
 from hlow.passes.fusion.simd_costs import SimdCosts
 from hlow.passes.fusion.simt_costs import SimtCosts
 from hlow.passes.fusion.stages import Stages, is_scalar_constant
@@ -29,6 +30,8 @@ class _Body:
         self.inputs: dict[Node, Node] = {}
         self.copies: dict[Node, Node] = {}
         self.stages: dict[Node, Node] = {}
+        # Given under a second shape too, a target would have to be copied before it changed.
+        self._targets = {memory_of(target): target for stage in group for target in stage.targets}
         for stage in group:
             others = stage.node.operands[len(stage.targets) :]
             operands = [*map(self._input, stage.targets), *map(self._copy, others)]
@@ -39,11 +42,15 @@ class _Body:
             self.inputs[node] = build.parameter(len(self.inputs), node.shape)
         return self.inputs[node]
 
+    def _loaded(self, node: Node) -> Node:
+        target = self._targets.get(memory_of(node), node)
+        return self._input(node) if target is node else build.reshape(self._input(target), node.dims)
+
     def _copy(self, node: Node) -> Node:
         if node not in self.copies:
             is_own_element = node.op is ops.GET_TUPLE_ELEMENT and node.operands[0] in self.stages
             if node in self.loaded and not is_own_element:
-                self.copies[node] = self.stages.get(node) or self._input(node)
+                self.copies[node] = self.stages.get(node) or self._loaded(node)
             else:
                 self.copies[node] = node.with_operands([self._copy(operand) for operand in node.operands])
         return self.copies[node]

@@ -31,24 +31,28 @@ def first_overwrites(computation: Computation) -> dict[Node, int]:
     return found
 
 
-def reads_only_its_window(update: Node, position: dict[Node, int]) -> bool:
-    """Whether each new element needs no more of the target than the one that it replaces, as in x[i] += u."""
-    if update.op is not ops.DYNAMIC_UPDATE_SLICE:
-        return False
-    target, values, *starts = update.operands
-    memory = memory_of(target)
-    pending = [(values, True), *((start, False) for start in starts)]
+def may_read_what_it_changes(update: Node, position: dict[Node, int]) -> bool:
+    """Whether a new element may need more of the target than the one that it replaces, as x[i] += u does not."""
+    targets = targets_of(update)
+    memories, others = set(map(memory_of, targets)), update.operands[len(targets) :]
+    first = min(position[memory] for memory in memories)
+    # Each node comes with whether its elements still line up with those of the update's window.
+    pending = [(x, update.op is ops.DYNAMIC_UPDATE_SLICE and not n) for n, x in enumerate(others)]
     seen = set(pending)
     while pending and len(seen) <= _MOST_SEARCHED:
         node, is_aligned = pending.pop()
-        if node is memory:
-            return False
-        if node.op is ops.DYNAMIC_SLICE and node.operands == (target, *starts) and node.dims == values.dims:
-            if not is_aligned:
-                return False
-        elif position[node] > position[memory] and is_pointwise(node) or node.op is ops.RESHAPE:
+        if node in memories:
+            return True
+        if is_aligned and _is_window_of(update, node):
+            continue
+        if position[node] > first and is_pointwise(node):
             stays_aligned = is_aligned and (ops.is_elementwise(node) or node.op is ops.RESHAPE)
             fresh = {(operand, stays_aligned): None for operand in node.operands}
             pending += [each for each in fresh if each not in seen]
             seen.update(fresh)
-    return not pending
+    return bool(pending)
+
+
+def _is_window_of(update: Node, read: Node) -> bool:
+    target, values, *starts = update.operands
+    return read.op is ops.DYNAMIC_SLICE and read.operands == (target, *starts) and read.dims == values.dims

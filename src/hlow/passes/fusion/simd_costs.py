@@ -23,6 +23,8 @@ _DEEP = 64  # times its result's side; such a matmul is also cut along its depth
 _LAUNCH_ELEMENTS = 4_000  # a launch takes as long as packing this many
 _MEMORY_BYTES_A_CYCLE = 8  # for one core, from beyond its own caches
 _LARGE_BYTES = 1 << 20  # An array this large crowds a matmul's panels out of any core's second cache.
+_PIPES = 2  # vector instructions in a cycle
+_MOST_FAN_OUT = 4  # times what they read, that siblings may write before one more is not worth its memory
 _NOTICEABLE = 1 / 8  # of a matmul's time
 _MOST_OVERLAP = 1 / 4  # of an image, that neighbouring tiles may both pad
 
@@ -54,11 +56,24 @@ def _unshared_packing(stage: Stage, axes: Axes) -> int:
     return int(columns * matmul.depth * stage.node.dtype.itemsize) if columns > 1 else 0
 
 
+def _nbytes(nodes: Iterable[Node]) -> int:
+    return sum(leaf.nbytes for node in nodes for leaf in leaves(node.shape))
+
+
+def _fans_out(trial: Trial) -> bool:
+    """Whether siblings would make far more large arrays at once than they read. Apart, each can die early."""
+    if _nbytes([trial.stage.node]) < _LARGE_BYTES:
+        return False
+    made = {stage.node for stage in trial.members}
+    read = {*trial.loaded, *(node for node, _ in trial.stage.reads)}
+    return _nbytes(made - read) >= _MOST_FAN_OUT * max(_nbytes(read - made), _LARGE_BYTES)
+
+
 class SimdCosts(CostModel):
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
-        # Two vector pipes, fed by a cache that gives one line a cycle. Elements count as 32 bits.
-        self._elements_a_cycle = min(2 * machine.lanes(4), LINE_BYTES // 4)
+        # The pipes are fed by a cache that gives one line a cycle. Elements count as 32 bits.
+        self._elements_a_cycle = min(_PIPES * machine.lanes(4), LINE_BYTES // 4)
 
     def _cycles(self, stage: Stage) -> float:
         return stage.work / self._elements_a_cycle
@@ -91,7 +106,17 @@ class SimdCosts(CostModel):
         is_in_halo = any(stage.matmul and use.is_padded for (stage, _), use in uses.items())
         if is_in_halo and node.op not in (ops.RESHAPE, ops.SLICE):
             return "a convolution pads each tile of it by copying whole rows"
-        return cost_model.reason_on_any_machine(node, cone, uses)
+        return cost_model.reason_on_any_machine(node, cone, uses, self._storing_cost(node, cone, uses))
+
+    def _storing_cost(self, node: Node, cone: Cone, uses: Uses) -> float:
+        """A stencil reads a value in shifted places, so no tile can keep it: stored, it goes through memory."""
+        is_stencil = len({stage for stage, _ in uses}) == 1
+        leaves_cache = node.array.nbytes >= 2 * _LARGE_BYTES
+        reads_as_little = sum(source.array.nbytes for source in cone.sources) <= 2.5 * node.array.nbytes
+        if not (is_stencil and leaves_cache and reads_as_little):
+            return 0
+        cycles = 2 * self.machine.vector_bytes / _MEMORY_BYTES_A_CYCLE  # for each vector, out and back
+        return _PIPES * cycles
 
     def _pads_by_tiles(self, convolution: Node, image: Node) -> bool:
         """Whether the padded image is better made a halo at a time than stored."""
@@ -125,6 +150,8 @@ class SimdCosts(CostModel):
         preparation = sum(map(self._cycles, trial.members)) if loses_axes else math.inf
         if self._cycles(stage) > max(_SMALL_CYCLES, cost_model.FAR_MORE_WORK * preparation):
             return "the reader does far more work, and a little preparation must not set its tiles"
+        if not trial.is_chain and _fans_out(trial):
+            return "it only shares an input, and would be one more large array that waits to be read"
         if axes:
             reasons = (self._reason_in_tiles(*member, trial.is_chain) for member in trial.changed.items())
             return next(filter(None, reasons), None) or self._reason_in_packing(trial.changed)

@@ -10,11 +10,12 @@ from hlow.hlo.ir import Computation, Node
 from hlow.hlo.iteration import VIEWS, has_loops, is_pointwise, rough_cost
 from hlow.hlo.shapes import leaves
 from hlow.passes.fusion.cost_model import Axes, Cone, CostModel, Stage, Use, Uses, moves_minor_axis
-from hlow.passes.fusion.in_place import first_overwrites, memory_of, reads_only_its_window, targets_of
+from hlow.passes.fusion.in_place import first_overwrites, may_read_what_it_changes, memory_of, targets_of
 from hlow.passes.fusion.operand_indices import preserved_axes
 
 _CHEAP = 6  # instructions that are quicker to repeat than to store and load
 _CHEAP_TRAFFIC = 1.6  # times its own size: what a cheap value may read
+_MOST_SOURCES = 32  # that a cone lists; one with more is far from cheap anyway
 
 _PARTS = (ops.SLICE, ops.DYNAMIC_SLICE, ops.GATHER)
 _EMBEDDING = (ops.PAD, ops.CONCATENATE, ops.DYNAMIC_UPDATE_SLICE)
@@ -36,11 +37,13 @@ def _cones(computation: Computation) -> dict[Node, Cone]:
         if not is_pointwise(node) or not _is_fusible(node):
             continue
         cost, nbytes, size = rough_cost(node), 0.0, node.array.size
+        sources: set[Node] = set()
         for operand in dict.fromkeys(node.operands):
             cone, shape = cones.get(operand), operand.array
             is_inlined = cone and (cone.is_cheap or len(computation.users[operand]) == 1)
             if node.op is ops.BROADCAST or not cone or not is_inlined:
-                cone = Cone(0, shape.nbytes, True)
+                cone = Cone(0, shape.nbytes, True, frozenset({operand}))
+            sources |= cone.sources if len(sources) <= _MOST_SOURCES else set()
             if node.op is ops.REDUCE:
                 cost += (cone.cost + 1) * max(shape.size // size, 1)
                 nbytes += cone.nbytes
@@ -48,7 +51,7 @@ def _cones(computation: Computation) -> dict[Node, Cone]:
                 cost += cone.cost
                 nbytes += cone.nbytes * size / max(size, shape.size)
         reads_little = nbytes <= _CHEAP_TRAFFIC * size * max(node.dtype.itemsize, 4)
-        cones[node] = Cone(cost, nbytes, cost <= _CHEAP and reads_little)
+        cones[node] = Cone(cost, nbytes, cost <= _CHEAP and reads_little, frozenset(sources))
     return cones
 
 
@@ -121,7 +124,7 @@ class Stages:
         stage = self.stages[node] = Stage(node)
         self.exposed.update(stage.targets)
         is_shared = any(len(self._users[x]) > 1 or len(self._users[memory_of(x)]) > 1 for x in stage.targets)
-        if is_shared and not reads_only_its_window(node, self._position):
+        if is_shared and may_read_what_it_changes(node, self._position):
             self._cautious.add(stage)
         use = Use(allowance=0) if moves_minor_axis(node) else Use()
         self._reach_operands(stage, node, tuple(range(len(stage.loops.sizes))), use, is_own=True)

@@ -23,6 +23,9 @@ from hlow.passes.strips.limits import Limits
 
 SHRINKING = (ops.REDUCE, ops.DOT, ops.GATHER, ops.TOPK)
 _MOST_ROUNDS = 4  # Each recomputes the swollen arrays. This is enough for a second derivative.
+# Rounds come in runs, and matmuls wait for the last of theirs. So they are not recomputed only because some of
+# their readers wait for a cheap sink, such as the sum of a one-hot array.
+_LAST_OF_A_RUN = 0xFFFF
 
 T = TypeVar("T", bound=Hashable)
 
@@ -88,7 +91,7 @@ class Families:
 
     def _member(self, node: Node) -> Member | None:
         if node.op is ops.DOT and self._is_swollen(node, source := max(map(size_of, node.operands))):
-            return Member(self.ready[node], source, has_matmul=True, is_swollen=True)
+            return Member(self.ready[node] | _LAST_OF_A_RUN, source, has_matmul=True, is_swollen=True)
         ties = self._ties(node)
         tied = [self.members[x] for x in ties]
         has_matmul = any(member.has_matmul for member in tied)
@@ -96,6 +99,7 @@ class Families:
         round_ = max(rounds, default=0)
         if has_matmul:  # Joined with a bias or a mask that is in memory, it is still not worth storing.
             source = max(member.source for member in tied)
+            round_ |= _LAST_OF_A_RUN
         else:
             source = max(map(self._source, node.operands), default=1)
         may_swell = node.op is not ops.DOT and not (has_matmul and node.op is ops.REDUCE)
@@ -122,7 +126,10 @@ class Families:
         member = self.members.get(node)
         if not member or (node.op in (ops.BROADCAST, ops.IOTA) and not member.ties):
             return False
-        return not member.is_sink or (node.op is ops.REDUCE and not node.is_tuple and node.array.size > 1)
+        if not member.is_sink:
+            return True
+        is_one_array = node.op is ops.REDUCE and not node.is_tuple
+        return is_one_array and node.array.size > 1 and not self._is_swollen(node, member.source)
 
     def _families(self, computation: Computation) -> list[Family]:
         sets: DisjointSets[Node] = DisjointSets()

@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Callable
 from functools import cache, partial
+from typing import NamedTuple
 
 from hlow.hlo import build, ops
 from hlow.hlo.ir import Computation, Module, Node
@@ -32,6 +33,12 @@ from hlow.target.machine import Machine
 Fuser = Callable[[Module], Module]
 
 _HOLDING_NOTHING_NEW = (ops.PARAMETER, ops.CONSTANT, ops.TUPLE, ops.GET_TUPLE_ELEMENT, ops.RESHAPE)
+
+
+class _Choice(NamedTuple):
+    region: Region
+    skipping: Skipping | None
+    limits: Limits
 
 
 def strip_mine(module: Module, machine: Machine) -> Module:
@@ -58,14 +65,18 @@ def _mine(computation: Computation, limits: Limits, fused: Fuser) -> Computation
 
     families = Families(computation, limits)
     places = {node: place for place, node in enumerate(computation.nodes)}
-    chosen: dict[Node, tuple[Region, Skipping | None]] = {}
+    chosen: dict[Node, _Choice] = {}
     for family in families.worthwhile:
         regions = [Region(sinks, families, places) for sinks in family.rounds.values()]
         if not all(choose_cuts(region, region.sizes, limits) for region in regions):
             continue
-        skips = [find_skipping(region, limits) for region in regions]
-        if any(skips) or not stored_sizes().isdisjoint(map(size_of, family.swollen)):
-            chosen |= {sink.node: pair for pair in zip(regions, skips) for sink in pair[0].sinks}
+        is_stored = not stored_sizes().isdisjoint(map(size_of, family.swollen))
+        # Fusion's tiles are quicker than strips, since they stay in a core's own cache.
+        own = limits if is_stored else limits._replace(strip=max(map(size_of, family.swollen)))
+        for region in regions:
+            skipping = find_skipping(region, limits)
+            if is_stored or skipping:
+                chosen |= {sink.node: _Choice(region, skipping, own) for sink in region.sinks}
     if not chosen:
         return computation
 
@@ -75,13 +86,13 @@ def _mine(computation: Computation, limits: Limits, fused: Fuser) -> Computation
         if node not in chosen:
             new[node] = node.with_operands([new[x] for x in node.operands]) if node.operands else node
         elif node not in new:
-            new |= _in_strips(*chosen[node], new, limits)
+            new |= _in_strips(*chosen[node], new)
     effects = [new[node] for node in computation.effects]
     return Computation(computation.name, computation.parameters, new[computation.root], effects)
 
 
 def _in_strips(
-    region: Region, skipping: Skipping | None, values: dict[Node, Node], limits: Limits
+    region: Region, skipping: Skipping | None, limits: Limits, values: dict[Node, Node]
 ) -> dict[Node, Node]:
     """What stands for each of the region's sinks."""
     sweep = Sweep(region, values)

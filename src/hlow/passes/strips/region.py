@@ -44,18 +44,24 @@ class Region:
         self._source = max(families.members[sink].source for sink in sinks)
         self._axes = self._tied_to(sinks)
         self.sizes: dict[int, int] = {}  # of each label, outermost first
-        self._steps = {
-            (node, labels): Step(node, labels, self._axes[node]) for node, labels in self._labels()
-        }
-        self._tied = {step.node: step for step in self._steps.values()}
-        pending = list(self._tied.values())
-        while pending:
-            pending += self._link(pending.pop())
+        self._obstacles: set[int] = set()  # labels that would make a swollen array an input
+        labels = self._labels()
+        self._make_steps(labels)
+        if self._obstacles and not self._obstacles.issuperset(self.sizes):
+            self.sizes = {label: size for label, size in self.sizes.items() if label not in self._obstacles}
+            self._make_steps([(x, tuple(n if n in self.sizes else None for n in own)) for x, own in labels])
         self.steps = sorted(self._steps.values(), key=lambda step: places[step.node])
         self.sinks = [self._tied[sink] for sink in sinks]
         # A strip must hold all of an axis if a reduction along it is read within the strip.
         read = {operand for step in self.steps for operand in step.operands}
         self.cuttable = [label for label in self.sizes if not any(step.reduces(label) for step in read)]
+
+    def _make_steps(self, labelled: list[tuple[Node, Labels]]) -> None:
+        self._steps = {(node, labels): Step(node, labels, self._axes[node]) for node, labels in labelled}
+        self._tied = {step.node: step for step in self._steps.values()}
+        pending = list(self._tied.values())
+        while pending:
+            pending += self._link(pending.pop())
 
     def _tied_to(self, sinks: Sequence[Node]) -> dict[Node, Axes]:
         members = self._families.members
@@ -114,8 +120,11 @@ class Region:
         if has_axes(node) and self._is_better_recomputed(node):
             axes = axes_of(node)
             along = {axis: label for axis, label in zip(axes.result, labels) if label is not None}
-            if all(axis in axes.separable for axis in along):
+            obstacles = [label for axis, label in along.items() if axis not in axes.separable]
+            if not obstacles:
                 return Step(node, tuple(map(along.get, range(len(axes.sizes)))), axes)
+            if (member := self._families.members.get(node)) and member.is_swollen:
+                self._obstacles.update(obstacles)
         return Step(node, labels, None)
 
     def _is_better_recomputed(self, node: Node) -> bool:

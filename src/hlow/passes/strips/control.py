@@ -20,7 +20,8 @@ def _captured(results: Sequence[Node], own: Collection[Node], inputs: Collection
     return [x for x in dict.fromkeys(nodes) if (x in inputs or x.op is ops.PARAMETER) and x not in own]
 
 
-def _closed(name: str, variables: Sequence[Node], root: Node) -> Computation:
+def closed(name: str, variables: Sequence[Node], root: Node) -> Computation:
+    """The computation of the root, from one tuple of the variables."""
     state = build.parameter(0, TupleShape(tuple(x.shape for x in variables)))
     copies = dict(zip(variables, build.elements(state)))
     copy_nodes([root], copies)
@@ -43,8 +44,8 @@ def counted_loop(
     loop = build.make(
         ops.WHILE,
         build.tuple_([index(0), *start, *captured]),
-        condition=_closed("more_strips", variables, build.compare("LT", counter, index(trips))),
-        body=_closed("strip", variables, following),
+        condition=closed("more_strips", variables, build.compare("LT", counter, index(trips))),
+        body=closed("strip", variables, following),
     )
     return build.elements(loop)[1 : 1 + len(start)]
 
@@ -53,8 +54,8 @@ def unless(holds: Node, values: list[Node], otherwise: list[Node], inputs: Colle
     """The values, if the condition holds. Only if not are the others computed, from them and the inputs."""
     captured = list(dict.fromkeys([*values, *_captured(otherwise, (), {*inputs, *values})]))
     branches = (
-        _closed("keep", captured, build.tuple_(values)),
-        _closed("redo", captured, build.tuple_(otherwise)),
+        closed("keep", captured, build.tuple_(values)),
+        closed("redo", captured, build.tuple_(otherwise)),
     )
     operand = build.tuple_(captured)
     return build.elements(build.make(ops.CONDITIONAL, holds, operand, operand, branches=branches))

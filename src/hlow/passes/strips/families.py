@@ -48,6 +48,13 @@ def size_of(node: Node) -> int:
     return max((leaf.size for leaf in leaves(node.shape)), default=0)
 
 
+def swells(node: Node, limits: Limits) -> bool:
+    """Whether it is a dot that is huge beside its factors."""
+    if node.op is not ops.DOT:
+        return False
+    return node.array.size >= max(limits.huge, *(limits.swelling * x.array.size for x in node.operands))
+
+
 class Member(NamedTuple):
     round: int  # the first whose loop could compute it
     source: int  # elements of the largest array that it swells from
@@ -90,7 +97,8 @@ class Families:
         return not node.is_tuple and node.array.size >= max(self._limits.huge, self._limits.swelling * source)
 
     def _member(self, node: Node) -> Member | None:
-        if node.op is ops.DOT and self._is_swollen(node, source := max(map(size_of, node.operands))):
+        if swells(node, self._limits):
+            source = max(map(size_of, node.operands))
             return Member(self.ready[node] | _LAST_OF_A_RUN, source, has_matmul=True, is_swollen=True)
         ties = self._ties(node)
         tied = [self.members[x] for x in ties]

@@ -25,6 +25,7 @@ from hlow.passes.strips.cuts import choose_cuts
 from hlow.passes.strips.families import SHRINKING, Families, size_of
 from hlow.passes.strips.limits import FOR_CORES, FOR_GRIDS, Limits
 from hlow.passes.strips.region import Region
+from hlow.passes.strips.scans import recompute_in_loops
 from hlow.passes.strips.skipping import Skipping, find_skipping
 from hlow.passes.strips.sweep import Span, Sweep, Total
 from hlow.target.gpu import Gpu
@@ -49,6 +50,7 @@ def strip_mine(module: Module, machine: Machine) -> Module:
 
 def strip_mine_within(module: Module, limits: Limits, fused: Fuser) -> Module:
     """What `fused` would not store is left alone, unless some of it can be skipped."""
+    module = recompute_in_loops(module, limits)
     return rewrite_computations(module, partial(_mine, limits=limits, fused=fused))
 
 

@@ -19,7 +19,8 @@ from hlow.passes.strips.mine import strip_mine_within
 from hlow.reference import evaluate
 
 BEFORE = PASSES[: [step.name for step in PASSES].index("strip-mine")]
-SEEDS = range(40)
+LAYERED = range(40, 48)
+SEEDS = range(LAYERED.stop)
 
 
 def stripped(module, limits):
@@ -91,13 +92,33 @@ def random_function(rng, rows, columns):
     return jax.value_and_grad(loss, (0, 1), has_aux=True) if rng.random() < 0.6 else function
 
 
+def random_layers(rng, rows, columns):
+    """The gradient of a scan whose trips share a mask."""
+    is_reversed, has_padding, fill = rng.random() < 0.5, rng.random() < 0.5, rng.choice([-np.inf, -1e30])
+    weigh = rng.choice([jax.nn.softmax, jax.nn.sigmoid, lambda s: jnp.exp(s - s.max(2, keepdims=True))])
+
+    def loss(q, k, bias):
+        visible = jnp.arange(columns) <= jnp.arange(rows)[:, None]
+        if has_padding:
+            visible &= (bias[0] > -1).at[0].set(True)
+
+        def layer(x, scale):
+            s = jnp.where(visible, jnp.einsum("bid,bjd->bij", x * scale, k), fill)
+            return jnp.tanh(x + jnp.einsum("bij,bjd->bid", weigh(s), k)), None
+
+        return jnp.sin(jax.lax.scan(layer, q, bias[:6, :2], reverse=is_reversed)[0]).sum()
+
+    return jax.value_and_grad(loss, (0, 1, 2))
+
+
 @cache
 def case(seed):
     rng = np.random.default_rng(seed)
     batch, rows, columns = rng.integers(1, 4), *rng.integers(17, 30, 2)
     shapes = [(batch, rows, 2), (batch, columns, 2), (rows, columns)]
     with jax.enable_x64():
-        function = jax.jit(random_function(rng, rows, columns), keep_unused=True)
+        make = random_layers if seed in LAYERED else random_function
+        function = jax.jit(make(rng, rows, columns), keep_unused=True)
         text = function.lower(*map(np.zeros, shapes)).as_text()
     module = run_passes(hlow.parse(text), AVX2, table=BEFORE)
     strip, least = int(rng.choice([40, 150])), int(rng.integers(1, 5))
@@ -126,6 +147,13 @@ def test_the_random_programs_reach_loops_and_skipping():
     results = [case(seed)[1] for seed in SEEDS]
     assert sum(bool(nodes_of(each, ops.WHILE)) for each in results) >= len(SEEDS) // 2
     assert sum(bool(nodes_of(each, ops.CONDITIONAL)) for each in results) >= 3
+
+
+def test_the_random_scans_lose_their_stacks():
+    def largest(module):
+        return max(x.array.size for x in nodes_of(module, ops.DYNAMIC_UPDATE_SLICE))
+
+    assert sum(2 * largest(after) < largest(before) for before, after, _ in map(case, LAYERED)) >= 3
 
 
 def test_programs_of_any_ops_stay_valid():

@@ -21,6 +21,7 @@ from torch._functorch.partitioners import (
 from torch.utils.checkpoint import CheckpointPolicy
 
 from hlow.frameworks.torch.segment import is_number
+from hlow.frameworks.torch.swollen import swollen_values
 from hlow.readers.aten.translate import BARRIER, is_selection
 
 
@@ -74,9 +75,10 @@ def _save_draws(forward: fx.Graph, backward: fx.Graph, output_count: int) -> Non
     backward.eliminate_dead_code()
 
 
-def _place_barriers(forward: fx.Graph, backward: fx.Graph) -> None:
+def _place_barriers(forward: fx.Graph, backward: fx.Graph, in_strips: set[str]) -> None:
     """torch has put each recomputation just before the first step of the gradient that needs it."""
     in_forward, is_cheap = {node.name for node in forward.nodes}, get_default_op_list().is_recomputable
+    in_forward -= in_strips  # A barrier would make these whole.
     gradients = {node for node in backward.find_nodes(op="placeholder") if "tangents" in node.name}
     run: dict[fx.Node, None] = {}
     for node in backward.nodes:
@@ -104,11 +106,14 @@ def forward_and_backward(
         if _is_random(node) or any(is_selection(user) and _ends_a_checkpoint(user) for user in node.users):
             for each in node, *_results(node):
                 each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    in_strips = [node for node in swollen_values(joint.graph) if "recompute" not in node.meta]
+    for node in in_strips:
+        node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
     forward, backward = min_cut_rematerialization_partition(
         joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
     )
     _save_draws(forward.graph, backward.graph, num_fwd_outputs)
-    _place_barriers(forward.graph, backward.graph)
+    _place_barriers(forward.graph, backward.graph, {node.name for node in in_strips})
     forward.recompile()
     backward.recompile()
     return forward, backward

@@ -23,8 +23,8 @@ from hlow.passes.strips.limits import Limits
 
 SHRINKING = (ops.REDUCE, ops.DOT, ops.GATHER, ops.TOPK)
 _MOST_ROUNDS = 4  # Each recomputes the swollen arrays. This is enough for a second derivative.
-# Rounds come in runs, and matmuls wait for the last of theirs. So they are not recomputed only because some of
-# their readers wait for a cheap sink, such as the sum of a one-hot array.
+# Rounds come in runs, and matmuls wait for the last of theirs. So they are not recomputed only because some
+# of their readers wait for a cheap sink, such as the sum of a one-hot array.
 _LAST_OF_A_RUN = 0xFFFF
 
 T = TypeVar("T", bound=Hashable)
@@ -77,6 +77,10 @@ class Families:
         self.members: dict[Node, Member] = {}
         self.ready: dict[Node, int] = {}  # the first round that can read a node whole
         self.counted: set[Node] = set()  # made from iotas and numbers alone
+        # A matmul in strips of another shape may round otherwise. Its elements would then no longer equal
+        # their own maximum, so these comparisons must share one run of it with all that they depend on.
+        self.comparisons: set[Node] = set()
+        self._first_rounds: dict[Node, int] = {}  # of the matmuls behind each member
         earlier_effect = dict(zip(computation.effects[1:], computation.effects))
         for node in computation.nodes:
             awaited = [*node.operands, earlier_effect[node]] if node in earlier_effect else node.operands
@@ -91,6 +95,10 @@ class Families:
                 self.members[node] = member
                 if member.is_sink:
                     self.ready[node] = member.round + 1
+                behind = (self._first_rounds[x] for x in member.ties)
+                self._first_rounds[node] = min(behind, default=member.round)
+                if node.op is ops.COMPARE and member.is_swollen and member.has_matmul:
+                    self.comparisons.add(node)
         self.worthwhile = [family for family in self._families(computation) if self._is_worthwhile(family)]
 
     def _is_swollen(self, node: Node, source: int) -> bool:
@@ -153,6 +161,7 @@ class Families:
                 family.swollen.append(node)
                 readers_take_strips = all(self._takes_strips(user, node) for user in computation.users[node])
                 family.is_needed_whole |= node is computation.root or not readers_take_strips
+                family.is_needed_whole |= node in self.comparisons and member.round > self._first_rounds[node]
         return list(found.values())
 
     def _takes_strips(self, user: Node, node: Node) -> bool:

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 
 from hlow.hlo import build, ops
@@ -24,6 +24,7 @@ from hlow.passes.strips.control import index, unless
 from hlow.passes.strips.cuts import choose_cuts
 from hlow.passes.strips.families import SHRINKING, Families, size_of
 from hlow.passes.strips.limits import FOR_CORES, FOR_GRIDS, Limits
+from hlow.passes.strips.masks import remake_after_barriers
 from hlow.passes.strips.region import Region
 from hlow.passes.strips.scans import recompute_in_loops
 from hlow.passes.strips.skipping import Skipping, find_skipping
@@ -39,7 +40,6 @@ _HOLDING_NOTHING_NEW = (ops.PARAMETER, ops.CONSTANT, ops.TUPLE, ops.GET_TUPLE_EL
 class _Choice(NamedTuple):
     region: Region
     skipping: Skipping | None
-    limits: Limits
 
 
 def strip_mine(module: Module, machine: Machine) -> Module:
@@ -50,7 +50,9 @@ def strip_mine(module: Module, machine: Machine) -> Module:
 
 def strip_mine_within(module: Module, limits: Limits, fused: Fuser) -> Module:
     """What `fused` would not store is left alone, unless some of it can be skipped."""
-    module = recompute_in_loops(module, limits)
+    # A checkpoint's barrier may stand before a scan or inside it.
+    module = remake_after_barriers(module, limits)
+    module = remake_after_barriers(recompute_in_loops(module, limits), limits)
     return rewrite_computations(module, partial(_mine, limits=limits, fused=fused))
 
 
@@ -59,44 +61,52 @@ def _mine(computation: Computation, limits: Limits, fused: Fuser) -> Computation
     if not any(size_of(x) >= limits.huge for operands in shrunk for x in operands):
         return computation
 
-    @cache
-    def stored_sizes() -> set[int]:
-        nodes = fused(Module("trial", computation)).entry.nodes
-        made = [node for node in nodes if node.op not in _HOLDING_NOTHING_NEW]
-        return {leaf.size for node in made for leaf in leaves(node.shape)}
-
     families = Families(computation, limits)
+    if not families.worthwhile:
+        return computation
+    stored = _stored_sizes(computation, fused)
     places = {node: place for place, node in enumerate(computation.nodes)}
     chosen: dict[Node, _Choice] = {}
     for family in families.worthwhile:
         regions = [Region(sinks, families, places) for sinks in family.rounds.values()]
         if not all(choose_cuts(region, region.sizes, limits) for region in regions):
             continue
-        is_stored = not stored_sizes().isdisjoint(map(size_of, family.swollen))
-        # Fusion's tiles are quicker than strips, since they stay in a core's own cache.
-        own = limits if is_stored else limits._replace(strip=max(map(size_of, family.swollen)))
+        # Masks count too: fusion may store one to share it among heads.
+        made = {step.node for region in regions for step in region.steps if step.axes}
+        swollen = [x for x in made if x in families.members and families.members[x].is_swollen]
+        is_stored = not stored.isdisjoint(map(size_of, swollen))
         for region in regions:
             skipping = find_skipping(region, limits)
             if is_stored or skipping:
-                chosen |= {sink.node: _Choice(region, skipping, own) for sink in region.sinks}
+                chosen |= {sink.node: _Choice(region, skipping) for sink in region.sinks}
     if not chosen:
         return computation
+    return _with_choices(computation, families, chosen, limits)
 
+
+def _stored_sizes(computation: Computation, fused: Fuser) -> set[int]:
+    nodes = fused(Module("trial", computation)).entry.nodes
+    made = [node for node in nodes if node.op not in _HOLDING_NOTHING_NEW]
+    return {leaf.size for node in made for leaf in leaves(node.shape)}
+
+
+def _with_choices(
+    computation: Computation, families: Families, chosen: dict[Node, _Choice], limits: Limits
+) -> Computation:
     new: dict[Node, Node] = {}
     # In this order, all of a region's inputs come before its first sink.
     for node in sorted(computation.nodes, key=families.ready.__getitem__):
         if node not in chosen:
             new[node] = node.with_operands([new[x] for x in node.operands]) if node.operands else node
         elif node not in new:
-            new |= _in_strips(*chosen[node], new)
+            new |= _in_strips(chosen[node], limits, new)
     effects = [new[node] for node in computation.effects]
     return Computation(computation.name, computation.parameters, new[computation.root], effects)
 
 
-def _in_strips(
-    region: Region, skipping: Skipping | None, limits: Limits, values: dict[Node, Node]
-) -> dict[Node, Node]:
+def _in_strips(choice: _Choice, limits: Limits, values: dict[Node, Node]) -> dict[Node, Node]:
     """What stands for each of the region's sinks."""
+    region, skipping = choice
     sweep = Sweep(region, values)
     cuts = choose_cuts(region, region.sizes, limits)
     blank = sweep.blank_totals([cut.label for cut in cuts])

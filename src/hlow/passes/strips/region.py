@@ -42,7 +42,9 @@ class Region:
         self._families = families
         self._round = families.members[sinks[0]].round
         self._source = max(families.members[sink].source for sink in sinks)
-        self._axes = self._tied_to(sinks)
+        self._axes = self._tied_to(sinks, reuses_statistics=True)
+        if not families.comparisons.isdisjoint(self._axes):
+            self._axes = self._tied_to(sinks, reuses_statistics=False)
         self.sizes: dict[int, int] = {}  # of each label, outermost first
         self._obstacles: set[int] = set()  # labels that would make a swollen array an input
         labels = self._labels()
@@ -63,7 +65,7 @@ class Region:
         while pending:
             pending += self._link(pending.pop())
 
-    def _tied_to(self, sinks: Sequence[Node]) -> dict[Node, Axes]:
+    def _tied_to(self, sinks: Sequence[Node], reuses_statistics: bool) -> dict[Node, Axes]:
         members = self._families.members
         found: dict[Node, Axes] = {}
         pending = list(sinks)
@@ -71,8 +73,10 @@ class Region:
             node = pending.pop()
             if node not in found:
                 found[node] = axes_of(node)
-                ties = members[node].ties
-                pending += [x for x in ties if members[x].is_swollen or members[x].round == self._round]
+                for x in members[node].ties:
+                    is_earlier_statistic = not members[x].is_swollen and members[x].round != self._round
+                    if not (reuses_statistics and is_earlier_statistic):
+                        pending.append(x)
         return found
 
     def _is_tie(self, node: Node, operand: Node) -> bool:

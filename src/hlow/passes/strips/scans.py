@@ -1,6 +1,6 @@
 """Brings swollen arrays into the loops that read them, where they can then be made in strips.
 
-The gradient of a scan over layers stacks each layer's attention weights in one loop, and reads them in another:
+The gradient of a scan over layers stacks each layer's attention weights in one loop, for another to read:
 
     forward:  weights[n] = f(q, k)                   forward:  qs[n], ks[n] = q, k
     backward: ... weights[m] ...              ->     backward: ... f(qs[m], ks[m]) ...
@@ -10,12 +10,11 @@ A mask that all layers share is made before both loops, and moves into them in t
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from hlow.hlo import build, ops
 from hlow.hlo.ir import Computation, Module, Node
-from hlow.hlo.iteration import is_pointwise, rough_cost
+from hlow.hlo.iteration import is_pointwise
 from hlow.hlo.rewrite import copy_nodes, rewrite_computations
 from hlow.passes.loops.dce import dce
 from hlow.passes.loops.loop_form import OpenLoop
@@ -24,8 +23,7 @@ from hlow.passes.simplify.arithmetic import number
 from hlow.passes.strips.control import closed
 from hlow.passes.strips.families import Families, swells
 from hlow.passes.strips.limits import Limits
-
-_MOST_MASK_COST = 12  # instructions for an element: a few comparisons, and nothing approximate
+from hlow.passes.strips.masks import cone, mask_sources
 
 
 class _Recipe(NamedTuple):
@@ -66,7 +64,9 @@ def _recompute(computation: Computation, limits: Limits) -> Computation:
             continue
         new[old] = node = old if operands == old.operands else old.with_operands(operands)
         if old in loops:
-            new[old] = _rewritten(OpenLoop(node), _passed_on(computation, old, loops), recipes, limits) or node
+            new[old] = (
+                _rewritten(OpenLoop(node), _passed_on(computation, old, loops), recipes, limits) or node
+            )
     if all(new[loop].op is ops.WHILE for loop in loops):
         return computation
     effects = [new[node] for node in computation.effects]
@@ -83,7 +83,9 @@ def _passed_on(computation: Computation, loop: Node, loops: set[Node]) -> list[i
     return [x.attrs["index"] for x in elements if all(map(starts_loops, computation.users[x]))]
 
 
-def _rewritten(loop: OpenLoop, passed_on: list[int], recipes: dict[Node, _Recipe], limits: Limits) -> Node | None:
+def _rewritten(
+    loop: OpenLoop, passed_on: list[int], recipes: dict[Node, _Recipe], limits: Limits
+) -> Node | None:
     """The tuple of the loop's results. Adds a recipe for each of them that need not be stacked."""
     remade = _masks(loop, limits) | _rows(loop, recipes)
     copies = {variable: variable for variable in loop.initial} | remade
@@ -106,30 +108,10 @@ def _rewritten(loop: OpenLoop, passed_on: list[int], recipes: dict[Node, _Recipe
     finals = dict(zip(variables, build.elements(build.labelled(result, loop.node.name, loop.node.metadata))))
     for variable, (row, sources) in offered.items():
         stacked = {x: finals[stacks[x]] for x in sources if x in stacks}
-        recipes[finals[variable]] = _Recipe(row, stacked, {x: loop.initial[x] for x in sources if x not in stacks})
+        recipes[finals[variable]] = _Recipe(
+            row, stacked, {x: loop.initial[x] for x in sources if x not in stacks}
+        )
     return build.tuple_(finals[variable] for variable in loop.variables)
-
-
-def _cone(root: Node, is_inside: Callable[[Node], bool]) -> tuple[list[Node], list[Node]]:
-    """The nodes behind the root that pass the test, and what those are made from."""
-    inside, sources, pending, seen = [], [], [root], {root}
-    while pending:
-        node = pending.pop()
-        is_number = node.op is ops.CONSTANT and node.array.size == 1
-        if is_number or node.op in (ops.IOTA, ops.BROADCAST) or is_inside(node):
-            inside.append(node)
-            fresh = [x for x in dict.fromkeys(node.operands) if x not in seen]
-            seen.update(fresh)
-            pending += fresh
-        else:
-            sources.append(node)
-    return inside, sources
-
-
-def _cheap_sources(value: Node, small: int) -> list[Node] | None:
-    inside, sources = _cone(value, lambda x: is_pointwise(x) and x.array.size > small)
-    is_cheap = sum(map(rough_cost, inside)) <= _MOST_MASK_COST
-    return sources if is_cheap and all(x.array.size <= small for x in sources) else None
 
 
 def _masks(loop: OpenLoop, limits: Limits) -> dict[Node, Node]:
@@ -137,9 +119,7 @@ def _masks(loop: OpenLoop, limits: Limits) -> dict[Node, Node]:
     remade = {}
     for variable in filter(loop.is_invariant, loop.variables):
         value = loop.initial[variable]
-        if value.array.size * limits.swelling < limits.huge:
-            continue
-        if (sources := _cheap_sources(value, value.array.size // limits.swelling)) is not None:
+        if (sources := mask_sources(value, limits)) is not None:
             copies = {x: loop.add_invariant(x) for x in sources}
             copy_nodes([value], copies)
             remade[variable] = copies[value]
@@ -185,7 +165,7 @@ def _is_stack(loop: OpenLoop, variable: Node) -> bool:
 def _stack_sources(
     loop: OpenLoop, variables: list[Node], stacks: dict[Node, Node], limits: Limits
 ) -> dict[Node, tuple[Node, list[Node]]]:
-    """The row of each stack of swollen rows, and its sources. `stacks` gets a variable for those that vary."""
+    """The row of each stack of swollen rows, and its sources. Those that vary are added to `stacks`."""
     families = Families(Computation("trip", list(loop.initial), build.tuple_(loop.updates.values())), limits)
     swollen = {node for node, member in families.members.items() if member.is_swollen}
     small = max((families.members[x].source for x in swollen if x.op is ops.DOT), default=0)
@@ -193,19 +173,22 @@ def _stack_sources(
     def is_recomputed(x: Node) -> bool:
         return x in swollen or x in families.counted or (is_pointwise(x) and x.array.size > small)
 
-    found = {}
+    found: dict[Node, tuple[Node, list[Node]]] = {}
     for variable in variables:
         if not _is_stack(loop, variable) or loop.updates[variable].operands[1] not in swollen:
             continue
         _, row, place, *_ = loop.updates[variable].operands
-        _, sources = _cone(row, is_recomputed)
+        inside, sources = cone(row, is_recomputed)
         varying = [x for x in sources if x not in loop.initial or not loop.is_invariant(x)]
-        if 2 * sum(x.array.nbytes for x in varying) > row.array.nbytes:
+        saves_memory = 2 * sum(x.array.nbytes for x in varying) <= row.array.nbytes
+        if not saves_memory or not families.comparisons.isdisjoint(inside):
             continue
         found[variable] = row, sources
         for x in varying:
             if x not in stacks:
                 stack = stacks[x] = loop.add_invariant(build.full((variable.dims[0], *x.dims), 0, x.dtype))
                 part = build.reshape(x, (1, *x.dims))
-                loop.updates[stack] = build.make(ops.DYNAMIC_UPDATE_SLICE, stack, part, *_row_starts(stack, place))
+                loop.updates[stack] = build.make(
+                    ops.DYNAMIC_UPDATE_SLICE, stack, part, *_row_starts(stack, place)
+                )
     return found

@@ -98,6 +98,9 @@ def _can_be_bounded(region: Region, rows: int, columns: int) -> bool:
                 leaf.dtype in FLOATS or leaf.dtype.is_integer or leaf.dtype is dtypes.PRED
             ):
                 return False
+        # The proof measures only sinks, so it knows nothing of a statistic that is recomputed.
+        if step not in region.sinks and (step.reduces(rows) or step.reduces(columns)):
+            return False
         # Such a mask may rule out whole rows, as for padding. The proof would then fail on every call.
         masks_rows = not step.axes and not step.node.dtype.is_float and rows in step.labels
         if masks_rows and step.node.op is not ops.CONSTANT:

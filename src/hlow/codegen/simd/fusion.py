@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from hlow.codegen.kernels import CpuKernel, Task
 from hlow.codegen.simd.dot_products import DotProductEmitter
 from hlow.codegen.simd.loops import emit_loops
 from hlow.codegen.simd.matmul import MatmulEmitter
 from hlow.codegen.simd.points import Site
-from hlow.codegen.simd.spans import Span, Spans, blocks, spans_of
+from hlow.codegen.simd.spans import Span, Spans, spans_of
 from hlow.hlo.shapes import ArrayShape, row_major_strides
 from hlow.kernel import formats
 from hlow.kernel.ir import I64, Value
@@ -34,29 +34,38 @@ class _LaunchEmitter:
         self.b, self.nests, self.tiling = task, launch.nests, launch.tiling
         shares = [array for each in fusion.launches[0].nests for array in each.shares.values()]
         self.in_buffers = fusion.nests.operands + fusion.nests.results + shares
-        self.coordinates: dict[int, Value] = {}  # of the task, along each shared axis
-        rest = task.number
-        for axis in reversed(self.tiling.order):
-            count = self.tiling.tasks(axis)
-            self.coordinates[axis] = task.op("urem", rest, count) if count > 1 else task.constant(0)
-            rest = task.op("udiv", rest, count)
+        # Of the tile, along each shared axis.
+        self.coordinates = self._unravel(task.number, self.tiling.order, self.tiling.tasks)
+        self.chunk = self.coordinates[self.tiling.summed[0]] if self.tiling.summed else None
+
+    def _unravel(
+        self, number: Value, axes: Sequence[int], count_of: Callable[[int], int]
+    ) -> dict[int, Value]:
+        b, found = self.b, {}
+        for axis in reversed(axes):
+            count = count_of(axis)
+            found[axis] = b.op("urem", number, count) if count > 1 else b.constant(0)
+            number = b.op("udiv", number, count)
+        return found
 
     def emit(self) -> None:
-        b, tiling, parts = self.b, self.tiling, []
-        for axis, extent in enumerate(tiling.extents):
-            size = tiling.sizes[axis] * (tiling.chunk_tiles if axis == tiling.summed else 1)
-            whole = Span(Var(extent), extent, start=0, stop=extent)
-            parts.append(whole.part(b, self.coordinates[axis] * size, size) if size < extent else whole)
-        if tiling.summed is None:
-            self._tile(parts, None)
+        b, tiling = self.b, self.tiling
+        if self.chunk is None:
+            self._tile(None)
         else:
-            chunk = parts[tiling.summed]
-            with blocks(b, chunk, tiling.sizes[tiling.summed]) as parts[tiling.summed]:
-                self._tile(parts, b.coerce(parts[tiling.summed].start, I64) > chunk.start)
+            first = self.chunk * tiling.chunk_tiles
+            with b.loop(first, b.op("smin", first + tiling.chunk_tiles, tiling.summed_tiles)) as number:
+                self.coordinates |= self._unravel(number, tiling.summed, tiling.tiles)
+                self._tile(number > first)
         b.launch(tiling.task_count, tiling.cycles)
 
-    def _tile(self, parts: Sequence[Span], is_later_tile: Value | None) -> None:
-        b = self.b
+    def _part(self, axis: int) -> Span:
+        extent, size = self.tiling.extents[axis], self.tiling.sizes[axis]
+        whole = Span(Var(extent), extent, start=0, stop=extent)
+        return whole.part(self.b, self.coordinates[axis] * size, size) if size < extent else whole
+
+    def _tile(self, is_later_tile: Value | None) -> None:
+        b, parts = self.b, [self._part(axis) for axis in range(len(self.tiling.extents))]
         pointers = {array: b.named(array.name) for array in self.in_buffers}
         for scheduled in self.nests:
             b.origin = scheduled.nest.origin
@@ -85,7 +94,7 @@ class _LaunchEmitter:
         """Whether the thread's previous tile, if it had one, lay elsewhere along these axes."""
         b, place = self.b, self.b.constant(0)
         for axis in axes:
-            place = place * self.tiling.tasks(axis) + self.coordinates[axis]
+            place = place * self.tiling.tiles(axis) + self.coordinates[axis]
         previous = b.load(I64, b.memo, slot)
         b.store(place + 1, b.memo, slot)
         return previous.ne(place + 1)
@@ -108,8 +117,8 @@ class _LaunchEmitter:
         """Where this task's chunk puts its share of each total."""
         pointers = {}
         for total, shares in scheduled.shares.items():
-            assert self.tiling.summed is not None
-            start = self.coordinates[self.tiling.summed] * shares.strides[0]
+            assert self.chunk is not None
+            start = self.chunk * shares.strides[0]
             element = formats.storage_type(shares.shape.dtype)
             pointers[total] = self.b.offset(self.b.named(shares.name), start, element)
         return pointers

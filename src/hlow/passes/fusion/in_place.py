@@ -32,7 +32,7 @@ def first_overwrites(computation: Computation) -> dict[Node, int]:
 
 
 def may_read_what_it_changes(update: Node, position: dict[Node, int]) -> bool:
-    """Whether a new element may need more of the target than the one that it replaces, as x[i] += u does not."""
+    """Whether a new element may need more of the target than the one it replaces, unlike x[i] += u."""
     targets = targets_of(update)
     memories, others = set(map(memory_of, targets)), update.operands[len(targets) :]
     first = min(position[memory] for memory in memories)

@@ -25,6 +25,7 @@ _MEMORY_BYTES_A_CYCLE = 8  # for one core, from beyond its own caches
 _LARGE_BYTES = 1 << 20  # An array this large crowds a matmul's panels out of any core's second cache.
 _PIPES = 2  # vector instructions in a cycle
 _MOST_FAN_OUT = 4  # times what they read, that siblings may write before one more is not worth its memory
+_SWELLING = 2
 _NOTICEABLE = 1 / 8  # of a matmul's time
 _MOST_OVERLAP = 1 / 4  # of an image, that neighbouring tiles may both pad
 
@@ -69,6 +70,19 @@ def _fans_out(trial: Trial) -> bool:
     return _nbytes(made - read) >= _MOST_FAN_OUT * max(_nbytes(read - made), _LARGE_BYTES)
 
 
+def _swells(stage: Stage) -> bool:
+    """Whether it is a batch of matmuls that give far more than they take, as attention's scores do."""
+    if not stage.matmul or stage.node.op is not ops.DOT or stage.node.array.nbytes < _LARGE_BYTES:
+        return False
+    return stage.node.array.nbytes >= _nbytes(stage.node.operands) * _SWELLING
+
+
+def _axes_for_readers(stage: Stage) -> set[int]:
+    """The batch. What reads such a result tile by tile will want to share these axes."""
+    batch = range(len(stage.node.dot_dims.lhs_batch))
+    return {axis for axis in batch if stage.loops.sizes[axis] > 1}
+
+
 class SimdCosts(CostModel):
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
@@ -109,7 +123,7 @@ class SimdCosts(CostModel):
         return cost_model.reason_on_any_machine(node, cone, uses, self._storing_cost(node, cone, uses))
 
     def _storing_cost(self, node: Node, cone: Cone, uses: Uses) -> float:
-        """A stencil reads a value in shifted places, so no tile can keep it: stored, it goes through memory."""
+        """A stencil reads a value in shifted places, so no tile can keep it: it would go through memory."""
         is_stencil = len({stage for stage, _ in uses}) == 1
         leaves_cache = node.array.nbytes >= 2 * _LARGE_BYTES
         reads_as_little = sum(source.array.nbytes for source in cone.sources) <= 2.5 * node.array.nbytes
@@ -152,6 +166,8 @@ class SimdCosts(CostModel):
             return "the reader does far more work, and a little preparation must not set its tiles"
         if not trial.is_chain and _fans_out(trial):
             return "it only shares an input, and would be one more large array that waits to be read"
+        if _swells(stage) and not set(axes) >= _axes_for_readers(stage):
+            return "its result is far larger than its factors, and would have to be stored for its readers"
         if axes:
             reasons = (self._reason_in_tiles(*member, trial.is_chain) for member in trial.changed.items())
             return next(filter(None, reasons), None) or self._reason_in_packing(trial.changed)

@@ -57,7 +57,7 @@ class ScheduledNest:
     nest: Nest = field(compare=False)
     loops: Loops = field(compare=False)
     keeps: tuple[ArrayTile, ...]
-    # Split-K: total -> where each chunk of the summed axis leaves its share, for a later launch to add.
+    # Split-K: total -> where each chunk of the summed axes leaves its share, for a later launch to add.
     shares: Mapping[Array, Array] = field(compare=False)
     prefetches: tuple[Prefetch, ...]
     halo: Halo | None
@@ -121,9 +121,9 @@ class _Chooser:
         nest, tiling = self.nests[number], self.tiling
         tile = dict(zip(nest.tiled, tiling.sizes))
         shares = {}
-        if tiling.summed is not None and nest.tiled[tiling.summed] in nest.reduced:
+        if any(nest.tiled[axis] in nest.reduced for axis in tiling.summed):
             totals = (array for each in nest.reductions for array in each.arrays)
-            shares = {total: _shares(total, tiling.tasks(tiling.summed)) for total in totals}
+            shares = {total: _shares(total, tiling.chunks) for total in totals}
         keeps = [self._keep(nest, x, at) for x, at in nest.writes() if x in self.inner and x not in shares]
         prefetches = self._prefetches(number) if nest is self.prefetcher else ()
 
@@ -151,7 +151,7 @@ class _Chooser:
             if dots := as_dot_products(matmul, loops, machine):
                 return dots
             meets_it_again = any(tiling.tiles(axis) > 1 for axis in tiling.order if axis not in moves)
-            can_keep = meets_it_again and tiling.summed not in moves and self.scratch.has_memo_slot
+            can_keep = meets_it_again and self.scratch.has_memo_slot
             room = room_to_keep(nest, machine) if can_keep else 0
             order = like if isinstance(like, SumOrder) else None
             if tiles := as_register_tiles(matmul, loops, self.scratch, machine, room, order):

@@ -38,19 +38,30 @@ class Tiling:
     sizes: tuple[int, ...]
     order: tuple[int, ...]  # outermost first
     cycles: float  # a rough estimate, for all tiles together
-    # A cut axis that some stages reduce. Its tiles are dealt into chunks, each with its own partial results.
-    summed: int | None = None
+    # Cut axes that some stages reduce. Their tiles are dealt into chunks, each with its own partial results.
+    summed: tuple[int, ...] = ()
     most_chunks: int = 1
 
     @property
+    def summed_tiles(self) -> int:
+        return math.prod(map(self.tiles, self.summed))
+
+    @property
     def chunk_tiles(self) -> int:
-        return 1 if self.summed is None else math.ceil(self.tiles(self.summed) / self.most_chunks)
+        return math.ceil(self.summed_tiles / self.most_chunks)
+
+    @property
+    def chunks(self) -> int:
+        return math.ceil(self.summed_tiles / self.chunk_tiles)
 
     def tiles(self, axis: int) -> int:
         return math.ceil(self.extents[axis] / self.sizes[axis])
 
     def tasks(self, axis: int) -> int:
-        return math.ceil(self.tiles(axis) / (self.chunk_tiles if axis == self.summed else 1))
+        """The first summed axis counts the chunks, for all of them."""
+        if axis not in self.summed:
+            return self.tiles(axis)
+        return self.chunks if axis == self.summed[0] else 1
 
     @property
     def count(self) -> int:
@@ -107,8 +118,8 @@ class Tiler:
         if not self.touched:
             return self.whole
         tiling = self._for_matmuls() if self.matmuls else self._for_loops()
-        is_sum_whole = tiling.summed is None or tiling.tiles(tiling.summed) == 1
-        return replace(tiling, summed=None, most_chunks=1) if is_sum_whole else tiling
+        cut = tuple(axis for axis in tiling.summed if tiling.tiles(axis) > 1)
+        return replace(tiling, summed=cut, most_chunks=tiling.most_chunks if cut else 1)
 
     def neighbours(self, tiling: Tiling) -> list[tuple[int, ...]]:
         """Sizes that differ from these along one axis, which no nest sums."""
@@ -168,38 +179,45 @@ class Tiler:
         return tiling
 
     def _start(self, order: Sequence[int]) -> tuple[Tiling, list[int]]:
-        """One whole tile, and the axes that may be cut. Of those that are summed, only one may (split-K)."""
+        """One whole tile, and the axes that may be cut: of summed ones, those of the same sums (split-K)."""
         tiling, like = replace(self.whole, order=tuple(order)), self.like
         parallel = [axis for axis in order if axis not in self.reduced]
-        if like and like.summed is not None:
-            tiling = replace(tiling, summed=like.summed, most_chunks=like.most_chunks)
-            return tiling.resized(like.summed, like.sizes[like.summed]), parallel
+        if like:
+            for axis in like.summed:
+                tiling = tiling.resized(axis, like.sizes[axis])
+            return replace(tiling, summed=like.summed, most_chunks=like.most_chunks), parallel
         reduced = [axis for axis in order if axis in self.reduced]
-        if like or not reduced:
+        if not reduced:
             return tiling, parallel
         longest = max(reduced, key=tiling.extents.__getitem__)
-        summed = next((axis for axis in reduced if tiling.extents[axis] >= _CHUNKS_FOR_EACH_CORE), longest)
-        sums = [nest for nest in self.nests if nest.tiled[summed] in nest.reduced]
+        sums = self._sums(next((x for x in reduced if tiling.extents[x] >= _CHUNKS_FOR_EACH_CORE), longest))
+        summed = tuple(axis for axis in reduced if self._sums(axis) == sums)
         share_bytes = sum(x.shape.nbytes for nest in sums for each in nest.reductions for x in each.arrays)
         affordable = tiling.cycles / (_SHARE_CYCLES_FOR_A_BYTE * share_bytes)
         chunks = int(min(affordable, _CHUNKS_FOR_EACH_CORE * self.cores))
         if chunks <= 1:
             return tiling, parallel
         # Each tile loads and stores its share, so it must sum several rows in between.
-        rows_in_a_step = min(volume(nest.reduced) for nest in sums) // tiling.extents[summed]
-        self.least[summed] = max(self.least[summed], _SUMMED_ROWS // rows_in_a_step)
+        rows_in_a_step = min(volume(nest.reduced) for nest in sums)
+        for axis in summed:
+            rows_in_a_step //= tiling.extents[axis]
+            self.least[axis] = max(self.least[axis], _SUMMED_ROWS // rows_in_a_step)
         tiling = replace(tiling, summed=summed, most_chunks=1 << chunks.bit_length() - 1)
-        return tiling, [axis for axis in order if axis in parallel or axis == summed]
+        return tiling, [axis for axis in order if axis in parallel or axis in summed]
+
+    def _sums(self, axis: int) -> list[Nest]:
+        return [nest for nest in self.nests if nest.tiled[axis] in nest.reduced]
 
     def _for_loops(self) -> Tiling:
         """Enough tiles for the cores, and small enough for the first cache if their data are used again."""
         tiling, cuttable = self._start(sorted(self.axes, key=lambda axis: -self.steps[axis]))
-        is_revisited = len(self.nests) > 1 or tiling.summed is not None
+        is_revisited = len(self.nests) > 1 or bool(tiling.summed)
         room = self.machine.l1_bytes * (1 if is_revisited else 4)
         tasks = min(_TASKS_FOR_EACH_CORE * self.cores, tiling.cycles / _TASK_CYCLES)
         tiling = self._shrunk(tiling, cuttable, max(tasks, self._footprint(tiling, self.touched) / room))
-        if (axis := tiling.summed) is not None and not self.like and self.steps[axis] >= _LONG_ROW:
-            return self._shrunk(tiling, [axis], tiling.sizes[axis] / self.least[axis])
+        for axis in () if self.like else tiling.summed:
+            if self.steps[axis] >= _LONG_ROW:
+                tiling = self._shrunk(tiling, [axis], tiling.sizes[axis] / self.least[axis])
         return tiling
 
     def _matmul_time(self, tiling: Tiling, other_cycles: float) -> float:
@@ -233,9 +251,6 @@ class Tiler:
         roles = [[tiled.index(v) for v in role if v in tiled] for role in (batch, columns, rows)]
         roles[0] += [axis for axis in self.axes if tiled[axis] in depth]
         whole, cuttable = self._start([axis for role in roles for axis in role])
-        if rows and rows[-1] in tiled:
-            self._align(tiled.index(rows[-1]), _USUAL_TILE_ROWS)
-            self.least[tiled.index(rows[-1])] = 2 * _USUAL_TILE_ROWS
         for each in self.matmuls:  # Panels and blocks of the depth must not straddle tiles.
             for axis, variable in enumerate(each.nest.tiled):
                 if variable in each.nest.reduced and variable.extent > BLOCK_DEPTH:
@@ -243,6 +258,11 @@ class Tiler:
                 elif variable is each.minor:
                     self._align(axis, each.width)
                     self.least[axis] = each.width
+        if rows and rows[-1] in tiled:
+            axis = tiled.index(rows[-1])
+            self.least[axis] = max(self.least[axis], 2 * _USUAL_TILE_ROWS)
+            if self.multiple[axis] <= _WIDEST_VECTOR:  # Or a tile would have to be three panels high.
+                self._align(axis, _USUAL_TILE_ROWS)
         other_cycles = sum(nest_cycles(nest, self.machine) for nest in self.nests if not nest.is_matmul) / 2
 
         def trial(cuts: list[int]) -> _Trial:

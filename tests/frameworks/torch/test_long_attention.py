@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.torch_checks import check, exported, random
+from support.torch_checks import check, compiled, exported, random
 
 import hlow
 
-HEADS, TOKENS = 2, 4099
+HEADS, TOKENS = 4, 4099
 SCORES = 4 * HEADS * TOKENS**2
 
 
@@ -24,14 +24,27 @@ FORMS = {
 }
 
 
+def assert_no_scores(programs):
+    for text in programs:
+        memory = hlow.compile(text, threads=1).memory
+        assert memory.temp_bytes + memory.result_bytes < SCORES / 3
+
+
 @pytest.mark.parametrize("name", FORMS)
 def test_training(name, programs):
     check(
         FORMS[name], *(random(1, HEADS, TOKENS, 8).requires_grad_() for _ in range(3)), atol=1e-4, rtol=1e-4
     )
-    for text in programs:
-        memory = hlow.compile(text, threads=1).memory
-        assert memory.temp_bytes + memory.result_bytes < SCORES / 3
+    assert_no_scores(programs)
+
+
+def test_dropout_is_drawn_again_in_strips(programs):
+    q, k, v = (random(1, HEADS, TOKENS, 8).requires_grad_() for _ in range(3))
+    total = compiled(lambda *inputs: F.scaled_dot_product_attention(*inputs, dropout_p=0.5))(q, k, v).sum()
+    total.backward()
+    # The result is linear in the values, so this holds only if both graphs drop the same weights.
+    torch.testing.assert_close((v.grad * v).sum(), total, atol=1e-2, rtol=1e-4)
+    assert_no_scores(programs)
 
 
 def test_export():

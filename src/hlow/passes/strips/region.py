@@ -49,7 +49,8 @@ class Region:
         self._obstacles: set[int] = set()  # labels that would make a swollen array an input
         labels = self._labels()
         self._make_steps(labels)
-        if self._obstacles and not self._obstacles.issuperset(self.sizes):
+        # Giving up one label may let the steps reach further back, to an obstacle for another.
+        while self._obstacles & self.sizes.keys() and not self._obstacles.issuperset(self.sizes):
             self.sizes = {label: size for label, size in self.sizes.items() if label not in self._obstacles}
             self._make_steps([(x, tuple(n if n in self.sizes else None for n in own)) for x, own in labels])
         self.steps = sorted(self._steps.values(), key=lambda step: places[step.node])

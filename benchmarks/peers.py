@@ -1,11 +1,7 @@
-"""Figures beside the race: OpenBLAS, ONNX Runtime, the cost of a call, the cache, and long programs.
-
-ONNX Runtime needs `pip install onnx onnxruntime`.
-"""
+"""Figures beside the race: OpenBLAS, the cost of a call, the cache, and long programs."""
 
 import functools
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -18,12 +14,13 @@ import race  # first, since it sets the environment
 import jax
 import jax.numpy as jnp
 import numpy as np
+import timing
 from workloads import SETS
 
 import hlow
 
 ROUNDS = 9
-IDLE_SECONDS = 0.2  # OpenBLAS's and ONNX Runtime's threads spin for a long time.
+IDLE_SECONDS = 0.2  # OpenBLAS's threads spin for a long time.
 TIMED_COMPILE = """
 import sys, time, hlow
 hlow.compile("x = f32[] parameter(0)")
@@ -41,15 +38,7 @@ def report(label, peer, theirs, ours):
 
 def compare(label, peer, theirs, ours):
     race.require_agreement(ours(), theirs())
-
-    def rested(call):
-        time.sleep(IDLE_SECONDS)
-        call()
-        return race.one_round(call)
-
-    report(
-        label, peer, *map(statistics.median, zip(*[(rested(theirs), rested(ours)) for _ in range(ROUNDS)]))
-    )
+    report(label, peer, *timing.take_turns({peer: theirs, "hlow": ours}, ROUNDS, rest=IDLE_SECONDS).values())
 
 
 def workload(name):
@@ -61,19 +50,6 @@ def against_openblas(name, product):
     with jax.enable_x64():
         ours = hlow.compile(jax.jit(function).lower(*inputs))
     compare(name, "OpenBLAS", lambda: product(*inputs), lambda: ours(*inputs))
-
-
-def against_onnx_runtime():
-    import onnxruntime
-    from onnx_resnet import resnet50_model
-
-    function, (*weights, image) = workload("resnet50")
-    ours = hlow.compile(jax.jit(lambda image: function(*weights, image)).lower(image))
-    session = onnxruntime.InferenceSession(resnet50_model(*weights), providers=["CPUExecutionProvider"])
-    feed = {"image": np.ascontiguousarray(image.transpose(0, 3, 1, 2))}
-    compare(
-        "resnet50, constant weights", "ONNX Runtime", lambda: session.run(None, feed), lambda: ours(image)
-    )
 
 
 def call_overhead():
@@ -153,11 +129,10 @@ def long_programs():
 
 
 if __name__ == "__main__":
-    race.stop_returning_pages()
+    timing.stop_returning_pages()
     against_openblas("matmul_1024", np.matmul)
     against_openblas("gram_f64", lambda a, b: a.T @ b)
     call_overhead()
     jit_overhead()
     from_the_cache()
     long_programs()
-    against_onnx_runtime()

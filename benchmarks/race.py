@@ -20,13 +20,7 @@ import jax
 import numpy as np
 from agreement import require_agreement
 from outcomes import attempt, tally
-from timing import (
-    ROUND_SECONDS,
-    ROUNDS,
-    one_round,  # noqa: F401 (for peers.py)
-    stop_returning_pages,
-    take_turns,
-)
+from timing import ROUND_SECONDS, ROUNDS, stop_returning_pages, take_turns
 from workloads import SETS
 
 import hlow

@@ -24,6 +24,8 @@ def complex_variables(function):
 
 def moved(z, row):
     z = lax.cond(row[0].real > 0, lambda z: jnp.roll(z, 1, 0) * 1j, lambda z: jnp.full_like(z, 2 - 1j), z)
+    picks = jnp.argsort(row.real[:5])
+    z = z.at[picks].add(row).at[picks + 7].set(row / 3)
     return jnp.pad(z[1:], [(0, 1), (0, 0)], constant_values=1j).at[2].set(row * z[0]) / 2
 
 

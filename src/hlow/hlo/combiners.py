@@ -7,8 +7,10 @@ import numpy as np
 from hlow.hlo import build, ops
 from hlow.hlo.attributes import WindowDim
 from hlow.hlo.choices import is_orderless_choice
+from hlow.hlo.dtypes import DType
 from hlow.hlo.ir import Computation, Node, Op
 from hlow.hlo.rewrite import inlined
+from hlow.hlo.shapes import ArrayShape
 
 IDENTITY = {ops.ADD: 0, ops.XOR: 0, ops.MULTIPLY: 1}
 _IDEMPOTENT = (ops.MAXIMUM, ops.MINIMUM, ops.AND, ops.OR)
@@ -33,6 +35,15 @@ def plain_ops(combiner: Computation) -> list[Op] | None:
         else:
             return None
     return found
+
+
+def keeps_the_update(combiner: Computation) -> bool:
+    return combiner.root is combiner.parameters[-1]
+
+
+def overwriting(dtype: DType) -> Computation:
+    """The combiner that keeps the update."""
+    return build.computation("second", [ArrayShape(dtype)] * 2, lambda old, new: new)
 
 
 def is_neutral(op: Op, initial: Node) -> bool:

@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from hlow.hlo import build, ops
+from hlow.hlo.combiners import keeps_the_update, overwriting, plain_ops
 from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.iteration import VIEWS
 from hlow.hlo.rewrite import relinked
-from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
+from hlow.hlo.shapes import ArrayShape, Shape, TupleShape, leaves
 
 _MOVING = VIEWS | {ops.PAD, ops.CONCATENATE, ops.DYNAMIC_UPDATE_SLICE, ops.GATHER, ops.SELECT}
 _PASSING = (ops.TUPLE, ops.GET_TUPLE_ELEMENT, ops.WHILE, ops.CONDITIONAL, ops.OPT_BARRIER)
@@ -32,6 +33,21 @@ def _complex_paths(shape: Shape) -> Iterator[Path]:
         yield ()
 
 
+def _moves(node: Node) -> bool:
+    """Whether it treats each part alone, and both alike."""
+    if node.op is not ops.SCATTER or node.is_tuple:
+        return node.op in _MOVING
+    return keeps_the_update(node.attrs["to_apply"]) or plain_ops(node.attrs["to_apply"]) == [ops.ADD]
+
+
+def _on_one_part(node: Node, part: ArrayShape, operands: tuple[Node, ...]) -> Node:
+    attrs = dict(node.attrs)
+    if node.op is ops.SCATTER:
+        is_sum = not keeps_the_update(attrs["to_apply"])
+        attrs["to_apply"] = build.combiner(ops.ADD, part.dtype) if is_sum else overwriting(part.dtype)
+    return Node(node.op, part, operands, attrs, node.name, node.metadata)
+
+
 class _Families:
     def __init__(self, module: Module) -> None:
         self._parents: dict[Leaf, Leaf] = {}
@@ -41,7 +57,7 @@ class _Families:
         controls = []
         for computation in module.computations:
             for node in computation.nodes:
-                if node.op in _MOVING or node.op in _PASSING:
+                if _moves(node) or node.op in _PASSING:
                     self._link(node)
                     controls += [node] * (node.op is ops.WHILE)
                 elif node.op not in (ops.PARAMETER, ops.CONSTANT, ops.COMPLEX, *_PARTS):
@@ -108,7 +124,8 @@ class _Splitter:
                 )
                 parameters.append(node)
             else:
-                node = relinked(self._node(old, [new[x] for x in old.operands], shape), self.done)
+                node = self._node(old, [new[x] for x in old.operands], shape)
+                node = relinked(node, self.done) if node.op is old.op else node
             effects += [node] * old.has_effect
             new[old] = node if old.op is ops.CONSTANT else _in_shape(node, shape)
         root = computation.root
@@ -129,13 +146,11 @@ class _Splitter:
             return Node(old.op, shape, tuple(operands), old.attrs, old.name, old.metadata)
         if old.op in _PARTS and operands[0].is_tuple:
             return build.element(operands[0], _PARTS.index(old.op))
-        if old.op in _MOVING and isinstance(shape, TupleShape):
+        if _moves(old) and isinstance(shape, TupleShape):
             sides = zip(
                 *(_parts(x) if was.dtype.is_complex else [x, x] for x, was in zip(operands, old.operands))
             )
-            return build.tuple_(
-                Node(old.op, shape.elements[0], side, old.attrs, old.name, old.metadata) for side in sides
-            )
+            return build.tuple_(_on_one_part(old, leaves(shape)[0], side) for side in sides)
         return old.with_operands([_in_shape(x, was.shape) for x, was in zip(operands, old.operands)])
 
 
@@ -157,7 +172,7 @@ def _in_shape(x: Node, shape: Shape) -> Node:
 
 
 def split_complex_arrays(module: Module) -> Module:
-    moved = [x for x in module.nodes if x.op in _MOVING or x.op is ops.GET_TUPLE_ELEMENT]
+    moved = [x for x in module.nodes if _moves(x) or x.op is ops.GET_TUPLE_ELEMENT]
     if not (moved := [x for x in moved if not x.is_tuple and x.dtype.is_complex]):
         return module
     families = _Families(module)

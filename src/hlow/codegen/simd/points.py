@@ -15,6 +15,7 @@ from hlow.codegen.simd.spans import Span, Spans
 from hlow.hlo import dtypes, ops
 from hlow.kernel import elementwise, formats
 from hlow.kernel.ir import I8, I16, I32, I64, Type, Value
+from hlow.kernel.lookup import lookup
 from hlow.nests.index import Atom, Index, Quotient
 from hlow.nests.ir import (
     Apply,
@@ -169,13 +170,30 @@ class Point:
         guard = guard if self.mask is None else guard & self.mask
         return self.b.any(guard) if is_uniform else guard
 
+    def _reach(self, address: Index) -> int:
+        """How many elements the lanes pick from, if data alone set them apart. They are then all readable."""
+        count = 1
+        for atom, factor in self.resolve(address).terms.items():
+            if not isinstance(atom, RunTime) or atom.is_ramp:
+                return 0
+            if atom.value.type.lanes > 1:
+                if factor < 0 or atom.low:
+                    return 0
+                count += factor * atom.high
+        return count
+
     def load(self, array: Array, indices: Indices, tests: Tests = (), is_fresh: bool = False) -> Value:
         b, dtype, guard = self.b, array.shape.dtype, self.test(tests)
         element = formats.storage_type(dtype)
         if guard is False:
             return formats.decode(b, b.constant(0, element), dtype)
-        pointer, lanes = self.locate(array, self.site.loops.address(array, indices))
+        address = self.site.loops.address(array, indices)
+        pointer, lanes = self.locate(array, address)
         since = None if is_fresh or array.is_updated else self.site.since
+        if isinstance(lanes, Value) and guard is True and since is not None:
+            found = lookup(b, element.times(self.lanes), pointer, self._reach(address), lanes, since)
+            if found is not None:
+                return formats.decode(b, found, dtype)
         is_uniform = isinstance(lanes, int) and lanes == 0
         type = element.times(1 if is_uniform else self.lanes)
         if isinstance(guard, Value) and guard.type.lanes == 1 and isinstance(lanes, int) and lanes in (0, 1):

@@ -19,6 +19,7 @@ from hlow.passes.layout.matmuls import as_matmul
 # some other index. Equal numbers are equal indices.
 Axes = tuple[int, ...]
 
+LARGE_BYTES = 1 << 20  # An array this large crowds a matmul's panels out of any core's second cache.
 FAR_MORE_WORK = 50  # times
 CONVERSION_COST = 0.5  # instructions, as most of one hides in the load or the store beside it
 _CHEAP_IN_A_LOOP = 2  # instructions that are quicker to repeat than to load

@@ -12,7 +12,7 @@ from hlow.hlo.ir import Computation, Node
 from hlow.hlo.shapes import leaves
 from hlow.passes.fusion.cost_model import Axes, CostModel, Group, Stage, Trial
 from hlow.passes.fusion.in_place import memory_of
-from hlow.passes.fusion.stages import Stages
+from hlow.passes.fusion.stages import Stages, is_large_temporary
 from hlow.passes.fusion.unfused import Refusals
 
 _MAX_GROUP_COST = 1200  # roughly, in instructions; LLVM is slow on long functions
@@ -83,6 +83,11 @@ class _OpenGroup:
             self.members.update(changed)
             self._record(stage, changed[stage])
         return reason
+
+
+def _can_wait(stage: Stage) -> bool:
+    """Whether it is tiny, and keeps nothing large alive until unrelated ones are ready to share its launch."""
+    return stage.size <= _TINY and not any(is_large_temporary(node) for node, _ in stage.reads)
 
 
 class _ReadyList:
@@ -158,7 +163,7 @@ class _ReadyList:
         """Those that are ready, unless there is much to search."""
         if len(self._queue) > _MAX_SIBLINGS:
             return []
-        return [node for *_, node in self._queue if node in self._stages and self._stages[node].size <= _TINY]
+        return [node for *_, node in self._queue if node in self._stages and _can_wait(self._stages[node])]
 
 
 def group_stages(
@@ -174,7 +179,7 @@ def group_stages(
             continue
         group = _OpenGroup(stages[seed], costs)
         fresh = ready.finish_stage(stages[seed])
-        if computation.root.is_tuple and stages[seed].size <= _TINY:
+        if computation.root.is_tuple and _can_wait(stages[seed]):
             fresh += ready.tiny_stages()  # Unrelated ones share a launch too, as in a loop's body.
         candidates: list[tuple[bool, int, Node]] = []
         while fresh or candidates:

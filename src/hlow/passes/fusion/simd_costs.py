@@ -11,7 +11,7 @@ from hlow.hlo.ir import Node
 from hlow.hlo.iteration import pads_its_input
 from hlow.hlo.shapes import leaves
 from hlow.passes.fusion import cost_model
-from hlow.passes.fusion.cost_model import Axes, Cone, CostModel, Group, Stage, Trial, Use, Uses
+from hlow.passes.fusion.cost_model import LARGE_BYTES, Axes, Cone, CostModel, Group, Stage, Trial, Use, Uses
 from hlow.passes.layout.matmuls import unit_of
 from hlow.target.machine import LINE_BYTES, NOMINAL_CORES, Machine
 from hlow.target.matrix_units import MOST_KEPT_WHOLE_BYTES, most_kept_bytes
@@ -22,7 +22,6 @@ _LONG_RUN = 1024  # elements in a row that memory delivers at full speed
 _DEEP = 64  # times its result's side; such a matmul is also cut along its depth
 _LAUNCH_ELEMENTS = 4_000  # a launch takes as long as packing this many
 _MEMORY_BYTES_A_CYCLE = 8  # for one core, from beyond its own caches
-_LARGE_BYTES = 1 << 20  # An array this large crowds a matmul's panels out of any core's second cache.
 _PIPES = 2  # vector instructions in a cycle
 _MOST_FAN_OUT = 4  # times what they read, that siblings may write before one more is not worth its memory
 _SWELLING = 2
@@ -63,16 +62,16 @@ def _nbytes(nodes: Iterable[Node]) -> int:
 
 def _fans_out(trial: Trial) -> bool:
     """Whether siblings would make far more large arrays at once than they read. Apart, each can die early."""
-    if _nbytes([trial.stage.node]) < _LARGE_BYTES:
+    if _nbytes([trial.stage.node]) < LARGE_BYTES:
         return False
     made = {stage.node for stage in trial.members}
     read = {*trial.loaded, *(node for node, _ in trial.stage.reads)}
-    return _nbytes(made - read) >= _MOST_FAN_OUT * max(_nbytes(read - made), _LARGE_BYTES)
+    return _nbytes(made - read) >= _MOST_FAN_OUT * max(_nbytes(read - made), LARGE_BYTES)
 
 
 def _swells(stage: Stage) -> bool:
     """Whether it is a batch of matmuls that give far more than they take, as attention's scores do."""
-    if not stage.matmul or stage.node.op is not ops.DOT or stage.node.array.nbytes < _LARGE_BYTES:
+    if not stage.matmul or stage.node.op is not ops.DOT or stage.node.array.nbytes < LARGE_BYTES:
         return False
     return stage.node.array.nbytes >= _nbytes(stage.node.operands) * _SWELLING
 
@@ -107,7 +106,7 @@ class SimdCosts(CostModel):
         if not stage.matmul or stage.node.op is not ops.DOT or factor is not right or factor is left:
             return False
         itemsize, unit = stage.node.dtype.itemsize, unit_of(stage.node, self.machine)
-        leaves_cache = factor.array.size * itemsize >= _LARGE_BYTES
+        leaves_cache = factor.array.size * itemsize >= LARGE_BYTES
         storing_cycles = 2 * itemsize / _MEMORY_BYTES_A_CYCLE  # for each element, out and back
         multiplying_cycles = stage.matmul.rows / (unit.per_cycle * unit.lanes(self.machine))
         return leaves_cache and storing_cycles >= _NOTICEABLE * multiplying_cycles
@@ -125,7 +124,7 @@ class SimdCosts(CostModel):
     def _storing_cost(self, node: Node, cone: Cone, uses: Uses) -> float:
         """A stencil reads a value in shifted places, so no tile can keep it: it would go through memory."""
         is_stencil = len({stage for stage, _ in uses}) == 1
-        leaves_cache = node.array.nbytes >= 2 * _LARGE_BYTES
+        leaves_cache = node.array.nbytes >= 2 * LARGE_BYTES
         reads_as_little = sum(source.array.nbytes for source in cone.sources) <= 2.5 * node.array.nbytes
         if not (is_stencil and leaves_cache and reads_as_little):
             return 0
@@ -136,7 +135,7 @@ class SimdCosts(CostModel):
         """Whether the padded image is better made a halo at a time than stored."""
         if convolution.operands[0] is not image or not pads_its_input(convolution):
             return False
-        leaves_cache = image.array.nbytes >= 1.5 * _LARGE_BYTES
+        leaves_cache = image.array.nbytes >= 1.5 * LARGE_BYTES
         copies_whole_lines = image.dims[-1] * image.dtype.itemsize >= LINE_BYTES
         # A filter's gradient has a window about as large as its image, so each tile would pad it all.
         window = convolution.operands[1].dims[:-2]

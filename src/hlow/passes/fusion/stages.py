@@ -9,12 +9,22 @@ from hlow.hlo import dtypes, ops
 from hlow.hlo.ir import Computation, Node
 from hlow.hlo.iteration import VIEWS, has_loops, is_pointwise, rough_cost
 from hlow.hlo.shapes import leaves
-from hlow.passes.fusion.cost_model import Axes, Cone, CostModel, Stage, Use, Uses, moves_minor_axis
+from hlow.passes.fusion.cost_model import (
+    LARGE_BYTES,
+    Axes,
+    Cone,
+    CostModel,
+    Stage,
+    Use,
+    Uses,
+    moves_minor_axis,
+)
 from hlow.passes.fusion.in_place import first_overwrites, may_read_what_it_changes, memory_of, targets_of
 from hlow.passes.fusion.operand_indices import preserved_axes
 
 _CHEAP = 6  # instructions that are quicker to repeat than to store and load
 _CHEAP_TRAFFIC = 1.6  # times its own size: what a cheap value may read
+_SLIVER = 64  # times smaller
 _MOST_SOURCES = 32  # that a cone lists; one with more is far from cheap anyway
 
 _PARTS = (ops.SLICE, ops.DYNAMIC_SLICE, ops.GATHER)
@@ -23,6 +33,15 @@ _EMBEDDING = (ops.PAD, ops.CONCATENATE, ops.DYNAMIC_UPDATE_SLICE)
 
 def is_scalar_constant(node: Node) -> bool:
     return node.op is ops.CONSTANT and node.array.size == 1 and node.attrs["value"] is not None
+
+
+def is_large_temporary(node: Node) -> bool:
+    """Whether freeing it early is worth a launch, which takes a small part of the time that making it did."""
+    source = memory_of(node)
+    while source.op is ops.GET_TUPLE_ELEMENT:
+        source = source.operands[0]
+    is_given = source.op in (ops.PARAMETER, ops.CONSTANT)
+    return not is_given and sum(leaf.nbytes for leaf in leaves(node.shape)) >= LARGE_BYTES
 
 
 def _is_fusible(node: Node) -> bool:
@@ -86,6 +105,8 @@ class Stages:
             return "an update must be complete before its target changes"
         if self._would_be_read_late(node, uses):
             return "it is read from an array before that is updated in place"
+        if self._would_keep_alive(node):
+            return "it is a sliver of a large temporary, which can die once this is taken"
         if reason := self._costs.reason_to_store(node, cone, uses):
             return reason
         return "it is needed in memory anyway" if node in self.exposed and node.op not in VIEWS else None
@@ -96,6 +117,12 @@ class Stages:
             return False
         overwritten_at = self._overwritten_at.get(memory_of(node.operands[0]), math.inf)
         return any(self._position[stage.node] > overwritten_at for stage, _ in uses)
+
+    def _would_keep_alive(self, node: Node) -> bool:
+        source = node.operands[0] if node.op in _PARTS else None
+        if not source or is_pointwise(memory_of(source)) or not is_large_temporary(source):
+            return False
+        return len(self._users[source]) == 1 and _SLIVER * node.array.size <= source.array.size
 
     def _place(self, node: Node, cone: Cone | None, uses: Uses) -> None:
         is_exposed = node in self.exposed

@@ -7,7 +7,7 @@ from collections.abc import Collection
 import numpy as np
 
 from hlow.hlo import ops
-from hlow.hlo.combiners import plain_ops
+from hlow.hlo.combiners import keeps_the_update, plain_ops
 from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.iteration import VIEWS
 from hlow.hlo.shapes import Shape, TupleShape
@@ -30,10 +30,6 @@ def _unknown(shape: Shape) -> Risk:
     if isinstance(shape, TupleShape):
         return tuple(map(_unknown, shape.elements))
     return shape.dtype.is_float or shape.dtype.is_complex
-
-
-def keeps_the_update(combiner: Computation) -> bool:
-    return combiner.root is combiner.parameters[-1]
 
 
 class NegativeZeros:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.attributes import Dims, IndexingDims
+from hlow.hlo.combiners import overwriting
 from hlow.hlo.ir import Node
-from hlow.hlo.shapes import ArrayShape
 from hlow.passes.simplify.arithmetic import number
 
 # Costs are in elements of a plain pass over an array, which takes a vector of them at a time.
@@ -94,7 +94,7 @@ class Picks(NamedTuple):
         return build.make(ops.GATHER, x, self.indices, dims=self._all_dims, sizes=self.sizes)
 
     def write(self, x: Node, values: Node) -> Node:
-        second = build.computation("second", [ArrayShape(x.dtype)] * 2, lambda old, new: new)
+        second = overwriting(x.dtype)
         return build.make(ops.SCATTER, x, self.indices, values, dims=self._all_dims, to_apply=second)
 
     def add(self, x: Node, values: Node) -> Node:

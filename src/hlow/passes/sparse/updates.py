@@ -15,7 +15,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from hlow.hlo import build, dtypes, ops
-from hlow.hlo.combiners import plain_ops
+from hlow.hlo.combiners import keeps_the_update, plain_ops
 from hlow.hlo.ir import Computation, Module, Node, Op
 from hlow.hlo.iteration import is_pointwise
 from hlow.hlo.rewrite import relinked
@@ -26,7 +26,7 @@ from hlow.passes.loops.loop_form import OpenLoop
 from hlow.passes.simplify import simplify
 from hlow.passes.simplify.arithmetic import number
 from hlow.passes.sparse import control, terms
-from hlow.passes.sparse.negative_zeros import NegativeZeros, Variable, keeps_the_update
+from hlow.passes.sparse.negative_zeros import NegativeZeros, Variable
 from hlow.passes.sparse.places import Place, Window, are_apart, place_of
 from hlow.passes.sparse.selects import select_in_place
 from hlow.passes.sparse.terms import Patch, Sum, Term

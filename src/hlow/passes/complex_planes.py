@@ -43,7 +43,7 @@ def _moves(node: Node) -> bool:
 def _on_one_part(node: Node, part: ArrayShape, operands: tuple[Node, ...]) -> Node:
     attrs = dict(node.attrs)
     if node.op is ops.SCATTER:
-        is_sum = not keeps_the_update(attrs["to_apply"])
+        is_sum = not keeps_the_update(node.attrs["to_apply"])
         attrs["to_apply"] = build.combiner(ops.ADD, part.dtype) if is_sum else overwriting(part.dtype)
     return Node(node.op, part, operands, attrs, node.name, node.metadata)
 
@@ -62,6 +62,7 @@ class _Families:
                     controls += [node] * (node.op is ops.WHILE)
                 elif node.op not in (ops.PARAMETER, ops.CONSTANT, ops.COMPLEX, *_PARTS):
                     (once if computation is module.entry else often).extend([node, *node.operands])
+                if node.op not in (ops.WHILE, ops.CONDITIONAL):
                     often += [x for callee in node.called for x in (*callee.parameters, callee.root)]
         self._whole = self._of(often) | (self._of(once) - self._of(controls))
 

@@ -27,6 +27,7 @@ from hlow.passes.layout.weights import arrange_weights
 from hlow.passes.layout.wide_factors import widen_factors
 from hlow.passes.loops.dce import dce
 from hlow.passes.loops.hoist import hoist_invariants
+from hlow.passes.loops.recurrences import sweep_recurrences
 from hlow.passes.loops.simplify import simplify_loops
 from hlow.passes.loops.stacks import skip_fills
 from hlow.passes.simplify import simplify
@@ -57,6 +58,7 @@ TABLE = [
     (BOTH, Pass("loops", simplify_loops)),
     (BOTH, Pass("dce", dce)),
     (BOTH, Pass("sparse-updates", update_in_place)),
+    (SIMD, Pass("recurrences", sweep_recurrences, takes_machine=True)),
     (SIMD, Pass("privatise-scatters", privatise_scatters, takes_machine=True)),
     (BOTH, Pass("contractions", canonicalise_contractions)),
     (BOTH, Pass("simplify", simplify)),
@@ -104,7 +106,7 @@ class Order(Enum):
 
 # Kinds of pass, which a rule may name in place of one pass.
 _KINDS = {
-    "simplifying pass": {"simplify", "cse", "loops"},
+    "simplifying pass": {"simplify", "cse", "loops", "recurrences"},
     "pass": {step.name for _, step in TABLE} | {step.name for step in OPTIONAL_PASSES},
 }
 
@@ -120,6 +122,8 @@ ORDER = [
     ("sparse-updates", Order.AFTER, "dce", "it follows a loop's variables by their places in a flat tuple"),
     ("privatise-scatters", Order.NEVER_BEFORE, "sparse-updates", "that would not know a scatter's copies"),
     ("hoist", Order.NEVER_BEFORE, "loops", "that would sink constants again, and unroll hoisted loops"),
+    ("recurrences", Order.AFTER, "dce", "a state that nothing reads is not worth a table"),
+    ("hoist", Order.NEVER_BEFORE, "recurrences", "that simplifies loops again"),
     ("hoist", Order.AFTER, "dce", "dead code is not worth hoisting"),
     ("hoist", Order.BEFORE, "simplify", "hoisted code may repeat what is already outside"),
     ("contractions", Order.BEFORE, "hoist", "a loop's weights are rearranged once, outside it"),

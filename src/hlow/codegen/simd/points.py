@@ -94,7 +94,15 @@ class Point:
             type = I64 if x.type.bits == 64 else _narrowest(atom.high)
             is_signed = atom.value.dtype.kind == "signed"
             x = b.resize(x, type, is_signed)
-            x = b.clamp_index(x, atom.low, atom.high, is_signed)
+            if self.environment or atom.low or not is_signed:
+                x = b.clamp_index(x, atom.low, atom.high, is_signed)
+            else:
+                # A scalar loop's index is nearly always in range. A branch that is never taken is one
+                # instruction, where clamping is five, and the load does not wait for it.
+                index = b.variable(x)
+                with b.if_(b.compare("ugt", x, atom.high), unlikely=True):
+                    index.set(b.clamp_index(x, 0, atom.high, is_signed))
+                x = index.get()
             self._data[atom] = run_time(x, atom.low, atom.high)
         return self._data[atom]
 

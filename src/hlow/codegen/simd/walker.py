@@ -17,6 +17,8 @@ from hlow.schedule.simd.axes import volume
 from hlow.schedule.simd.walks import Walk
 
 _PLAIN = Walk()
+# A small array stays in registers from one trip of a loop to the next only if all its indices are constants.
+_UNROLLED_VECTORS = 4
 
 
 class Walker:
@@ -84,11 +86,14 @@ class Walker:
                 with b.loop(start, stop, step) as index:
                     yield place(index, low, high - 1, step, stop - index)
                 continue
-            if most >= step:
+            if axis.is_whole and most // step <= min(self.walk.unrolls_up_to, _UNROLLED_VECTORS):
+                for first in range(low, high - (step - 1), step):
+                    yield place(b.constant(first), first, first + step - 1, step)
+            elif most >= step:
                 with b.loop(start, stop - (step - 1), step) as index:
                     yield place(index, low, high - 1, step)
-                if grain % step == 0:
-                    continue
+            if most >= step and grain % step == 0:
+                continue
             if axis.is_whole:
                 left = most % step
                 width = max(1 << (left - 1).bit_length(), lanes)

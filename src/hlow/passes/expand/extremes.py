@@ -14,6 +14,7 @@ from hlow.passes.scalar_functions import map_over
 
 Pair = tuple[Term, Term]  # a value and its index
 
+_FEW = 4  # Shuffles can pull candidates this close together out of whole vectors.
 _SHORT = 64  # A shorter reduction is quicker in order than in two passes.
 
 
@@ -21,6 +22,8 @@ def orderless_extreme(node: Node) -> Node | None:
     if len(node.operands) != 4 or not node.operands[0].dtype.is_float or not _counts_up(node.operands[1]):
         return None
     combiner = node.attrs["to_apply"]
+    if unrolled := _unrolled(node):
+        return unrolled
     if is_orderless_choice(combiner):
         return None
     sides = sides_kept_at_nans(combiner)
@@ -29,6 +32,21 @@ def orderless_extreme(node: Node) -> Node | None:
     if sides == ("right", "right", "right") and node.op is ops.REDUCE and len(node.attrs["dimensions"]) == 1:
         return _from_the_last_nan(node)
     return None
+
+
+def _unrolled(node: Node) -> Node | None:
+    """Compares a few candidates in order, elementwise. Then values that nobody reads are not stored."""
+    if node.op is not ops.REDUCE or len(node.attrs["dimensions"]) != 1:
+        return None
+    (axis,), dims = node.attrs["dimensions"], node.operands[0].dims
+    if not 1 < dims[axis] <= _FEW:
+        return None
+    kept = dims[:axis] + dims[axis + 1 :]
+    best: list[Node] | None = [build.broadcast(x, kept, ()) for x in node.operands[2:]]
+    for n in range(dims[axis]):
+        candidate = [build.reshape(build.slice_along(x, axis, n, n + 1), kept) for x in node.operands[:2]]
+        best = best and map_over(node.attrs["to_apply"], best + candidate)
+    return build.tuple_(best) if best else None
 
 
 def _counts_up(indices: Node) -> bool:

@@ -86,7 +86,7 @@ class _OpenGroup:
 
 
 def _can_wait(stage: Stage) -> bool:
-    """Whether it is tiny, and keeps nothing large alive until unrelated ones are ready to share its launch."""
+    """Whether it is tiny, and keeps nothing large alive while it waits for others to share its launch."""
     return stage.size <= _TINY and not any(is_large_temporary(node) for node, _ in stage.reads)
 
 

@@ -71,6 +71,14 @@ def trivial_update(node: Node) -> Node | None:
     return x if restores else None
 
 
+@rewrite(ops.DYNAMIC_UPDATE_SLICE)
+def overwritten_update(node: Node) -> Node | None:
+    """update(update(x, a, i), b, i) -> update(x, b, i)"""
+    x, *rest = node.operands
+    is_lost = x.op is ops.DYNAMIC_UPDATE_SLICE and _window(x) == _window(node)
+    return node.with_operands([x.operands[0], *rest]) if is_lost else None
+
+
 def _single_start(indices: Node, dims: IndexingDims, rank: int) -> list[Node] | None:
     """The start along each axis of the operand, if `indices` holds one index vector."""
     count = len(dims.index_map)

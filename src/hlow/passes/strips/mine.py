@@ -20,7 +20,7 @@ from hlow.hlo.rewrite import rewrite_computations
 from hlow.hlo.shapes import leaves
 from hlow.passes.fusion.fuse import fuse, fuse_for_grid
 from hlow.passes.layout.dot_layouts import lay_out_dots
-from hlow.passes.strips.control import index, unless
+from hlow.passes.loops.closures import index, unless
 from hlow.passes.strips.cuts import choose_cuts
 from hlow.passes.strips.families import SHRINKING, Families, size_of
 from hlow.passes.strips.limits import FOR_CORES, FOR_GRIDS, Limits

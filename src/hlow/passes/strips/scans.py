@@ -16,11 +16,11 @@ from hlow.hlo import build, ops
 from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.iteration import is_pointwise
 from hlow.hlo.rewrite import copy_nodes, rewrite_computations
+from hlow.passes.loops.closures import closed
 from hlow.passes.loops.dce import dce
 from hlow.passes.loops.loop_form import OpenLoop
 from hlow.passes.simplify import simplify
 from hlow.passes.simplify.arithmetic import number
-from hlow.passes.strips.control import closed
 from hlow.passes.strips.families import Families, swells
 from hlow.passes.strips.limits import Limits
 from hlow.passes.strips.masks import cone, mask_sources

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import ArrayShape, leaves
+from hlow.passes.loops.closures import counted_loop, index
 from hlow.passes.strips.axes import combining_op, resized
-from hlow.passes.strips.control import counted_loop, index
 from hlow.passes.strips.cuts import Cut
 from hlow.passes.strips.region import Labels, Region, Step
 

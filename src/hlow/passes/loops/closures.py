@@ -44,8 +44,8 @@ def counted_loop(
     loop = build.make(
         ops.WHILE,
         build.tuple_([index(0), *start, *captured]),
-        condition=closed("more_strips", variables, build.compare("LT", counter, index(trips))),
-        body=closed("strip", variables, following),
+        condition=closed("more_trips", variables, build.compare("LT", counter, index(trips))),
+        body=closed("trip", variables, following),
     )
     return build.elements(loop)[1 : 1 + len(start)]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import BOOL, I32, I64, Type, Value
-from hlow.schedule.simd.vectors import SHORT_STEP
+from hlow.schedule.simd.vectors import SHORT_STEP, longest_loaded_step
 
 
 def _offsets(b: Builder, spacing: int | Value, lanes: int) -> Value:
@@ -35,7 +35,7 @@ def load(
     lanes = type.lanes
     if lanes == 1 or isinstance(spacing, int) and spacing == 1:
         return b.load(type, pointer, 0, mask, since)
-    if isinstance(spacing, Value) or abs(spacing) > min(SHORT_STEP, lanes // 2):
+    if isinstance(spacing, Value) or abs(spacing) > longest_loaded_step(b.machine, type.scalar.nbytes, lanes):
         return b.gather(type, pointer, _offsets(b, spacing, lanes), mask, since)
     result, places = None, [-1] * lanes
     pieces = _pieces(spacing, lanes)

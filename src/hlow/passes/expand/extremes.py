@@ -14,7 +14,7 @@ from hlow.passes.scalar_functions import map_over
 
 Pair = tuple[Term, Term]  # a value and its index
 
-_FEW = 4  # Shuffles can pull candidates this close together out of whole vectors.
+_FEW = 6  # The shuffles that pull columns out of whole vectors grow with the square of this.
 _SHORT = 64  # A shorter reduction is quicker in order than in two passes.
 
 

@@ -37,10 +37,15 @@ def body_work(nest: Nest) -> int:
     return work(nest.expressions) + len(nest.stores) + combining
 
 
-def _access_cost(step: int | None, lanes: int) -> float:
+def longest_loaded_step(machine: Machine, itemsize: int, lanes: int) -> int:
+    """Of lanes that whole vectors and shuffles bring. AVX-512 picks words from two vectors in one cycle."""
+    return lanes * 3 // 4 if machine.has("avx512f") and itemsize >= 4 else min(SHORT_STEP, lanes // 2)
+
+
+def _access_cost(step: int | None, lanes: int, longest: int = 0) -> float:
     if step in (0, 1):
         return 0
-    return 2 * abs(step) if step and abs(step) <= SHORT_STEP else 2.5 * lanes
+    return 2 * abs(step) if step and abs(step) <= max(longest, SHORT_STEP) else 2.5 * lanes
 
 
 def _varying(nest: Nest) -> list[Expr]:
@@ -115,9 +120,11 @@ def choose_vectors(nest: Nest, loops: Loops, axes: Sequence[Axis], machine: Mach
             lanes = min(lanes, 32 // widest)
         if lanes == 1 or not _can_vectorise(nest, axis):
             continue
-        loading, storing, finishing = (
+        longest = longest_loaded_step(machine, widest, lanes)
+        loading = sum(_access_cost(form.stride(axis.variable), lanes, longest) for form in reads)
+        storing, finishing = (
             sum(_access_cost(form.stride(axis.variable), lanes) for form in forms)
-            for forms in (reads, writes, totals)
+            for forms in (writes, totals)
         )
         components = _components(nest, loops, axes, axis)
         if components:

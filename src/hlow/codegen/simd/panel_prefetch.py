@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from hlow.codegen.indices import Environment
-from hlow.codegen.simd.microkernel import PanelFetch
+from hlow.codegen.simd.microkernel import PACE_UNIT, PanelFetch
 from hlow.codegen.simd.points import Site
 from hlow.codegen.simd.spans import Span
 from hlow.kernel.ir import I64, POINTER, Value
@@ -21,9 +21,9 @@ from hlow.target.machine import LINE_BYTES
 def next_panel(
     site: Site, schedule: RegisterTiles, block: Sequence[Span], outer: Environment, is_stale: Value | None
 ) -> PanelFetch:
-    """`block` is the present panel's depths and columns. Its register tiles share the fetches out."""
+    """`block` is the present panel's depths and columns. The fetches last as long as its register tiles."""
     *depths, panel = block
-    tiles = math.ceil(volume(schedule.matmul.rows) / schedule.tiles[0].rows)
+    steps = math.ceil(volume(schedule.matmul.rows) / schedule.tiles[0].rows) * volume(depths)
     b, matmul, right, width = site.b, schedule.matmul, schedule.right, schedule.width
     if right.prefetch is None:
         return PanelFetch(b.constant(0, POINTER), 0, 0, 0)
@@ -39,8 +39,8 @@ def next_panel(
         fetched = (b.coerce(panel.start, I64) - column.start) * rows
         row, across = b.op("udiv", fetched, column.size), b.op("urem", fetched, column.size)
         start = b.offset(site.start_of(load, [*depths, column], outer), (row + rows) * row_bytes)
-        lines = math.ceil(rows * width * itemsize / LINE_BYTES / tiles)
-        return PanelFetch(start, row_bytes, column.size * itemsize, lines, across * itemsize)
+        pace = math.ceil(rows * width * itemsize / LINE_BYTES * PACE_UNIT / steps)
+        return PanelFetch(start, row_bytes, column.size * itemsize, pace, across * itemsize)
 
     distance = _distance(site, schedule, address, depths, panel)
     start = b.offset(site.start_of(load, block, outer), distance * itemsize)
@@ -50,10 +50,9 @@ def next_panel(
         start = b.offset(start, min(run_bytes, LINE_BYTES) - 1)
     else:
         step_bytes, run_bytes, runs = right.column_step * itemsize, rows * itemsize, width
-    share = b.constant(math.ceil(runs * math.ceil(run_bytes / LINE_BYTES) / tiles))
-    return PanelFetch(
-        start, step_bytes, run_bytes, share if is_stale is None else b.select(is_stale, share, 0)
-    )
+    pace = math.ceil(runs * math.ceil(run_bytes / LINE_BYTES) * PACE_UNIT / steps)
+    only_if_stale = pace if is_stale is None else b.select(is_stale, b.constant(pace), 0)
+    return PanelFetch(start, step_bytes, run_bytes, only_if_stale)
 
 
 def _distance(

@@ -29,7 +29,7 @@ NEGLIGIBLE_SCRATCH = 2 << 20
 FIGURES = {"run": (1e3, "ms"), "compile": (1e3, "ms"), "temp": (2**-20, "MiB")}
 
 
-def measure(build, rounds, seconds=ROUND_SECONDS):
+def measure(build, rounds, seconds=ROUND_SECONDS, rest=0):
     function, inputs = build(np.random.default_rng(0))
     with jax.enable_x64(any(x.dtype == np.float64 for x in jax.tree.leaves(inputs))):
         inputs = jax.device_put(inputs)
@@ -53,7 +53,7 @@ def measure(build, rounds, seconds=ROUND_SECONDS):
 
         expected = run_xla()
         require_agreement(ours(*views), expected)
-        row |= take_turns({"xla_run": run_xla, "hlow_run": lambda: ours(*views)}, rounds, seconds)
+        row |= take_turns({"xla_run": run_xla, "hlow_run": lambda: ours(*views)}, rounds, seconds, rest)
         require_agreement(ours(*views), expected)  # now with recycled buffers
     return row
 

@@ -68,7 +68,7 @@ def run_sweep(name, sweep, sizes):
     )
     rows, before = {}, None
     for n in sizes:
-        row = rows[n] = attempt(race.measure, sweep.builder(n), ROUNDS, ROUND_SECONDS)
+        row = rows[n] = attempt(race.measure, sweep.builder(n), ROUNDS, ROUND_SECONDS, sweep.rest)
         if "error" not in row:
             row["work"] = sweep.work(n)
             row["flags"] = flags(row, before)

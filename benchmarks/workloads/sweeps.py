@@ -23,6 +23,7 @@ class Sweep:
     sizes: tuple[int, ...]
     work: Callable[[int], float]
     unit: str = "element"
+    rest: float = 0  # seconds between turns, where XLA calls OpenBLAS, whose idle threads go on spinning
 
     def builder(self, n):
         return lambda rng: (self.function, self.inputs(rng, n))
@@ -149,6 +150,6 @@ SWEEPS = {
     "moving_average": of_vector(moving_average, (256, 1021, 4096, 16_381, 65_536, 262_139, 1_048_576)),
     "stencil": of_square(laplacian),
     "cholesky": Sweep(
-        "[n, n]", jnp.linalg.cholesky, positive_definite, MATRIX_SIDES, lambda n: n**3 / 3, "flop"
+        "[n, n]", jnp.linalg.cholesky, positive_definite, MATRIX_SIDES, lambda n: n**3 / 3, "flop", 0.15
     ),
 }

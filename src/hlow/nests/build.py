@@ -15,6 +15,7 @@ from hlow.nests.index import ZERO, Var
 from hlow.nests.ir import Array, Load, Nest, Nests, Store
 from hlow.nests.statements import halo_of, overlapping_axes, reduction_of, update_stores
 from hlow.passes.fusion.config import FusionConfig
+from hlow.passes.fusion.cost_model import moves_minor_axis
 from hlow.passes.layout.matmuls import as_matmul, unit_of
 from hlow.target.machine import Machine
 from hlow.target.matrix_units import MULTIPLY_ADD, MatrixUnit
@@ -64,7 +65,8 @@ class _OpenNest:
         variables = dict(zip(axes, nest.variables))
         tiled = tuple(variables[axis] for axis in shared_axes)
         reduced = frozenset(variables[axis] for axis in loops.reduced if axis in variables)
-        is_shared = is_pointwise(node) or node.op is ops.REDUCE
+        # A transpose goes in blocks only if it is alone in its nest.
+        is_shared = is_pointwise(node) and not moves_minor_axis(node) or node.op is ops.REDUCE
         if not is_first and not (is_shared and self.is_shared and tiled == nest.tiled):
             return False
         if loops.reduced and nest.reductions and reduced != nest.reduced:

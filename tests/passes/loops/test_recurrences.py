@@ -61,7 +61,7 @@ def test_stretches_give_the_bits_of_the_loop(name, reverse):
 
 
 @pytest.mark.parametrize("spoiler", [np.nan, np.inf])
-@pytest.mark.parametrize("trips", [16384, 16399, 140_000])
+@pytest.mark.parametrize("trips", [8192, 8223, 140_000])
 def test_a_value_that_is_never_forgotten_reaches_the_end(spoiler, trips):
     xs = np.resize(X, trips).astype(np.float64)
     xs[700] = spoiler

@@ -171,3 +171,8 @@ def test_concatenated_factors_reach_a_narrow_unit():
 def test_points_times_a_tiny_matrix_run_across_the_points(columns):
     (loops,) = Decisions(jnp.matmul, array(100_000, 3), array(3, columns), machine=AVX512).strategies
     assert loops.vector.role == "parallel" and loops.components.size == columns
+
+
+def test_a_transpose_among_other_ops_still_goes_in_blocks():
+    (run,) = Decisions(lambda x: (x + x.T) / 2, array(500, 500), machine=DESCRIBED["avx512"]).runs
+    assert "block transpose" in run.schedule.summary

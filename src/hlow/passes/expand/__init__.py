@@ -13,6 +13,7 @@ from hlow.passes.expand import (
     contractions,
     custom_calls,
     linear_algebra,
+    odd_ffts,
     random_bits,
     reductions,
     select_and_scatter,
@@ -43,6 +44,7 @@ _RULES: dict[Op, Rule] = {
     ops.RNG_BIT_GENERATOR: random_bits.rng_bit_generator,
     ops.REDUCE: reductions.reduction,
     ops.REDUCE_WINDOW: reductions.reduction,
+    ops.FFT: odd_ffts.odd_real_fft,
     ops.MAP: scalar_functions.map_,
     ops.SELECT_AND_SCATTER: select_and_scatter.select_and_scatter,
 }

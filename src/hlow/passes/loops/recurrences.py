@@ -31,8 +31,8 @@ from hlow.passes.simplify.arithmetic import number
 from hlow.passes.simplify.elementwise import applied_to
 from hlow.target.machine import Machine
 
-# A gain of 0.97 takes about 500 trips to forget the 24 bits of an f32.
-_LEAST_TRIPS = 16384
+# That makes stretches of 256 trips, and a gain of 0.9 takes about 160 to forget the 24 bits of an f32.
+_LEAST_TRIPS = 8192
 _BLOCK_TRIPS = 1 << 16  # Sweeps go over so many trips at a time, whose inputs then stay in the second cache.
 # Two vectors overlap in the pipeline, so a sweep of them is no slower than the scalar loop.
 _VECTORS, _FEWEST_STRETCHES, _MOST_STRETCHES = 2, 8, 16

@@ -52,6 +52,7 @@ def check(kind, batch, lengths, bits=32, target="cpu"):
         pytest.param((), (2, 19, 9), 32, id="three dimensions, the last odd"),
         pytest.param((), (2, 1800), 32, id="long"),
         pytest.param((), (2 * 4099,), 64, id="long prime"),
+        pytest.param((2,), (8209,), 32, id="long and odd"),
     ],
 )
 @pytest.mark.parametrize("target", ["cpu", CUDA])

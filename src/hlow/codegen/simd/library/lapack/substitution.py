@@ -17,6 +17,9 @@ from hlow.kernel.formats import storage_type
 from hlow.kernel.ir import I64, POINTER, Function, Type, Unit, Value
 from hlow.schedule.simd.library.lapack import SolvePanel
 
+# Columns that are a power of two apart share a cache set, so a copy takes no more at once than a set has ways.
+_COPIED_ROWS, _COPIED_COLUMNS = 64, 8
+
 
 class View(NamedTuple):
     """A matrix in memory. Strides count elements, and may be negative."""
@@ -121,8 +124,12 @@ class Substitution(SolvePanel):
 def _strided_copy(unit: Unit, element: Type) -> Function:
     b = Builder(unit, "strided_copy", [POINTER, I64, I64, POINTER, I64, I64, I64, I64])
     target, target_row, target_column, source, source_row, source_column, rows, columns = b.parameters
-    with b.loop(0, rows) as row:
+    with (
+        b.loop(0, rows, _COPIED_ROWS) as top,
+        b.loop(0, columns, _COPIED_COLUMNS) as left,
+        b.loop(top, b.op("smin", top + _COPIED_ROWS, rows)) as row,
+    ):
         to, origin = b.offset(target, row * target_row, element), b.offset(source, row * source_row, element)
-        with b.loop(0, columns) as column:
+        with b.loop(left, b.op("smin", left + _COPIED_COLUMNS, columns)) as column:
             b.store(b.load(element, origin, column * source_column), to, column * target_column)
     return b.function

@@ -17,7 +17,7 @@ from hlow.kernel.formats import storage_type
 from hlow.kernel.ir import I64, POINTER, Function, Type, Unit, Value
 from hlow.schedule.simd.library.lapack import SolvePanel
 
-# Columns that are a power of two apart share a cache set, so a copy takes no more at once than a set has ways.
+# Columns that are a power of two apart share a cache set, so a copy takes no more at once than its ways.
 _COPIED_ROWS, _COPIED_COLUMNS = 64, 8
 
 

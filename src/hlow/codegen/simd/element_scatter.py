@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from hlow.codegen.indices import Environment
 from hlow.codegen.simd.points import Place, Point, Site
 from hlow.codegen.simd.walker import Walker
@@ -9,6 +11,8 @@ from hlow.kernel import formats
 from hlow.kernel.ir import I64, Value
 from hlow.nests.ir import Constant, Expr, Load, Store, reachable
 from hlow.schedule.simd.indexed import ElementScatter
+
+_UNROLLED = 4
 
 
 def emit_element_scatter(site: Site, schedule: ElementScatter, environment: Environment) -> None:
@@ -56,12 +60,23 @@ def _batch(site: Site, store: Store, place: Place) -> None:
     places = spilled(offsets)
     values = {expr: spilled(formats.encode(b, point.value(expr), expr.dtype)) for expr in others}
 
-    with b.loop(0, place.lanes) as lane:
-        offset = b.load(offsets.type.scalar, places, lane)
-        with b.if_(offset.ne(skipped)):
-            target, scalar = b.offset(base, offset, element), Point(site, Place({}))
-            sources = {x: b.offset(room, lane, formats.storage_type(x.dtype)) for x, room in values.items()}
-            for expr, source in (sources | dict.fromkeys(olds, target)).items():
-                stored = b.load(formats.storage_type(expr.dtype), source)
-                scalar.known[expr] = formats.decode(b, stored, expr.dtype)
-            b.store(formats.encode(b, scalar.value(store.value), dtype), target)
+    def apply(lane: Value) -> None:
+        target = b.offset(base, b.load(offsets.type.scalar, places, lane), element)
+        scalar = Point(site, Place({}))
+        sources = {x: b.offset(room, lane, formats.storage_type(x.dtype)) for x, room in values.items()}
+        for expr, source in (sources | dict.fromkeys(olds, target)).items():
+            stored = b.load(formats.storage_type(expr.dtype), source)
+            scalar.known[expr] = formats.decode(b, stored, expr.dtype)
+        b.store(formats.encode(b, scalar.value(store.value), dtype), target)
+
+    with (
+        b.if_(b.any(offsets.eq(skipped))),
+        b.loop(0, place.lanes) as lane,
+        b.if_(b.load(offsets.type.scalar, places, lane).ne(skipped)),
+    ):
+        apply(lane)
+    # An update is only a few instructions, so testing and counting each one would take a fifth of the time.
+    unrolled = math.gcd(place.lanes, _UNROLLED)
+    with b.else_(), b.loop(0, place.lanes, unrolled) as lane:
+        for n in range(unrolled):
+            apply(lane + n)

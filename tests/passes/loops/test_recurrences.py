@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 from jax import lax
 from support.decisions import AVX512, Decisions
-from support.pass_checks import assert_identical, nodes_of
+from support.pass_checks import assert_identical, module_of, nodes_of, transformed
 
 import hlow
 from hlow.hlo import ops
+from hlow.passes.loops.recurrences import sweep_recurrences
 
 TRIPS = 20_003
 X = np.random.default_rng(0).standard_normal(TRIPS).astype(np.float32)
@@ -91,6 +92,43 @@ def test_filters_in_series_with_looked_up_inputs_and_a_run_time_gain():
     assert run(filtered, gain, X[:50], picks) == [first, second, total]
     loops = nodes_of(Decisions(filtered, gain, X[:50], picks, machine=AVX512).module, ops.WHILE)
     assert len(loops) == 9, "four for each filter, and one for the total"
+
+
+def test_many_filters_side_by_side_stay_in_one_loop():
+    def bank(xs):
+        return lax.scan(lambda all_, x: ([s / (2 + n) + x for n, s in enumerate(all_)], None), [0.0] * 30, xs)
+
+    assert len(nodes_of(Decisions(bank, X, machine=AVX512).module, ops.WHILE)) == 1
+
+
+def test_the_last_test_of_a_loop_sees_the_last_state():
+    state = """
+      state = (s32[], f32[], f32[8192]) parameter(0)
+      i = s32[] get-tuple-element(state), index=0
+      s = f32[] get-tuple-element(state), index=1"""
+    callees = f"""
+    test {{ {state}
+      logged = f32[] custom-call(s), custom_call_target="log", custom_call_has_side_effect=true
+      trips = s32[] constant(8192)
+      ROOT more = pred[] compare(i, trips), direction=LT
+    }}
+    step {{ {state}
+      xs = f32[8192] get-tuple-element(state), index=2
+      x = f32[] convert(i)
+      half = f32[] constant(0.5)
+      kept = f32[] multiply(s, half)
+      sum = f32[] add(kept, x)
+      one = s32[] constant(1)
+      next = s32[] add(i, one)
+      ROOT result = (s32[], f32[], f32[8192]) tuple(next, sum, xs)
+    }}"""
+    entry = """
+      xs = f32[8192] parameter(0)
+      i = s32[] constant(0)
+      s = f32[] constant(0)
+      start = (s32[], f32[], f32[8192]) tuple(i, s, xs)
+      loop = (s32[], f32[], f32[8192]) while(start), condition=test, body=step"""
+    transformed([lambda module: sweep_recurrences(module, AVX512)], module_of(entry, callees), trials=1)
 
 
 def test_a_loop_without_arrays_gets_no_table():

@@ -37,6 +37,8 @@ _BLOCK_TRIPS = 1 << 16  # Sweeps go over so many trips at a time, whose inputs t
 # Two vectors overlap in the pipeline, so a sweep of them is no slower than the scalar loop.
 _VECTORS, _FEWEST_STRETCHES, _MOST_STRETCHES = 2, 8, 16
 _MOST_INPUTS = 4  # Each one is stored, transposed.
+# More scalars than this already fill the pipeline, and each table costs memory and four loops to compile.
+_MOST_SCALARS = 8
 _MOST_STAGES = 4  # of recurrences that feed one another
 
 
@@ -56,12 +58,17 @@ def _sweep(node: Node, read: set[int] | None, machine: Machine) -> Code | None:
     # A table of the states must not be the first thing to take memory for each trip.
     if not _LEAST_TRIPS <= trips <= min(max(x.array.size for x in loop.variables), 2**30):
         return None
+    if loop.test.effects:  # The last test would see the state after the last trip, which no trip looks up.
+        return None
+    floats = [x for x in loop.variables if x.dtype in (dtypes.F32, dtypes.F64)]
+    scalars = [x for x in floats if x.array.size == 1 and not loop.is_invariant(x)]
+    if len(scalars) > _MOST_SCALARS:
+        return None
     all_trips, tables = AllTrips(loop, trips), {}
-    for variable in loop.variables:
-        if variable.array.size == 1 and variable.dtype in (dtypes.F32, dtypes.F64):
-            stretches = min(_VECTORS * machine.lanes(variable.dtype.itemsize), _MOST_STRETCHES)
-            if stretches >= _FEWEST_STRETCHES and (recurrence := _recurrence(loop, variable, all_trips)):
-                tables[variable] = _table(recurrence, loop, trips, stretches)
+    for variable in scalars:
+        stretches = min(_VECTORS * machine.lanes(variable.dtype.itemsize), _MOST_STRETCHES)
+        if stretches >= _FEWEST_STRETCHES and (recurrence := _recurrence(loop, variable, all_trips)):
+            tables[variable] = _table(recurrence, loop, trips, stretches)
     if not tables:
         return None
     counter = loop.add_invariant(build.constant(0, dtypes.S32))
@@ -132,17 +139,20 @@ class _Recurrence(NamedTuple):
 
 def _recurrence(loop: OpenLoop, variable: Node, all_trips: AllTrips) -> _Recurrence | None:
     steps = _chain(variable, loop.updates[variable])
-    found, own = _Recurrence(variable, steps, {}, []), {variable, *steps}
-    for x in dict.fromkeys(x for step in steps for x in step.operands if x not in own):
-        if not all_trips.of(x):
-            return None
-        if all(loop.is_invariant(each) for each in post_order([x]) if each in loop.initial):
-            outside = dict(loop.initial)
-            copy_nodes([x], outside)
-            found.fixed[x] = build.reshape(outside[x], ())
-        else:
-            found.changing.append(x)
-    return found if 0 < len(found.changing) <= _MOST_INPUTS else None
+    own = {variable, *steps}
+    operands = list(dict.fromkeys(x for step in steps for x in step.operands if x not in own))
+    if not all(map(all_trips.of, operands)):
+        return None
+    varying = {x for x in loop.variables if not loop.is_invariant(x)}
+    for node in post_order(operands):
+        if not varying.isdisjoint(node.operands):
+            varying.add(node)
+    changing = [x for x in operands if x in varying]
+    if not 0 < len(changing) <= _MOST_INPUTS:
+        return None
+    fixed, outside = [x for x in operands if x not in varying], dict(loop.initial)
+    copy_nodes(fixed, outside)
+    return _Recurrence(variable, steps, {x: build.reshape(outside[x], ()) for x in fixed}, changing)
 
 
 def _table(recurrence: _Recurrence, loop: OpenLoop, trips: int, stretches: int) -> Node:

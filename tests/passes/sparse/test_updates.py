@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from jax import lax
 from support.decisions import AVX512, Decisions
-from support.pass_checks import assert_identical
+from support.pass_checks import assert_identical, module_of, transformed
 
 import hlow
+from hlow.passes.sparse.updates import update_in_place
 from hlow.plan.thunks import Copy, Run, While, walk
 
 SIZE, TRIPS = 20_000, 40
@@ -167,3 +168,78 @@ def test_the_gradient_of_unstacking_is_linear_in_the_rows():
     ]
     assert max(len(nest.expressions) for nest in nests if nest.size == SIZE) < 5
     np.testing.assert_allclose(compiled(jax.grad(unrolled), x), jax.grad(unrolled)(x), rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("rows", [slice(0, 2), slice(1, 3)])
+def test_the_gradient_of_batched_lookups_in_some_rows(rows):
+    def energy(table, picks):
+        return jnp.take_along_axis(table[rows], picks, 1).sum() + (table * table).sum()
+
+    table, picks = TABLE.reshape(4, -1), np.int32([[1, 2], [5, -1]])
+    want = table + table
+    want[rows][[[0], [1]], picks] += 1
+    np.testing.assert_allclose(compiled(jax.grad(energy), table, picks), want, rtol=1e-6)
+
+
+BUMPED = """
+  zero = f32[] constant(0)
+  zeros = f32[200] broadcast(zero), dimensions={}
+  bump = f32[1] constant({1})
+  sparse = f32[200] dynamic-update-slice(zeros, bump, i)
+  bumped = f32[200] add(table, sparse)"""
+STATE = """
+  state = (s32[], f32[200]) parameter(0)
+  i = s32[] get-tuple-element(state), index=0
+  table = f32[200] get-tuple-element(state), index=1"""
+
+
+def loop_of_bumps(test, step, callees=""):
+    """A loop over `STATE` that the pass must leave with the same values and effects."""
+    callees += f"""
+    test {{ {STATE}
+      {test}
+    }}
+    step {{ {STATE}
+      one = s32[] constant(1)
+      next = s32[] add(i, one)
+      {step}
+      ROOT result = (s32[], f32[200]) tuple(next, bumped)
+    }}"""
+    entry = """
+      table = f32[200] parameter(0)
+      i = s32[] constant(0)
+      start = (s32[], f32[200]) tuple(i, table)
+      loop = (s32[], f32[200]) while(start), condition=test, body=step"""
+    transformed([update_in_place], module_of(entry, callees))
+
+
+def test_every_test_of_a_loop_keeps_its_effects():
+    test = """
+      logged = s32[] custom-call(i), custom_call_target="log", custom_call_has_side_effect=true
+      three = s32[] constant(3)
+      ROOT more = pred[] compare(i, three), direction=LT"""
+    loop_of_bumps(test, BUMPED)
+
+
+def test_a_branch_that_the_test_shares_may_get_negative_zeros_from_it():
+    branches = f"""
+    bump {{ {STATE} {BUMPED}
+      ROOT same = f32[200] copy(bumped)
+    }}
+    keep {{ {STATE}
+      ROOT same = f32[200] copy(table)
+    }}"""
+
+    def bump_of(name):
+        return f"""
+          three = s32[] constant(3)
+          more = pred[] compare(i, three), direction=LT
+          given = (s32[], f32[200]) tuple(i, {name})
+          bumped = f32[200] conditional(more, given, given), true_computation=bump, false_computation=keep"""
+
+    test = f"""{bump_of("table")}
+      logged = f32[200] custom-call(bumped), custom_call_target="log", custom_call_has_side_effect=true
+      ROOT same = pred[] copy(more)"""
+    step = f"""two = f32[] constant(2)
+      twos = f32[200] broadcast(two), dimensions={{}} {bump_of("twos")}"""
+    loop_of_bumps(test, step, branches)

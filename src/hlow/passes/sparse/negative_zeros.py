@@ -39,10 +39,13 @@ class NegativeZeros:
         """The `settled` variables are known to start without one."""
         self._settled = settled
         self._risks: dict[Node, Risk] = {}
-        self._visit(module.entry, [_unknown(parameter.shape) for parameter in module.entry.parameters])
+        self._visit_blindly(module.entry)
 
     def may_be_in(self, array: Node) -> bool:
         return bool(self._risks.get(array, array.dtype.is_float))
+
+    def _visit_blindly(self, computation: Computation) -> None:
+        self._visit(computation, [_unknown(parameter.shape) for parameter in computation.parameters])
 
     def _visit(self, computation: Computation, arguments: list[Risk]) -> Risk:
         """The risk of the result. The nodes' own must hold for every caller, so they only ever grow."""
@@ -70,6 +73,8 @@ class NegativeZeros:
             for other in others:
                 first = _either(first, other)
             return first
+        for callee in node.called:  # It may share its branches and loops with code that is followed.
+            self._visit_blindly(callee)
         if op in _PASS_ON:
             return given[0]
         if node.is_tuple or not node.dtype.is_float:
@@ -93,4 +98,6 @@ class NegativeZeros:
         state: Risk = tuple(False if (body, n) in self._settled else risk for n, risk in enumerate(start))
         while (after := _either(state, self._visit(body, [state]))) != state:
             state = after
-        return _either(state, start)
+        state = _either(state, start)  # The first trips may be all, and settle nothing.
+        self._visit(loop.attrs["condition"], [state])
+        return state

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from hlow.hlo import build, dtypes, ops
-from hlow.hlo.attributes import Dims, IndexingDims
+from hlow.hlo.attributes import Dims, IndexingDims, Padding
 from hlow.hlo.combiners import overwriting
 from hlow.hlo.ir import Node
 from hlow.passes.simplify.arithmetic import number
@@ -48,10 +48,10 @@ class Window(NamedTuple):
     def add(self, x: Node, values: Node) -> Node:
         return self.write(x, build.make(ops.ADD, self.read(x), values))
 
-    def shifted(self, whole: Dims, offsets: Dims) -> Window:
-        """The same elements, once the array is padded by so much at the front."""
-        pairs = zip(self._clamped(whole), offsets)
-        starts = [build.make(ops.ADD, start, build.full_like(start, offset)) for start, offset in pairs]
+    def padded(self, whole: Dims, edges: Sequence[Padding]) -> Window:
+        """The same elements, once the array is padded at its edges."""
+        pairs = zip(self._clamped(whole), edges)
+        starts = [build.make(ops.ADD, start, build.full_like(start, edge.low)) for start, edge in pairs]
         return self._replace(starts=tuple(starts))
 
     def _clamped(self, whole: Dims) -> list[Node]:
@@ -101,11 +101,12 @@ class Picks(NamedTuple):
         adding = build.combiner(ops.ADD, x.dtype)
         return build.make(ops.SCATTER, x, self.indices, values, dims=self._all_dims, to_apply=adding)
 
-    def shifted(self, whole: Dims, offsets: Dims) -> Picks | None:
+    def padded(self, whole: Dims, edges: Sequence[Padding]) -> Picks | None:
         """As for a window. None unless the indices choose along every axis that is padded at the front."""
-        dims = self._all_dims
+        dims, offsets = self._all_dims, [edge.low for edge in edges]
         is_chosen = all(axis in dims.index_map for axis, offset in enumerate(offsets) if offset)
-        if not is_chosen or dims.index_vector_dim == self.indices.rank:
+        outgrows_batch = any(edges[axis].high for axis in dims.operand_batch)
+        if not is_chosen or outgrows_batch or dims.index_vector_dim == self.indices.rank:
             return None
         indices = build.convert(self.indices, dtypes.S64)
 

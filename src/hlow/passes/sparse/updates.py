@@ -100,8 +100,7 @@ def _masked(term: Term, condition: Node) -> Term:
 def _padded(term: Term, pad: Node) -> Term | None:
     if not _only_surrounds(pad):
         return None
-    offsets, whole = tuple(edge.low for edge in pad.attrs["padding"]), pad.operands[0].dims
-    places = [patch.place.shifted(whole, offsets) for patch in terms.patches(term)]
+    places = [patch.place.padded(pad.operands[0].dims, pad.attrs["padding"]) for patch in terms.patches(term)]
     moved = filter(None, places)
     return terms.mapped(term, lambda patch: patch._replace(place=next(moved))) if all(places) else None
 
@@ -118,7 +117,9 @@ class _Rewriter:
         self._exported: dict[Node, control.Terms] = {}
         self._risky_places: dict[Node, list[Place]] = {}
         self._done: dict[Computation, Computation] = {}
-        self._bodies = {node.attrs["body"] for node in module.nodes if node.op is ops.WHILE}
+        loops = [node for node in module.nodes if node.op is ops.WHILE]
+        # Settling would run a loop's test once more, so it is only for loops without effects.
+        self._bodies = {x.attrs["body"] for x in loops} - {x.attrs["body"] for x in loops if x.has_effect}
         for computation in module.computations:
             self._done[computation] = self._rewrite(computation)
         self.module = replace(module, entry=self._done[module.entry])
@@ -306,7 +307,7 @@ class _Rewriter:
                 table = table.operands[-1 if table.op is ops.SELECT else 0]
             else:
                 return
-        if self._computation in self._bodies and not self._computation.effects:
+        if self._computation in self._bodies:
             self.unsettled.add((self._computation, n))
 
 

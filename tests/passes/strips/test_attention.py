@@ -179,6 +179,19 @@ def test_a_skipped_block_still_gives_its_nan_and_its_weight(tiny_strips):
     np.testing.assert_allclose(executable(q, k, v)[0][0, 0], v[0, 1:].mean(0), atol=1e-6)
 
 
+@pytest.mark.parametrize("offset", [np.uint8(20), np.int16(20), np.int8(-3)])
+def test_a_mask_that_is_shifted_by_a_narrow_integer_loses_no_keys(offset, tiny_strips):
+    @jax.jit
+    def shifted(q, k, v, offset):
+        places = jnp.arange(q.shape[1])
+        distance = places[:, None] - places
+        return spelled_out(q, k, v, (distance + offset.astype(jnp.int32) >= 0) | (distance == 0))
+
+    arguments = (*inputs(), offset)
+    got = hlow.compile(shifted.lower(*arguments))(*arguments)
+    np.testing.assert_allclose(got, shifted(*arguments), rtol=0, atol=2e-5)
+
+
 def test_strips_on_a_gpu(tiny_strips):
     function = jax.jit(with_gradients(FORMS["grouped"]))
     executable = hlow.compile(function.lower(*inputs(41)), target=CUDA)

@@ -75,11 +75,21 @@ def bounds_of(node: Node, operands: Sequence[Bounds], dims: Dims) -> Bounds:
     if op is ops.COMPARE and not node.attrs["total_order"]:
         return _compared(node.attrs["direction"], *operands)
     if op is ops.CONVERT and _keeps_order(node.operands[0], node.dtype):
-        return Bounds(*(build.convert(end, node.dtype) for end in operands[0]))
+        return Bounds(*(build.convert(end, node.dtype) for end in _in_range(node.operands[0], operands[0])))
     if node.dtype.is_float:
         return _of_floats(node, operands) or unknown(node.dtype, dims)
     cannot_wrap = op in (ops.ADD, ops.SUBTRACT, ops.MULTIPLY) and value_range(node) != node.dtype.bounds
-    return _corners(node, *operands) if cannot_wrap else unknown(node.dtype, dims)
+    if not cannot_wrap:
+        return unknown(node.dtype, dims)
+    return _corners(node, *map(_in_range, node.operands, operands))
+
+
+def _in_range(node: Node, x: Bounds) -> Bounds:
+    """An op that cannot wrap on an integer's `value_range` could still wrap on looser bounds."""
+    if not node.dtype.is_integer:
+        return x
+    least, most = (build.full_like(x.low, end) for end in value_range(node))
+    return Bounds(build.make(ops.MAXIMUM, x.low, least), build.make(ops.MINIMUM, x.high, most))
 
 
 def _keeps_order(x: Node, dtype: DType) -> bool:

@@ -36,14 +36,14 @@ class Writer:
         values, indices = (lambda *dims, s=s: self.data(s, trip, *dims) for s in (self.values, self.indices))
         kind = self.pick("window", "window", "rows", "batched", "element")
         if kind == "window":
-            part = values(self.pick(1, BATCH), self.pick(1, 2), self.pick(2, COLUMNS))
+            part = values(self.pick(1, len(x)), self.pick(1, 2), self.pick(2, COLUMNS))
             return lax.dynamic_update_slice(x, part, tuple(indices(3)), allow_negative_indices=False)
         if kind == "batched":
             return jax.vmap(lambda x, i, v: x.at[i].add(v) if adds else x.at[i].set(v))(
-                x, indices(BATCH), values(BATCH, COLUMNS)
+                x, indices(len(x)), values(len(x), COLUMNS)
             )
         if kind == "rows":
-            return x.at[:, indices(3)].add(values(BATCH, 3, COLUMNS), wrap_negative_indices=False)
+            return x.at[:, indices(3)].add(values(len(x), 3, COLUMNS), wrap_negative_indices=False)
         place = x.at[tuple(indices(3))]
         return place.add(values()) if adds else place.set(values())
 
@@ -72,7 +72,9 @@ class Writer:
                     self.data(self.values, trip, BATCH, 2, COLUMNS), [(0, 0), (row, ROWS - 2 - row), (0, 0)]
                 )
             case "padded":
-                return jnp.pad(self.updated(zeros[:, 3:], trip, adds=True), [(0, 0), (1, 2), (0, 0)])
+                edges = [self.pick((0, 0), (0, 0), (0, 1), (1, 0)), self.pick((1, 2), (0, 3)), (0, 0)]
+                inner = jnp.zeros([size - sum(edge) for size, edge in zip(DIMS, edges)])
+                return jnp.pad(self.updated(inner, trip, adds=True), edges)
             case "flat":
                 start = (self.data(self.indices, trip),)
                 return lax.dynamic_update_slice(

@@ -48,7 +48,7 @@ def check_fits(nbytes: int, purpose: str) -> None:
         )
 
 
-def _drain(blocks: Any) -> Iterator[HostMemory]:
+def _drain(blocks: list[HostMemory] | deque[HostMemory | None]) -> Iterator[HostMemory]:
     """Other threads may pop from the same list or deque, and each block goes to only one of them."""
     for _ in range(len(blocks)):
         try:
@@ -144,7 +144,8 @@ class _Spares(Recycler):
         except MemoryError:
             raise HlowError(f"out of memory: could not allocate {nbytes:,} bytes") from None
         address = -(-owner.ctypes.data // _ALIGNMENT) * _ALIGNMENT
-        self._owned[address] = nbytes, weakref.ref(owner, functools.partial(self._owned.pop, address))
+        forget = functools.partial(self._owned.pop, address)  # a built-in: see `finalisers`
+        self._owned[address] = nbytes, weakref.ref(owner, forget)
         self.watch()
         return HostMemory(owner, address, nbytes)
 

@@ -12,6 +12,7 @@ from hlow.kernel.ir import I64, Value
 from hlow.nests.ir import Constant, Expr, Load, Store, reachable
 from hlow.schedule.simd.indexed import ElementScatter
 
+# An update is only a few instructions, so testing and counting each one would take a fifth of the time.
 _UNROLLED = 4
 
 
@@ -69,14 +70,14 @@ def _batch(site: Site, store: Store, place: Place) -> None:
             scalar.known[expr] = formats.decode(b, stored, expr.dtype)
         b.store(formats.encode(b, scalar.value(store.value), dtype), target)
 
+    unrolled = math.gcd(place.lanes, _UNROLLED)
+    skips_some = b.any(offsets.eq(skipped))
     with (
-        b.if_(b.any(offsets.eq(skipped))),
+        b.if_(skips_some),
         b.loop(0, place.lanes) as lane,
         b.if_(b.load(offsets.type.scalar, places, lane).ne(skipped)),
     ):
         apply(lane)
-    # An update is only a few instructions, so testing and counting each one would take a fifth of the time.
-    unrolled = math.gcd(place.lanes, _UNROLLED)
     with b.else_(), b.loop(0, place.lanes, unrolled) as lane:
         for n in range(unrolled):
             apply(lane + n)

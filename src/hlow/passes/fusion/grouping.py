@@ -128,15 +128,18 @@ class _ReadyList:
         """The next node that is ready, until all are finished."""
         while self._queue or self._held_back:
             if not self._queue:
-                held, self._held_back = self._held_back, []
-                free = [node for node in held if not self.would_spoil(node)]
-                self._held_back = [node for node in held if node not in free][0 if free else 1 :]
-                yield from (node for node in free or held[:1] if node not in self.done)
+                yield from (node for node in self._take_held_back() if node not in self.done)
             elif (node := heapq.heappop(self._queue)[-1]) not in self.done:
                 if self.would_spoil(node):
                     self._held_back.append(node)
                 else:
                     yield node
+
+    def _take_held_back(self) -> list[Node]:
+        """The updates whose targets have been read by now. If there is none, the first goes, with a copy."""
+        taken = [node for node in self._held_back if not self.would_spoil(node)] or self._held_back[:1]
+        self._held_back = [node for node in self._held_back if node not in taken]
+        return taken
 
     def would_spoil(self, node: Node) -> bool:
         """Whether it is an update whose target has still to be read. Going first, it would need a copy."""

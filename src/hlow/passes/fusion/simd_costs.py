@@ -24,7 +24,8 @@ _LAUNCH_ELEMENTS = 4_000  # a launch takes as long as packing this many
 _MEMORY_BYTES_A_CYCLE = 8  # for one core, from beyond its own caches
 _PIPES = 2  # vector instructions in a cycle
 _MOST_FAN_OUT = 4  # times what they read, that siblings may write before one more is not worth its memory
-_SWELLING = 2
+_SWELLING = 2  # times its factors, from which a matmul's result is best kept in tiles
+_STENCIL_TRAFFIC = 2.5  # times its own size: what a value that a stencil recomputes may be made from
 _NOTICEABLE = 1 / 8  # of a matmul's time
 _MOST_OVERLAP = 1 / 4  # of an image, that neighbouring tiles may both pad
 
@@ -125,7 +126,7 @@ class SimdCosts(CostModel):
         """A stencil reads a value in shifted places, so no tile can keep it: it would go through memory."""
         is_stencil = len({stage for stage, _ in uses}) == 1
         leaves_cache = node.array.nbytes >= 2 * LARGE_BYTES
-        reads_as_little = sum(source.array.nbytes for source in cone.sources) <= 2.5 * node.array.nbytes
+        reads_as_little = _nbytes(cone.sources) <= _STENCIL_TRAFFIC * node.array.nbytes
         if not (is_stencil and leaves_cache and reads_as_little):
             return 0
         cycles = 2 * self.machine.vector_bytes / _MEMORY_BYTES_A_CYCLE  # for each vector, out and back

@@ -17,9 +17,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hlow.hlo import build, dtypes, ops
+from hlow.hlo.dtypes import DType
 from hlow.hlo.ir import Computation, Node
 from hlow.hlo.rewrite import inlined
-from hlow.hlo.shapes import ArrayShape, ceil_div, leaves
+from hlow.hlo.shapes import ArrayShape, ceil_div
 from hlow.passes.strips.axes import combining_op
 from hlow.passes.strips.bounds import FLOATS, Bounds, bounds_of, unknown
 from hlow.passes.strips.limits import Limits
@@ -55,9 +56,11 @@ class Skipping(NamedTuple):
 
 
 def find_skipping(region: Region, limits: Limits) -> Skipping | None:
+    if limits.skipping_from is None:
+        return None
     sizes = region.sizes
-    long = [label for label in sizes if limits.skipping_from and sizes[label] >= limits.skipping_from][-2:]
-    if len(long) < 2 or not limits.skipping_from:
+    long = [label for label in sizes if sizes[label] >= limits.skipping_from][-2:]
+    if len(long) < 2:
         return None
     rows, columns = long if long[0] in region.cuttable else reversed(long)
     if rows not in region.cuttable or not _can_be_bounded(region, rows, columns):
@@ -91,13 +94,14 @@ def _edges(size: int, count: int, multiple: int) -> list[int]:
     return [*range(0, size, ceil_div(size, count * multiple) * multiple), size]
 
 
+def _has_bounds(dtype: DType) -> bool:
+    return dtype in FLOATS or dtype.is_integer or dtype is dtypes.PRED
+
+
 def _can_be_bounded(region: Region, rows: int, columns: int) -> bool:
     for step in region.steps:
-        for leaf in leaves(step.node.shape):
-            if step.node.is_tuple or not (
-                leaf.dtype in FLOATS or leaf.dtype.is_integer or leaf.dtype is dtypes.PRED
-            ):
-                return False
+        if step.node.is_tuple or not _has_bounds(step.node.dtype):
+            return False
         # The proof measures only sinks, so it knows nothing of a statistic that is recomputed.
         if step not in region.sinks and (step.reduces(rows) or step.reduces(columns)):
             return False

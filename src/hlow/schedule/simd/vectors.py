@@ -39,7 +39,9 @@ def body_work(nest: Nest) -> int:
 
 def longest_loaded_step(machine: Machine, itemsize: int, lanes: int) -> int:
     """Of lanes that whole vectors and shuffles bring. AVX-512 picks words from two vectors in one cycle."""
-    return lanes * 3 // 4 if machine.has("avx512f") and itemsize >= 4 else min(SHORT_STEP, lanes // 2)
+    if not machine.has("avx512f") or itemsize < 4:
+        return min(SHORT_STEP, lanes // 2)
+    return min(lanes, machine.lanes(itemsize)) * 3 // 4
 
 
 def _access_cost(step: int | None, lanes: int, longest: int = 0) -> float:

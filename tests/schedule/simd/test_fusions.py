@@ -176,3 +176,9 @@ def test_points_times_a_tiny_matrix_run_across_the_points(columns):
 def test_a_transpose_among_other_ops_still_goes_in_blocks():
     (run,) = Decisions(lambda x: (x + x.T) / 2, array(500, 500), machine=DESCRIBED["avx512"]).runs
     assert "block transpose" in run.schedule.summary
+
+
+@pytest.mark.parametrize(("rows", "is_far"), [(128, False), (4096, True)])
+def test_only_a_left_factor_beyond_the_cache_is_prefetched(rows, is_far):
+    decisions = Decisions(jnp.matmul, array(rows, 384), array(384, 384), machine=DESCRIBED["avx512"])
+    assert [tiles.left.prefetches for tiles in decisions.strategies] == [is_far]

@@ -68,13 +68,15 @@ class Variant(NamedTuple):
     columns: int
     packs: bool  # It heeds `Unpacked`.
     fetches: bool  # It heeds `PanelFetch`.
+    fetches_rows: bool  # of the left factor, for the next tile
     flushes_subnormals: bool
 
     @staticmethod
     def of(schedule: RegisterTiles, tile: RegisterTile) -> Variant:
         packs = schedule.right.reading is Reading.PACKED_BY_FIRST_TILE
-        fetches, flushes = schedule.right.prefetch is not None, schedule.order.flushes_subnormals
-        return Variant(schedule.matmul.unit, schedule.lanes, *tile, packs, fetches, flushes)
+        fetches = schedule.right.prefetch is not None, schedule.left.prefetches
+        flushes = schedule.order.flushes_subnormals
+        return Variant(schedule.matmul.unit, schedule.lanes, *tile, packs, *fetches, flushes)
 
 
 _PARAMETERS = {
@@ -137,25 +139,33 @@ class _Microkernel:
         return [self.b.offset(base, self.b.load(I64, table, first + r), type) for r in range(self.tile.rows)]
 
     @contextmanager
-    def _stretches(self) -> Iterator[Value]:
+    def _stretches(self, first: Value, along: Variable) -> Iterator[Value]:
         """Emits a loop over stretches of the depth, which fetches ahead before each. Yields its length."""
         b = self.b
-        if not self.tile.fetches:
+        if not (self.tile.fetches or self.tile.fetches_rows):
             yield self.given.depth
             return
         left = b.variable(self.given.depth)
         with b.forever():
             steps = b.op("smin", left.get(), _STEPS_BETWEEN_FETCHES)
             left.set(left.get() - steps)
-            due = self.due.get() + steps * self.upcoming.pace
-            self.due.set(b.op("urem", due, PACE_UNIT))
-            self._fetch_ahead(b.op("udiv", due, PACE_UNIT))
+            if self.tile.fetches:
+                self._fetch_panel(steps)
+            if self.tile.fetches_rows:
+                self._fetch_rows(first, along.get())
             yield steps
             b.leave_if(left.get().eq(0))
 
-    def _fetch_ahead(self, lines: Value) -> None:
-        b = self.b
-        with b.loop(0, lines):
+    def _fetch_rows(self, first: Value, k: Value) -> None:
+        b, given, following = self.b, self.given, first + self.tile.rows
+        tile = b.select(following < given.row_count, following, first)
+        for row in self._rows(b.offset(given.a, k, self.words), given.a_rows, tile, self.words):
+            b.prefetch(row)
+
+    def _fetch_panel(self, steps: Value) -> None:
+        b, due = self.b, self.due.get() + steps * self.upcoming.pace
+        self.due.set(b.op("urem", due, PACE_UNIT))
+        with b.loop(0, b.op("udiv", due, PACE_UNIT)):
             run, fetched = self.run.get(), self.fetched.get()
             b.prefetch(b.offset(run, fetched), cache_level=2)
             goes_on = fetched + LINE_BYTES < self.upcoming.run_bytes
@@ -168,12 +178,11 @@ class _Microkernel:
             for position in range(self.tile.columns * type.scalar.nbytes - 1, -1, -LINE_BYTES):
                 b.prefetch(b.offset(target, position))
         sums = [[*map(b.variable, self.initial[r % self.unit.rows])] for r in range(self.tile.rows)]
-        sources = self._rows(given.a, given.a_rows, first, self.words)
         if self.tile.packs:
             with b.if_(first.eq(0) & self.unpacked.start.ne(0)):
-                self._accumulate(sources, sums, self.unpacked.start, self.unpacked.step, b.variable(given.b))
+                self._accumulate(first, sums, self.unpacked.start, self.unpacked.step, b.variable(given.b))
         with b.else_() if self.tile.packs else nullcontext():
-            self._accumulate(sources, sums, given.b, given.b_step)
+            self._accumulate(first, sums, given.b, given.b_step)
         if self.unit.rows > 1:
             self._put_in_rows(sums)
         cells = [
@@ -189,17 +198,18 @@ class _Microkernel:
 
     def _accumulate(
         self,
-        sources: list[Value],
+        first: Value,
         sums: list[list[Variable]],
         panel: Value,
         step: Value,
         copy: Variable | None = None,
     ) -> None:
         b, given, type = self.b, self.given, self.words
+        sources = self._rows(given.a, given.a_rows, first, type)
         cursor, group = b.variable(panel), b.variable(0)
         with b.forever():
             along = b.variable(b.load(I64, given.groups, group.get()))
-            with self._stretches() as steps:
+            with self._stretches(first, along) as steps:
                 remaining = b.variable(steps)
                 with b.forever():
                     here, k = cursor.get(), along.get()
@@ -208,8 +218,8 @@ class _Microkernel:
                         for column, (n, _) in zip(columns, self.vectors):
                             b.store(column, copy.get(), n)
                         copy.set(b.offset(copy.get(), given.b_step, type))
-                    for first in range(0, len(sums), self.unit.rows):
-                        rows = slice(first, first + self.unit.rows)
+                    for top in range(0, len(sums), self.unit.rows):
+                        rows = slice(top, top + self.unit.rows)
                         self._multiply_add(
                             [b.load(type.scalar, x, k) for x in sources[rows]], columns, sums[rows]
                         )

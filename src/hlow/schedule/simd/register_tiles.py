@@ -76,6 +76,7 @@ class LeftFactor:
     reading: Reading
     packed_at: int | None = None  # in scratch
     copy: BlockCopy | None = None
+    prefetches: bool = False  # the rows of the next register tile
 
 
 @dataclass(frozen=True)
@@ -231,7 +232,10 @@ class _Chooser:
         # Beside a stream, only a compact copy of several tiles' rows stays in the first cache.
         needs_copy = order.streams and self.all_rows > MAX_ROWS
         if isinstance(left, Load) and not needs_copy and (address := self._left_in_place(depth)):
-            return LeftFactor(left.array, address, Reading.IN_PLACE)
+            # Each register tile starts on new rows, which are too short for the hardware to run ahead on.
+            is_far = left.array.shape.nbytes > self.machine.l2_bytes and self.all_rows > STREAMED_ROWS
+            has_plain_rows = address.stride(self.matmul.depths[-1].variable) == 1
+            return LeftFactor(left.array, address, Reading.IN_PLACE, prefetches=is_far and has_plain_rows)
         line = LINE_BYTES // self.word_bytes
         # Rows must not compete for a few cache sets.
         pitch = depth + line if depth % (4 * line) == 0 else depth

@@ -174,7 +174,14 @@ class Builder:
             return self.vector([wrapped(number, type) for number in numbers], type)
         if name == "ftrunc" and self._avoids_truncating(type):
             return self.op("copysign", self.op("floor", self.op("fabs", args[0])), args[0])
+        if name == "lshr" and self._shifts_in_stray_bits(args[1]):
+            return self.cast("trunc", self.op(name, *(self.cast("zext", x, I32) for x in args)), type.scalar)
         return self.pure(name, type, args)
+
+    def _shifts_in_stray_bits(self, amounts: Value) -> bool:
+        """For WebAssembly, LLVM shifts narrow lanes one by one, and may leave their high bits uncleared."""
+        is_by_lane = amounts.type.lanes > 1 and amounts.op not in ("constant", "splat")
+        return is_by_lane and amounts.type.bits < 32 and self.machine.triple.startswith("wasm")
 
     def _avoids_truncating(self, type: Type) -> bool:
         """qemu before 8.1 aborts on RVV's conversions that round toward zero."""

@@ -215,3 +215,20 @@ def test_a_32_bit_target_refuses_what_it_cannot_address():
     need_target("wasm32")
     with pytest.raises(hlow.HlowError, match="held to 2 GiB"):
         hlow.compile(program({"x": "f32[400000000]"}, "ROOT y = f32[400000000] negate(x)"), "wasm32")
+
+
+@pytest.mark.parametrize("type, dtype", [("u8", np.uint8), ("u16", np.uint16)])
+@pytest.mark.parametrize("target", CROSS_TARGETS)
+def test_a_product_that_wraps_is_shifted_by_each_lane(target, type, dtype):
+    need_target(target)
+    lanes = 16 // np.dtype(dtype).itemsize
+    lines = (
+        f"square = {type}[] multiply(x, x)",
+        f"all = {type}[{lanes}] broadcast(square), dimensions={{}}",
+        f"ROOT shifted = {type}[{lanes}] shift-right-logical(all, amounts)",
+    )
+    executable = hlow.compile(program({"x": f"{type}[]", "amounts": f"{type}[{lanes}]"}, *lines), target)
+    x, amounts = np.array(np.iinfo(dtype).max - 20, dtype), np.arange(lanes, dtype=dtype) % 8
+    np.testing.assert_array_equal(
+        executable(x, amounts), dtype(21 * 21 % (np.iinfo(dtype).max + 1)) >> amounts
+    )

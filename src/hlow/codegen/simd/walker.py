@@ -72,6 +72,8 @@ class Walker:
     def vector(self, axis: Span, outer: Environment, lanes: int, registers: int = 1) -> Iterator[Place]:
         """Vectors of `registers` times `lanes` lanes, and shorter ones at the end."""
         b, step = self.b, lanes * registers
+        is_in_a_loop = any(index.terms for index in outer.values())
+        unrolled = 0 if is_in_a_loop else min(self.walk.unrolls_up_to, _UNROLLED_VECTORS)
 
         def place(start: Value, first: int, last: int, width: int, count: Value | int | None = None) -> Place:
             mask = None if count is None else b.first_lanes(count, width)
@@ -86,7 +88,7 @@ class Walker:
                 with b.loop(start, stop, step) as index:
                     yield place(index, low, high - 1, step, stop - index)
                 continue
-            if axis.is_whole and most // step <= min(self.walk.unrolls_up_to, _UNROLLED_VECTORS):
+            if axis.is_whole and most // step <= unrolled:
                 for first in range(low, high - (step - 1), step):
                     yield place(b.constant(first), first, first + step - 1, step)
             elif most >= step:

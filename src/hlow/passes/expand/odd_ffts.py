@@ -8,12 +8,19 @@ from __future__ import annotations
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.ir import Node
 
-_LONG = 8192  # From here on, a panel with a prime line in each lane leaves the second cache.
+# From here on, few lines fit the second cache side by side. A large prime factor takes four times the room.
+_LONG, _LONG_WITH_A_LARGE_FACTOR = 32768, 8192
+_SMALL_FACTORS = 3 * 5 * 7 * 11 * 13
+
+
+def _is_long(length: int) -> bool:
+    has_large_factor = pow(_SMALL_FACTORS, length.bit_length(), length) != 0
+    return length >= (_LONG_WITH_A_LARGE_FACTOR if has_large_factor else _LONG)
 
 
 def odd_real_fft(node: Node) -> Node | None:
     (x,), kind, lengths = node.operands, node.attrs["kind"], node.attrs["lengths"]
-    if "R" not in kind or len(lengths) != 1 or lengths[0] < _LONG or lengths[0] % 2 == 0:
+    if "R" not in kind or len(lengths) != 1 or lengths[0] % 2 == 0 or not _is_long(lengths[0]):
         return None
     axis, half = x.rank - 1, lengths[0] // 2 + 1
     if kind == "RFFT":

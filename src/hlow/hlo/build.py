@@ -128,6 +128,20 @@ def slice_along(x: Node, axis: int, start: int, limit: int, stride: int = 1) -> 
     return slice_(x, *zip(*ranges))
 
 
+def row_at(stack: Node, place: Node) -> Node:
+    """stack[place], for an index that is known only at run time."""
+    row = make(ops.DYNAMIC_SLICE, stack, *_row_starts(stack, place), sizes=(1, *stack.dims[1:]))
+    return reshape(row, stack.dims[1:])
+
+
+def with_row(stack: Node, place: Node, row: Node) -> Node:
+    return make(ops.DYNAMIC_UPDATE_SLICE, stack, reshape(row, (1, *row.dims)), *_row_starts(stack, place))
+
+
+def _row_starts(stack: Node, place: Node) -> list[Node]:
+    return [place, *[constant(0, place.dtype)] * (stack.rank - 1)]
+
+
 def pad(x: Node, fill: Node, padding: Iterable[Padding]) -> Node:
     padding = tuple(padding)
     return make(ops.PAD, x, fill, padding=padding) if any(any(p) for p in padding) else x

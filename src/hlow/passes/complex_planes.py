@@ -15,6 +15,7 @@ from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.iteration import VIEWS
 from hlow.hlo.rewrite import relinked
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape, leaves
+from hlow.passes.disjoint_sets import DisjointSets
 
 _MOVING = VIEWS | {ops.PAD, ops.CONCATENATE, ops.DYNAMIC_UPDATE_SLICE, ops.GATHER, ops.SELECT}
 _PASSING = (ops.TUPLE, ops.GET_TUPLE_ELEMENT, ops.WHILE, ops.CONDITIONAL, ops.OPT_BARRIER)
@@ -50,7 +51,7 @@ def _on_one_part(node: Node, part: ArrayShape, operands: tuple[Node, ...]) -> No
 
 class _Families:
     def __init__(self, module: Module) -> None:
-        self._parents: dict[Leaf, Leaf] = {}
+        self._sets: DisjointSets[Leaf] = DisjointSets()
         # What needs its parts side by side: once in a run, or perhaps many times.
         once: list[Node] = [*module.entry.parameters, module.entry.root]
         often: list[Node] = []
@@ -67,21 +68,14 @@ class _Families:
         self._whole = self._of(often) | (self._of(once) - self._of(controls))
 
     def is_split(self, node: Node, path: Path = ()) -> bool:
-        return self._head((node, path)) not in self._whole
+        return self._sets.find((node, path)) not in self._whole
 
     def _of(self, nodes: list[Node]) -> set[Leaf]:
-        return {self._head((node, path)) for node in nodes for path in _complex_paths(node.shape)}
-
-    def _head(self, leaf: Leaf) -> Leaf:
-        parents = self._parents
-        while (parent := parents.get(leaf, leaf)) != leaf:
-            parents[leaf] = parents.get(parent, parent)
-            leaf = parent
-        return leaf
+        return {self._sets.find((node, path)) for node in nodes for path in _complex_paths(node.shape)}
 
     def _join(self, part: Node, whole: Node, prefix: Path = ()) -> None:
         for path in _complex_paths(part.shape):
-            self._parents[self._head((part, path))] = self._head((whole, prefix + path))
+            self._sets.join((part, path), (whole, prefix + path))
 
     def _link(self, node: Node) -> None:
         if node.op is ops.GET_TUPLE_ELEMENT:

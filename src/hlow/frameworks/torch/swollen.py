@@ -11,7 +11,7 @@ import torch
 from torch import fx
 from torch._functorch.partitioners import _size_of, get_default_op_list
 
-from hlow.passes.strips.families import DisjointSets
+from hlow.passes.disjoint_sets import DisjointSets
 from hlow.passes.strips.limits import FOR_CORES
 from hlow.readers.aten import randomness  # noqa: F401  (defines hlow::uniform)
 

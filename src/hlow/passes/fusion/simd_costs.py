@@ -192,7 +192,7 @@ class SimdCosts(CostModel):
         # A matmul's tile needs a few register tiles' worth of rows, to repay reading its right factor.
         shares_rows = stage.matmul and set(axes) & set(stage.matmul.row_axes)
         rows_in_a_tile = min(24, tiles / 4) if shares_rows else 1
-        result_bytes = sum(leaf.nbytes for leaf in leaves(stage.node.shape))
+        result_bytes = _nbytes([stage.node])
         room = max(self.machine.l2_bytes / 2, min(result_bytes / 64, 2**20))
         if result_bytes / tiles * rows_in_a_tile > room:
             return "a tile along the loops that they share would not fit in the cache"

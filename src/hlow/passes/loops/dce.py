@@ -15,6 +15,13 @@ from hlow.passes.loops.control import code_of, elements_read, is_shared_call, re
 from hlow.passes.loops.loop_form import OpenLoop
 
 
+def dce_throughout(module: Module) -> Module:
+    """Each round frees one more level of a nest."""
+    while (trimmed := dce(module)) is not module:
+        module = trimmed
+    return module
+
+
 def dce(module: Module) -> Module:
     return rewrite_control(module, _RULES, lambda node, read: _RULES[node.op](node, read))
 

@@ -8,7 +8,7 @@ from hlow.hlo import build, dtypes, ops
 from hlow.hlo.ir import Computation, Node
 from hlow.hlo.rewrite import Code, copy_code, inlined
 from hlow.hlo.shapes import ArrayShape
-from hlow.passes.sparse.terms import Sum, Term, arrays_of, row_starts, with_arrays
+from hlow.passes.sparse.terms import Sum, Term, arrays_of, with_arrays
 
 Terms = dict[int, Term]  # for some of the elements of a result
 
@@ -50,10 +50,7 @@ def out_of_loop(node: Node, sparse: Mapping[int, Sum], trips: int) -> tuple[Node
     code = Code(build.tuple_([body.root, *logged]), body.effects)
     code = copy_code(code, {body.parameters[0]: build.tuple_(variables[:count])})
     root, *rows = code.value.operands
-    stacks = [
-        build.make(ops.DYNAMIC_UPDATE_SLICE, x, build.reshape(row, (1, *row.dims)), *row_starts(trip, x.rank))
-        for x, row in zip(stacks, rows)
-    ]
+    stacks = [build.with_row(x, trip, row) for x, row in zip(stacks, rows)]
     root = build.tuple_([*build.elements(root), build.make(ops.ADD, trip, build.full_like(trip, 1)), *stacks])
 
     tested = build.parameter(0, start.shape)

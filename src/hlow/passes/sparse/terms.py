@@ -8,11 +8,12 @@ Nothing here minds the sign of a zero. That is right for a table that holds no -
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from hlow.hlo import build, dtypes, ops
+from hlow.hlo import build, ops
 from hlow.hlo.ir import Node
+from hlow.passes.loops.closures import counted_loop
 from hlow.passes.sparse.places import Place
 
 _LENDING_COST = 4  # passes over the places: to read, clear, read again and restore
@@ -92,31 +93,13 @@ def _filled(table: Node, term: Term) -> Node:
     return table
 
 
-def row_starts(trip: Node, rank: int) -> Sequence[Node]:
-    return [trip, *[build.constant(0, trip.dtype)] * (rank - 1)]
-
-
 def _replayed(table: Node, term: Sum, trips: int) -> Node:
-    def row(stack: Node, trip: Node) -> Node:
-        sizes = (1, *stack.dims[1:])
-        part = build.make(ops.DYNAMIC_SLICE, stack, *row_starts(trip, stack.rank), sizes=sizes)
-        return build.reshape(part, sizes[1:])
+    stacks = arrays_of(term)
 
-    def body(state: Node) -> Node:
-        trip, total, *stacks = build.elements(state)
-        rows = iter([row(stack, trip) for stack in stacks])
+    def add_terms(trip: Node, carried: list[Node]) -> list[Node]:
+        (total,), rows = carried, iter([build.row_at(stack, trip) for stack in stacks])
         for each in term.terms:
             total = added_to(total, with_arrays(each, rows))
-        return build.tuple_([build.make(ops.ADD, trip, build.full_like(trip, 1)), total, *stacks])
+        return [total]
 
-    def goes_on(state: Node) -> Node:
-        return build.compare("LT", build.element(state, 0), build.constant(trips, dtypes.S32))
-
-    start = build.tuple_([build.constant(0, dtypes.S32), table, *arrays_of(term)])
-    loop = build.make(
-        ops.WHILE,
-        start,
-        condition=build.computation("condition", [start.shape], goes_on),
-        body=build.computation("add_terms", [start.shape], body),
-    )
-    return build.element(loop, 1)
+    return counted_loop(trips, [table], add_terms, stacks)[0]

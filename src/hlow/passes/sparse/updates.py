@@ -18,7 +18,7 @@ from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.iteration import is_pointwise
 from hlow.hlo.rewrite import relinked
 from hlow.hlo.shapes import leaves
-from hlow.passes.loops.dce import dce
+from hlow.passes.loops.dce import dce_throughout
 from hlow.passes.simplify import simplify
 from hlow.passes.sparse import control, terms
 from hlow.passes.sparse.negative_zeros import NegativeZeros, Variable
@@ -162,7 +162,4 @@ def update_in_place(module: Module) -> Module:
         rewriter = _Rewriter(module, lasting) if lasting else rewriter
     if not rewriter.has_gained:
         return module
-    module = simplify(rewriter.module)
-    while (trimmed := dce(module)) is not module:  # Each round frees one more level of a nest.
-        module = trimmed
-    return module
+    return dce_throughout(simplify(rewriter.module))

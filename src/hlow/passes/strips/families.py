@@ -10,14 +10,14 @@ another, however far apart they are.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from hlow.hlo import ops
 from hlow.hlo.ir import Computation, Node
 from hlow.hlo.iteration import is_pointwise
 from hlow.hlo.shapes import leaves
+from hlow.passes.disjoint_sets import DisjointSets
 from hlow.passes.strips.axes import has_axes
 from hlow.passes.strips.limits import Limits
 
@@ -26,22 +26,6 @@ _MOST_ROUNDS = 4  # Each recomputes the swollen arrays. This is enough for a sec
 # Rounds come in runs, and matmuls wait for the last of theirs. So they are not recomputed only because some
 # of their readers wait for a cheap sink, such as the sum of a one-hot array.
 _LAST_OF_A_RUN = 0xFFFF
-
-T = TypeVar("T", bound=Hashable)
-
-
-class DisjointSets(Generic[T]):
-    def __init__(self) -> None:
-        self._parents: dict[T, T] = {}
-
-    def find(self, x: T) -> T:
-        while (parent := self._parents.get(x, x)) != x:
-            self._parents[x] = self._parents.get(parent, parent)
-            x = self._parents[x]
-        return x
-
-    def join(self, x: T, y: T) -> None:
-        self._parents[self.find(x)] = self.find(y)
 
 
 def size_of(node: Node) -> int:

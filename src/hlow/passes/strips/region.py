@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from hlow.hlo import ops
 from hlow.hlo.ir import Node
 from hlow.hlo.iteration import is_pointwise
+from hlow.passes.disjoint_sets import DisjointSets
 from hlow.passes.strips.axes import Axes, axes_of, has_axes
-from hlow.passes.strips.families import DisjointSets, Families, size_of
+from hlow.passes.strips.families import Families, size_of
 
 Labels = tuple[int | None, ...]
 

@@ -17,7 +17,7 @@ from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.iteration import is_pointwise
 from hlow.hlo.rewrite import copy_nodes, rewrite_computations
 from hlow.passes.loops.closures import closed
-from hlow.passes.loops.dce import dce
+from hlow.passes.loops.dce import dce_throughout
 from hlow.passes.loops.loop_form import OpenLoop
 from hlow.passes.simplify import simplify
 from hlow.passes.simplify.arithmetic import number
@@ -39,9 +39,7 @@ def recompute_in_loops(module: Module, limits: Limits) -> Module:
     if result is module:
         return module
     # A stack dies in the loop that fills it only once the loop that read it is trimmed.
-    while (trimmed := dce(result)) is not result:
-        result = trimmed
-    return simplify(result)  # Rows that were remade one by one share their matmul again.
+    return simplify(dce_throughout(result))  # Rows that were remade one by one share their matmul again.
 
 
 def _is_candidate(node: Node, limits: Limits) -> bool:
@@ -126,10 +124,6 @@ def _masks(loop: OpenLoop, limits: Limits) -> dict[Node, Node]:
     return remade
 
 
-def _row_starts(stack: Node, place: Node) -> list[Node]:
-    return [place, *[build.constant(0, place.dtype)] * (stack.rank - 1)]
-
-
 def _rows(loop: OpenLoop, recipes: dict[Node, _Recipe]) -> dict[Node, Node]:
     """For each read of a row that has a recipe, that row made anew."""
     remade = {}
@@ -144,9 +138,7 @@ def _rows(loop: OpenLoop, recipes: dict[Node, _Recipe]) -> dict[Node, Node]:
             passed[value] = passed.get(value) or loop.add_invariant(value)
         copies = {x: passed[value] for x, value in recipe.fixed.items()}
         for x, value in recipe.stacked.items():
-            starts = _row_starts(value, read.operands[1])
-            row = build.make(ops.DYNAMIC_SLICE, passed[value], *starts, sizes=(1, *x.dims))
-            copies[x] = build.reshape(row, x.dims)
+            copies[x] = build.row_at(passed[value], read.operands[1])
         copy_nodes([recipe.row], copies)
         remade[read] = copies[recipe.row]
     return remade
@@ -187,8 +179,5 @@ def _stack_sources(
         for x in varying:
             if x not in stacks:
                 stack = stacks[x] = loop.add_invariant(build.full((variable.dims[0], *x.dims), 0, x.dtype))
-                part = build.reshape(x, (1, *x.dims))
-                loop.updates[stack] = build.make(
-                    ops.DYNAMIC_UPDATE_SLICE, stack, part, *_row_starts(stack, place)
-                )
+                loop.updates[stack] = build.with_row(stack, place, x)
     return found

@@ -12,9 +12,10 @@ import torch
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.attributes import IndexingDims
+from hlow.hlo.combiners import overwriting
 from hlow.hlo.formulas.expression import Term, iota, stack, where
 from hlow.hlo.ir import Op
-from hlow.hlo.shapes import ArrayShape, argsort
+from hlow.hlo.shapes import argsort
 from hlow.readers.aten.arrays import (
     Dims,
     Operand,
@@ -52,7 +53,7 @@ def _scatter(op: Op | None, x: Term, indices: Term, updates: Term, dims: Indexin
         return x
     if op in (ops.ADD, ops.MULTIPLY):  # Or a bf16 count would stall at 256.
         x, updates = wide(x), wide(updates)
-    replace = build.computation("replace", [ArrayShape(x.dtype)] * 2, lambda old, new: new)
+    replace = overwriting(x.dtype)
     combiner = build.combiner(op, x.dtype) if op else replace
     return Term(build.make(ops.SCATTER, x.node, indices.node, updates.node, dims=dims, to_apply=combiner))
 

@@ -6,6 +6,8 @@ import operator
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from hlow.hlo.sizes import Size, maximum
+
 Dims = tuple[int, ...]
 
 DIRECTIONS = ("EQ", "NE", "LT", "LE", "GT", "GE")
@@ -36,7 +38,7 @@ class Padding(NamedTuple):
     interior: int = 0
 
     def apply(self, size: int) -> int:
-        return self.low + self.high + size + max(size - 1, 0) * self.interior
+        return self.low + self.high + size + (self.interior and maximum(size - 1, 0) * self.interior)
 
 
 class WindowDim(NamedTuple):
@@ -54,8 +56,10 @@ class WindowDim(NamedTuple):
 
     def positions(self, size: int) -> int:
         """How many places the window takes along an axis of this size."""
-        span = (self.size - 1) * self.dilation + 1 if self.size else 0
+        span = (self.size - 1) * self.dilation + 1 if self.size != 0 else 0
         padded = self.padding.apply(size)
+        if isinstance(padded, Size) or isinstance(span, Size):
+            return maximum((padded - span + self.stride) // self.stride, 0)
         return (padded - span) // self.stride + 1 if padded >= span and padded > 0 else 0
 
 

@@ -12,6 +12,7 @@ from hlow.hlo.attributes import DotDims, Padding
 from hlow.hlo.dtypes import DType
 from hlow.hlo.ir import Attrs, Computation, Metadata, Node, Op
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
+from hlow.hlo.sizes import Size
 
 
 def make(op: Op, *operands: Node, shape: Shape | None = None, **attrs: Unpack[Attrs]) -> Node:
@@ -37,6 +38,9 @@ def computation(name: str, shapes: Iterable[Shape], body: Callable[..., Node]) -
 
 
 def constant(value: Any, dtype: DType | None = None) -> Node:
+    """The value may be a `Size`."""
+    if isinstance(value, Size):
+        return convert(make(ops.SIZE, shape=ArrayShape(dtypes.S64), size=value), dtype or dtypes.S64)
     array = np.asarray(value, dtype.numpy if dtype else None)
     return Node(
         ops.CONSTANT, ArrayShape(dtype or dtypes.from_numpy(array.dtype), array.shape), (), {"value": array}
@@ -144,7 +148,7 @@ def _row_starts(stack: Node, place: Node) -> list[Node]:
 
 def pad(x: Node, fill: Node, padding: Iterable[Padding]) -> Node:
     padding = tuple(padding)
-    return make(ops.PAD, x, fill, padding=padding) if any(any(p) for p in padding) else x
+    return make(ops.PAD, x, fill, padding=padding) if any(p != (0, 0, 0) for p in padding) else x
 
 
 def concatenate(parts: Sequence[Node], dimension: int) -> Node:

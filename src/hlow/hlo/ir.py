@@ -55,6 +55,7 @@ class Attrs(TypedDict, total=False):
     precision: tuple[str, str]
     scatter: Computation
     select: Computation
+    size: int
     sizes: Dims
     starts: Dims
     strides: Dims

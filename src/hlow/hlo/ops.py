@@ -54,6 +54,11 @@ PARAMETER = _op("parameter", 0, infer.declared, "number")
 CONSTANT = _op("constant", 0, infer.constant, "value")  # an ndarray, or None where a dump left it out
 IOTA = _op("iota", 0, infer.iota, "dimension")
 
+# Sizes at run time: see `hlo.sizes`. Padding leaves neither op.
+SIZE = _op("size", 0, infer.size, "size")  # hlow's own: a `Size`, as an integer scalar
+# (x, count): the first `count` elements along a dimension. The declared size is a new symbol, which this sets.
+SET_DIMENSION_SIZE = _op("set-dimension-size", 2, infer.set_dimension_size, "dimension")
+
 # Exact elementwise ops
 ADD = _map("add", 2, (), COMMUTATIVE)
 SUBTRACT = _map("subtract", 2, _NUMBER)
@@ -229,6 +234,6 @@ for _name in (
     *("replica-id", "partition-id"),
     *("all-gather", "all-reduce", "all-to-all", "reduce-scatter", "ragged-all-to-all"),
     *("collective-broadcast", "collective-permute", "infeed", "outfeed", "send", "send-done", "recv"),
-    *("recv-done", "set-dimension-size", "dynamic-reshape"),
+    *("recv-done", "dynamic-reshape"),
 ):
     _op(_name, None, infer.declared, "", (OPAQUE, CALLS, TUPLES), attributes=(), to_apply=None)  # type: ignore[arg-type]

@@ -19,6 +19,7 @@ from hlow.hlo.inference.arrays import ShapeError, require
 from hlow.hlo.ir import Attrs, Computation, Module, Node, Op
 from hlow.hlo.layouts import JOINED
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape, subshape
+from hlow.hlo.sizes import Size
 
 
 def verify(module: Module) -> None:
@@ -93,6 +94,8 @@ def _check_array(shape: ArrayShape) -> None:
         raise ShapeError(f"an array has {len(shape.dims)} dimensions; the limit is {limits.MAX_RANK}")
     span = 1
     for size in shape.dims:
+        if isinstance(size, Size):  # Padding checks its bound.
+            continue
         if size < 0:
             raise ShapeError(f"{shape} has a negative dimension")
         span *= size or 1

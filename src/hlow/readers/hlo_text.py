@@ -13,7 +13,8 @@ from hlow.hlo import limits, ops
 from hlow.hlo.ir import Devices, Metadata, Module
 from hlow.hlo.layouts import JOINED
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
-from hlow.hlo.text import notation
+from hlow.hlo.symbolic import replace_in_attrs, replace_in_shape
+from hlow.hlo.text import notation, size_table
 from hlow.hlo.text.literals import read_literal
 from hlow.hlo.text.notation import STRING_PATTERN, unquote
 from hlow.hlo.text.syntax import FIELDS, Spelling, read_attrs, wrapped_opcode
@@ -173,6 +174,7 @@ class TextReader(ModuleAssembler):
     def __init__(self, scanner: HloScanner) -> None:
         super().__init__()
         self.scanner = scanner
+        self.sizes: dict[int, int] = {}
         self.numbers = itertools.count()
         self.metadata: dict[str, Metadata] = {}
         self.attrs: dict[tuple[Any, ...], dict[str, Any]] = {}
@@ -186,6 +188,7 @@ class TextReader(ModuleAssembler):
             stated = _DONOR.findall(header.get("buffer_donor", ""))
             donors = [(int(number), notation.read_ints(path)) for number, path in stated]
             self.devices = Devices(int(header.get("replica_count", 1)), int(header.get("num_partitions", 1)))
+            self.sizes = size_table.read_table(header)
         except ValueError as error:
             raise scanner.error(0, f"cannot read the module's attributes: {error}") from None
         module = self.module(scanner.name, scanner.entry or list(scanner.blocks)[-1], aliases, donors)
@@ -267,12 +270,21 @@ class TextReader(ModuleAssembler):
             if key not in self.attrs:
                 self.attrs[key] = _read_attributes(wrapped_opcode(opcode), written)
             attrs = self.attrs[key]
+        if "$" in f"{shape_text}{inside}{written}":
+            shape = shape and replace_in_shape(shape, self._size)
+            shapes = [each and replace_in_shape(each, self._size) for each in shapes]
+            attrs = replace_in_attrs(attrs, self._size)
         after = _NAME.findall(written["control-predecessors"]) if "control-predecessors" in written else ()
         instructions.append(
             Instruction(
                 position, name, name, opcode, shape, operands, attrs, metadata, after, shapes, sharding
             )
         )
+
+    def _size(self, placeholder: int) -> int:
+        if placeholder not in self.sizes:
+            raise HlowError(f"the module's first line lists no size {placeholder}")
+        return self.sizes[placeholder]
 
     def _metadata(self, text: str) -> Metadata:
         if text not in self.metadata:

@@ -117,7 +117,7 @@ def linear_index(dims: tuple[int, ...], axes: Iterable[int], dtype: DType) -> Te
 def concatenate(parts: Iterable[Term], axis: int) -> Term:
     nodes = [part.node for part in parts]
     axis %= nodes[0].rank
-    return Term(build.concatenate([node for node in nodes if node.dims[axis]] or nodes[:1], axis))
+    return Term(build.concatenate([node for node in nodes if node.dims[axis] != 0] or nodes[:1], axis))
 
 
 def stack(parts: Iterable[Term], axis: int) -> Term:

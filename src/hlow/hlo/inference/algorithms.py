@@ -17,6 +17,7 @@ from hlow.hlo.inference.arrays import (
 from hlow.hlo.inference.windows import common_dims
 from hlow.hlo.ir import Attrs
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
+from hlow.hlo.sizes import may_be_ordered
 
 
 def sort(operands: Arrays, attrs: Attrs, given: Shape | None) -> Shape:
@@ -28,8 +29,8 @@ def sort(operands: Arrays, attrs: Attrs, given: Shape | None) -> Shape:
 
 def topk(operands: Arrays, attrs: Attrs, given: Shape | None) -> Shape:
     (x,) = operands
-    require(x.rank and 0 <= attrs["k"] <= x.dims[-1], "k must be within the last dimension")
-    is_sortable = not x.dtype.is_complex and x.dims[-1] <= 2**31
+    require(x.rank and may_be_ordered(0, attrs["k"], x.dims[-1]), "k must be within the last dimension")
+    is_sortable = not x.dtype.is_complex and may_be_ordered(x.dims[-1], 2**31)
     require(is_sortable, "it needs ordered elements, and indices that fit s32")
     dims = (*x.dims[:-1], attrs["k"])
     return TupleShape((ArrayShape(x.dtype, dims), ArrayShape(dtypes.S32, dims)))

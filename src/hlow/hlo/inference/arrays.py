@@ -15,6 +15,7 @@ from hlow.hlo.ir import Attrs, Computation
 from hlow.hlo.layouts import stored_dims
 from hlow.hlo.limits import MAX_ELEMENTS
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
+from hlow.hlo.sizes import may_be_ordered
 
 Arrays = Sequence[ArrayShape]
 
@@ -35,7 +36,7 @@ def check_axes(axes: Sequence[int], rank: int, what: str = "dimensions") -> None
 
 def check_magnitudes(numbers: Iterable[int], what: str) -> None:
     """Index arithmetic is done in 64 bits."""
-    if any(abs(number) > MAX_ELEMENTS for number in numbers):
+    if not all(may_be_ordered(-MAX_ELEMENTS, number, MAX_ELEMENTS) for number in numbers):
         raise ShapeError(f"{what} must stay within {MAX_ELEMENTS:,}")
 
 
@@ -139,6 +140,18 @@ def iota(operands: Arrays, attrs: Attrs, given: ArrayShape) -> Shape:
     return given
 
 
+def size(operands: Arrays, attrs: Attrs, given: ArrayShape) -> Shape:
+    require(as_array(given).dtype.is_integer and not given.dims, "a size is an integer scalar")
+    return given
+
+
+def set_dimension_size(operands: Arrays, attrs: Attrs, given: ArrayShape) -> Shape:
+    (x, count), axis = operands, attrs["dimension"]
+    check_axes([axis], min(x.rank, as_array(given).rank))
+    require(count.dtype.is_integer and not count.dims, "the size must be an integer scalar")
+    return ArrayShape(x.dtype, (*x.dims[:axis], given.dims[axis], *x.dims[axis + 1 :]))
+
+
 def broadcast(operands: Arrays, attrs: Attrs, given: ArrayShape) -> Shape:
     check_axes(attrs["dimensions"], as_array(given).rank)
     if tuple(given.dims[d] for d in attrs["dimensions"]) != operands[0].dims:
@@ -170,15 +183,18 @@ def slice_(operands: Arrays, attrs: Attrs, given: Shape | None) -> Shape:
     starts, limits, strides = attrs["starts"], attrs["limits"], attrs["strides"]
     require(len(starts) == len(limits) == len(strides) == x.rank, "it needs one range for each dimension")
     for start, limit, stride, size in zip(starts, limits, strides, x.dims):
-        if not (0 <= start <= limit <= size and 0 < stride <= MAX_ELEMENTS):
+        if not (may_be_ordered(0, start, limit, size) and 0 < stride <= MAX_ELEMENTS):
             raise ShapeError(f"range {start}:{limit}:{stride} does not fit a dimension of {size}")
-    return ArrayShape(x.dtype, tuple(-((a - b) // step) for a, b, step in zip(starts, limits, strides)))
+    return ArrayShape(
+        x.dtype, tuple((b - a + step - 1) // step for a, b, step in zip(starts, limits, strides))
+    )
 
 
 def _check_window_at(x: ArrayShape, sizes: Sequence[int], starts: Arrays) -> None:
     require(len(starts) == len(sizes) == x.rank, "it needs one start index and size for each dimension")
     require(all(s.dtype.is_integer and not s.dims for s in starts), "start indices must be integer scalars")
-    require(all(0 <= size <= dim for size, dim in zip(sizes, x.dims)), "the slice is larger than the operand")
+    fits = all(may_be_ordered(0, size, dim) for size, dim in zip(sizes, x.dims))
+    require(fits, "the slice is larger than the operand")
 
 
 def dynamic_slice(operands: Arrays, attrs: Attrs, given: Shape | None) -> Shape:
@@ -200,7 +216,8 @@ def pad(operands: Arrays, attrs: Attrs, given: Shape | None) -> Shape:
     check_magnitudes((amount for padding in attrs["padding"] for amount in padding), "padding")
     check_magnitudes((size * p.interior for p, size in zip(attrs["padding"], x.dims)), "padding")
     dims = tuple(padding.apply(size) for padding, size in zip(attrs["padding"], x.dims))
-    require(min(dims, default=0) >= 0 and all(p.interior >= 0 for p in attrs["padding"]), "negative size")
+    amounts = (*dims, *(padding.interior for padding in attrs["padding"]))
+    require(all(may_be_ordered(0, amount) for amount in amounts), "negative size")
     return ArrayShape(x.dtype, dims)
 
 

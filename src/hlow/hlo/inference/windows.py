@@ -19,6 +19,7 @@ from hlow.hlo.inference.arrays import (
 )
 from hlow.hlo.ir import Attrs, Computation
 from hlow.hlo.shapes import ArrayShape, Shape
+from hlow.hlo.sizes import may_be_ordered
 
 
 def common_dims(arrays: Arrays) -> Dims:
@@ -62,16 +63,17 @@ def gather(operands: Arrays, attrs: Attrs, given: Shape | None) -> Shape:
     x, indices = operands
     dims, sizes = cast(IndexingDims, attrs["dims"]), attrs["sizes"]
     batch = _index_batch(x, indices, dims)
-    if len(sizes) != x.rank or not all(0 <= size <= dim for size, dim in zip(sizes, x.dims)):
+    if len(sizes) != x.rank or not all(may_be_ordered(0, size, dim) for size, dim in zip(sizes, x.dims)):
         raise ShapeError(f"a slice of {list(sizes)} does not fit {x}")
     dropped = [sizes[d] for d in dims.collapsed + dims.operand_batch]
-    require(max(dropped, default=0) <= 1, "the slice must be 1 wide in collapsed and batching dimensions")
+    require(set(dropped) <= {0, 1}, "the slice must be 1 wide in collapsed and batching dimensions")
     window = iter([sizes[d] for d in dims.operand_window(x.rank)])
     positions = iter(batch)
     rank = len(batch) + len(dims.window)
     result_dims = tuple([next(window if d in dims.window else positions) for d in range(rank)])
     result = ArrayShape(x.dtype, result_dims)
-    require(all(sizes[d] for d in dims.collapsed) or not result.size, "an empty slice cannot fill a result")
+    is_empty = any(sizes[d] == 0 for d in dims.collapsed)
+    require(not is_empty or result.size == 0, "an empty slice cannot fill a result")
     return result
 
 
@@ -85,7 +87,8 @@ def scatter(operands: Arrays, attrs: Attrs, given: Shape | None) -> Shape:
     positions = [size for d, size in enumerate(sizes) if d not in dims.window]
     if len(sizes) != len(batch) + len(dims.window) or batch != positions:
         raise ShapeError(f"{updates[0]} must hold one window for each index in {indices}")
-    if any(sizes[d] > limits[axis] for d, axis in zip(dims.window, dims.operand_window(len(limits)))):
+    windows = zip(dims.window, dims.operand_window(len(limits)))
+    if not all(may_be_ordered(sizes[d], limits[axis]) for d, axis in windows):
         raise ShapeError(f"the windows of {updates[0]} are larger than {inputs[0]}")
     _check_combiner(attrs["to_apply"], inputs)
     return one_or_tuple(inputs)
@@ -114,7 +117,8 @@ def _positions(window: Sequence[WindowDim], sizes: Sequence[int], smallest: int 
     if len(window) != len(sizes):
         raise ShapeError(f"the window has {len(window)} dimensions, not {len(sizes)}")
     for dim, size in zip(window, sizes):
-        positive = dim.size >= smallest and min(dim.stride, dim.dilation, dim.base_dilation) > 0
+        steps = dim.stride, dim.dilation, dim.base_dilation
+        positive = may_be_ordered(smallest, dim.size) and all(may_be_ordered(1, step) for step in steps)
         require(positive, "a window's sizes, strides and dilations must be positive")
         check_magnitudes((*dim, dim.size * dim.dilation, size * dim.base_dilation), "a window")
     return tuple([dim.positions(size) for dim, size in zip(window, sizes)])

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from hlow.hlo.attributes import ConvDims, Dims, Padding, WindowDim, precision_of
 from hlow.hlo.ir import Alias
+from hlow.hlo.text.size_table import read_size
 
 STRING_PATTERN = r'"(?:[^"\\]++|\\[\s\S])*+"'
 
@@ -25,7 +26,7 @@ def _inside(text: str, brackets: str = "{}") -> str:
 
 def read_ints(text: str) -> Dims:
     inner = _inside(text)
-    return tuple(map(int, inner.split(","))) if inner else ()
+    return tuple(map(read_size, inner.split(","))) if inner else ()
 
 
 def show_ints(numbers: Iterable[int]) -> str:
@@ -116,7 +117,7 @@ def _show_slice(ranges: tuple[Dims, Dims, Dims]) -> str:
 
 
 def _read_numbers(text: str, separator: str, third: int) -> Dims:
-    numbers = tuple(map(int, text.split(separator)))
+    numbers = tuple(map(read_size, text.split(separator)))
     if len(numbers) not in (2, 3):
         raise ValueError(f"expected two or three numbers between '{separator}'")
     return (*numbers, third)[:3]
@@ -145,7 +146,8 @@ def _read_window(text: str) -> tuple[WindowDim, ...]:
         if key not in _WINDOW_PARTS or any(len(row) != len(_WINDOW_PARTS[key]) for row in rows):
             raise ValueError(f"{part} is not part of a window")
         for index, name in enumerate(_WINDOW_PARTS[key]):
-            columns[name] = [bool(int(row[index])) if name == "reversed" else int(row[index]) for row in rows]
+            numbers = [read_size(row[index]) for row in rows]
+            columns[name] = [number != 0 for number in numbers] if name == "reversed" else numbers
     if any(len(column) != len(columns.get("size", ())) for column in columns.values()):
         raise ValueError("each part needs a value for each size")
     rows_by_name: list[dict[str, Any]] = [dict(zip(columns, row)) for row in zip(*columns.values())]
@@ -155,7 +157,7 @@ def _read_window(text: str) -> tuple[WindowDim, ...]:
 def _show_window(window: tuple[WindowDim, ...]) -> str:
     parts = []
     for key, names in _WINDOW_PARTS.items():
-        rows = [[int(getattr(dim, name)) for name in names] for dim in window]
+        rows = [[getattr(dim, name) * 1 for name in names] for dim in window]  # A bool becomes an int.
         default = [WindowDim._field_defaults.get(name) for name in names]
         if any(row != default for row in rows):
             parts.append(f"{key}={'x'.join('_'.join(map(str, row)) for row in rows)}")
@@ -207,7 +209,7 @@ def _read_names(text: str) -> tuple[str, ...]:
     return tuple(name.strip().lstrip("%") for name in inner.split(",") if inner)
 
 
-INT = Notation(int, str)
+INT = Notation(read_size, str)
 FLOAT = Notation(float, lambda number: repr(float(number)))
 BOOL = choice({"false": False, "true": True})
 INTS = Notation(read_ints, show_ints)

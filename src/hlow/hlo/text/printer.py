@@ -10,7 +10,8 @@ from hlow.hlo import dtypes, ops
 from hlow.hlo.ir import Computation, Metadata, Module, Node
 from hlow.hlo.layouts import JOINED
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape, leaf_paths
-from hlow.hlo.text import notation
+from hlow.hlo.symbolic import is_symbolic, replace_sizes
+from hlow.hlo.text import notation, size_table
 from hlow.hlo.text.literals import show_literal
 from hlow.hlo.text.notation import quote, show_ints
 from hlow.hlo.text.syntax import field_values, xla_opcode
@@ -42,6 +43,10 @@ class Names:
 
 def print_module(module: Module) -> str:
     header = [f"HloModule {Names().unique(module.name)}"]
+    if is_symbolic(module):
+        table: dict[int, str] = {}
+        module = replace_sizes(module, lambda size: table.setdefault(size, f"${len(table)}"))
+        header += size_table.show_table(list(table))
     if module.aliases:
         header.append(f"input_output_alias={notation.show_aliases(module.aliases, ', may-alias')}")
     if donors := donated(module):

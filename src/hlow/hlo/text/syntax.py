@@ -89,6 +89,8 @@ _SOLVE = "triangular_solve_options."
 # By opcode. Callees stand in the order of the proto's `called_computation_ids`.
 FIELDS: dict[str, list[Spelling]] = {
     "iota": [Spelling("iota_dimension", "dimension", INT, "dimensions")],
+    "size": [_plain("size", INT)],
+    "set-dimension-size": [_AXIS],
     "compare": [
         Spelling("direction", "direction", words(*DIRECTIONS), "comparison_direction"),
         Spelling("type", "total_order", _COMPARISON, "comparison_type", False),

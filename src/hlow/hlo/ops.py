@@ -56,7 +56,7 @@ IOTA = _op("iota", 0, infer.iota, "dimension")
 
 # Sizes at run time: see `hlo.sizes`. Padding leaves neither op.
 SIZE = _op("size", 0, infer.size, "size")  # hlow's own: a `Size`, as an integer scalar
-# (x, count): the first `count` elements along a dimension. The declared size is a new symbol, which this sets.
+# (x, count): the first `count` elements along a dimension. Its declared size is a symbol, which this sets.
 SET_DIMENSION_SIZE = _op("set-dimension-size", 2, infer.set_dimension_size, "dimension")
 
 # Exact elementwise ops

@@ -182,6 +182,12 @@ def floor_divide(dividend: int, divisor: int) -> int:
     if greatest(divisor) < 0:
         return floor_divide(-dividend, -divisor)
     whole, rest = _divide_evenly(dividend, divisor)
+    if not isinstance(divisor, Size):  # One spelling for one size, as `==` compares spellings.
+        carried = _polynomial({monomial: factor // divisor for monomial, factor in terms_of(rest).items()})
+        whole, rest = whole + carried, rest - carried * divisor
+        match list(terms_of(rest - (offset := terms_of(rest).get((), 0))).items()):
+            case [((Applied("//", inner, int(first)),), 1)]:
+                return whole + floor_divide(inner + offset * first, first * divisor)
     if not isinstance(divisor, Size) and least(rest) // divisor == greatest(rest) // divisor:
         return whole + least(rest) // divisor
     if rest == 0:
@@ -305,7 +311,8 @@ def _least(size: Size) -> int:
     # An atom's range forgets how it depends on the symbols, as in `n - n//2`, so try one of them spelt out.
     for atom in atoms:
         if isinstance(atom, Applied) and [m for m in size.terms if atom in m] == [(atom,)]:
-            if (spelt := _least_with(atom, size.terms[(atom,)], size)) is not None:
+            spelt = _least_with(atom, size.terms[(atom,)], size)
+            if spelt is not None:
                 return max(found, spelt)
     return found
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from hlow.errors import HlowError
@@ -43,7 +43,7 @@ def replace_in_attrs(attrs: Mapping[str, Any], new: Callable[[int], Any]) -> dic
 
 def replace_sizes(module: Module, new: Callable[[int], Any]) -> Module:
     done: dict[Computation, Computation] = {}
-    new = functools.cache(new)
+    new = cache(new)
     for computation in module.computations:
         copies: dict[Node, Node] = {}
         for node in computation.nodes:
@@ -75,16 +75,15 @@ def solve(
         pending += [(number, wanted, found) for wanted, found in zip(shape.dims, dims)]
     values: dict[Symbol, int] = {}
     while pending:
-        later = [each for each in pending if not _settle(*each[1:], values, lambda: name(each[0]))]
+        later = [each for each in pending if not _settle(*each[1:], values, partial(name, each[0]))]
         if len(later) == len(pending):
             raise HlowError(f"{name(later[0][0])}: no argument's shape tells the sizes in {later[0][1]}")
         pending = later
     for number, (shape, dims) in enumerate(zip(parameters, given)):
         if tuple(sizes.substitute(size, values) for size in shape.dims) != tuple(dims):
             known = " and ".join(f"{x.name} = {values[x]}" for x in symbols_of([shape]))
-            raise HlowError(
-                f"{name(number)} is {shape}{known and f' with {known}'}, but the argument's shape is {list(dims)}"
-            )
+            wanted = f"{shape} with {known}" if known else shape
+            raise HlowError(f"{name(number)} is {wanted}, but the argument's shape is {list(dims)}")
     return values
 
 

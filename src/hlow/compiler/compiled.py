@@ -8,6 +8,7 @@ from hlow.backends.artifact import Artifact
 from hlow.backends.interface import Backend, Signature
 from hlow.hlo.ir import Implicit
 from hlow.hlo.shapes import ArrayShape
+from hlow.readers.state import StateArray
 
 
 class Compiled(NamedTuple):
@@ -29,3 +30,20 @@ class Origin(NamedTuple):
     backend: Backend
     settings: dict[str, Any]  # the back end's
     compiled: Compiled
+
+
+class Function(NamedTuple):
+    source: object  # a Source or a Module, whose last parameters and results are its state
+    state: tuple[str, ...] = ()  # the names of those arrays, in order
+    compiled: Compiled | None = None  # None if its sizes vary
+    donated: tuple[int, ...] = ()  # what the user donates; state is donated besides
+
+
+class Program(NamedTuple):
+    """Compiled functions over one copy of the weights and the state, with all that it takes to compile again."""
+
+    functions: dict[str, Function]  # The name is "" if the user gave a lone function.
+    state: tuple[StateArray, ...]
+    bounds: dict[str, int]  # of the sizes that vary, by name
+    backend: Backend
+    settings: dict[str, Any]  # the back end's

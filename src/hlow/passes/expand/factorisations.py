@@ -10,11 +10,11 @@ from hlow.hlo import build, ops
 from hlow.hlo.custom_calls import EIGH, HOUSEHOLDER_PRODUCT, LU, QR, eigh_options
 from hlow.hlo.dtypes import S32
 from hlow.hlo.formulas.expression import Term, iota, where
-from hlow.hlo.formulas.special_arrays import scan, sorted_by
+from hlow.hlo.formulas.lapack_calls import column_major, lapack_call, row_origins, working_type
+from hlow.hlo.formulas.special_arrays import sorted_by
 from hlow.hlo.ir import Node
 from hlow.hlo.rewrite import Rule
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
-from hlow.passes.expand.linear_algebra import column_major, lapack_call, working_type
 
 
 def _operands(node: Node, count: int) -> list[Node]:
@@ -42,7 +42,7 @@ def _qr(node: Node) -> Node:
 
 def _householder_product(node: Node) -> Node:
     a, scales = _operands(node, 2)
-    q = lapack_call("ungqr" if a.dtype.is_complex else "orgqr", [a, scales], column_major(a), overwrites=0)
+    q = lapack_call("orgqr", [a, scales], column_major(a), overwrites=0)
     return build.convert(q, node.operands[0].dtype)
 
 
@@ -51,30 +51,14 @@ def _lu(node: Node) -> Node:
     shapes = ArrayShape(S32, _one_for_each_step(a)), ArrayShape(S32, a.dims[:-2])
     factors, from_one, _ = _results("getrf", a, *shapes)
     pivots = (Term(from_one) - 1).node
-    permutation = _permutation(pivots, a.dims[-2])
+    permutation = row_origins(pivots, a.dims[-2])
     return build.tuple_([build.convert(factors, node.operands[0].dtype), pivots, permutation])
-
-
-def _permutation(pivots: Node, height: int) -> Node:
-    """Where each row came from. Undoing the swaps, last first, moves numbers and needs no scatter."""
-    batch = pivots.dims[:-1]
-    rows = iota((*batch, height), -1, S32).node
-
-    def undo_swap(step: Node, pivot: Node, numbers: Node) -> Node:
-        one, other, x = Term(step).repeated(-1, height), Term(pivot).repeated(-1, height), Term(numbers)
-        return where(x.equals(one), other, where(x.equals(other), one, x)).node
-
-    steps, one_row = iota(pivots.dims, -1, S32).node, ArrayShape(S32, batch)
-    body = build.computation("undo_swap", [one_row, one_row, rows.shape], undo_swap)
-    (permutation,) = scan(body, [steps, pivots], [rows], len(batch), reverse=True)
-    return permutation
 
 
 def _eigh(node: Node) -> Node:
     (a,), (is_lower, is_sorted) = _operands(node, 1), eigh_options(node)
     shapes = ArrayShape(a.dtype.real, a.dims[:-1]), ArrayShape(S32, a.dims[:-2])
-    routine = "heevd" if a.dtype.is_complex else "syevd"
-    *results, info = _results(routine, a, *shapes, mode="V", uplo="L" if is_lower else "U")
+    *results, info = _results("syevd", a, *shapes, mode="V", uplo="L" if is_lower else "U")
     if not is_sorted:
         results = _with_padding_in_place(results)
     failed, given = Term(info).differs(0).node, node.operands[0].dtype

@@ -4,46 +4,13 @@ from __future__ import annotations
 
 import math
 
-from hlow.errors import HlowError
-from hlow.hlo import build, dtypes, ops
-from hlow.hlo.dtypes import DType
-from hlow.hlo.formulas.expression import Term, iota, where, widened
-from hlow.hlo.ir import Alias, Node
-from hlow.hlo.lapack import LETTERS
-from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
+from hlow.hlo import build, dtypes
+from hlow.hlo.formulas.expression import Term, iota, where
+from hlow.hlo.formulas.lapack_calls import column_major, lapack_call, working_type
+from hlow.hlo.ir import Node
+from hlow.hlo.shapes import ArrayShape, TupleShape
 
 _TRANSPOSES = {"NO_TRANSPOSE": "N", "TRANSPOSE": "T", "ADJOINT": "C"}
-
-
-def working_type(node: Node) -> DType:
-    if widened(node.dtype) not in LETTERS:
-        raise HlowError(f"it needs floating-point or complex matrices, not {node.dtype}")
-    return widened(node.dtype)
-
-
-def column_major(x: Node) -> ArrayShape:
-    return ArrayShape(x.dtype, x.dims, (x.rank - 2, x.rank - 1, *reversed(range(x.rank - 2))))
-
-
-def _layout(x: Node, is_matrix: bool) -> tuple[int, ...]:
-    return (column_major(x) if is_matrix else ArrayShape(x.dtype, x.dims)).minor_to_major
-
-
-def lapack_call(
-    routine: str, operands: list[Node], shape: Shape, overwrites: int = -1, **options: str
-) -> Node:
-    """Its first result takes the place of the operand that it `overwrites`. Options are LAPACK's letters."""
-    config = ", ".join(f"{name} = {ord(letter)} : ui8" for name, letter in sorted(options.items()))
-    return build.make(
-        ops.CUSTOM_CALL,
-        *operands,
-        shape=shape,
-        target=f"lapack_{LETTERS[operands[0].dtype]}{routine}_ffi",
-        backend_config="{" + config + "}",
-        api_version="API_VERSION_TYPED_FFI",
-        operand_layouts=tuple(_layout(x, is_matrix=x.rank == operands[0].rank) for x in operands),
-        output_aliases=(Alias((0,) if isinstance(shape, TupleShape) else (), overwrites % len(operands)),),
-    )
 
 
 def cholesky(node: Node) -> Node:

@@ -11,41 +11,14 @@ import math
 from hlow.errors import HlowError
 from hlow.hlo import build, dtypes
 from hlow.hlo.attributes import Dims
-from hlow.hlo.dtypes import U32, U64
+from hlow.hlo.dtypes import U64
 from hlow.hlo.formulas.expression import Term, iota, linear_index, stack
+from hlow.hlo.formulas.threefry import halves, hash_counters, threefry, whole
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import leaves
 
-_THREEFRY_PARITY = 0x1BD11BDA
-_THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PHILOX_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _PHILOX_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
-
-
-def _halves(x: Term) -> tuple[Term, Term]:
-    return x.to(U32), (x >> 32).to(U32)
-
-
-def _whole(low: Term, high: Term) -> Term:
-    return low.to(U64) | (high.to(U64) << 32)
-
-
-def _threefry(key: Term, counters: Term) -> tuple[Term, Term]:
-    low, high = _halves(key)
-    keys, dims = (low, high, low ^ high ^ _THREEFRY_PARITY), counters.dims
-    a, b = _halves(counters)
-    a, b = a + low.filling(dims), b + high.filling(dims)
-    for block in range(1, 6):
-        for distance in _THREEFRY_ROTATIONS[(block - 1) % 2]:
-            a = a + b
-            b = ((b << distance) | (b >> 32 - distance)) ^ a
-        a, b = a + keys[block % 3].filling(dims), b + (keys[(block + 1) % 3] + block).filling(dims)
-    return a, b
-
-
-def hash_counters(key: Term, counters: Term) -> Term:
-    """64 random bits for each u64 counter, under a scalar u64 key."""
-    return _whole(*_threefry(key, counters))
 
 
 def _threefry_words(key: Term, counter: Term, dims: Dims, bits: int) -> tuple[Term, list[Term]]:
@@ -59,16 +32,16 @@ def _threefry_words(key: Term, counter: Term, dims: Dims, bits: int) -> tuple[Te
     axis = next((axis for axis, size in enumerate(full) if size % 2 == 0), full.index(max(full)))
     before, pairs, after = full[:axis], (full[axis] + 1) // 2, full[axis + 1 :]
     blocks = (*before, pairs, *after)
-    words = stack(_threefry(key, counters(blocks)), axis + 1).reshaped((*before, 2 * pairs, *after))
+    words = stack(threefry(key, counters(blocks)), axis + 1).reshaped((*before, 2 * pairs, *after))
     return words.sliced(axis, 0, full[axis]).reshaped(dims), [counter + math.prod(blocks)]
 
 
 def _philox(key: Term, words: tuple[Term, Term, Term, Term]) -> tuple[Term, Term, Term, Term]:
     a, b, c, d = words
-    low, high = _halves(key)
+    low, high = halves(key)
     for _ in range(10):
-        a_low, a_high = _halves(a.to(U64) * _PHILOX_MULTIPLIERS[0])
-        c_low, c_high = _halves(c.to(U64) * _PHILOX_MULTIPLIERS[1])
+        a_low, a_high = halves(a.to(U64) * _PHILOX_MULTIPLIERS[0])
+        c_low, c_high = halves(c.to(U64) * _PHILOX_MULTIPLIERS[1])
         a, b, c, d = c_high ^ b ^ low.filling(a.dims), c_low, a_high ^ d ^ high.filling(a.dims), a_low
         low, high = low + _PHILOX_KEY_STEPS[0], high + _PHILOX_KEY_STEPS[1]
     return a, b, c, d
@@ -84,8 +57,8 @@ def _philox_words(key: Term, low: Term, high: Term, dims: Dims, bits: int) -> tu
     size, per_block = math.prod(dims), 2 if bits == 64 else 4
     blocks = -(-size // per_block)
     lows, highs = advance(low, high, iota((blocks,), 0, U64))
-    a, b, c, d = _philox(key, (*_halves(lows), *_halves(highs)))
-    words = stack([_whole(a, b), _whole(c, d)] if bits == 64 else [a, b, c, d], 1)
+    a, b, c, d = _philox(key, (*halves(lows), *halves(highs)))
+    words = stack([whole(a, b), whole(c, d)] if bits == 64 else [a, b, c, d], 1)
     words = words.reshaped((blocks * per_block,)).sliced(0, 0, size).reshaped(dims)
     return words, advance(low, high, low.like(blocks))
 

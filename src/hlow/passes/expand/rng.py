@@ -13,10 +13,11 @@ import ml_dtypes
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.dtypes import U64, DType
 from hlow.hlo.formulas.expression import Term, apply, linear_index, stack, where, widened
+from hlow.hlo.formulas.threefry import hash_counters
 from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.rewrite import Code
 from hlow.passes.carry import carry_state
-from hlow.passes.expand.random_bits import advance, hash_counters
+from hlow.passes.expand.random_bits import advance
 
 _STATES_FOR_EACH_CALL = 1 << 62  # more than any call uses
 

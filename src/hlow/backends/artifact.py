@@ -38,6 +38,11 @@ def as_blob(data: bytes | Array) -> Array:
     return np.ascontiguousarray(data).reshape(-1).view(np.uint8)
 
 
+def place_of(array: Array) -> tuple[int, int]:
+    """Equal for two dense arrays over the same memory, for as long as they live."""
+    return array.ctypes.data, array.nbytes
+
+
 def pack(record: object) -> Artifact:
     """Takes dataclasses and named tuples. Each array becomes a blob, and each container [kind, *members]."""
     blobs: dict[int, tuple[int, Array]] = {}  # by identity, so that shared data is stored once

@@ -65,7 +65,7 @@ def backend_digests(backend: Backend) -> list[str]:
 
 
 def cached_or_built(
-    source: Module | Source, backend: Backend, options: Options, donate: Donation
+    source: Module | Source, backend: Backend, options: Options, donate: Donation, state_count: int = 0
 ) -> Compiled:
     if (
         isinstance(source, Module)
@@ -74,26 +74,33 @@ def cached_or_built(
         or request.bypasses_cache()
         or sum(constant.nbytes for constant in source.constants) > _CACHED_CONSTANT_BYTES
     ):
-        return build(source, backend, options, donate)
+        return build(source, backend, options, donate, state_count)
     digests = [hashlib.sha256(np.ascontiguousarray(x).tobytes()).hexdigest() for x in source.constants]
     key = (
         identity(backend),
         cpu.host().description(),
         source.form,
         donate,
+        state_count,
+        source.shares_weights,
         options.tune and options.threads,
         digests,
     )
-    stored = cache.fetch(key, source.content, lambda: pack(build(source, backend, options, donate)))
+    stored = cache.fetch(
+        key, source.content, lambda: pack(build(source, backend, options, donate, state_count))
+    )
     return unpack(stored, COMPILED_CLASSES)
 
 
-def build(source: object, backend: Backend, options: Options, donate: Donation | None = None) -> Compiled:
+def build(
+    source: object, backend: Backend, options: Options, donate: Donation | None = None, state_count: int = 0
+) -> Compiled:
     """Compiles without the cache, and without loading: the device need not be here."""
     from hlow.compiler.lowering import Lowering
 
     module = runnable(source)
-    return Lowering(backend, replace(options, donated=_donated(module, donate or []))).compile(module)
+    donated = donated_numbers(module, donate or [], state_count)
+    return Lowering(backend, replace(options, donated=donated)).compile(module)
 
 
 def loaded(compiled: Compiled, backend: Backend, options: Options) -> LoadedProgram:
@@ -113,12 +120,14 @@ def loaded(compiled: Compiled, backend: Backend, options: Options) -> LoadedProg
 
 def runnable(source: object) -> Module:
     from hlow.compiler.distributed import warn_if_unsharded
+    from hlow.hlo.rewrite import with_weights
+    from hlow.hlo.symbolic import is_symbolic
     from hlow.hlo.verifier import check_runnable
 
     module = parse(source)
     check_runnable(module)
     warn_if_unsharded(module)
-    return module
+    return with_weights(module, isinstance(source, Source) and source.shares_weights or is_symbolic(module))
 
 
 def optimise(module: Module, backend: Backend, options: Options) -> Module:
@@ -128,8 +137,11 @@ def optimise(module: Module, backend: Backend, options: Options) -> Module:
     return Lowering(backend, options).optimise(module)
 
 
-def _donated(module: Module, donate: Donation) -> list[int]:
+def donated_numbers(module: Module, donate: Donation, state_count: int = 0) -> list[int]:
+    """The arguments that the user gives up, and then the state."""
     places = [(n, path) for n, node in enumerate(module.entry.parameters) for path in leaf_paths(node.shape)]
+    count = len(places) - state_count
+    state = range(count, len(places))
     if donate is True:
         marked = {(alias.parameter, alias.parameter_path) for alias in module.aliases}
         marked |= {(n, ()) for n in module.donors}
@@ -138,8 +150,8 @@ def _donated(module: Module, donate: Donation) -> list[int]:
             """A mark on a tuple covers every array in it."""
             return any((parameter, path[:depth]) in marked for depth in range(len(path) + 1))
 
-        return [number for number, place in enumerate(places) if is_marked(*place)]
+        return [*(number for number in range(count) if is_marked(*places[number])), *state]
     for number in donate:
-        if not 0 <= number < len(places):
-            raise HlowError(f"cannot donate argument {number}: the program takes {len(places)}")
-    return donate
+        if not 0 <= number < count:
+            raise HlowError(f"cannot donate argument {number}: the program takes {count}")
+    return [*donate, *state]

@@ -13,6 +13,7 @@ from hlow.hlo.dtypes import DType
 from hlow.hlo.ir import Attrs, Computation, Metadata, Node, Op
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
 from hlow.hlo.sizes import Size
+from hlow.hlo.weights import Weight
 
 
 def make(op: Op, *operands: Node, shape: Shape | None = None, **attrs: Unpack[Attrs]) -> Node:
@@ -38,10 +39,10 @@ def computation(name: str, shapes: Iterable[Shape], body: Callable[..., Node]) -
 
 
 def constant(value: Any, dtype: DType | None = None) -> Node:
-    """The value may be a `Size`."""
+    """The value may be a `Size` or a `Weight`."""
     if isinstance(value, Size):
         return convert(make(ops.SIZE, shape=ArrayShape(dtypes.S64), size=value), dtype or dtypes.S64)
-    array = np.asarray(value, dtype.numpy if dtype else None)
+    array = value if isinstance(value, Weight) else np.asarray(value, dtype.numpy if dtype else None)
     return Node(
         ops.CONSTANT, ArrayShape(dtype or dtypes.from_numpy(array.dtype), array.shape), (), {"value": array}
     )

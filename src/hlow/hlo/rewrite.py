@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hlow.hlo import build, ops
+from hlow.hlo.dtypes import DType
 from hlow.hlo.ir import Computation, Module, Node, post_order
+from hlow.hlo.weights import Weight, is_weight, snapshot
 
 Rule = Callable[[Node], Node | None]
 
@@ -102,9 +104,7 @@ def bind_parameters(module: Module, values: Mapping[int, Any]) -> Module:
     entry = module.entry
     numbers = {old: new for new, old in enumerate(n for n in range(len(entry.parameters)) if n not in values)}
     nodes = [
-        parameter.with_attrs(number=numbers[n])
-        if n in numbers
-        else build.constant(np.array(values[n], parameter.dtype.numpy, order="C"), parameter.dtype)
+        parameter.with_attrs(number=numbers[n]) if n in numbers else _snapshot(values[n], parameter.dtype)
         for n, parameter in enumerate(entry.parameters)
     ]
     bound = Computation(entry.name, [nodes[n] for n in numbers], *inlined(entry, nodes))
@@ -113,6 +113,39 @@ def bind_parameters(module: Module, values: Mapping[int, Any]) -> Module:
     )
     donors = tuple(numbers[n] for n in module.donors if n in numbers)
     return replace(module, entry=bound, aliases=aliases, donors=donors)
+
+
+def _snapshot(value: Any, dtype: DType) -> Node:
+    typed = value if isinstance(value, Weight) else np.asarray(value, dtype.numpy)
+    return build.constant(snapshot(typed), dtype)
+
+
+def with_weights(module: Module, are_shared: bool = False) -> Module:
+    """The module with a `Weight` as the value of each large constant."""
+
+    def rule(node: Node) -> Node | None:
+        if node.op is not ops.CONSTANT or (value := node.attrs["value"]) is None:
+            return None
+        is_new = are_shared and not value.is_shared if isinstance(value, Weight) else is_weight(value)
+        return node.with_attrs(value=snapshot(value, are_shared)) if is_new else None
+
+    return rewrite_module(module, rule)
+
+
+def with_arrays(module: Module) -> Module:
+    """The module with each `Weight` laid out as a dense array. Equal ones become the same array."""
+    laid_out = cache(Weight.laid_out)
+
+    def rule(node: Node) -> Node | None:
+        weight = weight_of(node)
+        return node.with_attrs(value=laid_out(weight)) if weight else None
+
+    return rewrite_module(module, rule)
+
+
+def weight_of(node: Node) -> Weight | None:
+    value = node.attrs["value"] if node.op is ops.CONSTANT else None
+    return value if isinstance(value, Weight) else None
 
 
 def copy_nodes(roots: Iterable[Node], copies: dict[Node, Node]) -> None:

@@ -10,6 +10,7 @@ from hlow.hlo import build, ops
 from hlow.hlo.ir import Attrs, Computation, Module, Node, Op
 from hlow.hlo.rewrite import Rule, rewrite_computations
 from hlow.hlo.shapes import leaves
+from hlow.hlo.weights import Weight
 from hlow.passes.fold import splat_value
 
 # Larger constants are equal only if they are the same array.
@@ -116,6 +117,8 @@ def cse_key(node: Node, operands: tuple[Hashable, ...]) -> Hashable:
         value = node.attrs["value"]
         if value is None:
             return node
+        if isinstance(value, Weight):
+            return value
         return node.dtype, value.shape, value.tobytes() if value.nbytes <= _COMPARED_BYTES else id(value)
     if ops.COMMUTATIVE in op.traits and not node.dtype.is_complex:
         return op, frozenset(operands)

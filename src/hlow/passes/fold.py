@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hlow.hlo import build, ops
+from hlow.hlo import build, ops, orders
 from hlow.hlo.ir import Module, Node
-from hlow.hlo.rewrite import rewrite_module
+from hlow.hlo.rewrite import rewrite_module, weight_of, with_arrays
+from hlow.hlo.weight_store import Store
+from hlow.hlo.weights import Weight, snapshot
 from hlow.reference import evaluate_node
 
 Array = NDArray[Any]
@@ -32,8 +35,8 @@ def splat_value(node: Node) -> Array | None:
         node = node.operands[0]
     if node.op is not ops.CONSTANT:
         return None
-    value: Array | None = node.attrs["value"]
-    return value.reshape(()) if value is not None and value.size == 1 else None
+    value = node.attrs["value"]
+    return value.reshape(()) if isinstance(value, np.ndarray) and value.size == 1 else None
 
 
 def is_literal(node: Node) -> bool:
@@ -42,10 +45,11 @@ def is_literal(node: Node) -> bool:
     return source.op is ops.IOTA or (source.op is ops.CONSTANT and source.attrs["value"] is not None)
 
 
-def is_rearranged_constant(node: Node) -> bool:
+def rearranged_constant(node: Node) -> Node | None:
+    """The constant whose elements the node has."""
     while node.op in (ops.TRANSPOSE, ops.RESHAPE, ops.REVERSE, ops.CONVERT):
         node = node.operands[0]
-    return node.op is ops.CONSTANT and is_literal(node)
+    return node if node.op is ops.CONSTANT and is_literal(node) else None
 
 
 def fold(node: Node) -> Node | None:
@@ -70,7 +74,7 @@ def fold_rearrangements(module: Module) -> Module:
     """Pad, reshape and transpose constants of any size at compile time, as packing their weights asks."""
 
     def rule(node: Node) -> Node | None:
-        if node.op is ops.PACK and is_rearranged_constant(node.operands[0]):
+        if node.op is ops.PACK and rearranged_constant(node.operands[0]):
             # What is left moves nothing. It keeps the views that read it from being folded too.
             return build.pack(_evaluated(node), range(node.rank))
         if node.op not in _REARRANGING or not all(
@@ -80,7 +84,29 @@ def fold_rearrangements(module: Module) -> Module:
         stored = sum(operand.array.size for operand in node.operands)
         return _evaluated(node) if node.array.size <= 2 * stored + SIZE_LIMIT else None
 
-    return rewrite_module(module, rule)
+    return with_arrays(_gather_from_other_layouts(rewrite_module(module, rule)))
+
+
+def _gather_from_other_layouts(module: Module) -> Module:
+    """A table that a matmul reads too, as with a tied embedding, is stored only as the matmul wants it."""
+    wanted: dict[Store, list[orders.Order]] = {}
+    for node in module.nodes:
+        for operand in node.operands[node.op is ops.GATHER :]:
+            if weight := weight_of(operand):
+                wanted.setdefault(weight.store, []).append(weight.order)
+
+    def rule(node: Node) -> Node | None:
+        if node.op is not ops.GATHER or not (table := weight_of(node.operands[0])):
+            return None
+        others = wanted.get(table.store, [table.order])
+        if table.order in others or table.order != orders.original(table.size):
+            return None
+        order = others[0]
+        stored = build.constant(replace(table, order=order, shape=tuple(orders.counts(order))))
+        restored = build.transpose(build.pack(stored, range(stored.rank)), orders.by_falling_step(order))
+        return node.with_operands([build.reshape(restored, table.shape), *node.operands[1:]])
+
+    return rewrite_module(module, rule) if wanted else module
 
 
 def _is_exact(node: Node) -> bool:
@@ -96,10 +122,18 @@ def _is_exact(node: Node) -> bool:
 
 
 def _evaluated(node: Node) -> Node:
-    return build.constant(np.asarray(_value(node), order="C"), node.dtype)
+    value = _value(node)
+    return build.constant(value if isinstance(value, Weight) else np.asarray(value, order="C"), node.dtype)
 
 
 def _value(node: Node) -> Any:
     if node.op is ops.CONSTANT:
         return node.attrs["value"]
-    return evaluate_node(node, [_value(operand) for operand in node.operands])
+    operands = [_value(operand) for operand in node.operands]
+    if not (weights := [x for x in operands if isinstance(x, Weight)]):
+        return evaluate_node(node, operands)
+    if node.op is ops.RESHAPE:
+        return weights[0].reshape(node.dims)
+    if node.op in (ops.TRANSPOSE, ops.PACK):
+        return weights[0].transpose(node.attrs["dimensions"])
+    return snapshot(evaluate_node(node, list(map(np.asarray, operands))), weights[0].is_shared)

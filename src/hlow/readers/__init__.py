@@ -15,7 +15,10 @@ def parse(source: object) -> Module:
     """
     if isinstance(source, Module):
         return source
-    form, content, origin, constants, _ = source if isinstance(source, Source) else load(source)
+    form, content, origin, constants, *_ = source if isinstance(source, Source) else load(source)
+    if form == "functions":
+        names = ", ".join(content)
+        raise HlowError(f"{origin} holds several functions ({names}), so only hlow.compile can take it")
     if form == "symbolic":
         raise HlowError(f"{origin} has symbolic shapes, so only hlow.compile can take it")
     if form == "hlo":

@@ -13,20 +13,24 @@ from typing import Any, Literal, NamedTuple
 
 from hlow.errors import HlowError
 from hlow.hlo.limits import MAX_SOURCE_BYTES
+from hlow.hlo.weights import snapshot
 from hlow.readers import foreign
 from hlow.readers.framing import find_program, second_module
+from hlow.readers.state import StateArray
 
 FORMS = "HLO text, StableHLO text or bytecode, an HloModuleProto or an HloProto"
 
-Form = Literal["hlo", "stablehlo", "bytecode", "proto", "symbolic"]
+Form = Literal["hlo", "stablehlo", "bytecode", "proto", "symbolic", "functions"]
 
 
 class Source(NamedTuple):
     form: Form
-    content: Any  # text, with its lines numbered as in the original; bytes; or a symbolic jax `Exported`
+    content: Any  # text, with its lines numbered as in the original; bytes; or functions' sources, by name
     origin: str
     constants: tuple[Any, ...] = ()  # the values of leading parameters that the caller does not pass
     captures: Any = None  # of a TensorFlow function, whose trailing parameters they supply
+    state: tuple[StateArray, ...] = ()  # its last parameters and results
+    shares_weights: bool = False  # with other functions
 
 
 _CONTROL_BYTES = re.compile(rb"[\x00-\x06\x0e-\x19]")
@@ -59,8 +63,8 @@ def load(source: object) -> Source:
     if hasattr(source, "graph_signature") and hasattr(source, "run_decompositions"):
         from hlow.readers.aten.exported import read_exported
 
-        text, weights = read_exported(source)
-        return Source("hlo", text, "<torch>", weights)
+        text, weights, *state = read_exported(source)
+        return Source("hlo", text, "<torch>", tuple(map(snapshot, weights)), state=state[0] if state else ())
     raise HlowError(
         f"cannot read a program from a {type(source).__name__}: "
         "pass a path, text, bytes, a Module or the result of jax.jit(f).lower(...)"

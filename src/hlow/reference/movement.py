@@ -21,7 +21,7 @@ def _constant(node: Node) -> Array:
             f"the dump left out the value of {node!r}; "
             "write it again with XLA_FLAGS=--xla_dump_large_constants=true"
         )
-    return node.attrs["value"]
+    return node.value
 
 
 def along(vector: Array, axis: int, rank: int) -> Array:
@@ -96,6 +96,14 @@ def _offsets(shape: ArrayShape) -> Array:
     return offsets.transpose(np.argsort(shape.minor_to_major[::-1]))
 
 
+def _mask(node: Node, x: Array, *count_and_fill: Array) -> Array:
+    if not count_and_fill:
+        return x
+    (count, fill), masked = count_and_fill, x.copy()
+    np.moveaxis(masked, node.attrs["dimension"], 0)[int(count) :] = fill
+    return masked
+
+
 RULES: dict[Op, Callable[..., Value]] = {
     ops.CONSTANT: _constant,
     ops.IOTA: _iota,
@@ -110,6 +118,7 @@ RULES: dict[Op, Callable[..., Value]] = {
     ops.DYNAMIC_UPDATE_SLICE: _dynamic_update_slice,
     ops.BITCAST_CONVERT: _bitcast_convert,
     ops.BITCAST: _bitcast,
+    ops.MASK: _mask,
     ops.COPY: lambda node, x: x,
     ops.OPT_BARRIER: lambda node, x: x,
     ops.ADD_DEPENDENCY: lambda node, x, token: x,

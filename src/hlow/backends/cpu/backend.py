@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from hlow.backends.artifact import Artifact, pack, unpack
 from hlow.backends.cpu.loader import LoadedImage
-from hlow.backends.interface import Availability, Backend, Export, Options, Runner, Signature
+from hlow.backends.cpu.standalone.backend import LibraryBackend
+from hlow.backends.interface import Availability, Options, Runner, Signature
 from hlow.errors import HlowError
 from hlow.hlo.custom_calls import unsupported_targets
 from hlow.hlo.ir import Module
@@ -16,8 +17,9 @@ from hlow.target import cpu
 from hlow.target.machine import Machine
 
 
-class CpuBackend(Backend):
+class CpuBackend(LibraryBackend):
     stages = ("plan", "kernels", "llvm", "llvm-optimised", "asm")
+    follows_sizes = True
 
     @classmethod
     def survey(cls, kind: str) -> Iterator[Availability]:
@@ -44,11 +46,6 @@ class CpuBackend(Backend):
         image = build_image(module, self.machine, options)
         image.align_constants()  # so that loading it takes no second copy
         return pack(image)
-
-    def export(self, module: Module, options: Options, request: Export) -> Mapping[str, bytes]:
-        from hlow.backends.cpu.standalone.library import library_files
-
-        return library_files(module, self.machine, options, request)
 
     def load(self, artifact: Artifact, signature: Signature, options: Options) -> Runner:
         return LoadedImage(unpack(artifact, STORED_CLASSES), signature, options)

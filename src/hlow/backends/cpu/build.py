@@ -21,11 +21,15 @@ _DEFAULTS = Options()
 
 
 def lower(
-    module: Module, machine: Machine, donated: Collection[int] = (), options: Options = _DEFAULTS
+    module: Module,
+    machine: Machine,
+    donated: Collection[int] = (),
+    options: Options = _DEFAULTS,
+    generator: Generator[Launch] | None = None,
 ) -> Assembler:
     """The start of every form of a CPU's program. Offers "plan", and "kernels" if it has any."""
-    generator: Generator[Launch] = Generator(machine)
-    plan = make_plan(module, generator.schedules.of, donated, options.may_share)
+    generator = generator or Generator(machine)  # A library's functions share one, and so their kernels.
+    plan = make_plan(module, generator.schedules.of, donated, options.may_share, options.pinned)
     mark_whole_loops(plan)
     options.observe("plan", lambda: plan)
     assembler = Assembler(plan, generator)

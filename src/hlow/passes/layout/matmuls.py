@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 from hlow.hlo import dtypes, ops
 from hlow.hlo.dtypes import DType
 from hlow.hlo.ir import Node
@@ -23,8 +25,20 @@ def as_matmul(node: Node) -> Matmul | None:
     matmul = matmul_of(node)
     is_long = matmul.depth >= _LONG_SUM and node.attrs.get("feature_group_count", 1) == 1
     min_columns = FEWEST_COLUMNS if is_long else _MIN_COLUMNS
-    is_thin = matmul.rows < _MIN_ROWS or matmul.columns < min_columns or matmul.depth < _MIN_DEPTH
+    min_rows = 1 if node.op is ops.DOT and _lies_in_panels(node.operands[1]) else _MIN_ROWS
+    is_thin = matmul.rows < min_rows or matmul.columns < min_columns or matmul.depth < _MIN_DEPTH
     return None if is_thin or matmul.rows * matmul.columns * matmul.depth < _MIN_PRODUCTS else matmul
+
+
+def _lies_in_panels(x: Node) -> bool:
+    """Whether it is read as `weights.py` packs it. Only register tiles walk that in the order of memory."""
+    while x.op is ops.CONVERT:
+        x = x.operands[0]
+    if x.op is not ops.RESHAPE or (view := x.operands[0]).op is not ops.TRANSPOSE:
+        return False
+    # The first axis counts panels. It joins a panel's columns, which are last but for the parts of a word.
+    axes = view.attrs["dimensions"]
+    return any(outer == 0 and inner >= max(view.rank - 2, 2) for outer, inner in pairwise(axes))
 
 
 def _holds(name: str, factor: DType) -> bool:

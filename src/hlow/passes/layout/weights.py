@@ -10,9 +10,9 @@ from __future__ import annotations
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.iteration import CONTRACTIONS
-from hlow.hlo.rewrite import rewrite_module
-from hlow.hlo.shapes import argsort
-from hlow.passes.fold import is_rearranged_constant
+from hlow.hlo.rewrite import rewrite_module, weight_of
+from hlow.hlo.shapes import ArrayShape, argsort
+from hlow.passes.fold import rearranged_constant
 from hlow.passes.layout.matmuls import as_matmul, unit_of
 from hlow.passes.simplify.barriers import held_by_barrier
 from hlow.passes.widening import unconverted, widens_exactly
@@ -20,6 +20,7 @@ from hlow.target.machine import Machine
 from hlow.target.matrix_units import MatrixUnit, has_few_rows
 
 _SHORT_ROW = 64
+_MANY_ROWS = 256  # more than any rule takes for few
 _WIDENED_BYTES = 1 << 16  # So little stays in the cache even when wide, and then no call has to widen it.
 
 
@@ -71,8 +72,20 @@ def _by_columns(node: Node, position: int, matrix: Node) -> Node | None:
     return _stored(matrix, [1, 0]) if sums_rows and 4 < row_length <= min(rows, _SHORT_ROW) else None
 
 
+def _with_many_rows(dot: Node) -> Node:
+    """The dot that decides the layout of shared weights. A single row reads its panels as fast as any layout."""
+    (left, right), dims = dot.operands, dot.dot_dims
+    free = dims.lhs_free(left.rank)
+    sizes = [1 if axis in free else size for axis, size in enumerate(left.dims)]
+    rows = build.parameter(0, ArrayShape(left.dtype, (*sizes, _MANY_ROWS)))
+    return build.contraction_like(dot, rows, right)
+
+
 def _arranged(node: Node, position: int, weights: Node, machine: Machine) -> Node | None:
     """What to read in place of the operand, whose values these weights have."""
+    constant = rearranged_constant(weights)
+    if position and node.op is ops.DOT and constant and (weight := weight_of(constant)) and weight.is_shared:
+        node = _with_many_rows(node)
     unit = unit_of(node, machine)
     taken = dtypes.BY_NAME[unit.right if position else unit.left]
     widens = weights.dtype is not taken and weights.array.size * taken.itemsize <= _WIDENED_BYTES
@@ -106,7 +119,7 @@ def arrange_weights(module: Module, machine: Machine) -> Module:
         narrow = unconverted(x)
         if narrow and widens_exactly(narrow.dtype, x.dtype):
             x = _past_barrier(narrow, unchanging)
-        return x if x in unchanging or is_rearranged_constant(x) else None
+        return x if x in unchanging or rearranged_constant(x) else None
 
     def rule(node: Node) -> Node | None:
         if node.op not in CONTRACTIONS:

@@ -6,6 +6,7 @@ import numpy as np
 
 from hlow.hlo import build, ops
 from hlow.hlo.ir import Node
+from hlow.hlo.weights import is_splat
 from hlow.passes.simplify.registry import rewrite
 
 
@@ -26,13 +27,6 @@ def drop_identity(node: Node) -> Node | None:
 def splat_to_broadcast(node: Node) -> Node | None:
     """constant({c, c, ...}) -> broadcast(c), where the elements are equal in every bit."""
     value = node.attrs["value"]
-    if value is None or value.size == 1:
+    if not isinstance(value, np.ndarray) or value.size == 1 or not is_splat(value):
         return None
-    first = value.flat[:1]
-    if first.tobytes() != value.flat[value.size - 1 :].tobytes():
-        return None
-    stored = value[tuple(slice(None) if stride else slice(1) for stride in value.strides)]
-    data = np.ascontiguousarray(stored).reshape(-1).view(np.uint8)
-    if not np.array_equal(data[value.itemsize :], data[: -value.itemsize]):
-        return None
-    return build.full(node.dims, first.reshape(()), node.dtype)
+    return build.full(node.dims, value.flat[:1].reshape(()), node.dtype)

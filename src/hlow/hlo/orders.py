@@ -1,0 +1,74 @@
+"""The order in which an array's elements lie, after any number of reshapes and transposes.
+
+An order lists nested loops, outermost first, each as a count and a step through the original array:
+
+    f32[6,4] as it is                      ((24, 1),)
+    transposed                             ((4, 1), (6, 4))
+    in panels of three rows, [2][4][3]     ((2, 12), (4, 1), (3, 4))
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+Array = np.ndarray[Any, Any]
+Order = tuple[tuple[int, int], ...]
+
+
+def original(size: int) -> Order:
+    return ((size, 1),)
+
+
+def counts(order: Order) -> list[int]:
+    return [count for count, _ in order]
+
+
+def by_falling_step(order: Order) -> list[int]:
+    """The permutation of its loops that gives the original."""
+    return sorted(range(len(order)), key=lambda loop: -order[loop][1])
+
+
+def transposed(order: Order, dims: Sequence[int], permutation: Iterable[int]) -> Order | None:
+    """Of the array of these `dims` that lies in this order. None if an axis would cut a loop unevenly."""
+    pending = list(order)
+    axes: list[list[tuple[int, int]]] = []
+    for size in reversed(dims):
+        axes.insert(0, [])
+        while size > 1:
+            count, step = pending.pop()
+            taken = math.gcd(count, size)
+            if taken != min(count, size):
+                return None
+            if taken < count:
+                pending.append((count // taken, step * taken))
+            axes[0].insert(0, (taken, step))
+            size //= taken
+    return _merged(loop for axis in permutation for loop in axes[axis])
+
+
+def _merged(loops: Iterable[tuple[int, int]]) -> Order:
+    """Equal orders get one spelling."""
+    order: list[tuple[int, int]] = []
+    for count, step in loops:
+        if order and order[-1][1] == count * step:
+            count *= order.pop()[0]
+        order.append((count, step))
+    return tuple(order)
+
+
+def restored(data: Array, order: Order) -> Array:
+    """A view of data that lies in this order, whose row-major order is the original's."""
+    return data.reshape(counts(order)).transpose(by_falling_step(order))
+
+
+def reordered(data: Array, present: Order, wanted: Order) -> Array:
+    """An array whose row-major order is the wanted one. It is a view, unless neither order is the original."""
+    if present == wanted:
+        return data
+    loops = by_falling_step(wanted)
+    whole = restored(data, present).reshape([wanted[loop][0] for loop in loops])
+    return whole.transpose([loops.index(loop) for loop in range(len(loops))])

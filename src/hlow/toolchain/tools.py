@@ -7,13 +7,18 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from hlow.errors import HlowError
 from hlow.target.gpu import Gpu
 from hlow.toolchain.llvm_driver import LlvmRequest, Output, Passes, Processor
+
+Piece = bytes | memoryview  # of a file, which may be too large to hold twice
+
+_PIECE_BYTES = 1 << 22
 
 
 def _run(title: str, command: Sequence[str], **options: Any) -> subprocess.CompletedProcess[bytes]:
@@ -47,11 +52,29 @@ def for_gpu(gpu: Gpu, text: str, output: Output, libraries: Iterable[object] = (
     return in_worker(request, f"{gpu.kind}:{gpu.chip}")
 
 
-def convert(program: str, arguments: Sequence[str], files: Mapping[str, bytes]) -> tuple[bytes, str]:
-    """Runs `program -o OUTPUT arguments` in a folder with these files. Gives the output, and what it said."""
+@contextmanager
+def _converting(
+    program: str, arguments: Sequence[str], files: Mapping[str, Iterable[Piece]]
+) -> Iterator[tuple[Path, str]]:
     with tempfile.TemporaryDirectory(prefix="hlow-") as folder:
-        for name, content in files.items():
-            Path(folder, name).write_bytes(content)
+        for name, pieces in files.items():
+            with Path(folder, name).open("wb") as file:
+                file.writelines(pieces)
         command = [os.path.abspath(program), "-o", "linked", *arguments]
         done = _run(f"{program} failed", command, cwd=folder, stdin=subprocess.DEVNULL)
-        return Path(folder, "linked").read_bytes(), done.stderr.decode(errors="replace")
+        yield Path(folder, "linked"), done.stderr.decode(errors="replace")
+
+
+def convert(program: str, arguments: Sequence[str], files: Mapping[str, bytes]) -> tuple[bytes, str]:
+    """Runs `program -o OUTPUT arguments` in a folder with these files. Gives the output, and what it said."""
+    with _converting(program, arguments, {name: [x] for name, x in files.items()}) as (output, said):
+        return output.read_bytes(), said
+
+
+def converted(
+    program: str, arguments: Sequence[str], files: Mapping[str, Iterable[Piece]]
+) -> Iterator[bytes]:
+    """The same in pieces. The program runs when the first is asked for."""
+    with _converting(program, arguments, files) as (output, _), output.open("rb") as file:
+        while piece := file.read(_PIECE_BYTES):
+            yield piece

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 
 from hlow.backends.c.names import comment_text
 from hlow.backends.interface import Signature
+from hlow.hlo import sizes
 from hlow.hlo.dtypes import DType
 from hlow.hlo.shapes import ArrayShape
 
@@ -41,7 +43,14 @@ def _arrays(signature: Signature) -> Iterator[tuple[str, str, ArrayShape]]:
         yield f"out{n}", "", shape
 
 
-def _shape_constants(upper: str, signature: Signature) -> Iterator[str]:
+def describe(array: str, label: str, shape: ArrayShape) -> str:
+    called = f" ({comment_text(label)})" if label else ""
+    dims = re.sub(r"([*]|//)", r" \1 ", str(list(shape.dims)))  # Spaces keep them from a comment's marks.
+    return f"/* {array}{called}: {shape.dtype}{dims}{_encoding(shape.dtype)} */"
+
+
+def shape_constants(name: str, signature: Signature) -> Iterator[str]:
+    """What varies has no constant, but its greatest value has."""
     for array, label, shape in _arrays(signature):
         numbers = {
             "RANK": shape.rank,
@@ -49,9 +58,10 @@ def _shape_constants(upper: str, signature: Signature) -> Iterator[str]:
             "COUNT": shape.size,
             "BYTES": shape.nbytes,
         }
-        called = f" ({comment_text(label)})" if label else ""
-        yield f"/* {array}{called}: {shape.dtype}{list(shape.dims)}{_encoding(shape.dtype)} */"
-        yield from (f"#define {upper}_{array.upper()}_{key} {value}" for key, value in numbers.items())
+        yield describe(array, label, shape)
+        for key, number in numbers.items():
+            macro = f"{name}_{array}_{'MAX_' * isinstance(number, sizes.Size)}{key}".upper()
+            yield f"#define {macro} {sizes.greatest(number)}"
         yield ""
 
 
@@ -71,7 +81,7 @@ def comment(*paragraphs: str) -> list[str]:
 
 def header_file(
     name: str,
-    signature: Signature,
+    program_name: str,
     *,
     processor: str,
     link_flags: str,
@@ -83,7 +93,7 @@ def header_file(
     upper = name.upper()
     lines = [
         *comment(
-            f"{OPENING} {comment_text(signature.name)}, for {processor}.",
+            f"{OPENING} {comment_text(program_name)}, for {processor}.",
             f"Link with: {link_flags}" if link_flags else "",
             *notes,
         ),
@@ -95,7 +105,6 @@ def header_file(
         "",
         f'#define {upper}_LINK_FLAGS "{link_flags}"',
         "",
-        *_shape_constants(upper, signature),
         *definitions,
         "",
         '#ifdef __cplusplus\nextern "C" {\n#endif',

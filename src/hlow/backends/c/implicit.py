@@ -32,19 +32,20 @@ def next_seed(b: Builder) -> Value:
     return slot
 
 
-def implicit_declarations(name: str, implicit: Implicit) -> list[str]:
-    """The header's lines after the run function."""
-    lines = []
-    if implicit.complaints:
-        lines += ["", "/*", f" * If a check fails, the outputs mean nothing, and {name}_run returns:"]
-        for status, complaint in implicit.statuses.items():
-            pieces = (complaint[start : start + 80] for start in range(0, len(complaint), 80))
-            lines.append(f" *   {status}  {''.join(map(comment_text, pieces))}")
-        lines.append(" */")
-    if implicit.takes_seed:
-        about = (
-            "Each run draws fresh random numbers. This sets where they start, as `hlow.seed` does in Python. "
-            "Without it, every process gets the same sequence of runs."
-        )
-        lines += ["", *comment(about), f"void {name}_seed(uint64_t seed);"]
-    return lines
+def check_statuses(name: str, implicit: Implicit) -> list[str]:
+    """The header's lines after a run function."""
+    if not implicit.complaints:
+        return []
+    lines = ["", "/*", f" * If a check fails, the outputs mean nothing, and {name}_run returns:"]
+    for status, complaint in implicit.statuses.items():
+        pieces = (complaint[start : start + 80] for start in range(0, len(complaint), 80))
+        lines.append(f" *   {status}  {''.join(map(comment_text, pieces))}")
+    return [*lines, " */"]
+
+
+def seed_declaration(name: str) -> list[str]:
+    about = (
+        "Each run draws fresh random numbers. This sets where they start, as `hlow.seed` does in Python. "
+        "Without it, every process gets the same sequence of runs."
+    )
+    return ["", *comment(about), f"void {name}_seed(uint64_t seed);"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections.abc import Sequence
 
 from hlow.errors import HlowError
 
@@ -23,8 +24,27 @@ def c_identifier(text: str) -> str:
 
 def library_name(stem: str) -> str:
     """Characters beyond ASCII are spelt by number, or all names of one length in a script would be one."""
-    composed = unicodedata.normalize("NFC", stem)  # macOS may hand back a file's name decomposed.
-    return c_identifier("".join(c if c.isascii() else f"u{ord(c):04x}" for c in composed))
+    return c_identifier(_in_ascii(stem))
+
+
+def _in_ascii(text: str) -> str:
+    composed = unicodedata.normalize("NFC", text)  # macOS may hand back a file's name decomposed.
+    return re.sub(r"[^A-Za-z0-9_]", "_", "".join(c if c.isascii() else f"u{ord(c):04x}" for c in composed))
+
+
+def distinct_macros(names: Sequence[str], what: str) -> list[str]:
+    """How each name is spelt inside a macro's."""
+    taken: dict[str, str] = {}
+    for name in names:
+        if (other := taken.setdefault(macro := _in_ascii(name).upper(), name)) != name:
+            raise HlowError(f"the {what} {other!r} and {name!r} would both be {macro} in C: rename one")
+    return list(taken)
+
+
+def function_prefixes(library: str, names: Sequence[str]) -> list[str]:
+    """What starts the C names of each function. A lone one is named "", and has the library's."""
+    distinct_macros(names, "functions")
+    return [f"{library}_{_in_ascii(name)}" if name else library for name in names]
 
 
 def custom_call_symbol(target: str, taken: dict[str, str]) -> str:

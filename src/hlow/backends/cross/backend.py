@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,10 @@ from typing import Any
 import numpy as np
 
 from hlow.backends.artifact import Array, Artifact, as_blob
+from hlow.backends.cpu.standalone.backend import LibraryBackend
 from hlow.backends.cpu.standalone.program import Standalone
 from hlow.backends.cross import driver
-from hlow.backends.interface import Availability, Backend, Export, Options, Runner, Signature
+from hlow.backends.interface import Availability, Options, Runner, Signature
 from hlow.errors import HlowError
 from hlow.hlo import ops
 from hlow.hlo.custom_calls import UNINITIALISED
@@ -88,7 +89,7 @@ class Emulated(Runner):
         ]
 
 
-class CrossBackend(Backend):
+class CrossBackend(LibraryBackend):
     stages = ("plan", "kernels", "llvm", "asm")
     links_custom_calls = True
 
@@ -118,8 +119,8 @@ class CrossBackend(Backend):
     def compile(self, module: Module, options: Options) -> Artifact:
         if not linking.find_lld(self.machine):
             raise self._cannot_run()
-        program = Standalone(module, self.machine, options, freestanding=True)
-        code = driver.executable(program, Signature.of(module))
+        program = Standalone(self.machine, options, freestanding=True)
+        code = driver.executable(program, program.add(module), Signature.of(module))
         return Artifact({"temp_bytes": program.workspace_bytes}, [as_blob(code)])
 
     def load(self, artifact: Artifact, signature: Signature, options: Options) -> Runner:
@@ -130,8 +131,3 @@ class CrossBackend(Backend):
     def _cannot_run(self) -> HlowError:
         missing = _missing_tools(self.target.kind, self.target.features)
         return HlowError(f"to run programs for {self.target}, install {missing}")
-
-    def export(self, module: Module, options: Options, request: Export) -> Mapping[str, bytes]:
-        from hlow.backends.cpu.standalone.library import library_files
-
-        return library_files(module, self.machine, options, request)

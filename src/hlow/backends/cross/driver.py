@@ -9,7 +9,7 @@ import itertools
 import struct
 from collections.abc import Sequence
 
-from hlow.backends.cpu.standalone.program import Standalone
+from hlow.backends.cpu.standalone.program import Routine, Standalone
 from hlow.backends.interface import Signature
 from hlow.hlo.shapes import ArrayShape
 from hlow.kernel.builder import Builder
@@ -68,7 +68,7 @@ def _transfer(b: Builder, number: int, descriptor: int, start: Value, nbytes: in
         done.set(done.get() + b.cast("ptrtoint", count, I64))
 
 
-def executable(program: Standalone, signature: Signature) -> bytes:
+def executable(program: Standalone, routine: Routine, signature: Signature) -> bytes:
     b, machine = Builder(program.unit, "main", []), program.machine
     (*arguments, read), (*results, written) = offsets(signature.parameters), offsets(signature.results)
     size = read + written + program.workspace_bytes
@@ -77,6 +77,7 @@ def executable(program: Standalone, signature: Signature) -> bytes:
     _transfer(b, _READ, 0, memory, read)
     status = program.run(
         b,
+        routine,
         [b.offset(memory, start) for start in arguments],
         [b.offset(memory, read + start) for start in results],
         b.offset(memory, read + written),
@@ -86,4 +87,4 @@ def executable(program: Standalone, signature: Signature) -> bytes:
     _system_call(b, _EXIT, b.resize(status, I64, False))
     definition = _system_call_definition(machine.triple.partition("-")[0])
     code = program.object_file([b.function.named(ENTRY)], {_SYSTEM_CALL: definition})
-    return linking.executable(machine, code, [ENTRY])
+    return b"".join(linking.executable(machine, code, [ENTRY]))

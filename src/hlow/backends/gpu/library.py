@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hlow.backends.c import data
-from hlow.backends.c.header import array_parameters, comment, header_file
-from hlow.backends.c.implicit import implicit_declarations, seed_definition, seed_function
+from hlow.backends.c.header import array_parameters, comment, header_file, shape_constants
+from hlow.backends.c.implicit import check_statuses, seed_declaration, seed_definition, seed_function
 from hlow.backends.gpu.host_code import HostCode
 from hlow.backends.gpu.module_api import DriverNames
 from hlow.backends.gpu.program import GpuProgram
@@ -27,20 +27,21 @@ def library_files(
     host = HostCode(Unit(machine), names, programs, module, gpu)
     functions = {"load": host.load(), "run": host.run(), "unload": host.unload()}
     entries = [function.named(f"{request.name}_{verb}") for verb, function in functions.items()]
-    definitions = {data.SYMBOL: host.data.definition()}
+    definitions = {data.SYMBOL: host.data.definition(machine)}
     if module.implicit.takes_seed:
         entries.append(seed_function(host.unit, request.name))
         definitions |= seed_definition(request.name)
-    code = host.data.filled_in(native.to_object(llvm.render(entries, machine, definitions), machine))
-    code = linking.library(machine, code, [entry.name for entry in entries], request.suffix)
-    return {request.suffix: code, ".h": _header(request.name, host)}
+    code = native.to_object(llvm.render(entries, machine, definitions), machine)
+    pieces = data.filled_in(code, machine, [host.data])
+    library = linking.library(machine, pieces, [entry.name for entry in entries], request.suffix)
+    return {request.suffix: b"".join(library), ".h": _header(request.name, host)}
 
 
 def _header(name: str, host: HostCode) -> bytes:
     upper, names = name.upper(), host.names
     return header_file(
         name,
-        host.signature,
+        host.signature.name,
         processor=", ".join(program.chip for program in host.programs),
         link_flags=names.link_flags,
         notes=[
@@ -48,12 +49,17 @@ def _header(name: str, host: HostCode) -> bytes:
             f"work on {names.where}. Arrays are in device memory of yours. A stream may be NULL."
         ],
         definitions=[
+            *shape_constants(name, host.signature),
             f"#define {upper}_CONSTANT_BYTES ((size_t){host.constant_bytes})",
             f"#define {upper}_WORKSPACE_BYTES ((size_t){host.workspace_bytes})",
             "",
             f"typedef struct {{ uint64_t opaque[{host.state_words}]; }} {name}_program;",
         ],
-        declarations=_declarations(name, host.signature) + implicit_declarations(name, host.implicit),
+        declarations=[
+            *_declarations(name, host.signature),
+            *check_statuses(name, host.implicit),
+            *(seed_declaration(name) if host.implicit.takes_seed else ()),
+        ],
     )
 
 

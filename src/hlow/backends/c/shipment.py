@@ -1,0 +1,60 @@
+"""What goes into a library."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from hlow.backends.interface import Signature, as_called
+from hlow.hlo.ir import Implicit, Module
+from hlow.hlo.sizes import Symbol
+from hlow.readers.state import StateArray
+
+WEIGHTS_SUFFIX = ".safetensors"
+
+
+class Variant(NamedTuple):
+    """A static module that has been through the passes, and the calls that it serves."""
+
+    module: Module
+    only_for: dict[Symbol, int]  # Empty if it serves every call.
+    # After the state, it takes an s32 array with the values of these, and gives one with the values of those.
+    takes_sizes: tuple[Symbol, ...] | None = None
+    gives_sizes: tuple[Symbol, ...] | None = None
+
+
+class ShippedFunction(NamedTuple):
+    name: str  # "" for a lone function
+    signature: Signature  # without the state; its dimensions may be sizes
+    variants: list[Variant]  # A call runs the first that serves it.
+    state: tuple[str, ...] = ()
+    given_sizes: tuple[Symbol, ...] = ()  # by the caller, each within its symbol's range
+    found_sizes: tuple[Symbol, ...] = ()  # those of the results that depend on the data
+
+    @property
+    def implicit(self) -> Implicit:
+        """That of all its variants together."""
+        each = [variant.module.implicit for variant in reversed(self.variants)]
+        complaints = dict.fromkeys(complaint for x in each for complaint in x.complaints)
+        return Implicit(any(x.takes_seed for x in each), tuple(complaints))
+
+
+class Shipment(NamedTuple):
+    functions: list[ShippedFunction]
+    state: tuple[StateArray, ...] = ()
+    has_weights_file: bool = False
+
+    @staticmethod
+    def of(module: Module) -> Shipment:
+        """One function of fixed shapes, from a module that has been through the passes."""
+        signature = as_called(Signature.of(module), module.implicit)
+        return Shipment([ShippedFunction("", signature, [Variant(module, {})])])
+
+    @property
+    def takes_seed(self) -> bool:
+        return any(function.implicit.takes_seed for function in self.functions)
+
+
+def without_state(signature: Signature, count: int) -> Signature:
+    name, names, parameters, results = signature
+    taken, given = len(parameters) - count, len(results) - count
+    return Signature(name, names[:taken], parameters[:taken], results[:given])

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hlow.backends import artifact
+from hlow.backends import artifact, container
 from hlow.backends.artifact import Artifact, as_blob
 from hlow.hlo import dtypes
 from hlow.hlo.shapes import ArrayShape
@@ -23,9 +23,9 @@ class Box:
 
 def through_a_file(record, tmp_path):
     with open(tmp_path / "stored", "wb") as file:
-        artifact.write(file, artifact.pack(record))
+        container.write(file, artifact.pack(record))
     with open(tmp_path / "stored", "rb") as file:
-        return artifact.unpack(artifact.read(file), [Pair, Box, ArrayShape])
+        return artifact.unpack(container.read(file), [Pair, Box, ArrayShape])
 
 
 def test_every_kind_of_member_keeps_its_type(tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hlow
-from hlow.backends import artifact
+from hlow.backends import artifact, container
 from hlow.compiler import cache, pipeline
 
 PROGRAM = """HloModule m
@@ -105,7 +105,7 @@ def test_a_full_disk_is_harmless(folder, monkeypatch):
         file.write(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(artifact, "write", write)
+    monkeypatch.setattr(container, "write", write)
     assert run() == [2, 4, 6] and not list(folder.iterdir())
 
 

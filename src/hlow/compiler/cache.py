@@ -16,7 +16,7 @@ import llvmlite
 import ml_dtypes
 import numpy as np
 
-from hlow.backends import artifact
+from hlow.backends import container
 from hlow.backends.artifact import Artifact
 from hlow.compiler.files import remove_abandoned, replacing
 from hlow.errors import HlowError
@@ -74,7 +74,7 @@ def fetch(options: object, content: str | bytes, build: Callable[[], Artifact]) 
     if sum(blob.size for blob in built.blobs) <= LIMIT_BYTES // 2:
         with suppress(OSError):
             with replacing(path, is_private=True) as file:
-                artifact.write(file, Artifact({"key": key, "header": built.header}, built.blobs))
+                container.write(file, Artifact({"key": key, "header": built.header}, built.blobs))
             _note_written(folder, os.path.getsize(path))
     return built
 
@@ -106,7 +106,7 @@ def _read(path: str, key: str) -> Artifact | None:
             # The folder may have been open to others earlier, or be swapped from a folder above it.
             if _others_can_write(os.fstat(file.fileno())):
                 return None
-            header, blobs = artifact.read(file)
+            header, blobs = container.read(file)
     except (OSError, HlowError):
         return None
     with suppress(OSError):

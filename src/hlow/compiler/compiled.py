@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from hlow.backends.artifact import Artifact
@@ -37,6 +38,10 @@ class Function(NamedTuple):
     state: tuple[str, ...] = ()  # the names of those arrays, in order
     compiled: Compiled | None = None  # None if its sizes vary
     donated: tuple[int, ...] = ()  # what the user donates; state is donated besides
+    # If its sizes vary: what its runner has built so far, which the runner adds to. Keys and values are saved,
+    # so their classes are in `COMPILED_CLASSES`.
+    variants: dict[Any, Any] | None = None
+    build_a_variant: Callable[[], object] | None = None  # a useful one, for a file that would have none
 
 
 class Program(NamedTuple):

@@ -18,6 +18,7 @@ from hlow.compiler.compiled import COMPILED_CLASSES, Compiled
 from hlow.compiler.dump import request
 from hlow.compiler.executable import LoadedProgram
 from hlow.compiler.implicit import WithImplicit
+from hlow.compiler.mapped import CheckingWeights, checks_of
 from hlow.errors import HlowError
 from hlow.hlo.ir import Module
 from hlow.hlo.shapes import leaf_paths
@@ -113,6 +114,8 @@ def loaded(compiled: Compiled, backend: Backend, options: Options) -> LoadedProg
 
         runner, donated = SplitRunner(artifact, backend, options), []
         warn_of_fallbacks(compiled, backend)
+    if checks := checks_of(artifact):
+        runner = CheckingWeights(runner, checks)
     if any(implicit):
         runner = WithImplicit(runner, implicit)
     return LoadedProgram(as_called(signature, implicit), runner, donated, tuple(fallbacks or ()))

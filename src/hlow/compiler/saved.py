@@ -1,26 +1,41 @@
-""".hlow files. Each holds a program twice: as code for one hlow and one chip, and as HLO for all others."""
+""".hlow files. Each holds its functions as code for one hlow and one chip, and as HLO for all others.
+
+The two forms share their weights. Every later hlow reads these keys of the header, where a blob is a number:
+
+    "saved_version", "target", "settings", "uses_host", "made_for"
+    "bounds"       {the name of a size: its bound}
+    "state"        [{"name", "type", "dims", "initial": a blob, or null for zeros}]
+    "functions"    [{"name", "text": a blob, "constants": blobs, "state": names, "donated": numbers}]
+
+`readers/saved_form.py` describes the text. "compiled", and the blobs that only it names, are for the hlow that
+wrote them. Version 1 had one function, whose HloModuleProto was the first blob, and "donated" in the header.
+"""
 
 from __future__ import annotations
 
 import json
 import os
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from hlow.backends import artifact
-from hlow.backends.artifact import Artifact, as_blob
+from hlow.backends import artifact, container
+from hlow.backends.artifact import Array, Artifact, as_blob
 from hlow.backends.interface import Backend
 from hlow.compiler import cache, pipeline
-from hlow.compiler.compiled import COMPILED_CLASSES, Compiled, Origin
+from hlow.compiler.compiled import COMPILED_CLASSES, Compiled, Function, Origin, Program
 from hlow.compiler.files import writing
 from hlow.errors import HlowError
+from hlow.hlo import dtypes
+from hlow.hlo.shapes import ArrayShape
+from hlow.hlo.weight_store import Lease
+from hlow.hlo.weights import Weight
 from hlow.readers import parse
 from hlow.readers.source import Source
+from hlow.readers.state import StateArray
 from hlow.target import cpu
 from hlow.target.names import Target
 
-# Covers the first blob, an HloModuleProto, and the header's "target", "settings", "donated", "uses_host"
-# and "made_for". The rest is read only by the hlow that wrote it.
-VERSION = 1
+VERSION = 2
 SUFFIX = ".hlow"
 
 
@@ -38,27 +53,97 @@ def checked_path(path: object, function: str) -> str:
     return os.fsdecode(path)
 
 
-def save(path: str, origin: Origin) -> None:
-    from hlow.readers.proto.write import write_proto
+def save(path: str, program: Program | Origin, weights_path: str | None = None) -> None:
+    """`weights_path` names a .safetensors file in the same folder, to hold the weights."""
+    if isinstance(program, Origin):
+        source = program.source.source() if isinstance(program.source, Saved) else program.source
+        lone = Function(source, (), program.compiled, tuple(program.compiled.donated))
+        program = Program({"": lone}, (), {}, program.backend, program.settings)
+    content = _content(program)
+    with ExitStack() as stack:
+        file, beside = stack.enter_context(writing(path)), None
+        if weights_path is not None:
+            beside = container.Beside(
+                os.path.basename(weights_path), stack.enter_context(writing(weights_path))
+            )
+        container.write(file, content, beside)
+        file.flush()  # The weights take their place first, and only if this file is complete too.
 
-    source, backend, settings, compiled = origin
+
+def _content(program: Program) -> Artifact:
+    backend = program.backend
     try:
-        settings = json.loads(json.dumps(settings, default=os.fspath))
+        settings = json.loads(json.dumps(program.settings, default=os.fspath))
     except TypeError:
-        raise HlowError(f"cannot save the options {settings!r}: they must be plain data") from None
-    code = artifact.pack(compiled) if backend.storable else Artifact({}, [])
+        raise HlowError(f"cannot save the options {program.settings!r}: they must be plain data") from None
+    built = [_built(function) for function in program.functions.values()] if backend.storable else []
+    uses_host = any(map(_uses_host, built))
+    code = artifact.pack(built)
+    blobs = _Blobs(code)
     header = {
         "saved_version": VERSION,
         "target": str(backend.target),
         "settings": settings,
-        "donated": compiled.donated,
-        "uses_host": compiled.fallbacks is not None,
-        "made_for": _made_for(backend, compiled.fallbacks is not None) if backend.storable else None,
+        "uses_host": uses_host,
+        "made_for": _made_for(backend, uses_host) if backend.storable else None,
+        "bounds": program.bounds,
+        "state": [_state_entry(array, blobs) for array in program.state],
+        "functions": [_function_entry(name, function, blobs) for name, function in program.functions.items()],
         "compiled": code.header,
     }
-    program = source.content.blobs[0] if isinstance(source, Saved) else as_blob(write_proto(parse(source)))
-    with writing(path) as file:
-        artifact.write(file, Artifact(header, [program, *code.blobs]))
+    return Artifact(header, blobs.all)
+
+
+def _built(function: Function) -> tuple[Compiled | None, dict[Any, Any] | None]:
+    if function.build_a_variant and not function.variants:
+        function.build_a_variant()
+    # Another thread may be adding a variant.
+    return function.compiled, None if function.variants is None else function.variants.copy()
+
+
+def _uses_host(built: object) -> bool:
+    if isinstance(built, Compiled):
+        return built.fallbacks is not None
+    members = built.values() if isinstance(built, dict) else built if isinstance(built, tuple) else ()
+    return any(map(_uses_host, members))
+
+
+class _Blobs:
+    """Those of the code, and then the others."""
+
+    def __init__(self, code: Artifact) -> None:
+        self.all = list(code.blobs)
+        leases = filter(None, map(Lease.behind, self.all))
+        self._orders = {lease.store: lease.order for lease in leases}
+
+    def add(self, data: bytes | Array | Weight) -> int:
+        """A weight is stored in whatever order the code reads it, and so takes no more room."""
+        if isinstance(data, Weight):
+            data = data.store.laid_out(self._orders.setdefault(data.store, data.store.order))
+        self.all.append(as_blob(data))
+        return len(self.all) - 1
+
+
+def _state_entry(array: StateArray, blobs: _Blobs) -> dict[str, Any]:
+    initial = None if array.initial is None else blobs.add(array.initial)
+    return {"name": array.name, "type": array.shape.dtype.name, "dims": array.shape.dims, "initial": initial}
+
+
+def _function_entry(name: str, function: Function, blobs: _Blobs) -> dict[str, Any]:
+    from hlow.readers.saved_form import write_saved_form
+
+    source = function.source
+    if isinstance(source, Source) and source.form == "saved":
+        text, constants = source.content, source.constants
+    else:
+        text, constants = write_saved_form(parse(source))
+    return {
+        "name": name,
+        "text": blobs.add(text.encode(errors="surrogatepass")),
+        "constants": list(map(blobs.add, constants)),
+        "state": function.state,
+        "donated": function.donated,
+    }
 
 
 class Saved(NamedTuple):
@@ -70,19 +155,21 @@ class Saved(NamedTuple):
         path = checked_path(path, "hlow.load")
         try:
             with open(path, "rb") as file:
-                content = artifact.read(file)
+                content = container.read(file, may_map=True)
         except (OSError, ValueError) as error:
             raise HlowError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
         if (version := content.header.get("saved_version")) is None:
             raise HlowError(f"{path} is not a saved program")
-        if version != VERSION:
+        if version not in range(1, VERSION + 1):
             raise HlowError(
-                f"{path} has version {version}, and this hlow reads version {VERSION}: upgrade hlow"
+                f"{path} has version {version}, and this hlow reads up to version {VERSION}: upgrade hlow"
             )
         return Saved(path, content)
 
     def source(self) -> Source:
-        return Source("proto", self.content.blobs[0].tobytes(), self.path)
+        """Of its lone function, or else of the form "functions"."""
+        sources: dict[str, Any] = {name: function.source for name, function in self._functions().items()}
+        return sources[""] if "" in sources else Source("functions", sources, self.path)
 
     def target_and_settings(self, target: str | None) -> tuple[str, dict[str, Any]]:
         """What to load it for. The saved options apply only to the saved kind of target."""
@@ -95,12 +182,54 @@ class Saved(NamedTuple):
             saved = saved._replace(chip="")
         return str(saved), settings
 
-    def compiled_for(self, backend: Backend) -> Compiled | None:
-        """The saved code, unless it is from another hlow or for another chip."""
+    def program(self, backend: Backend, settings: dict[str, Any]) -> Program:
+        """Its functions have their saved code, unless that is from another hlow or for another chip."""
         header, blobs = self.content
-        if header["made_for"] != _made_for(backend, header["uses_host"]):
-            return None
-        return artifact.unpack(Artifact(header["compiled"], blobs[1:]), COMPILED_CLASSES)
+        functions = self._functions()
+        if header["made_for"] == _made_for(backend, header["uses_host"]):
+            built = artifact.unpack(Artifact(header["compiled"], blobs), COMPILED_CLASSES)
+            for name, (compiled, variants) in zip(functions, built):
+                functions[name] = functions[name]._replace(compiled=compiled, variants=variants)
+        return Program(functions, tuple(self._state().values()), header.get("bounds", {}), backend, settings)
+
+    def compiled_for(self, backend: Backend) -> Compiled | None:
+        return self.program(backend, {}).functions[""].compiled
+
+    def _state(self) -> dict[str, StateArray]:
+        header, blobs = self.content
+        return {
+            entry["name"]: StateArray(
+                entry["name"],
+                ArrayShape(dtypes.BY_NAME[entry["type"]], tuple(entry["dims"])),
+                None if entry["initial"] is None else blobs[entry["initial"]],
+            )
+            for entry in header.get("state", ())
+        }
+
+    def _functions(self) -> dict[str, Function]:
+        header, blobs = self.content
+        if header["saved_version"] == 1:
+            source = Source("proto", blobs[0].tobytes(), self.path)
+            return {"": Function(source, donated=tuple(header["donated"]))}
+        functions, state = {}, self._state()
+        for entry in header["functions"]:
+            source = Source(
+                "saved",
+                blobs[entry["text"]].tobytes().decode(errors="surrogatepass"),
+                self.path,
+                tuple(_constant(blobs[number]) for number in entry["constants"]),
+                state=tuple(state[name] for name in entry["state"]),
+                shares_weights=len(header["functions"]) > 1,
+            )
+            functions[entry["name"]] = Function(
+                source, tuple(entry["state"]), donated=tuple(entry["donated"])
+            )
+        return functions
+
+
+def _constant(blob: Array) -> Weight | Array:
+    lease = Lease.behind(blob)
+    return Weight.of(lease.store, [lease.store.size]) if lease else blob
 
 
 def is_saved(path: str) -> bool:
@@ -110,4 +239,4 @@ def is_saved(path: str) -> bool:
     if not os.path.isfile(path) or not os.access(path, os.R_OK):
         return False
     with open(path, "rb") as file:
-        return file.read(len(artifact.MAGIC)) == artifact.MAGIC
+        return file.read(len(container.MAGIC)) == container.MAGIC

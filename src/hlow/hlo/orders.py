@@ -66,9 +66,11 @@ def restored(data: Array, order: Order) -> Array:
 
 
 def reordered(data: Array, present: Order, wanted: Order) -> Array:
-    """An array whose row-major order is the wanted one. It is a view, unless neither order is the original."""
+    """An array whose row-major order is the wanted one: a view, if either order is the original."""
     if present == wanted:
         return data
+    if len(wanted) == 1:
+        return restored(data, present)
     loops = by_falling_step(wanted)
     whole = restored(data, present).reshape([wanted[loop][0] for loop in loops])
     return whole.transpose([loops.index(loop) for loop in range(len(loops))])

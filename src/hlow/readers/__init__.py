@@ -25,6 +25,10 @@ def parse(source: object) -> Module:
         from hlow.readers.hlo_text import read_hlo_text
 
         return _bound(read_hlo_text(content, origin), constants)
+    if form == "saved":
+        from hlow.readers.saved_form import read_saved_form
+
+        return read_saved_form(content, constants, origin)
     if form == "proto":
         from hlow.readers.proto import read_proto
 

@@ -20,7 +20,7 @@ from hlow.readers.state import StateArray
 
 FORMS = "HLO text, StableHLO text or bytecode, an HloModuleProto or an HloProto"
 
-Form = Literal["hlo", "stablehlo", "bytecode", "proto", "symbolic", "functions"]
+Form = Literal["hlo", "stablehlo", "bytecode", "proto", "symbolic", "saved", "functions"]
 
 
 class Source(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hlow
-from hlow.backends import artifact
+from hlow.backends import artifact, container
 from hlow.backends.cpu.backend import CpuBackend
 from hlow.compiler.executable import program_of
 from hlow.target import cpu
@@ -48,9 +48,9 @@ def compilations(monkeypatch):
 
 def rewrite(**changes):
     with open("p.hlow", "rb") as file:
-        header, blobs = artifact.read(file)
+        header, blobs = container.read(file)
     with open("p.hlow", "wb") as file:
-        artifact.write(file, artifact.Artifact(header | changes, blobs))
+        container.write(file, artifact.Artifact(header | changes, blobs))
 
 
 def test_loading_does_not_compile_and_saves_the_same_file(compilations):
@@ -112,8 +112,8 @@ def test_other_refusals_say_why(compilations):
         hlow.load("missing.hlow")
     with pytest.raises(hlow.HlowError, match="cannot write nowhere/p.hlow"):
         hlow.load("p.hlow").save("nowhere/p.hlow")
-    rewrite(saved_version=2)
-    with pytest.raises(hlow.HlowError, match="version 2.*upgrade"):
+    rewrite(saved_version=3)
+    with pytest.raises(hlow.HlowError, match="version 3.*upgrade"):
         hlow.load("p.hlow")
 
 

@@ -73,7 +73,7 @@ def _by_columns(node: Node, position: int, matrix: Node) -> Node | None:
 
 
 def _with_many_rows(dot: Node) -> Node:
-    """The dot that decides the layout of shared weights. A single row reads its panels as fast as any layout."""
+    """The dot that decides the layout of shared weights. A single row can stream its panels too."""
     (left, right), dims = dot.operands, dot.dot_dims
     free = dims.lhs_free(left.rank)
     sizes = [1 if axis in free else size for axis, size in enumerate(left.dims)]

@@ -1,0 +1,172 @@
+"""An artifact's file: a version, a checksum, JSON, blobs that start on cache lines, and then the weights.
+
+The checksum covers all but the weights, which are a `WeightsFile` with a checksum of its own. Large weights
+are mapped, and checked when they are first used. Version 1 had no weights, and no `_END`.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import mmap
+import os
+import struct
+import zlib
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from hlow.backends.artifact import Array, Artifact, as_blob
+from hlow.backends.weights_file import WeightsFile
+from hlow.errors import HlowError
+from hlow.hlo import dtypes
+from hlow.hlo.orders import Order
+from hlow.hlo.weight_store import ALIGNMENT, Lease, Store, aligned_bytes
+
+VERSION = 2
+MAGIC = b"\x89HLOW\r\n\x1a"
+MAPPED_FROM_BYTES = 1 << 24  # Fewer weights are read and checked within some ten milliseconds.
+_PREFIX = struct.Struct("<8sIIQ")  # magic, version, CRC-32 of what follows the checksum, length of the JSON
+_END = struct.Struct("<Q")  # of the blobs, and of what the checksum covers
+_CHECKED_FROM = 16
+
+
+class Beside(NamedTuple):
+    """A file for the weights, in the same folder."""
+
+    name: str
+    file: BinaryIO
+
+
+def write(file: BinaryIO, artifact: Artifact, beside: Beside | None = None) -> None:
+    """A blob is a weight if a `Store` laid it out. Each is written once, however many blobs it is."""
+    leases: dict[tuple[Store, Order], tuple[int, Lease]] = {}
+    entries: list[int | dict[str, int]] = []  # for each blob, its size or its number among the weights
+    blobs = []
+    for blob in artifact.blobs:
+        if lease := Lease.behind(blob):
+            number, _ = leases.setdefault((lease.store, lease.order), (len(leases), lease))
+            entries.append({"weight": number})
+        else:
+            entries.append(blob.size)
+            blobs.append(blob)
+    weights = WeightsFile(store.read(order) for store, order in leases) if leases or beside else None
+    table = weights and {
+        "file": beside and beside.name,
+        "nbytes": weights.nbytes,
+        "header": [len(weights.header), zlib.crc32(weights.header)],
+        "checksum": weights.checksum,
+        "arrays": [
+            [dtypes.from_numpy(store.dtype).name, store.size, order, offset]
+            for (store, order), offset in zip(leases, weights.offsets)
+        ],
+    }
+    text = json.dumps([artifact.header, entries, table]).encode()
+    parts: list[Any] = [text]
+    end = _PREFIX.size + _END.size + len(text)
+    for blob in [*blobs, as_blob(b"")]:
+        parts += [bytes(-end % ALIGNMENT), blob.data]
+        end += -end % ALIGNMENT + blob.size
+    parts.insert(0, _END.pack(end))
+    checksum = zlib.crc32(_PREFIX.pack(MAGIC, VERSION, 0, len(text))[_CHECKED_FROM:])
+    for part in parts:
+        checksum = zlib.crc32(part, checksum)
+    file.writelines([_PREFIX.pack(MAGIC, VERSION, checksum, len(text)), *parts])
+    if weights:
+        (beside.file if beside else file).writelines(weights.pieces())
+
+
+def read(file: io.BufferedReader, may_map: bool = False) -> Artifact:
+    """With `may_map`, whoever uses a weight must first call its store's `check`."""
+    path, size = file.name, os.fstat(file.fileno()).st_size
+    start = file.read(min(size, _PREFIX.size + _END.size))
+    if len(start) < _PREFIX.size or not start.startswith(MAGIC):
+        raise HlowError(f"{path} is not a file that hlow wrote")
+    _, version, checksum, length = _PREFIX.unpack_from(start)
+    if not 1 <= version <= VERSION:
+        raise HlowError(f"{path} has format version {version}, and this hlow reads up to version {VERSION}")
+    end = size if version == 1 else int.from_bytes(start[_PREFIX.size :], "little")
+    data = _read_bytes(file, 0, min(end, size))
+    if data.size < max(end, len(start)) or zlib.crc32(data[_CHECKED_FROM:].data) != checksum:
+        raise _damaged(path)
+    position = _PREFIX.size + (version > 1) * _END.size + length
+    header, entries, *rest = json.loads(data[position - length : position].tobytes())
+    table = rest[0] if rest else None
+    if table and not table["file"]:
+        weights = _read_weights(file, end, table, may_map)
+    elif size != end:
+        raise _damaged(path)
+    else:
+        weights = _read_beside(path, table, may_map) if table else []
+    blobs = []
+    for entry in entries:
+        if isinstance(entry, dict):
+            blobs.append(weights[entry["weight"]])
+        else:
+            position += -position % ALIGNMENT + entry
+            blobs.append(data[position - entry : position])
+    return Artifact(header, blobs)
+
+
+def _damaged(path: str) -> HlowError:
+    return HlowError(f"{path} is damaged: its checksum is wrong")
+
+
+def _read_bytes(file: io.BufferedReader, start: int, count: int) -> Array:
+    data = aligned_bytes(count)
+    file.seek(start)
+    return data[: file.readinto(data.data)]
+
+
+def _read_beside(owner: str, table: dict[str, Any], may_map: bool) -> list[Array]:
+    path = os.path.join(os.path.dirname(owner), os.path.basename(table["file"]))
+    try:
+        with open(path, "rb") as file:
+            if not _has_header(file, 0, table):
+                raise HlowError(
+                    f"{path} is damaged, or does not hold the weights that were saved with {owner}"
+                )
+            return _read_weights(file, 0, table, may_map)
+    except OSError as error:
+        raise HlowError(f"cannot read {path}, which holds the weights of {owner}: {error.strerror}") from None
+
+
+def _has_header(file: io.BufferedReader, start: int, table: dict[str, Any]) -> bool:
+    length, checksum = table["header"]
+    return bool(zlib.crc32(_read_bytes(file, start, length).data) == checksum)
+
+
+def _read_weights(file: io.BufferedReader, start: int, table: dict[str, Any], may_map: bool) -> list[Array]:
+    nbytes = table["nbytes"]
+    if os.fstat(file.fileno()).st_size != start + nbytes or not _has_header(file, start, table):
+        raise _damaged(file.name)
+    is_mapped = may_map and nbytes >= MAPPED_FROM_BYTES
+    if is_mapped:
+        data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8, offset=start)
+    else:
+        data = _read_bytes(file, start, nbytes)
+        data.flags.writeable = False
+    check = _Check(file.name, data[table["header"][0] :], table["checksum"])
+    if not is_mapped:
+        check()
+    blobs = []
+    for type_name, size, loops, offset in table["arrays"]:
+        dtype, order = dtypes.BY_NAME[type_name].numpy, tuple(map(tuple, loops))
+        array = data[offset : offset + size * dtype.itemsize].view(dtype)
+        # To look for an equal store would be to read the weights.
+        store = Store(array, order, check) if is_mapped else Store.of(array, order)
+        blobs.append(as_blob(store.laid_out(order)))
+    return blobs
+
+
+class _Check:
+    """Raises if the data is damaged. Once it has passed, it costs nothing."""
+
+    def __init__(self, path: str, data: Array, checksum: int) -> None:
+        self._path, self._checksum = path, checksum
+        self._unchecked: Array | None = data
+
+    def __call__(self) -> None:
+        if (data := self._unchecked) is not None and zlib.crc32(data.data) != self._checksum:
+            raise _damaged(self._path)
+        self._unchecked = None

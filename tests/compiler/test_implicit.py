@@ -12,7 +12,7 @@ from support.gpu_targets import UNCHECKED
 from support.shipping_tools import CROSS_TARGETS, need_target, tool
 
 import hlow
-from hlow.compiler import pipeline, shipping
+from hlow.compiler import pipeline, programs, shipping
 from hlow.passes.expand import expand
 
 TARGETS = ["cpu", "reference", UNCHECKED, *CROSS_TARGETS]
@@ -157,7 +157,8 @@ def test_saved_programs_draw_and_check(tmp_path, target):
 
 def write_library(text, path, target="cpu", freestanding=False):
     backend = pipeline.backend_for(target)
-    shipping.write_library(hlow.parse(text), str(path), backend, pipeline.options_for(backend), freestanding)
+    program = programs.declared(hlow.parse(text), backend, {}, {})
+    shipping.write_library(program, str(path), pipeline.options_for(backend), freestanding)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import click
@@ -14,17 +14,21 @@ import numpy as np
 from hlow.cli.outputs import writing
 from hlow.compiler.arguments import Array, Signature, prepare
 from hlow.errors import HlowError
-from hlow.hlo import dtypes
+from hlow.hlo import dtypes, sizes, symbolic
 from hlow.hlo.shapes import ArrayShape
 from hlow.runtime.memory import check_fits
 
 _KEY_PREFIXES = ("in", "arr_", "out")
+_MADE_UP_SIZE = 8
 _SAFETENSORS_TYPES = {"BOOL": "pred", "F8_E4M3": "f8e4m3fn", "F8_E8M0": "f8e8m0fnu"}
 
 
-def arguments_for(signature: Signature, paths: Sequence[str]) -> tuple[Array, ...]:
+def arguments_for(
+    signature: Signature, paths: Sequence[str], bounds: Collection[str] = ()
+) -> tuple[Array, ...]:
+    """Made-up arrays are as large as the `bounds` of these names allow, and small in other sizes."""
     if not paths:
-        return _random_arguments(signature)
+        return _random_arguments(_with_made_up_sizes(signature, bounds))
     arrays: list[Array] = []
     for path in paths:
         content = _read(path)
@@ -118,6 +122,17 @@ def weights_for(signature: Signature, paths: Sequence[str]) -> dict[int, Array]:
                 raise HlowError(f"{path} gives {signature.describe(n)} a second time, as {key!r}")
             weights[n] = _retyped(array, signature.parameters[n])
     return weights
+
+
+def _with_made_up_sizes(signature: Signature, bounds: Collection[str]) -> Signature:
+    values = {
+        x: x.high if x.name in bounds else min(max(x.low, _MADE_UP_SIZE), x.high)
+        for x in symbolic.symbols_of(signature.parameters)
+    }
+    shapes = (
+        ArrayShape(x.dtype, tuple(sizes.substitute(n, values) for n in x.dims)) for x in signature.parameters
+    )
+    return signature._replace(parameters=tuple(shapes)) if values else signature
 
 
 def _random_arguments(signature: Signature) -> tuple[Array, ...]:

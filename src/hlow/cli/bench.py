@@ -7,7 +7,15 @@ from collections.abc import Callable
 
 import click
 
-from hlow.cli.common import inputs_argument, load_program, print_table, progress, target_option
+from hlow.cli.common import (
+    bound_option,
+    function_option,
+    inputs_argument,
+    load_program,
+    print_table,
+    progress,
+    target_option,
+)
 from hlow.cli.dump_options import dump_options
 
 _SECONDS, _LEAST_RUNS, _MOST_RUNS, _MOST_PROFILES = 0.5, 3, 10_000, 100
@@ -17,11 +25,20 @@ _SECONDS, _LEAST_RUNS, _MOST_RUNS, _MOST_PROFILES = 0.5, 3, 10_000, 100
 @click.argument("program")
 @inputs_argument
 @target_option
+@function_option
+@bound_option
 @dump_options
 @click.option(
     "--top", type=click.IntRange(0), default=15, metavar="N", help="List N kernels (15); 0 lists all."
 )
-def bench(program: str, inputs: tuple[str, ...], target: str | None, top: int) -> None:
+def bench(
+    program: str,
+    inputs: tuple[str, ...],
+    target: str | None,
+    function: str | None,
+    bounds: dict[str, int],
+    top: int,
+) -> None:
     """Time a program and each of its kernels.
 
     PROGRAM and the inputs are as for `hlow run`. The disk cache is not used for the program.
@@ -31,22 +48,27 @@ def bench(program: str, inputs: tuple[str, ...], target: str | None, top: int) -
 
     from hlow.cli import arrays, profile
     from hlow.cli.profile import duration
+    from hlow.compiler.dump.request import asking
     from hlow.compiler.entry import compile
     from hlow.compiler.executable import program_of
     from hlow.compiler.implicit import WithImplicit
     from hlow.compiler.pipeline import chosen_target
-    from hlow.readers import parse
+    from hlow.readers.functions import chosen
     from hlow.runtime.threads import thread_count
 
-    target, threads, source = chosen_target(target), thread_count(None), load_program(program)
+    target, threads, source = (
+        chosen_target(target),
+        thread_count(None),
+        chosen(load_program(program), function),
+    )
     for name in ("hlow.backends.cpu.build", "hlow.codegen.simd.fusion", "hlow.passes.pipeline"):
         importlib.import_module(name)  # Importing is not compiling.
-    with progress("Compiling"):
+    with progress("Compiling"), asking({"fresh": "yes"}):
         start = time.perf_counter()
-        executable = compile(parse(source), target)
+        executable = compile(source, target, bounds=bounds)
         compile_seconds = time.perf_counter() - start
     loaded = program_of(executable)
-    arguments = arrays.arguments_for(loaded.signature, inputs)
+    arguments = arrays.arguments_for(loaded.signature, inputs, bounds)
     bare = profile.bare_call(loaded, arguments)
     # Made-up inputs need not pass the program's checks, and take as long if they fail.
     skips_checks = not inputs and isinstance(loaded.runner, WithImplicit)

@@ -17,7 +17,26 @@ inputs_argument = click.argument("inputs", nargs=-1, metavar="[INPUT]...")
 target_option = click.option(
     "--target", metavar="TARGET", help="See `hlow targets`. Default: HLOW_TARGET, or else cpu."
 )
+function_option = click.option("--function", metavar="NAME", help="Take this one of a program's functions.")
 SEEDS = click.IntRange(0, 2**64 - 1)
+
+
+def _bounds(context: click.Context, option: click.Parameter, given: Sequence[str]) -> dict[str, int]:
+    pairs = [text.partition("=")[::2] for text in given]
+    for text, (name, number) in zip(given, pairs):
+        if not (name and number.isdecimal()):
+            raise click.BadParameter(f"{text!r} is not NAME=N, such as batch=32")
+    return {name: int(number) for name, number in pairs}
+
+
+bound_option = click.option(
+    "--bound",
+    "bounds",
+    metavar="NAME=N",
+    multiple=True,
+    callback=_bounds,
+    help="A size that varies is at most N.",
+)
 
 
 def load_program(program: str) -> Source:
@@ -30,6 +49,12 @@ def load_program(program: str) -> Source:
     if program != "-":
         return load(Path(program))
     return from_bytes(sys.stdin.buffer.read() if sys.stdin else b"", "<stdin>")
+
+
+def saved_bounds(program: str) -> dict[str, int]:
+    from hlow.compiler import saved
+
+    return saved.Saved.read(program).content.header.get("bounds", {}) if saved.is_saved(program) else {}
 
 
 @contextmanager

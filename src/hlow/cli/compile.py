@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import os
+from typing import TYPE_CHECKING
 
 import click
 
-from hlow.cli.common import load_program, progress, target_option
+from hlow.cli.common import bound_option, function_option, load_program, progress, saved_bounds, target_option
 from hlow.cli.dump_options import dump_options
+
+if TYPE_CHECKING:
+    from hlow.compiler.compiled import Program
+    from hlow.hlo.ir import Module
 
 
 @click.command("compile")
@@ -20,6 +25,11 @@ from hlow.cli.dump_options import dump_options
     multiple=True,
     help="Bake in the arrays of a .npz or .safetensors file, keyed by parameter name or in0, in1...",
 )
+@click.option(
+    "--separate-weights", is_flag=True, help="Put the weights in a file beside it, FILE.safetensors."
+)
+@function_option
+@bound_option
 @click.option("--freestanding", is_flag=True, help="Write a library with one thread and no need of libc.")
 @click.option(
     "--link-bitcode",
@@ -38,6 +48,9 @@ def compile_command(
     output: str | None,
     target: str | None,
     weights: tuple[str, ...],
+    separate_weights: bool,
+    function: str | None,
+    bounds: dict[str, int],
     link_bitcode: tuple[str, ...],
     freestanding: bool,
     emit: str | None,
@@ -46,11 +59,10 @@ def compile_command(
 
     PROGRAM is a file, or - for standard input. Without -o, it is only checked to compile.
     """
-    from hlow.backends.interface import Signature
-    from hlow.cli import arrays, outputs
-    from hlow.compiler import pipeline, saved, shipping
-    from hlow.compiler.compiled import Origin
+    from hlow.cli import outputs
+    from hlow.compiler import pipeline, programs, saved, shipping
     from hlow.compiler.fallback.runner import warn_of_fallbacks
+    from hlow.readers.functions import chosen
 
     if emit is not None and output is not None:
         raise click.UsageError("--emit prints to standard output, and cannot be used with -o")
@@ -60,6 +72,10 @@ def compile_command(
         suffix = shipping.suffix_of(output)
         if suffix in shipping.LIBRARY_SUFFIXES:
             outputs.check_output(shipping.header_beside(output), program, weights + link_bitcode)
+        if separate_weights:
+            outputs.check_output(shipping.weights_beside(output), program, weights + link_bitcode)
+    elif separate_weights:
+        raise click.UsageError("--separate-weights needs -o")
     if freestanding and suffix not in shipping.LIBRARY_SUFFIXES:
         raise click.UsageError("--freestanding needs -o with the name of a library, such as model.o")
     settings: dict[str, object] = (
@@ -67,21 +83,52 @@ def compile_command(
     )
     backend = pipeline.backend_for(target or ("wasm32" if suffix == ".wasm" else None), **settings)
     options, source = pipeline.options_for(backend), load_program(program)
+    if function is not None or weights or emit is not None:
+        source = chosen(source, function)
     with progress("Compiling"):
-        module = pipeline.runnable(source)
-        module = shipping.with_weights(module, arrays.weights_for(Signature.of(module), weights))
+        whole = programs.declared(source, backend, settings, saved_bounds(program) | bounds)
+        whole = _with_weights(whole, weights)
+        programs.check_bounds(whole, bounds)
         if emit is not None:
             from hlow.explain import record
 
-            text = record.emit(module, backend, emit)
+            text = record.emit(_static_module(whole), backend, emit)
         elif output and suffix in shipping.LIBRARY_SUFFIXES:
-            written = shipping.write_library(module, output, backend, options, freestanding)
+            written = shipping.write_library(whole, output, options, freestanding, separate_weights)
         else:
-            compiled, written = pipeline.build(module, backend, options), [output] if output else []
-            warn_of_fallbacks(compiled, backend)
+            whole, written = programs.built(whole, options), []
+            for each in whole.functions.values():
+                if each.compiled:
+                    warn_of_fallbacks(each.compiled, backend)
             if output:
-                saved.save(output, Origin(module, backend, settings, compiled))
+                written = [output, *[shipping.weights_beside(output)] * separate_weights]
+                saved.save(output, whole, *written[1:])
     if emit is not None:
         return click.echo(text, nl=False)
     report = f"wrote {' and '.join(written)}" if written else f"compiled for {backend.target}; -o saves it"
     click.echo(report, err=True)
+
+
+def _with_weights(program: Program, paths: tuple[str, ...]) -> Program:
+    """Its functions as modules. If there are weights to bake in, it has only one."""
+    from hlow.backends.c.shipment import without_state
+    from hlow.backends.interface import Signature
+    from hlow.cli import arrays
+    from hlow.compiler import pipeline, shipping
+
+    functions = {}
+    for name, function in program.functions.items():
+        module = pipeline.runnable(function.source)
+        weights = arrays.weights_for(without_state(Signature.of(module), len(function.state)), paths)
+        functions[name] = function._replace(source=shipping.with_weights(module, weights))
+    return program._replace(functions=functions)
+
+
+def _static_module(program: Program) -> Module:
+    """Its one function, which is padded to its bounds if its sizes vary."""
+    from hlow.compiler import pipeline
+    from hlow.compiler.varying.bounds import padded
+    from hlow.hlo.symbolic import is_symbolic
+
+    module = pipeline.runnable(program.functions[""].source)
+    return padded(module, program.bounds, program.backend).module if is_symbolic(module) else module

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import click
 
-from hlow.cli.common import load_program, progress
+from hlow.cli.common import function_option, load_program, progress
 
 
 @click.command()
 @click.argument("program")
 @click.option("--passes", metavar="A,B", help="Run only these, in this order. An empty list runs none.")
 @click.option("--target", metavar="TARGET", default="cpu", help="Whose passes to run. Default: cpu.")
-def opt(program: str, passes: str | None, target: str) -> None:
+@function_option
+def opt(program: str, passes: str | None, target: str, function: str | None) -> None:
     """Optimise a program and print it as HLO.
 
     PROGRAM is a file, or - for standard input.
@@ -20,12 +21,13 @@ def opt(program: str, passes: str | None, target: str) -> None:
     from hlow.compiler.pipeline import backend_for
     from hlow.passes.pipeline import PASSES, run_passes
     from hlow.readers import parse
+    from hlow.readers.functions import chosen
 
     backend = backend_for(target)
     if not (table := enabled_passes(backend.passes(list(PASSES)))):
         raise click.BadParameter(f"the {backend.target} target runs no passes", param_hint="--target")
     names = None if passes is None else passes.replace(",", " ").split()
-    source = load_program(program)
+    source = chosen(load_program(program), function)
     with progress("Optimising"):
         text = str(run_passes(parse(source), backend.machine, table=table, names=names, verify=True))
     click.echo(text.rstrip("\n").encode(errors="backslashreplace"))

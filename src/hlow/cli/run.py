@@ -6,7 +6,16 @@ import secrets
 
 import click
 
-from hlow.cli.common import SEEDS, inputs_argument, load_program, print_table, progress, target_option
+from hlow.cli.common import (
+    SEEDS,
+    bound_option,
+    function_option,
+    inputs_argument,
+    load_program,
+    print_table,
+    progress,
+    target_option,
+)
 from hlow.cli.dump_options import dump_options
 from hlow.cli.ranks import launched_world, output_of_rank
 
@@ -16,6 +25,8 @@ from hlow.cli.ranks import launched_world, output_of_rank
 @inputs_argument
 @click.option("-o", "--output", metavar="OUT.npz", help="Save the results, keyed out0, out1 and so on.")
 @target_option
+@function_option
+@bound_option
 @click.option(
     "--seed", type=SEEDS, metavar="N", help="Make the random numbers that the program draws repeatable."
 )
@@ -29,6 +40,8 @@ def run(
     inputs: tuple[str, ...],
     output: str | None,
     target: str | None,
+    function: str | None,
+    bounds: dict[str, int],
     seed: int | None,
     check: bool,
     find_nan: bool,
@@ -43,7 +56,8 @@ def run(
     from hlow.compiler.entry import compile, load_saved
     from hlow.compiler.executable import program_of
     from hlow.explain import results
-    from hlow.readers import parse
+    from hlow.hlo.shapes import ArrayShape
+    from hlow.readers.functions import chosen
 
     world = launched_world()
     rank = str(world.rank if world else 0)
@@ -58,13 +72,19 @@ def run(
     if output is not None:
         outputs.check_output(output, program, inputs_of_all)
     stored = saved.Saved.read(program) if saved.is_saved(program) else None
-    source = stored.source() if stored else load_program(program)
+    if stored and bounds:
+        raise click.UsageError("a .hlow file has its own bounds: `hlow compile` writes one with others")
+    source = chosen(stored.source() if stored else load_program(program), function)
     with progress("Compiling"):
-        executable = (
-            load_saved(stored, target) if stored and not world else compile(source, target, comm=world)
-        )
+        if stored and not world:
+            executable = load_saved(stored, target)
+            executable = executable.functions.get(
+                function or next(iter(executable.functions), ""), executable
+            )
+        else:
+            executable = compile(source, target, bounds=bounds, comm=world)
     signature = program_of(executable).signature
-    arguments = arrays.arguments_for(signature, inputs)
+    arguments = arrays.arguments_for(signature, inputs, bounds)
     # Even a fresh seed is chosen here, since a diagnosis must draw the same numbers.
     seed = secrets.randbits(64) if seed is None else (seed + int(rank)) % 2**64
     implicit.seed(seed)
@@ -76,9 +96,15 @@ def run(
         arrays.save(output, values)
     if is_quiet:
         return 0
-    print_table([(f"out{n}", str(signature.results[n]), results.summary(x)) for n, x in enumerate(values)])
+    shapes = [ArrayShape(shape.dtype, x.shape) for shape, x in zip(signature.results, values)]
+    print_table([(f"out{n}", str(shapes[n]), results.summary(x)) for n, x in enumerate(values)])
     if not (check or find_nan):
         return 0
     from hlow.cli import diagnosis
 
-    return diagnosis.examine(parse(source), arguments, values, target, seed, check, find_nan)
+    # To the reference evaluator, state is only more arguments and results.
+    arguments += tuple(array.fresh() for array in source.state)
+    values += tuple(executable.state[array.name] for array in source.state)
+    return diagnosis.examine(
+        diagnosis.module_for(source, arguments), arguments, values, target, seed, check, find_nan
+    )

@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hlow.backends.c.shipment import without_state
 from hlow.backends.interface import Runner
 from hlow.compiler.arguments import flatten
 from hlow.compiler.executable import Executable, LoadedProgram
+from hlow.compiler.state import State, run_on
 from hlow.errors import HlowError
+from hlow.hlo.shapes import ArrayShape
 from hlow.readers import jax_export
 
 if TYPE_CHECKING:
@@ -57,6 +60,33 @@ class _WithCaptures(Runner):
         results = self._inner.run_unshared((*arguments, *self._captures.read()))
         self._captures.write(results)
         return results[: self._captures.result_count]
+
+
+class _WithState(Runner):
+    def __init__(self, inner: LoadedProgram, names: Sequence[str], state: State) -> None:
+        self._inner, self._names, self._state = inner, names, state
+        self.temp_bytes, self.reads_unaligned = inner.runner.temp_bytes, inner.runner.reads_unaligned
+
+    def adopt(self, value: Any, shape: ArrayShape) -> Any:
+        return self._inner.runner.adopt(value, shape)
+
+    def run(self, arguments: tuple[Any, ...]) -> Sequence[Any]:
+        results = run_on(self._state, self._names, lambda kept: self._inner.run_unshared((*arguments, *kept)))
+        assert results is not None
+        return results
+
+    def run_unchecked(self, arguments: tuple[Any, ...]) -> Sequence[Any] | None:
+        run = self._inner.runner.run_unchecked
+        return run_on(self._state, self._names, lambda kept: run((*arguments, *kept)))
+
+
+def with_state(inner: LoadedProgram, names: Sequence[str], state: State) -> LoadedProgram:
+    """Its last parameters and results are these arrays of the state."""
+    if not names:
+        return inner
+    visible = without_state(inner.signature, len(names))
+    donated = [number for number in inner.donated if number < len(visible.parameters)]
+    return LoadedProgram(visible, _WithState(inner, names, state), donated, inner.fallbacks)
 
 
 def with_captures(inner: LoadedProgram, captures: Captures) -> LoadedProgram:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+import operator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from hlow.backends.interface import Runner, Signature
 from hlow.errors import HlowError
 from hlow.hlo import dtypes
 from hlow.hlo.shapes import ArrayShape
+from hlow.hlo.sizes import Size
 
 Array = np.ndarray[Any, Any]
 
@@ -38,9 +40,21 @@ def is_masked(value: Any) -> bool:
     return type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray)
 
 
+def _is_size_argument(shape: ArrayShape) -> bool:
+    """An integer that sets a size is a parameter of shape pred[n,0], since sizes are read off shapes."""
+    return shape.dtype is dtypes.PRED and shape.dims[1:] == (0,) and isinstance(shape.dims[0], Size)
+
+
+def _may_fit(given: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    """The sizes that vary are for the runner to judge."""
+    return len(given) == len(wanted) and all(a == b or isinstance(b, Size) for a, b in zip(given, wanted))
+
+
 def _as_array(value: Any, shape: ArrayShape) -> Array:
     if shape.dtype is dtypes.TOKEN:
         return np.zeros((), shape.dtype.numpy)
+    if _is_size_argument(shape) and np.ndim(value) == 0:
+        return np.empty((operator.index(value), 0), np.bool_)
     if shape.dtype.kind in _KINDS_OF_NUMBERS.get(type(value), ()):
         array = np.asarray(value, shape.dtype.numpy)
         if shape.dtype.is_integer and int(array) != value:  # The types narrower than a byte wrap round.
@@ -60,21 +74,22 @@ def _as_array(value: Any, shape: ArrayShape) -> Array:
 
 
 def prepared(value: Any, signature: Signature, number: int, runner: Runner | None = None) -> Any:
-    shape = signature.parameters[number]
+    return fitted(value, signature.parameters[number], lambda: signature.describe(number), runner)
+
+
+def fitted(value: Any, shape: ArrayShape, name: Callable[[], str], runner: Runner | None = None) -> Any:
     try:
         is_foreign = not isinstance(value, np.ndarray)
         if runner and is_foreign and (adopted := runner.adopt(value, shape)) is not None:
             return adopted
         array = _as_array(value, shape)
     except (TypeError, ValueError, RuntimeError, OverflowError, BufferError) as error:
-        raise HlowError(
-            f"{signature.describe(number)} is {shape}, and cannot take this value: {error}"
-        ) from None
+        raise HlowError(f"{name()} is {shape}, and cannot take this value: {error}") from None
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
-    if array.shape != shape.dims or dtype != shape.dtype.numpy:
+    if array.shape != shape.dims and not _may_fit(array.shape, shape.dims) or dtype != shape.dtype.numpy:
         known = next((each for each in dtypes.BY_NAME.values() if each.numpy == dtype), None)
         given = ArrayShape(known, array.shape) if known else f"a {type(value).__name__} of {dtype}"
-        raise HlowError(f"{signature.describe(number)} is {shape}, but the argument is {given}")
+        raise HlowError(f"{name()} is {shape}, but the argument is {given}")
     is_readable = array.flags.aligned or runner and runner.reads_unaligned
     if not (array.flags.c_contiguous and is_readable and array.dtype.isnative):
         array = array.astype(dtype, order="C")

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import gc
 import operator
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from hlow.compiler import adapters, forks, pipeline
-from hlow.compiler.compiled import Origin
+from hlow.compiler import adapters, collector, forks, pipeline, programs
+from hlow.compiler.compiled import Program
 from hlow.compiler.dump import request
 from hlow.compiler.executable import Executable
 from hlow.errors import HlowError
-from hlow.hlo.ir import Module
 from hlow.readers import parse
+from hlow.readers.functions import load_any
 from hlow.readers.source import Source
-from hlow.readers.source import load as load_source
 from hlow.runtime import mpi
 
 if TYPE_CHECKING:
@@ -32,16 +29,19 @@ def compile(
     threads: int | None = None,
     donate: bool | Iterable[int] = False,
     tune: bool = False,
+    bounds: Mapping[str, int] | None = None,
     comm: Any = None,
     dump: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> Executable:
     """Compile a program: a path, text, bytes, a Module, or what JAX, PyTorch or TensorFlow exports.
 
+    A dict of them gives named functions, which share their weights and their state.
     `target` is one that `hlow targets` lists; the default is `HLOW_TARGET`, or else `cpu`.
     `threads` defaults to `HLOW_THREADS`, or else the cores that this process may use; 1 starts no thread.
     `donate` numbers the arguments that a call may overwrite; True takes those that the program marks.
     `tune` times several tile sizes for each large kernel, and keeps the fastest; the cache remembers them.
+    `bounds` gives the greatest value of sizes that vary, by their names. A C library needs one for each.
     `comm` is an mpi4py communicator with one rank for each device, all of which compile and call together.
     `dump` names a folder in which to write every stage; the default is `HLOW_DUMP`.
     Any other keyword is an option of the target's back end.
@@ -50,21 +50,21 @@ def compile(
         from hlow.compiler import distributed
 
         threads = distributed.threads_for(comm, threads)
+        if isinstance(source := load_any(source), Source) and source.state:
+            raise HlowError("a program with state cannot run on several ranks")
         source = distributed.for_ranks(parse(source), comm)
-    with forks.held_back(), request.asking({"dump": dump}), _collector_paused(), mpi.using(comm):
+    with forks.held_back(), request.asking({"dump": dump}), collector.paused(), mpi.using(comm):
         backend = pipeline.backend_for(target, **settings)
         options = pipeline.options_for(backend, threads, tune)
         donate = _donation(donate)
-        source = source if isinstance(source, Module | Source) else load_source(source)
+        source = load_any(source)
         if isinstance(source, Source) and source.form == "symbolic":
             same = {"threads": threads, "donate": donate, "tune": tune, "dump": dump, **settings}
             return adapters.Specialising(source.content, lambda x: compile(x, str(backend.target), **same))
-        compiled = pipeline.cached_or_built(source, backend, options, donate)
-        program = pipeline.loaded(compiled, backend, options)
-    if isinstance(source, Source) and source.captures:
-        return Executable(adapters.with_captures(program, source.captures))
-    origin = Origin(source, backend, settings, compiled)
-    return Executable(program, partial(_save, origin) if comm is None else None)
+        program = programs.declared(source, backend, settings, {})
+        program = program._replace(bounds=programs.check_bounds(program, bounds))
+        program = programs.built(program, options, donate)
+        return programs.executable(program, options, _save if comm is None else None)
 
 
 def load(
@@ -83,30 +83,15 @@ def load(
 def load_saved(saved: Saved, target: str | None, threads: int | None = None) -> Executable:
     target, settings = saved.target_and_settings(target)
     backend = pipeline.backend_for(target, **settings)
-    if (compiled := saved.compiled_for(backend)) is None:
-        donated = saved.content.header["donated"]
-        return compile(saved.source(), target, threads=threads, donate=donated, **settings)
-    program = pipeline.loaded(compiled, backend, pipeline.options_for(backend, threads))
-    return Executable(program, partial(_save, Origin(saved, backend, settings, compiled)))
+    options = pipeline.options_for(backend, threads)
+    with collector.paused():
+        return programs.executable(programs.built(saved.program(backend, settings), options), options, _save)
 
 
-def _save(origin: Origin, path: str | os.PathLike[str]) -> None:
+def _save(program: Program, path: str | os.PathLike[str], separate_weights: bool) -> None:
     from hlow.compiler import shipping
 
-    shipping.save(path, origin)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Compiling makes many objects that live until it ends, which the collector would scan in vain."""
-    if not gc.isenabled():  # Another thread may be about to enable it, and must not be undone.
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
+    shipping.save(path, program, separate_weights)
 
 
 def _donation(donate: bool | Iterable[int]) -> pipeline.Donation:

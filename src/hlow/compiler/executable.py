@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from types import MappingProxyType
 from typing import Any, NamedTuple, NoReturn
 
 from hlow.backends.interface import Runner, Signature
 from hlow.compiler import forks
 from hlow.compiler.arguments import prepare
+from hlow.compiler.state import State, check_alike
 from hlow.errors import HlowError
+from hlow.hlo import sizes
+from hlow.hlo.shapes import ArrayShape
+
+_Save = Callable[[Any, bool], None]
 
 
 class Memory(NamedTuple):
@@ -38,10 +45,18 @@ class LoadedProgram:
         return tuple(self.run_checked(arguments) if results is None else results)
 
 
+def _most_bytes(shapes: Sequence[ArrayShape]) -> int:
+    return sum(sizes.greatest(shape.nbytes) for shape in shapes)
+
+
 class Executable:
     """A compiled program. Call it with one array for each parameter, from any thread."""
 
-    def __init__(self, program: LoadedProgram, save: Callable[[Any], None] | None = None) -> None:
+    functions: Mapping[str, Executable] = MappingProxyType({})  # if the program has several, or named ones
+    state = State()  # what its calls update
+    _on_state: Callable[[State], Executable] | None = None
+
+    def __init__(self, program: LoadedProgram, save: _Save | None = None) -> None:
         self._program = program
         self._runner = program.runner
         self._save = save
@@ -51,8 +66,8 @@ class Executable:
         self.fallbacks = program.fallbacks  # one for each instruction that the target leaves to the CPU
         self.memory = Memory(
             temp_bytes=program.runner.temp_bytes,
-            argument_bytes=sum(shape.nbytes for shape in signature.parameters),
-            result_bytes=sum(shape.nbytes for shape in signature.results),
+            argument_bytes=_most_bytes(signature.parameters),
+            result_bytes=_most_bytes(signature.results),
         )
 
     def __repr__(self) -> str:
@@ -67,15 +82,22 @@ class Executable:
     def __reduce__(self) -> NoReturn:
         raise HlowError("an executable cannot be pickled: use its `save`, then `hlow.load`")
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def with_state(self, state: State | None = None) -> Executable:
+        """The same code and weights, on this state, or else on a fresh one."""
+        if state is not None:
+            check_alike(state, self.state)
+        return self._on_state(self.state.fresh() if state is None else state) if self._on_state else self
+
+    def save(self, path: str | os.PathLike[str], *, separate_weights: bool = False) -> None:
         """Writes a file for `hlow.load`, whole or not at all. It holds the code and the program's HLO.
 
         A name that ends in .o, .a, .so or .wasm gets a C library instead, with its header beside it.
+        `separate_weights` puts the weights in a file whose name is this one's and ".safetensors".
         """
         if self._save is None:
-            raise HlowError("a program that runs on several ranks, or reads live variables, cannot be saved")
+            raise HlowError("a program that runs on several ranks cannot be saved")
         with forks.held_back():
-            self._save(path)
+            self._save(path, separate_weights)
 
     def __call__(self, *arguments: Any) -> Any:
         """One array, or a flat tuple if the program has several results."""
@@ -83,6 +105,29 @@ class Executable:
         if results is None:
             results = self._program.run_checked(arguments)
         return results[0] if len(results) == 1 else tuple(results)
+
+
+class NamedFunctions(Executable):
+    """Only its `functions` can be called."""
+
+    def __init__(self, functions: Mapping[str, Executable], save: _Save | None) -> None:
+        self.functions, self._save = MappingProxyType(dict(functions)), save
+        self.fallbacks = tuple(each for function in functions.values() for each in function.fallbacks)
+        self.memory = Memory(*map(max, zip(*(function.memory for function in functions.values()))))
+
+    def __repr__(self) -> str:
+        return f"<hlow executable with the functions {', '.join(self.functions)}>"
+
+    def __call__(self, *arguments: Any) -> NoReturn:
+        names = ", ".join(map(repr, self.functions))
+        raise HlowError(f"this executable has named functions: call `.functions[name]` for one of {names}")
+
+
+def with_own_state(make: Callable[[State], Executable], state: State) -> Executable:
+    """What `make` gives for this state, able to make itself anew for another."""
+    executable = make(state)
+    executable.state, executable._on_state = state, partial(with_own_state, make)
+    return executable
 
 
 def program_of(executable: Executable) -> LoadedProgram:

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
 from hlow.backends.c.names import library_name
-from hlow.backends.interface import Backend, Export, Options, Signature
-from hlow.compiler import headers, pipeline, saved
+from hlow.backends.c.shipment import WEIGHTS_SUFFIX
+from hlow.backends.cpu.standalone.backend import LibraryBackend
+from hlow.backends.interface import Export, Options, Signature
+from hlow.compiler import headers, pipeline, programs, saved
 from hlow.compiler.arguments import prepared
-from hlow.compiler.compiled import Origin
+from hlow.compiler.compiled import Program
 from hlow.compiler.files import is_same_file, writing
+from hlow.compiler.varying.bounds import follows_sizes
 from hlow.errors import HlowError
+from hlow.hlo import symbolic
 from hlow.hlo.ir import Module
 from hlow.hlo.rewrite import bind_parameters
 from hlow.hlo.shapes import ArrayShape, leaves
 from hlow.readers.source import Source
+from hlow.toolchain.tools import Piece
 
 LIBRARY_SUFFIXES = (".o", ".a", ".so", ".wasm")
 
@@ -30,6 +35,8 @@ def with_weights(module: Module, weights: Mapping[int, Any]) -> Module:
         for n in weights.keys() & range(first, first + count):
             if not isinstance(parameter.shape, ArrayShape):
                 raise HlowError(f"{signature.describe(n)} is part of a tuple, so it cannot be baked in")
+            if symbolic.symbols_of([parameter.shape]):
+                raise HlowError(f"{signature.describe(n)} is {parameter.shape}, so it cannot be baked in")
             values[number] = prepared(weights[n], signature, n)
         first += count
     return bind_parameters(module, values) if values else module
@@ -46,29 +53,77 @@ def header_beside(library: str) -> str:
     return os.path.splitext(library)[0] + ".h"
 
 
+def weights_beside(path: str) -> str:
+    """It keeps the file's own suffix, and so never has the name of a model's published weights."""
+    return path + WEIGHTS_SUFFIX
+
+
 def write_library(
-    module: Module, path: str, backend: Backend, options: Options, freestanding: bool
+    program: Program, path: str, options: Options, freestanding: bool = False, separate_weights: bool = False
 ) -> list[str]:
     """Gives the paths that it wrote. No file takes its place until all are complete."""
     stem, suffix = os.path.splitext(path)
     headers.check_replaceable(header_beside(path))
     request = Export(library_name(os.path.basename(stem)), suffix, freestanding)
-    files = backend.export(pipeline.optimise(module, backend, options), options, request)
+    files = _library_files(program, options, request, separate_weights)
+    paths = [weights_beside(path) if ending == WEIGHTS_SUFFIX else stem + ending for ending in files]
     with ExitStack() as stack:
-        for ending, content in files.items():
-            file = stack.enter_context(writing(stem + ending))
-            file.write(headers.stamped(content) if ending == ".h" else content)
+        for (ending, pieces), each in zip(files.items(), paths):
+            file = stack.enter_context(writing(each))
+            file.writelines([headers.stamped(b"".join(pieces))] if ending == ".h" else pieces)
             file.flush()
-    return [stem + ending for ending in files]
+    return paths
 
 
-def save(destination: str | os.PathLike[str], origin: Origin) -> None:
+def _library_files(
+    program: Program, options: Options, request: Export, separate_weights: bool
+) -> Mapping[str, Iterable[Piece]]:
+    backend = program.backend
+    if isinstance(backend, LibraryBackend) and follows_sizes(backend):
+        from hlow.backends.cpu.standalone.library import ship
+        from hlow.compiler.shipments import shipment_of
+
+        return ship(shipment_of(program, options, separate_weights), backend.machine, options, request)
+    module = pipeline.runnable(next(iter(program.functions.values())).source)
+    features = {
+        "named functions": "" not in program.functions,
+        "state": program.state,
+        "sizes that vary": symbolic.is_symbolic(module),
+        "its weights in a separate file": separate_weights,
+    }
+    if wanted := [feature for feature, is_used in features.items() if is_used]:
+        raise HlowError(
+            f"a library for {backend.target} cannot have {' or '.join(wanted)}: write a {saved.SUFFIX} file"
+        )
+    files = backend.export(pipeline.optimise(module, backend, options), options, request)
+    return {ending: [content] for ending, content in files.items()}
+
+
+def save(destination: str | os.PathLike[str], program: Program, separate_weights: bool) -> None:
     """A library if the name is a library's, and otherwise a file for `hlow.load`."""
-    path, source, backend = saved.checked_path(destination, "save"), origin.source, origin.backend
+    path = saved.checked_path(destination, "save")
+    sources = [x.source for x in program.functions.values() if isinstance(x.source, Source)]
     # A saved file holds its program, so saving over it loses nothing.
-    if isinstance(source, Source) and is_same_file(path, source.origin) and not saved.is_saved(path):
+    if any(is_same_file(path, source.origin) for source in sources) and not saved.is_saved(path):
         raise HlowError(f"cannot write {path}: it is the program")
-    if os.path.splitext(path)[1] not in LIBRARY_SUFFIXES:
-        return saved.save(path, origin)
-    module = pipeline.runnable(source.source() if isinstance(source, saved.Saved) else source)
-    write_library(module, path, backend, pipeline.options_for(backend), freestanding=False)
+    if any(source.captures for source in sources):
+        program = _without_live_variables(program)
+    options = pipeline.options_for(program.backend)
+    if os.path.splitext(path)[1] in LIBRARY_SUFFIXES:
+        write_library(program, path, options, separate_weights=separate_weights)
+    else:
+        saved.save(path, programs.built(program, options), weights_beside(path) if separate_weights else None)
+
+
+def _without_live_variables(program: Program) -> Program:
+    """TensorFlow's variables become weights and state, with the values that they have now."""
+    if "" not in program.functions:
+        raise HlowError(
+            "named functions that read live variables cannot be saved: compile a SavedModel instead"
+        )
+    source, donated = program.functions[""].source, program.functions[""].donated
+    assert isinstance(source, Source)
+    frozen = programs.declared(
+        source.captures.snapshot(source), program.backend, program.settings, program.bounds
+    )
+    return frozen._replace(functions={"": frozen.functions[""]._replace(donated=donated)})

@@ -17,9 +17,9 @@ class Variant(NamedTuple):
 
     module: Module
     only_for: dict[Symbol, int]  # Empty if it serves every call.
-    # After the state, it takes an s32 array with the values of these, and gives one with the values of those.
-    takes_sizes: tuple[Symbol, ...] | None = None
-    gives_sizes: tuple[Symbol, ...] | None = None
+    # If there are any, an s32 array with their values follows the state: among its arguments, or its results.
+    takes_sizes: tuple[Symbol, ...] = ()
+    gives_sizes: tuple[Symbol, ...] = ()
 
 
 class ShippedFunction(NamedTuple):

@@ -1,69 +1,144 @@
-"""Reads a `torch.export.ExportedProgram`."""
+"""Reads a `torch.export.ExportedProgram`. The buffers that it updates in place are its state."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
+from torch import fx
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx.experimental.symbolic_shapes import has_free_symbols
-from torch.utils._pytree import tree_leaves
 
 from hlow.errors import HlowError
+from hlow.hlo.ir import Alias, Module
 from hlow.readers.aten.decompositions import decompositions, overriding_torch
-from hlow.readers.aten.numbers import check_numbers_as_tensors
-from hlow.readers.aten.translate import Translation, describe, is_selection, metadata_of, name_of, obstacle
+from hlow.readers.aten.exported_sizes import ExportedSizes
+from hlow.readers.aten.strided import STANDS_ALONE
+from hlow.readers.aten.translate import Translation, describe, obstacle
 from hlow.readers.aten.types import FROM_TORCH, to_array
+from hlow.readers.state import StateArray
+
+_UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+
+
+class Read(NamedTuple):
+    text: str  # HLO
+    weights: tuple[Any, ...]  # its leading parameters, still in torch's memory
+    state: tuple[StateArray, ...]
+
+
+def read_exported(program: Any) -> Read:
+    return read_together([program])[0]
+
+
+def read_together(programs: Sequence[Any]) -> list[Read]:
+    """What any of them updates is state in all. One tensor is one array, whatever each program calls it."""
+    functions = list(map(_Function, programs))
+    updated: dict[Hashable, str] = {}  # under its first name
+    for function in functions:
+        for target in function.updates:
+            updated.setdefault(_identity(function.tensors[target]), target)
+    names = set(updated.values())
+
+    def state_names(function: _Function) -> dict[str, str]:
+        found = {target: updated.get(_identity(x), target) for target, x in function.tensors.items()}
+        return {target: name for target, name in found.items() if name in names}
+
+    return [function.read(state_names(function)) for function in functions]
 
 
 def _refusal(reason: str) -> HlowError:
     return HlowError(f"cannot compile this exported program: {reason}")
 
 
-def read_exported(program: Any) -> tuple[str, tuple[Any, ...]]:
-    """HLO text, and the weights that are its leading parameters."""
-    values = tree_leaves([node.meta.get("val") for node in program.graph.nodes])
-    if any(isinstance(x, torch.Tensor) and has_free_symbols(x) for x in values):
-        raise _refusal("some sizes are dynamic or depend on data; export it with fixed shapes")
-    with overriding_torch():
-        program = program.run_decompositions(decompositions(torch.export.default_decompositions()))
-    graph, signature = program.graph, program.graph_signature
-    for output in signature.output_specs:
-        if output.kind != OutputKind.USER_OUTPUT:
-            raise _refusal(
-                f"it updates {output.target or 'its state'} in place; is the model in eval() mode?"
-            )
+def _decomposed(program: Any) -> Any:
+    """This also turns each update in place into a result."""
+    try:
+        with overriding_torch():
+            return program.run_decompositions(decompositions(torch.export.default_decompositions()))
+    except (AssertionError, RuntimeError) as error:
+        cause = " ".join(str(error).split())[:600]
+        raise _refusal(f"torch cannot decompose it: {cause}") from error
 
-    check_numbers_as_tensors(graph)
-    examples = {node: node.meta.get("val") for node in graph.nodes}
-    translation, weights = Translation(examples), []
-    state = {**program.state_dict, **program.constants}
-    inputs = zip(graph.find_nodes(op="placeholder"), signature.input_specs)
-    for node, spec in sorted(inputs, key=lambda pair: pair[1].kind == InputKind.USER_INPUT):
-        is_weight = spec.kind != InputKind.USER_INPUT
-        if isinstance(examples[node], torch.SymInt):
-            raise _refusal(f"the number {node.name} is dynamic; pass it as a tensor")
-        if not isinstance(examples[node], torch.Tensor) or is_weight and not node.users:
-            continue
-        if examples[node].dtype not in FROM_TORCH:
-            raise _refusal(f"{spec.target or node.name} is {examples[node].dtype}")
-        if is_weight:
-            weights.append(to_array(state[spec.target]).copy())  # `save` may read them much later
-        translation.receive(node)
 
-    for node in graph.nodes:
-        # Types and sizes are fixed, so tracing has settled what is asserted about them.
-        if node.op != "call_function" or name_of(node) == "aten::_assert_tensor_metadata":
-            continue
-        if not is_selection(node) and (reason := obstacle(node)):
-            raise _refusal(f"{describe(node)}: {reason}")
-        translation.add(node)
-        if translation.takes_seed:
-            _, _, file, line = metadata_of(node)
-            place = f" at {file}:{line}" if file else ""
-            raise _refusal(f"it draws random numbers{place}; is the model in eval() mode?")
+def _identity(tensor: torch.Tensor) -> Hashable:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
-    outputs = [x for x in graph.output_node().args[0] if isinstance(examples.get(x), torch.Tensor)]
-    if not outputs:
-        raise _refusal("it returns no tensor")
-    return str(translation.module([translation.value(x) for x in outputs])), tuple(weights)
+
+class _Function:
+    def __init__(self, program: Any) -> None:
+        sizes = ExportedSizes(program)
+        program = _decomposed(program)
+        self._graph, self._sizes, signature = program.graph, sizes.of(program), program.graph_signature
+        self._inputs = list(zip(self._graph.find_nodes(op="placeholder"), signature.input_specs))
+        self._outputs = list(zip(self._graph.output_node().args[0], signature.output_specs))
+        self._examples = {node: node.meta.get("val") for node in self._graph.nodes}
+        self.updates = {spec.target: node for node, spec in self._outputs if spec.kind in _UPDATES}
+        stored = {**program.state_dict, **program.constants}
+        self.tensors = {}  # the weights and buffers that it reads or writes
+        for node, spec in self._inputs:
+            is_stored = spec.kind not in (InputKind.USER_INPUT, InputKind.TOKEN)
+            if self._is_tensor(node) and (node.users or not is_stored or spec.target in self.updates):
+                if self._examples[node].dtype not in FROM_TORCH:
+                    raise _refusal(f"{spec.target or node.name} is {self._examples[node].dtype}")
+                if is_stored:
+                    self.tensors[spec.target] = stored[spec.target]
+
+    def _is_tensor(self, node: Any) -> bool:
+        return isinstance(self._examples.get(node), torch.Tensor)
+
+    def _is_array(self, node: Any) -> bool:
+        """Other values are settled by the export."""
+        return isinstance(self._examples.get(node), torch.Tensor | torch.SymInt)
+
+    def read(self, state_names: Mapping[str, str]) -> Read:
+        weights: dict[Hashable, fx.Node] = {}
+        state: dict[Hashable, fx.Node] = {}
+        targets = {node: spec.target for node, spec in self._inputs if spec.target in self.tensors}
+        twins = {}  # A tied tensor has a placeholder for each of its names.
+        for node, target in targets.items():
+            if target in state_names:
+                twins[node] = state.setdefault(state_names[target], node)
+            else:
+                twins[node] = weights.setdefault(_identity(self.tensors[target]), node)
+            if twins[node] is not node:
+                node.replace_all_uses_with(twins[node])
+        arguments = [x for x, spec in self._inputs if spec.kind == InputKind.USER_INPUT and self._is_array(x)]
+        new_state = state | {state_names[target]: node for target, node in self.updates.items()}
+        results, updated = self._results()
+        if not results and not self.updates:
+            raise _refusal("it returns no tensor")
+        parameters = [*weights.values(), *arguments, *state.values()]
+        outputs = [*results, *new_state.values()]
+        module = self._translated(parameters, [twins.get(node, node) for node in outputs])
+        numbers = {node.name: number for number, node in enumerate(parameters)}
+        aliases = (Alias((n,) if len(outputs) > 1 else (), numbers[name]) for n, name in updated.items())
+        return Read(
+            str(replace(module, aliases=tuple(aliases))),
+            tuple(to_array(self.tensors[targets[node]]) for node in weights.values()),
+            tuple(StateArray.of(str(name), to_array(self.tensors[targets[x]])) for name, x in state.items()),
+        )
+
+    def _results(self) -> tuple[list[fx.Node], dict[int, str]]:
+        """What it returns, then the new values of the inputs that it updates; and which inputs those are."""
+        hidden = (*_UPDATES, OutputKind.USER_INPUT_MUTATION, OutputKind.TOKEN)
+        results = [node for node, spec in self._outputs if spec.kind not in hidden and self._is_array(node)]
+        updated = {}
+        for node, spec in self._outputs:
+            if spec.kind == OutputKind.USER_INPUT_MUTATION:
+                updated[len(results)] = spec.target
+                results.append(node)
+        return results, updated
+
+    def _translated(self, parameters: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> Module:
+        translation = Translation(self._examples, self._sizes, implicit_seed=True)
+        for node in parameters:
+            node.meta[STANDS_ALONE] = True
+            translation.receive(node)
+        for node in self._graph.nodes:
+            if node.op == "call_function":
+                if reason := obstacle(node):
+                    raise _refusal(f"{describe(node)}: {reason}")
+                translation.add(node)
+        return translation.module([translation.array(node) for node in outputs])

@@ -84,16 +84,16 @@ class Entry:
         implicit = variant.module.implicit
         state = [b.offset(call.state[0], self._block.offsets[name]) for name in self._function.state]
         arguments, results = [*call.inputs, *state], [*call.outputs, *state]
-        if variant.takes_sizes is not None:
+        if variant.takes_sizes:
             arguments.append(self._sizes(b, [call.given_sizes[symbol] for symbol in variant.takes_sizes]))
         if implicit.takes_seed:
             arguments.append(next_seed(b))
-        if variant.gives_sizes is not None:
+        if variant.gives_sizes:
             results.append(found := self._sizes(b, [b.constant(0)] * len(variant.gives_sizes)))
         if implicit.complaints:
             results.append(b.local(I32))
         status = self._program.run(b, routine, arguments, results, call.workspace, call.threads)
-        for n, symbol in enumerate(variant.gives_sizes or ()):
+        for n, symbol in enumerate(variant.gives_sizes):
             b.store(b.resize(b.load(I32, found, n), self._program.word, False), call.found_sizes[symbol])
         if implicit.complaints:
             status = b.select(status.eq(0), self._renumbered(b, b.load(I32, results[-1]), implicit), status)

@@ -59,3 +59,39 @@ def specialised(exported: Any, shapes: Sequence[tuple[int, ...]]) -> str:
         reason = " ".join(str(error).split())[:1000]
         raise HlowError(f"cannot compile {describe(exported)} for the shapes {given}: {reason}") from None
     return module.operation.get_asm(enable_debug_info=True)
+
+
+def stablehlo_of(exported: Any) -> str:
+    """For one platform. It takes an array for each leaf of the arguments, even those that it does not use."""
+    if not is_symbolic(exported):
+        return specialised(exported, [aval.shape for aval in exported.in_avals])
+    from jax.extend.mlir import deserialize_portable_artifact
+    from jax.interpreters.mlir import make_ir_context
+
+    with make_ir_context() as context:
+        module = deserialize_portable_artifact(exported.mlir_module_serialized, context)
+        if len(exported.platforms) > 1:
+            _fix_platform(module, exported.platforms.index(_platform(exported)))
+        return module.operation.get_asm(enable_debug_info=True)
+
+
+def _platform(exported: Any) -> str:
+    return "cpu" if "cpu" in exported.platforms else exported.platforms[0]
+
+
+def _fix_platform(module: Any, index: int) -> None:
+    """An artifact for several platforms takes the number of one as its first argument."""
+    from jaxlib.mlir import ir
+    from jaxlib.mlir.dialects import stablehlo
+
+    main: Any = ir.SymbolTable(module.operation)["main"]
+    argument = main.entry_block.arguments[0]
+    number = ir.IntegerAttr.get(argument.type.element_type, index)
+    with ir.Location.unknown(), ir.InsertionPoint.at_block_begin(main.entry_block):
+        argument.replace_all_uses_with(
+            stablehlo.constant(ir.DenseElementsAttr.get_splat(argument.type, number))
+        )
+    main.entry_block.erase_argument(0)
+    signature = ir.FunctionType.get(main.type.inputs[1:], main.type.results)
+    main.attributes["function_type"] = ir.TypeAttr.get(signature)
+    main.attributes["arg_attrs"] = ir.ArrayAttr.get(list(main.attributes["arg_attrs"])[1:])

@@ -53,8 +53,8 @@ def chain_of_calls(length, last):
 REFUSALS = {
     "expected a function": "",
     "quantised types": one_op("s.abs %a : <f32>", "tensor<2x!quant.uniform<i8:f32, 0.1:3>>"),
-    "dynamic shapes": one_op("s.abs %a : <f32>", "tensor<?x2xf32>"),
-    "must be constants": one_op("s.dynamic_pad %a, %b, %c, %c, %c : <2xf32>", "<2xf32>", "<f32>", "<1xi32>"),
+    "unknown rank": one_op("s.abs %a : <f32>", "tensor<*xf32>"),
+    "not from data": one_op("s.real_dynamic_slice %a, %b, %b, %b : <2xf32>", "<2xf32>", "<1xi32>"),
     "element type i7": one_op("s.abs %a : <i7>", "<i7>"),
     "too large": one_op("s.iota dim = 0 : <99999999999x99999999999xf32>"),
     "%0 is used before": one_op("s.abs %0 : <f32>"),

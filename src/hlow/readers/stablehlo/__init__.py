@@ -5,6 +5,7 @@ from hlow.readers.stablehlo import (  # noqa: F401  (importing them fills the ta
     call_ops,
     chlo_ops,
     collective_ops,
+    dynamic_ops,
     region_ops,
     shape_ops,
 )

@@ -11,10 +11,11 @@ from hlow.hlo import build, ops
 from hlow.hlo.attributes import DIRECTIONS, ConvDims, Dims, DotDims, WindowDim, precision_of
 from hlow.hlo.inference.arrays import ShapeError, check_axes, require
 from hlow.hlo.ir import Attrs, Node, Op
+from hlow.hlo.shapes import ArrayShape
 from hlow.readers.stablehlo.attributes import Attributes
-from hlow.readers.stablehlo.shape_ops import constant_integers
+from hlow.readers.stablehlo.dynamic_ops import counted, result_dims
 from hlow.readers.stablehlo.syntax import RNG_STATE
-from hlow.readers.stablehlo.translate import HANDLERS, OpSite, handles
+from hlow.readers.stablehlo.translate import HANDLERS, OpSite, checked, handles
 
 # The elementwise ops that have no attributes and differ from HLO's only in their hyphens.
 PLAIN = {
@@ -194,7 +195,7 @@ def _convolution(site: OpSite) -> Node:
     image, kernel, *padding = site.arrays(3 if site.name == "dynamic_conv" else 2)
     window_attrs = site.attrs.record("window") or site.attrs
     if padding:
-        window_attrs = Attributes(window_attrs, padding=list(constant_integers(*padding)))
+        window_attrs = Attributes(window_attrs, padding=list(site.sizes_in(*padding)))
     dims = _conv_dims(site.attrs)
     check_axes(dims.kernel_spatial, kernel.rank)
     return site.node(
@@ -211,9 +212,12 @@ def _convolution(site: OpSite) -> Node:
 
 @handles("rng")
 def _rng(site: OpSite) -> Node:
-    a, b, _ = site.arrays(3)
+    a, b, shape = site.arrays(3)
     distribution = site.attrs.choice("rng_distribution", "distribution", among=("UNIFORM", "NORMAL"))
-    return site.node(ops.RNG, a, b, distribution=distribution.lower())
+    dims, counts = result_dims(site, shape)
+    return counted(
+        checked(ops.RNG, ArrayShape(site.result.dtype, dims), a, b, distribution=distribution.lower()), counts
+    )
 
 
 @handles("rng_bit_generator")

@@ -11,8 +11,10 @@ import numpy as np
 from hlow.hlo.dtypes import DType
 from hlow.hlo.inference.arrays import ShapeError, require
 from hlow.hlo.shapes import ArrayShape
+from hlow.hlo.sizes import Size
 from hlow.hlo.text.notation import unquote_mlir
 from hlow.readers.stablehlo.literals import Dense
+from hlow.readers.stablehlo.open_sizes import is_open
 from hlow.readers.stablehlo.scanner import ALIAS, STRING, WORD, MlirScanner
 
 _MAX_LIST_LENGTH = 1 << 20
@@ -96,7 +98,7 @@ def as_integers(value: Any, key: str) -> tuple[int, ...]:
         value = None if array is None else np.broadcast_to(array, value.shape.dims).ravel().tolist()
     if isinstance(value, (list, tuple)):
         flat = tuple([item for row in value for item in (row if isinstance(row, list) else (row,))])
-        if all(isinstance(item, int) and abs(item) < 2**63 for item in flat):
+        if all(isinstance(item, Size) or (isinstance(item, int) and abs(item) < 2**63) for item in flat):
             return flat
     raise ShapeError(f"attribute '{key}' must be a list of integers")
 
@@ -189,8 +191,8 @@ class AttributeParser(MlirScanner):
         self.advance(end + 1)
         self.expect(":")
         shape = self.type()
-        if not isinstance(shape, ArrayShape):
-            raise self.error("a literal must have a tensor type", start)
+        if not isinstance(shape, ArrayShape) or (self.has_open_sizes and is_open(shape)):
+            raise self.error("a literal must have a tensor type of fixed sizes", start)
         body = self.text[start:end]
         if form == "dense" and "//" in body:
             body = re.sub(r"//[^\n]*", "", body)

@@ -7,22 +7,18 @@ from dataclasses import replace
 from hlow.hlo import ops
 from hlow.hlo.attributes import API_VERSIONS
 from hlow.hlo.custom_calls import ANNOTATIONS, FULL_TO_SHARD, SHARD_BORDERS, SHARD_TO_FULL
-from hlow.hlo.inference.arrays import ShapeError, require
-from hlow.hlo.ir import Alias, Computation, Node
-from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
+from hlow.hlo.inference.arrays import require
+from hlow.hlo.ir import Alias, Node
+from hlow.hlo.shapes import ArrayShape, Shape, TupleShape, subshape
 from hlow.readers.shards import across_border
 from hlow.readers.stablehlo.attributes import Attributes, as_integers
+from hlow.readers.stablehlo.dynamic_calls import DYNAMIC_TARGETS, take_shape_operands
+from hlow.readers.stablehlo.functions import call, function_named
+from hlow.readers.stablehlo.open_sizes import is_open
 from hlow.readers.stablehlo.syntax import RNG_STATE
 from hlow.readers.stablehlo.translate import HANDLERS, OpSite, checked, handles
 
 _FFI_FUNCTIONS = {"cpu_lgamma_ffi": "chlo.lgamma", "cpu_digamma_ffi": "chlo.digamma"}
-
-
-def _function(site: OpSite, name: object) -> Computation:
-    functions = site.context.functions
-    if not isinstance(name, str) or name not in functions:
-        raise ShapeError("it must name a function, as in @f")
-    return functions[name]
 
 
 def _as_op(site: OpSite, name: str, attrs: Attributes) -> Node | list[Node] | None:
@@ -38,14 +34,14 @@ def _as_op(site: OpSite, name: str, attrs: Attributes) -> Node | list[Node] | No
 
 @handles("call")
 def _call(site: OpSite) -> Node:
-    return site.node(ops.CALL, *site.operands, to_apply=_function(site, site.attrs.string("callee", "0")))
+    return call(site, "callee", "0")
 
 
 @handles("composite")
 def _composite(site: OpSite) -> Node | list[Node]:
     attrs = site.attrs
-    call = site.node(ops.CALL, *site.operands, to_apply=_function(site, attrs.string("decomposition")))
-    return _as_op(site, attrs.string("name", "0"), attrs.record("composite_attributes")) or call
+    decomposed = call(site, "decomposition")
+    return _as_op(site, attrs.string("name", "0"), attrs.record("composite_attributes")) or decomposed
 
 
 def _layouts(site: OpSite, key: str, shapes: list[Shape]) -> list[tuple[int, ...]]:
@@ -76,11 +72,16 @@ def _config_and_api_version(attrs: Attributes) -> tuple[str, str]:
     return attrs.string("backend_config", default=""), API_VERSIONS[version]
 
 
+def _keeps_shapes(site: OpSite) -> bool:
+    shapes = [operand.shape for operand in site.operands]
+    return shapes == site.types or site.context.allows(shapes, site.types)
+
+
 def _annotated(site: OpSite, target: str) -> list[Node] | None:
     """None if it splits or joins shards in a way that hlow cannot follow. Only running it is then refused."""
     block, own = site.block, str(site.attrs.get("mhlo.sharding", ""))
     block.shardings.update(dict.fromkeys(site.operation.results, own))
-    if target not in SHARD_BORDERS or [operand.shape for operand in site.operands] == site.types:
+    if target not in SHARD_BORDERS or _keeps_shapes(site):
         return site.operands
     if target not in (FULL_TO_SHARD, SHARD_TO_FULL):
         return None
@@ -94,6 +95,12 @@ def _annotated(site: OpSite, target: str) -> list[Node] | None:
 def _custom_call(site: OpSite) -> Node | list[Node]:
     attrs = site.attrs
     target = attrs.string("call_target_name", "0")
+    if "indices_of_shape_operands" in attrs:
+        attrs = take_shape_operands(site)
+    if target in DYNAMIC_TARGETS:
+        return DYNAMIC_TARGETS[target](site)
+    if target == "stablehlo.dynamic_approx_top_k":  # The results' shapes tell its last operand, k.
+        target, site.operands = "ApproxTopK", site.operands[:-1]
     if target in ANNOTATIONS and (annotated := _annotated(site, target)) is not None:
         return annotated
     if unwrapped := _as_op(site, _FFI_FUNCTIONS.get(target, target), attrs.record("mhlo.attributes")):
@@ -110,6 +117,11 @@ def _custom_call(site: OpSite) -> Node | list[Node]:
         )
         for alias in attrs.records("output_operand_aliases")
     ]
+    if sizing := site.context.sizing:
+        for path, number, inner_path in aliases:
+            result = subshape(site.shape, path)
+            if result and not is_open(result) and not inner_path and 0 <= number < len(site.operands):
+                site.operands[number] = sizing.with_shape(site.operands[number], result)
     return checked(
         ops.CUSTOM_CALL,
         _shape_with_layouts(site),
@@ -120,7 +132,9 @@ def _custom_call(site: OpSite) -> Node | list[Node]:
         has_side_effect=attrs.flag("has_side_effect"),
         operand_layouts=layouts,
         output_aliases=tuple(aliases),
-        called_computations=tuple(_function(site, name) for name in attrs.items_of("called_computations")),
+        called_computations=tuple(
+            function_named(site, name) for name in attrs.items_of("called_computations")
+        ),
     )
 
 
@@ -128,8 +142,7 @@ def _custom_call(site: OpSite) -> Node | list[Node]:
 @handles("sdy.all_gather", "sdy.all_slice", "sdy.all_to_all", "sdy.collective_permute")
 @handles("async_done", "domain")
 def _unchanged(site: OpSite) -> list[Node]:
-    shapes = [operand.shape for operand in site.operands]
-    require(shapes == site.types, "it splits or joins shards, which hlow does only for a manual computation")
+    require(_keeps_shapes(site), "it splits or joins shards, which hlow does only for a manual computation")
     return site.operands
 
 

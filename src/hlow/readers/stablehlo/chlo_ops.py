@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 
 from hlow.hlo import build, ops
 from hlow.hlo.formulas import special, special_arrays
 from hlow.hlo.ir import Computation, Node
+from hlow.hlo.shapes import ArrayShape, Shape
+from hlow.hlo.sizes import Size
 from hlow.readers.stablehlo import array_ops
 from hlow.readers.stablehlo.closures import Closure, parameters_of
-from hlow.readers.stablehlo.shape_ops import stretch
+from hlow.readers.stablehlo.shape_ops import broadcast_size, spread
 from hlow.readers.stablehlo.translate import HANDLERS, Handler, OpSite, handles
 
 
 def _formula(builder: Callable[..., Node], arity: int = 1) -> Handler:
-    return lambda site: builder(*site.arrays(arity))
+    def handler(site: OpSite) -> Node:
+        first, *others = site.arrays(arity)
+        if sizing := site.context.sizing:
+            others = [sizing.with_shape(x, first.shape) for x in others]
+        return builder(first, *others)
+
+    return handler
 
 
 HANDLERS.update(
@@ -50,7 +58,15 @@ def _broadcasting(handler: Handler, site: OpSite) -> Node | list[Node]:
     def axes(x: Node) -> Sequence[int]:
         return placed if len(placed) == x.rank < len(dims) else range(len(dims) - x.rank, len(dims))
 
-    site.operands = [stretch(x, dims, axes(x)) for x in site.arrays()]
+    if site.context.sizing:
+        placed_sizes = [dict(zip(axes(x), x.dims)) for x in site.arrays()]
+        dims = tuple(
+            reduce(broadcast_size, [each.get(axis, 1) for each in placed_sizes])
+            if isinstance(size, Size)
+            else size
+            for axis, size in enumerate(dims)
+        )
+    site.operands = [spread(site, x, dims, axes(x)) for x in site.arrays()]
     return handler(site)
 
 
@@ -84,11 +100,20 @@ def _ragged_dot(site: OpSite) -> Node:
     return special_arrays.ragged_dot(lhs, rhs, sizes, dims, ragged, group, site.result.dtype)
 
 
+def _step_shape(x: Node, declared: Shape, axis: int) -> Shape:
+    is_carry = isinstance(declared, ArrayShape) and declared.rank == x.rank
+    return x.shape if is_carry else ArrayShape(x.dtype, x.dims[:axis] + x.dims[axis + 1 :])
+
+
 @handles("chlo.scan", "scan")
 def _scan(site: OpSite) -> list[Node]:
     (region,), operands = site.regions(1), site.arrays()
     closure = Closure(site, [region])
     shapes = [argument.shape for argument in region.arguments]
+    if site.context.sizing:
+        shapes = [
+            _step_shape(x, shape, site.attrs.integer("dimension")) for x, shape in zip(operands, shapes)
+        ]
     parameters = parameters_of([*shapes, *(node.shape for node in closure.passed)])
     results, effects = closure.run(region, parameters[: len(shapes)], parameters[len(shapes) :])
     step = Computation("step", parameters, build.tuple_(results), effects)

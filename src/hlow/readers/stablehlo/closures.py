@@ -14,7 +14,7 @@ from hlow.readers.stablehlo.tree import Region
 
 _MAX_CLONED_NODES = 32
 _MAX_CAPTURED_ELEMENTS = 256
-_FREE_OPS = (ops.CONSTANT, ops.IOTA, ops.BROADCAST, ops.RESHAPE)
+_FREE_OPS = (ops.CONSTANT, ops.SIZE, ops.IOTA, ops.BROADCAST, ops.RESHAPE)
 
 
 def parameters_of(shapes: Sequence[Shape]) -> list[Node]:
@@ -40,6 +40,8 @@ class Closure:
     def __init__(self, site: OpSite, regions: Sequence[Region]) -> None:
         self._context = site.context
         self._outer = {name: site.block.lookup(name) for region in regions for name in region.captures}
+        if site.context.sizing:
+            self._outer = {name: site.context.values.plainest(node) for name, node in self._outer.items()}
         self.passed = [node for node in dict.fromkeys(self._outer.values()) if not _is_cheap_constant(node)]
 
     def run(
@@ -47,6 +49,9 @@ class Closure:
     ) -> tuple[list[Node], list[Node]]:
         """A region's results and effects, given the nodes that stand for `self.passed` inside."""
         inner = dict(zip(self.passed, passed))
+        if self._context.sizing:
+            for outer, node in inner.items():
+                self._context.values.share(node, outer)
         copy_nodes([self._outer[name] for name in region.captures], inner)
         block = Scope(self._context, {name: inner[self._outer[name]] for name in region.captures})
         return block.run(region, arguments), block.effects
@@ -57,12 +62,15 @@ class Closure:
         region: Region,
         state: Node,
         finish: Callable[[list[Node], list[Node]], Node] = lambda results, _: build.one_or_tuple(results),
+        unchanging: Sequence[int] = (),
     ) -> Computation:
         """A computation of one tuple like `state`: the region's arguments, then the passed values."""
         assert isinstance(state.shape, TupleShape)
         parameter = build.parameter(0, state.shape)
         elements = build.elements(parameter)
         count = len(elements) - len(self.passed)
+        for index in unchanging:
+            self._context.values.share(elements[index], state.operands[index])
         results, effects = self.run(region, elements[:count], elements[count:])
         return Computation(name, [parameter], finish(results, elements[count:]), effects)
 

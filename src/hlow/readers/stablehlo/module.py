@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from hlow.errors import HlowError
@@ -12,11 +12,16 @@ from hlow.hlo.collectives import MAX_DEVICES
 from hlow.hlo.inference.arrays import ShapeError, require
 from hlow.hlo.ir import Alias, Computation, Devices, Module
 from hlow.hlo.limits import MAX_CALL_DEPTH
+from hlow.hlo.shapes import leaves
 from hlow.hlo.verifier import check_module
+from hlow.readers.stablehlo.agreement import Sizing
 from hlow.readers.stablehlo.attributes import Attributes, Symbol
 from hlow.readers.stablehlo.collective_ops import devices_named_in
+from hlow.readers.stablehlo.functions import declared_parameters, translate_function
+from hlow.readers.stablehlo.open_sizes import ParameterSizes, ReadAgain, SizedByData, bound_of
+from hlow.readers.stablehlo.shape_values import ShapeValues
 from hlow.readers.stablehlo.syntax import Parser
-from hlow.readers.stablehlo.translate import HANDLERS, ModuleScope, Scope, listed
+from hlow.readers.stablehlo.translate import HANDLERS, ModuleScope
 from hlow.readers.stablehlo.tree import Operation, Region
 
 
@@ -31,9 +36,9 @@ def read_stablehlo(text: str, origin: str = "<text>") -> Module:
     public = [name for name, f in functions.items() if f.form.attrs.get("sym_visibility") != "private"]
     entry = "main" if "main" in functions else (public or list(functions))[0]
     context = ModuleScope(parser)
+    context.definitions = functions
     meshes = (operation.form.attrs for operation in operations if operation.form.name == "sdy.mesh")
     context.meshes = {str(mesh.get("sym_name")): str(mesh.get("mesh")) for mesh in meshes}
-    name = entry
     try:
         keys = [f"mhlo.num_{kind}" for kind in Devices._fields]
         if any(key in attrs for key in keys):
@@ -42,13 +47,25 @@ def read_stablehlo(text: str, origin: str = "<text>") -> Module:
             context.devices = devices_named_in(context, operations)
         is_possible = 0 < min(context.devices) <= context.devices.count <= MAX_DEVICES
         require(is_possible, "its number of devices is impossible")
-        for name in _callees_first(parser, functions, entry):
-            context.functions[name] = _translate_function(context, name, functions[name])
-        module = _with_aliases(attrs, functions[entry].form.attrs, context.functions[entry])
-        module = replace(module, devices=context.devices)
+        order = _callees_first(parser, functions, entry)
+        try:
+            main = (
+                _entry_with_sizes(context, entry, False)
+                if parser.has_open_sizes
+                else _static_entry(context, order)
+            )
+        except SizedByData:
+            main = _entry_with_sizes(context, entry, at_bounds=True)
+        module = replace(_with_aliases(attrs, functions[entry].form.attrs, main), devices=context.devices)
     except ShapeError as problem:
-        raise parser.error(f"function @{name}: {problem}", functions[name].position) from None
+        raise parser.error(f"function @{entry}: {problem}", functions[entry].position) from None
+    except RecursionError:
+        raise parser.error("its calls and regions nest too deeply", functions[entry].position) from None
     try:
+        if context.sizing and context.sizing.at_bounds:
+            from hlow.readers.bounded.inference import with_sizes
+
+            module = with_sizes(module, _bounded_dimensions(functions[entry].form.regions[0]))
         check_module(module)
     except HlowError as problem:
         raise parser.error(str(problem), functions[entry].position) from None
@@ -108,28 +125,36 @@ def _callees_first(parser: Parser, functions: dict[str, Operation], entry: str) 
     return list(heights)
 
 
-def _translate_function(context: ModuleScope, name: str, function: Operation) -> Computation:
-    attrs, (body,) = function.form.attrs, function.form.regions
-    names = _parameter_names(context, attrs, body)
-    parameters = [build.parameter(number, a.shape, names[number]) for number, a in enumerate(body.arguments)]
-    block = Scope(context, {})
-    results = block.run(body, parameters)
-    signature, shapes = attrs.get("function_type"), [result.shape for result in results]
-    if isinstance(signature, tuple) and isinstance(signature[1], list) and shapes != signature[1]:
-        raise ShapeError(f"it returns {listed(shapes)}, but its type says {listed(signature[1])}")
-    return Computation(name, parameters, build.one_or_tuple(results), block.effects)
+def _static_entry(context: ModuleScope, order: list[str]) -> Computation:
+    for name in order:
+        context.functions[name] = translate_function(context, name, declared_parameters(context, name))
+    return context.functions[order[-1]]
 
 
-def _parameter_names(context: ModuleScope, attrs: Attributes, body: Region) -> list[str]:
-    """The user's name for each argument where it has one of its own, and otherwise the text's."""
-    records = dict(enumerate(attrs.records("arg_attrs")))
-    names = []
-    for number, argument in enumerate(body.arguments):
-        metadata = context.locations.metadata(argument.location)
-        located = metadata.op_name if metadata else ""
-        names.append(records.get(number, Attributes()).string("jax.arg_info", default=located))
-    counts = Counter(names)
-    return [name if name and counts[name] == 1 else a.name[1:] for name, a in zip(names, body.arguments)]
+def _entry_with_sizes(context: ModuleScope, name: str, at_bounds: bool) -> Computation:
+    declared = declared_parameters(context, name)
+    known = ParameterSizes([x.shape for x in declared], [x.name for x in declared], at_bounds)
+    context.sizing = Sizing(known, at_bounds)
+    while True:  # Each new reading has fewer symbols, or narrower ones.
+        context.functions, context.examples, context.values = {}, {}, ShapeValues()
+        known.start_reading()
+        parameters = [
+            build.parameter(n, shape, x.name) for n, (x, shape) in enumerate(zip(declared, known.shapes))
+        ]
+        with suppress(ReadAgain):
+            entry = translate_function(context, name, parameters)
+            known.stop_if_changed()
+            return Computation(name, parameters, entry.root, [*known.checks(), *entry.effects])
+
+
+def _bounded_dimensions(body: Region) -> set[tuple[int, int, int]]:
+    return {
+        (number, index, axis)
+        for number, argument in enumerate(body.arguments)
+        for index, leaf in enumerate(leaves(argument.shape))
+        for axis, size in enumerate(leaf.dims)
+        if bound_of(size) is not None
+    }
 
 
 def _with_aliases(module_attrs: Attributes, attrs: Attributes, entry: Computation) -> Module:

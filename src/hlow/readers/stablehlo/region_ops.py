@@ -12,8 +12,10 @@ from hlow.hlo import build, ops
 from hlow.hlo.inference.arrays import ShapeError, one_or_tuple, require
 from hlow.hlo.ir import Computation, Node, Op
 from hlow.hlo.shapes import ArrayShape
+from hlow.readers.stablehlo.agreement import with_equal_room
 from hlow.readers.stablehlo.array_ops import PLAIN, window
 from hlow.readers.stablehlo.closures import Closure, parameters_of
+from hlow.readers.stablehlo.open_sizes import SizedByData, is_bounded, may_be
 from hlow.readers.stablehlo.shape_ops import indexing_dims
 from hlow.readers.stablehlo.translate import OpSite, checked, handles
 from hlow.readers.stablehlo.tree import Region
@@ -61,7 +63,7 @@ def _with_extra_results(
     shapes = [shape for shape in site.types if isinstance(shape, ArrayShape)]
     require(shapes, "its results must be tensors")
     shape = one_or_tuple(shapes + [ArrayShape(scalar.dtype, shapes[0].dims) for scalar in extra])
-    return build.elements(checked(op, shape, *operands, **attrs))[: len(shapes)]
+    return build.elements(site.shaped(op, shape, *operands, **attrs))[: len(shapes)]
 
 
 def _reduction(site: OpSite, op: Op, **attrs: Any) -> Node | list[Node]:
@@ -172,31 +174,85 @@ def _results_of(site: OpSite, node: Node) -> list[Node]:
 @handles("while")
 def _while(site: OpSite) -> list[Node]:
     condition_region, body_region = site.regions(2)
+    require(len(site.types) == len(site.operands), "it must have one result for each operand")
+    if site.context.sizing:
+        misfit = "its operands are {given}, but its type says {declared}"
+        site.operands = list(site.context.as_declared(site.operands, site.types, misfit))
     closure = Closure(site, site.regions(2))
     state = build.tuple_(site.operands + closure.passed)
-    condition = closure.over_tuple("condition", condition_region, state)
-    body = closure.over_tuple("body", body_region, state, lambda carried, rest: build.tuple_(carried + rest))
-    require(len(site.types) == len(site.operands), "it must have one result for each operand")
-    return _results_of(site, checked(ops.WHILE, state.shape, state, condition=condition, body=body))
+    unchanging = _unchanging_sizes(site, body_region)
+
+    def next_state(carried: list[Node], rest: list[Node]) -> Node:
+        return build.tuple_(_like_operands(site, carried) + rest)
+
+    condition = closure.over_tuple("condition", condition_region, state, unchanging=unchanging)
+    body = closure.over_tuple("body", body_region, state, next_state, unchanging)
+    results = _results_of(site, checked(ops.WHILE, state.shape, state, condition=condition, body=body))
+    return [site.operands[n] if n in unchanging else result for n, result in enumerate(results)]
 
 
-def _branch_on(site: OpSite, regions: Sequence[Region]) -> Node:
+def _unchanging_sizes(site: OpSite, body: Region) -> list[int]:
+    """The operands that hold sizes, and that a loop only hands on."""
+    if not site.context.sizing or not body.operations:
+        return []
+    rows = enumerate(zip(site.operands, body.arguments, body.operations[-1].operands))
+    return [n for n, (x, taken, given) in rows if taken.name == given and site.context.values.known(x)]
+
+
+def _like_operands(site: OpSite, carried: list[Node]) -> list[Node]:
+    sizing = site.context.sizing
+    if not sizing or len(carried) != len(site.operands):
+        return carried
+    for x, initial, declared in zip(carried, site.operands, site.types):
+        if x.shape != initial.shape and is_bounded(declared) and not sizing.at_bounds:
+            raise SizedByData
+    return [sizing.with_shape(x, initial.shape) for x, initial in zip(carried, site.operands)]
+
+
+def _taken(site: OpSite, regions: Sequence[Region]) -> Region | None:
+    """The branch that is always taken. The others need not have shapes that make sense."""
+    (selector,) = site.arrays(1)
+    match site.context.sizing and site.context.values.known(selector):
+        case (int(index),) if not selector.dims:
+            index = 1 - index if selector.dtype.kind == "pred" else index
+            return regions[index if 0 <= index < len(regions) else -1]
+    return None
+
+
+def _with_one_shape(site: OpSite, branches: list[Computation]) -> list[Computation]:
+    sizing, shapes = site.context.sizing, [branch.root.shape for branch in branches]
+    if not sizing or len(set(shapes)) == 1 or not all(may_be(shape, site.shape) for shape in shapes):
+        return branches
+    if sizing.parameters.are_named:
+        roots = [sizing.with_shape(branch.root, shapes[0]) for branch in branches]
+    elif sizing.at_bounds:
+        roots = with_equal_room([branch.root for branch in branches])
+    else:
+        raise SizedByData
+    return [Computation(old.name, old.parameters, root, old.effects) for old, root in zip(branches, roots)]
+
+
+def _branch_on(site: OpSite, regions: Sequence[Region]) -> Node | list[Node]:
+    if taken := _taken(site, regions):
+        return run_region(site, [], taken)
     operands, branches = [], []
     for region in regions:
         closure = Closure(site, [region])
         operands.append(build.tuple_(closure.passed))
         branches.append(closure.over_tuple("branch", region, operands[-1]))
-    return site.node(ops.CONDITIONAL, *site.arrays(1), *operands, branches=tuple(branches))
+    return site.node(
+        ops.CONDITIONAL, *site.arrays(1), *operands, branches=tuple(_with_one_shape(site, branches))
+    )
 
 
 @handles("if")
-def _if(site: OpSite) -> Node:
+def _if(site: OpSite) -> Node | list[Node]:
     require(site.arrays(1)[0].dtype.kind == "pred", "its condition must be of type i1")
     return _branch_on(site, site.regions(2))
 
 
 @handles("case")
-def _case(site: OpSite) -> Node:
+def _case(site: OpSite) -> Node | list[Node]:
     require(site.arrays(1)[0].dtype.is_integer, "its index must be an integer")
     return _branch_on(site, site.regions())
 
@@ -207,11 +263,13 @@ def combiner_of(site: OpSite) -> Computation:
     return combiner
 
 
-def run_region(site: OpSite, arguments: list[Node]) -> list[Node]:
-    (region,) = site.regions(1)
+def run_region(site: OpSite, arguments: list[Node], region: Region | None = None) -> list[Node]:
+    region = region or site.regions(1)[0]
     closure = Closure(site, [region])
     operands = arguments + closure.passed
     parameters, count = parameters_of([operand.shape for operand in operands]), len(arguments)
+    for parameter, argument in zip(parameters, arguments if site.context.sizing else ()):
+        site.context.values.share(parameter, argument)
     results, effects = closure.run(region, parameters[:count], parameters[count:])
     callee = Computation("region", parameters, build.one_or_tuple(results), effects)
     site.kept.append(checked(ops.CALL, callee.root.shape, *operands, to_apply=callee))

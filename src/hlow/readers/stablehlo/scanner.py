@@ -15,6 +15,7 @@ from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
 from hlow.hlo.text.notation import unquote_mlir
 from hlow.hlo.verifier import check_shape
 from hlow.readers.places import error_at
+from hlow.readers.stablehlo.open_sizes import open_size
 
 T = TypeVar("T")
 
@@ -27,7 +28,11 @@ _SPACE = re.compile(r"\s*+(?://[^\n]*+\s*+)*+")
 _STRING = re.compile(STRING)
 _BRACKET = re.compile(STRING + r'|->|[][(){}<>"]')
 _PLAIN_TENSOR = re.compile(r"tensor<\w+(?:<\w+>)?>")
-_TENSOR_BODY = re.compile(r"\s*((?:[0-9]{1,19}\s*x\s*)*+)(complex<\s*\w+\s*>|!?[\w.]+)\s*(,.*)?", re.DOTALL)
+_TENSOR_BODY = re.compile(
+    r"\s*((?:(?:[0-9]{1,19}|\?)\s*x\s*)*+)(complex<\s*\w+\s*>|!?[\w.]+)\s*(,.*)?", re.DOTALL
+)
+_BOUNDS = re.compile(r"#\w+\.(?:bounds<|type_extensions<\s*bounds\s*=\s*\[)([^]>]*)")
+_BOUND = re.compile(r"[0-9]{1,19}|\?|-1")
 
 
 def _mlir_name(dtype: DType) -> str:
@@ -54,6 +59,8 @@ class MlirScanner:
         self.position = self.end = 0
         self.depth = 0
         self.types: dict[str, Shape] = {}  # by spelling, aliases included
+        self.alias_texts: dict[str, str] = {}  # of attributes, as written
+        self.has_open_sizes = False
         self.advance(0)
 
     def error(self, cause: str, position: int | None = None) -> HlowError:
@@ -159,16 +166,28 @@ class MlirScanner:
     def _tensor(self, body: str, start: int) -> Shape:
         if "quant." in body:
             raise self.error("quantised types are not supported", start)
-        if "?" in body.partition(",")[0] or body.startswith("*"):
-            raise self.error("dynamic shapes are not supported: export the program with fixed sizes", start)
+        if body.startswith("*"):
+            raise self.error("tensors of unknown rank are not supported", start)
         found = _TENSOR_BODY.fullmatch(body)
         if not found:
             raise self.error("malformed tensor type", start)
         dtype = ELEMENT_TYPES.get(found[2].replace(" ", ""))
         if dtype is None:
             raise self.error(f"element type {found[2]} is not supported", start)
-        dims = tuple(map(int, found[1].split("x")[:-1]))
+        words = found[1].split("x")[:-1]
+        dims = self._open_dims(words, found[3] or "", start) if "?" in found[1] else tuple(map(int, words))
         return self._within_limits(ArrayShape(dtype, dims), start)
+
+    def _open_dims(self, words: list[str], encoding: str, start: int) -> tuple[int, ...]:
+        self.has_open_sizes = True
+        listed = _BOUNDS.search(self.alias_texts.get(encoding.strip(", "), encoding))
+        bounds = [word.strip() for word in listed[1].split(",")] if listed else ["?"] * len(words)
+        if len(bounds) != len(words) or not all(map(_BOUND.fullmatch, bounds)):
+            raise self.error("its bounds must give a number or ? for each dimension", start)
+        return tuple(
+            open_size(int(bound) if bound.isdigit() else None) if "?" in word else int(word)
+            for word, bound in zip(words, bounds)
+        )
 
     def _within_limits(self, shape: Shape, start: int) -> Shape:
         try:

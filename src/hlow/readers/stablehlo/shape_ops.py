@@ -2,73 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.attributes import IndexingDims, Padding
-from hlow.hlo.inference.arrays import ShapeError, check_axes, require
-from hlow.hlo.ir import Node, Op, post_order
+from hlow.hlo.inference.arrays import check_axes, require
+from hlow.hlo.ir import Node, Op
 from hlow.hlo.shapes import ArrayShape, argsort
+from hlow.hlo.sizes import Size, floor_divide, greatest, maximum, minimum
 from hlow.hlo.text.syntax import FIELDS
+from hlow.readers.bounded import markers
+from hlow.readers.stablehlo import conditions
 from hlow.readers.stablehlo.attributes import Attributes
-from hlow.readers.stablehlo.translate import HANDLERS, OpSite, checked, handles
-
-_MAX_SHAPE_ELEMENTS = 256
-_MAX_SHAPE_NODES = 256
-_SHAPE_ARITHMETIC: dict[Op, Callable[..., np.ndarray]] = {
-    ops.CONSTANT: lambda node: node.attrs["value"],
-    ops.BROADCAST: lambda node, x: np.broadcast_to(
-        np.expand_dims(x, tuple(d for d in range(node.rank) if d not in node.attrs["dimensions"])), node.dims
-    ),
-    ops.RESHAPE: lambda node, x: x.reshape(node.dims),
-    ops.CONVERT: lambda node, x: x.astype(node.dtype.numpy),
-    ops.CONCATENATE: lambda node, *parts: np.concatenate(parts, node.attrs["dimension"]),
-    ops.SLICE: lambda node, x: x[
-        tuple(map(slice, node.attrs["starts"], node.attrs["limits"], node.attrs["strides"]))
-    ],
-    ops.ADD: lambda node, x, y: np.add(x, y),
-    ops.SUBTRACT: lambda node, x, y: np.subtract(x, y),
-    ops.MULTIPLY: lambda node, x, y: np.multiply(x, y),
-    ops.NEGATE: lambda node, x: np.negative(x),
-    ops.MAXIMUM: lambda node, x, y: np.maximum(x, y),
-    ops.MINIMUM: lambda node, x, y: np.minimum(x, y),
-}
-
-
-def _is_shape_arithmetic(node: Node) -> bool:
-    if node.op not in _SHAPE_ARITHMETIC or node.attrs.get("value", 0) is None:
-        return False
-    return node.dtype.is_integer and node.array.size <= _MAX_SHAPE_ELEMENTS
-
-
-def known_integers(root: Node) -> tuple[int, ...] | None:
-    """The elements of a small integer array, if simple arithmetic on constants gives them."""
-    pending, seen = [root], {root}
-    while pending:
-        node = pending.pop()
-        if not _is_shape_arithmetic(node) or len(seen) > _MAX_SHAPE_NODES:
-            return None
-        pending += [operand for operand in node.operands if operand not in seen]
-        seen.update(node.operands)
-    values: dict[Node, np.ndarray] = {}
-    for node in post_order([root]):
-        values[node] = np.asarray(_SHAPE_ARITHMETIC[node.op](node, *(values[x] for x in node.operands)))
-    return tuple(map(int, values[root].ravel()))
-
-
-def constant_integers(node: Node) -> tuple[int, ...]:
-    found = known_integers(node)
-    if found is None:
-        raise ShapeError("dynamic shapes are not supported: its size operands must be constants")
-    return found
-
-
-def _check_result_sizes(site: OpSite, sizes: Node) -> None:
-    known = known_integers(sizes)
-    require(known in (None, site.result.dims), f"its shape operand says {known}, but its type {site.result}")
+from hlow.readers.stablehlo.open_sizes import SizedByData, bound_of, is_bounded
+from hlow.readers.stablehlo.translate import OpSite, checked, handles
 
 
 @handles("constant")
@@ -84,10 +35,9 @@ def _constant(site: OpSite) -> Node:
     return build.full(shape.dims, value, shape.dtype)
 
 
-@handles("iota", "dynamic_iota")
+@handles("iota")
 def _iota(site: OpSite) -> Node:
-    if site.operands:
-        _check_result_sizes(site, *site.arrays(1))
+    site.arrays(0)
     return checked(ops.IOTA, site.result, dimension=site.attrs.integer("iota_dimension", "dim"))
 
 
@@ -104,10 +54,49 @@ def stretch(x: Node, dims: tuple[int, ...], dimensions: Sequence[int]) -> Node:
     return checked(ops.BROADCAST, ArrayShape(x.dtype, dims), x, dimensions=tuple(sorted(targets)))
 
 
+def spread(
+    site: OpSite, x: Node, dims: tuple[int, ...], axes: Sequence[int], fixed: Sequence[int] = ()
+) -> Node:
+    """`stretch`, where only a run may tell whether a size is 1. The `fixed` axes of x never grow."""
+    if sizing := site.context.sizing:
+        check_axes(axes, len(dims))
+        for axis, (size, wanted) in enumerate(zip(x.dims, [dims[target] for target in axes])):
+            is_one, is_equal = conditions.equal(size, 1), conditions.equal(size, wanted)
+            if is_one == 0 or axis in fixed or (sizing.parameters.are_named and size != 1):
+                x = sizing.with_size(x, axis, wanted)
+            elif is_one != 1 and is_equal != 1:
+                complaint = f"the size {size} must be 1 or {wanted}"
+                sizing.parameters.assume(conditions.either(is_one, is_equal), complaint)
+                x = taken(x, axis, build.iota([wanted], 0, dtypes.S32))
+    return stretch(x, dims, axes)
+
+
+def broadcast_size(a: int, b: int) -> int:
+    """Of two sizes that are equal unless one is 1."""
+    for size, other in (a, b), (b, a):
+        if size == other or other == 1 or conditions.equal(size, 1) == 0:
+            return size
+    return maximum(a, b) * minimum(minimum(a, b), 1)
+
+
+def taken(x: Node, axis: int, places: Node) -> Node:
+    """x at these places along an axis. Those outside it give its nearest element."""
+    others = tuple(d for d in range(x.rank) if d != axis)
+    sizes = tuple(1 if d == axis else size for d, size in enumerate(x.dims))
+    return build.make(ops.GATHER, x, places, dims=IndexingDims(others, (axis,), (axis,), 1), sizes=sizes)
+
+
 @handles("broadcast_in_dim")
 def _broadcast_in_dim(site: OpSite) -> Node:
     (x,) = site.arrays(1)
-    return stretch(x, site.result.dims, site.attrs.integers("broadcast_dimensions", "dims"))
+    dims, axes = site.result.dims, site.attrs.integers("broadcast_dimensions", "dims")
+    if site.context.sizing:
+        own = dict(zip(axes, x.dims))
+        dims = tuple(
+            own.get(axis, size) if isinstance(size, Size) else size for axis, size in enumerate(dims)
+        )
+        return spread(site, x, dims, axes)
+    return stretch(x, dims, axes)
 
 
 @handles("broadcast")
@@ -119,32 +108,27 @@ def _broadcast(site: OpSite) -> Node:
 
 @handles("reshape")
 def _reshape(site: OpSite) -> Node:
-    return checked(ops.RESHAPE, site.result, *site.arrays(1))
+    (x,), shape = site.arrays(1), site.result
+    if not site.context.sizing:
+        return checked(ops.RESHAPE, shape, x)
+    varying = [axis for axis, size in enumerate(shape.dims) if isinstance(size, Size)]
+    if varying and site.context.sizing.at_bounds and all(bound_of(shape.dims[axis]) for axis in varying):
+        return markers.reshape(x, [greatest(size) for size in shape.dims], varying)
+    if len(varying) > 1:
+        require(is_bounded(shape) and not site.context.sizing.at_bounds, "it may leave only one size open")
+        raise SizedByData
+    fixed = [size for size in shape.dims if not isinstance(size, Size)]
+    rest = floor_divide(x.array.size, math.prod(fixed))
+    return reshaped(site, x, tuple(rest if isinstance(size, Size) else size for size in shape.dims))
 
 
-@handles("dynamic_broadcast_in_dim", "dynamic_reshape")
-def _with_shape_operand(site: OpSite) -> Node | list[Node]:
-    x, sizes = site.arrays(2)
-    _check_result_sizes(site, sizes)
-    site.operands = [x]
-    return HANDLERS[site.name.removeprefix("dynamic_")](site)
+def reshaped(site: OpSite, x: Node, dims: tuple[int, ...]) -> Node:
+    if site.context.sizing and x.array.size != math.prod(dims):
+        x = site.context.sizing.with_size(build.reshape(x, [x.array.size]), 0, math.prod(dims))
+    return checked(ops.RESHAPE, ArrayShape(x.dtype, dims), x)
 
 
-@handles("real_dynamic_slice")
-def _real_dynamic_slice(site: OpSite) -> Node:
-    x, starts, limits, steps = site.arrays(4)
-    strides, first, last = constant_integers(steps), known_integers(starts), known_integers(limits)
-    if first is not None and last is not None:
-        return site.node(ops.SLICE, x, starts=first, limits=last, strides=strides)
-    # The result's type fixes the size, so only the start varies.
-    require(starts.dims == (x.rank,) == (len(strides),) == (site.result.rank,), "its ranks differ")
-    spans = tuple(max((size - 1) * stride + 1, 0) for size, stride in zip(site.result.dims, strides))
-    offsets = [build.reshape(build.slice_along(starts, 0, axis, axis + 1), ()) for axis in range(x.rank)]
-    block = checked(ops.DYNAMIC_SLICE, ArrayShape(x.dtype, spans), x, *offsets, sizes=spans)
-    return build.slice_(block, (0,) * x.rank, spans, strides)
-
-
-def _padded(site: OpSite, low: Sequence[int], high: Sequence[int], interior: Sequence[int]) -> Node:
+def padded(site: OpSite, low: Sequence[int], high: Sequence[int], interior: Sequence[int]) -> Node:
     require(len(low) == len(high) == len(interior), "its three lists of padding differ in length")
     return site.node(ops.PAD, *site.operands[:2], padding=tuple(map(Padding, low, high, interior)))
 
@@ -154,12 +138,7 @@ def _pad(site: OpSite) -> Node:
     site.arrays(2)
     get = site.attrs.integers
     low, high = get("edge_padding_low", "low"), get("edge_padding_high", "high")
-    return _padded(site, low, high, get("interior_padding", "interior"))
-
-
-@handles("dynamic_pad")
-def _dynamic_pad(site: OpSite) -> Node:
-    return _padded(site, *map(constant_integers, site.arrays(5)[2:]))
+    return padded(site, low, high, get("interior_padding", "interior"))
 
 
 def indexing_dims(op: Op, numbers: Attributes) -> IndexingDims:
@@ -171,7 +150,7 @@ def indexing_dims(op: Op, numbers: Attributes) -> IndexingDims:
     return IndexingDims(*parts)
 
 
-def _gather_with(site: OpSite, sizes: tuple[int, ...]) -> Node:
+def gather_with(site: OpSite, sizes: tuple[int, ...]) -> Node:
     dims = indexing_dims(ops.GATHER, site.attrs.record("dimension_numbers"))
     is_sorted = site.attrs.flag("indices_are_sorted")
     return site.node(ops.GATHER, *site.operands[:2], dims=dims, sizes=sizes, indices_are_sorted=is_sorted)
@@ -180,12 +159,7 @@ def _gather_with(site: OpSite, sizes: tuple[int, ...]) -> Node:
 @handles("gather")
 def _gather(site: OpSite) -> Node:
     site.arrays(2)
-    return _gather_with(site, site.attrs.integers("slice_sizes"))
-
-
-@handles("dynamic_gather")
-def _dynamic_gather(site: OpSite) -> Node:
-    return _gather_with(site, constant_integers(site.arrays(3)[2]))
+    return gather_with(site, site.attrs.integers("slice_sizes"))
 
 
 @handles("torch_index_select")
@@ -196,29 +170,9 @@ def _torch_index_select(site: OpSite) -> Node:
     require(0 <= batch_rank <= axis < x.rank, "'dim' must lie between the batch dimensions and the rank")
     batch = tuple(range(batch_rank))
     offsets = (*range(batch_rank, axis), *range(axis + index.rank - batch_rank, site.result.rank))
-    sizes = tuple(min(size, 1) if d == axis or d in batch else size for d, size in enumerate(x.dims))
+    sizes = tuple(minimum(size, 1) if d == axis or d in batch else size for d, size in enumerate(x.dims))
     dims = IndexingDims(offsets, (axis,), (axis,), index.rank, batch, batch)
     return site.node(ops.GATHER, x, index, dims=dims, sizes=sizes)
-
-
-def _dimension_size(site: OpSite, x: Node) -> int:
-    axis = site.attrs.integer("dimension", "dim")
-    check_axes([axis], x.rank)
-    return x.dims[axis]
-
-
-@handles("get_dimension_size")
-def _get_dimension_size(site: OpSite) -> Node:
-    size = _dimension_size(site, *site.arrays(1))
-    require(size < 2**31, f"{size} does not fit its 32-bit result")
-    return build.constant(size, dtypes.S32)
-
-
-@handles("set_dimension_size")
-def _set_dimension_size(site: OpSite) -> Node:
-    x, size = site.arrays(2)
-    require(constant_integers(size) == (_dimension_size(site, x),), "dynamic shapes are not supported")
-    return x
 
 
 @handles("tuple", "copy", "after_all", "create_token", "add_dependency")

@@ -96,7 +96,9 @@ class Parser(AttributeParser):
         elif self.at("loc("):
             self.locations.setdefault(name, self._location())
         else:
+            start = self.position
             self.aliases[name] = self.attribute()
+            self.alias_texts[name] = self.text[start : self.end]
 
     def _resources(self) -> None:
         end = self.text.find("#-}", self.position)

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from hlow.errors import HlowError
-from hlow.hlo import build
+from hlow.hlo import build, ops
 from hlow.hlo.inference.arrays import ShapeError, require
 from hlow.hlo.ir import Computation, Devices, Node, Op, post_order
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
-from hlow.hlo.verifier import check_node
+from hlow.hlo.sizes import NeedsFixedSize
+from hlow.hlo.verifier import check_node, infer_shape
+from hlow.readers.stablehlo.agreement import Sizing
 from hlow.readers.stablehlo.attributes import Attributes
 from hlow.readers.stablehlo.locations import Locations
+from hlow.readers.stablehlo.open_sizes import may_be
+from hlow.readers.stablehlo.shape_values import ShapeValues
 from hlow.readers.stablehlo.syntax import Parser
 from hlow.readers.stablehlo.tree import Form, Operation, Region
 
@@ -75,7 +79,30 @@ class OpSite:
 
     def node(self, op: Op, *operands: Node, **attrs: Any) -> Node:
         """A verified node of the declared type."""
+        if self.context.sizing:
+            return self.shaped(op, self.shape, *operands, **attrs)
         return checked(op, self.shape, *operands, **attrs)
+
+    def shaped(self, op: Op, shape: Shape, *operands: Node, **attrs: Any) -> Node:
+        """A verified node of this type, but for the sizes that it leaves open."""
+        if sizing := self.context.sizing:
+            complete: Any = {**op.defaults, **attrs}
+            try:
+                shape = infer_shape(op, operands, complete, shape)
+            except ShapeError:
+                operands = sizing.agreed(op, operands, complete)
+                shape = infer_shape(op, operands, complete, shape)
+        return checked(op, shape, *operands, **attrs)
+
+    def known(self, node: Node) -> tuple[int, ...] | None:
+        """The elements of a small integer array, if constants and sizes decide them."""
+        require(node.dtype.is_integer, f"sizes must be integers, not {node.dtype}")
+        return self.context.values.known(node)
+
+    def sizes_in(self, node: Node) -> tuple[int, ...]:
+        if (found := self.known(node)) is None:
+            raise ShapeError("its size operands must come from constants and sizes, not from data")
+        return found
 
 
 # A handler gives the results, or one node: the result itself, or a tuple where there is not exactly one.
@@ -95,16 +122,33 @@ class ModuleScope:
     """What all the blocks of a module share."""
 
     def __init__(self, parser: Parser) -> None:
-        self._error = parser.error
+        self.error = parser.error
         self.devices = Devices()
+        self.has_open_sizes = parser.has_open_sizes
         self.meshes: dict[str, str] = {}  # as written
         self.locations = Locations(parser.locations)
-        self.functions: dict[str, Computation] = {}
+        self.definitions: dict[str, Operation] = {}  # of functions
+        # By name, and with open sizes also by what is known of the arguments.
+        self.functions: dict[Hashable, Computation] = {}
+        self.values = ShapeValues()
+        self.sizing: Sizing | None = None  # None if every type is static
         # For a form that became one plain node: that node, and its operands' shapes.
         self.examples: dict[Form, tuple[Node, list[Shape]]] = {}
 
-    def blame(self, operation: Operation, problem: ShapeError) -> HlowError:
-        return self._error(f"{operation.form.spelling}: {problem}", operation.position)
+    def allows(self, given: Sequence[Shape], declared: Sequence[Shape]) -> bool:
+        return bool(self.sizing) and may_be(TupleShape(tuple(given)), TupleShape(tuple(declared)))
+
+    def as_declared(self, nodes: Sequence[Node], declared: Sequence[Shape], misfit: str) -> Sequence[Node]:
+        """The same values, with the sizes that their types state. `misfit` words the error."""
+        given = [node.shape for node in nodes]
+        if not self.sizing and given == declared:
+            return nodes
+        if not self.sizing or not self.allows(given, declared):
+            raise ShapeError(misfit.format(given=listed(given), declared=listed(declared)))
+        return list(map(self.sizing.as_declared, nodes, declared))
+
+    def blame(self, operation: Operation, problem: HlowError) -> HlowError:
+        return self.error(f"{operation.form.spelling}: {problem}", operation.position)
 
 
 class Scope:
@@ -125,9 +169,11 @@ class Scope:
 
     def run(self, region: Region, arguments: Sequence[Node]) -> list[Node]:
         """Translate a region on these arguments. Returns what it returns."""
-        given, declared = [node.shape for node in arguments], [a.shape for a in region.arguments]
-        if given != declared:
-            raise ShapeError(f"its region takes {listed(declared)}, but is given {listed(given)}")
+        declared, misfit = (
+            [a.shape for a in region.arguments],
+            "its region takes {declared}, but is given {given}",
+        )
+        arguments = self.context.as_declared(arguments, declared, misfit)
         operations = region.operations
         require(operations and operations[-1].form.name == "return", "its body must end with a return")
         self.values.update(zip([argument.name for argument in region.arguments], arguments))
@@ -138,14 +184,14 @@ class Scope:
                     return self._operands(operation)
                 if not self._repeat(operation):
                     self._translate(operation)
-            except ShapeError as problem:
+            except (ShapeError, NeedsFixedSize) as problem:
                 raise self.context.blame(operation, problem) from None
         raise AssertionError("the last operation returns")
 
     def _operands(self, operation: Operation) -> list[Node]:
         operands = [self.lookup(name) for name in operation.operands]
         given, declared = [node.shape for node in operands], operation.form.operand_types
-        if declared is not None and given != declared:
+        if declared is not None and given != declared and not self.context.allows(given, declared):
             raise ShapeError(f"its operands are {listed(given)}, but its type says {listed(declared)}")
         return operands
 
@@ -175,10 +221,9 @@ class Scope:
             site.kept.append(made)
         else:
             results = made
+        misfit = "it gives {given}, but its type says {declared}"
+        results = list(self.context.as_declared(results, form.result_types, misfit))
         fresh = post_order(site.kept + results, self._placed)
-        shapes = [node.shape for node in results]
-        if shapes != form.result_types:
-            raise ShapeError(f"it gives {listed(shapes)}, but its type says {listed(form.result_types)}")
         metadata = self.context.locations.metadata(operation.location) if operation.location else None
         for node in fresh:
             node.metadata = node.metadata or metadata
@@ -187,5 +232,9 @@ class Scope:
         for name, node in zip(operation.results, results):
             require(name not in self.values, f"{name} is defined twice")
             self.values[name] = node
-        if len(fresh) == 1 and fresh == results and not effects and list(fresh[0].operands) == operands:
+        is_plain = (
+            len(fresh) == 1 and fresh == results and not effects and list(fresh[0].operands) == operands
+        )
+        # With open sizes, any other op may depend on its operands' values too.
+        if is_plain and (not self.context.sizing or ops.ELEMENTWISE in fresh[0].op.traits):
             self.context.examples[form] = fresh[0], [operand.shape for operand in operands]

@@ -1,0 +1,244 @@
+"""Works out the small integer arrays that a program computes its shapes with, as numbers or `Size`s.
+
+An element that depends on data gets a symbol of its own, so `(start + n) - start` is still `n`.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from hlow.hlo import build, dtypes, ops, sizes
+from hlow.hlo.inference.arrays import require
+from hlow.hlo.ir import Node, Op
+from hlow.hlo.shapes import ArrayShape
+from hlow.hlo.sizes import Size, Symbol, maximum, minimum
+from hlow.readers.stablehlo import conditions
+from hlow.readers.stablehlo.conditions import Condition, Truth
+
+Elements = tuple[Any, ...]  # in row-major order: ints and sizes, or truths
+
+_MAX_ELEMENTS = 256
+# Finding a size's range takes time that doubles with each min or max in it, and brackets count those.
+_MAX_BRACKETS, _MAX_FORMULA_LENGTH = 12, 2000
+_DATA = "data "  # begins the names of the symbols of data, as no size's name can
+
+
+def _sign(x: int) -> int:
+    return minimum(maximum(x, -1), 1)
+
+
+# On arrays that number their operands' elements.
+_MOVES: dict[Op, Callable[..., np.ndarray]] = {
+    ops.BROADCAST: lambda node, x: np.broadcast_to(
+        np.expand_dims(x, tuple(d for d in range(node.rank) if d not in node.attrs["dimensions"])), node.dims
+    ),
+    ops.RESHAPE: lambda node, x: x,
+    ops.TRANSPOSE: lambda node, x: x.transpose(node.attrs["dimensions"]),
+    ops.REVERSE: lambda node, x: np.flip(x, node.attrs["dimensions"]),
+    ops.CONCATENATE: lambda node, *parts: np.concatenate(parts, node.attrs["dimension"]),
+    ops.SLICE: lambda node, x: x[
+        tuple(map(slice, node.attrs["starts"], node.attrs["limits"], node.attrs["strides"]))
+    ],
+}
+_POLYNOMIAL: dict[Op, Callable[..., int]] = {
+    ops.ADD: operator.add,
+    ops.SUBTRACT: operator.sub,
+    ops.MULTIPLY: operator.mul,
+    ops.NEGATE: operator.neg,
+    ops.CONVERT: lambda x: x,
+}
+_ON_INTEGERS: dict[Op, Callable[..., int]] = {
+    **_POLYNOMIAL,
+    ops.ABS: abs,
+    ops.SIGN: _sign,
+    ops.MAXIMUM: maximum,
+    ops.MINIMUM: minimum,
+    ops.CLAMP: lambda low, x, high: minimum(maximum(low, x), high),
+}
+_ON_TRUTHS: dict[Op, Callable[..., Truth]] = {
+    ops.NOT: conditions.negation,
+    ops.AND: conditions.both,
+    ops.OR: conditions.either,
+    ops.XOR: conditions.differ,
+}
+_OTHERS = (ops.CONSTANT, ops.SIZE, ops.COMPARE, ops.SELECT, ops.DIVIDE, ops.REMAINDER, ops.CONVERT)
+
+
+def _is_small(node: Node) -> bool:
+    shape = node.shape
+    if not isinstance(shape, ArrayShape) or not (shape.dtype.is_integer or shape.dtype is dtypes.PRED):
+        return False
+    return all(isinstance(size, int) for size in shape.dims) and shape.size <= _MAX_ELEMENTS
+
+
+def _has_rule(node: Node) -> bool:
+    if not _is_small(node) or not all(map(_is_small, node.operands)) or node.attrs.get("value", 0) is None:
+        return False
+    elementwise = _ON_TRUTHS if node.dtype is dtypes.PRED else _ON_INTEGERS
+    return node.op in _MOVES or node.op in elementwise or node.op in _OTHERS
+
+
+def _through_calls(node: Node) -> Node:
+    """The node, here or in a function that was called, whose value this is."""
+    path: list[int] = []
+    found = node
+    while True:
+        if found.op is ops.GET_TUPLE_ELEMENT:
+            path.append(found.attrs["index"])
+            found = found.operands[0]
+        elif found.op is ops.TUPLE and path:
+            found = found.operands[path.pop()]
+        elif found.op is ops.CALL:
+            found = found.attrs["to_apply"].root
+        else:
+            return node if path else found
+
+
+def depends_on_data(element: Any) -> bool:
+    return isinstance(element, Size) and any(x.name.startswith(_DATA) for x in sizes.symbols_in([element]))
+
+
+class ShapeValues:
+    def __init__(self) -> None:
+        self._elements: dict[Node, Elements] = {}
+        self._is_known: dict[Node, bool] = {}
+        self._data_count = 0
+        # A choice that rounds a truncated quotient or remainder down, and the formula that it comes to.
+        self._floored: dict[tuple[Truth, int, int], int] = {}
+
+    def share(self, inner: Node, outer: Node) -> None:
+        """Notes that a parameter always has the value of this node."""
+        if (elements := self.known(outer)) is not None:
+            self._elements[inner], self._is_known[inner] = elements, True
+
+    def limit(self, count: Node, bound: int) -> None:
+        """Notes the range of a scalar that depends on data."""
+        self._elements[count] = (self._data(0, sizes.greatest(bound)),)
+
+    def plainest(self, node: Node) -> Node:
+        """The node, or a new constant if it is a scalar that is always one number or one symbol."""
+        if not _is_small(node) or node.dims or (elements := self.known(node)) is None:
+            return node
+        (value,) = elements
+        is_plain = isinstance(value, int) or (isinstance(value, Size) and sizes.as_symbol(value))
+        return build.constant(value, node.dtype) if is_plain else node
+
+    def known(self, node: Node) -> Elements | None:
+        """The elements, unless data has a part in them."""
+        if not self._comes_from_sizes(node):
+            return None
+        elements = self.elements(node)
+        return None if any(map(depends_on_data, elements)) else elements
+
+    def elements(self, root: Node) -> Elements:
+        require(_is_small(root), f"{root.shape} cannot hold sizes")
+        pending = [root]
+        while pending:
+            node = pending[-1]
+            source = _through_calls(node)
+            # A function serves many calls, so what is data to it has no one symbol outside.
+            is_passed_on = source is not node and self._comes_from_sizes(source)
+            inputs = [source] if is_passed_on else node.operands if _has_rule(node) else ()
+            if node in self._elements:
+                pending.pop()
+            elif missing := [x for x in inputs if x not in self._elements]:
+                pending += missing
+            else:
+                self._elements[node] = self._elements[source] if is_passed_on else self._evaluate(node)
+        return self._elements[root]
+
+    def _comes_from_sizes(self, root: Node) -> bool:
+        """Much cheaper than working the elements out."""
+        found, pending = self._is_known, [root]
+        while pending:
+            node = pending.pop()
+            if node in found:
+                continue
+            source = _through_calls(node)
+            inputs = node.operands if source is node else [source]
+            if source is node and not _has_rule(node):
+                found[node] = False
+            elif missing := [x for x in inputs if x not in found]:
+                pending += [node, *missing]
+            else:
+                found[node] = all(found[x] for x in inputs)
+        return found[root]
+
+    def _data(self, low: int = -(2**63), high: int = 2**63) -> int:
+        self._data_count += 1
+        return sizes.of(Symbol(f"{_DATA}{self._data_count}", low, high))
+
+    def _evaluate(self, node: Node) -> Elements:
+        if not _has_rule(node):
+            return tuple([self._data() for _ in range(node.array.size)])
+        if node.op is ops.CONSTANT:
+            return tuple(map(int, node.value.ravel()))
+        if node.op is ops.SIZE:
+            return (node.attrs["size"],)
+        inputs = [self._elements[x] for x in node.operands]
+        if node.op not in _MOVES:
+            return tuple([self._stored(self._apply(node, row), node) for row in zip(*inputs)])
+        flat: list[Any] = []
+        numbered = []
+        for x, elements in zip(node.operands, inputs):
+            numbered.append(np.arange(len(flat), len(flat) + len(elements)).reshape(x.dims))
+            flat += elements
+        return tuple([flat[number] for number in np.ravel(_MOVES[node.op](node, *numbered))])
+
+    def _apply(self, node: Node, row: Sequence[Any]) -> Any:
+        op, gives_truth, takes_truth = (
+            node.op,
+            node.dtype is dtypes.PRED,
+            node.operands[-1].dtype is dtypes.PRED,
+        )
+        if any(map(depends_on_data, row)) and (op not in _POLYNOMIAL or gives_truth):
+            return self._data()
+        if op in _ON_TRUTHS:
+            return _ON_TRUTHS[op](*row)
+        if op is ops.COMPARE and takes_truth and node.attrs["direction"] == "NE":
+            return conditions.differ(*row)
+        if op is ops.SELECT and not isinstance(row[0], Condition):
+            return row[1] if row[0] else row[2]
+        if op is ops.SELECT and tuple(row) in self._floored:
+            return self._floored[row[0], row[1], row[2]]
+        numbers = [conditions.indicator(x) for x in row[op is ops.SELECT :]]
+        if op is ops.COMPARE:
+            return conditions.compare(node.attrs["direction"], *numbers)
+        if op in (ops.DIVIDE, ops.REMAINDER):
+            return self._divide(*numbers)[op is ops.REMAINDER]
+        result = conditions.choose(row[0], *numbers) if op is ops.SELECT else _ON_INTEGERS[op](*numbers)
+        return conditions.compare("NE", result, 0) if gives_truth else result
+
+    def _divide(self, a: int, b: int) -> tuple[int, int]:
+        """Rounds towards zero. JAX then mends that to round down, which is far shorter as a formula."""
+        if b == 0:
+            return -1, a
+        quotient = sizes.floor_divide(maximum(a, 0), abs(b)) - sizes.floor_divide(maximum(-a, 0), abs(b))
+        if conditions.at_least(b, 1) != 1:
+            quotient = conditions.choose(conditions.equal(b, 0), -1, quotient * _sign(b))
+            return quotient, a - quotient * b
+        rest = a - quotient * b
+        is_inexact = conditions.compare("NE", rest, 0)
+        signs_differ, is_negative = conditions.compare("NE", _sign(a), 1), conditions.compare("LT", rest, 0)
+        self._floored[conditions.both(signs_differ, is_inexact), quotient - 1, quotient] = a // b
+        self._floored[conditions.both(is_negative, is_inexact), rest + b, rest] = a % b
+        return quotient, rest
+
+    def _stored(self, element: Any, node: Node) -> Any:
+        """The element as the node's type holds it. Sizes are taken to fit a signed word."""
+        dtype = node.dtype
+        lowest = -(1 << dtype.bits - 1) if dtype.kind == "signed" else 0
+        if isinstance(element, int):
+            return (element - lowest) % (1 << dtype.bits) + lowest
+        text = repr(element)
+        if isinstance(element, Condition):
+            return element if len(text) <= _MAX_FORMULA_LENGTH else self._data()
+        fits = dtype in (dtypes.S32, dtypes.S64) or (
+            lowest <= sizes.least(element) and sizes.greatest(element) < lowest + (1 << dtype.bits)
+        )
+        is_shallow = node.op in _POLYNOMIAL or text.count("(") <= _MAX_BRACKETS
+        return element if fits and is_shallow and len(text) <= _MAX_FORMULA_LENGTH else self._data()

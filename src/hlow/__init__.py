@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from hlow.compiler.implicit import seed as seed
     from hlow.errors import FallbackWarning as FallbackWarning
     from hlow.errors import HlowError as HlowError
+    from hlow.errors import RecompilationWarning as RecompilationWarning
     from hlow.frameworks.jax.jit import jit as jit
     from hlow.readers import parse as parse
     from hlow.runtime.user_calls import register_custom_call as register_custom_call
@@ -28,7 +29,7 @@ else:  # The same names, loaded on first use, so that importing hlow takes no ti
             "hlow.compiler.executable": ["Executable"],
             "hlow.compiler.implicit": ["seed"],
             "hlow.compiler.entry": ["compile", "load"],
-            "hlow.errors": ["FallbackWarning", "HlowError"],
+            "hlow.errors": ["FallbackWarning", "HlowError", "RecompilationWarning"],
             "hlow.frameworks.jax.jit": ["jit"],
             "hlow.readers": ["parse"],
         },

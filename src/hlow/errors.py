@@ -11,6 +11,12 @@ class FailedCheck(HlowError, RuntimeError):
     """A program's own check of its data failed. Code written for eager torch catches a RuntimeError."""
 
 
+class RecompilationWarning(UserWarning):
+    """A program is compiled again for each new size. The message says why."""
+
+    __module__ = "hlow"
+
+
 class FallbackWarning(UserWarning):
     """Some of a program's ops run on the CPU, since its target does not take them."""
 

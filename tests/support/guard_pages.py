@@ -9,6 +9,9 @@ import numpy as np
 from hlow.backends.cpu import loader
 from hlow.backends.cpu.build import build_image
 from hlow.backends.interface import Options, Signature
+from hlow.hlo.sizes import substitute
+from hlow.hlo.symbolic import replace_in_shape
+from hlow.passes.padding import pad_to_bounds
 from hlow.passes.pipeline import run_passes
 from hlow.runtime import assemble, memory
 
@@ -22,12 +25,21 @@ def guarded(dims, dtype, at_end, alignment=1):
     pages = np.frombuffer(mmap.mmap(-1, inside + 2 * mmap.PAGESIZE), np.uint8)
     for offset in (0, mmap.PAGESIZE + inside):
         assert not _LIBC.mprotect(ctypes.c_void_p(pages.ctypes.data + offset), mmap.PAGESIZE, 0)
+    pages[mmap.PAGESIZE : mmap.PAGESIZE + inside] = 0xFF  # NaNs, for whatever reads what nothing wrote
     slack = (inside - nbytes) // alignment * alignment
     return np.ndarray(dims, dtype, pages, mmap.PAGESIZE + slack * at_end)
 
 
-def run_guarded(module, machine, arguments, at_end):
-    """Arguments, results, constants, each temporary, and the scratch of the one thread."""
+def run_guarded(module, machine, arguments, at_end, sizes=None):
+    """Arguments, results, constants, each temporary, and the scratch of the one thread.
+
+    A symbolic module comes with its `sizes` by name, and the caller's arrays then end with their real elements.
+    """
+    if sizes:
+        module, interface = pad_to_bounds(module, limits_loops=True)
+        values = {symbol: sizes[symbol.name] for symbol in interface.symbols}
+        arguments = [*arguments, np.array(list(values.values()), np.int32)]
+        exact = [replace_in_shape(x, lambda size: substitute(size, values)) for x in interface.results]
     copies = {}
 
     def copy_of(array):
@@ -61,6 +73,8 @@ def run_guarded(module, machine, arguments, at_end):
         mock.patch.multiple(memory, spares=mock.Mock(take=workspace), aligned=lambda data: data),
     ):
         loaded = loader.LoadedImage(image, signature, Options())
+        if sizes:
+            loaded = loaded.sized(frozenset(range(len(interface.parameters))), dict(enumerate(exact)))
         return loaded.run(
             tuple(copy_of(np.asarray(x).view(s.dtype.numpy)) for x, s in zip(arguments, signature.parameters))
         )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hlow.hlo import dtypes
+from hlow.hlo import dtypes, sizes
 
 Array = np.ndarray[Any, Any]
 
@@ -51,6 +51,8 @@ def _encoded(x: Any, blobs: dict[Hashable, tuple[int, Array]]) -> Any:
         return ["artifact", {"header": x.header}, _encoded(list(x.blobs), blobs)]
     if isinstance(x, dtypes.DType):
         return ["dtype", x.name]
+    if isinstance(x, sizes.Size):
+        return ["size", _encoded(dict(x.terms), blobs)]
     if is_dataclass(x):
         members = [getattr(x, field.name) for field in fields(x)]
     else:
@@ -66,6 +68,7 @@ def unpack(artifact: Artifact, classes: Iterable[type]) -> Any:
         "bytes": lambda number: artifact.blobs[number].tobytes(),
         "artifact": lambda wrapped, blobs: Artifact(wrapped["header"], blobs),
         "dtype": lambda name: dtypes.BY_NAME[name],
+        "size": sizes.polynomial,
         "list": lambda *members: list(members),
         "tuple": lambda *members: members,
         "dict": lambda *items: dict(items),

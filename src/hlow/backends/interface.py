@@ -71,6 +71,8 @@ class Options:
     # cached(key, build) is what `build` gives, or gave for that key in an earlier process.
     cached: Callable[[str, Callable[[], Artifact]], Artifact] = lambda key, build: build()
     may_share: Callable[[Node, int, int], bool] | None = None  # the back end's method, for the planner
+    # Internal, for a library's state: result -> the donated argument whose memory it must take.
+    pinned: Mapping[int, int] | None = None
 
 
 class Export(NamedTuple):
@@ -110,6 +112,10 @@ class Runner(ABC):
         """
         return None
 
+    def sized(self, arguments: frozenset[int], results: Mapping[int, ArrayShape]) -> Runner | None:
+        """Internal: a runner that takes these arguments, and makes these results, with no room for padding."""
+        return None
+
     def run_unchecked(self, arguments: tuple[Any, ...]) -> Sequence[Any] | None:
         """A short cut: runs on the caller's own values if they need no preparing, or else gives None."""
         return None
@@ -129,6 +135,8 @@ class Backend(ABC):
     ops: ClassVar[Collection[str] | None] = None
     types: ClassVar[Collection[str] | None] = None
     storable: ClassVar[bool] = True  # If not, an artifact's header may hold any object, and is never saved.
+    # Internal: its loops stop at run-time sizes. Others get a padded module that does the work of its bounds.
+    follows_sizes: ClassVar[bool] = False
     links_custom_calls: ClassVar[bool] = False  # `export` takes them all, whatever `supports` says
 
     def __init__(self, target: Target) -> None:

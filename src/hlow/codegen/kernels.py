@@ -6,14 +6,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from hlow.hlo import sizes
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import leaves
 from hlow.kernel.builder import Builder
-from hlow.kernel.ir import I64, POINTER, Function, Unit, Value
+from hlow.kernel.ir import I32, I64, POINTER, VOID, Function, Type, Unit, Value
 from hlow.schedule.base import MEMO_BYTES, Schedule, Tasks, Workspace
 from hlow.target.machine import PARALLEL_CYCLES
 
@@ -40,7 +42,12 @@ class Status(NamedTuple):
     """An i32 that is zero while all is well. The program stops after a kernel that sets it."""
 
 
-Resource = Workspace | Table | External | Status
+@dataclass(frozen=True)
+class Sizes:
+    """The i32 values of a padded module's symbols."""
+
+
+Resource = Workspace | Table | External | Status | Sizes
 
 
 class Launch(NamedTuple):
@@ -49,6 +56,9 @@ class Launch(NamedTuple):
     function: Function
     tasks: int = 1
     cycles: float = 0  # a rough estimate, for all tasks together
+    # Where sizes vary, the two above are for the bounds. Then this is like the function, but gives the real number
+    # of tasks, negated unless they are worth threads.
+    count: Function | None = None
 
     @property
     def parallel(self) -> bool:
@@ -108,14 +118,35 @@ class LaunchBuilder(Builder, ABC):
 class Task(LaunchBuilder):
     """What a CPU's thread runs."""
 
-    def __init__(self, kernel: CpuKernel, name: str) -> None:
-        super().__init__(kernel.unit, name, [POINTER, I64, POINTER])
+    def __init__(self, kernel: CpuKernel, name: str, result: Type = VOID) -> None:
+        super().__init__(kernel.unit, name, [POINTER, I64, POINTER], result)
         self.kernel, self.function.origin = kernel, kernel.node
         self._buffers, self.number, self.memo = self.parameters
         self._start = self.mark()
 
     def buffer(self, place: int) -> Value:
         return self.load(POINTER, self._buffers, place, since=self._start)
+
+    def size(self, size: int) -> Value | int:
+        """The value of a `Size`. An int stays as it is."""
+        if not isinstance(size, sizes.Size):
+            return size
+
+        def symbol(x: sizes.Symbol) -> Value:
+            return self.resize(self.load(I32, self.resource(Sizes()), x.place, since=self._start), I64, False)
+
+        functions = {
+            "//": self._floor_divide,
+            "max": partial(self.op, "smax"),
+            "min": partial(self.op, "smin"),
+        }
+        return sizes.fold(size, symbol, functions)
+
+    def _floor_divide(self, a: Value | int, b: Value | int) -> Value:
+        a, divisor = self.coerce(a, I64), self.op("smax", self.coerce(b, I64), 1)
+        sign = self.op("ashr", a, 63)  # For a negative a, ~(~a / b) rounds down.
+        quotient = self.op("udiv", a ^ sign, divisor) ^ sign
+        return quotient if isinstance(b, int) else self.select(b.eq(0), 0, quotient)
 
     def shared_function(self, build: Callable[..., Function], *options: Hashable) -> Function:
         """build(unit, *options), once for all the kernels of a program."""
@@ -126,9 +157,9 @@ class Task(LaunchBuilder):
         self.kernel.scratch_bytes = max(self.kernel.scratch_bytes, offset + nbytes)
         return self.offset(self.memo, MEMO_BYTES + offset)
 
-    def launch(self, tasks: int = 1, cycles: float = 0) -> None:
+    def launch(self, tasks: int = 1, cycles: float = 0, count: Function | None = None) -> None:
         """Adds the finished function to the kernel. `cycles` estimates the work of all tasks together."""
-        self.kernel.launches.append(Launch(self.function, tasks, cycles))
+        self.kernel.launches.append(Launch(self.function, tasks, cycles, count))
 
     @contextmanager
     def launch_each(self, tasks: Tasks) -> Iterator[Value]:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from hlow.backends.artifact import Artifact
 from hlow.backends.interface import Backend, Signature
+from hlow.compiler.varying.ladder import Ladder, Ranges
 from hlow.hlo.ir import Implicit
 from hlow.hlo.shapes import ArrayShape
+from hlow.hlo.sizes import Applied, Symbol
+from hlow.hlo.symbolic import Interface
 from hlow.readers.state import StateArray
 
 
@@ -21,7 +23,34 @@ class Compiled(NamedTuple):
     implicit: Implicit = Implicit()  # `signature` includes them
 
 
-COMPILED_CLASSES = Compiled, Signature, ArrayShape, Implicit  # for `artifact.unpack`
+class Outline(NamedTuple):
+    """All that a call needs to know of a function whose sizes vary, which then need not be parsed."""
+
+    signature: Signature
+    donated: list[int]
+    ladder: Ladder
+
+
+class Variant(NamedTuple):
+    """Such a function, for some ranges of its sizes."""
+
+    interface: Interface
+    compiled: Compiled
+
+
+# For `artifact.unpack`.
+COMPILED_CLASSES = (
+    Compiled,
+    Signature,
+    ArrayShape,
+    Implicit,
+    Outline,
+    Ladder,
+    Variant,
+    Interface,
+    Symbol,
+    Applied,
+)
 
 
 class Origin(NamedTuple):
@@ -38,10 +67,9 @@ class Function(NamedTuple):
     state: tuple[str, ...] = ()  # the names of those arrays, in order
     compiled: Compiled | None = None  # None if its sizes vary
     donated: tuple[int, ...] = ()  # what the user donates; state is donated besides
-    # If its sizes vary: what its runner has built so far, which the runner adds to. Keys and values are saved,
-    # so their classes are in `COMPILED_CLASSES`.
-    variants: dict[Any, Any] | None = None
-    build_a_variant: Callable[[], object] | None = None  # a useful one, for a file that would have none
+    outline: Outline | None = None  # if its sizes vary, as with the next two
+    variants: dict[Ranges, Variant] | None = None  # those built so far, which its runner adds to
+    varying: Any = None  # the `Variants` that builds them
 
 
 class Program(NamedTuple):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import operator
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,11 @@ class WithImplicit(Runner):
 
     def adopt(self, value: Any, shape: ArrayShape) -> Any:
         return self.inner.adopt(value, shape)
+
+    def sized(self, arguments: frozenset[int], results: Mapping[int, ArrayShape]) -> Runner | None:
+        twin, inner = copy.copy(self), self.inner.sized(arguments, results)
+        twin.inner = inner or self.inner
+        return inner and twin
 
     def run(self, arguments: tuple[Any, ...]) -> Sequence[Any]:
         return self._checked(self.inner.run(self.completed(arguments)))

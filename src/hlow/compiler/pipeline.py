@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from hlow.backends import registry
 from hlow.backends.artifact import Artifact, pack, unpack
 from hlow.backends.interface import Backend, Options, Runner, as_called
 from hlow.compiler import cache
-from hlow.compiler.compiled import COMPILED_CLASSES, Compiled
+from hlow.compiler.compiled import COMPILED_CLASSES, Compiled, Outline
 from hlow.compiler.dump import request
 from hlow.compiler.executable import LoadedProgram
 from hlow.compiler.implicit import WithImplicit
@@ -28,6 +28,7 @@ from hlow.runtime.threads import thread_count
 from hlow.target import cpu
 
 Donation = Literal[True] | list[int]
+_Record = TypeVar("_Record")
 
 _CACHED_CONSTANT_BYTES = 1 << 26  # more would take as long to hash and load as to compile
 
@@ -41,7 +42,7 @@ def backend_for(target: str | None, **settings: Any) -> Backend:
 
 
 def options_for(backend: Backend, threads: int | None = None, tune: bool = False) -> Options:
-    def cached(key: str, make: Callable[[], Artifact]) -> Artifact:
+    def fetch(key: str, make: Callable[[], Artifact]) -> Artifact:
         return cache.fetch(backend_digests(backend) if cache.directory() else (), key, make)
 
     observe = Options.observe
@@ -50,7 +51,7 @@ def options_for(backend: Backend, threads: int | None = None, tune: bool = False
 
         observe = Dumper(dumps)
     observe = request.checked(observe)
-    return Options(threads=thread_count(threads), tune=bool(tune), observe=observe, cached=cached)
+    return Options(threads=thread_count(threads), tune=bool(tune), observe=observe, cached=fetch)
 
 
 def identity(backend: Backend) -> str:
@@ -65,43 +66,66 @@ def backend_digests(backend: Backend) -> list[str]:
     return [cache.source_digest(name) for name in sorted(names - {"hlow"})]
 
 
-def cached_or_built(
-    source: Module | Source, backend: Backend, options: Options, donate: Donation, state_count: int = 0
-) -> Compiled:
+def cached(
+    source: object, backend: Backend, options: Options, key: object, make: Callable[[], _Record]
+) -> _Record:
+    """What `make` gives, or gave for this source and key in an earlier process."""
     if (
-        isinstance(source, Module)
+        not isinstance(source, Source)
         or cache.directory() is None
         or not backend.storable
         or request.bypasses_cache()
         or sum(constant.nbytes for constant in source.constants) > _CACHED_CONSTANT_BYTES
     ):
-        return build(source, backend, options, donate, state_count)
+        return make()
     digests = [hashlib.sha256(np.ascontiguousarray(x).tobytes()).hexdigest() for x in source.constants]
-    key = (
+    whole_key = (
         identity(backend),
         cpu.host().description(),
         source.form,
-        donate,
-        state_count,
+        key,
         source.shares_weights,
         options.tune and options.threads,
         digests,
     )
-    stored = cache.fetch(
-        key, source.content, lambda: pack(build(source, backend, options, donate, state_count))
-    )
-    return unpack(stored, COMPILED_CLASSES)
+    return unpack(cache.fetch(whole_key, source.content, lambda: pack(make())), COMPILED_CLASSES)
+
+
+def cached_or_built(
+    source: Module | Source,
+    backend: Backend,
+    options: Options,
+    donate: Donation,
+    state_count: int = 0,
+    bounds: Mapping[str, int] | None = None,
+) -> Compiled | Outline:
+    """A program whose sizes vary is only outlined, as its variants are built when they are needed."""
+
+    def make() -> Compiled | Outline:
+        from hlow.compiler.varying.bounds import outlined
+        from hlow.hlo.symbolic import is_symbolic
+
+        module = runnable(source)
+        donated = donated_numbers(module, donate or [], state_count)
+        if is_symbolic(module):
+            return outlined(module, bounds or {}, backend, donated)
+        return _compiled(module, backend, options, donated)
+
+    return cached(source, backend, options, (donate, state_count, sorted((bounds or {}).items())), make)
+
+
+def _compiled(module: Module, backend: Backend, options: Options, donated: list[int]) -> Compiled:
+    from hlow.compiler.lowering import Lowering
+
+    return Lowering(backend, replace(options, donated=donated)).compile(module)
 
 
 def build(
     source: object, backend: Backend, options: Options, donate: Donation | None = None, state_count: int = 0
 ) -> Compiled:
     """Compiles without the cache, and without loading: the device need not be here."""
-    from hlow.compiler.lowering import Lowering
-
     module = runnable(source)
-    donated = donated_numbers(module, donate or [], state_count)
-    return Lowering(backend, replace(options, donated=donated)).compile(module)
+    return _compiled(module, backend, options, donated_numbers(module, donate or [], state_count))
 
 
 def loaded(compiled: Compiled, backend: Backend, options: Options) -> LoadedProgram:

@@ -10,7 +10,7 @@ import numpy as np
 
 from hlow.backends.interface import Backend, Options
 from hlow.compiler import adapters, pipeline
-from hlow.compiler.compiled import Function, Program
+from hlow.compiler.compiled import Compiled, Function, Program
 from hlow.compiler.executable import Executable, LoadedProgram, NamedFunctions, with_own_state
 from hlow.compiler.state import State
 from hlow.errors import HlowError
@@ -79,12 +79,20 @@ def built(program: Program, options: Options, donate: pipeline.Donation | None =
 
 
 def _built(function: Function, program: Program, options: Options, donate: pipeline.Donation) -> Function:
-    if function.compiled:
-        return function
-    source, state_count = function.source, len(function.state)
-    assert isinstance(source, Source | Module)
-    compiled = pipeline.cached_or_built(source, program.backend, options, donate, state_count)
-    return function._replace(compiled=compiled, donated=_by_user(compiled.donated, state_count))
+    if not function.compiled and not function.outline:
+        source, state_count = function.source, len(function.state)
+        assert isinstance(source, Source | Module)
+        made = pipeline.cached_or_built(source, program.backend, options, donate, state_count, program.bounds)
+        function = function._replace(donated=_by_user(made.donated, state_count))
+        is_fixed = isinstance(made, Compiled)
+        function = (
+            function._replace(compiled=made) if is_fixed else function._replace(outline=made, variants={})
+        )
+    if function.outline:
+        from hlow.compiler.varying.variants import Variants
+
+        return function._replace(varying=Variants(function, program, options))
+    return function
 
 
 def _by_user(donated: list[int], state_count: int) -> tuple[int, ...]:
@@ -92,8 +100,12 @@ def _by_user(donated: list[int], state_count: int) -> tuple[int, ...]:
 
 
 def _loaded(function: Function, program: Program, options: Options) -> LoadedProgram:
-    assert function.compiled
-    loaded = pipeline.loaded(function.compiled, program.backend, options)
+    if function.compiled:
+        loaded = pipeline.loaded(function.compiled, program.backend, options)
+    else:
+        from hlow.compiler.varying import runner
+
+        loaded = runner.loaded(function.varying)
     captures = function.source.captures if isinstance(function.source, Source) else None
     return adapters.with_captures(loaded, captures) if captures else loaded
 

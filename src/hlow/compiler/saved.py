@@ -95,10 +95,14 @@ def _content(program: Program) -> Artifact:
 
 
 def _built(function: Function) -> tuple[Compiled | None, dict[Any, Any] | None]:
-    if function.build_a_variant and not function.variants:
-        function.build_a_variant()
+    if function.varying and not function.variants:
+        function.varying.build_usual()
     # Another thread may be adding a variant.
-    return function.compiled, None if function.variants is None else function.variants.copy()
+    return (
+        function.compiled,
+        function.outline,
+        None if function.variants is None else function.variants.copy(),
+    )
 
 
 def _uses_host(built: object) -> bool:
@@ -188,8 +192,10 @@ class Saved(NamedTuple):
         functions = self._functions()
         if header["made_for"] == _made_for(backend, header["uses_host"]):
             built = artifact.unpack(Artifact(header["compiled"], blobs), COMPILED_CLASSES)
-            for name, (compiled, variants) in zip(functions, built):
-                functions[name] = functions[name]._replace(compiled=compiled, variants=variants)
+            for name, (compiled, outline, variants) in zip(functions, built):
+                functions[name] = functions[name]._replace(
+                    compiled=compiled, outline=outline, variants=variants
+                )
         return Program(functions, tuple(self._state().values()), header.get("bounds", {}), backend, settings)
 
     def compiled_for(self, backend: Backend) -> Compiled | None:

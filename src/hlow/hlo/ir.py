@@ -12,6 +12,7 @@ import numpy as np
 from hlow.hlo.attributes import ConvDims, Dims, DotDims, IndexingDims, Padding, WindowDim
 from hlow.hlo.dtypes import DType
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
+from hlow.hlo.weights import Weight
 
 
 class Attrs(TypedDict, total=False):
@@ -46,6 +47,8 @@ class Attrs(TypedDict, total=False):
     left_side: bool
     lengths: Dims
     limits: Dims
+    live_elements: int  # Of any op of a padded module, just before fusion: its memory ends after so many.
+    loop_limits: Dims  # Likewise: where each of its loops may stop.
     lower: bool
     mantissa_bits: int
     number: int
@@ -65,7 +68,7 @@ class Attrs(TypedDict, total=False):
     transpose_a: str
     unique_indices: bool
     unit_diagonal: bool
-    value: np.ndarray[Any, Any] | None  # None where a dump left it out
+    value: np.ndarray[Any, Any] | Weight | None  # None where a dump left it out
     window: tuple[WindowDim, ...]
 
 
@@ -157,7 +160,7 @@ class Node:
     def value(self) -> np.ndarray[Any, Any]:
         """Of a constant that has one."""
         assert self.attrs["value"] is not None, self
-        return self.attrs["value"]
+        return np.asarray(self.attrs["value"])
 
     @property
     def called(self) -> tuple[Computation, ...]:
@@ -270,6 +273,15 @@ class Implicit(NamedTuple):
         return {-1 - n: complaint for n, complaint in enumerate(self.complaints)}
 
 
+class Varying(NamedTuple):
+    """What a padded module knows of its real sizes, if its loops are to stop at them."""
+
+    sizes: int  # the number of the parameter that has the symbols' values
+    # By number, the arrays whose memory ends with their real rows, and how many those are.
+    parameter_rows: Mapping[int, int]
+    result_rows: Mapping[int, int]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Module:
     name: str
@@ -279,6 +291,7 @@ class Module:
     donors: tuple[int, ...] = ()
     devices: Devices = Devices()
     implicit: Implicit = Implicit()  # set only for a library, whose own code must hide them
+    varying: Varying | None = None
     printer: ClassVar[Callable[[Module], str]]  # It builds on this file, so the package supplies it.
 
     def __repr__(self) -> str:

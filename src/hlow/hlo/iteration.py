@@ -73,6 +73,11 @@ def iteration(node: Node) -> Iteration:
     return Iteration(dims + inner, own, tuple(range(len(dims), len(dims) + len(inner))))
 
 
+def loop_limits(node: Node) -> Dims:
+    """The sizes of its loops or, where it may skip padding, the `Size` at which each stops."""
+    return node.attrs.get("loop_limits") or iteration(node).sizes
+
+
 class Matmul(NamedTuple):
     """A contraction as a batch of [rows, depth] @ [depth, columns], with the axes of rows and columns."""
 

@@ -57,7 +57,10 @@ IOTA = _op("iota", 0, infer.iota, "dimension")
 # Sizes at run time: see `hlo.sizes`. Padding leaves neither op.
 SIZE = _op("size", 0, infer.size, "size")  # hlow's own: a `Size`, as an integer scalar
 # (x, count): the first `count` elements along a dimension. Its declared size is a symbol, which this sets.
-SET_DIMENSION_SIZE = _op("set-dimension-size", 2, infer.set_dimension_size, "dimension")
+SET_DIMENSION_SIZE = _op("set-dimension-size", 2, infer.set_dimension_size, "dimension", (EFFECT,))
+# hlow's own, from padding until fusion. (x, count, fill): x up to `size` along a dimension, and then the fill.
+# `count` is the size's value. With x alone, what comes after the size is of no interest to anything.
+MASK = _op("mask", None, infer.first, "dimension size")
 
 # Exact elementwise ops
 ADD = _map("add", 2, (), COMMUTATIVE)
@@ -228,12 +231,12 @@ def is_elementwise(node: Node) -> bool:
 
 MAYBE_ELEMENTWISE = (*(op for op in BY_NAME.values() if ELEMENTWISE in op.traits), BITCAST_CONVERT)
 
-# Ops that need other devices or dynamic sizes. They are read and printed, and `verifier.check_runnable`
+# Ops that need other devices or the host. They are read and printed, and `verifier.check_runnable`
 # refuses them unless `passes.collectives` has lowered them. `attributes` holds (name, text) pairs as written.
 for _name in (
     *("replica-id", "partition-id"),
     *("all-gather", "all-reduce", "all-to-all", "reduce-scatter", "ragged-all-to-all"),
     *("collective-broadcast", "collective-permute", "infeed", "outfeed", "send", "send-done", "recv"),
-    *("recv-done", "dynamic-reshape"),
+    "recv-done",
 ):
     _op(_name, None, infer.declared, "", (OPAQUE, CALLS, TUPLES), attributes=(), to_apply=None)  # type: ignore[arg-type]

@@ -84,4 +84,4 @@ def argsort(values: Sequence[int]) -> tuple[int, ...]:
 
 
 def ceil_div(numerator: int, denominator: int) -> int:
-    return (numerator + denominator - 1) // denominator
+    return (numerator - 1) // denominator + 1

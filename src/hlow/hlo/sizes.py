@@ -15,7 +15,7 @@ import numbers
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from hlow.errors import HlowError
@@ -31,6 +31,7 @@ class Symbol(NamedTuple):
     name: str
     low: int = 0
     high: int = MAX_SIZE  # inclusive
+    place: int = 0  # among the sizes that a padded module is given
 
 
 class Applied(NamedTuple):
@@ -70,7 +71,7 @@ class Size(_Number):
         terms = dict(self.terms)
         for monomial, factor in terms_of(other).items():
             terms[monomial] = terms.get(monomial, 0) + factor
-        return _polynomial(terms)
+        return polynomial(terms)
 
     def __mul__(self, other: int) -> int:
         terms: dict[Monomial, int] = {}
@@ -78,7 +79,7 @@ class Size(_Number):
             for theirs, b in terms_of(other).items():
                 monomial = tuple(sorted(ours + theirs, key=repr)) if ours and theirs else ours + theirs
                 terms[monomial] = terms.get(monomial, 0) + a * b
-        return _polynomial(terms)
+        return polynomial(terms)
 
     def __neg__(self) -> int:
         return self * -1
@@ -93,15 +94,27 @@ class Size(_Number):
         return isinstance(other, Size) and self.terms == other.terms
 
     def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
         return hash(frozenset(self.terms.items()))
 
+    @cached_property
+    def ordered_terms(self) -> list[tuple[Monomial, int]]:
+        """Those of highest degree first."""
+        return sorted(self.terms.items(), key=lambda term: (-len(term[0]), repr(term[0])))
+
     def __repr__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         def product(monomial: Monomial, factor: int) -> str:
             names = "*".join(map(_text, monomial))
             return {1: names, -1: f"-{names}"}.get(factor, f"{factor}*{names}") if names else str(factor)
 
-        ordered = sorted(self.terms, key=lambda monomial: (-len(monomial), repr(monomial)))
-        return "+".join(product(monomial, self.terms[monomial]) for monomial in ordered).replace("+-", "-")
+        return "+".join(itertools.starmap(product, self.ordered_terms)).replace("+-", "-")
 
     def refuse(self, *_: object, **__: object) -> NoReturn:
         raise NeedsFixedSize(f"the size {self} is needed as a number")
@@ -137,7 +150,7 @@ def terms_of(size: int) -> Mapping[Monomial, int]:
     return size.terms if isinstance(size, Size) else {(): size}
 
 
-def _polynomial(terms: Mapping[Monomial, int]) -> int:
+def polynomial(terms: Mapping[Monomial, int]) -> int:
     terms = {monomial: factor for monomial, factor in terms.items() if factor}
     if not any(terms):
         return terms.get((), 0)
@@ -147,7 +160,7 @@ def _polynomial(terms: Mapping[Monomial, int]) -> int:
 
 
 def of(atom: Atom) -> int:
-    return _polynomial({(atom,): 1})
+    return polynomial({(atom,): 1})
 
 
 def symbol(name: str, low: int = 0, high: int | None = None) -> int:
@@ -183,7 +196,7 @@ def floor_divide(dividend: int, divisor: int) -> int:
         return floor_divide(-dividend, -divisor)
     whole, rest = _divide_evenly(dividend, divisor)
     if not isinstance(divisor, Size):  # One spelling for one size, as `==` compares spellings.
-        carried = _polynomial({monomial: factor // divisor for monomial, factor in terms_of(rest).items()})
+        carried = polynomial({monomial: factor // divisor for monomial, factor in terms_of(rest).items()})
         whole, rest = whole + carried, rest - carried * divisor
         match list(terms_of(rest - (offset := terms_of(rest).get((), 0))).items()):
             case [((Applied("//", inner, int(first)),), 1)]:
@@ -207,10 +220,10 @@ def _divide_evenly(dividend: int, divisor: int) -> tuple[int, int]:
             if atom in others:
                 others.remove(atom)
         if len(others) + len(head) == len(monomial) and factor % scale == 0:
-            part = _polynomial({tuple(others): factor // scale})
+            part = polynomial({tuple(others): factor // scale})
             whole, left = whole + part, left - part * divisor
         else:
-            part = _polynomial({monomial: factor})
+            part = polynomial({monomial: factor})
             rest, left = rest + part, left - part
     return whole, rest
 
@@ -238,8 +251,10 @@ def fold(size: int, value_of: Callable[[Symbol], Any], functions: Mapping[str, A
             return value_of(atom)
         return functions[atom.function](*(fold(x, value_of, functions) for x in atom[1:]))
 
+    if not isinstance(size, Size):
+        return size
     total = None
-    for monomial, factor in sorted(terms_of(size).items(), key=lambda term: repr(term[0])):
+    for monomial, factor in size.ordered_terms:
         parts = [*map(atom_value, monomial), *[factor] * (factor != 1 or not monomial)]
         product = math.prod(parts[1:], start=parts[0])
         total = product if total is None else total + product

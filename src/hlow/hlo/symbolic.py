@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from hlow.errors import HlowError
 from hlow.hlo import build, ops, sizes
@@ -13,6 +13,20 @@ from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.rewrite import relinked
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape, leaves
 from hlow.hlo.sizes import Size, Symbol
+
+
+class Interface(NamedTuple):
+    """How to call a padded module. Tuples are flattened."""
+
+    symbols: tuple[
+        Symbol, ...
+    ]  # with their bounds. If there are any, a last parameter s32[] has their values.
+    parameters: tuple[ArrayShape, ...]  # symbolic, as are the results
+    results: tuple[ArrayShape, ...]
+    # Those that the data set. If there are any, a last result s32[] has their values. A result whose shape
+    # has one needs room for its bound.
+    result_symbols: tuple[Symbol, ...]
+    follows_sizes: bool  # If not, every array needs room for its bound.
 
 
 def is_symbolic(module: Module) -> bool:

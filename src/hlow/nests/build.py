@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from hlow.hlo import ops
+from hlow.hlo.attributes import Dims
 from hlow.hlo.ir import Node
-from hlow.hlo.iteration import CONTRACTIONS, Iteration, is_pointwise, iteration, pads_its_input
-from hlow.hlo.shapes import leaves
+from hlow.hlo.iteration import CONTRACTIONS, Iteration, is_pointwise, iteration, loop_limits, pads_its_input
+from hlow.hlo.shapes import ceil_div, leaves
+from hlow.hlo.sizes import Size
 from hlow.nests import index as ix
 from hlow.nests.elements import Elements
 from hlow.nests.index import ZERO, Var
@@ -26,9 +28,17 @@ _LOOK_BACK = 3  # how many of the latest nests a stage tries to join
 def _loops(node: Node, unit: MatrixUnit | None) -> Iteration:
     """The last one of a contraction runs over its unit's words."""
     loops = iteration(node)
-    if not unit or unit.parts == 1:
-        return loops
-    return loops._replace(sizes=(*loops.sizes[:-1], -(-loops.sizes[-1] // unit.parts)))
+    return loops._replace(sizes=_in_words(loops.sizes, unit))
+
+
+def _in_words(sizes: Dims, unit: MatrixUnit | None) -> Dims:
+    return (*sizes[:-1], ceil_div(sizes[-1], unit.parts)) if unit and unit.parts > 1 else sizes
+
+
+def _ranges(node: Node, unit: MatrixUnit | None) -> list[tuple[int, int]]:
+    """The size and the limit of each loop that has more than one step."""
+    pairs = zip(_loops(node, unit).sizes, _in_words(loop_limits(node), unit))
+    return [(size, limit if isinstance(limit, Size) else size) for size, limit in pairs if size != 1]
 
 
 def _unit(node: Node, stages: Mapping[Node, Sequence[int]], machine: Machine) -> MatrixUnit | None:
@@ -48,8 +58,8 @@ def _arrays(name: str, node: Node) -> list[Array]:
 class _OpenNest:
     """A nest that later stages may still join."""
 
-    def __init__(self, arrays: dict[Node, list[Array]], sizes: Sequence[int]) -> None:
-        self.nest = Nest([Var(size, f"i{n}") for n, size in enumerate(size for size in sizes if size != 1)])
+    def __init__(self, arrays: dict[Node, list[Array]], ranges: Sequence[tuple[int, int]]) -> None:
+        self.nest = Nest([Var(size, f"i{n}", limit) for n, (size, limit) in enumerate(ranges)])
         self.elements = Elements(arrays)
         self.is_shared = True
 
@@ -60,7 +70,7 @@ class _OpenNest:
         nest, is_first = self.nest, not (self.nest.stores or self.nest.reductions)
         loops = _loops(node, unit)
         axes = [axis for axis, size in enumerate(loops.sizes) if size != 1]
-        if [loops.sizes[axis] for axis in axes] != [variable.extent for variable in nest.variables]:
+        if _ranges(node, unit) != [(variable.extent, variable.limit) for variable in nest.variables]:
             return False
         variables = dict(zip(axes, nest.variables))
         tiled = tuple(variables[axis] for axis in shared_axes)
@@ -74,7 +84,8 @@ class _OpenNest:
 
         at = tuple(ix.of(variables[axis]) if axis in variables else ZERO for axis in range(len(loops.sizes)))
         if is_pointwise(node):
-            store = Store(self.elements.arrays[node][0], at, self.elements.compute(node, at))
+            array = self.elements.arrays[node][0]
+            store = Store(array, at, self.elements.compute(node, at), array.end_tests(at))
             part = Nest([], stores=[store])
         elif loops.result is None:
             part = Nest([], stores=update_stores(self.elements, node, at))
@@ -115,7 +126,7 @@ def build_nests(fusion: Node, machine: Machine) -> Nests:
             if candidate.add(node, unit, shared_axes, unwritten):
                 break
         else:
-            opened.append(_OpenNest(arrays, _loops(node, unit).sizes))
+            opened.append(_OpenNest(arrays, _ranges(node, unit)))
             opened[-1].add(node, unit, shared_axes, set())
 
     roots = body.root.operands if body.root.op is ops.TUPLE else [body.root]
@@ -135,10 +146,15 @@ def build_nests(fusion: Node, machine: Machine) -> Nests:
     return Nests(nests[::-1], [arrays[parameter][0] for parameter in body.parameters], results, updates)
 
 
-def adding_shares(nest: Nest, shares: Mapping[Array, Array], tiled: Sequence[Var]) -> Nest:
-    """Split-K: the nest that makes each of this one's totals out of its shares, one for each chunk."""
-    (chunks,) = {array.shape.dims[0] for array in shares.values()}
-    chunk = Var(chunks, "chunk")
+def adding_shares(
+    nest: Nest, shares: Mapping[Array, Array], tiled: Sequence[Var], chunks: int | None = None
+) -> Nest:
+    """Split-K: the nest that makes each of this one's totals out of its shares, one for each chunk.
+
+    `chunks` is how many there really are, if that is a `Size`.
+    """
+    (most,) = {array.shape.dims[0] for array in shares.values()}
+    chunk = Var(most, "chunk", chunks)
     reductions = [
         replace(each, values=[Load(shares[total], (ix.of(chunk), *each.indices)) for total in each.arrays])
         for each in nest.reductions

@@ -34,6 +34,5 @@ def split_factors(forms: Sequence[Index], variable: Var) -> list[int]:
     """The sizes of inner loops that would remove a division of this variable."""
     steps = [(atom.divisor, abs(atom.dividend.terms.get(variable, 0))) for atom in quotients(forms)]
     factors = {divisor // step for divisor, step in steps if step and divisor % step == 0}
-    return sorted(
-        factor for factor in factors if 1 < factor < variable.extent and variable.extent % factor == 0
-    )
+    dividing = (factor for factor in factors if variable.extent % factor == 0 == variable.limit % factor)
+    return sorted(factor for factor in dividing if 1 < factor < variable.extent)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from hlow.hlo.shapes import row_major_strides
+from hlow.hlo.sizes import Size, greatest, least, minimum
 
 
 class Atom:
@@ -20,8 +21,11 @@ class Atom:
 
 
 class Var(Atom):
-    def __init__(self, extent: int, name: str = "_") -> None:
+    def __init__(self, extent: int, name: str = "_", limit: int | None = None) -> None:
+        """With a `Size` as its limit, it stops there at run time, and `extent` is the bound."""
         self.extent, self.name = extent, name
+        self.is_limited = isinstance(limit, Size)
+        self.limit = limit if limit is not None and self.is_limited else extent
         self.low, self.high = 0, extent - 1
         self.variables = frozenset({self})
 
@@ -37,6 +41,17 @@ class Quotient(Atom):
     def __post_init__(self) -> None:
         self.low, self.high = self.dividend.low // self.divisor, self.dividend.high // self.divisor
         self.variables = self.dividend.variables
+
+
+@dataclass(unsafe_hash=True)
+class SizeValue(Atom):
+    size: int  # a `Size`
+
+    def __post_init__(self) -> None:
+        self.low, self.high = least(self.size), greatest(self.size)
+
+    def __repr__(self) -> str:
+        return f"({self.size})"
 
 
 class Index:
@@ -191,6 +206,20 @@ def unravel(position: Index, sizes: Sequence[int]) -> list[Index]:
 
 def volume(variables: Iterable[Var]) -> int:
     return math.prod(variable.extent for variable in variables)
+
+
+def reach(index: Index) -> int:
+    """A `Size` that the index stays below, as its loops stop at their limits."""
+
+    def last(atom: Atom, factor: int) -> int:
+        if factor < 0:
+            return atom.low
+        if isinstance(atom, Quotient):
+            return (reach(atom.dividend) - 1) // atom.divisor
+        return atom.limit - 1 if isinstance(atom, Var) else atom.high
+
+    total = sum(factor * last(atom, factor) for atom, factor in index.terms.items()) + index.offset
+    return minimum(total, index.high) + 1
 
 
 def simplest_test(index: Index) -> Index:

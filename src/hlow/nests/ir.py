@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,7 +13,8 @@ from hlow.hlo import dtypes
 from hlow.hlo.dtypes import DType
 from hlow.hlo.ir import Attrs, Computation, Node, Op
 from hlow.hlo.shapes import ArrayShape, row_major_strides
-from hlow.nests.index import Atom, Index, Quotient, Var, combine, volume
+from hlow.hlo.sizes import Size, least, terms_of
+from hlow.nests.index import Atom, Index, Quotient, SizeValue, Var, combine, of, reach, volume
 from hlow.target.matrix_units import MatrixUnit
 
 Indices = tuple[Index, ...]
@@ -43,6 +45,19 @@ class Array:
     def address(self, indices: Indices) -> Index:
         return combine(indices, self.strides)
 
+    @property
+    def live_elements(self) -> int | None:
+        """A `Size`, if it is a caller's array, whose memory ends with its real elements."""
+        return self.origin.attrs.get("live_elements") if self.origin else None
+
+    def end_tests(self, indices: Indices) -> Tests:
+        """That the element lies before such an end, unless the limits of the loops see to it."""
+        if not isinstance(self.live_elements, Size):
+            return ()
+        row = math.gcd(*terms_of(self.live_elements).values())  # One test then serves a vector along a row.
+        rows, place = self.live_elements // row, self.address(indices) // row
+        return () if least(rows - reach(place)) >= 0 else (of(SizeValue(rows)) - 1 - place,)
+
 
 class Expr:
     dtype: DType
@@ -71,7 +86,7 @@ class Load(Expr):
         """`tests` stand in for those of the bounds."""
         self.array, self.indices, self.dtype, self.origin = array, indices, array.shape.dtype, array.origin
         bounds = (test for index, size in zip(indices, array.shape.dims) for test in inside(index, size))
-        self.tests = open_tests(bounds) if tests is None else tests
+        self.tests = open_tests(bounds) + array.end_tests(indices) if tests is None else tests
 
 
 class Apply(Expr):

@@ -53,7 +53,7 @@ class _Printer:
     def _loop(self, variable: Var) -> str:
         kinds = {"shared": self.nest.tiled, "reduced": self.nest.reduced, "serial": self.nest.serial}
         notes = [kind for kind, variables in kinds.items() if variable in variables]
-        return f"{variable} < {variable.extent}" + (f" ({', '.join(notes)})" if notes else "")
+        return f"{variable} < {variable.limit}" + (f" ({', '.join(notes)})" if notes else "")
 
     def _reduction(self, reduction: Reduction) -> None:
         places = ", ".join(self._element(array, reduction.indices) for array in reduction.arrays)
@@ -82,7 +82,8 @@ class _Printer:
         if isinstance(expr, Load):
             return self._element(expr.array, expr.indices) + self._guard(expr.tests)
         if isinstance(expr, Apply):
-            return f"{expr.op.name}({', '.join([args, *(f'{k}={v}' for k, v in expr.attrs.items())])})"
+            attrs = [item for item in expr.attrs.items() if item[0] in (*expr.op.required, *expr.op.defaults)]
+            return f"{expr.op.name}({', '.join([args, *(f'{k}={v}' for k, v in attrs)])})"
         if isinstance(expr, Choose):
             return f"{self._name(expr.args[0])}{self._guard(expr.tests)} else {self._name(expr.args[1])}"
         if isinstance(expr, Product):

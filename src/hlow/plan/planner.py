@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -150,7 +150,7 @@ class _Scope:
         for step in reversed(order):
             for result, operand in (self._best_reused(step, last_reader) | step.updates).items():
                 new, old = step.results[result], step.operands[operand]
-                if new in self.wanted and last_reader[old] is step:
+                if new in self.wanted and not self.wanted[new].is_short and last_reader[old] is step:
                     self.wanted.setdefault(old, self.wanted[new])
         for step in order:
             for value in dict.fromkeys(step.operands):
@@ -173,7 +173,7 @@ class _Scope:
     def buffer(self, value: FlowValue) -> Buffer:
         if value not in self.buffers:
             assert value.constant is not None
-            data = value.constant.attrs.get("value", np.zeros((), np.bool_))
+            data = value.constant.value if "value" in value.constant.attrs else np.zeros((), np.bool_)
             self.buffers[value] = Buffer(value.shape.nbytes, "constant", data=data)
         return self.buffers[value]
 
@@ -269,14 +269,14 @@ class _Scope:
 _RULES = {ops.WHILE: _Scope.loop, ops.CONDITIONAL: _Scope.conditional}
 
 
-def _pair_donations(flow: Flow, donated: Collection[int]) -> dict[int, int]:
+def _pair_donations(flow: Flow, donated: Collection[int], pinned: Mapping[int, int]) -> dict[int, int]:
     """Result -> the donated argument whose memory it takes: the one it updates, or else one of its size."""
-    spare = {flow.inputs[n]: n for n in sorted(donated)}
-    pairs = {}
+    spare = {flow.inputs[n]: n for n in sorted(donated) if n not in pinned.values()}
+    pairs = dict(pinned)
     for result, value in enumerate(flow.results):
         while value.maker and (n := value.maker.results.index(value)) in value.maker.updates:
             value = value.maker.operands[value.maker.updates[n]]
-        if value in spare:
+        if value in spare and result not in pairs:
             pairs[result] = spare.pop(value)
     for result, value in enumerate(flow.results):
         if result not in pairs and (match := next((v for v in spare if v.shape == value.shape), None)):
@@ -289,17 +289,23 @@ def make_plan(
     schedule_of: Callable[[Node], Schedule],
     donated: Collection[int] = (),
     may_share: MayShare | None = None,
+    pinned: Mapping[int, int] | None = None,
 ) -> Plan:
-    """`donated` numbers the argument arrays that the program may overwrite."""
+    """`donated` numbers the argument arrays that the program may overwrite. `pinned` is as in `Options`."""
     planner = _Planner(schedule_of, may_share)
     flow = planner.flow(module.entry)
     arguments = [Buffer(value.shape.nbytes, "argument", n) for n, value in enumerate(flow.inputs)]
-    pairs = _pair_donations(flow, donated)
+    varying = module.varying
+    short = varying.result_rows if varying else {}
+    donated = [n for n in donated if not varying or n not in varying.parameter_rows]
+    pairs = _pair_donations(flow, donated, pinned or {})
+    pairs = {result: n for result, n in pairs.items() if result not in short}
     results = [
-        arguments[pairs[n]] if n in pairs else Buffer(shape.nbytes, "result", n)
+        arguments[pairs[n]] if n in pairs else Buffer(shape.nbytes, "result", n, is_short=n in short)
         for n, shape in enumerate(leaves(module.entry.root.shape))
     ]
     scope = _Scope(planner, flow, arguments, [arguments[n] for n in donated], results)
-    plan = Plan(scope.thunks, results, planner.routines)
+    plan = Plan(scope.thunks, results, planner.routines, sizes=varying and arguments[varying.sizes])
+    assert not any(isinstance(x, Copy) and x.target.is_short for x in plan.thunks), "it would copy padding"
     plan.arena_bytes = assign_offsets(plan)
     return plan

@@ -19,6 +19,7 @@ class Buffer:
     kind: Literal["argument", "result", "constant", "temporary"] = "temporary"
     number: int = 0  # of an argument or result; for a temporary, its offset in the arena
     data: np.ndarray[Any, Any] | None = None
+    is_short: bool = False  # It is a result that ends with its real rows, so nothing else may lie in it.
 
     def __str__(self) -> str:
         if self.kind == "temporary":
@@ -118,6 +119,7 @@ class Plan:
     results: list[Buffer]  # a donated argument stands here for the result that takes its memory
     routines: list[list[Thunk]] = field(default_factory=list)
     arena_bytes: int = 0
+    sizes: Buffer | None = None  # the argument from which kernels learn where their loops stop
 
     @property
     def donations(self) -> dict[int, int]:

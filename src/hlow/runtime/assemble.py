@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hlow.codegen.generator import Generator
-from hlow.codegen.kernels import MEMO_BYTES, External, Launch, Table
+from hlow.codegen.kernels import MEMO_BYTES, External, Launch, Sizes, Table
 from hlow.codegen.simd.whole_loop import loop_kernel
 from hlow.hlo import costs
 from hlow.kernel.builder import Builder
@@ -16,6 +16,7 @@ from hlow.kernel.ir import I64, POINTER, Function, Unit
 from hlow.plan.thunks import Buffer, Call, Conditional, Copy, Plan, Run, Thunk, While
 from hlow.runtime.image import Image, Static, StepInfo
 from hlow.runtime.interpreter import POINTERS_OFFSET, Base, Opcode, TableHeader, TableStep
+from hlow.target.machine import PARALLEL_CYCLES
 
 _Recipe = tuple[int, int]  # the fields of an `interpreter.Recipe`
 _Row = Any  # a `TableStep` in ctypes, whose target is set late where that step is still to come
@@ -53,6 +54,7 @@ class Assembler:
         self._calls: list[_Row] = []
         self._scratch_bytes = 0
         self._cycles = 0
+        self._is_parallel = False
         starts = []
         for thunks in (plan.thunks, *plan.routines):
             starts.append(len(self._steps))
@@ -72,8 +74,7 @@ class Assembler:
         )
         parts = [np.array(header, np.int64), *self._steps, np.array(self._recipes, np.int64)]
         table = np.frombuffer(b"".join(map(bytes, parts)), np.uint8)
-        is_parallel = any(step.opcode == Opcode.PARALLEL for step in self._steps)
-        plan = self.plan
+        plan, is_parallel = self.plan, self._is_parallel
         return Image(code, table, self._statics, plan.arena_bytes, is_parallel, plan.donations, self._infos)
 
     def _static(self, static: Static) -> _Recipe:
@@ -101,6 +102,12 @@ class Assembler:
         self._infos[len(self._steps)] = info
         self._cycles += int(launch.cycles)
         opcode = Opcode.PARALLEL if launch.parallel else Opcode.SERIAL
+        if launch.count:
+            self.functions[launch.count] = None
+            self._recipes.append(self._static(launch.count.name))
+            self._is_parallel |= launch.cycles >= PARALLEL_CYCLES
+            opcode = Opcode.COUNTED
+        self._is_parallel |= launch.parallel
         self._add(opcode, [self._static(launch.function.name), *recipes], count=launch.tasks)
 
     def _sequence(self, thunks: Sequence[Thunk]) -> None:
@@ -123,6 +130,9 @@ class Assembler:
         for resource in kernel.resources[len(run.workspaces) :]:
             if isinstance(resource, Table | External):
                 recipes.append(self._static(resource.data if isinstance(resource, Table) else resource))
+            elif isinstance(resource, Sizes):
+                assert self.plan.sizes
+                recipes.append(self._recipe(self.plan.sizes))
             else:
                 recipes.append((_WORKSPACE, 0))
         self._scratch_bytes = max(self._scratch_bytes, kernel.scratch_bytes)

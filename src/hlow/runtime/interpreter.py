@@ -31,11 +31,12 @@ class TableHeader(Struct):
 class Opcode(IntEnum):
     SERIAL = 0  # runs `count` tasks; the pointer is the function, and its buffers follow it
     PARALLEL = 1  # the same
-    BRANCH = 2  # goes to `target` if the byte at the pointer is zero
-    JUMP = 3  # goes to `target`; `count` is the rough cycles since the last time here
-    SWITCH = 4  # skips as many steps as the i32 at the pointer says, but at most `count`
-    CALL = 5  # goes to `target`, and comes back
-    RETURN = 6
+    COUNTED = 2  # the same, but the pointer before that one is the `count` of the `Launch`
+    BRANCH = 3  # goes to `target` if the byte at the pointer is zero
+    JUMP = 4  # goes to `target`; `count` is the rough cycles since the last time here
+    SWITCH = 5  # skips as many steps as the i32 at the pointer says, but at most `count`
+    CALL = 6  # goes to `target`, and comes back
+    RETURN = 7
 
 
 class TableStep(Struct):
@@ -87,11 +88,14 @@ def _make_pointers(b: Builder, header: TableHeader, bases: list[Value], workspac
 
 
 def _launch(
-    b: Builder, opcode: Value, slot: Value, tasks: Value, scratch: Value, step: Value, context: RunContext
+    b: Builder, opcode: Value, slot: Value, count: Value, scratch: Value, step: Value, context: RunContext
 ) -> None:
     function, buffers = b.load(POINTER, slot), b.offset(slot, 1, POINTER)
-    threads, is_done = context.threads, b.variable(0, I32)
-    with b.if_(opcode.eq(Opcode.PARALLEL) & (threads > 1)):
+    signed = b.variable(b.select(opcode.eq(Opcode.PARALLEL), count, -count))
+    with b.if_(opcode.eq(Opcode.COUNTED)):
+        signed.set(b.call_pointer(b.load(POINTER, slot, -1), I64, buffers, count, scratch))
+    tasks, threads, is_done = b.op("smax", signed.get(), -signed.get()), context.threads, b.variable(0, I32)
+    with b.if_((signed.get() > 0) & (threads > 1)):
         job = function, buffers, tasks, scratch, step
         is_done.set(b.call_pointer(context.parallel_for, I32, context.pool, threads, *job))
     with b.if_(is_done.get().eq(0)):
@@ -116,7 +120,7 @@ def interpreter(unit: Unit) -> Function:
         step = TableStep(b, header.steps, here)
         opcode, slot = step.opcode, b.offset(pointers, step.pointer, POINTER)
         position.set(here + 1)
-        with b.if_(opcode <= Opcode.PARALLEL):
+        with b.if_(opcode <= Opcode.COUNTED):
             _launch(b, opcode, slot, step.count, scratch, scratch_step, context)
             with b.if_(after_step.ne(0), unlikely=True):
                 b.call_pointer(after_step, VOID, lent, here)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from time import CLOCK_MONOTONIC
 
 import numpy as np
@@ -38,7 +38,7 @@ class _LoadedProgram(Struct):
 
 class _Parameter(Struct):
     dtype = Field(POINTER)
-    nbytes = Field(I64)
+    nbytes = Field(I64)  # negative if the caller answers for the shape
     rank = Field(I64)
     dims = Inline(I64, 0)
 
@@ -110,14 +110,12 @@ def binder(address: int) -> Callable[[np.ndarray], Callable[..., int]]:
     return lambda program: new(ctypes.addressof(method), program, None)
 
 
-def describe(shapes: Sequence[ArrayShape], **fields: int) -> np.ndarray:
-    """A `_LoadedProgram` that takes arguments of these shapes."""
+def describe(shapes: Sequence[ArrayShape], unchecked: Collection[int], **fields: int) -> np.ndarray:
+    """A `_LoadedProgram` that takes arguments of these shapes, or of any where their numbers are `unchecked`."""
     words = _LoadedProgram.words(argument_count=len(shapes), array_type=id(np.ndarray), **fields)
-    for shape in shapes:
-        words += [
-            *_Parameter.words(dtype=id(shape.dtype.numpy), nbytes=shape.nbytes, rank=shape.rank),
-            *shape.dims,
-        ]
+    for n, shape in enumerate(shapes):
+        nbytes, dims = (-1, ()) if n in unchecked else (shape.nbytes, shape.dims)
+        words += [*_Parameter.words(dtype=id(shape.dtype.numpy), nbytes=nbytes, rank=len(dims)), *dims]
     return np.array(words, np.int64)
 
 
@@ -171,9 +169,9 @@ def _take_arguments(unit: Unit) -> Function:
         array, wanted = _NumpyArray(b, argument), _Parameter(b, cursor.get())
         with b.if_(array.type.eq(program.array_type)):
             rank, dims = b.resize(array.rank, I64, True), array.dims
-            require(array.dtype.eq(wanted.dtype) & rank.eq(wanted.rank))
+            require(array.dtype.eq(wanted.dtype) & (rank.eq(wanted.rank) | (wanted.nbytes < 0)))
             require((array.flags & flags).eq(flags))
-            with b.loop(0, rank) as d:
+            with b.loop(0, wanted.rank) as d:
                 require(b.load(I64, dims, d).eq(b.load(I64, wanted.dims, d)))
             b.store(array.data, addresses, n)
         with b.else_():

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -85,7 +86,8 @@ class LoadedImage(Runner):
         # Weights that are mapped from a file are often unaligned. Only other people's code could mind.
         calls_out = any(isinstance(static, External) for static in image.statics)
         self.reads_unaligned = allows_unaligned(cpu.host()) and not calls_out
-        program = python_entry.describe(
+        describe = functools.partial(
+            python_entry.describe,
             arguments,
             table=image.table.ctypes.data,
             statics=self._statics.ctypes.data,
@@ -95,7 +97,16 @@ class LoadedImage(Runner):
             result_count=len(results),
             array_flags=DENSE if self.reads_unaligned else DENSE | ALIGNED,
         )
-        self._enter = _runtime(options)(program)
+        bind = _runtime(options)
+        self._entry = functools.cache(lambda unchecked: bind(describe(unchecked)))
+        self._enter = self._entry(frozenset())
+
+    def sized(self, arguments: frozenset[int], results: Mapping[int, ArrayShape]) -> Runner:
+        twin = copy.copy(self)
+        twin._enter, twin._allocators = self._entry(arguments), list(self._allocators)
+        for number, shape in results.items():
+            twin._allocators[number] = _allocator(shape)
+        return twin
 
     def _address(self, static: Static) -> int:
         if isinstance(static, str):

@@ -9,11 +9,10 @@ from hlow.codegen.simd.dot_products import DotProductEmitter
 from hlow.codegen.simd.loops import emit_loops
 from hlow.codegen.simd.matmul import MatmulEmitter
 from hlow.codegen.simd.points import Site
-from hlow.codegen.simd.spans import Span, Spans, spans_of
+from hlow.codegen.simd.spans import Span, Spans, spans_of, whole_span
 from hlow.hlo.shapes import ArrayShape, row_major_strides
 from hlow.kernel import formats
-from hlow.kernel.ir import I64, Value
-from hlow.nests.index import Var
+from hlow.kernel.ir import I64, Function, Value
 from hlow.nests.ir import Array
 from hlow.schedule.simd.dot_products import DotProducts
 from hlow.schedule.simd.fusion import TiledFusion
@@ -31,7 +30,8 @@ def emit(kernel: CpuKernel, schedule: TiledFusion) -> None:
 
 class _LaunchEmitter:
     def __init__(self, task: Task, fusion: TiledFusion, launch: TiledLaunch) -> None:
-        self.b, self.nests, self.tiling = task, launch.nests, launch.tiling
+        self.b, self.nests, self.tiling = task, launch.nests, launch.tiles_that_run
+        self.launch = launch
         shares = [array for each in fusion.launches[0].nests for array in each.shares.values()]
         self.in_buffers = fusion.nests.operands + fusion.nests.results + shares
         # Of the tile, along each shared axis.
@@ -43,8 +43,10 @@ class _LaunchEmitter:
     ) -> dict[int, Value]:
         b, found = self.b, {}
         for axis in reversed(axes):
-            count = count_of(axis)
-            found[axis] = b.op("urem", number, count) if count > 1 else b.constant(0)
+            count = b.size(count_of(axis))
+            if isinstance(count, Value):  # Even with no tile, what is hoisted must not divide by zero.
+                count = b.op("smax", count, 1)
+            found[axis] = b.op("urem", number, count) if count_of(axis) != 1 else b.constant(0)
             number = b.op("udiv", number, count)
         return found
 
@@ -53,16 +55,31 @@ class _LaunchEmitter:
         if self.chunk is None:
             self._tile(None)
         else:
-            first = self.chunk * tiling.chunk_tiles
-            with b.loop(first, b.op("smin", first + tiling.chunk_tiles, tiling.summed_tiles)) as number:
+            in_a_chunk, in_all = b.size(tiling.chunk_tiles), b.size(tiling.summed_tiles)
+            first = self.chunk * in_a_chunk
+            with b.loop(first, b.op("smin", first + in_a_chunk, in_all)) as number:
                 self.coordinates |= self._unravel(number, tiling.summed, tiling.tiles)
                 self._tile(number > first)
-        b.launch(tiling.task_count, tiling.cycles)
+        b.launch(self.launch.tiling.task_count, tiling.cycles, self._counter())
+
+    def _counter(self) -> Function | None:
+        live = self.launch.live
+        if live is None or self.tiling.task_count == 1:
+            return None
+        b = Task(self.b.kernel, "count", I64)
+        tasks, spare = (b.coerce(b.size(x), I64) for x in (self.tiling.task_count, live.spare_cycles))
+        b.return_(b.select((tasks > 1) & (spare >= 0), tasks, -tasks))
+        return b.function
 
     def _part(self, axis: int) -> Span:
-        extent, size = self.tiling.extents[axis], self.tiling.sizes[axis]
-        whole = Span(Var(extent), extent, start=0, stop=extent)
-        return whole.part(self.b, self.coordinates[axis] * size, size) if size < extent else whole
+        b, size = self.b, self.tiling.sizes[axis]
+        whole = whole_span(b, self.nests[0].nest.tiled[axis])
+        if size == whole.size:
+            return whole
+        start, most = self.coordinates[axis] * b.size(size), self.launch.tiling.sizes[axis]
+        if size == most:
+            return whole.part(b, start, size)
+        return Span.of(whole.block(most), start, b.op("smin", start + b.size(size), whole.stop))
 
     def _tile(self, is_later_tile: Value | None) -> None:
         b, parts = self.b, [self._part(axis) for axis in range(len(self.tiling.extents))]
@@ -94,7 +111,7 @@ class _LaunchEmitter:
         """Whether the thread's previous tile, if it had one, lay elsewhere along these axes."""
         b, place = self.b, self.b.constant(0)
         for axis in axes:
-            place = place * self.tiling.tiles(axis) + self.coordinates[axis]
+            place = place * b.size(self.tiling.tiles(axis)) + self.coordinates[axis]
         previous = b.load(I64, b.memo, slot)
         b.store(place + 1, b.memo, slot)
         return previous.ne(place + 1)

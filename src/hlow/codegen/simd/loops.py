@@ -194,7 +194,7 @@ class _LoopEmitter:
         """As many rows as there are lanes at a time, so that each shuffle serves several of their totals."""
         b, lanes = self.b, self.lanes
         pitch = max(b.machine.vector_bytes, b.machine.integer_vector_bytes)
-        is_even = rows.size % lanes == 0 == rows.variable.extent % lanes
+        is_even = not rows.is_ragged and rows.size % lanes == 0 == rows.variable.extent % lanes
         with b.loop(rows.start, rows.stop, lanes) as first:
             count = lanes if is_even else b.op("smin", rows.stop - first, lanes)
             with b.loop(0, count) as n:

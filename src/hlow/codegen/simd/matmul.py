@@ -105,15 +105,27 @@ class MatmulEmitter:
                 b_step=schedule.width if in_place_step is None else in_place_step,
                 adds=adds,
             )
-            prefetch = next_panel(site, schedule, [*depths, panel], environment, self.is_stale)
+            prefetch = next_panel(
+                site, schedule, [*depths, panel], environment, self.is_stale, self.row_count
+            )
             for tile in schedule.tiles:
-                with nullcontext() if is_one_width else b.if_(b.coerce(panel.count, I64).eq(tile.columns)):
+                with nullcontext() if is_one_width else b.if_(self._width(panel).eq(tile.columns)):
                     multiply = b.shared_function(microkernel, Variant.of(schedule, tile))
                     b.call(multiply, *arguments, *prefetch, *unpacked)
 
         for outer in Walker(b).scalar(site.along(self.matmul.outer_columns), environment):
             with blocks(b, site.spans[self.matmul.column.variable], schedule.width) as panel:
                 one_panel(panel, outer)
+
+    def _width(self, panel: Span) -> Value:
+        """That of the narrowest register tile which covers the panel."""
+        b, count = self.b, self.b.coerce(panel.count, I64)
+        if not panel.variable.is_limited:
+            return count
+        width = b.constant(self.schedule.tiles[0].columns)
+        for tile in self.schedule.tiles[1:]:
+            width = b.select(count <= tile.columns, tile.columns, width)
+        return width
 
     def _right_panel(self, block: Sequence[Span], environment: Environment) -> tuple[Value, Unpacked]:
         b, site, right, factor = self.b, self.site, self.schedule.right, self.matmul.right

@@ -17,9 +17,16 @@ from hlow.schedule.simd.products import main_load
 from hlow.schedule.simd.register_tiles import RegisterTiles, Upcoming
 from hlow.target.machine import LINE_BYTES
 
+_FEWEST_PACED_ROWS = 12  # With fewer, a whole panel would be asked for in a burst.
+
 
 def next_panel(
-    site: Site, schedule: RegisterTiles, block: Sequence[Span], outer: Environment, is_stale: Value | None
+    site: Site,
+    schedule: RegisterTiles,
+    block: Sequence[Span],
+    outer: Environment,
+    is_stale: Value | None,
+    row_count: Value,
 ) -> PanelFetch:
     """`block` is the present panel's depths and columns. The fetches last as long as its register tiles."""
     *depths, panel = block
@@ -51,7 +58,10 @@ def next_panel(
     else:
         step_bytes, run_bytes, runs = right.column_step * itemsize, rows * itemsize, width
     pace = math.ceil(runs * math.ceil(run_bytes / LINE_BYTES) * PACE_UNIT / steps)
-    only_if_stale = pace if is_stale is None else b.select(is_stale, b.constant(pace), 0)
+    hurried: Value | int = pace
+    if any(axis.variable.is_limited for axis in matmul.rows):  # Fewer rows leave less time.
+        hurried = b.op("udiv", pace * volume(matmul.rows), b.op("smax", row_count, _FEWEST_PACED_ROWS))
+    only_if_stale = hurried if is_stale is None else b.select(is_stale, b.coerce(hurried, I64), 0)
     return PanelFetch(start, step_bytes, run_bytes, only_if_stale)
 
 

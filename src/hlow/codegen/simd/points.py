@@ -16,7 +16,7 @@ from hlow.hlo import dtypes, ops
 from hlow.kernel import elementwise, formats
 from hlow.kernel.ir import I8, I16, I32, I64, Type, Value
 from hlow.kernel.lookup import lookup
-from hlow.nests.index import Atom, Index, Quotient
+from hlow.nests.index import Atom, Index, Quotient, SizeValue
 from hlow.nests.ir import (
     Apply,
     Array,
@@ -85,7 +85,12 @@ class Point:
 
     def resolve(self, index: Index) -> Index:
         """An index over the axes, as one over run-time values."""
-        return index.map_atoms(lambda atom: self.environment.get(atom) or self._clamped(atom))
+        return index.map_atoms(lambda atom: self.environment.get(atom) or self._from_outside(atom))
+
+    def _from_outside(self, atom: Atom) -> Index:
+        if isinstance(atom, SizeValue):
+            return run_time(self.b.coerce(self.b.size(atom.size), I64), atom.low, atom.high)
+        return self._clamped(atom)
 
     def _clamped(self, atom: Atom) -> Index:
         assert isinstance(atom, Clamped), atom

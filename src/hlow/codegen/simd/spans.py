@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from hlow.codegen.indices import run_time
+from hlow.codegen.kernels import Task
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import Value
 from hlow.nests.index import Index, Var, constant
@@ -42,7 +43,13 @@ class Span(Axis):
 Spans = Mapping[Var, Span]
 
 
-def spans_of(b: Builder, loops: Loops, tile: Spans) -> dict[Var, Span]:
+def whole_span(b: Task, variable: Var) -> Span:
+    return Span(
+        variable, variable.extent, is_ragged=variable.is_limited, start=0, stop=b.size(variable.limit)
+    )
+
+
+def spans_of(b: Task, loops: Loops, tile: Spans) -> dict[Var, Span]:
     """Those of the loops' axes, given the tile's along the nest's own variables."""
 
     def scaled(bound: Value | int, scale: Fraction) -> Value | int:
@@ -56,7 +63,8 @@ def spans_of(b: Builder, loops: Loops, tile: Spans) -> dict[Var, Span]:
             spans[axis.variable] = Span.of(axis, 0, axis.size)
         else:
             source, scale = loops.follows[axis.variable]
-            start, stop = scaled(tile[source].start, scale), scaled(tile[source].stop, scale)
+            along = tile.get(source) or whole_span(b, source)
+            start, stop = scaled(along.start, scale), scaled(along.stop, scale)
             spans[axis.variable] = Span.of(axis, start, stop)
     return spans
 
@@ -64,7 +72,7 @@ def spans_of(b: Builder, loops: Loops, tile: Spans) -> dict[Var, Span]:
 @contextmanager
 def blocks(b: Builder, span: Span, size: int) -> Iterator[Span]:
     """Loops over parts of a span."""
-    if size >= span.size:
+    if size >= span.size and not span.variable.is_limited:  # A limited one may be empty.
         yield span
     else:
         with b.loop(span.start, span.stop, size) as start:

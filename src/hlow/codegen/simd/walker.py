@@ -32,7 +32,7 @@ class Walker:
         for low, high in itertools.pairwise([0, *self.cuts.get(axis.variable, ()), extent]):
             start, stop = (low, high) if axis.is_whole else (axis.start, axis.stop)
             if low and not axis.is_whole:
-                start = self.b.op("smax", start, low)
+                start = self.b.op("smax", self.b.coerce(start, I64), low)
             if high < extent and not axis.is_whole:
                 stop = self.b.op("smin", stop, high)
             segments.append((low, high, start, stop))

@@ -43,7 +43,7 @@ class Names:
 
 def print_module(module: Module) -> str:
     header = [f"HloModule {Names().unique(module.name)}"]
-    if is_symbolic(module):
+    if module.varying or is_symbolic(module):
         table: dict[int, str] = {}
         module = replace_sizes(module, lambda size: table.setdefault(size, f"${len(table)}"))
         header += size_table.show_table(list(table))

@@ -23,6 +23,7 @@ _ON_ANY_TYPE = {
         ops.AFTER_ALL,
         ops.FUSION,
         ops.OPT_BARRIER,
+        ops.MASK,
     ),
 }
 

@@ -2,6 +2,7 @@
 
 "stages" lists the stages in running order, each as its position in the body and its own axis along each of
 the shared axes: [[position, [axis, ...]], ...]. Tuning adds "tiles", the sizes that it found fastest.
+"sizes" spells out where loops and arrays end at run time, so that fusions which differ in that are told apart.
 """
 
 from __future__ import annotations
@@ -27,7 +28,10 @@ class FusionConfig(NamedTuple):
     def text(self, body: Computation) -> str:
         position = {node: n for n, node in enumerate(body.nodes)}
         stages = [[position[node], axes] for node, axes in self.stages.items()]
-        return json.dumps({"stages": stages} | ({"tiles": self.tiles} if self.tiles else {}))
+        ends = [(position[x], x.attrs.get("loop_limits")) for x in self.stages if "loop_limits" in x.attrs]
+        live = [(position[x], x.attrs["live_elements"]) for x in body.nodes if "live_elements" in x.attrs]
+        fields = {"stages": stages, "tiles": self.tiles, "sizes": [*map(str, ends + live)]}
+        return json.dumps({key: value for key, value in fields.items() if value})
 
 
 def with_tiles(fusion: Node, tiles: Sequence[int]) -> Node:

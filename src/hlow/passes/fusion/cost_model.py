@@ -33,6 +33,7 @@ class Stage:
     def __init__(self, node: Node) -> None:
         self.node = node
         self.loops = iteration(node)
+        self.limits = node.attrs.get("loop_limits", self.loops.sizes)
         self.matmul = as_matmul(node)
         self.size = math.prod(self.loops.sizes)
         self.targets = targets_of(node)

@@ -14,6 +14,8 @@ from hlow.passes.fusion.config import FusionConfig
 from hlow.passes.fusion.cost_model import Cone, CostModel, Group, Trial, Uses
 from hlow.passes.fusion.grouping import group_stages
 from hlow.passes.fusion.in_place import memory_of
+from hlow.passes.fusion.limits import limit_loops
+from hlow.passes.fusion.short_arrays import guard_short_arrays
 from hlow.passes.fusion.simd_costs import SimdCosts
 from hlow.passes.fusion.simt_costs import SimtCosts
 from hlow.passes.fusion.stages import Stages, is_scalar_constant
@@ -40,6 +42,8 @@ class _Body:
     def _input(self, node: Node) -> Node:
         if node not in self.inputs:
             self.inputs[node] = build.parameter(len(self.inputs), node.shape)
+            if (live := memory_of(node).attrs.get("live_elements")) is not None:
+                self.inputs[node] = self.inputs[node].with_attrs(live_elements=live)
         return self.inputs[node]
 
     def _loaded(self, node: Node) -> Node:
@@ -122,11 +126,11 @@ def _transpose_first(node: Node) -> Node | None:
 
 
 def fuse(module: Module, machine: Machine) -> Module:
-    return _fuse_module(module, SimdCosts(machine))
+    return _fuse_module(module, SimdCosts(machine), machine)
 
 
 def fuse_for_grid(module: Module, gpu: Gpu) -> Module:
-    return _fuse_module(module, SimtCosts(gpu))
+    return _fuse_module(module, SimtCosts(gpu), gpu)
 
 
 class _NothingPays(SimdCosts):
@@ -139,10 +143,10 @@ class _NothingPays(SimdCosts):
 
 def fuse_only_views(module: Module, machine: Machine) -> Module:
     """Stands in for `fuse` when that is disabled, since a kernel is always made from a fusion."""
-    return _fuse_module(module, _NothingPays(machine))
+    return _fuse_module(module, _NothingPays(machine), machine)
 
 
-def _fuse_module(module: Module, costs: CostModel) -> Module:
+def _fuse_module(module: Module, costs: CostModel, machine: Machine) -> Module:
     """Fuses the entry and what its control flow runs. Combiners stay as they are."""
 
     def fuse_callees(node: Node) -> Node | None:
@@ -151,7 +155,10 @@ def _fuse_module(module: Module, costs: CostModel) -> Module:
 
     @functools.cache
     def visit(computation: Computation) -> Computation:
-        fused = _fuse(rewrite_nodes(computation, _transpose_first), costs)
-        return rewrite_nodes(fused, fuse_callees)
+        ready = rewrite_nodes(computation, _transpose_first)
+        if module.varying:
+            ready = limit_loops(ready, machine)
+            ready = guard_short_arrays(ready, module.varying) if computation is module.entry else ready
+        return rewrite_nodes(_fuse(ready, costs), fuse_callees)
 
     return replace(module, entry=visit(module.entry))

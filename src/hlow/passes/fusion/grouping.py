@@ -64,6 +64,7 @@ class _OpenGroup:
         links, tileable = self._links(stage), self._costs.tileable_axes(stage)
         along = [{link[n] for link in links} for n in range(len(seed_axes))]
         agreed = {n: axis for n, axes in enumerate(along) for axis in tileable if axes == {axis}}
+        agreed = {n: axis for n, axis in agreed.items() if stage.limits[axis] == seed.limits[seed_axes[n]]}
         return agreed if len(set(agreed.values())) == len(agreed) else {}
 
     def add(self, stage: Stage) -> str | None:

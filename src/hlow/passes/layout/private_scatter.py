@@ -67,4 +67,4 @@ def privatise_scatters(module: Module, machine: Machine) -> Module:
         )
         return _privatised(node, machine) if is_long else None
 
-    return rewrite_module(module, rule)
+    return module if module.varying else rewrite_module(module, rule)  # It would count padding as work.

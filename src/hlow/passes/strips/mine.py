@@ -43,6 +43,8 @@ class _Choice(NamedTuple):
 
 
 def strip_mine(module: Module, machine: Machine) -> Module:
+    if module.varying:  # Strips would be counted from the bounds.
+        return module
     if isinstance(machine, Gpu):
         return strip_mine_within(module, FOR_GRIDS, lambda whole: fuse_for_grid(whole, machine))
     return strip_mine_within(module, FOR_CORES, lambda whole: fuse(lay_out_dots(whole, machine), machine))

@@ -39,7 +39,7 @@ class Axis:
 
     @property
     def is_whole(self) -> bool:
-        return self.size == self.variable.extent
+        return self.size == self.variable.extent and not self.variable.is_limited
 
     @property
     def is_even(self) -> bool:
@@ -81,7 +81,9 @@ class Loops:
         self.strides = strides
         roles: dict[Var, Role] = dict.fromkeys(nest.serial, "serial")
         roles |= dict.fromkeys(nest.reduced, "reduced")
-        self.axes = [Axis(v, tile.get(v, v.extent), roles.get(v, "parallel")) for v in nest.variables]
+        self.axes = [
+            Axis(v, tile.get(v, v.extent), roles.get(v, "parallel"), v.is_limited) for v in nest.variables
+        ]
         # An axis that is not whole runs between multiples of the tile's bounds along one of the nest's own.
         self.follows = {variable: (variable, Fraction(1)) for variable in nest.variables}
         self._binding: dict[Atom, Index] = {variable: ix.of(variable) for variable in nest.variables}
@@ -129,8 +131,10 @@ class Loops:
             old = axis.variable
             for factor in split_factors(self._forms, old):
                 if axis.size % factor == 0 and axis.role != "serial":
-                    outer, inner = Var(old.extent // factor, f"{old}a"), Var(factor, f"{old}b")
-                    halves = Axis(outer, axis.size // factor, axis.role), Axis(inner, factor, axis.role)
+                    outer = Var(old.extent // factor, f"{old}a", old.limit // factor)
+                    inner = Var(factor, f"{old}b")
+                    runs = Axis(outer, axis.size // factor, axis.role, axis.is_ragged)
+                    halves = runs, Axis(inner, factor, axis.role)
                     self.axes[position : position + 1] = halves
                     self._follow(outer, old, Fraction(1, factor))
                     self.follows[inner] = inner, Fraction(1)
@@ -149,8 +153,9 @@ class Loops:
             alike = [axis for axis in self.axes if axis.role == role]
             for outer, inner in zip(alike, alike[1:]):
                 if inner.is_whole and self._are_contiguous(outer.variable, inner.variable):
-                    merged = Var(outer.variable.extent * inner.size, f"{outer.variable}{inner.variable}")
-                    axis = Axis(merged, outer.size * inner.size, outer.role)
+                    name, limit = f"{outer.variable}{inner.variable}", outer.variable.limit * inner.size
+                    merged = Var(outer.variable.extent * inner.size, name, limit)
+                    axis = Axis(merged, outer.size * inner.size, outer.role, outer.is_ragged)
                     self.axes = [axis if old is inner else old for old in self.axes if old is not outer]
                     self._follow(merged, outer.variable, Fraction(inner.size))
                     self._substitute({outer.variable: ix.constant(0), inner.variable: ix.of(merged)})

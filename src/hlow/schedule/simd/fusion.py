@@ -25,7 +25,14 @@ class TiledFusion(Schedule):
     launches: tuple[TiledLaunch, ...]
 
     @property
-    def inline_cycles(self) -> float:
+    def reads_sizes(self) -> bool:
+        arrays = self.nests.operands + self.nests.results
+        return any(x.live for x in self.launches) or any(x.live_elements is not None for x in arrays)
+
+    @property
+    def inline_cycles(self) -> float | None:
+        if self.reads_sizes:
+            return None
         return sum(launch.tiling.cycles for launch in self.launches)
 
 
@@ -33,7 +40,8 @@ def schedule(fusion: Node, machine: Machine) -> TiledFusion:
     found = build_nests(fusion, machine)
     main = _launch(found.nests, found.results, machine, FusionConfig.of(fusion).tiles)
     split = [each for each in main.nests if each.shares]
-    adding = [adding_shares(each.nest, each.shares, tiled=each.nest.kept) for each in split]
+    chunks = main.tiles_that_run.chunks
+    adding = [adding_shares(each.nest, each.shares, each.nest.kept, chunks) for each in split]
     totals = [_launch([nest], found.results, machine) for nest in adding]
     return TiledFusion(
         nests=found,

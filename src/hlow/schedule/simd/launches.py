@@ -14,6 +14,7 @@ from hlow.nests.products import product_of
 from hlow.schedule.simd.axes import Loops
 from hlow.schedule.simd.dot_products import DotProducts, as_dot_products
 from hlow.schedule.simd.halos import Halo, halo_box, schedule_halo
+from hlow.schedule.simd.live_tiles import LiveTiles, live_tiles
 from hlow.schedule.simd.loops import LoopStrategy, schedule_loops
 from hlow.schedule.simd.products import tile_product
 from hlow.schedule.simd.register_tiles import RegisterTiles, SumOrder, as_register_tiles, room_to_keep
@@ -70,6 +71,11 @@ class TiledLaunch:
     tiling: Tiling
     scratch_bytes: int  # for each thread
     nests: tuple[ScheduledNest, ...]
+    live: LiveTiles | None = None  # if some loop stops at a run-time size
+
+    @property
+    def tiles_that_run(self) -> Tiling:
+        return self.live.tiling if self.live else self.tiling
 
     @property
     def orders(self) -> list[Hashable]:
@@ -88,7 +94,7 @@ def schedule_launch(
     chooser = _Chooser(nests, inner, tiling, machine)
     orders = like.orders if like else [None] * len(nests)
     scheduled = tuple(chooser.nest(number, order) for number, order in enumerate(orders))
-    return TiledLaunch(tiling, chooser.scratch.nbytes, scheduled)
+    return TiledLaunch(tiling, chooser.scratch.nbytes, scheduled, live_tiles(nests, tiling, machine))
 
 
 def _shares(total: Array, chunks: int) -> Array:
@@ -123,7 +129,10 @@ class _Chooser:
         shares = {}
         if any(nest.tiled[axis] in nest.reduced for axis in tiling.summed):
             totals = (array for each in nest.reductions for array in each.arrays)
-            shares = {total: _shares(total, tiling.chunks) for total in totals}
+            # Fewer tiles may fall into more chunks.
+            varies = any(nest.tiled[axis].is_limited for axis in tiling.summed)
+            chunks = min(tiling.most_chunks, tiling.summed_tiles) if varies else tiling.chunks
+            shares = {total: _shares(total, chunks) for total in totals}
         keeps = [self._keep(nest, x, at) for x, at in nest.writes() if x in self.inner and x not in shares]
         prefetches = self._prefetches(number) if nest is self.prefetcher else ()
 

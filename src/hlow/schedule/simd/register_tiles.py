@@ -251,7 +251,14 @@ class _Chooser:
 
     def _right_reading(self) -> Reading:
         has_plain_rows = self.source is self.matmul.right and self.column_step == 1
-        if not has_plain_rows or self.depth_step is None:
+        # A panel of limited columns is read to the end of its last vector, which a caller's array may lack.
+        is_short = self.source and self.source.array.live_elements is not None
+        if (
+            not has_plain_rows
+            or self.depth_step is None
+            or is_short
+            and self.matmul.column.variable.is_limited
+        ):
             return Reading.PACKED_BY_COPY
         is_in_panels = 0 < self.depth_step <= self.width
         is_read_once = volume(self.matmul.rows) <= MAX_ROWS and not self.room
@@ -308,6 +315,8 @@ class _Chooser:
         column, unit = self.matmul.column, self.matmul.unit
         counts = column.size, column.variable.extent % column.size
         widths = {width for count in counts for width in (min(count, self.width), count % self.width)} - {0}
+        if column.variable.is_limited:  # It may end anywhere, and is then rounded up to the next of these.
+            widths.update(range(lanes, max(widths), lanes))
         rows = volume(self.matmul.rows)
         whole_tiles, last_rows = divmod(self.all_rows, rows)
         row_counts = [rows] * min(whole_tiles, 64) + [last_rows]

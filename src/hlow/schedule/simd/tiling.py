@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from hlow.hlo.shapes import ceil_div
 from hlow.nests.forms import index_forms, split_factors
 from hlow.nests.index import volume
 from hlow.nests.ir import Array, Nest, work
@@ -23,8 +24,8 @@ _SHARE_CYCLES_FOR_A_BYTE = 3  # of work for each byte of partial results, so tha
 _SUMMED_ROWS = 8
 _LONG_ROW = 256  # elements; each such row is a stream of its own, and a prefetcher follows only a few
 _SHORTEST_RUN = 128
-_WIDEST_VECTOR = 16  # elements
-_USUAL_TILE_ROWS = 6  # of a register tile
+WIDEST_VECTOR = 16  # elements
+USUAL_TILE_ROWS = 6  # of a register tile
 _TILE_CYCLES = 400  # to claim a tile and set up its tables
 _CROWDING_COST = 0.05  # of the time, whenever a tile's data double beyond their room in the cache
 _TUNED_FACTORS = (2, 0.5, 4, 0.25)
@@ -48,14 +49,14 @@ class Tiling:
 
     @property
     def chunk_tiles(self) -> int:
-        return math.ceil(self.summed_tiles / self.most_chunks)
+        return ceil_div(self.summed_tiles, self.most_chunks)
 
     @property
     def chunks(self) -> int:
-        return math.ceil(self.summed_tiles / self.chunk_tiles)
+        return ceil_div(self.summed_tiles, self.chunk_tiles)
 
     def tiles(self, axis: int) -> int:
-        return math.ceil(self.extents[axis] / self.sizes[axis])
+        return ceil_div(self.extents[axis], self.sizes[axis])
 
     def tasks(self, axis: int) -> int:
         """The first summed axis counts the chunks, for all of them."""
@@ -151,7 +152,7 @@ class Tiler:
                 if size > self.largest[axis]:
                     self.largest[axis], self.steps[axis] = size, step
                 if step == 1 and is_dominant:  # Vectors will run along it.
-                    self._align(axis, _WIDEST_VECTOR)
+                    self._align(axis, WIDEST_VECTOR)
                     self.least[axis] = _SHORTEST_RUN
                 elif step == 1 and (array.is_updated or is_far):
                     # Threads must not share a cache line. Rows stay whole if other axes give enough tasks.
@@ -260,9 +261,9 @@ class Tiler:
                     self.least[axis] = each.width
         if rows and rows[-1] in tiled:
             axis = tiled.index(rows[-1])
-            self.least[axis] = max(self.least[axis], 2 * _USUAL_TILE_ROWS)
-            if self.multiple[axis] <= _WIDEST_VECTOR:  # Or a tile would have to be three panels high.
-                self._align(axis, _USUAL_TILE_ROWS)
+            self.least[axis] = max(self.least[axis], 2 * USUAL_TILE_ROWS)
+            if self.multiple[axis] <= WIDEST_VECTOR:  # Or a tile would have to be three panels high.
+                self._align(axis, USUAL_TILE_ROWS)
         other_cycles = sum(nest_cycles(nest, self.machine) for nest in self.nests if not nest.is_matmul) / 2
 
         def trial(cuts: list[int]) -> _Trial:
@@ -271,7 +272,8 @@ class Tiler:
                 tiling = self._shrunk(tiling, [axis for axis in role if axis in cuttable], count)
             return _Trial(self._matmul_time(tiling, other_cycles), tiling.sizes, cuts)
 
-        best = current = trial([1, 1, 1])
+        # However few the rows turn out to be, each core then has columns of its own.
+        best = current = trial([1, self.cores if any(v.is_limited for v in rows) else 1, 1])
         # A few tiles divide unevenly among the cores, so a rise there says nothing about finer ones.
         few = _UNEVEN_TILES_FOR_EACH_CORE * self.cores
         while current.time < 1.02 * best.time or math.prod(current.cuts) < few:

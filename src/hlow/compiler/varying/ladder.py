@@ -1,0 +1,105 @@
+"""Which variant serves given sizes. That depends on nothing but the program, so neither do a result's bits.
+
+Where loops stop at the real sizes, a bound costs only address space, so bounds are generous and variants few.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from hlow.hlo import ops, sizes, symbolic
+from hlow.hlo.ir import Module, Node
+from hlow.hlo.shapes import leaves
+from hlow.hlo.sizes import MAX_SIZE, Size, Symbol
+
+Ranges = tuple[tuple[int, int], ...]  # for each symbol, its least and greatest value in a variant
+
+# The first bounds: of a size that leads a shape in which another varies, as a batch does, and of any other.
+_FIRST_BATCH, _FIRST_LENGTH = 32, 512
+_GROWTHS = (16, 4)  # tried in turn, while the largest array stays within this many bytes
+_GENEROUS_BYTES = 1 << 29
+_SMALLEST_TIGHT_BOUND = 8
+_WHOLE_ARRAY_OPS = (ops.SORT, ops.TOPK, ops.FFT, ops.CHOLESKY, ops.TRIANGULAR_SOLVE, ops.CUSTOM_CALL)
+
+
+def _rung(value: int, first: int, growth: int) -> int:
+    while first < value:
+        first *= growth
+    return first
+
+
+class Ladder(NamedTuple):
+    symbols: tuple[Symbol, ...]
+    firsts: tuple[int, ...]
+    array_bytes: tuple[int, ...]  # the distinct `Size`s
+    tight: tuple[Symbol, ...]  # Some work follows their bounds, which therefore only double.
+    rows: tuple[Symbol, ...]  # of matmuls with fixed weights. With one row, another kernel is best.
+
+    @staticmethod
+    def of(module: Module, loops_follow: bool) -> Ladder:
+        symbols, nodes = symbolic.argument_symbols(module), module.nodes
+        shapes = {leaf for node in nodes for leaf in leaves(node.shape)}
+        given = [leaf.dims for node in module.entry.parameters for leaf in leaves(node.shape)]
+        batches = sizes.symbols_in(dims[0] for dims in given if len(sizes.symbols_in(dims)) > 1)
+        lengths = sizes.symbols_in(size for dims in given for size in dims[1:])
+        firsts = [_FIRST_BATCH if x in batches and x not in lengths else _FIRST_LENGTH for x in symbols]
+        array_bytes = [shape.nbytes for shape in shapes if isinstance(shape.nbytes, Size)]
+        sets_sizes = any(node.op is ops.SET_DIMENSION_SIZE for node in nodes)
+        tight = _tight(nodes) if loops_follow and not sets_sizes else symbols
+        rows = _symbols_of(
+            x
+            for node in nodes
+            if node.op is ops.DOT and not _symbols_of(node.operands[1:])
+            for x in node.operands[:1]
+        )
+        return Ladder(
+            tuple(symbols),
+            tuple(firsts),
+            tuple(dict.fromkeys(array_bytes)),
+            *(tuple(x for x in symbols if x in chosen) for chosen in (tight, rows)),
+        )
+
+    def _is_affordable(self, bounds: Iterable[int]) -> bool:
+        values = dict(zip(self.symbols, bounds))
+        return all(sizes.greatest(sizes.substitute(x, values)) <= _GENEROUS_BYTES for x in self.array_bytes)
+
+    @property
+    def is_one_rung(self) -> bool:
+        """Whether the symbols' own bounds will do for every size."""
+        highs = [symbol.high for symbol in self.symbols]
+        return not self.tight and MAX_SIZE not in highs and self._is_affordable(highs)
+
+    def _bounds(self, values: Mapping[Symbol, int]) -> list[int]:
+        if self.is_one_rung:
+            return [symbol.high for symbol in self.symbols]
+        doubling = [min(_rung(values[x], _SMALLEST_TIGHT_BOUND, 2), x.high) for x in self.symbols]
+        rungs = [(self.firsts, growth) for growth in _GROWTHS] + [
+            ([_SMALLEST_TIGHT_BOUND] * len(doubling), 4)
+        ]
+        for firsts, growth in rungs:
+            bounds = [
+                least if x in self.tight else min(_rung(values[x], first, growth), x.high)
+                for x, first, least in zip(self.symbols, firsts, doubling)
+            ]
+            if self._is_affordable(bounds):
+                return bounds
+        return [min(_rung(values[x], 1, 2), x.high) for x in self.symbols]
+
+    def ranges(self, values: Mapping[Symbol, int], fixed: Iterable[Symbol] = ()) -> Ranges:
+        """The `fixed` symbols keep their values. So does one that is 0, which spares all others a test."""
+        fixed = {*fixed, *(x for x in self.symbols if not values[x])}
+        if all(values[x] == 1 for x in self.rows):
+            fixed.update(self.rows)
+        return tuple(
+            (values[x], values[x]) if x in fixed else (max(x.low, 1), bound)
+            for x, bound in zip(self.symbols, self._bounds(values))
+        )
+
+
+def _symbols_of(nodes: Iterable[Node]) -> list[Symbol]:
+    return symbolic.symbols_of([node.shape for node in nodes])
+
+
+def _tight(nodes: Iterable[Node]) -> list[Symbol]:
+    return _symbols_of(x for node in nodes if node.op in _WHOLE_ARRAY_OPS for x in node.operands)

@@ -1,0 +1,87 @@
+"""A caller's arrays end with their real rows, and only a fusion knows to stay within those.
+
+So whatever else would touch one, such as a sort, a loop or an update in place, gets a copy with padding.
+"""
+
+from __future__ import annotations
+
+import math
+
+from hlow.hlo import build, ops
+from hlow.hlo.ir import Computation, Node, Varying
+from hlow.hlo.iteration import has_loops, iteration, loop_limits
+from hlow.hlo.rewrite import Code, copy_code, rewrite_nodes
+from hlow.hlo.sizes import least
+from hlow.passes.fusion.in_place import memory_of, targets_of
+from hlow.passes.padding.padder import arrays_of
+
+
+def _copy_of(x: Node, rows: int) -> Node:
+    """A slice of everything, which fusion stores as it does any value that is needed in memory."""
+    whole = build.make(ops.SLICE, x, starts=(0,) * x.rank, limits=x.dims, strides=(1,) * x.rank)
+    return whole.with_attrs(loop_limits=(rows, *x.dims[1:]))
+
+
+def _elements(x: Node, rows: int) -> int:
+    return rows * math.prod(x.dims[1:])
+
+
+def _takes_whole(node: Node, position: int) -> bool:
+    return not has_loops(node) or position < len(targets_of(node))
+
+
+def _is_read_by_loops_alone(x: Node, computation: Computation) -> bool:
+    return all(
+        _is_read_by_loops_alone(user, computation)
+        if user.op is ops.RESHAPE
+        else not _takes_whole(user, position)
+        for user in computation.users[x]
+        if user is not computation.root
+        for position, operand in enumerate(user.operands)
+        if operand is x
+    )
+
+
+def _writes_only(x: Node, elements: int) -> bool:
+    """Whether its loops write just so many elements, from the first on."""
+    if not has_loops(x) or (axes := iteration(x).result) is None:
+        return False
+    wide = [(loop_limits(x)[axis], size) for axis, size in zip(axes, x.dims) if size != 1]
+    rest_is_whole = all(limit == size for limit, size in wide[1:])
+    return bool(wide) and rest_is_whole and math.prod(limit for limit, _ in wide) == elements
+
+
+def _with_short_parameters(entry: Computation, varying: Varying) -> Computation:
+    parameters = list(entry.parameters)
+    for n, rows in varying.parameter_rows.items():
+        parameters[n] = parameters[n].with_attrs(live_elements=_elements(parameters[n], rows))
+    copies = {parameters[n]: _copy_of(parameters[n], rows) for n, rows in varying.parameter_rows.items()}
+    value, effects = copy_code(Code(entry.root, entry.effects), dict(zip(entry.parameters, parameters)))
+    root = build.tuple_(arrays_of(value))
+
+    def rule(node: Node) -> Node | None:
+        operands = [
+            build.reshape(copies[memory_of(x)], x.dims)
+            if memory_of(x) in copies and _takes_whole(node, n)
+            else x
+            for n, x in enumerate(node.operands)
+        ]
+        return None if tuple(operands) == node.operands else node.with_operands(operands)
+
+    return rewrite_nodes(Computation(entry.name, parameters, root, effects), rule)
+
+
+def guard_short_arrays(entry: Computation, varying: Varying) -> Computation:
+    """Gives `live_elements` to each node whose memory is the caller's, so that loads from it test themselves."""
+    entry = _with_short_parameters(entry, varying)
+    results = list(entry.root.operands)
+    sources = [memory_of(x) for x in results]
+    for n, rows in varying.result_rows.items():
+        x, source, elements = results[n], sources[n], _elements(results[n], rows)
+        if least(rows) == x.dims[0] or not x.array.size:
+            continue
+        is_its_own = sources.count(source) == 1 and _is_read_by_loops_alone(source, entry)
+        if not (is_its_own and _writes_only(source, elements)):
+            results[n] = source = _copy_of(x, rows)
+        source.attrs["live_elements"] = elements  # It has limits, so this pass or the last made it.
+    return Computation(entry.name, entry.parameters, build.tuple_(results), entry.effects)

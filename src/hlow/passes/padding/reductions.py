@@ -1,0 +1,113 @@
+"""Ops that combine elements along an axis. Its padding is first filled with a value that changes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from hlow.hlo import build, ops
+from hlow.hlo.attributes import Padding, WindowDim
+from hlow.hlo.combiners import IDENTITY, is_neutral, plain_ops
+from hlow.hlo.ir import Computation, Node
+from hlow.hlo.sizes import NeedsFixedSize, Size, greatest
+from hlow.passes.padding.padder import Padder, varying_axes
+
+
+def _neutral_values(combiner: Computation, initial: Sequence[Node]) -> Sequence[Node]:
+    """HLO lets a reduction apply its initial values any number of times, but a sum counts its own once."""
+    found = plain_ops(combiner)
+    if found is None:
+        return initial
+    return [
+        x if is_neutral(op, x) else build.constant(-0.0 if op is ops.ADD else IDENTITY[op], x.dtype)
+        for op, x in zip(found, initial)
+    ]
+
+
+def _masked(p: Padder, x: Node, dims: Sequence[int], axes: Iterable[int], fill: Node) -> Node:
+    for axis in axes:
+        x = p.masked(x, axis, dims[axis], fill)
+    return x
+
+
+def reduce(p: Padder, node: Node, *operands: Node) -> Node:
+    count, dims = len(operands) // 2, node.operands[0].dims
+    fills = _neutral_values(node.attrs["to_apply"], operands[count:])
+    inputs = [_masked(p, x, dims, node.attrs["dimensions"], fill) for x, fill in zip(operands, fills)]
+    return p.same(node, *inputs, *operands[count:])
+
+
+def _zeroed(p: Padder, x: Node, axis: int, size: int) -> Node:
+    """The mask goes beneath what a dot can take into itself."""
+    if not isinstance(size, Size):
+        return x
+    if x.op is ops.TRANSPOSE:
+        return x.with_operands([_zeroed(p, x.operands[0], x.attrs["dimensions"][axis], size)])
+    if x.op is ops.CONVERT and x.operands[0].dtype.bits >= 16:
+        return x.with_operands([_zeroed(p, x.operands[0], axis, size)])
+    return p.masked(x, axis, size, build.constant(0, x.dtype))
+
+
+def dot(p: Padder, node: Node, left: Node, right: Node) -> Node:
+    """Both factors need zeros, as zero times a NaN is no zero."""
+    for a, b in zip(node.dot_dims.lhs_contracting, node.dot_dims.rhs_contracting):
+        size = node.operands[0].dims[a]
+        left, right = _zeroed(p, left, a, size), _zeroed(p, right, b, size)
+    return p.same(node, left, right)
+
+
+def _is_running_total(window: WindowDim, size: int) -> bool:
+    return window in (WindowDim(size, low=size - 1), WindowDim(size, high=size - 1))
+
+
+def _windowed(
+    p: Padder, x: Node, fill: Node, windows: dict[int, WindowDim]
+) -> tuple[Node, dict[int, WindowDim]]:
+    """For a symbolic array and fill: the array at its bounds, and windows of which no part varies."""
+    found, padding = dict(windows), [Padding()] * x.rank
+    for axis, window in windows.items():
+        if _is_running_total(window, x.dims[axis]):
+            continue
+        if varying_axes((window.size, window.stride, window.dilation, window.base_dilation)):
+            raise NeedsFixedSize("so does its window")
+        if varying_axes(window):
+            padding[axis], found[axis] = window.padding, window._replace(low=0, high=0, base_dilation=1)
+    x = build.pad(x, fill, padding)
+    reach_the_end = [axis for axis, window in found.items() if greatest(window.high) > 0]
+    return _masked(p, p.value(x), x.dims, reach_the_end, p.value(fill)), found
+
+
+def reduce_window(p: Padder, node: Node, *operands: Node) -> Node:
+    count = len(operands) // 2
+    windows = dict(enumerate(node.attrs["window"]))
+    inputs = [_windowed(p, x, fill, windows) for x, fill in zip(node.operands, node.operands[count:])]
+    return p.same(node, *(x for x, _ in inputs), *operands[count:], window=tuple(inputs[0][1].values()))
+
+
+def convolution(p: Padder, node: Node, _: Node, kernel: Node) -> Node:
+    (given, taps), dims = node.operands, node.conv_dims
+    features, batch = given.dims[dims.input_feature], given.dims[dims.input_batch]
+    grouped = {"feature_group_count": features, "batch_group_count": batch}
+    for name, size in grouped.items():
+        if node.attrs.get(name) != 1 and varying_axes((size, taps.dims[dims.kernel_output])):
+            raise NeedsFixedSize("so do its groups")
+    if varying_axes([window.size for window in node.attrs["window"]]):
+        raise NeedsFixedSize("so does its window")
+    windows = dict(zip(dims.input_spatial, node.attrs["window"]))
+    image, windows = _windowed(p, given, build.constant(0, given.dtype), windows)
+    image, kernel = (
+        _zeroed(p, image, dims.input_feature, features),
+        _zeroed(p, kernel, dims.kernel_input, features),
+    )
+    return p.same(node, image, kernel, window=tuple(windows.values()))
+
+
+def select_and_scatter(p: Padder, node: Node, x: Node, source: Node, initial: Node) -> Node:
+    windows, (whole, given, _) = node.attrs["window"], node.operands
+    axes = [axis for axis in varying_axes(whole.dims) if windows[axis] != WindowDim(1)]
+    if any(varying_axes(windows[axis]) or windows[axis].high > 0 for axis in axes):
+        raise NeedsFixedSize("its windows reach past the end")
+    if axes and not plain_ops(node.attrs["scatter"]):
+        raise NeedsFixedSize("it has no value that scatters nothing")
+    (fill,) = _neutral_values(node.attrs["scatter"], [initial])
+    positions = [window.positions(size) for window, size in zip(windows, x.dims)]
+    return p.same(node, x, _masked(p, p.resized(source, positions), given.dims, axes, fill), initial)

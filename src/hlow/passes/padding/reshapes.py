@@ -1,0 +1,107 @@
+"""Reshapes. Padding lies between the rows of `[batch, length, 64]`, but only after those of
+`[batch * length, 64]`, so to get from one to the other the rows must move."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+
+from hlow.hlo import build, ops
+from hlow.hlo.attributes import Dims, IndexingDims
+from hlow.hlo.formulas.expression import Term, apply, iota
+from hlow.hlo.ir import Node
+from hlow.hlo.sizes import greatest
+from hlow.passes.padding.padder import Padder, bounds, index_type, varying_axes
+
+
+def dense_dims(dims: Dims) -> Dims:
+    """With the axes merged up to the last that varies. Then the real elements come first, with no gap."""
+    count = max(varying_axes(dims), default=-1) + 1
+    return (math.prod(dims[:count]), *dims[count:]) if count else dims
+
+
+def is_dense(dims: Dims) -> bool:
+    """Whether the real elements come first as it is."""
+    return not varying_axes([size for size in dims if size != 1][1:])
+
+
+def _groups(source: Dims, target: Dims) -> list[tuple[Dims, Dims]]:
+    """The shortest runs of dimensions that hold the same elements."""
+    ends = [
+        {product: n for n, product in enumerate(itertools.accumulate(dims, operator.mul), 1)}
+        for dims in (source, target)
+    ]
+    cuts = [
+        (0, 0),
+        *((n, ends[1][product]) for product, n in ends[0].items() if product in ends[1] and product != 1),
+    ]
+    return [(source[a:b], target[c:d]) for (a, c), (b, d) in itertools.pairwise(cuts)]
+
+
+def _with_axes(x: Node, first: int, count: int, dims: Sequence[int]) -> Dims:
+    return (*x.dims[:first], *dims, *x.dims[first + count :])
+
+
+def _rows_at(x: Node, axis: int, starts: Term, length: int | None = None) -> Node:
+    """The axes of `starts` take the place of this one, and are followed by a run of `length`, if given."""
+    picks = range(axis, axis + len(starts.dims))
+    rank = x.rank + len(picks) - (length is None)
+    window = tuple(d for d in range(rank) if d not in picks)
+    numbers = IndexingDims(window, (axis,) * (length is None), (axis,), len(picks))
+    return build.make(ops.GATHER, x, starts.node, dims=numbers, sizes=_with_axes(x, axis, 1, [length or 1]))
+
+
+def _merged(p: Padder, x: Node, axis: int, dims: Dims) -> Node:
+    """One axis for those from `axis` on, which have these sizes."""
+    if is_dense(dims):
+        return build.reshape(x, _with_axes(x, axis, len(dims), [math.prod(bounds(dims))]))
+    last = varying_axes(dims)[-1]
+    outer, inner = dims[: last + 1], dims[last + 1 :]
+    room = math.prod(bounds(outer))
+    left, rows = iota((greatest(math.prod(outer)),), 0, index_type(room)), []
+    for size in reversed(outer[1:]):
+        divisor = apply(ops.MAXIMUM, p.spread(size, left.node), 1)
+        quotient = left / divisor
+        rows.insert(0, left - quotient * divisor)
+        left = quotient
+    x = p.marked(x, _with_axes(x, axis, len(dims), dims))
+    for row, size in zip(rows, outer[1:]):
+        left = left * greatest(size) + row
+    x = _rows_at(build.reshape(x, _with_axes(x, axis, len(outer), [room])), axis, left)
+    return build.reshape(x, _with_axes(x, axis, 1 + len(inner), [math.prod((x.dims[axis], *inner))]))
+
+
+def _split(p: Padder, x: Node, axis: int, dims: Dims) -> Node:
+    """The inverse. Each run along the last axis that varies is one window, so vectors can load it."""
+    x = p.resized(x, _with_axes(x, axis, 1, [math.prod(bounds(dims))]))
+    if is_dense(dims):
+        return build.reshape(x, _with_axes(x, axis, 1, bounds(dims)))
+    last = varying_axes(dims)[-1]
+    outer, run, inner = dims[:last], dims[last], dims[last + 1 :]
+    room = math.prod(bounds((*outer, run)))
+    x = build.reshape(x, _with_axes(x, axis, 1, (room, *inner)))
+    x = p.marked(x, _with_axes(x, axis, 1, [math.prod(outer) * run]))
+    starts = Term(build.full(bounds(outer), 0, index_type(room)))
+    for d in range(last):
+        starts += iota(starts.dims, d, starts.dtype) * p.spread(
+            math.prod(dims[d + 1 : last + 1]), starts.node
+        )
+    return _rows_at(x, axis, starts, greatest(run))
+
+
+def reshaped(p: Padder, x: Node, source: Dims, target: Dims) -> Node:
+    if 0 in bounds(target):
+        return build.full(bounds(target), 0, x.dtype)
+    wide = [tuple(size for size in dims if size != 1) for dims in (source, target)]
+    x, axis = build.reshape(x, bounds(wide[0])), 0
+    for these, those in _groups(*wide):
+        if these != those:
+            x = _split(p, _merged(p, x, axis, these), axis, those)
+        axis += len(those)
+    return build.reshape(x, bounds(target))
+
+
+def reshape(p: Padder, node: Node, x: Node) -> Node:
+    return reshaped(p, x, node.operands[0].dims, node.dims)

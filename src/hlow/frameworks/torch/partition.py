@@ -6,6 +6,7 @@ repeats those that it needs. Only whole tensors cross over, and results alias wh
 
 from __future__ import annotations
 
+import itertools
 import operator
 import warnings
 from collections.abc import Iterable, Mapping
@@ -13,12 +14,22 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._pytree import tree_leaves
+from torch.utils._sympy.symbol import SymT, symbol_is_type
 
-from hlow.frameworks.torch.segment import Segment, is_number
-from hlow.readers.aten.translate import describe, is_selection, name_of, obstacle
+from hlow.frameworks.torch.segment import Segment
+from hlow.frameworks.torch.sources import symbol_sources
+from hlow.readers.aten.symbols import dimensions, subgraph, symbols_in, with_inner_nodes
+from hlow.readers.aten.translate import describe, is_arithmetic, is_number, is_selection, name_of, obstacle
 
-# Writing an updated input back, and checks that torch adds, are no work that hlow lacks.
-_BOOKKEEPING = ("aten::copy_", "aten::_assert", "aten::sym_constrain_range", "aten::_local_scalar_dense")
+# Writing an updated input back, and Python's numbers with the checks that torch adds to them, stay in torch.
+_BOOKKEEPING = (
+    "aten::copy_",
+    "aten::_assert_scalar",
+    "aten::_assert_tensor_metadata",
+    "aten::sym_constrain_range",
+    "aten::_local_scalar_dense",
+)
 
 
 def _is_repeatable(node: fx.Node) -> bool:
@@ -27,7 +38,7 @@ def _is_repeatable(node: fx.Node) -> bool:
     if is_selection(node):
         return _is_repeatable(node.args[0])
     if is_number(node):
-        return not isinstance(node.target, torch._ops.OperatorBase) or name_of(node).startswith("aten::sym_")
+        return is_arithmetic(node)
     return getattr(node.target, "is_view", False) and not obstacle(node)
 
 
@@ -39,6 +50,17 @@ def _overwritten(node: fx.Node) -> fx.Node | None:
     return node.args[0] if node.target is torch.ops.aten.copy_.default else None
 
 
+def _from_data(nodes: Iterable[fx.Node]) -> set[Any]:
+    """The symbols in these nodes' values that no argument's shape tells."""
+    values = tree_leaves([node.meta.get("val") for node in nodes])
+    numbers = (x.shape if isinstance(x, torch.Tensor) else [x] for x in values)
+    return {
+        symbol
+        for symbol in symbols_in(itertools.chain(*numbers))
+        if symbol_is_type(symbol, SymT.UNBACKED_INT)
+    }
+
+
 class _Partition:
     def __init__(self, graph: fx.Graph, options: Mapping[str, Any]) -> None:
         self.graph, self._options = fx.Graph(), options
@@ -46,6 +68,8 @@ class _Partition:
         self._places = {node: place for place, node in enumerate(graph.nodes)}
         self._repeatable = set(filter(_is_repeatable, graph.nodes))
         self._segments: dict[fx.Node, Segment] = {}
+        self._sizing = symbols_in(dimensions(graph.nodes))
+        self._sources = symbol_sources(node for node in graph.nodes if node not in self._repeatable)
         self.left: dict[str, str] = {}
 
         runs: list[list[fx.Node]] = [[]]
@@ -53,24 +77,46 @@ class _Partition:
             if node in self._repeatable or node.op == "get_attr" or is_selection(node):
                 continue
             selections = _selections(node)
-            reason = obstacle(node) if node.op == "call_function" else ""
+            reason = self._reason_to_leave(node)
             if reason is None:
                 runs[-1] += [node, *selections]
                 continue
             runs += [[node, *selections], []]
-            if reason and not name_of(node).startswith(_BOOKKEEPING):
+            if reason:
                 self.left.setdefault(name_of(node), f"{describe(node)} ({reason})")
         self._repeatable.update(graph.find_nodes(op="get_attr", sort=False))
         # The runs alternate between hlow's and torch's.
         needs = [self._with_repeats(run) for run in runs]
-        self._crossing = {x for nodes in needs for x in self._inputs(nodes)}
+        needs[::2] = [[x for x in nodes if x.op != "get_attr" or subgraph(x)] for nodes in needs[::2]]
+        inputs = list(map(self._inputs, needs))
+        for given, nodes in zip(inputs[::2], needs[::2]):
+            given += self._telling_sizes(given, nodes)
+        self._crossing = {x for given in inputs for x in given}
         for number, (run, nodes) in enumerate(zip(runs, needs)):
             if number % 2:
                 self._copy(nodes)
             elif run:
-                self._compile(run, [node for node in nodes if node.op != "get_attr"])
+                self._compile(run, nodes, inputs[number])
 
         self._find_updates()
+
+    def _reason_to_leave(self, node: fx.Node) -> str | None:
+        """None for what hlow compiles, and empty for what is no work that it lacks."""
+        if node.op != "call_function" or name_of(node).startswith(_BOOKKEEPING):
+            return ""
+        return obstacle(node) or ("its size depends on data" if self._sets_a_size(node) else None)
+
+    def _sets_a_size(self, node: fx.Node) -> bool:
+        """torch allocates only what the data needs, where hlow would work at the bound."""
+        made = with_inner_nodes([node, *filter(subgraph, node.all_input_nodes)])
+        return bool(self._sizing & _from_data(made) - _from_data(node.all_input_nodes))
+
+    def _telling_sizes(self, inputs: list[fx.Node], nodes: list[fx.Node]) -> list[fx.Node]:
+        """More inputs, for the symbols that no input has by itself."""
+        values = tree_leaves([node.meta.get("val") for node in (*inputs, *nodes)])
+        strides = (step for x in values if isinstance(x, torch.Tensor) for step in x.stride())
+        missing = symbols_in([*dimensions([*inputs, *nodes]), *strides]) - symbol_sources(inputs).keys()
+        return list(dict.fromkeys(x.node for symbol, x in self._sources.items() if symbol in missing))
 
     def _find_updates(self) -> None:
         """A segment may overwrite an input that nothing else reads, if the new value is only copied back.
@@ -105,8 +151,8 @@ class _Partition:
             if node not in self._copies:
                 self._copies[node] = self.graph.node_copy(node, self._copies.__getitem__)
 
-    def _compile(self, run: list[fx.Node], nodes: list[fx.Node]) -> None:
-        inputs, outputs = self._inputs(nodes), [node for node in run if node in self._crossing]
+    def _compile(self, run: list[fx.Node], nodes: list[fx.Node], inputs: list[fx.Node]) -> None:
+        outputs = [node for node in run if node in self._crossing]
         if not outputs and not any(node.is_impure() for node in run):
             return
         # The planner hands out donated memory in order, so new values come first, in their inputs' order.

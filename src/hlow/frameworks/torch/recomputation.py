@@ -20,9 +20,8 @@ from torch._functorch.partitioners import (
 )
 from torch.utils.checkpoint import CheckpointPolicy
 
-from hlow.frameworks.torch.segment import is_number
 from hlow.frameworks.torch.swollen import swollen_values
-from hlow.readers.aten.translate import BARRIER, is_selection
+from hlow.readers.aten.translate import BARRIER, is_number, is_selection
 
 
 @contextmanager

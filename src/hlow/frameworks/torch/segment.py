@@ -1,119 +1,154 @@
-"""A run of ops that hlow compiles, once for each set of sizes that it meets."""
+"""A run of ops that hlow compiles: once for all its sizes, or for each set of them if an op needs that."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
+import sympy
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from hlow.compiler.entry import compile
 from hlow.compiler.executable import program_of
-from hlow.hlo import ops
-from hlow.hlo.ir import Node, post_order
+from hlow.errors import HlowError
+from hlow.frameworks.torch.layouts import Layout, dense_array, is_in_order, is_row_major, permuted_array
+from hlow.frameworks.torch.sources import SymbolSource, symbol_sources
+from hlow.hlo import dtypes, ops, sizes
+from hlow.hlo.ir import Module, Node, post_order
+from hlow.hlo.shapes import ArrayShape
 from hlow.readers.aten.arrays import permute
-from hlow.readers.aten.translate import Translation
-from hlow.readers.aten.types import Array, memory_order, to_array, to_tensor
+from hlow.readers.aten.numbers import type_of
+from hlow.readers.aten.symbols import Symbols
+from hlow.readers.aten.translate import Translation, is_number
+from hlow.readers.aten.types import Array, to_tensor
 
 KEPT_VERSIONS = 32
 
 
-def is_number(node: fx.Node) -> bool:
-    return isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool | int | float)
-
-
-class _Layout(NamedTuple):
-    dims: tuple[int, ...]
-    strides: tuple[int, ...]
-    order: tuple[int, ...] | None  # in which HLO holds the axes, unless the tensor has gaps or overlaps
-
-    @staticmethod
-    def of(example: torch.Tensor) -> _Layout:
-        dims, strides = tuple(example.shape), example.stride()
-        return _Layout(dims, strides, memory_order(dims, strides))
-
-    def tensor(self, array: Array) -> torch.Tensor:
-        tensor = to_tensor(array)
-        if self.order is None:
-            spread = torch.empty_strided(self.dims, self.strides, dtype=tensor.dtype)
-            # Along a stride of 0 all elements are equal, and torch refuses to write one place twice.
-            once = tuple(slice(None if stride else 1) for stride in self.strides)
-            spread[once] = tensor[once]
-            return spread
-        if tensor.stride() != self.strides or tensor.shape != self.dims:
-            tensor.as_strided_(self.dims, self.strides)
-        return tensor
-
-
-def _work(nodes: Sequence[Node]) -> float:
+def _work(nodes: Sequence[Node], known: Mapping[sizes.Symbol, int]) -> float:
     """Roughly, the elements that it takes to compute these nodes."""
     needed = [node for node in post_order(nodes) if node.operands and not node.is_tuple]
-    if any(node.op in (ops.DOT, ops.CONVOLUTION) for node in needed):
+    if any(node.op in (ops.DOT, ops.CONVOLUTION, ops.WHILE, ops.CONDITIONAL) for node in post_order(nodes)):
         return math.inf
     read = (x for node in needed if node.op in (ops.REDUCE, ops.REDUCE_WINDOW) for x in node.operands)
-    return sum(node.array.size for node in (*needed, *read))
+    return sizes.substitute(sum(node.array.size for node in (*needed, *read)), known)
+
+
+def _size_argument(source: SymbolSource, value: Any) -> Array:
+    return np.empty((source.read(value), 0), np.bool_)
 
 
 class _Version:
-    """A segment at fixed sizes."""
+    """A segment as one program. With `fixed`, its sizes and numbers are those of the call `values`."""
 
-    def __init__(self, segment: Segment, examples: Mapping[fx.Node, Any]) -> None:
-        translation = Translation(examples)
-        self._arguments: list[tuple[int, tuple[int, ...] | None]] = []
-        for place, node in enumerate(segment.inputs):
-            if not is_number(node):
-                order = _Layout.of(examples[node]).order
-                translation.receive(node, order)
-                self._arguments.append((place, order if order and list(order) != sorted(order) else None))
+    def __init__(self, segment: Segment, values: Sequence[Any], fixed: bool) -> None:
+        self._segment = segment
+        nodes = [*segment.inputs, *segment.nodes]
+        examples = {node: node.meta.get("val") for node in nodes}
+        known = dict(zip(segment.sources, segment.symbol_values(values)))
+        if fixed:
+            examples |= {node: value for node, value in zip(segment.inputs, values) if is_number(node)}
+        symbols = Symbols(nodes, known if fixed else None)
+        translation = Translation(examples, symbols)
+        self._arguments: list[tuple[int, Callable[[Any], Array]]] = []
+        self._receive(translation, symbols, examples, fixed)
         for node in segment.nodes:
-            if not is_number(node):
-                translation.add(node)
-        self._layouts = [_Layout.of(examples[node]) for node in segment.outputs]
-        results = [
-            permute(translation.value(node), layout.order or range(len(layout.dims)))
-            for node, layout in zip(segment.outputs, self._layouts)
-        ]
+            translation.add(node)
+
+        outputs = [examples[node] for node in segment.outputs]
+        tensors = {n: x for n, x in enumerate(outputs) if isinstance(x, torch.Tensor)}
+        orders = {n: symbols.order(x) for n, x in tensors.items()}
+        results = [translation.array(node) for node in segment.outputs]
+        results = [permute(x, order) if (order := orders.get(n)) else x for n, x in enumerate(results)]
+        self._numbers = [n for n in range(len(outputs)) if n not in tensors]
+        self._strided = {
+            n: (x, orders[n] is not None) for n, x in tensors.items() if not is_row_major(symbols, x)
+        }
+        self._layouts = functools.lru_cache(KEPT_VERSIONS)(self._layouts_for)
         self._takes_seed = translation.takes_seed
+
         self._updates = {
             result: place
             for result, place in segment.updates.items()
-            if self._layouts[result] == _Layout.of(examples[segment.inputs[place]])
+            if symbols.shape(outputs[result]) == symbols.shape(old := examples[segment.inputs[place]])
+            and orders[result] == symbols.order(old)
         }
         # A check that fails must find the inputs as they were. So either the checks run first, on their own,
         # or the new values go elsewhere and torch copies them back: whichever is less work.
-        self._checks = None
+        self._checks: Module | None = None
         if self._updates and translation.checks:
-            if _work(translation.checks) < sum(results[result].node.array.size for result in self._updates):
-                self._checks = program_of(compile(str(translation.module([])), **segment.options))
+            ours = {sizes.as_symbol(symbols.formula(x)): known[x] for x in symbols.sizing}
+            now = {symbol: value for symbol, value in ours.items() if symbol}
+            copied = sizes.substitute(sum(results[result].node.array.size for result in self._updates), now)
+            if _work(translation.checks, now) < copied:
+                self._checks = translation.module([])
             else:
                 self._updates = {}
-        donated = [n for n, (place, _) in enumerate(self._arguments) if place in self._updates.values()]
-        module = translation.module(results, checked=self._checks is None)
-        self._program = program_of(compile(str(module), donate=donated, **segment.options))
+        self._module = translation.module(results, checked=self._checks is None)
 
-    def run(self, values: Sequence[Any]) -> list[torch.Tensor]:
-        arrays = [
-            to_array((values[place].permute(order) if order else values[place]).contiguous())
-            for place, order in self._arguments
-        ]
+    def _receive(
+        self, translation: Translation, symbols: Symbols, examples: Mapping[fx.Node, Any], fixed: bool
+    ) -> None:
+        told: set[int] = set()
+        for place, node in enumerate(self._segment.inputs):
+            example = examples[node]
+            if isinstance(example, torch.Tensor):
+                order = symbols.order(example)
+                translation.receive(node, order)
+                told.update(symbols.shape(example).dims)
+                self._arguments.append(
+                    (place, dense_array if is_in_order(order) else partial(permuted_array, order))
+                )
+            elif not fixed and symbols.size_or_none(example) is None and not isinstance(example, float):
+                translation.receive(node)
+                self._arguments.append((place, partial(np.asarray, dtype=type_of(example).numpy)))
+        for symbol in sorted(symbols.sizing, key=str):
+            size = symbols.formula(symbol)
+            if isinstance(size, sizes.Size) and size not in told:
+                source = self._segment.sources[symbol]
+                translation.parameter(ArrayShape(dtypes.PRED, (size, 0)), str(symbol))
+                self._arguments.append(
+                    (self._segment.inputs.index(source.node), partial(_size_argument, source))
+                )
+
+    def compiled(self) -> _Version:
+        options = self._segment.options
+        self._check = self._checks and program_of(compile(str(self._checks), **options))
+        updated = set(self._updates.values())
+        places = [place for place, _ in self._arguments]
+        donated = [places.index(place) for place in sorted(updated)]
+        self._program = program_of(compile(str(self._module), donate=donated, **options))
+        return self
+
+    def _layouts_for(self, *symbol_values: int) -> dict[int, Layout]:
+        symbols = Symbols((), dict(zip(self._segment.sources, symbol_values)))
+        return {
+            number: Layout(symbols.shape(x).dims, tuple(map(symbols.size, x.stride())), is_dense)
+            for number, (x, is_dense) in self._strided.items()
+        }
+
+    def run(self, values: Sequence[Any]) -> list[Any]:
+        arrays = [make(values[place]) for place, make in self._arguments]
         if self._takes_seed:
             arrays.append(torch.empty((), dtype=torch.int64, device="cpu").random_().numpy().view(np.uint64))
-        if self._checks:
-            self._checks.run_unshared(tuple(arrays))
+        if self._check:
+            self._check.run_unshared(tuple(arrays))
         # An updated input may overlap another, so the rule of donation must look at each call.
         run = self._program.run_checked if self._updates else self._program.run_unshared
-        results = list(map(np.asarray, run(tuple(arrays))))
-        tensors = [layout.tensor(array) for layout, array in zip(self._layouts, results)]
+        results: list[Any] = [to_tensor(np.asarray(array)) for array in run(tuple(arrays))]
+        if self._strided:
+            for number, layout in self._layouts(*self._segment.symbol_values(values)).items():
+                results[number] = layout.given_to(results[number])
         if self._updates:
-            self._settle(tensors, values)
-        return tensors
+            self._settle(results, values)
+        for number in self._numbers:
+            results[number] = results[number].item()
+        return results
 
     def _settle(self, results: list[torch.Tensor], values: Sequence[Any]) -> None:
         """A result that took its own input's memory becomes that input. One that took another's moves out."""
@@ -128,32 +163,32 @@ class Segment:
         self, inputs: list[fx.Node], nodes: list[fx.Node], outputs: list[fx.Node], options: Mapping[str, Any]
     ) -> None:
         self.inputs, self.nodes, self.outputs, self.options = inputs, nodes, outputs, options
-        self._varying = [
-            place
-            for place, node in enumerate(inputs)
-            if is_number(node) or has_free_symbols(node.meta["val"])
-        ]
+        self.sources: dict[sympy.Symbol, SymbolSource] = symbol_sources(inputs)
         self.updates: dict[int, int] = {}  # result -> the input that it may overwrite
-        self._version = functools.lru_cache(KEPT_VERSIONS, typed=True)(self._compile)
+        self._readers = [(inputs.index(source.node), source.read) for source in self.sources.values()]
+        self._numbers = [place for place, node in enumerate(inputs) if is_number(node)]
+        self._general: _Version | None = None
+        self._obstacle: HlowError | None = None  # to one program for all sizes
+        self._fixed = functools.lru_cache(KEPT_VERSIONS, typed=True)(lambda *key: [])
 
-    def run(self, *values: Any) -> list[torch.Tensor]:
-        varying = map(values.__getitem__, self._varying)
-        key = [(x.shape, x.stride()) if isinstance(x, torch.Tensor) else x for x in varying]
-        return self._version(*key).run(values)
+    def symbol_values(self, values: Sequence[Any]) -> list[int]:
+        return [read(values[place]) for place, read in self._readers]
 
-    def _compile(self, *key: Any) -> _Version:
-        if not key:
-            return _Version(self, {node: node.meta.get("val") for node in (*self.inputs, *self.nodes)})
-        examples, given = {}, dict(zip(self._varying, key))
-        with FakeTensorMode(), enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
-            for place, node in enumerate(self.inputs):
-                traced = node.meta["val"]
-                if is_number(node):
-                    examples[node] = given[place]
-                else:
-                    dims, strides = given.get(place) or (traced.shape, traced.stride())
-                    examples[node] = torch.empty_strided(dims, strides, dtype=traced.dtype, device="cpu")
-            for node in self.nodes:
-                arguments, keywords = fx.map_arg((node.args, node.kwargs), examples.__getitem__)
-                examples[node] = node.target(*arguments, **keywords)
-        return _Version(self, examples)
+    def run(self, *values: Any) -> list[Any]:
+        return (self._general or self._version(values)).run(values)
+
+    def _version(self, values: Sequence[Any]) -> _Version:
+        if self._obstacle is None:
+            try:
+                version = _Version(self, values, fixed=False)
+            except HlowError as error:  # One that is not about sizes comes again below.
+                self._obstacle = error
+            else:
+                self._general = version.compiled()
+                return self._general
+        kept: list[_Version] = self._fixed(
+            *self.symbol_values(values), *map(values.__getitem__, self._numbers)
+        )
+        if not kept:
+            kept.append(_Version(self, values, fixed=True).compiled())
+        return kept[0]

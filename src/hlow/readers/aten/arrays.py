@@ -2,24 +2,62 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.attributes import DotDims, IndexingDims
 from hlow.hlo.dtypes import DType
-from hlow.hlo.formulas.expression import Term, widened
+from hlow.hlo.formulas.expression import Term, apply, widened
+from hlow.hlo.inference.arrays import ShapeError
 from hlow.hlo.ir import Op
+from hlow.hlo.sizes import NeedsFixedSize, Size, greatest, least
 
 Dims = tuple[int, ...]
+_LARGEST_E4M3 = 448
+
+
+class Number:
+    """One of Python's numbers, known only at run time. It is no tensor, and promotes as a number does."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, term: Term) -> None:
+        self.term = term
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise NeedsFixedSize("an argument that is known only at run time is needed as a number")
+
+    __bool__ = __index__ = __float__ = __array__ = __neg__ = __abs__ = _refuse
+    __lt__ = __le__ = __gt__ = __ge__ = __add__ = __radd__ = __sub__ = __rsub__ = _refuse
+    __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = _refuse
+    __mod__ = __rmod__ = __pow__ = __rpow__ = _refuse
+
+
 Operand = Term | float
+
+
+def is_run_time(number: Any) -> bool:
+    return isinstance(number, Size | Number)
+
+
+def example_of(number: Any) -> Any:
+    """A Python number of the same type."""
+    if isinstance(number, Number):
+        return True if number.term.dtype is dtypes.PRED else 1.0 if number.term.dtype.is_float else 1
+    return 1 if isinstance(number, Size) else number
 
 
 def literal(value: Any, dtype: DType) -> Term:
     """Wraps integers and overflows floats, as torch's casts do."""
+    if is_run_time(value):
+        return cast(value.term if isinstance(value, Number) else Term(build.constant(value)), dtype)
+    if dtype is dtypes.F8E4M3FN:
+        value = np.clip(value, -_LARGEST_E4M3, _LARGEST_E4M3)
     with np.errstate(all="ignore"):
         return Term(build.constant(np.asarray(value).astype(dtype.numpy), dtype))
 
@@ -28,8 +66,34 @@ def unreshaped(x: Term) -> Term:
     return Term(x.node.operands[0]) if x.node.op is ops.RESHAPE else x
 
 
+def respelt(x: Term, dims: Sequence[int]) -> Term:
+    """torch's guards can make two formulas one size, as they do `n` and `2 * (n // 2)` for an even n."""
+    for size, wanted in zip(x.dims, dims, strict=True):
+        if size != wanted and not isinstance(size - wanted, Size):
+            raise ShapeError(f"{x.node.shape} does not have the dimensions {list(dims)}")
+    return Term(build.slice_(x.node, [0] * len(dims), dims)) if x.dims != tuple(dims) else x
+
+
 def reshape(x: Term, dims: Iterable[int]) -> Term:
+    dims = tuple(dims)
+    if isinstance(math.prod(x.dims) - math.prod(dims), Size):
+        first = _common_length(x.dims, dims)
+        last = _common_length(x.dims[first:][::-1], dims[first:][::-1])
+        had, wanted = (
+            (*d[:first], math.prod(d[first : len(d) - last]), *d[len(d) - last :]) for d in (x.dims, dims)
+        )
+        x = respelt(reshape(x, had), wanted)
     return unreshaped(x).reshaped(dims)
+
+
+def _common_length(a: Dims, b: Dims) -> int:
+    return next((place for place, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)))
+
+
+def fitted(x: Term, dims: Sequence[int]) -> Term:
+    """A result as torch has it: with its dimensions merged or split, or else spelt otherwise."""
+    is_respelt = len(x.dims) == len(dims) and isinstance(math.prod(x.dims) - math.prod(dims), Size)
+    return respelt(x, dims) if is_respelt else reshape(x, dims)
 
 
 def permute(x: Term, order: Iterable[int]) -> Term:
@@ -44,7 +108,8 @@ def move_axis(x: Term, source: int, destination: int) -> Term:
 
 def along(x: Term, dims: Sequence[int], axes: Iterable[int]) -> Term:
     """x lying along these axes, and repeated along the others."""
-    return Term(build.broadcast(x.node, dims, axes))
+    axes = tuple(axes)
+    return Term(build.broadcast(respelt(x, [dims[axis] for axis in axes]).node, dims, axes))
 
 
 def expand(x: Term, dims: Sequence[int]) -> Term:
@@ -54,12 +119,22 @@ def expand(x: Term, dims: Sequence[int]) -> Term:
     if math.prod(x.dims) == math.prod(dims):
         return reshape(x, dims)
     axes = [axis for axis, size in enumerate(x.dims, len(dims) - len(x.dims)) if size != 1]
-    return along(reshape(x, (dims[axis] for axis in axes)), dims, axes)
+    x = reshape(x, (size for size in x.dims if size != 1))
+    return along(x, dims, axes)
+
+
+def broadcast_dims(*shapes: Sequence[int]) -> Dims:
+    columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+    return tuple(next((size for size in column if size != 1), 1) for column in columns)[::-1]
 
 
 def cast(x: Operand, dtype: DType) -> Term:
     if not isinstance(x, Term):
         return literal(x, dtype)
+    if x.dtype.is_complex and dtype is dtypes.PRED:
+        return x.differs(0)
+    if dtype is dtypes.F8E4M3FN and x.dtype is not dtype:  # torch saturates
+        x = apply(ops.CLAMP, -_LARGEST_E4M3, x.to(dtypes.F32), _LARGEST_E4M3)
     if x.dtype.is_float and dtype.is_integer and dtype.bits < 32:
         x = x.to(dtypes.S32)  # so that it wraps; HLO would saturate
     return x.to(dtype)
@@ -71,6 +146,10 @@ def filled(x: Operand, dims: Sequence[int], dtype: DType) -> Term:
 
 def wide(x: Term) -> Term:
     return x.to(widened(x.dtype))
+
+
+def counting_type(count: int) -> DType:
+    return dtypes.S32 if greatest(count) < 2**31 else dtypes.S64
 
 
 def axis_of(x: Term, dim: int) -> int:
@@ -105,7 +184,10 @@ def unreduced(total: Term, x: Term, axes: Sequence[int]) -> Term:
 def contract(x: Term, y: Term, x_axis: int, y_axis: int, batch_rank: int = 0) -> Term:
     """A product whose sums are not yet rounded to a narrow type."""
     batch = tuple(range(batch_rank))
-    dims = DotDims((x_axis % len(x.dims),), (y_axis % len(y.dims),), batch, batch)
+    x_axis, y_axis = x_axis % len(x.dims), y_axis % len(y.dims)
+    shared = {**dict(zip(batch, x.dims)), y_axis: x.dims[x_axis]}
+    y = respelt(y, [shared.get(axis, size) for axis, size in enumerate(y.dims)])
+    dims = DotDims((x_axis,), (y_axis,), batch, batch)
     return Term(build.dot(x.node, y.node, dims, widened(x.dtype)))
 
 
@@ -120,5 +202,10 @@ def take(x: Term, axis: int, indices: Term) -> Term:
 
 def each_axis(values: Sequence[int] | int, count: int) -> Dims:
     """torch lets one number stand for all spatial axes."""
-    values = (values,) if isinstance(values, int) else tuple(values)
+    values = (values,) if isinstance(values, int | Size) else tuple(values)
     return values * count if len(values) == 1 else values
+
+
+def fixed_padding(high: int, stride: int) -> int:
+    """Padding that varies only with how a stride rounds is fixed at its most. The caller cuts the result."""
+    return greatest(high) if greatest(high) - least(high) < stride else high

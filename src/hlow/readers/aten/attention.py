@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 from hlow.hlo import dtypes, ops
 from hlow.hlo.formulas.expression import Term, apply, iota, where
-from hlow.readers.aten.arrays import contract, filled, reduce, unreduced, wide
+from hlow.readers.aten.arrays import contract, filled, reduce, reshape, respelt, unreduced, wide
 from hlow.readers.aten.normalisation import exponentials
+from hlow.readers.aten.numbers import calculate
 from hlow.readers.aten.table import OpCall, rule
 
 
@@ -17,22 +19,23 @@ def _for_each_head(x: Term, query: Term) -> Term:
     batch, heads, *rest = x.dims
     if heads == query.dims[1]:
         return x
-    return x.repeated(2, query.dims[1] // heads).reshaped([batch, query.dims[1], *rest])
+    return reshape(x.repeated(2, query.dims[1] // heads), [batch, query.dims[1], *rest])
 
 
 def _over_sharing_heads(gradient: Term, x: Term) -> Term:
-    batch, heads, *rest = x.dims
-    if gradient.dims == x.dims:
+    (batch, all_heads, *rest), heads = gradient.dims, x.dims[1]
+    if all_heads == heads:
         return gradient
-    return reduce(ops.ADD, gradient.reshaped([batch, heads, gradient.dims[1] // heads, *rest]), [2])
+    return reduce(ops.ADD, reshape(gradient, [batch, heads, all_heads // heads, *rest]), [2])
 
 
-def _factor(query: Term, scale: float | None) -> float:
-    return query.dims[-1] ** -0.5 if scale is None else scale
+def _scaled(scores: Term, query: Term, scale: float | None) -> Term:
+    factor = calculate(operator.pow, query.dims[-1], -0.5) if scale is None else scale
+    return scores * filled(factor, scores.dims, scores.dtype)
 
 
 def _scores(query: Term, key: Term, is_causal: bool, mask: Term | None, scale: float | None) -> Term:
-    scores = contract(query, _for_each_head(key, query), 3, 3, 2) * _factor(query, scale)
+    scores = _scaled(contract(query, _for_each_head(key, query), 3, 3, 2), query, scale)
     if is_causal:
         is_visible = iota(scores.dims, 3, dtypes.S32) <= iota(scores.dims, 2, dtypes.S32)
         scores = where(is_visible, scores, -math.inf)
@@ -56,8 +59,10 @@ def _gradients(call: OpCall, gradient: Term, query: Term, key: Term, value: Term
     scores = _scores(query, key, is_causal, mask, scale)
     weights = apply(ops.EXPONENTIAL, scores - unreduced(log_total, scores, [3]))
     of_weights = contract(gradient, _for_each_head(value, query), 3, 3, 2)
-    shared = unreduced(reduce(ops.ADD, wide(gradient) * wide(result), [3]), scores, [3])
-    of_scores = (weights * (of_weights - shared) * _factor(query, scale)).to(query.dtype)
+    shared = unreduced(
+        reduce(ops.ADD, wide(gradient) * wide(respelt(result, gradient.dims)), [3]), scores, [3]
+    )
+    of_scores = _scaled(weights * (respelt(of_weights, scores.dims) - shared), query, scale).to(query.dtype)
     return [
         contract(of_scores, _for_each_head(key, query), 3, 2, 2),
         _over_sharing_heads(contract(of_scores, query, 2, 2, 2), key),

@@ -9,7 +9,17 @@ from hlow.hlo import build, ops
 from hlow.hlo.attributes import ConvDims, WindowDim
 from hlow.hlo.formulas.expression import Term, widened
 from hlow.hlo.shapes import ArrayShape
-from hlow.readers.aten.arrays import Dims, along, each_axis, move_axis, other_axes, reduce, wide
+from hlow.hlo.sizes import greatest, least
+from hlow.readers.aten.arrays import (
+    Dims,
+    along,
+    each_axis,
+    fixed_padding,
+    move_axis,
+    other_axes,
+    reduce,
+    wide,
+)
 from hlow.readers.aten.table import OpCall, rule
 
 
@@ -21,12 +31,16 @@ def _convolve(
     for window, size, wanted in zip(windows, x.dims[2:], dims[2:]):
         span = (window.size - 1) * window.dilation + 1
         high = (wanted - 1) * window.stride + span - window.padding.apply(size)
-        fitted.append(window if -window.stride < high <= 0 else window._replace(high=high))
+        high = fixed_padding(high, window.stride)
+        fitted.append(
+            window if -window.stride < least(high) <= greatest(high) <= 0 else window._replace(high=high)
+        )
     spatial, feature = tuple(range(2, len(dims))), 1 - batch
     numbers = ConvDims(batch, feature, spatial, feature, batch, spatial, batch, feature, spatial)
     shape = ArrayShape(widened(x.dtype))
     attrs: dict[str, Any] = {"window": tuple(fitted), "dims": numbers, **groups}
-    return Term(build.make(ops.CONVOLUTION, x.node, kernel.node, shape=shape, **attrs))
+    result = Term(build.make(ops.CONVOLUTION, x.node, kernel.node, shape=shape, **attrs))
+    return Term(build.slice_(result.node, [0] * len(dims), dims))
 
 
 class _Geometry(NamedTuple):

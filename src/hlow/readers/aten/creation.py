@@ -22,7 +22,7 @@ rule("empty.memory_format empty_strided empty_permuted new_empty_strided")(lambd
 @rule("arange.start_step")
 def _arange(call: OpCall, start: float, end: float, step: float, *_: Any) -> Term:
     dtype = dtypes.F64 if call.dtype.is_float else dtypes.S64
-    return iota(call.dims, 0, dtype) * step + start
+    return iota(call.dims, 0, dtype) * filled(step, call.dims, dtype) + filled(start, call.dims, dtype)
 
 
 rule("prims::iota")(lambda call, length, start, step, *_: _arange(call, start, length, step))

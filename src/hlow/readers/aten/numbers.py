@@ -1,65 +1,154 @@
-"""Rewrites what `torch._check` does with `x.item()` as ops on tensors, since a library has no Python."""
+"""Python's arithmetic on numbers that only a run tells, such as `x.item()` or `len(x) ** -0.5`."""
 
 from __future__ import annotations
 
+import ast
+import functools
+import math
 import operator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from torch import fx
 
-aten = torch.ops.aten
+from hlow.hlo import dtypes, ops
+from hlow.hlo.dtypes import DType
+from hlow.hlo.formulas.expression import Term, apply, where
+from hlow.hlo.sizes import NeedsFixedSize
+from hlow.readers.aten.arrays import Number, example_of, is_run_time, literal
+from hlow.readers.aten.table import OpCall, rule
 
-_SAME_NAMES = "eq ne lt le gt ge add sub mul"
-_ON_TENSORS = {
-    **{getattr(operator, name): getattr(aten, name).Tensor for name in _SAME_NAMES.split()},
-    operator.mod: aten.remainder.Tensor,
-    operator.and_: aten.bitwise_and.Tensor,
-    operator.or_: aten.bitwise_or.Tensor,
-    operator.neg: aten.neg.default,
-    operator.abs: aten.abs.default,
-    torch.sym_not: aten.logical_not.default,
-    torch.sym_max: aten.maximum.default,
-    torch.sym_min: aten.minimum.default,
-    torch.sym_ite: aten.where.self,
+
+def type_of(*numbers: Any) -> DType:
+    """The one that Python would compute in."""
+    examples = list(map(example_of, numbers))
+    if any(isinstance(x, float | torch.SymFloat) for x in examples):
+        return dtypes.F64
+    return dtypes.PRED if all(isinstance(x, bool | torch.SymBool) for x in examples) else dtypes.S64
+
+
+def _modulo(x: Term, y: Term) -> Term:
+    rest = x % y
+    return where(rest.differs(0) & ((rest < 0) ^ (y < 0)), rest + y, rest)
+
+
+def _rounded(op: Any, x: Term) -> Term:
+    return (apply(op, x) if x.dtype.is_float else x).to(dtypes.S64)
+
+
+def _floor_quotient(x: Term, y: Term) -> Term:
+    quotient = (x - _modulo(x, y)) / y
+    return apply(ops.ROUND_NEAREST_EVEN, quotient) if x.dtype.is_float else quotient
+
+
+def _as_in_python(names: str) -> dict[Any, Any]:
+    return {getattr(operator, name): getattr(operator, name) for name in names.split()}
+
+
+_ON_ANY: dict[Any, Callable[..., Term]] = {
+    **_as_in_python("lt le gt ge and_ or_ xor"),
+    operator.eq: Term.equals,
+    operator.ne: Term.differs,
+    torch.sym_not: lambda x: x.equals(0),
+    torch.sym_ite: lambda condition, x, y: where(condition.differs(0), x, y),
 }
+# These take a bool for an int.
+_ON_NUMBERS: dict[Any, Callable[..., Term]] = {
+    **_as_in_python("add sub mul neg abs lshift"),
+    operator.pos: lambda x: x,
+    operator.rshift: partial(apply, ops.SHIFT_RIGHT_ARITHMETIC),
+    operator.mod: _modulo,
+    operator.floordiv: _floor_quotient,
+    operator.pow: partial(apply, ops.POWER),
+    torch.sym_max: partial(apply, ops.MAXIMUM),
+    torch.sym_min: partial(apply, ops.MINIMUM),
+    torch.sym_sum: lambda *terms: functools.reduce(operator.add, terms),
+    torch.sym_int: lambda x: x.to(dtypes.S64),
+    math.trunc: lambda x: x.to(dtypes.S64),
+    math.floor: partial(_rounded, ops.FLOOR),
+    math.ceil: partial(_rounded, ops.CEIL),
+    round: partial(_rounded, ops.ROUND_NEAREST_EVEN),
+}
+_ON_FLOATS: dict[Any, Callable[..., Term]] = {
+    torch.sym_float: lambda x: x,
+    operator.truediv: operator.truediv,
+    math.pow: partial(apply, ops.POWER),
+    **{
+        getattr(torch, f"_sym_{name}"): partial(apply, op)
+        for name, op in {"sqrt": ops.SQRT, "cos": ops.COSINE, "sin": ops.SINE, "tanh": ops.TANH}.items()
+    },
+}
+_DIVISIONS = (operator.mod, operator.floordiv, operator.truediv)
 
 
-def _type_of(number: Any) -> torch.dtype:
-    if isinstance(number, bool | torch.SymBool):
-        return torch.bool
-    return torch.int64 if isinstance(number, int | torch.SymInt) else torch.float64
-
-
-def _is_only_checked(node: fx.Node) -> bool:
-    return all(
-        user.target is aten._assert_scalar.default or user.target in _ON_TENSORS and _is_only_checked(user)
-        for user in node.users
+def calculate(function: Any, *arguments: Any, require: Callable[[Term, str], None] | None = None) -> Any:
+    """A `Number`, or Python's own answer if it has all the arguments."""
+    numbers = (
+        arguments[0] if function is torch.sym_sum and isinstance(arguments[0], list | tuple) else arguments
     )
+    if not any(map(is_run_time, numbers)):
+        return function(*arguments)
+    formula = _ON_ANY.get(function) or _ON_NUMBERS.get(function) or _ON_FLOATS.get(function)
+    if formula is None or function is round and len(numbers) > 1:
+        raise NeedsFixedSize(f"hlow lacks {function.__name__} of a number that is known only at run time")
+    dtype = dtypes.F64 if function in _ON_FLOATS else type_of(*numbers, *[0] * (function in _ON_NUMBERS))
+    terms = [literal(x, dtype) for x in numbers]
+    if require and function in _DIVISIONS and is_run_time(numbers[1]):
+        require(terms[1].differs(0), "division by zero")
+    return Number(formula(*terms))
 
 
-def check_numbers_as_tensors(graph: fx.Graph) -> None:
-    """A number with any other use stays as it is."""
-    tensors: dict[fx.Node, fx.Node] = {}
+# What torch's guards are written with.
+_SYNTAX: dict[Any, Any] = {
+    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow, ast.USub: operator.neg,
+    ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le,
+    ast.Gt: operator.gt, ast.GtE: operator.ge, ast.And: operator.and_, ast.Or: operator.or_,
+    ast.Not: torch.sym_not, ast.BitAnd: operator.and_, ast.BitOr: operator.or_,
+    "max": torch.sym_max, "min": torch.sym_min, "abs": operator.abs, "round": round, "float": torch.sym_float,
+    "math.floor": math.floor, "math.ceil": math.ceil, "math.trunc": math.trunc, "math.sqrt": torch._sym_sqrt,
+    **{f"torch.{name}": getattr(torch, name) for name in ("sym_max", "sym_min", "sym_float", "_sym_sqrt")},
+}  # fmt: skip
 
-    def made(number: Any, op: Any, *arguments: Any) -> fx.Node:
-        node = graph.call_function(op, arguments)
-        node.meta["val"] = torch.empty((), dtype=_type_of(number), device="cpu")
-        return node
 
-    def as_tensor(x: Any) -> fx.Node:
-        return tensors.get(x, x) if isinstance(x, fx.Node) else made(x, aten.scalar_tensor.default, x)
+def evaluate(tree: ast.expr, given: Callable[[str], Any]) -> Any:
+    """The value of a guard. `given` has that of any part which is not arithmetic."""
+    match tree:
+        case ast.Constant(value):
+            return value
+        case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
+            function, operands = _SYNTAX.get(type(op)), [left, right]
+        case ast.UnaryOp(op, operand):
+            function, operands = _SYNTAX.get(type(op)), [operand]
+        case ast.BoolOp(op, operands):
+            function = _SYNTAX[type(op)]
+        case ast.IfExp(test, body, orelse):
+            function, operands = torch.sym_ite, [test, body, orelse]
+        case ast.Call(name, operands):
+            function = _SYNTAX.get(ast.unparse(name))
+        case _:
+            function = None
+    if function is None:
+        return given(ast.unparse(tree))
+    values = [evaluate(operand, given) for operand in operands]
+    if len(values) > 2 and function is not torch.sym_ite:
+        return functools.reduce(partial(calculate, function), values)
+    return calculate(function, *values)
 
-    for node in list(graph.nodes):
-        with graph.inserting_before(node):
-            if node.target is aten._local_scalar_dense.default and _is_only_checked(node):
-                tensors[node] = made(node.meta["val"], aten._to_copy.default, *node.args)
-            elif tensors.keys().isdisjoint(node.all_input_nodes):
-                continue
-            elif node.target is aten._assert_scalar.default:
-                node.target, node.args = aten._assert_async.msg, (tensors[node.args[0]], *node.args[1:])
-            else:
-                tensors[node] = made(node.meta["val"], _ON_TENSORS[node.target], *map(as_tensor, node.args))
-    for node, tensor in reversed(tensors.items()):
-        node.replace_all_uses_with(tensor)
-        graph.erase_node(node)
+
+@rule("_assert_async _assert_async.msg _assert_scalar")
+def _assert(call: OpCall, holds: Any, complaint: str = "") -> None:
+    holds = holds.to(dtypes.PRED) if isinstance(holds, Term) else literal(holds, dtypes.PRED)
+    call.require(holds, complaint or "an assertion failed")
+
+
+@rule("sym_constrain_range sym_constrain_range_for_size")
+def _constrain(call: OpCall, number: Any, low: int | None, high: int | None) -> None:
+    for bound, holds, words in (low, operator.ge, "at least"), (high, operator.le, "at most"):
+        if bound is not None:
+            call.require(holds(literal(number, dtypes.S64), bound), f"a number must be {words} {bound}")
+
+
+rule("_assert_tensor_metadata")(lambda *_: None)  # Tracing has settled it.
+rule("_local_scalar_dense item")(lambda call, x: x.reshaped([]))

@@ -36,7 +36,7 @@ _CHECKED = {
 def _overflows(value: float, dtype: torch.dtype | None) -> bool:
     if dtype is None or dtype not in FROM_TORCH or dtype is torch.bool:
         return False
-    if dtype.is_floating_point:
+    if dtype.is_floating_point or dtype.is_complex:
         return math.isfinite(value) and abs(value) > torch.finfo(dtype).max
     limits = torch.iinfo(dtype)
     lowest = limits.min if dtype.is_signed else -limits.max  # An unsigned type lets negative numbers wrap.

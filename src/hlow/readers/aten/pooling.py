@@ -5,24 +5,26 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any, NamedTuple
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.attributes import WindowDim
-from hlow.hlo.formulas.expression import Term, iota, linear_index, where
+from hlow.hlo.formulas.expression import Term, apply, iota, linear_index, where
 from hlow.hlo.ir import Computation, Node, Op
+from hlow.hlo.shapes import ceil_div
+from hlow.hlo.sizes import Size, greatest, maximum
 from hlow.readers.aten.arrays import (
     Dims,
     along,
+    counting_type,
     each_axis,
     filled,
+    fixed_padding,
     identity,
     literal,
     move_axis,
     reduce,
+    respelt,
     take,
     wide,
 )
@@ -30,8 +32,14 @@ from hlow.readers.aten.indexing import scatter_along
 from hlow.readers.aten.reductions import extreme_with_place
 from hlow.readers.aten.table import OpCall, rule
 
-# For each position along an axis, where its window starts and ends.
-Ranges = tuple[NDArray[Any], NDArray[Any]]
+
+class _Ranges(NamedTuple):
+    """For each position along an axis, where its window starts and ends."""
+
+    starts: Term
+    ends: Term
+    longest: int
+    is_uniform: bool = False
 
 
 def _windows(
@@ -40,30 +48,32 @@ def _windows(
     """`options` are the padding and the dilation. The result's size settles how the last window rounds."""
     columns = [each_axis(values, count) for values in (size, stride or size, *options)]
     return [
-        WindowDim(k, s, p, max((m - 1) * s + (k - 1) * d + 1 - n - p, 0), dilation=d)
+        WindowDim(k, s, p, maximum(fixed_padding((m - 1) * s + (k - 1) * d + 1 - n - p, s), 0), dilation=d)
         for n, m, k, s, p, d in zip(before[-count:], after[-count:], *columns)
     ]
 
 
-def _slide(operands: Sequence[Node], combiner: Computation, windows: Sequence[WindowDim]) -> list[Term]:
+def _slide(
+    operands: Sequence[Node], combiner: Computation, windows: Sequence[WindowDim], dims: Dims
+) -> list[Term]:
     channel = operands[0].rank - len(windows) - 1
     moved = [move_axis(Term(x), channel, -1).node if x.rank else x for x in operands]
     window = (*[WindowDim(1)] * channel, *windows, WindowDim(1))
     results = build.make(ops.REDUCE_WINDOW, *moved, window=window, to_apply=combiner)
-    return [move_axis(Term(x), -1, channel) for x in build.elements(results)]
+    pooled = (move_axis(Term(x), -1, channel) for x in build.elements(results))
+    return [Term(build.slice_(x.node, [0] * len(dims), dims)) for x in pooled]
 
 
-def _pooled(op: Op, x: Term, windows: Sequence[WindowDim]) -> Term:
+def _pooled(op: Op, x: Term, windows: Sequence[WindowDim], dims: Dims) -> Term:
     start = literal(identity(op, x.dtype), x.dtype)
-    return _slide([x.node, start.node], build.combiner(op, x.dtype), windows)[0]
+    return _slide([x.node, start.node], build.combiner(op, x.dtype), windows, dims)[0]
 
 
 def _maximum(count: int, call: OpCall, x: Term, *options: Any) -> tuple[Term, Term]:
     windows = _windows(count, x.dims, call.dims, *options[:4])
-    dtype = dtypes.S32 if math.prod(x.dims[-count:]) < 2**31 else dtypes.S64
-    places = linear_index(x.dims, range(-count, 0), dtype)
-    _, chosen = _slide(*extreme_with_place(ops.MAXIMUM, x, places, last_nan=True), windows)
-    return _pooled(ops.MAXIMUM, x, windows), chosen
+    places = linear_index(x.dims, range(-count, 0), counting_type(math.prod(x.dims[-count:])))
+    _, chosen = _slide(*extreme_with_place(ops.MAXIMUM, x, places, last_nan=True), windows, call.dims)
+    return _pooled(ops.MAXIMUM, x, windows, call.dims), chosen
 
 
 def _maximum_gradient(count: int, call: OpCall, gradient: Term, x: Term, *options: Any) -> Term:
@@ -71,79 +81,85 @@ def _maximum_gradient(count: int, call: OpCall, gradient: Term, x: Term, *option
         return y.reshaped([math.prod(y.dims[:-count]), math.prod(y.dims[-count:])])
 
     zeros = filled(0, flat(x).dims, call.wide)
-    return scatter_along(ops.ADD, zeros, 1, flat(options[-1]), flat(wide(gradient)))
+    return scatter_along(
+        ops.ADD, zeros, 1, flat(options[-1]), flat(respelt(wide(gradient), options[-1].dims))
+    )
 
 
-def _range_sums(x: Term, ranges: Sequence[Ranges]) -> Term:
-    for axis, (starts, ends) in enumerate(ranges, len(x.dims) - len(ranges)):
-        grid = (len(starts), max(int((ends - starts).max()), 1))
-        first, limit = (along(literal(bound, dtypes.S32), grid, [0]) for bound in (starts, ends))
-        places = first + iota(grid, 1, dtypes.S32)
+def _range_sums(x: Term, ranges: Sequence[_Ranges]) -> Term:
+    for axis, (starts, ends, longest, _) in enumerate(ranges, len(x.dims) - len(ranges)):
+        grid = (*starts.dims, longest)
+        places = along(starts, grid, [0]) + iota(grid, 1, starts.dtype)
         terms = take(x, axis, places)
-        x = reduce(ops.ADD, where(along(places < limit, terms.dims, [axis, axis + 1]), terms, 0), [axis + 1])
+        is_inside = along(places < along(ends, grid, [0]), terms.dims, [axis, axis + 1])
+        x = reduce(ops.ADD, where(is_inside, terms, 0), [axis + 1])
     return x
 
 
-def _spread(gradient: Term, ranges: Sequence[Ranges], dims: Dims) -> Term:
-    """The transpose of `_range_sums`: the windows that cover a position are a range too."""
-    covering = [
-        (np.searchsorted(ends, np.arange(size), "right"), np.searchsorted(starts, np.arange(size), "right"))
-        for (starts, ends), size in zip(ranges, dims[-len(ranges) :])
-    ]
-    return _range_sums(gradient, covering)
-
-
-def _per_element(x: Term, ranges: Sequence[Ranges]) -> Term:
+def _per_element(x: Term, ranges: Sequence[_Ranges]) -> Term:
     count = x.like(1)
-    for axis, (starts, ends) in enumerate(ranges, len(x.dims) - len(ranges)):
-        lengths = ends - starts
-        is_uniform = (lengths == lengths[0]).all()
-        count *= int(lengths[0]) if is_uniform else along(literal(lengths, x.dtype), x.dims, [axis])
+    for axis, (starts, ends, longest, is_uniform) in enumerate(ranges, len(x.dims) - len(ranges)):
+        count *= longest if is_uniform else along((ends - starts).to(x.dtype), x.dims, [axis])
     return x / count
 
 
-def _covered(windows: Sequence[WindowDim], dims: Dims, with_padding: bool) -> list[Ranges]:
-    ranges = []
-    for window, size in zip(windows, dims[-len(windows) :]):
-        starts = np.arange(window.positions(size)) * window.stride - window.low
-        margin = window.low * with_padding
-        ranges.append((np.maximum(starts, -margin), np.minimum(starts + window.size, size + margin)))
-    return ranges
+def _covered(window: WindowDim, before: int, after: int, with_padding: bool) -> _Ranges:
+    margin = window.low * with_padding
+    starts = iota((after,), 0, dtypes.S32) * window.stride - window.low
+    ends = apply(ops.MINIMUM, starts + window.size, before + margin)
+    is_uniform = margin == window.low and greatest(window.high) <= margin
+    return _Ranges(apply(ops.MAXIMUM, starts, -margin), ends, window.size, is_uniform)
+
+
+def _covering(window: WindowDim, before: int, after: int) -> _Ranges:
+    """The windows that cover a position are a range too."""
+    places = iota((before,), 0, dtypes.S32) + window.low
+    starts = apply(ops.MAXIMUM, places - window.size + window.stride, 0) / window.stride
+    ends = apply(ops.MINIMUM, places / window.stride + 1, after)
+    return _Ranges(starts, ends, ceil_div(window.size, window.stride))
 
 
 def _averaged(
     x: Term, windows: Sequence[WindowDim], dims: Dims, with_padding: bool, divisor: int | None
 ) -> Term:
-    return x / divisor if divisor else _per_element(x, _covered(windows, dims, with_padding))
+    if divisor:
+        return x / divisor
+    axes = zip(windows, dims[-len(windows) :], x.dims[-len(windows) :])
+    return _per_element(x, [_covered(*axis, with_padding) for axis in axes])
 
 
 def _average(
     count: int, call: OpCall, x: Term, size: Dims, stride: Dims, padding: Dims, *options: Any
 ) -> Term:
     windows = _windows(count, x.dims, call.dims, size, stride, padding, 1)
-    return _averaged(_pooled(ops.ADD, wide(x), windows), windows, x.dims, *options[1:])
+    return _averaged(_pooled(ops.ADD, wide(x), windows, call.dims), windows, x.dims, *options[1:])
 
 
 def _average_gradient(count: int, call: OpCall, gradient: Term, x: Term, *options: Any) -> Term:
     size, stride, padding, _ceil_mode, *division = options
     windows = _windows(count, x.dims, gradient.dims, size, stride, padding, 1)
     shares = _averaged(wide(gradient), windows, x.dims, *division)
-    return _spread(shares, _covered(windows, x.dims, False), x.dims)
+    return _range_sums(shares, list(map(_covering, windows, x.dims[-count:], gradient.dims[-count:])))
 
 
-def _adaptive_ranges(count: int, before: Dims, after: Dims) -> list[Ranges]:
-    sizes = zip(before[-count:], after[-count:])
-    return [(np.arange(m) * n // m, -(-np.arange(1, m + 1) * n // m)) for n, m in sizes]
+def _adaptive(before: int, after: int) -> _Ranges:
+    """With the sizes swapped, these are the windows that cover each position."""
+    places = iota((after,), 0, counting_type((before + 1) * (after + 1)))
+    common = 1 if isinstance(before, Size) or isinstance(after, Size) else math.gcd(before, after)
+    longest = ceil_div(before + after - common, after)
+    ends = ((places + 1) * before + (after - 1)) / after
+    return _Ranges(places * before / after, ends, longest, common == after)
 
 
 def _adaptive_average(count: int, call: OpCall, x: Term, *_: Any) -> Term:
-    ranges = _adaptive_ranges(count, x.dims, call.dims)
+    ranges = list(map(_adaptive, x.dims[-count:], call.dims[-count:]))
     return _per_element(_range_sums(wide(x), ranges), ranges)
 
 
 def _adaptive_average_gradient(count: int, call: OpCall, gradient: Term, x: Term) -> Term:
-    ranges = _adaptive_ranges(count, x.dims, gradient.dims)
-    return _spread(_per_element(wide(gradient), ranges), ranges, x.dims)
+    before, after = x.dims[-count:], gradient.dims[-count:]
+    shares = _per_element(wide(gradient), list(map(_adaptive, before, after)))
+    return _range_sums(shares, list(map(_adaptive, after, before)))
 
 
 for _count in (2, 3):

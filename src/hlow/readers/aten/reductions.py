@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
+
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.combiners import running_total
+from hlow.hlo.formulas import special
 from hlow.hlo.formulas.expression import Term, iota, where
 from hlow.hlo.ir import Computation, Node, Op
 from hlow.hlo.shapes import ArrayShape
@@ -16,6 +20,8 @@ from hlow.readers.aten.arrays import (
     at_least_1d,
     axis_of,
     cast,
+    counting_type,
+    filled,
     identity,
     literal,
     move_axis,
@@ -23,6 +29,7 @@ from hlow.readers.aten.arrays import (
     unreduced,
     wide,
 )
+from hlow.readers.aten.numbers import calculate
 from hlow.readers.aten.table import OpCall, rule
 
 Axes = Sequence[int] | int | None
@@ -39,6 +46,8 @@ def _count(x: Term, axes: Sequence[int]) -> int:
 
 
 def _reduction(op: Op, call: OpCall, x: Term, dims: Axes = None, *_: Any) -> Term:
+    if op in (ops.MAXIMUM, ops.MINIMUM):
+        call.scope.assume(_count(x, _axes(x, dims)) - 1)  # Nothing has no extreme.
     return reduce(op, wide(cast(x, call.dtype)), _axes(x, dims))
 
 
@@ -58,7 +67,7 @@ for _op, _whole, _along in (
 
 @rule("any any.dim any.dims")
 def _any(call: OpCall, x: Term, dims: Axes = None, *_: Any) -> Term:
-    return reduce(ops.OR, x.to(dtypes.PRED), [] if dims == [] else _axes(x, dims))
+    return reduce(ops.OR, cast(x, dtypes.PRED), [] if dims == [] else _axes(x, dims))
 
 
 @rule("mean.dim")
@@ -73,7 +82,9 @@ def moments(x: Term, axes: Sequence[int], correction: float = 0) -> tuple[Term, 
     """The variance and the mean."""
     mean = reduce(ops.ADD, x, axes) / _count(x, axes)
     deviation = x - unreduced(mean, x, axes)
-    return reduce(ops.ADD, deviation * deviation, axes) / max(_count(x, axes) - correction, 0), mean
+    squares = reduce(ops.ADD, deviation * Term(special.conjugate(deviation.node)), axes)
+    freedom = calculate(torch.sym_max, calculate(operator.sub, _count(x, axes), correction), 0)
+    return squares / filled(freedom, squares.dims, squares.dtype), mean
 
 
 @rule("var_mean.correction")
@@ -120,12 +131,13 @@ def extreme_with_place(
 
 
 def _places(x: Term, axis: int) -> Term:
-    return iota(x.dims, axis, dtypes.S32 if x.dims[axis] < 2**31 else dtypes.S64)
+    return iota(x.dims, axis, counting_type(x.dims[axis]))
 
 
 def _place_of_extreme(op: Op, call: OpCall, x: Term, dim: int | None, *_: Any) -> Term:
     x = x.reshaped([math.prod(x.dims)]) if dim is None else at_least_1d(x)
     axis = axis_of(x, dim or 0)
+    call.scope.assume(x.dims[axis] - 1)
     operands, combiner = extreme_with_place(op, x, _places(x, axis))
     return Term(build.element(build.make(ops.REDUCE, *operands, dimensions=(axis,), to_apply=combiner), 1))
 
@@ -144,8 +156,7 @@ def _positive_nan(x: Term) -> Term:
     return where(x.differs(x), math.nan, x) if x.dtype.is_float else x
 
 
-@rule("sort")
-def _sort(call: OpCall, x: Term, dim: int, descending: bool) -> list[Term]:
+def sorted_with_places(x: Term, dim: int, descending: bool = False) -> list[Term]:
     def precedes(a: Node, b: Node, *_: Node) -> Node:
         keys = [Term(a), Term(b)]
         if a.dtype.is_float:
@@ -164,11 +175,13 @@ def _sort(call: OpCall, x: Term, dim: int, descending: bool) -> list[Term]:
     return list(map(Term, build.elements(pairs)))
 
 
-rule("sort.stable")(lambda call, x, stable, dim, descending: _sort(call, x, dim, descending))
+rule("sort")(lambda call, x, dim, descending: sorted_with_places(x, dim, descending))
+rule("sort.stable")(lambda call, x, stable, dim, descending: sorted_with_places(x, dim, descending))
 
 
 @rule("topk")
 def _top_k(call: OpCall, x: Term, k: int, dim: int, largest: bool, *_: Any) -> list[Term]:
     rows = move_axis(_positive_nan(at_least_1d(x)), dim, -1)
+    call.scope.assume(rows.dims[-1] - k)
     pairs = build.make(ops.TOPK, rows.node, k=k, largest=largest)
     return [move_axis(Term(part), -1, dim) for part in build.elements(pairs)]

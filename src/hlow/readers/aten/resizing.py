@@ -14,6 +14,7 @@ from torch._decomp.decompositions import (
     upsample_compute_output_size,
 )
 from torch._prims_common import suggest_memory_format
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 aten = torch.ops.aten
 
@@ -101,13 +102,14 @@ def _interpolate(
     y = x.to(torch.promote_types(x.dtype, torch.float32)) if x.is_floating_point() else x
     for axis in reversed(range(2, x.ndim)):
         before, after = x.shape[axis], sizes[axis - 2]
-        if after == before:  # whatever the scale
+        # Eager then ignores the scale. Without one the taps give the same, so sizes that vary need no guard.
+        if after == before if scales[axis - 2] else statically_known_true(after == before):
             continue
         outputs = torch.arange(
             after, dtype=y.dtype if y.is_floating_point() else torch.float64, device=x.device
         )
         if align_corners:
-            inputs = outputs * ((before - 1) / (after - 1) if after > 1 else 0)
+            inputs = outputs * ((before - 1) / torch.sym_max(after - 1, 1))
         else:
             inputs = (outputs + 0.5) * _step(before, after, scales[axis - 2]) - 0.5
         y = _blend(y, axis, *taps(inputs, before))

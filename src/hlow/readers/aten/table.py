@@ -2,35 +2,74 @@
 
 Tensors arrive as `Term`. A rule's results are converted and reshaped to what torch says they are, so it may
 return them in a wider type and without dimensions of size 1.
+
+A dimension or an integer argument may be a `Size`, and any other number a `Number`. What cannot do without
+their values raises `NeedsFixedSize`. Only `==` is silent: two spellings of one size differ.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-import torch
+from torch import fx
 
 from hlow.hlo.dtypes import DType
 from hlow.hlo.formulas.expression import Term, widened
-from hlow.readers.aten.types import FROM_TORCH
+from hlow.hlo.ir import Node
+from hlow.hlo.shapes import ArrayShape
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Scope(Protocol):
+    """The computation that an op is lowered into."""
+
+    def require(self, holds: Term, complaint: str) -> None: ...
+    def assume(self, size: int) -> None: ...
+    def keep(self, node: Node) -> None: ...
+    def fresh_seed(self) -> Term: ...
+    def strides(self, example: Any) -> tuple[int, ...]: ...
+    def is_unset(self, size: int) -> bool: ...
+    def cut(self, x: Term, axis: int, count: Term, size: int) -> Term: ...
+    def inner(
+        self, graph: fx.GraphModule, values: Sequence[Any], seed: Term | None
+    ) -> tuple[list[Any], list[Node]]: ...
 
 
 @dataclass
 class OpCall:
     """What a rule may know beyond its arguments."""
 
-    source: Any  # torch's example of the first argument
-    result: torch.Tensor  # and of the first result, if there is one
-    require: Callable[[Term, str], None]  # fails the run with this complaint, unless all elements are true
-    fresh_seed: Callable[[], Term]  # a u64[] that no other op has, in this call or another
+    source: Any  # torch's example of the first argument. Its sizes are torch's, and must not be compared.
+    shapes: Sequence[ArrayShape | None]  # of the results
+    scope: Scope
+
+    def require(self, holds: Term, complaint: str) -> None:
+        """Fails the run with this complaint, unless all elements are true."""
+        self.scope.require(holds, complaint)
+
+    def assume_equal(self, a: int, b: int) -> None:
+        """torch takes them to be, which may not hold for an exported program's sizes of 0 and 1."""
+        self.scope.assume(a - b)
+        self.scope.assume(b - a)
+
+    def fresh_seed(self) -> Term:
+        """A u64[] that no other op has, in this call or another."""
+        return self.scope.fresh_seed()
+
+    def strides(self) -> tuple[int, ...]:
+        """Of the first argument."""
+        return self.scope.strides(self.source)
+
+    @property
+    def _first(self) -> ArrayShape:
+        return next(filter(None, self.shapes))
 
     @property
     def dtype(self) -> DType:
-        return FROM_TORCH[self.result.dtype]
+        return self._first.dtype
 
     @property
     def wide(self) -> DType:
@@ -39,7 +78,7 @@ class OpCall:
 
     @property
     def dims(self) -> tuple[int, ...]:
-        return tuple(self.result.shape)
+        return self._first.dims
 
 
 class Rule(NamedTuple):

@@ -2,30 +2,47 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
-from hlow.hlo import build, dtypes, ops
+from hlow.hlo import build, dtypes
 from hlow.hlo.attributes import Padding
 from hlow.hlo.formulas.expression import Term, concatenate, iota, where
-from hlow.readers.aten.arrays import along, axis_of, cast, expand, filled, literal, move_axis, permute, take
+from hlow.readers.aten.arrays import (
+    along,
+    at_least_1d,
+    axis_of,
+    cast,
+    expand,
+    filled,
+    literal,
+    move_axis,
+    permute,
+    reshape,
+    respelt,
+    take,
+)
 from hlow.readers.aten.table import OpCall, rule
 
 
-@rule("""
-    alias detach clone lift_fresh_copy view view_copy squeeze squeeze.dim squeeze.dims unsqueeze
-    _to_copy prims::convert_element_type
-""")
+@rule("alias detach clone lift_fresh_copy view view_copy unsqueeze _to_copy prims::convert_element_type")
 def _same_elements(call: OpCall, x: Term, *_: Any) -> Term:
-    return cast(x, call.dtype)
+    return reshape(cast(x, call.dtype), call.dims)
 
 
-@rule(
-    "view.dtype",
-    unless=lambda x, dtype: x.meta["val"].dtype.itemsize != dtype.itemsize or dtype.itemsize == 1,
-)
+@rule("squeeze squeeze.dim squeeze.dims")
+def _squeeze(call: OpCall, x: Term, dims: Sequence[int] | int | None = None) -> Term:
+    for dim in range(len(x.dims)) if dims is None else [dims] if isinstance(dims, int) else dims:
+        call.scope.assume(at_least_1d(x).dims[dim] - 2)  # torch took it not to be 1.
+    return x
+
+
+def _changes_width(x: Any, dtype: Any) -> bool:
+    old = x.meta["val"].dtype
+    return bool(old.itemsize != dtype.itemsize or dtype.itemsize == 1 or old.is_complex or dtype.is_complex)
+
+
+@rule("view.dtype", unless=_changes_width)
 def _same_bits(call: OpCall, x: Term, *_: Any) -> Term:
     return x.viewed_as(call.dtype)
 
@@ -35,7 +52,6 @@ rule("copy")(lambda call, old, new, *_: filled(new, call.dims, call.dtype))
 rule("permute permute_copy")(lambda call, x, order: permute(x, (axis_of(x, dim) for dim in order)))
 rule("t")(lambda call, x: permute(x, reversed(range(len(x.dims)))))
 rule("flip")(lambda call, x, dims: Term(build.reverse(x.node, sorted(axis_of(x, d) for d in dims if x.dims))))
-rule("select.int")(lambda call, x, dim, index: x.at(dim, index % x.dims[dim]))
 
 
 @rule("transpose.int")
@@ -44,19 +60,11 @@ def _swap(call: OpCall, x: Term, first: int, second: int) -> Term:
     return permute(x, ({a: b, b: a}.get(axis, axis) for axis in range(len(x.dims))))
 
 
-@rule("slice.Tensor slice_copy.Tensor")
-def _slice(call: OpCall, x: Term, dim: int, *bounds: int | None) -> Term:
-    return Term(build.slice_along(x.node, axis_of(x, dim), *slice(*bounds).indices(x.dims[dim])))
-
-
-@rule("split_with_sizes")
-def _split(call: OpCall, x: Term, sizes: Sequence[int], dim: int) -> list[Term]:
-    return [x.sliced(dim, *ends) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
-
-
 @rule("cat")
 def _cat(call: OpCall, parts: Sequence[Term], dim: int) -> Term:
-    return concatenate((x.to(call.dtype) for x in parts if math.prod(x.dims)), dim)
+    axis, others = dim % len(call.dims), list(enumerate(call.dims))
+    parts = [respelt(x, [x.dims[d] if d == axis else n for d, n in others]) for x in parts if 0 not in x.dims]
+    return concatenate((x.to(call.dtype) for x in parts), axis)
 
 
 @rule("repeat")
@@ -71,28 +79,6 @@ def _pad(call: OpCall, x: Term, amounts: Sequence[int], value: float) -> Term:
     edges = [Padding(*pair) for pair in zip(amounts[::2], amounts[1::2])]
     edges += [Padding()] * (len(x.dims) - len(edges))
     return Term(build.pad(x.node, literal(value, x.dtype).node, reversed(edges)))
-
-
-@rule("slice_scatter")
-def _replace_slice(call: OpCall, x: Term, part: Term, dim: int, *bounds: int | None) -> Term:
-    axis, part = axis_of(x, dim), part.to(x.dtype)
-    places = range(*slice(*bounds).indices(x.dims[axis]))
-    if len(places) in (0, x.dims[axis]):
-        return part if places else x
-    if places.step == 1:
-        starts = (literal(places[0] * (d == axis), dtypes.S64).node for d in range(len(x.dims)))
-        return Term(build.make(ops.DYNAMIC_UPDATE_SLICE, x.node, part.node, *starts))
-    edge = Padding(places[0], x.dims[axis] - 1 - places[-1], places.step - 1)
-    edges = [edge if d == axis else Padding() for d in range(len(x.dims))]
-    spread = build.pad(part.node, literal(0, x.dtype).node, edges)
-    inside = build.pad(build.full([len(places)], True, dtypes.PRED), build.constant(False), [edge])
-    return where(along(Term(inside), x.dims, [axis]), Term(spread), x)
-
-
-@rule("select_scatter")
-def _replace_row(call: OpCall, x: Term, row: Term, dim: int, index: int) -> Term:
-    index %= x.dims[dim]
-    return _replace_slice(call, x, row.repeated(dim, 1), dim, index, index + 1, 1)
 
 
 def _matrices_last(x: Term, first: int, second: int) -> list[int]:
@@ -112,7 +98,7 @@ def _diagonal(call: OpCall, x: Term, offset: int, first: int, second: int) -> Te
 
 @rule("diagonal_scatter")
 def _replace_diagonal(call: OpCall, x: Term, part: Term, offset: int, first: int, second: int) -> Term:
-    if not part.dims[-1]:
+    if part.dims[-1] == 0:
         return x
     *batch, row, column = _matrices_last(x, first, second)
     axis = row if offset >= 0 else column

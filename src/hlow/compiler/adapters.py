@@ -65,7 +65,11 @@ class _WithCaptures(Runner):
 class _WithState(Runner):
     def __init__(self, inner: LoadedProgram, names: Sequence[str], state: State) -> None:
         self._inner, self._names, self._state = inner, names, state
-        self.temp_bytes, self.reads_unaligned = inner.runner.temp_bytes, inner.runner.reads_unaligned
+        self.reads_unaligned = inner.runner.reads_unaligned
+
+    @property
+    def temp_bytes(self) -> int:  # type: ignore[override]
+        return self._inner.runner.temp_bytes
 
     def adopt(self, value: Any, shape: ArrayShape) -> Any:
         return self._inner.runner.adopt(value, shape)

@@ -64,11 +64,12 @@ class Executable:
         # A call with this many arguments may take the runner's short cut, which knows nothing of donation.
         self._direct_count = -1 if program.donated else len(signature.parameters)
         self.fallbacks = program.fallbacks  # one for each instruction that the target leaves to the CPU
-        self.memory = Memory(
-            temp_bytes=program.runner.temp_bytes,
-            argument_bytes=_most_bytes(signature.parameters),
-            result_bytes=_most_bytes(signature.results),
-        )
+
+    @property
+    def memory(self) -> Memory:
+        """Where sizes vary, it is for their bounds, and for the variants that have been built."""
+        _, _, parameters, results = self._program.signature
+        return Memory(self._runner.temp_bytes, _most_bytes(parameters), _most_bytes(results))
 
     def __repr__(self) -> str:
         name, _, parameters, results = self._program.signature
@@ -113,7 +114,10 @@ class NamedFunctions(Executable):
     def __init__(self, functions: Mapping[str, Executable], save: _Save | None) -> None:
         self.functions, self._save = MappingProxyType(dict(functions)), save
         self.fallbacks = tuple(each for function in functions.values() for each in function.fallbacks)
-        self.memory = Memory(*map(max, zip(*(function.memory for function in functions.values()))))
+
+    @property
+    def memory(self) -> Memory:
+        return Memory(*map(max, zip(*(function.memory for function in self.functions.values()))))
 
     def __repr__(self) -> str:
         return f"<hlow executable with the functions {', '.join(self.functions)}>"

@@ -1,6 +1,7 @@
 """Runs torch's OpInfo database on hlow, and compares values, gradients and errors with eager torch.
 
-python tools/torch_opinfo.py [--ops N] [--each N] [--seed N] [--dtypes float32,int64] [--export] [PATTERN]
+python tools/torch_opinfo.py [--ops N] [--each N] [--seed N] [--dtypes float32,int64]
+                            [--export] [--dynamic] [--left] [PATTERN]
 """
 
 import argparse
@@ -24,7 +25,7 @@ import hlow
 from hlow.frameworks.torch.backend import backend
 from hlow.readers.aten.types import to_array, to_tensor
 
-DTYPES = "float32,float64,bfloat16,float16,int64,int32,uint8,bool"
+DTYPES = "float32,float64,bfloat16,float16,int64,int32,uint8,bool,complex64"
 # The relative and absolute tolerances that `torch.testing.assert_close` has by default.
 TOLERANCES = {
     torch.float64: (1e-7, 1e-7),
@@ -44,8 +45,14 @@ EXPLAINED = {
     "eager's order of steps decides between infinity and NaN": (
         r"((var|std)_mean\S*|\S*(layer|batch|instance|group)_norm\S*|_softmax_backward_data) edge"
     ),
-    "the order of equals is unspecified": r"(msort|sort|argsort|topk) \w+ \d+ \('(?!float32|float64)",
-    "tracing converts to the type of `out`": r"aminmax error .*'out'",
+    "the order of equals is unspecified": (
+        r"(kthvalue|mode) edge|(msort|sort|argsort|topk|kthvalue|mode) \w+ \d+ \('(?!float32|float64)"
+    ),
+    "an algorithm's order of steps decides how far an infinity or NaN spreads": (
+        r"(fft\.|i?stft|linalg\.|cholesky|lu|qr|geqrf|ormqr|svd|pinverse|logdet|triangular_solve)\S* edge"
+    ),
+    "the sign of an eigenvector or a singular vector is free": r"((linalg\.)?svd|linalg\.eigh?) (?!error)",
+    "tracing converts to the type of `out`": r"(aminmax|complex|kthvalue|multinomial) error .*'out'",
     "eager attends to nothing from a NaN query": r"\S*scaled_dot_product_attention edge",
     "C++ leaves a float that no integer holds undefined": (
         r"(byte|char|short|int|long) \w+ \d+ \('b?float|\S*grid_sample\S* edge"
@@ -227,7 +234,7 @@ class LeftToTorch(Exception):
     pass
 
 
-def through_compile(case, tensors):
+def through_compile(case, tensors, dynamic=False):
     call, graphs = Call(case), []
 
     @torch.compiler.allow_in_graph  # or Dynamo would break its graph at the database's wrappers
@@ -242,26 +249,27 @@ def through_compile(case, tensors):
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "hlow leaves")
-            found = outcome(torch.compile(lambda *x: whole(*x), backend=counting, dynamic=False), tensors)
+            found = outcome(torch.compile(lambda *x: whole(*x), backend=counting, dynamic=dynamic), tensors)
     except Exception as error:
         # Dynamo would break its graph at a size that depends on data, if it could see inside.
         cause = getattr(error, "inner_exception", None)
         depends_on_data = isinstance(cause, DataDependentOutputException | DynamicOutputShapeException)
         if depends_on_data or "hlow leaves" in str(error):
-            raise LeftToTorch from None
+            raise LeftToTorch(cause or error) from None
         raise
     if not graphs:
         raise LeftToTorch
     return found
 
 
-def through_export(case, tensors):
+def through_export(case, tensors, dynamic=False):
+    axes = (tuple([torch.export.Dim.AUTO] * x.ndim for x in tensors),) if dynamic and tensors else None
     try:
-        executable = hlow.compile(torch.export.export(Call(case), tuple(tensors)))
+        executable = hlow.compile(torch.export.export(Call(case), tuple(tensors), dynamic_shapes=axes))
     except Exception as error:
         if isinstance(error, hlow.HlowError) and "cannot compile this exported" not in str(error):
             raise
-        raise LeftToTorch from None
+        raise LeftToTorch(error) from None
     return [*(to_tensor(x) for x in tree_leaves(executable(*map(to_array, tensors)))), *tensors]
 
 
@@ -270,7 +278,7 @@ def differing(case, complaint):
     return KNOWN if is_explained else DIFFERS, complaint
 
 
-def judge(case, through=through_compile):
+def judge(case, through=through_compile, dynamic=False):
     """The verdict, and what differs."""
     if through is through_export:
         leaves, structure = tree_flatten(case.arguments)
@@ -283,9 +291,9 @@ def judge(case, through=through_compile):
     except Exception as error:
         expected = error
     try:
-        found = through(case, tensors_of(case))
-    except LeftToTorch:
-        return LEFT, None
+        found = through(case, tensors_of(case), dynamic)
+    except LeftToTorch as reason:
+        return LEFT, str(reason)
     except Exception as error:
         if isinstance(expected, Exception):
             return RAISES, None
@@ -318,18 +326,21 @@ def main():
     parser.add_argument("--dtypes", default=DTYPES)
     parser.add_argument("--no-errors", action="store_true", help="leave out the error inputs")
     parser.add_argument("--export", action="store_true", help="go through torch.export, not torch.compile")
+    parser.add_argument("--dynamic", action="store_true", help="make every size symbolic")
+    parser.add_argument("--left", action="store_true", help="also list the cases that are left to torch")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
     dtypes = [getattr(torch, name) for name in options.dtypes.split(",") if name]
     ops = chosen_ops(options.pattern, options.ops, options.seed)
 
+    through = through_export if options.export else through_compile
     counts = collections.Counter()
     for op in ops:
         for case in all_cases_of(op, dtypes, options.each, options.seed, not options.no_errors):
-            verdict, complaint = judge(case, through_export if options.export else through_compile)
+            verdict, complaint = judge(case, through, options.dynamic)
             counts[verdict] += 1
-            if verdict == DIFFERS:
+            if verdict == DIFFERS or verdict == LEFT and options.left:
                 print(f"{str(case)[:300]}: {' '.join(complaint.split())[:300]}", flush=True)
     summary = ", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS)
     print(f"Of {counts.total()} cases of {len(ops)} ops, {summary}")

@@ -16,8 +16,7 @@ aten = torch.ops.aten
 
 CORRECTIONS: dict[Any, Callable[..., Any]] = {}
 _NO_REDUCTION, _MEAN = 0, 1
-_NEAREST, _BICUBIC = 1, 2
-_ZEROS = 0
+_LEAST_OVERLAP = 1e-11  # of istft's windows
 
 
 def _corrects(*ops: Any) -> Callable[[Callable[..., Any]], None]:
@@ -31,7 +30,7 @@ def _corrects(*ops: Any) -> Callable[[Callable[..., Any]], None]:
     return register
 
 
-def _require(holds: Tensor, complaint: str) -> None:
+def require(holds: Tensor, complaint: str) -> None:
     aten._assert_async.msg(holds.all(), complaint)
 
 
@@ -54,50 +53,44 @@ def _index_from_the_end(torchs: Any, x: Tensor, dim: int, index: Tensor, value: 
 
 @_corrects(aten.max_unpool2d.default, aten.max_unpool3d.default)
 def _unpool(torchs: Any, x: Tensor, indices: Tensor, sizes: Sequence[int], *rest: Any) -> Any:
-    _require((indices >= 0) & (indices < math.prod(sizes)), "max_unpool: an index is out of range")
+    require((indices >= 0) & (indices < math.prod(sizes)), "max_unpool: an index is out of range")
     return torchs(x, indices, sizes, *rest)
 
 
 @_corrects(aten.binary_cross_entropy.default)
 def _cross_entropy(torchs: Any, x: Tensor, target: Tensor, *rest: Any) -> Any:
     for name, each in ("input", x), ("target", target):
-        _require((each >= 0) & (each <= 1), f"binary_cross_entropy: the {name} must lie between 0 and 1")
+        require((each >= 0) & (each <= 1), f"binary_cross_entropy: the {name} must lie between 0 and 1")
     return torchs(x, target, *rest)
 
 
 @_corrects(aten.quantile.default, aten.nanquantile.default)
 def _quantile(torchs: Any, x: Tensor, q: Tensor, *rest: Any, **keywords: Any) -> Any:
-    _require((q >= 0) & (q <= 1), "quantile: q must lie between 0 and 1")
+    require((q >= 0) & (q <= 1), "quantile: q must lie between 0 and 1")
     return torchs(x, q, *rest, **keywords)
 
 
-@_corrects(aten.grid_sampler_2d.default)
-def _sample(torchs: Any, x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Any:
-    """Padding is zero pixels. torch's has zero weights, which hide a NaN point and spread a NaN pixel."""
-    if mode == _BICUBIC or padding != _ZEROS:
-        return torchs(x, grid, mode, padding, align_corners)
-    dtype = torch.promote_types(x.dtype, torch.float32)
+@_corrects(aten._linalg_check_errors.default)
+def _factorised(torchs: Any, info: Tensor, name: str, *, is_matrix: bool) -> None:
+    require(info == 0, f"{name}: a matrix is {'not positive-definite' if 'cholesky' in name else 'singular'}")
 
-    def neighbours(points: Tensor, size: int) -> list[tuple[Tensor, Tensor | int]]:
-        middle = (size - 1) / 2
-        places = (points + 1) * middle if align_corners else (points + 1) * (size / 2) - 0.5
-        if mode == _NEAREST:
-            return [(places.round(), 1)]
-        first = places.floor()
-        return [(first, 1 - (places - first)), (first + 1, places - first)]
 
-    images, channels, height, width = x.shape
-    image = torch.arange(images, device=x.device).view(-1, 1, 1, 1)
-    channel = torch.arange(channels, device=x.device).view(-1, 1, 1)
-    across, down = grid.to(dtype)[:, None].unbind(4)
-    terms = []
-    for row, row_weight in neighbours(down, height):
-        for column, column_weight in neighbours(across, width):
-            is_inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
-            place = (torch.where(is_inside, each, 0).long() for each in (row, column))
-            pixels = aten._unsafe_index(x, [image, channel, *place]).to(dtype)
-            terms.append(torch.where(is_inside, pixels, 0) * (row_weight * column_weight))
-    return sum(terms[1:], terms[0]).to(x.dtype)
+@_corrects(aten.istft.default)
+def _inverse_stft(torchs: Any, x: Tensor, width: int, *options: Any, **keywords: Any) -> Tensor:
+    """Every sample must lie under some window."""
+    signal = torchs(x, width, *options, **keywords)
+    given = dict(zip((each.name for each in aten.istft.default._schema.arguments[2:]), options)) | keywords
+    hop, window, frames = given.get("hop_length") or width // 4, given.get("window"), x.shape[-1]
+    if window is None:
+        window = torch.ones(given.get("win_length") or width, device=x.device)
+    margin = width - window.shape[0]
+    squares = aten.constant_pad_nd(window * window, (margin // 2, margin - margin // 2))
+    overlap = aten.unfold_backward(squares.expand(frames, width), [width + hop * (frames - 1)], 0, width, hop)
+    start = width // 2 if given.get("center", True) else 0
+    require(
+        ~(overlap[start : start + signal.shape[-1]].abs() < _LEAST_OVERLAP), "istft: the windows leave a gap"
+    )
+    return signal
 
 
 def _reduced(losses: Tensor, reduction: int) -> Tensor:
@@ -133,7 +126,7 @@ def _labels_margin_loss(torchs: Any, x: Tensor, target: Tensor, reduction: int) 
     """The labels of a sample end at its first -1. torch's counts those after it as label 0."""
     _, is_label = torchs(x, target, reduction)
     rows, labels = torch.atleast_2d(x, target)
-    _require((labels >= -1) & (labels < rows.shape[1]), "multilabel_margin_loss: a target is out of range")
+    require((labels >= -1) & (labels < rows.shape[1]), "multilabel_margin_loss: a target is out of range")
     counts = (labels < 0).cumsum(1) == 0
     margins = 1 - rows.gather(1, labels * counts)[:, :, None] + rows[:, None]
     is_term = counts[:, :, None] & (is_label.view(rows.shape) == 0)[:, None] & (margins > 0)

@@ -12,20 +12,23 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._C import DispatchKey
 from torch._decomp import get_decompositions
+from torch._higher_order_ops.effects import _get_effect, _register_effectful_op
 
+from hlow.readers.aten.compositions import COMPOSITIONS
 from hlow.readers.aten.corrections import CORRECTIONS
+from hlow.readers.aten.distributions import SEEDED
 from hlow.readers.aten.overflow import refusing_overflow
-from hlow.readers.aten.randomness import SEEDED
 from hlow.readers.aten.resizing import RESIZING
+from hlow.readers.aten.sampling import SAMPLING
 from hlow.readers.aten.table import RULES
 
 _BEYOND_CORE = """
     _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional _native_batch_norm_legit
     _native_batch_norm_legit_functional batch_norm_backward native_batch_norm native_group_norm
-    linalg_vector_norm addmv addbmm dist narrow_copy
+    linalg_vector_norm addmv dist narrow_copy rrelu_with_noise_backward
 """
 _FOR_EACH = "abs add addcdiv addcmul div lerp maximum minimum mul neg pow reciprocal sign sqrt sub"
-_OUR_OWN = CORRECTIONS | RESIZING | SEEDED
+_OUR_OWN = COMPOSITIONS | CORRECTIONS | RESIZING | SAMPLING | SEEDED
 
 
 def _for_each(name: str, *arguments: Any, **keywords: Any) -> Any:
@@ -98,7 +101,12 @@ def overriding_torch() -> Iterator[None]:
             op._dispatch_cache.clear()
 
     install({(op, key): _OUR_OWN[op] for op, key in originals})
+    # As an effect it would thread tokens through the graph. It becomes an assertion, which needs none.
+    linalg_check = torch.ops.aten._linalg_check_errors.default
+    effect = _get_effect(linalg_check)
+    _register_effectful_op(linalg_check, None)
     try:
         yield
     finally:
+        _register_effectful_op(linalg_check, effect)
         install(originals)

@@ -15,7 +15,8 @@ from hlow.hlo.dtypes import DType
 from hlow.hlo.formulas import special
 from hlow.hlo.formulas.expression import Term, apply, copy_sign, where
 from hlow.hlo.ir import Node, Op
-from hlow.readers.aten.arrays import Operand, cast, filled
+from hlow.readers.aten.arrays import Operand, cast, example_of, filled, is_run_time, wide
+from hlow.readers.aten.complex_numbers import by_parts, parts
 from hlow.readers.aten.table import OpCall, rule
 from hlow.readers.aten.types import FROM_TORCH, TO_TORCH
 
@@ -35,8 +36,8 @@ def _plain(op: Op) -> Callable[..., Term]:
     return lambda *args: apply(op, *args[: op.arity])
 
 
-def _special(function: Callable[[Node], Node]) -> Callable[[Term], Term]:
-    return lambda x: Term(function(x.node))
+def _special(function: Callable[..., Node]) -> Callable[..., Term]:
+    return lambda *operands: Term(function(*(x.node for x in operands)))
 
 
 def _rounding(op: Op) -> Callable[[Term], Term]:
@@ -65,13 +66,19 @@ def _elu(x: Term, alpha: float, scale: float, input_scale: float) -> Term:
     return where(x > 0, x * scale, apply(ops.EXPONENTIAL_MINUS_ONE, x * input_scale) * (alpha * scale))
 
 
-def _sign(x: Term) -> Term:
+def sign(x: Term) -> Term:
+    if x.dtype.is_complex:
+        return apply(ops.SIGN, x)
     return x if x.dtype is dtypes.PRED else where(x > 0, x.like(1), where(x < 0, -x.like(1), 0))
 
 
 def _digamma(x: Term) -> Term:
     """At zero torch takes the limit from that zero's side."""
     return where(x.equals(0), -1 / x, Term(special.digamma(x.node)))
+
+
+def _bessel_i1(x: Term) -> Term:
+    return Term(special.bessel_i1e(x.node)) * apply(ops.EXPONENTIAL, abs(x))
 
 
 def _power(x: Term, y: Term) -> Term:
@@ -87,7 +94,7 @@ _UNARY = {
     "cos": ops.COSINE, "cosh": ops.COSH, "sin": ops.SINE, "sinh": ops.SINH, "tan": ops.TAN, "tanh": ops.TANH,
     "exp": ops.EXPONENTIAL, "expm1": ops.EXPONENTIAL_MINUS_ONE, "log": ops.LOG, "log1p": ops.LOG_PLUS_ONE,
     "erf": ops.ERF, "sigmoid": ops.LOGISTIC, "sqrt": ops.SQRT, "rsqrt": ops.RSQRT, "neg": ops.NEGATE,
-    "abs": ops.ABS, "bitwise_not": ops.NOT,
+    "bitwise_not": ops.NOT,
 }  # fmt: skip
 _BINARY = {
     "mul.Tensor mul.Scalar": ops.MULTIPLY,
@@ -105,7 +112,7 @@ _BINARY = {
 }
 _SPECIAL = {
     "atan": special.atan, "exp2": special.exp2, "log2": special.log2, "erfc": special.erfc,
-    "erfinv": special.erf_inv, "lgamma": special.lgamma,
+    "erfinv": special.erf_inv, "lgamma": special.lgamma, "special_i1e": special.bessel_i1e,
 }  # fmt: skip
 
 for _names, _op in (_UNARY | _BINARY).items():
@@ -117,9 +124,13 @@ _formula("ceil", 1, _rounding(ops.CEIL))
 _formula("round", 1, _rounding(ops.ROUND_NEAREST_EVEN))
 _formula("trunc", 1, _truncate)
 _formula("digamma", 1, _digamma)
-_formula("sign", 1, _sign)
+_formula("sign", 1, sign)
 _formula("reciprocal", 1, lambda x: 1 / x)
-_formula("log10", 1, lambda x: apply(ops.LOG, x) / math.log(10))
+_formula("log10", 1, lambda x: by_parts(lambda part: part / math.log(10), apply(ops.LOG, x)))
+_formula("hypot", 2, lambda x, y: abs(apply(ops.COMPLEX, x, y)))
+_formula("special_zeta special_zeta.self_scalar special_zeta.other_scalar", 2, _special(special.zeta))
+_formula("special_i1", 1, _bessel_i1)
+rule("abs")(lambda call, x: abs(wide(x)))
 _formula("add.Tensor add.Scalar", 2, lambda x, y, alpha: x + _scaled(y, alpha))
 _formula("sub.Tensor sub.Scalar", 2, lambda x, y, alpha: x - _scaled(y, alpha))
 _formula("copysign.Tensor copysign.Scalar", 2, lambda x, y: copy_sign(abs(x), y))
@@ -152,10 +163,23 @@ _POWERS: dict[float, Callable[[Term], Term]] = {
 
 @rule("pow.Tensor_Scalar")
 def _power_of_constant(call: OpCall, x: Term, exponent: float) -> Term:
-    if call.dtype.is_integer and exponent < 0:
-        raise HlowError("an integer cannot be raised to a negative integer power")
     x, y = promoted(call, x, exponent)
+    complaint = "an integer cannot be raised to a negative integer power"
+    if is_run_time(exponent):
+        if call.dtype.is_integer:
+            call.require(cast(exponent, dtypes.S64) >= 0, complaint)
+        return _power(x, y)
+    if call.dtype.is_integer and exponent < 0:
+        raise HlowError(complaint)
     return _POWERS[exponent](x) if exponent in _POWERS else _power(x, y)
+
+
+@rule("polygamma")
+def _polygamma(call: OpCall, order: int, x: Term) -> Term:
+    if order < 0:
+        raise HlowError("the order cannot be negative")
+    (x,) = promoted(call, x)
+    return Term(special.polygamma(x.like(order).node, x.node)) if order else _digamma(x)
 
 
 @rule("clamp clamp.Tensor hardtanh")
@@ -169,7 +193,9 @@ def _clamp(call: OpCall, x: Term, low: Operand | None, high: Operand | None) -> 
 
 def _dividing(call: OpCall, dividend: Operand, divisor: Operand) -> list[Term]:
     x, y = promoted(call, dividend, divisor)
-    if y.dtype.is_integer and (isinstance(divisor, Term) or divisor % 2**y.dtype.bits == 0):
+    if y.dtype.is_integer and (
+        isinstance(divisor, Term) or is_run_time(divisor) or divisor % 2**y.dtype.bits == 0
+    ):
         call.require(y.differs(0), "integer division by zero")
     return [x, y]
 
@@ -211,18 +237,18 @@ def _rounded_quotient(call: OpCall, dividend: Operand, divisor: Operand, mode: s
     return where(y.equals(0), x / y, whole)
 
 
-def _common_type(*operands: Any) -> DType:
+def common_type(*operands: Any) -> DType:
     examples = [
         torch.empty([1] if x.dims else [], dtype=TO_TORCH[x.dtype], device="meta")
         if isinstance(x, Term)
-        else x
+        else example_of(x)
         for x in operands
     ]
     return FROM_TORCH[torch.result_type(*examples)]
 
 
 def _compare(test: Callable[[Term, Term], Term], call: OpCall, x: Term, y: Operand) -> Term:
-    dtype = _common_type(x, y)
+    dtype = common_type(x, y)
     return test(filled(x, call.dims, dtype), filled(y, call.dims, dtype))
 
 
@@ -236,8 +262,15 @@ for _names, _op in {"not": ops.NOT, "and": ops.AND, "or": ops.OR, "xor": ops.XOR
     _formula(f"logical_{_names}", _op.arity or 0, _plain(_op))
 
 rule("isnan")(lambda call, x: x.differs(x))
-rule("isinf")(lambda call, x: Term(special.is_infinite(x.node)) if x.dtype.is_float else x.differs(x))
 rule("signbit")(lambda call, x: (x.viewed_as(dtypes.signed(x.dtype.bits)) if x.dtype.is_float else x) < 0)
+
+
+@rule("isinf")
+def _is_infinite(call: OpCall, x: Term) -> Term:
+    if x.dtype.is_complex:
+        re, im = parts(x)
+        return _is_infinite(call, re) | _is_infinite(call, im)
+    return Term(special.is_infinite(x.node)) if x.dtype.is_float else x.differs(x)
 
 
 @rule("where.self")

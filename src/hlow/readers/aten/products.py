@@ -21,6 +21,7 @@ def _matrix_product(call: OpCall, x: Term, y: Term) -> Term:
 
 
 rule("mv dot")(lambda call, x, y: contract(x, y, -1, 0))
+rule("_int_mm")(lambda call, x, y: contract(x.to(call.dtype), y.to(call.dtype), -1, 0))
 
 
 @rule("addmm")

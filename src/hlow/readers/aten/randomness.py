@@ -1,31 +1,75 @@
 """Random numbers. Each random op becomes a draw of one seed, and a pure function of that seed.
 
-So a backward graph that recomputes a dropout mask needs only the seed to get the same mask.
+So a backward graph that recomputes a dropout mask needs only the seed to get the same mask. The pure
+functions are ops of hlow's own. Each also runs in torch, for a graph that hlow leaves to it.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hlow.hlo import build, dtypes, ops
-from hlow.hlo.dtypes import DType
-from hlow.hlo.formulas.expression import Term, stack
+from hlow.hlo.dtypes import U64, DType
+from hlow.hlo.formulas.expression import Term, linear_index, stack
+from hlow.hlo.formulas.threefry import hash_counters
 from hlow.hlo.shapes import ArrayShape, TupleShape
+from hlow.hlo.sizes import symbols_in
 from hlow.readers.aten.arrays import Dims, literal
 from hlow.readers.aten.table import OpCall, rule
-from hlow.readers.aten.types import FROM_TORCH
 
-aten = torch.ops.aten
+_FLOAT32_DIGITS = 24
+_SEEDS = 2**62
+
+
+def new_seed() -> Tensor:
+    """torch knows that `randint` is random, so it neither merges two draws nor folds one."""
+    return torch.ops.aten.randint(_SEEDS, [], device="cpu")
+
+
+def is_seed(*arguments: Any) -> bool:
+    """Whether these are the arguments that `new_seed` gives to `randint`."""
+    return len(arguments) == 2 and not arguments[1] and statically_known_true(arguments[0] == _SEEDS)
+
+
+@rule("randint", unless=lambda high, size, *_: not is_seed(high, size))
+def _seed(call: OpCall, *_: Any) -> Term:
+    return call.fresh_seed() & _SEEDS - 1
+
+
+def generator_of(seed: Tensor) -> torch.Generator:
+    return torch.Generator().manual_seed(int(seed))
+
+
+def hashed_places(seed: Term, dims: Dims) -> Term:
+    return hash_counters(seed.to(U64), linear_index(dims, range(len(dims)), U64))
+
+
+def _bits(seed: Term, dims: Dims, dtype: DType) -> Term:
+    if symbols_in(dims):  # HLO's generator shares a hash between two elements, in a way that sizes decide.
+        return hashed_places(seed, dims).to(dtype)
+    state = stack([seed.to(U64), literal(0, U64)], 0).node
+    shape = TupleShape((state.shape, ArrayShape(dtype, dims)))
+    state_and_bits = build.make(ops.RNG_BIT_GENERATOR, state, shape=shape, algorithm="three_fry")
+    return Term(build.element(state_and_bits, 1))
+
+
+torch.library.define("hlow::bits", "(Tensor seed, SymInt[] size) -> Tensor")
+torch.library.register_fake("hlow::bits", lambda seed, size: seed.new_empty(size))
+rule("hlow::bits")(lambda call, seed, size: hashed_places(seed, call.dims))
+
+
+@torch.library.impl("hlow::bits", "cpu")
+def _bits_in_torch(seed: Tensor, size: Sequence[int]) -> Tensor:
+    return seed.new_empty(size).random_(-(2**63), None, generator=generator_of(seed))
+
 
 # Multiples of 2^-digits in [0, 1).
 torch.library.define("hlow::uniform", "(Tensor seed, SymInt[] size, int digits) -> Tensor")
-_FLOAT32_DIGITS = 24
-_SEEDS = 2**62
 
 
 @torch.library.register_fake("hlow::uniform")
@@ -34,17 +78,9 @@ def _example(seed: Tensor, size: Sequence[int], digits: int) -> Tensor:
 
 
 @torch.library.impl("hlow::uniform", "cpu")
-def _in_torch(seed: Tensor, size: Sequence[int], digits: int) -> Tensor:
-    """For the bodies of `torch.cond` and the like, which torch runs itself."""
-    whole = torch.randint(2**digits, list(size), generator=torch.Generator().manual_seed(int(seed)))
+def _fractions_in_torch(seed: Tensor, size: Sequence[int], digits: int) -> Tensor:
+    whole = torch.randint(2**digits, list(size), generator=generator_of(seed))
     return _example(seed, size, digits).copy_(whole) * 2.0**-digits
-
-
-def _bits(seed: Term, dims: Dims, dtype: DType) -> Term:
-    state = stack([seed.to(dtypes.U64), literal(0, dtypes.U64)], 0).node
-    shape = TupleShape((state.shape, ArrayShape(dtype, dims)))
-    state_and_bits = build.make(ops.RNG_BIT_GENERATOR, state, shape=shape, algorithm="three_fry")
-    return Term(build.element(state_and_bits, 1))
 
 
 @rule("hlow::uniform")
@@ -52,79 +88,3 @@ def _fractions(call: OpCall, seed: Term, size: Dims, digits: int) -> Term:
     width = call.dtype.bits
     whole = _bits(seed, call.dims, dtypes.unsigned(width)) >> width - digits
     return whole.to(dtypes.signed(width)).to(call.dtype) * 2.0**-digits
-
-
-@rule("randint", unless=lambda high, size, *_: high != _SEEDS or size)
-def _seed(call: OpCall, *_: Any) -> Term:
-    """torch knows that `randint` is random, so it neither merges two draws nor folds one."""
-    return call.fresh_seed() & _SEEDS - 1
-
-
-def _uniform(size: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """In [0, 1), with as many digits as the type holds. A narrow type's come as float32."""
-    digits = 1 - round(math.log2(torch.finfo(dtype).eps))
-    return torch.ops.hlow.uniform(aten.randint(_SEEDS, [], device="cpu"), size, digits)
-
-
-def _uniform_between(x: Tensor, low: float = 0, high: float = 1) -> Tensor:
-    torch._check(low <= high, lambda: f"uniform_ needs from <= to, but has from={low} and to={high}")
-    if (low, high) == (0, 1):
-        return _uniform(x.shape, x.dtype)
-    values = (_uniform(x.shape, x.dtype) * (high - low) + low).to(x.dtype)
-    return torch.where(values == high, low, values)  # Rounding may reach the end that is left out.
-
-
-def _normal(x: Tensor, mean: float = 0, std: float = 1) -> Tensor:
-    """The Box-Muller transform."""
-    torch._check(std >= 0, lambda: f"normal_ needs std >= 0, but has std={std}")
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    radius = (-2 * (1 - _uniform(x.shape, dtype)).log()).sqrt()
-    return radius * (_uniform(x.shape, dtype) * math.tau).cos() * std + mean
-
-
-def _bernoulli(x: Tensor, p: float | Tensor | None = None) -> Tensor:
-    chance, complaint = x if p is None else p, "a probability must lie between 0 and 1"
-    if isinstance(chance, Tensor):
-        aten._assert_async.msg(((chance >= 0) & (chance <= 1)).all(), complaint)
-    else:
-        torch._check(0 <= chance <= 1, lambda: complaint)
-    return _uniform(x.shape, torch.float32) < chance
-
-
-def _filling(draw: Callable[..., Tensor]) -> Callable[..., Any]:
-    """The op whose result is like its first argument, and holds what `draw` gives."""
-
-    def decomposition(x: Tensor, *arguments: Any, generator: Any = None, **keywords: Any) -> Any:
-        has_type = x.dtype in FROM_TORCH and (x.is_floating_point() or draw is _bernoulli)
-        if generator is not None or x.device.type != "cpu" or not has_type:
-            return NotImplemented
-        return aten.copy(torch.empty_like(x), draw(x, *arguments, **keywords))
-
-    return decomposition
-
-
-def _making(empty: Callable[..., Tensor], draw: Callable[..., Tensor]) -> Callable[..., Any]:
-    return lambda *arguments, **keywords: _filling(draw)(empty(*arguments, **keywords))
-
-
-def _dropout(x: Tensor, chance: float, training: bool | None) -> Any:
-    if x.device.type != "cpu" or x.dtype not in FROM_TORCH or not x.is_floating_point():
-        return NotImplemented
-    if training is False:
-        return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    kept = aten.copy(torch.empty_like(x, dtype=torch.bool), _bernoulli(x, 1 - chance))
-    return x * kept * (1 / (1 - chance) if chance < 1 else 0), kept
-
-
-SEEDED: dict[Any, Callable[..., Any]] = {
-    aten.rand.default: _making(torch.empty, _uniform_between),
-    aten.rand_like.default: _making(torch.empty_like, _uniform_between),
-    aten.randn.default: _making(torch.empty, _normal),
-    aten.randn_like.default: _making(torch.empty_like, _normal),
-    aten.uniform.default: _filling(_uniform_between),
-    aten.normal_functional.default: _filling(_normal),
-    aten.bernoulli.default: _filling(_bernoulli),
-    aten.bernoulli.p: _filling(_bernoulli),
-    aten.bernoulli.Tensor: _filling(_bernoulli),
-    aten.native_dropout.default: _dropout,
-}

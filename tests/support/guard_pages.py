@@ -33,7 +33,7 @@ def guarded(dims, dtype, at_end, alignment=1):
 def run_guarded(module, machine, arguments, at_end, sizes=None):
     """Arguments, results, constants, each temporary, and the scratch of the one thread.
 
-    A symbolic module comes with its `sizes` by name, and the caller's arrays then end with their real elements.
+    A symbolic module comes with its `sizes` by name, and a caller's arrays then have no padding.
     """
     if sizes:
         module, interface = pad_to_bounds(module, limits_loops=True)

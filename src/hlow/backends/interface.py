@@ -113,7 +113,7 @@ class Runner(ABC):
         return None
 
     def sized(self, arguments: frozenset[int], results: Mapping[int, ArrayShape]) -> Runner | None:
-        """Internal: a runner that takes these arguments, and makes these results, with no room for padding."""
+        """Internal: a runner whose arguments and results of these numbers need no room for padding."""
         return None
 
     def run_unchecked(self, arguments: tuple[Any, ...]) -> Sequence[Any] | None:

@@ -56,8 +56,8 @@ class Launch(NamedTuple):
     function: Function
     tasks: int = 1
     cycles: float = 0  # a rough estimate, for all tasks together
-    # Where sizes vary, the two above are for the bounds. Then this is like the function, but gives the real number
-    # of tasks, negated unless they are worth threads.
+    # Where sizes vary, the two above are for the bounds. This then takes what `function` does, and gives the
+    # real number of tasks, negated unless they are worth threads.
     count: Function | None = None
 
     @property

@@ -111,7 +111,7 @@ def binder(address: int) -> Callable[[np.ndarray], Callable[..., int]]:
 
 
 def describe(shapes: Sequence[ArrayShape], unchecked: Collection[int], **fields: int) -> np.ndarray:
-    """A `_LoadedProgram` that takes arguments of these shapes, or of any where their numbers are `unchecked`."""
+    """A `_LoadedProgram` that takes arguments of these shapes, or of any at the `unchecked` places."""
     words = _LoadedProgram.words(argument_count=len(shapes), array_type=id(np.ndarray), **fields)
     for n, shape in enumerate(shapes):
         nbytes, dims = (-1, ()) if n in unchecked else (shape.nbytes, shape.dims)

@@ -131,6 +131,7 @@ class MatmulEmitter:
         b, site, right, factor = self.b, self.site, self.schedule.right, self.matmul.right
         null = b.constant(0, POINTER)
         if not right.copy:
+            factor = factor.args[0] if right.widened_from else factor
             assert isinstance(factor, Load) and right.depth_step is not None
             source = site.start_of(factor, block, environment)
             if right.reading is Reading.IN_PLACE:

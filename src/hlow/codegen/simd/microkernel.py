@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from hlow.hlo import dtypes
-from hlow.kernel import float_mode, formats
+from hlow.kernel import conversions, float_mode, formats
 from hlow.kernel.builder import Builder, Variable, get_all, set_all
 from hlow.kernel.ir import BOOL, I64, POINTER, Function, Operand, Type, Unit, Value
 from hlow.kernel.matrix_instructions import in_rows, multiply_rows
@@ -70,13 +70,15 @@ class Variant(NamedTuple):
     fetches: bool  # It heeds `PanelFetch`.
     fetches_rows: bool  # of the left factor, for the next tile
     flushes_subnormals: bool
+    widens_from: dtypes.DType | None  # the type of b, if that is not the unit's
 
     @staticmethod
     def of(schedule: RegisterTiles, tile: RegisterTile) -> Variant:
         packs = schedule.right.reading is Reading.PACKED_BY_FIRST_TILE
         fetches = schedule.right.prefetch is not None, schedule.left.prefetches
         flushes = schedule.order.flushes_subnormals
-        return Variant(schedule.matmul.unit, schedule.lanes, *tile, packs, *fetches, flushes)
+        narrow = schedule.right.widened_from
+        return Variant(schedule.matmul.unit, schedule.lanes, *tile, packs, *fetches, flushes, narrow)
 
 
 _PARAMETERS = {
@@ -93,6 +95,7 @@ class _Microkernel:
         self.type = formats.storage_type(total).times(lanes)
         word_bits = dtypes.BY_NAME[tile.unit.left].bits * tile.unit.parts
         self.words = Type("int", word_bits, lanes) if tile.unit.parts > 1 else self.type
+        self.stored = formats.storage_type(tile.widens_from).times(lanes) if tile.widens_from else self.words
         self.b = b = Builder(
             unit, f"matmul{tile.rows}x{tile.columns}{self.type}", sum(_PARAMETERS.values(), [])
         )
@@ -196,6 +199,15 @@ class _Microkernel:
         for total, address, mask in cells:
             b.store(total.get(), address, 0, mask)
 
+    def _columns(self, row: Value, first: int, mask: Value | None) -> Value:
+        b, narrow = self.b, self.tile.widens_from
+        stored = b.load(self.stored, row, first, mask)
+        if narrow is None:
+            return stored
+        return conversions.convert(
+            b, formats.decode(b, stored, narrow), narrow, dtypes.BY_NAME[self.unit.right]
+        )
+
     def _accumulate(
         self,
         first: Value,
@@ -213,7 +225,7 @@ class _Microkernel:
                 remaining = b.variable(steps)
                 with b.forever():
                     here, k = cursor.get(), along.get()
-                    columns = [b.load(type, here, n, mask) for n, mask in self.vectors]
+                    columns = [self._columns(here, n, mask) for n, mask in self.vectors]
                     if copy:
                         for column, (n, _) in zip(columns, self.vectors):
                             b.store(column, copy.get(), n)
@@ -223,7 +235,7 @@ class _Microkernel:
                         self._multiply_add(
                             [b.load(type.scalar, x, k) for x in sources[rows]], columns, sums[rows]
                         )
-                    cursor.set(b.offset(here, step, type))
+                    cursor.set(b.offset(here, step, self.stored))
                     along.set(k + given.a_step)
                     remaining.set(remaining.get() - 1)
                     b.leave_if(remaining.get().eq(0))

@@ -137,13 +137,13 @@ class VaryingRunner(Runner):
         return self._call(arguments).run(arguments)
 
     def run_unchecked(self, arguments: tuple[Any, ...]) -> Sequence[Any] | None:
-        if not all([type(arguments[number]) is np.ndarray for number in self._numbers]):
+        if {type(arguments[number]) for number in self._numbers} - {np.ndarray}:
             return None
         return self._call(arguments).run_unchecked(arguments)
 
 
 def loaded(variants: Variants) -> LoadedProgram:
-    """If one variant serves all sizes it is built now, so that the first call is quick and errors come early."""
+    """If one variant serves all sizes it is built now, so that errors come early."""
     signature, donated, ladder = variants.outline
     if ladder.is_one_rung and not variants.built:
         variants.build_usual()

@@ -100,7 +100,8 @@ def _print_body(computation: Computation, callees: Mapping[Computation, str], un
         elif node.op is ops.CONSTANT and node.dtype is dtypes.TOKEN:
             call = "after-all()"
         elif node.op is ops.CONSTANT:
-            call = f"constant({show_literal(node.attrs['value'], node.array)})"
+            value = None if node.attrs["value"] is None else node.value
+            call = f"constant({show_literal(value, node.array)})"
         else:
             call = f"{xla_opcode(node)}({', '.join([names[operand] for operand in node.operands])})"
         parts = [f"{name} = {show_shape(node.shape)} {call}"]

@@ -2,7 +2,7 @@
 
 "stages" lists the stages in running order, each as its position in the body and its own axis along each of
 the shared axes: [[position, [axis, ...]], ...]. Tuning adds "tiles", the sizes that it found fastest.
-"sizes" spells out where loops and arrays end at run time, so that fusions which differ in that are told apart.
+"sizes" spells out where loops and arrays end at run time, which tells apart fusions that differ in that.
 """
 
 from __future__ import annotations

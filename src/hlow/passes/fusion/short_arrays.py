@@ -72,7 +72,7 @@ def _with_short_parameters(entry: Computation, varying: Varying) -> Computation:
 
 
 def guard_short_arrays(entry: Computation, varying: Varying) -> Computation:
-    """Gives `live_elements` to each node whose memory is the caller's, so that loads from it test themselves."""
+    """Gives `live_elements` to each node in a caller's memory, so that its loads test for the end."""
     entry = _with_short_parameters(entry, varying)
     results = list(entry.root.operands)
     sources = [memory_of(x) for x in results]

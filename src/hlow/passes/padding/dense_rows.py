@@ -1,4 +1,4 @@
-"""Keeps rows merged for as long as ops treat each alike, as the layers of a transformer do between attentions.
+"""Keeps rows merged for as long as ops treat each alike, as a transformer does between attentions.
 
     add(reshape(x), reshape(y)) -> reshape(add(x, y))
 

@@ -1,6 +1,7 @@
 """The tiles of a launch whose loops stop at run-time sizes: how many there really are, and how large.
 
-The schedule's own tiles are for the bounds. They set the scratch and the order of sums, and no live one is larger.
+The schedule's own tiles are for the bounds. They set the scratch and the order of sums, and no live one is
+larger.
 """
 
 from __future__ import annotations

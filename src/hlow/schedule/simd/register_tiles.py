@@ -12,10 +12,12 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
+from hlow.hlo import ops
+from hlow.hlo.dtypes import DType
 from hlow.hlo.shapes import ArrayShape, row_major_strides
 from hlow.nests import index as ix
 from hlow.nests.index import Index
-from hlow.nests.ir import Array, Load, Nest
+from hlow.nests.ir import Apply, Array, Load, Nest
 from hlow.schedule.simd.axes import Axis, Loops, full_volume, volume
 from hlow.schedule.simd.packing import BlockCopy, schedule_packing
 from hlow.schedule.simd.products import TileProduct, main_load
@@ -90,6 +92,7 @@ class RightFactor:
     copy: BlockCopy | None = None
     # If the thread's next tile may find all panels ready: the slot of the memo that says whose they are.
     memo_slot: int | None = None
+    widened_from: DType | None = None  # by the microkernel, as it loads each vector
 
 
 @dataclass(frozen=True)
@@ -146,6 +149,8 @@ class _Chooser:
         self.right_span = volume(matmul.depths) * step_bytes
         all_panels = volume([*matmul.batch, *matmul.outer_columns, *matmul.depths, matmul.column])
         self.can_keep_right = all_panels * self.word_bytes <= room
+        self.is_gemv_of_panels = self.all_rows == 1 and (self.column_step, self.depth_step) == (1, self.width)
+        self.narrow_right = self._narrow_right()
         self.right_reading = self._right_reading()
 
     def choose(self, like: SumOrder | None) -> RegisterTiles:
@@ -159,6 +164,9 @@ class _Chooser:
         row_table = 8 * (volume(matmul.rows) + MAX_ROWS)
         tables = tuple(map(self.scratch.brief, (row_table, row_table, 8 * math.prod(sizes[:-1]))))
         lanes = matmul.unit.lanes(self.machine, matmul.column.size)
+        if self.is_gemv_of_panels and left.reading is right.reading is Reading.IN_PLACE:
+            # One row reuses nothing. As a batch, each panel is read to its end, in the order of memory.
+            matmul = replace(matmul, batch=matmul.batch + matmul.outer_columns, outer_columns=())
         return RegisterTiles(matmul, order, lanes, self.width, self._tiles(lanes), sizes, left, right, tables)
 
     # The depth
@@ -168,7 +176,8 @@ class _Chooser:
         depths = self.matmul.depths
         order = _by_falling_step(depths, right)
         has_taps_innermost = order[0] is depths[-1] and volume(order[1:]) <= _MOST_TAPS
-        return order if has_taps_innermost and self.column_step != 1 else depths
+        is_fixed = not any(axis.variable.is_limited for axis in depths)
+        return order if has_taps_innermost and is_fixed and self.column_step != 1 else depths
 
     def _even_depth_step(self, right: Index) -> int | None:
         """The right factor's step along the depth, if its axes make one even run."""
@@ -180,7 +189,8 @@ class _Chooser:
     def _sum_order(self, depths: tuple[int, ...]) -> SumOrder:
         matmul, machine = self.matmul, self.machine
         is_long = volume(matmul.rows) * volume(matmul.depths) >= _LONG_CALL
-        flushes = matmul.unit.is_float and is_long and machine.has_slow_subnormals
+        # Widening a small float may pass through a subnormal.
+        flushes = matmul.unit.is_float and is_long and machine.has_slow_subnormals and not self.narrow_right
         has_long_rows = self.column_step == 1 and matmul.column.size >= _STREAMED_PANELS * self.width
         if has_long_rows and self.right_span > machine.l2_bytes and self.all_rows <= STREAMED_ROWS:
             # More rows leave more time to fetch the next block, so it can be deeper.
@@ -208,7 +218,8 @@ class _Chooser:
             if not axis.is_whole:  # Blocks must not straddle tiles.
                 size = next(n for n in range(size, 0, -1) if axis.size % n == 0)
             sizes.append(size)
-            room = max(room // axis.size, 1)  # One, after an axis that is cut.
+            # One, after an axis that is cut or may stop early: a panel has no gaps.
+            room = 1 if axis.variable.is_limited else max(room // axis.size, 1)
         return tuple(reversed(sizes))
 
     # The left factor
@@ -249,8 +260,15 @@ class _Chooser:
 
     # The right factor
 
+    def _narrow_right(self) -> DType | None:
+        """The type of panels that one row uses once, so that a wide copy would halve the speed of a GEMV."""
+        right = self.matmul.right
+        is_converted = isinstance(right, Apply) and right.op is ops.CONVERT and right.args[0] is self.source
+        can_widen = is_converted and self.matmul.unit.parts == 1
+        return right.args[0].dtype if can_widen and self.is_gemv_of_panels else None
+
     def _right_reading(self) -> Reading:
-        has_plain_rows = self.source is self.matmul.right and self.column_step == 1
+        has_plain_rows = self.narrow_right or self.source is self.matmul.right and self.column_step == 1
         # A panel of limited columns is read to the end of its last vector, which a caller's array may lack.
         is_short = self.source and self.source.array.live_elements is not None
         if (
@@ -292,6 +310,7 @@ class _Chooser:
         prefetch = self._prefetch(blocks, order)
         right = RightFactor(self.right_reading, self.column_step, self.depth_step, prefetch)
         if right.reading is Reading.IN_PLACE:
+            right = replace(right, widened_from=self.narrow_right)
             stays_in_cache = right.prefetch and self.can_keep_right  # Then only its first tile need fetch it.
             return replace(right, memo_slot=scratch.memo_slot()) if stays_in_cache else right
         panel = Array("panel", ArrayShape(matmul.left.dtype, (*(axis.size for axis in blocks), self.width)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,9 +15,10 @@ from torch import fx
 
 from hlow.compiler.entry import compile
 from hlow.compiler.executable import program_of
+from hlow.compiler.varying.variants import Recompilations
 from hlow.errors import HlowError
 from hlow.frameworks.torch.layouts import Layout, dense_array, is_in_order, is_row_major, permuted_array
-from hlow.frameworks.torch.sources import SymbolSource, symbol_sources
+from hlow.frameworks.torch.sources import SymbolSource, roles, symbol_sources
 from hlow.hlo import dtypes, ops, sizes
 from hlow.hlo.ir import Module, Node, post_order
 from hlow.hlo.shapes import ArrayShape
@@ -44,16 +45,17 @@ def _size_argument(source: SymbolSource, value: Any) -> Array:
 
 
 class _Version:
-    """A segment as one program. With `fixed`, its sizes and numbers are those of the call `values`."""
+    """A segment as one program. `given` replaces symbols by others, or with `fixed` all of them by numbers."""
 
-    def __init__(self, segment: Segment, values: Sequence[Any], fixed: bool) -> None:
+    def __init__(
+        self, segment: Segment, values: Sequence[Any], given: Mapping[sympy.Symbol, Any], fixed: bool
+    ) -> None:
         self._segment = segment
         nodes = [*segment.inputs, *segment.nodes]
         examples = {node: node.meta.get("val") for node in nodes}
-        known = dict(zip(segment.sources, segment.symbol_values(values)))
         if fixed:
             examples |= {node: value for node, value in zip(segment.inputs, values) if is_number(node)}
-        symbols = Symbols(nodes, known if fixed else None)
+        symbols = Symbols(nodes, given)
         translation = Translation(examples, symbols)
         self._arguments: list[tuple[int, Callable[[Any], Array]]] = []
         self._receive(translation, symbols, examples, fixed)
@@ -69,7 +71,10 @@ class _Version:
         self._strided = {
             n: (x, orders[n] is not None) for n, x in tensors.items() if not is_row_major(symbols, x)
         }
-        self._layouts = functools.lru_cache(KEPT_VERSIONS)(self._layouts_for)
+        self._assumed = symbols.assumed
+        ours = (symbols.formula(x) if x in symbols.sizing else 0 for x in segment.sources)
+        self._symbols = list(map(sizes.as_symbol, ours))
+        self._layouts = functools.lru_cache(KEPT_VERSIONS)(self._checked_layouts)
         self._takes_seed = translation.takes_seed
 
         self._updates = {
@@ -82,8 +87,7 @@ class _Version:
         # or the new values go elsewhere and torch copies them back: whichever is less work.
         self._checks: Module | None = None
         if self._updates and translation.checks:
-            ours = {sizes.as_symbol(symbols.formula(x)): known[x] for x in symbols.sizing}
-            now = {symbol: value for symbol, value in ours.items() if symbol}
+            now = self._by_symbol(segment.symbol_values(values))
             copied = sizes.substitute(sum(results[result].node.array.size for result in self._updates), now)
             if _work(translation.checks, now) < copied:
                 self._checks = translation.module([])
@@ -110,6 +114,7 @@ class _Version:
         for symbol in sorted(symbols.sizing, key=str):
             size = symbols.formula(symbol)
             if isinstance(size, sizes.Size) and size not in told:
+                told.add(size)
                 source = self._segment.sources[symbol]
                 translation.parameter(ArrayShape(dtypes.PRED, (size, 0)), str(symbol))
                 self._arguments.append(
@@ -125,14 +130,25 @@ class _Version:
         self._program = program_of(compile(str(self._module), donate=donated, **options))
         return self
 
-    def _layouts_for(self, *symbol_values: int) -> dict[int, Layout]:
-        symbols = Symbols((), dict(zip(self._segment.sources, symbol_values)))
+    def _by_symbol(self, known: Sequence[int]) -> dict[sizes.Symbol, int]:
+        return {symbol: value for symbol, value in zip(self._symbols, known) if symbol}
+
+    def _checked_layouts(self, known: Sequence[int]) -> dict[int, Layout]:
+        """Of the results that are not row-major, if these values of the symbols are fit to run with."""
+        now = self._by_symbol(known)
+        for size in self._assumed:
+            if sizes.substitute(size, now) < 0:
+                raise HlowError(f"the tensors' sizes do not fit each other: {size} is negative")
+        if not self._strided:
+            return {}
+        symbols = Symbols((), dict(zip(self._segment.sources, known)))
         return {
             number: Layout(symbols.shape(x).dims, tuple(map(symbols.size, x.stride())), is_dense)
             for number, (x, is_dense) in self._strided.items()
         }
 
-    def run(self, values: Sequence[Any]) -> list[Any]:
+    def run(self, values: Sequence[Any], known: tuple[int, ...]) -> list[Any]:
+        layouts = self._layouts(known)
         arrays = [make(values[place]) for place, make in self._arguments]
         if self._takes_seed:
             arrays.append(torch.empty((), dtype=torch.int64, device="cpu").random_().numpy().view(np.uint64))
@@ -141,9 +157,8 @@ class _Version:
         # An updated input may overlap another, so the rule of donation must look at each call.
         run = self._program.run_checked if self._updates else self._program.run_unshared
         results: list[Any] = [to_tensor(np.asarray(array)) for array in run(tuple(arrays))]
-        if self._strided:
-            for number, layout in self._layouts(*self._segment.symbol_values(values)).items():
-                results[number] = layout.given_to(results[number])
+        for number, layout in layouts.items():
+            results[number] = layout.given_to(results[number])
         if self._updates:
             self._settle(results, values)
         for number in self._numbers:
@@ -167,28 +182,42 @@ class Segment:
         self.updates: dict[int, int] = {}  # result -> the input that it may overwrite
         self._readers = [(inputs.index(source.node), source.read) for source in self.sources.values()]
         self._numbers = [place for place, node in enumerate(inputs) if is_number(node)]
-        self._general: _Version | None = None
+        # Symbols of one role are compiled as one, until a call tells them apart.
+        self._roles = roles(inputs)
+        self._general: tuple[_Version, list[int]] | None = None  # with the place of each symbol's stand-in
         self._obstacle: HlowError | None = None  # to one program for all sizes
         self._fixed = functools.lru_cache(KEPT_VERSIONS, typed=True)(lambda *key: [])
+        self._recompilations = Recompilations()
 
-    def symbol_values(self, values: Sequence[Any]) -> list[int]:
-        return [read(values[place]) for place, read in self._readers]
+    def symbol_values(self, values: Sequence[Any]) -> tuple[int, ...]:
+        return tuple([read(values[place]) for place, read in self._readers])
 
     def run(self, *values: Any) -> list[Any]:
-        return (self._general or self._version(values)).run(values)
+        known = self.symbol_values(values)
+        if self._general:
+            version, stand_ins = self._general
+            if tuple(map(known.__getitem__, stand_ins)) == known:
+                return version.run(values, known)
+        return (self._for_all_sizes(values, known) or self._for_these_sizes(values, known)).run(values, known)
 
-    def _version(self, values: Sequence[Any]) -> _Version:
-        if self._obstacle is None:
-            try:
-                version = _Version(self, values, fixed=False)
-            except HlowError as error:  # One that is not about sizes comes again below.
-                self._obstacle = error
-            else:
-                self._general = version.compiled()
-                return self._general
-        kept: list[_Version] = self._fixed(
-            *self.symbol_values(values), *map(values.__getitem__, self._numbers)
-        )
+    def _for_all_sizes(self, values: Sequence[Any], known: Sequence[int]) -> _Version | None:
+        if self._obstacle:
+            return None
+        symbols = list(self.sources)
+        self._roles = {x: (self._roles.get(x, x), value) for x, value in zip(symbols, known)}
+        firsts: dict[Hashable, int] = {}
+        stand_ins = [firsts.setdefault(self._roles[x], place) for place, x in enumerate(symbols)]
+        try:
+            version = _Version(self, values, dict(zip(symbols, map(symbols.__getitem__, stand_ins))), False)
+        except HlowError as error:  # One that is not about sizes comes again with fixed ones.
+            self._obstacle = error
+            return None
+        self._general = version.compiled(), stand_ins
+        return version
+
+    def _for_these_sizes(self, values: Sequence[Any], known: Sequence[int]) -> _Version:
+        kept: list[_Version] = self._fixed(*known, *map(values.__getitem__, self._numbers))
         if not kept:
-            kept.append(_Version(self, values, fixed=True).compiled())
+            kept.append(_Version(self, values, dict(zip(self.sources, known)), True).compiled())
+            self._recompilations.note("a graph of torch's", f"of {self._obstacle}")
         return kept[0]

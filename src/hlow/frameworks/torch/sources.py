@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import sympy
@@ -35,4 +35,16 @@ def symbol_sources(nodes: Iterable[fx.Node]) -> dict[sympy.Symbol, SymbolSource]
         for number, source in _candidates(node):
             if isinstance(number, torch.SymInt) and number.node.expr.is_Symbol:
                 found.setdefault(number.node.expr, source)
+    return found
+
+
+def roles(nodes: Iterable[fx.Node]) -> dict[sympy.Symbol, Hashable]:
+    """Equal for symbols that size the same axis of like tensors, as the lengths in a model's cache do."""
+    tensors = (node for node in nodes if isinstance(node.meta.get("val"), torch.Tensor))
+    found: dict[sympy.Symbol, Hashable] = {}
+    for symbol, (node, measure, axis) in symbol_sources(tensors).items():
+        if measure == "size":
+            x = node.meta["val"]
+            others = tuple(str(size) for d, size in enumerate(x.shape) if d != axis)
+            found[symbol] = x.dtype, axis, others, x.shape[axis].node.shape_env.var_to_range[symbol]
     return found

@@ -47,6 +47,7 @@ def _attention(
     call: OpCall, query: Term, key: Term, value: Term, dropout: float, *options: Any
 ) -> list[Term]:
     """torch picks this op only where there is no dropout."""
+    call.assume_equal(key.dims[2], value.dims[2])  # torch does not guard this.
     terms, total, peak = exponentials(_scores(query, key, *options), 3, masked=True)
     weights = terms * unreduced(1 / total, terms, [3])
     result = contract(weights.to(value.dtype), _for_each_head(value, query), 3, 2, 2)

@@ -66,15 +66,17 @@ def memory_order(dims: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]
 
 
 class Symbols:
-    """The symbols that size the tensors of some nodes. Those in `fixed` are replaced by numbers.
+    """The symbols that size the tensors of some nodes. Any other symbol is only a value.
 
-    Any other symbol is only a value. Whoever calls the module answers for torch's guards.
+    `given` replaces symbols by numbers or by other symbols. Whoever calls the module answers for that, for
+    torch's guards, and for what is in `assumed`.
     """
 
-    def __init__(self, nodes: Iterable[fx.Node], fixed: Mapping[sympy.Symbol, int] | None = None) -> None:
+    def __init__(self, nodes: Iterable[fx.Node], given: Mapping[sympy.Symbol, Any] | None = None) -> None:
         dims = dimensions(nodes)
         self._environment = dims[0].node.shape_env if dims else None
-        self._fixed = dict(fixed or {})
+        self._given = {symbol: sympy.sympify(x) for symbol, x in (given or {}).items() if x is not symbol}
+        self.assumed: list[int] = []  # sizes that must not be negative
         self.sizing = symbols_in(dims)
         self._known: dict[sympy.Expr, int] = {}
         self._strides: dict[sympy.Expr, sympy.Expr] = {}
@@ -114,7 +116,9 @@ class Symbols:
         return bool(self._environment.is_unbacked_symint(symbol))
 
     def assume(self, size: int) -> bool:
-        """Whether the size is never negative, or can be made so by admitting fewer sizes."""
+        """Sees to it that the size is never negative, or else gives False: the module must then check."""
+        if sizes.least(size) < 0:
+            self.assumed.append(size)
         return True
 
     def narrowed(self, module: Module) -> Module:
@@ -137,10 +141,7 @@ class Symbols:
 
     def formula(self, formula: sympy.Expr) -> int:
         if formula not in self._known:
-            if self._fixed and formula.free_symbols <= self._fixed.keys():
-                self._known[formula] = int(formula.xreplace(self._fixed))
-            else:
-                self._known[formula] = self._converted(formula)
+            self._known[formula] = self._converted(formula.xreplace(self._given))
         return self._known[formula]
 
     def _converted(self, formula: sympy.Expr) -> int:

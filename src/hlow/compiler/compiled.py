@@ -53,15 +53,6 @@ COMPILED_CLASSES = (
 )
 
 
-class Origin(NamedTuple):
-    """A compiled program, with all that it takes to compile it again."""
-
-    source: object  # a Source or a Module
-    backend: Backend
-    settings: dict[str, Any]  # the back end's
-    compiled: Compiled
-
-
 class Function(NamedTuple):
     source: object  # a Source or a Module, whose last parameters and results are its state
     state: tuple[str, ...] = ()  # the names of those arrays, in order

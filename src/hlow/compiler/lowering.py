@@ -14,7 +14,7 @@ from hlow.errors import HlowError
 from hlow.hlo import build, ops
 from hlow.hlo.custom_calls import CLAIMED, UNINITIALISED
 from hlow.hlo.ir import Implicit, Module, Node
-from hlow.hlo.rewrite import rewrite_computations, rewrite_module, rewrite_nodes
+from hlow.hlo.rewrite import rewrite_computations, rewrite_module, rewrite_nodes, with_arrays
 from hlow.hlo.shapes import leaves
 from hlow.passes.fusion import unfused
 from hlow.passes.implicit import make_explicit
@@ -99,7 +99,9 @@ class Lowering:
     def _pure(self, given: Module) -> tuple[Module, Implicit]:
         """This is no pass, since no back end may leave it out."""
         self.options.observe("input", lambda: given)
-        return make_explicit(given)
+        # Code from outside hlow is promised an array as each constant's value, and never a `Weight`.
+        is_all_ours = self._generates_code and _is_ours(self.backend.passes) and _is_ours(self.backend.claim)
+        return make_explicit(given if is_all_ours else with_arrays(given))
 
     def _run(self, module: Module, table: Sequence[Pass]) -> Module:
         observe = self.options.observe

@@ -7,8 +7,8 @@ The two forms share their weights. Every later hlow reads these keys of the head
     "state"        [{"name", "type", "dims", "initial": a blob, or null for zeros}]
     "functions"    [{"name", "text": a blob, "constants": blobs, "state": names, "donated": numbers}]
 
-`readers/saved_form.py` describes the text. "compiled", and the blobs that only it names, are for the hlow that
-wrote them. Version 1 had one function, whose HloModuleProto was the first blob, and "donated" in the header.
+`readers/saved_form.py` describes the text. "compiled", and the blobs that only it names, are for the hlow
+that wrote them. In version 1, the first blob was the one function's HloModuleProto, and "donated" was a key.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from hlow.backends import artifact, container
 from hlow.backends.artifact import Array, Artifact, as_blob
 from hlow.backends.interface import Backend
 from hlow.compiler import cache, pipeline
-from hlow.compiler.compiled import COMPILED_CLASSES, Compiled, Function, Origin, Program
+from hlow.compiler.compiled import COMPILED_CLASSES, Compiled, Function, Outline, Program
 from hlow.compiler.files import writing
 from hlow.errors import HlowError
 from hlow.hlo import dtypes
@@ -53,12 +53,8 @@ def checked_path(path: object, function: str) -> str:
     return os.fsdecode(path)
 
 
-def save(path: str, program: Program | Origin, weights_path: str | None = None) -> None:
+def save(path: str, program: Program, weights_path: str | None = None) -> None:
     """`weights_path` names a .safetensors file in the same folder, to hold the weights."""
-    if isinstance(program, Origin):
-        source = program.source.source() if isinstance(program.source, Saved) else program.source
-        lone = Function(source, (), program.compiled, tuple(program.compiled.donated))
-        program = Program({"": lone}, (), {}, program.backend, program.settings)
     content = _content(program)
     with ExitStack() as stack:
         file, beside = stack.enter_context(writing(path)), None
@@ -94,7 +90,7 @@ def _content(program: Program) -> Artifact:
     return Artifact(header, blobs.all)
 
 
-def _built(function: Function) -> tuple[Compiled | None, dict[Any, Any] | None]:
+def _built(function: Function) -> tuple[Compiled | None, Outline | None, dict[Any, Any] | None]:
     if function.varying and not function.variants:
         function.varying.build_usual()
     # Another thread may be adding a variant.
@@ -197,9 +193,6 @@ class Saved(NamedTuple):
                     compiled=compiled, outline=outline, variants=variants
                 )
         return Program(functions, tuple(self._state().values()), header.get("bounds", {}), backend, settings)
-
-    def compiled_for(self, backend: Backend) -> Compiled | None:
-        return self.program(backend, {}).functions[""].compiled
 
     def _state(self) -> dict[str, StateArray]:
         header, blobs = self.content

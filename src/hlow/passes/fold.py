@@ -23,6 +23,7 @@ SIZE_LIMIT = 1 << 14
 
 _REARRANGING = {ops.RESHAPE, ops.TRANSPOSE, ops.REVERSE, ops.SLICE, ops.PAD, ops.CONCATENATE}
 _INDEXING = {ops.DYNAMIC_SLICE, ops.DYNAMIC_UPDATE_SLICE, ops.GATHER}
+_LOOK_UPS = {ops.DYNAMIC_SLICE, ops.GATHER}  # They read a little of their first operand.
 # Sums of floats are left alone: compiled code may order them differently.
 _SUMS = {ops.REDUCE, ops.DOT}
 _SOURCES = {ops.CONSTANT, ops.BROADCAST, ops.IOTA}
@@ -91,12 +92,12 @@ def _gather_from_other_layouts(module: Module) -> Module:
     """A table that a matmul reads too, as with a tied embedding, is stored only as the matmul wants it."""
     wanted: dict[Store, list[orders.Order]] = {}
     for node in module.nodes:
-        for operand in node.operands[node.op is ops.GATHER :]:
+        for operand in node.operands[node.op in _LOOK_UPS :]:
             if weight := weight_of(operand):
                 wanted.setdefault(weight.store, []).append(weight.order)
 
     def rule(node: Node) -> Node | None:
-        if node.op is not ops.GATHER or not (table := weight_of(node.operands[0])):
+        if node.op not in _LOOK_UPS or not (table := weight_of(node.operands[0])):
             return None
         others = wanted.get(table.store, [table.order])
         if table.order in others or table.order != orders.original(table.size):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from hlow.backends.gpu.program import (
 )
 from hlow.backends.interface import Runner, Signature
 from hlow.hlo.shapes import ArrayShape
+from hlow.hlo.weight_store import Lease
 from hlow.plan.control import Repeat, StepRunner, with_bodies
 from hlow.plan.thunks import Call
 
@@ -31,6 +33,8 @@ _ALIGNMENT = 16  # that kernels assume
 _UNROLLED_STEPS = 2048  # A counted loop up to this long is recorded whole.
 _RECORDINGS = 8  # kept for each stretch
 _TRIPS_BETWEEN_WAITS = 256  # so that a long loop can be interrupted, and its queue stays short
+
+_WEIGHTS: weakref.WeakValueDictionary[Hashable, Allocation] = weakref.WeakValueDictionary()
 
 # Of one stretch, by the addresses of its bases. None marks those seen once, not yet worth recording.
 _Recordings = dict[tuple[Address, ...], Callable[[], None] | None]
@@ -66,7 +70,7 @@ class Executor(Runner, StepRunner[GpuStep, MemoryRange]):
         self._recordings: dict[Stretch, _Recordings] = {}
         with self._pool.held():
             self._kernels = device.load(program.binary, program.entries) if program.entries else []
-            self._constants = list(map(self._upload, program.constants))
+            self._constants = list(map(self._constant, program.constants))
         self._bases: list[Address] = []
 
     def adopt(self, value: Any, shape: ArrayShape) -> DeviceArray | None:
@@ -102,6 +106,13 @@ class Executor(Runner, StepRunner[GpuStep, MemoryRange]):
     def _fresh(self, nbytes: int) -> tuple[object, Address]:
         allocation = self._pool.take(nbytes)
         return allocation, allocation.address
+
+    def _constant(self, data: Array) -> Allocation:
+        """The functions and variants of a program share its weights on the device too."""
+        if (lease := Lease.behind(data)) is None:
+            return self._upload(data)
+        key = self._pool, weakref.ref(lease.store), lease.order
+        return _WEIGHTS.get(key) or _WEIGHTS.setdefault(key, self._upload(data))
 
     def _upload(self, data: Array) -> Allocation:
         allocation = self._pool.take(data.nbytes)

@@ -77,7 +77,7 @@ class Variant(NamedTuple):
         packs = schedule.right.reading is Reading.PACKED_BY_FIRST_TILE
         fetches = schedule.right.prefetch is not None, schedule.left.prefetches
         flushes = schedule.order.flushes_subnormals
-        narrow = schedule.right.widened_from
+        narrow = dtypes.BY_NAME[schedule.right.widened_from] if schedule.right.widened_from else None
         return Variant(schedule.matmul.unit, schedule.lanes, *tile, packs, *fetches, flushes, narrow)
 
 

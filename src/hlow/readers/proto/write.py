@@ -88,7 +88,7 @@ class _Writer:
         elif node.op is ops.CONSTANT and node.dtype is dtypes.TOKEN:
             message.opcode = ops.AFTER_ALL.name
         elif node.op is ops.CONSTANT and node.attrs["value"] is not None:
-            write_literal(message.literal, node.attrs["value"], node.array)
+            write_literal(message.literal, node.value, node.array)
         elif node.op is ops.TOPK:
             message.is_stable = True
         elif node.op is ops.MAP:

@@ -13,7 +13,6 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from hlow.hlo import ops
-from hlow.hlo.dtypes import DType
 from hlow.hlo.shapes import ArrayShape, row_major_strides
 from hlow.nests import index as ix
 from hlow.nests.index import Index
@@ -92,7 +91,7 @@ class RightFactor:
     copy: BlockCopy | None = None
     # If the thread's next tile may find all panels ready: the slot of the memo that says whose they are.
     memo_slot: int | None = None
-    widened_from: DType | None = None  # by the microkernel, as it loads each vector
+    widened_from: str | None = None  # a type, which the microkernel widens as it loads each vector
 
 
 @dataclass(frozen=True)
@@ -164,7 +163,8 @@ class _Chooser:
         row_table = 8 * (volume(matmul.rows) + MAX_ROWS)
         tables = tuple(map(self.scratch.brief, (row_table, row_table, 8 * math.prod(sizes[:-1]))))
         lanes = matmul.unit.lanes(self.machine, matmul.column.size)
-        if self.is_gemv_of_panels and left.reading is right.reading is Reading.IN_PLACE:
+        is_depth_cut = math.prod(sizes) < volume(matmul.depths)
+        if self.is_gemv_of_panels and right.reading is Reading.IN_PLACE and is_depth_cut:
             # One row reuses nothing. As a batch, each panel is read to its end, in the order of memory.
             matmul = replace(matmul, batch=matmul.batch + matmul.outer_columns, outer_columns=())
         return RegisterTiles(matmul, order, lanes, self.width, self._tiles(lanes), sizes, left, right, tables)
@@ -260,12 +260,12 @@ class _Chooser:
 
     # The right factor
 
-    def _narrow_right(self) -> DType | None:
+    def _narrow_right(self) -> str | None:
         """The type of panels that one row uses once, so that a wide copy would halve the speed of a GEMV."""
         right = self.matmul.right
         is_converted = isinstance(right, Apply) and right.op is ops.CONVERT and right.args[0] is self.source
         can_widen = is_converted and self.matmul.unit.parts == 1
-        return right.args[0].dtype if can_widen and self.is_gemv_of_panels else None
+        return right.args[0].dtype.name if can_widen and self.is_gemv_of_panels else None
 
     def _right_reading(self) -> Reading:
         has_plain_rows = self.narrow_right or self.source is self.matmul.right and self.column_step == 1

@@ -167,7 +167,7 @@ def test_an_error_shows_its_place():
         ("a = f32[4] negate(x), colour=red", "no attribute colour"),
         ("a = f32[4] all-reduce(x), channel_id=one, to_apply=add", "cannot read channel_id=one"),
         ("a = f32[4]{1} negate(x)", "layout"),
-        ("a = f32[?] negate(x)", "must be static"),
+        ("a = f32[?,2] negate(x)", "gives f32"),
         ("a = q8[4] negate(x)", "type q8 is not supported"),
         ("a = f32[4] negate(x", "never closed"),
         ("a = f32[3] constant({1, 2})", "needs 3 numbers"),
@@ -204,16 +204,6 @@ def test_no_truncation_of_a_dump_passes_for_a_module():
         with pytest.raises(HlowError) as caught:
             hlow.parse(text[:end])
         assert re.match(r"<text>:\d+:\d+: ", str(caught.value))
-
-
-def test_a_size_that_is_set_at_run_time_is_not_taken_for_its_bound():
-    text = """x = f32[4] parameter(0)
-    n = s32[] parameter(1)
-    some = f32[<=4] set-dimension-size(x, n), dimensions={0}
-    ROOT size = s32[] get-dimension-size(some), dimensions={0}"""
-    assert "constant(4)" not in str(hlow.parse(text))
-    with pytest.raises(HlowError, match="cannot run these ops: set-dimension-size"):
-        hlow.compile(text)
 
 
 def test_an_outfeed_whose_token_is_unused_is_not_dropped():

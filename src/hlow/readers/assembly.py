@@ -12,10 +12,12 @@ from hlow.hlo.collectives import COLLECTIVES, MAX_DEVICES, devices_named
 from hlow.hlo.custom_calls import FULL_TO_SHARD, SHARD_TO_FULL
 from hlow.hlo.ir import Alias, Attrs, Computation, Devices, Metadata, Module, Node, post_order
 from hlow.hlo.shapes import Shape, leaf_paths
+from hlow.hlo.symbolic import replace_in_shape, symbols_of
 from hlow.hlo.text import notation
 from hlow.hlo.text.syntax import FIELDS
-from hlow.hlo.verifier import check_module, check_node, infer_shape
-from hlow.readers.normalise import Written, is_supported, normalise
+from hlow.hlo.verifier import check_module, check_node, check_shape, infer_shape
+from hlow.readers.bounded import markers
+from hlow.readers.normalise import Bounded, Written, is_supported, normalise
 from hlow.readers.shards import tiles_of
 
 Donor = tuple[int, tuple[int, ...]]  # a parameter, and the path to an array in it
@@ -33,6 +35,7 @@ class Instruction(NamedTuple):
     after: Sequence[Any] = ()  # control predecessors
     operand_shapes: Sequence[Shape | None] = ()
     sharding: str = ""  # in XLA's text
+    bounded: Bounded | None = None  # None if its shape has no `<=` and no `?`
 
 
 class Body(NamedTuple):
@@ -43,8 +46,6 @@ class Body(NamedTuple):
 
 # An opaque value is a handle that custom calls pass to each other.
 ELEMENT_TYPES = {**dtypes.BY_NAME, "opaque": dtypes.U64}
-
-_SIZE_SETTERS = ("set-dimension-size", "dynamic-reshape", "SliceToDynamic")
 
 _CALLEE_FIELDS = {
     name: found
@@ -57,9 +58,10 @@ _CALLEE_FIELDS = {
 class ModuleAssembler(ABC):
     """Only the computations that the entry reaches are read."""
 
-    def __init__(self) -> None:
+    def __init__(self, infers_sizes: bool = True) -> None:
+        self._infers_sizes = infers_sizes  # If not, the module stays at its bounds, for `bounded.inference`.
         self.devices = Devices()
-        self._has_dynamic_sizes = False
+        self._has_bounds = False
         self._bodies: dict[Any, Body] = {}
         self._computations: dict[Any, Computation] = {}
 
@@ -82,13 +84,17 @@ class ModuleAssembler(ABC):
             self.devices = self._devices_named()
         if not 0 < min(self.devices) <= self.devices.count <= MAX_DEVICES:
             raise self.error(None, f"a module must be for 1 to {MAX_DEVICES} devices")
-        self._has_dynamic_sizes = any(map(_sets_a_size, self._instructions()))
+        self._has_bounds = any(map(_has_bounds, self._instructions()))
         for key, body in self._bodies.items():
             self._computations[key] = self._computation(*body)
         main = self._computations[entry]
         module = Module(name, main, tuple(aliases), _whole_donors(main, set(donors), aliases), self.devices)
         try:
             check_module(module)
+            if self._has_bounds and self._infers_sizes:
+                from hlow.readers.bounded.inference import with_sizes
+
+                module = with_sizes(module, _bounded_arguments(self._bodies[entry]))
         except HlowError as error:
             raise self.error(None, str(error)) from None
         return module
@@ -205,12 +211,15 @@ class ModuleAssembler(ABC):
             shape = infer_shape(ops.BY_NAME[opcode], operands, cast(Attrs, attrs), None)
         if shape is None:
             raise HlowError(f"{opcode} needs a shape before it")
-        sharding = instruction.sharding
-        written = Written(opcode, shape, operands, attrs, self.devices, sharding, self._has_dynamic_sizes)
+        sharding, bounded = instruction.sharding, instruction.bounded or frozenset()
+        written = Written(opcode, shape, operands, attrs, self.devices, sharding, self._has_bounds, bounded)
         node = normalise(written)
         if node is None:
             node = Node(ops.BY_NAME[opcode], shape, tuple(operands), attrs, name, metadata)
-            check_node(node)
+            if instruction.bounded is None:
+                check_node(node)
+            else:
+                _check_with_open_sizes(node)
             checked.add(node)
             return node
         if node.shape != shape:
@@ -223,8 +232,34 @@ class ModuleAssembler(ABC):
         return node
 
 
-def _sets_a_size(instruction: Instruction) -> bool:
-    return instruction.attrs.get("target", instruction.opcode) in _SIZE_SETTERS
+def _has_bounds(instruction: Instruction) -> bool:
+    if instruction.opcode == "set-dimension-size":  # In hlow's own text it sets a symbol.
+        return (
+            instruction.shape is None
+            or instruction.bounded is not None
+            or not symbols_of([instruction.shape])
+        )
+    name = instruction.attrs.get("target", instruction.opcode)
+    return instruction.bounded is not None or (
+        name in markers.TARGETS and instruction.opcode != markers.GET_SIZE
+    )
+
+
+def _bounded_arguments(entry: Body) -> set[tuple[int, int, int]]:
+    parameters = (each for each in entry.instructions if each.opcode == "parameter")
+    return {(each.attrs["number"], *place) for each in parameters for place in each.bounded or ()}
+
+
+def _check_with_open_sizes(node: Node) -> None:
+    """A `?` in the result stands for whatever size the op gives."""
+    check_shape(node.shape)
+    inferred = infer_shape(node.op, node.operands, node.attrs, node.shape)
+    if _with_open_sizes(inferred) != node.shape:
+        raise HlowError(f"{node.op} gives {_with_open_sizes(inferred)} here, not {node.shape}")
+
+
+def _with_open_sizes(shape: Shape) -> Shape:
+    return replace_in_shape(shape, lambda _: markers.UNBOUNDED)
 
 
 def _whole_donors(entry: Computation, donors: set[Donor], aliases: Sequence[Alias]) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from hlow.errors import HlowError
 from hlow.hlo import limits, ops
-from hlow.hlo.ir import Devices, Metadata, Module
+from hlow.hlo.ir import Computation, Devices, Metadata, Module
 from hlow.hlo.layouts import JOINED
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
 from hlow.hlo.symbolic import replace_in_attrs, replace_in_shape
@@ -20,7 +20,9 @@ from hlow.hlo.text.notation import STRING_PATTERN, unquote
 from hlow.hlo.text.syntax import FIELDS, Spelling, read_attrs, wrapped_opcode
 from hlow.hlo.verifier import check_shape
 from hlow.readers.assembly import ELEMENT_TYPES, Body, Instruction, ModuleAssembler
+from hlow.readers.bounded import markers
 from hlow.readers.hlo_scanner import NAME, HloScanner, Statement, after_brackets
+from hlow.readers.normalise import Bounded
 from hlow.readers.places import line_number
 
 _SHAPE_TOKEN = re.compile(r"(\w++)\[([^\[\]]*+)\]\s*+(?:\{([^{}:]*+)([^{}]*+)\})?|[^\s,]")
@@ -83,10 +85,11 @@ def read_shape(text: str) -> Shape:
 def _read_array(name: str, sizes: str, order: str | None, rest_of_layout: str | None) -> ArrayShape:
     if name not in ELEMENT_TYPES:
         raise HlowError(f"the element type {name[:40]} is not supported")
-    if "?" in sizes:
-        raise HlowError(f"{name}[{sizes}] has a dimension of unknown size; shapes must be static")
     try:
-        dims = notation.read_ints("{" + sizes.replace("<=", "") + "}")
+        dims = notation.read_ints("{" + sizes.replace("<=", "").replace("?", "0") + "}")
+        if "?" in sizes:
+            is_open = (each.strip() == "?" for each in sizes.split(","))
+            dims = tuple(markers.UNBOUNDED if next(is_open) else size for size in dims)
         layout = notation.read_ints("{" + order + "}") if order and order.strip() else None
         tiles = _read_tiles(rest_of_layout or "")
     except ValueError:
@@ -96,6 +99,18 @@ def _read_array(name: str, sizes: str, order: str | None, rest_of_layout: str | 
     if layout is not None and sorted(layout) != list(range(len(dims))):
         raise HlowError(f"the layout {{{order}}} is not an order of the dimensions of {shape}")
     return shape
+
+
+def _bounded(shape_text: str | None) -> Bounded | None:
+    if not shape_text or not ("<=" in shape_text or "?" in shape_text):
+        return None
+    arrays = (token[2] for token in _SHAPE_TOKEN.finditer(shape_text) if token[1])
+    return frozenset(
+        (number, axis)
+        for number, sizes in enumerate(arrays)
+        for axis, size in enumerate(sizes.split(","))
+        if "<=" in size
+    )
 
 
 def _read_tiles(rest_of_layout: str) -> tuple[tuple[int, ...], ...]:
@@ -191,14 +206,14 @@ class TextReader(ModuleAssembler):
             self.sizes = size_table.read_table(header)
         except ValueError as error:
             raise scanner.error(0, f"cannot read the module's attributes: {error}") from None
-        module = self.module(scanner.name, scanner.entry or list(scanner.blocks)[-1], aliases, donors)
+        entry = scanner.entry or list(scanner.blocks)[-1]
+        module = self.module(scanner.name, entry, aliases, donors)
         if scanner.entry is None and "entry_computation_layout" in header:
-            self._check_entry(module, header["entry_computation_layout"])
+            self._check_entry(self._computations[entry], header["entry_computation_layout"])
         return module
 
-    def _check_entry(self, module: Module, signature: str) -> None:
+    def _check_entry(self, entry: Computation, signature: str) -> None:
         """A dump that is cut between two computations must not pass for a module."""
-        entry = module.entry
         found = TupleShape((TupleShape(tuple(node.shape for node in entry.parameters)), entry.root.shape))
         try:
             matches = read_shape(f"({signature[1:-1].replace('->', ',')})") == found
@@ -275,9 +290,21 @@ class TextReader(ModuleAssembler):
             shapes = [each and replace_in_shape(each, self._size) for each in shapes]
             attrs = replace_in_attrs(attrs, self._size)
         after = _NAME.findall(written["control-predecessors"]) if "control-predecessors" in written else ()
+        bounded = _bounded(shape_text)
         instructions.append(
             Instruction(
-                position, name, name, opcode, shape, operands, attrs, metadata, after, shapes, sharding
+                position,
+                name,
+                name,
+                opcode,
+                shape,
+                operands,
+                attrs,
+                metadata,
+                after,
+                shapes,
+                sharding,
+                bounded,
             )
         )
 
@@ -350,6 +377,7 @@ def _read_attributes(opcode: str, written: dict[str, str]) -> dict[str, Any]:
         attrs["attributes"] = tuple((key, " ".join(text.split("\n"))) for key, text in rest.items())
     elif op is ops.CUSTOM_CALL:
         attrs["operand_layouts"] = _read_layouts(rest.get("operand_layout_constraints"))
+        attrs |= markers.window_attrs(attrs["target"], value_of, rest.get("padding_type") == "PADDING_SAME")
     elif rest:
         raise HlowError(f"{opcode} has no attribute {next(iter(rest))[:60]}")
     return attrs

@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from hlow.hlo import build, dtypes, ops
+from hlow.hlo import build, dtypes, ops, sizes
 from hlow.hlo.collectives import COLLECTIVES, written_groups
 from hlow.hlo.custom_calls import FULL_TO_SHARD, SHARD_TO_FULL
 from hlow.hlo.formulas import special, special_arrays
 from hlow.hlo.inference.arrays import ShapeError, as_array, check_axes, require
 from hlow.hlo.ir import Devices, Node, Op
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
+from hlow.readers.bounded import markers
 from hlow.readers.shards import across_border
+
+Bounded = frozenset[tuple[int, int]]  # (array, axis) for each of a shape's dimensions that is written `<=`
 
 
 class Written(NamedTuple):
@@ -26,7 +27,8 @@ class Written(NamedTuple):
     attrs: dict[str, Any]
     devices: Devices
     sharding: str  # of the whole array, at a border of a manual computation
-    has_dynamic_sizes: bool  # whether anything in the module sets a size at run time
+    has_bounds: bool  # whether any dimension in the module is only a bound
+    bounded: Bounded = frozenset()
 
     def node(self, op: Op, *operands: Node, **attrs: Any) -> Node:
         return Node(op, self.shape, operands, attrs)
@@ -118,13 +120,30 @@ def _dimension_size(written: Written) -> Node:
     (x,) = written.arrays(1)
     check_axes([written.attrs["dimension"]], x.rank)
     size = x.dims[written.attrs["dimension"]]
-    require(written.array.dtype.is_integer and size < 2**31, "the size must fit an s32")
-    if written.has_dynamic_sizes:  # The bound may not be the size, which only a run could tell.
-        config = f"dimension={written.attrs['dimension']}"
-        return build.make(
-            ops.CUSTOM_CALL, x, shape=written.shape, target=written.opcode, backend_config=config
-        )
-    return build.constant(np.int32(size).astype(written.array.dtype.numpy))
+    dtype = written.array.dtype
+    require(dtype.is_integer and sizes.least(size) < 2**31, "the size must fit an s32")
+    if written.has_bounds:
+        return build.convert(markers.get_size(x, written.attrs["dimension"]), dtype)
+    return build.convert(build.constant(size, dtypes.S32), dtype)
+
+
+@_rule("dynamic-reshape")
+def _dynamic_reshape(written: Written) -> Node:
+    """XLA reads only the sizes of the dimensions that are written with a bound."""
+    bounds = written.array.dims
+    x, *counts = written.arrays(1 + len(bounds))
+    for axis, bound in enumerate(bounds):
+        require(bound != markers.UNBOUNDED, "a size that is set at run time needs a bound")
+        if (0, axis) not in written.bounded:
+            counts[axis] = build.constant(bound, dtypes.S64)
+    return markers.dynamic_reshape(x, counts, bounds)
+
+
+@_rule("reshape")
+def _bounded_reshape(written: Written) -> Node | None:
+    if not written.bounded:
+        return None
+    return markers.reshape(written.arrays(1)[0], written.array.dims, [axis for _, axis in written.bounded])
 
 
 @_rule("exp2", "log2")

@@ -13,15 +13,17 @@ from hlow.hlo.shapes import ArrayShape, Shape
 from hlow.hlo.text import notation
 from hlow.hlo.text.syntax import Spelling, read_attrs, wrapped_opcode
 from hlow.readers.assembly import Body, Instruction, ModuleAssembler
+from hlow.readers.bounded import markers
+from hlow.readers.normalise import Bounded
 from hlow.readers.proto import opaque
-from hlow.readers.proto.schema import message_class
-from hlow.readers.proto.values import read_field, read_literal, read_row, read_shape
+from hlow.readers.proto.schema import PADDING_SAME, message_class
+from hlow.readers.proto.values import read_bounded, read_field, read_literal, read_row, read_shape
 
 # The upper half of an instruction's id may name its computation.
 _LOCAL_ID = 0xFFFFFFFF
 
 
-def read_proto(data: bytes, origin: str = "<bytes>") -> Module:
+def read_proto(data: bytes, origin: str = "<bytes>", infers_sizes: bool = True) -> Module:
     for name in ("Hlo", "Module"):
         try:
             message = message_class(name).FromString(data)
@@ -29,7 +31,7 @@ def read_proto(data: bytes, origin: str = "<bytes>") -> Module:
             continue
         module = message.hlo_module if name == "Hlo" else message
         if module.computations:
-            return _ProtoReader(module, origin).read()
+            return _ProtoReader(module, origin, infers_sizes).read()
     raise HlowError(f"{origin}: not an HloModuleProto or an HloProto, or one that is damaged or cut short")
 
 
@@ -46,11 +48,11 @@ def _tiles(sharding: Any) -> str:
 
 
 class _ProtoReader(ModuleAssembler):
-    def __init__(self, message: Any, origin: str) -> None:
-        super().__init__()
+    def __init__(self, message: Any, origin: str, infers_sizes: bool) -> None:
+        super().__init__(infers_sizes)
         self.message, self.origin = message, origin
         self.by_id = {computation.id: computation for computation in message.computations}
-        self.shapes: dict[bytes, Shape] = {}
+        self.shapes: dict[bytes, tuple[Shape, Bounded | None]] = {}
 
     def read(self) -> Module:
         message = self.message
@@ -84,8 +86,8 @@ class _ProtoReader(ModuleAssembler):
     def _instruction(self, place: Any, message: Any) -> Instruction:
         encoded = message.shape.SerializeToString()
         if encoded not in self.shapes:
-            self.shapes[encoded] = read_shape(message.shape)
-        shape = self.shapes[encoded]
+            self.shapes[encoded] = read_shape(message.shape), read_bounded(message.shape)
+        shape, bounded = self.shapes[encoded]
         return Instruction(
             place,
             message.id & _LOCAL_ID,
@@ -97,6 +99,7 @@ class _ProtoReader(ModuleAssembler):
             self._metadata(message.metadata),
             [number & _LOCAL_ID for number in message.control_predecessor_ids],
             sharding=_tiles(message.sharding) if message.HasField("sharding") else "",
+            bounded=bounded,
         )
 
     def _attrs(self, message: Any, shape: Shape) -> dict[str, Any]:
@@ -125,6 +128,7 @@ class _ProtoReader(ModuleAssembler):
                 for each in map(read_shape, message.operand_shapes_with_layout)
             )
             attrs["operand_layouts"] = layouts if message.constrain_layout else None
+            attrs |= markers.window_attrs(attrs["target"], value_of, message.padding_type == PADDING_SAME)
         elif opcode in ops.BY_NAME and ops.OPAQUE in ops.BY_NAME[opcode].traits:
             attrs["attributes"] = opaque.read_attributes(message)
         return attrs

@@ -8,6 +8,8 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 TUPLE, OPAQUE, BUFFER = 13, 14, 34
+PADDING_SAME = 2
+UNBOUNDED = -(2**63)
 
 # Element type: (its number in PrimitiveType, the number of its field in LiteralProto)
 ELEMENT_TYPES = {
@@ -72,11 +74,12 @@ _MESSAGES = {
         is_stable=60:bool cholesky_options=62:Cholesky comparison_direction=63:string
         custom_call_has_side_effect=65:bool delta=66 indices_are_sorted=67:bool unique_indices=69:bool
         rng_algorithm=70 use_global_device_ids=71:bool comparison_type=72:string
-        output_operand_aliasing=74:*OperandAlias custom_call_api_version=77 k=81 largest=85:bool
-        collective_device_list=87:DeviceList ragged_dot_dimension_numbers=90:RaggedDims
+        output_operand_aliasing=74:*OperandAlias padding_type=75 custom_call_api_version=77 k=81
+        largest=85:bool collective_device_list=87:DeviceList ragged_dot_dimension_numbers=90:RaggedDims
         iota_collective_device_list=92:IotaGroups mesh_axes_replica_group_list=93:bytes is_reverse=94:bool
         num_carries=95 is_associative=96 backend_config_payload=99:Payload comparison_order=102:string""",
-    "Shape": "element_type=2 dimensions=3:* tuple_shapes=4:*Shape layout=5:Layout",
+    "Shape": """element_type=2 dimensions=3:* tuple_shapes=4:*Shape layout=5:Layout
+        is_dynamic_dimension=6:*bool""",
     "Layout": "minor_to_major=1:* tiles=6:*Tile",
     "Tile": "dimensions=1:*",
     "ProgramShape": "parameters=1:*Shape result=2:Shape parameter_names=3:*string",

@@ -17,6 +17,8 @@ from hlow.hlo.text import notation
 from hlow.hlo.text.syntax import Spelling
 from hlow.hlo.verifier import check_shape
 from hlow.readers.assembly import ELEMENT_TYPES
+from hlow.readers.bounded import markers
+from hlow.readers.normalise import Bounded
 from hlow.readers.proto import schema
 
 _DTYPES = {number: ELEMENT_TYPES[name] for name, (number, _) in schema.ELEMENT_TYPES.items()}
@@ -46,14 +48,30 @@ def read_shape(message: Any) -> Shape:
     if message.element_type not in _DTYPES:
         raise HlowError(f"element type number {message.element_type} is not supported")
     dims, layout = tuple(message.dimensions), tuple(message.layout.minor_to_major)
-    if -(2**63) in dims:
-        raise HlowError("a dimension has an unknown size; shapes must be static")
+    if schema.UNBOUNDED in dims:
+        dims = tuple(markers.UNBOUNDED if size == schema.UNBOUNDED else size for size in dims)
     tiles = tuple(tuple(tile.dimensions) for tile in message.layout.tiles)
     shape = ArrayShape(_DTYPES[message.element_type], dims, layout or None, tiles)
     check_shape(shape)
     if layout and sorted(layout) != list(range(len(dims))):
         raise HlowError(f"the layout {list(layout)} is not an order of the dimensions of {shape}")
     return shape
+
+
+def read_bounded(message: Any) -> Bounded | None:
+    """None for a static shape."""
+
+    def arrays(shape: Any) -> list[Any]:
+        is_nested = shape.element_type in (schema.TUPLE, schema.BUFFER)
+        return [array for part in shape.tuple_shapes for array in arrays(part)] if is_nested else [shape]
+
+    varying = [
+        (number, axis, size)
+        for number, array in enumerate(arrays(message))
+        for axis, size in enumerate(array.dimensions)
+        if size == schema.UNBOUNDED or any(array.is_dynamic_dimension[axis : axis + 1])
+    ]
+    return frozenset((n, axis) for n, axis, size in varying if size != schema.UNBOUNDED) if varying else None
 
 
 def write_shape(message: Any, shape: Shape) -> None:

@@ -155,7 +155,7 @@ def _read_weights(file: io.BufferedReader, start: int, table: dict[str, Any], ma
         array = data[offset : offset + size * dtype.itemsize].view(dtype)
         # To look for an equal store would be to read the weights.
         store = Store(array, order, check) if is_mapped else Store.of(array, order)
-        blobs.append(as_blob(store.laid_out(order)))
+        blobs.append(as_blob(store.unchecked(order)))
     return blobs
 
 

@@ -64,7 +64,7 @@ class Function(NamedTuple):
 
 
 class Program(NamedTuple):
-    """Compiled functions over one copy of the weights and the state, with all that it takes to compile again."""
+    """Compiled functions over one copy of the weights and the state, with all that compiling again takes."""
 
     functions: dict[str, Function]  # The name is "" if the user gave a lone function.
     state: tuple[StateArray, ...]

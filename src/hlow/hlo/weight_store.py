@@ -60,6 +60,12 @@ class Store:
 
     def laid_out(self, order: Order) -> Array:
         """The elements, flat and aligned, in this order. The store then gives up its hold on any other."""
+        if self.check:
+            self.check()
+        return self.unchecked(order)
+
+    def unchecked(self, order: Order) -> Array:
+        """Like `laid_out`, for a caller that will call `check` before anything reads the array."""
         data = self._copies.get(order)
         if data is None:
             data = _aligned_copy(self.read(order))

@@ -1,0 +1,70 @@
+"""Weights follow NumPy's reshapes and transposes, and equal ones are held once."""
+
+import gc
+import weakref
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from hlow.hlo.weights import Weight, snapshot
+
+DIMS = [(5760,), (60, 96), (96, 60), (4, 15, 96), (2, 30, 1, 12, 8), (45, 128), (3, 4, 5, 6, 16)]
+
+
+def numbers(seed, dtype=np.float32):
+    return np.random.default_rng(seed).standard_normal((60, 96)).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16, np.complex128])
+def test_any_chain_of_views_and_layouts_agrees_with_numpy(dtype):
+    generator = np.random.default_rng(0)
+    original = snapshot(values := numbers(1, dtype))
+    for _ in range(100):
+        weight, expected = original, values
+        for choice in generator.integers(len(DIMS), size=generator.integers(1, 4)):
+            order = tuple(generator.permutation(len(DIMS[choice])).tolist())
+            weight = weight.reshape(DIMS[choice]).transpose(order)
+            expected = expected.reshape(DIMS[choice]).transpose(order)
+        assert np.array_equal(np.asarray(weight), expected)
+        dense = weight.laid_out()
+        assert np.array_equal(dense, expected) and dense.flags.c_contiguous and dense.ctypes.data % 64 == 0
+        assert np.array_equal(np.asarray(original), values)
+
+
+def test_a_snapshot_ignores_later_changes_and_cannot_be_changed():
+    weight = snapshot(values := numbers(2))
+    values += 1
+    assert np.array_equal(weight, numbers(2))
+    assert not np.asarray(weight).flags.writeable and not weight.laid_out().flags.writeable
+
+
+def test_only_weights_that_are_equal_in_every_bit_share_a_store():
+    values = numbers(3)
+    values[0, 1] = 0.0
+    packed = snapshot(values).transpose((1, 0)).laid_out()
+    assert np.shares_memory(snapshot(np.asfortranarray(values)).transpose((1, 0)).laid_out(), packed)
+    first = snapshot(values)
+    values[0, 1] = -0.0
+    second = snapshot(values)
+    assert first != second == snapshot(values) and np.signbit(np.asarray(second)[0, 1])
+
+
+def test_a_new_layout_frees_the_old_and_nothing_outlives_its_users():
+    gc.disable()
+    try:
+        weight = snapshot(numbers(4))
+        old = weakref.ref(np.asarray(weight).base)
+        packed = weight.transpose((1, 0)).laid_out()
+        store = weakref.ref(weight.store)
+        del weight
+        assert old() is None and store() is not None
+        del packed
+        assert store() is None
+    finally:
+        gc.enable()
+
+
+def test_small_and_uniform_constants_stay_arrays():
+    plain = numbers(5)[:4], np.ones((60, 96)), np.broadcast_to(np.arange(96.0), (60, 96))
+    assert not any(isinstance(snapshot(x), Weight) for x in plain)

@@ -10,7 +10,7 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def export(model, path, context=2048, tokens_per_call=64):
-    """`context` is the length of the cache: the most tokens that a prompt and its answer may have together."""
+    """`context` is the length of the cache: the most tokens in a prompt and its answer together."""
     model.generation_config.update(
         use_cache=True,
         cache_implementation="static",

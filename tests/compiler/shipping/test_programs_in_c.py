@@ -69,7 +69,8 @@ MAIN = r"""
 
 int main(void) {
     static float x[9 * 256], old[256], y[M_ADD_OUT1_MAX_COUNT], peeked[2][M_PEEK_OUT0_COUNT];
-    char *state = malloc(M_STATE_BYTES), *branch = malloc(M_STATE_BYTES), *work = malloc(M_WORKSPACE_BYTES(2));
+    char *state = malloc(M_STATE_BYTES), *branch = malloc(M_STATE_BYTES);
+    char *work = malloc(M_WORKSPACE_BYTES(2));
     CHECK(fread(x, sizeof x, 1, stdin) == 1);
     memset(state, 0x55, M_STATE_BYTES);
     m_reset(state);
@@ -89,7 +90,8 @@ int main(void) {
     CHECK(m_add_run(state, 5, x + 256, old, y, work, 2) == 0);
     CHECK(m_peek_run(state, peeked[0], work, 2) == 0 && m_peek_run(branch, peeked[1], work, 2) == 0);
     CHECK(*(int32_t *)(state + M_STATE1_OFFSET) == 3 && *(int32_t *)(branch + M_STATE1_OFFSET) == 2);
-    fwrite(old, sizeof old, 1, stdout), fwrite(y, sizeof old, 5, stdout), fwrite(peeked, sizeof peeked, 1, stdout);
+    fwrite(old, sizeof old, 1, stdout), fwrite(y, sizeof old, 5, stdout);
+    fwrite(peeked, sizeof peeked, 1, stdout);
     return 0;
 }
 """

@@ -9,7 +9,7 @@ from hlow.reference import evaluate
 
 def spell_out(text):
     """`<2xf32>` stands for `tensor<2xf32>`, and `s.add` for `stablehlo.add`."""
-    text = re.sub(r"(?<!\w)<((?:\d+x)*(?:complex<\w+>|[a-z]+\d\w*|index))>", r"tensor<\1>", text)
+    text = re.sub(r"(?<!\w)<((?:[\d?]+x)*(?:complex<\w+>|[a-z]+\d\w*|index))>", r"tensor<\1>", text)
     return re.sub(r"(?<![\w.])s\.", "stablehlo.", text)
 
 

@@ -6,6 +6,7 @@ from hlow.readers.stablehlo import (  # noqa: F401  (importing them fills the ta
     chlo_ops,
     collective_ops,
     dynamic_ops,
+    index_ops,
     region_ops,
     shape_ops,
 )

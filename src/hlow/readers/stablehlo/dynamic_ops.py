@@ -7,7 +7,7 @@ from hlow.hlo.formulas.expression import Term, apply
 from hlow.hlo.inference.arrays import ShapeError, check_axes, require
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import ArrayShape
-from hlow.hlo.sizes import MAX_SIZE, Size
+from hlow.hlo.sizes import Size
 from hlow.readers.bounded import markers
 from hlow.readers.stablehlo import conditions
 from hlow.readers.stablehlo.agreement import resized
@@ -54,8 +54,7 @@ def result_dims(
             size = stated
         elif depends_on_data(size):
             _need_bounds(site)
-            largest = sizes.greatest(size)
-            bounds = [bound_of(stated), largest if largest < MAX_SIZE else None, room]
+            bounds = [bound_of(stated), site.context.values.bound(size), room]
             size, counts[axis] = next((x for x in bounds if x is not None), None), _scalar_at(shape, axis)
             if size is None:
                 raise ShapeError(f"data sets the size of dimension {axis}, so its type must give a bound")
@@ -88,8 +87,9 @@ def size_along(site: OpSite, x: Node, axis: int) -> Node:
 def _may_vary(site: OpSite, axis: int) -> bool:
     """Whether data may set a size of the first operand. Old MHLO does that under static types."""
     declared = (site.operation.form.operand_types or [None])[0]
-    is_typed = site.context.has_open_sizes and isinstance(declared, ArrayShape)
-    return not is_typed or isinstance(declared.dims[axis], Size)
+    if not site.context.has_open_sizes or not isinstance(declared, ArrayShape):
+        return True
+    return isinstance(declared.dims[axis], Size)
 
 
 @handles("get_dimension_size")
@@ -190,7 +190,7 @@ def _padded_along(x: Node, fill: Node, axis: int, length: int, *scalars: Term) -
     offset = Term(build.iota([length], 0, dtypes.S64)) - low
     place = offset / step
     is_element = (offset >= 0) & (place < size) & offset.equals(place * step)
-    moved = taken(resized(x, axis, sizes.maximum(x.dims[axis], 1)), axis, place.node)
+    moved = taken(x, axis, place.node)
     inside = build.broadcast(is_element.node, moved.dims, [axis])
     return build.select(inside, moved, build.broadcast(fill, moved.dims, ()))
 

@@ -31,6 +31,7 @@ _PLAIN_TENSOR = re.compile(r"tensor<\w+(?:<\w+>)?>")
 _TENSOR_BODY = re.compile(
     r"\s*((?:(?:[0-9]{1,19}|\?)\s*x\s*)*+)(complex<\s*\w+\s*>|!?[\w.]+)\s*(,.*)?", re.DOTALL
 )
+_SCALAR = re.compile(r"(?:index|i1|i32|i64|!shape\.witness)\b")  # those that shapes are computed with
 _BOUNDS = re.compile(r"#\w+\.(?:bounds<|type_extensions<\s*bounds\s*=\s*\[)([^]>]*)")
 _BOUND = re.compile(r"[0-9]{1,19}|\?|-1")
 
@@ -150,6 +151,8 @@ class MlirScanner:
             return self._tensor(self.bracketed(), start)
         if self.accept("tuple"):
             return self._within_limits(TupleShape(tuple(self.sequence("<", self.type, ">"))), start)
+        if scalar := self.match(_SCALAR):
+            return ArrayShape(ELEMENT_TYPES.get(scalar[0], dtypes.PRED))
         name = self.take(ALIAS, "a tensor, tuple or token type")[0]
         if name in ("!stablehlo.token", "!mhlo.token"):
             return ArrayShape(dtypes.TOKEN)

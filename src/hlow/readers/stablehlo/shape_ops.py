@@ -17,6 +17,7 @@ from hlow.hlo.sizes import Size, floor_divide, greatest, maximum, minimum
 from hlow.hlo.text.syntax import FIELDS
 from hlow.readers.bounded import markers
 from hlow.readers.stablehlo import conditions
+from hlow.readers.stablehlo.agreement import resized
 from hlow.readers.stablehlo.attributes import Attributes
 from hlow.readers.stablehlo.open_sizes import SizedByData, bound_of, is_bounded
 from hlow.readers.stablehlo.translate import OpSite, checked, handles
@@ -81,6 +82,7 @@ def broadcast_size(a: int, b: int) -> int:
 
 def taken(x: Node, axis: int, places: Node) -> Node:
     """x at these places along an axis. Those outside it give its nearest element."""
+    x = resized(x, axis, maximum(x.dims[axis], 1))  # No gather takes an empty array, even for no places.
     others = tuple(d for d in range(x.rank) if d != axis)
     sizes = tuple(1 if d == axis else size for d, size in enumerate(x.dims))
     return build.make(ops.GATHER, x, places, dims=IndexingDims(others, (axis,), (axis,), 1), sizes=sizes)

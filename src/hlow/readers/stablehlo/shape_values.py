@@ -107,6 +107,7 @@ class ShapeValues:
         self._elements: dict[Node, Elements] = {}
         self._is_known: dict[Node, bool] = {}
         self._data_count = 0
+        self._bounds: dict[Symbol, int] = {}
         # A choice that rounds a truncated quotient or remainder down, and the formula that it comes to.
         self._floored: dict[tuple[Truth, int, int], int] = {}
 
@@ -116,8 +117,19 @@ class ShapeValues:
             self._elements[inner], self._is_known[inner] = elements, True
 
     def limit(self, count: Node, bound: int) -> None:
-        """Notes the range of a scalar that depends on data."""
-        self._elements[count] = (self._data(0, sizes.greatest(bound)),)
+        """Notes that a scalar is a size that data sets."""
+        self._elements[count] = (element := self._data(),)
+        self._bounds.update(dict.fromkeys(sizes.symbols_in([element]), bound))
+
+    def bound(self, element: int) -> int | None:
+        """Of an element in which the only data are such sizes."""
+        if any(x.name.startswith(_DATA) and x not in self._bounds for x in sizes.symbols_in([element])):
+            return None
+        terms = [sizes.polynomial({monomial: factor}) for monomial, factor in sizes.terms_of(element).items()]
+        lowering = [
+            term for term in terms if depends_on_data(term) and min(sizes.terms_of(term).values()) < 0
+        ]
+        return sizes.substitute(element - sum(lowering), self._bounds)
 
     def plainest(self, node: Node) -> Node:
         """The node, or a new constant if it is a scalar that is always one number or one symbol."""
@@ -168,9 +180,9 @@ class ShapeValues:
                 found[node] = all(found[x] for x in inputs)
         return found[root]
 
-    def _data(self, low: int = -(2**63), high: int = 2**63) -> int:
+    def _data(self) -> int:
         self._data_count += 1
-        return sizes.of(Symbol(f"{_DATA}{self._data_count}", low, high))
+        return sizes.of(Symbol(f"{_DATA}{self._data_count}", -(2**63), 2**63))
 
     def _evaluate(self, node: Node) -> Elements:
         if not _has_rule(node):

@@ -11,6 +11,7 @@ from hlow.hlo import dtypes
 from hlow.hlo.limits import MAX_TUPLE_LEAVES
 from hlow.hlo.shapes import ArrayShape
 from hlow.readers.stablehlo.attributes import AttributeParser, Attributes
+from hlow.readers.stablehlo.literals import Dense
 from hlow.readers.stablehlo.scanner import ALIAS, STRING, WORD
 from hlow.readers.stablehlo.tree import Argument, Form, Operation, Region
 
@@ -22,6 +23,8 @@ _LABEL = re.compile(r"\^[\w$.-]+")
 _VISIBILITY = re.compile(r"(public|private|nested)\b")
 _RANGE = re.compile(r"(-?[0-9]{1,19})\s*:\s*(-?[0-9]{1,19})(?:\s*:\s*(-?[0-9]{1,19}))?")
 _LAYOUTS = re.compile(r"\[[^][]*\]\s*x\s*\[[^][]*\]\s*->\s*\[[^][]*\]")
+_TO = re.compile(r"to\b(?!\.)")
+_INTEGER = re.compile(r"-?[0-9]{1,19}(?=\s*:)")
 _CROSS = re.compile(r"x\s*(?=\[)")
 _ALIAS_LOCATION = re.compile(r"loc\((#[\w$.-]+)\)")
 _LOCATION_DEFINITION = re.compile(rf'(#[\w$.-]+) = loc\(((?:[^"\n/]++|{STRING})*+)(?<=\))(?=\n)')
@@ -40,7 +43,16 @@ RNG_STATE = "xla.rng_get_and_update_state"
 _STRUCTURE = {"module", "func", "return", "sdy.mesh"}
 _SYNONYMS = {
     "builtin.module": "module",
-    "sdy.return": "return",
+    **dict.fromkeys(("sdy.return", "shape.assuming_yield"), "return"),
+    **dict.fromkeys(("arith.index_cast", "arith.extsi", "arith.trunci", "tensor.cast"), "convert"),
+    "shape.to_extent_tensor": "convert",
+    "arith.addi": "add",
+    "arith.subi": "subtract",
+    "arith.muli": "multiply",
+    "arith.divsi": "divide",
+    "arith.remsi": "remainder",
+    "arith.maxsi": "maximum",
+    "arith.minsi": "minimum",
     **dict.fromkeys(("arith.constant", "chlo.constant", "sdy.constant"), "constant"),
 }
 
@@ -65,6 +77,11 @@ class Parser(AttributeParser):
             "reduce": self._reduce,
             "while": self._while,
             "sdy.mesh": self._mesh,
+            "shape.assuming": self._assuming,
+            "shape.assuming_all": self._witnesses,
+            **dict.fromkeys(
+                ("tensor.dim", "tensor.extract", "shape.cstr_broadcastable"), self._scalar_result
+            ),
         }
 
     def file(self) -> list[Operation]:
@@ -222,7 +239,7 @@ class Parser(AttributeParser):
         types = self.types_or_type()
         while self.accept(","):
             types.append(self.type())
-        if self.accept("->"):
+        if self.accept("->") or self.match(_TO):
             form.operand_types, types = types, self.types_or_type()
             while self.accept(","):
                 types.append(self.type())
@@ -326,6 +343,12 @@ class Parser(AttributeParser):
         if self.at("("):
             return self._generic(form)
         self._optional_dictionary()
+        if number := self.match(_INTEGER):
+            self._signature(form)
+            if not isinstance(shape := form.result_types[0], ArrayShape):
+                raise self.error("a number cannot be a tuple")
+            form.attrs["value"] = Dense(shape, number[0])
+            return []
         form.attrs["value"] = self.attribute() if self.at("#") else self.dense()
         form.result_types = [getattr(form.attrs["value"], "shape", None) or self.type()]
         return []
@@ -362,6 +385,30 @@ class Parser(AttributeParser):
             self.expect(keyword)
             form.regions.append(self._region(state))
         return [value for _, value in bindings]
+
+    def _scalar_result(self, form: Form) -> list[str]:
+        """The text gives only the type of the first operand, or of all."""
+        operands = [self._value()]
+        operands += self.sequence("[", self._value, "]") if self.at("[") else []
+        operands += self._loose(form)
+        dtype = dtypes.S64 if form.name == "tensor.dim" else dtypes.PRED
+        if form.name == "tensor.extract" and isinstance(source := form.result_types[0], ArrayShape):
+            dtype = source.dtype
+        form.result_types = [ArrayShape(dtype)]
+        return operands
+
+    def _witnesses(self, form: Form) -> list[str]:
+        operands = [self._value()]
+        while self.accept(","):
+            operands.append(self._value())
+        form.result_types = [ArrayShape(dtypes.PRED)]
+        return operands
+
+    def _assuming(self, form: Form) -> list[str]:
+        witness = self._value()
+        form.result_types = self.types_or_type() if self.accept("->") else []
+        form.regions = [self._region()]
+        return [witness]
 
     def _mesh(self, form: Form) -> list[str]:
         form.attrs["sym_name"] = str(self.symbol())

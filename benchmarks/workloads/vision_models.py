@@ -63,7 +63,7 @@ def cnn_train(rng):
     def loss(model, x, classes):
         for filters in model[:-1]:
             x = max_pool(jax.nn.silu(convolve(x, filters)), 2, 2)
-        return classification_loss(x.reshape(32, -1) @ model[-1], classes)
+        return classification_loss(x.reshape(x.shape[0], -1) @ model[-1], classes)
 
     shapes = (3, 3, 3, 32), (3, 3, 32, 64), (3, 3, 64, 64), (1024, 10)
     model = [kernel(rng, *shape) for shape in shapes]

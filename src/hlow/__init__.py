@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from hlow.errors import RecompilationWarning as RecompilationWarning
     from hlow.frameworks.jax.jit import jit as jit
     from hlow.readers import parse as parse
+    from hlow.readers.source import from_tensorflow as from_tensorflow
     from hlow.runtime.user_calls import register_custom_call as register_custom_call
 else:  # The same names, loaded on first use, so that importing hlow takes no time.
     __all__, __getattr__, __dir__ = lazy_names(
@@ -32,5 +33,6 @@ else:  # The same names, loaded on first use, so that importing hlow takes no ti
             "hlow.errors": ["FallbackWarning", "HlowError", "RecompilationWarning"],
             "hlow.frameworks.jax.jit": ["jit"],
             "hlow.readers": ["parse"],
+            "hlow.readers.source": ["from_tensorflow"],
         },
     )

@@ -13,7 +13,7 @@ import numpy as np
 
 from hlow.hlo import sizes
 from hlow.hlo.ir import Node
-from hlow.hlo.shapes import leaves
+from hlow.hlo.shapes import ceil_div, leaves
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, I64, POINTER, VOID, Function, Type, Unit, Value
 from hlow.schedule.base import MEMO_BYTES, Schedule, Tasks, Workspace
@@ -164,13 +164,26 @@ class Task(LaunchBuilder):
     @contextmanager
     def launch_each(self, tasks: Tasks) -> Iterator[Value]:
         """Yields the number of each piece, then launches the task, which must need nothing more."""
+        pieces = tasks.pieces if tasks.live_pieces is None else self.size(tasks.live_pieces)
         if tasks.count <= 1:
-            with self.loop(0, tasks.pieces) as piece:
+            with self.loop(0, pieces) as piece:
                 yield piece
         elif tasks.pieces_per_task == 1:
             yield self.number
         else:
             first = self.number * tasks.pieces_per_task
-            with self.loop(first, self.op("smin", first + tasks.pieces_per_task, tasks.pieces)) as piece:
+            with self.loop(first, self.op("smin", first + tasks.pieces_per_task, pieces)) as piece:
                 yield piece
-        self.launch(tasks.count, tasks.cycles)
+        if tasks.live_pieces is None or tasks.count <= 1:
+            return self.launch(tasks.count, tasks.cycles)
+        # There are several tasks only where each is worth a thread.
+        self.launch(
+            tasks.count, tasks.cycles, self.counter(ceil_div(tasks.live_pieces, tasks.pieces_per_task), 0)
+        )
+
+    def counter(self, tasks: int, spare_cycles: int) -> Function:
+        """A launch's `count`, from two `Size`s. It is worth threads unless the second is negative."""
+        b = Task(self.kernel, "count", I64)
+        count, spare = (b.coerce(b.size(x), I64) for x in (tasks, spare_cycles))
+        b.return_(b.select((count > 1) & (spare >= 0), count, -count))
+        return b.function

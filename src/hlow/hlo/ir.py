@@ -49,6 +49,7 @@ class Attrs(TypedDict, total=False):
     limits: Dims
     live_elements: int  # Of any op of a padded module, just before fusion: its memory ends after so many.
     loop_limits: Dims  # Likewise: where each of its loops may stop.
+    live_rows: int  # Likewise, of a sort or a top-k: how many of its rows are real.
     lower: bool
     mantissa_bits: int
     number: int

@@ -15,7 +15,9 @@ from hlow.hlo.shapes import leaves
 CONTRACTIONS = (ops.DOT, ops.CONVOLUTION)
 UPDATES = (ops.DYNAMIC_UPDATE_SLICE, ops.SCATTER)
 
-VIEWS = frozenset({ops.BROADCAST, ops.RESHAPE, ops.TRANSPOSE, ops.SLICE, ops.REVERSE, ops.DYNAMIC_SLICE})
+VIEWS = frozenset(
+    {ops.BROADCAST, ops.RESHAPE, ops.TRANSPOSE, ops.SLICE, ops.REVERSE, ops.DYNAMIC_SLICE, ops.SPLIT_ROWS}
+)
 _POINTWISE = VIEWS | {ops.IOTA, ops.PAD, ops.CONCATENATE, ops.GATHER}
 
 _UNROLLED_REDUCTION = 4  # elements for each result
@@ -24,7 +26,9 @@ _SMALL_ARRAY = 64  # elements
 
 class Iteration(NamedTuple):
     sizes: Dims
-    result: Dims | None  # the axis that each result dimension runs along; None for an update in place
+    result: (
+        Dims | None
+    )  # the axis that each result dimension runs along; None if they do not, as in an update
     reduced: Dims = ()
     serial: Dims = ()  # axes that must run in order
 
@@ -39,7 +43,13 @@ def is_pointwise(node: Node) -> bool:
 
 
 def has_loops(node: Node) -> bool:
-    return is_pointwise(node) or node.op in (ops.REDUCE, ops.REDUCE_WINDOW, *CONTRACTIONS, *UPDATES)
+    return is_pointwise(node) or node.op in (
+        ops.REDUCE,
+        ops.REDUCE_WINDOW,
+        ops.MERGE_ROWS,
+        *CONTRACTIONS,
+        *UPDATES,
+    )
 
 
 def result_dims(node: Node) -> Dims:
@@ -57,6 +67,8 @@ def iteration(node: Node) -> Iteration:
         return Iteration(source.dims, tuple(d for d in range(source.rank) if d not in reduced), reduced)
     if node.op is ops.DYNAMIC_UPDATE_SLICE:
         return Iteration(node.operands[1].dims, None)
+    if node.op is ops.MERGE_ROWS:  # To find where an element comes from would take divisions.
+        return Iteration(node.operands[0].dims, None)
     if node.op is ops.SCATTER:
         sizes, numbers = node.operands[-1].dims, node.indexing_dims
         picks = [d for d in range(len(sizes)) if d not in numbers.window]
@@ -76,6 +88,14 @@ def iteration(node: Node) -> Iteration:
 def loop_limits(node: Node) -> Dims:
     """The sizes of its loops or, where it may skip padding, the `Size` at which each stops."""
     return node.attrs.get("loop_limits") or iteration(node).sizes
+
+
+def axis_of_rows(node: Node) -> int | None:
+    """Of a sort or a top-k: the outermost axis, if that counts rows, so that it can stop early along it."""
+    if node.op not in (ops.SORT, ops.TOPK):
+        return None
+    dims = node.operands[0].dims
+    return next((d for d in range(node.attrs.get("dimension", len(dims) - 1)) if dims[d] != 1), None)
 
 
 class Matmul(NamedTuple):

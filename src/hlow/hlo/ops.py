@@ -56,11 +56,15 @@ IOTA = _op("iota", 0, infer.iota, "dimension")
 
 # Sizes at run time: see `hlo.sizes`. Padding leaves neither op.
 SIZE = _op("size", 0, infer.size, "size")  # hlow's own: a `Size`, as an integer scalar
-# (x, count): the first `count` elements along a dimension. It sets the symbol that its shape declares.
+# (x, count): the first `count` elements along a dimension. It sets the symbol in its shape.
 SET_DIMENSION_SIZE = _op("set-dimension-size", 2, infer.set_dimension_size, "dimension", (EFFECT,))
 # hlow's own, from padding until fusion. (x, count, fill): x up to `size` along a dimension, and then the fill.
 # `count` is the size's value. With x alone, what comes after the size is of no interest to anything.
 MASK = _op("mask", None, infer.first, "dimension size")
+# hlow's own, in a padded module: reshapes between one dimension, whose real elements come first, and several
+# from there on, which have these `Size`s and each their own padding.
+SPLIT_ROWS = _op("split-rows", 1, infer.split_rows, "dimension sizes")
+MERGE_ROWS = _op("merge-rows", 1, infer.merge_rows, "dimension sizes")
 
 # Exact elementwise ops
 ADD = _map("add", 2, (), COMMUTATIVE)

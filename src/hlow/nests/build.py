@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 from hlow.hlo import ops
 from hlow.hlo.attributes import Dims
-from hlow.hlo.ir import Node
+from hlow.hlo.ir import Computation, Node
 from hlow.hlo.iteration import CONTRACTIONS, Iteration, is_pointwise, iteration, loop_limits, pads_its_input
 from hlow.hlo.shapes import ceil_div, leaves
 from hlow.hlo.sizes import Size
 from hlow.nests import index as ix
-from hlow.nests.elements import Elements
+from hlow.nests.elements import Elements, merged_indices
 from hlow.nests.index import ZERO, Var
 from hlow.nests.ir import Array, Load, Nest, Nests, Store
 from hlow.nests.statements import halo_of, overlapping_axes, reduction_of, update_stores
 from hlow.passes.fusion.config import FusionConfig
 from hlow.passes.fusion.cost_model import moves_minor_axis
+from hlow.passes.fusion.in_place import targets_of
 from hlow.passes.layout.matmuls import as_matmul, unit_of
 from hlow.target.machine import Machine
 from hlow.target.matrix_units import MULTIPLY_ADD, MatrixUnit
@@ -64,9 +65,17 @@ class _OpenNest:
         self.is_shared = True
 
     def add(
-        self, node: Node, unit: MatrixUnit | None, shared_axes: Sequence[int], unwritten: set[Array]
+        self,
+        node: Node,
+        unit: MatrixUnit | None,
+        shared_axes: Sequence[int],
+        unwritten: set[Array],
+        merge: Node | None,
     ) -> bool:
-        """Adds the stage, unless its loops differ or it would load something that is not yet written."""
+        """Adds the stage, unless its loops differ or it would load something that is not yet written.
+
+        With a `merge` of its rows, a reduction writes that instead of its own array.
+        """
         nest, is_first = self.nest, not (self.nest.stores or self.nest.reductions)
         loops = _loops(node, unit)
         axes = [axis for axis, size in enumerate(loops.sizes) if size != 1]
@@ -76,7 +85,9 @@ class _OpenNest:
         tiled = tuple(variables[axis] for axis in shared_axes)
         reduced = frozenset(variables[axis] for axis in loops.reduced if axis in variables)
         # A transpose goes in blocks only if it is alone in its nest.
-        is_shared = is_pointwise(node) and not moves_minor_axis(node) or node.op is ops.REDUCE
+        is_shared = (
+            is_pointwise(node) and not moves_minor_axis(node) or node.op in (ops.REDUCE, ops.MERGE_ROWS)
+        )
         if not is_first and not (is_shared and self.is_shared and tiled == nest.tiled):
             return False
         if loops.reduced and nest.reductions and reduced != nest.reduced:
@@ -87,10 +98,18 @@ class _OpenNest:
             array = self.elements.arrays[node][0]
             store = Store(array, at, self.elements.compute(node, at), array.end_tests(at))
             part = Nest([], stores=[store])
+        elif node.op is ops.MERGE_ROWS:
+            array, place = self.elements.arrays[node][0], merged_indices(node, at)
+            store = Store(array, place, self.elements.at(node.operands[0], at), array.end_tests(place))
+            part = Nest([], stores=[store])
         elif loops.result is None:
             part = Nest([], stores=update_stores(self.elements, node, at))
         else:
-            part = Nest([], reductions=[reduction_of(self.elements, node, loops, at, unit)])
+            reduction = reduction_of(self.elements, node, loops, at, unit)
+            if merge:
+                place = merged_indices(merge, reduction.indices)
+                reduction = replace(reduction, arrays=self.elements.arrays[merge], indices=place)
+            part = Nest([], reductions=[reduction])
         if not is_first and any(array in unwritten for array, _ in part.reads()):
             return False
 
@@ -113,21 +132,37 @@ class _OpenNest:
         return True
 
 
+def _needs_no_loops(merge: Node, body: Computation, stages: Container[Node]) -> bool:
+    """Whether it merges the rows of a reduction, which could as well write them where they belong."""
+    if merge.op is not ops.MERGE_ROWS or (x := merge.operands[0]) not in stages or is_pointwise(x):
+        return False
+    axes = iteration(x).result
+    if axes is None or body.users[x] != [merge] or body.root is x:
+        return False
+    limits = tuple(loop_limits(x)[axis] for axis in axes)
+    # A register tile writes whole vectors, which would reach into the next row.
+    overshoots = as_matmul(x) and isinstance([limit for limit in limits if limit != 1][-1], Size)
+    return limits == loop_limits(merge) and not overshoots
+
+
 def build_nests(fusion: Node, machine: Machine) -> Nests:
     """The machine only lends its matrix units."""
     body, stages = fusion.attrs["to_apply"], FusionConfig.of(fusion).stages
     arrays = {node: _arrays(f"arg{n}", node) for n, node in enumerate(body.parameters)}
     arrays |= {node: _arrays(f"{node.op.name.replace('-', '_')}{n}", node) for n, node in enumerate(stages)}
     opened: list[_OpenNest] = []
+    merges = {node.operands[0]: node for node in stages if _needs_no_loops(node, body, stages)}
     for node, shared_axes in stages.items():
+        if node in merges.values():
+            continue
         unit, unwritten = _unit(node, stages, machine), set()
         for candidate in reversed(opened[-_LOOK_BACK:]):
             unwritten |= {array for array, _ in candidate.nest.writes()}
-            if candidate.add(node, unit, shared_axes, unwritten):
+            if candidate.add(node, unit, shared_axes, unwritten, merges.get(node)):
                 break
         else:
             opened.append(_OpenNest(arrays, _ranges(node, unit)))
-            opened[-1].add(node, unit, shared_axes, set())
+            opened[-1].add(node, unit, shared_axes, set(), merges.get(node))
 
     roots = body.root.operands if body.root.op is ops.TUPLE else [body.root]
     results = [arrays[r.operands[0]][r.attrs["index"]] if r not in arrays else arrays[r][0] for r in roots]
@@ -140,8 +175,7 @@ def build_nests(fusion: Node, machine: Machine) -> Nests:
     updates = {
         results.index(array): operand.attrs["number"]
         for node in stages
-        if iteration(node).result is None
-        for array, operand in zip(arrays[node], node.operands)
+        for array, operand in zip(arrays[node], targets_of(node))
     }
     return Nests(nests[::-1], [arrays[parameter][0] for parameter in body.parameters], results, updates)
 

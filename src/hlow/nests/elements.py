@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from hlow.hlo import dtypes, ops
 from hlow.hlo.attributes import IndexingDims, Padding
 from hlow.hlo.ir import Computation, Node, Op
-from hlow.hlo.iteration import reshape_groups, rough_cost
+from hlow.hlo.iteration import VIEWS, reshape_groups, rough_cost
 from hlow.hlo.scalars import evaluate_scalar
 from hlow.nests import index as ix
 from hlow.nests.index import ZERO, Index
@@ -126,6 +126,13 @@ def _view(elements: Elements, node: Node, indices: Indices) -> Expr:
     return elements.at(node.operands[0], _source_indices(elements, node, indices))
 
 
+def merged_indices(node: Node, indices: Indices) -> Indices:
+    """For `split-rows` and `merge-rows`: an element's place on the merged side."""
+    axis, sizes = node.attrs["dimension"], node.attrs["sizes"]
+    stop = axis + len(sizes)
+    return (*indices[:axis], ix.ravel_real(indices[axis:stop], sizes), *indices[stop:])
+
+
 def _source_indices(elements: Elements, node: Node, indices: Indices) -> list[Index]:
     """Where in its first operand a view finds an element."""
     (source, *starts), attrs = node.operands, node.attrs
@@ -140,6 +147,8 @@ def _source_indices(elements: Elements, node: Node, indices: Indices) -> list[In
         case ops.SLICE:
             ranges = zip(indices, attrs["starts"], attrs["strides"])
             return [index * stride + start for index, start, stride in ranges]
+        case ops.SPLIT_ROWS:
+            return list(merged_indices(node, indices))
         case ops.DYNAMIC_SLICE:
             corner = elements.window_starts(starts, source, node.dims)
             return [start + index for start, index in zip(corner, indices)]
@@ -202,9 +211,8 @@ def _tuple_element(elements: Elements, node: Node, indices: Indices) -> Expr:
     return Load(elements.arrays[node.operands[0]][node.attrs["index"]], indices)
 
 
-_VIEWS = ops.BROADCAST, ops.TRANSPOSE, ops.RESHAPE, ops.REVERSE, ops.SLICE, ops.DYNAMIC_SLICE, ops.GATHER
 _RULES: dict[Op, Callable[[Elements, Node, Indices], Expr]] = {
-    **dict.fromkeys(_VIEWS, _view),
+    **dict.fromkeys((*VIEWS, ops.GATHER), _view),
     ops.IOTA: _iota,
     ops.PAD: _pad,
     ops.CONCATENATE: _concatenate,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
-from hlow.nests.index import Index, Quotient, Var
+from hlow.nests.index import Index, Quotient, Scaled, SizeValue, Var
 from hlow.nests.ir import Array, Expr, Indices, Load, Nest
 
 Flatten = Callable[[Array, Indices], Index]
@@ -26,8 +26,15 @@ def forms_of(expressions: Iterable[Expr], flatten: Flatten = Array.address) -> l
 
 
 def quotients(forms: Sequence[Index]) -> list[Quotient]:
-    found = [atom for form in forms for atom in form.terms if isinstance(atom, Quotient)]
+    atoms = (atom.atom if isinstance(atom, Scaled) else atom for form in forms for atom in form.terms)
+    found = [atom for atom in atoms if isinstance(atom, Quotient)]
     return found and found + quotients([atom.dividend for atom in found])
+
+
+def has_sizes(form: Index) -> bool:
+    """Whether it takes a run-time size to work out."""
+    forms = form, *(atom.dividend for atom in quotients([form]))
+    return any(isinstance(atom, Scaled | SizeValue) for each in forms for atom in each.terms)
 
 
 def split_factors(forms: Sequence[Index], variable: Var) -> list[int]:

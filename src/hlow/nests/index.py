@@ -6,6 +6,7 @@ remainder: x % c is x - c * (x // c), so taking an index apart and putting it to
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -54,6 +55,20 @@ class SizeValue(Atom):
         return f"({self.size})"
 
 
+@dataclass(unsafe_hash=True)
+class Scaled(Atom):
+    """A stride that is known only at run time."""
+
+    atom: Atom
+    size: int  # a `Size`
+
+    def __post_init__(self) -> None:
+        ends = [
+            x * y for x in (self.atom.low, self.atom.high) for y in (least(self.size), greatest(self.size))
+        ]
+        self.low, self.high, self.variables = min(ends), max(ends), self.atom.variables
+
+
 class Index:
     __slots__ = ("terms", "offset", "low", "high", "_hash")
 
@@ -75,6 +90,8 @@ class Index:
         for atom, factor in self.terms.items():
             if isinstance(atom, Quotient):
                 name = f"(({atom.dividend.text(name_of)}) // {atom.divisor})"
+            elif isinstance(atom, Scaled):
+                name = f"({atom.size})*{of(atom.atom).text(name_of)}"
             else:
                 name = name_of(atom)
             terms.append({1: "", -1: "-"}.get(factor, f"{factor}*") + name)
@@ -140,12 +157,23 @@ class Index:
         return self.terms.get(variable, 0)
 
     def map_atoms(self, replace: Callable[[Atom], Index]) -> Index:
-        """Replaces every atom but the quotients, which are worked out again."""
+        """Replaces every atom but those that hold others, which are worked out again."""
         parts = [
-            atom.dividend.map_atoms(replace) // atom.divisor if isinstance(atom, Quotient) else replace(atom)
+            atom.dividend.map_atoms(replace) // atom.divisor
+            if isinstance(atom, Quotient)
+            else of(atom.atom).map_atoms(replace).times(atom.size)
+            if isinstance(atom, Scaled)
+            else replace(atom)
             for atom in self.terms
         ]
         return combine(parts, self.terms.values(), self.offset)
+
+    def times(self, size: int) -> Index:
+        """By an int or a `Size`."""
+        if not isinstance(size, Size):
+            return self * size
+        terms: dict[Atom, int] = {Scaled(atom, size): factor for atom, factor in self.terms.items()}
+        return Index(terms | ({SizeValue(size): self.offset} if self.offset else {}))
 
     def substitute(self, values: Mapping[Atom, Index]) -> Index:
         return self.map_atoms(lambda atom: values.get(atom) or of(atom))
@@ -197,6 +225,11 @@ def ravel(indices: Iterable[Index], sizes: Iterable[int]) -> Index:
     return combine(indices, row_major_strides(tuple(sizes)))
 
 
+def ravel_real(indices: Sequence[Index], sizes: Sequence[int]) -> Index:
+    """The same, where some sizes are `Size`s."""
+    return combine((x.times(math.prod(sizes[d + 1 :])) for d, x in enumerate(indices)), itertools.repeat(1))
+
+
 def unravel(position: Index, sizes: Sequence[int]) -> list[Index]:
     """The inverse. Only the first index can be out of range. Dense addresses cancel the divisions."""
     whole = [position // stride for stride in row_major_strides(tuple(sizes))]
@@ -212,6 +245,10 @@ def reach(index: Index) -> int:
     """A `Size` that the index stays below, as its loops stop at their limits."""
 
     def last(atom: Atom, factor: int) -> int:
+        if isinstance(atom, SizeValue):
+            return atom.size
+        if isinstance(atom, Scaled):
+            return last(atom.atom, factor) * atom.size
         if factor < 0:
             return atom.low
         if isinstance(atom, Quotient):

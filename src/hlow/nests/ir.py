@@ -14,7 +14,7 @@ from hlow.hlo.dtypes import DType
 from hlow.hlo.ir import Attrs, Computation, Node, Op
 from hlow.hlo.shapes import ArrayShape, row_major_strides
 from hlow.hlo.sizes import Size, least, terms_of
-from hlow.nests.index import Atom, Index, Quotient, SizeValue, Var, combine, of, reach, volume
+from hlow.nests.index import Atom, Index, Quotient, Scaled, SizeValue, Var, combine, of, reach, volume
 from hlow.target.matrix_units import MatrixUnit
 
 Indices = tuple[Index, ...]
@@ -147,6 +147,8 @@ def _data_in(indices: Iterable[Index]) -> list[Expr]:
                 found.append(atom.value)
             elif isinstance(atom, Quotient):
                 found += _data_in([atom.dividend])
+            elif isinstance(atom, Scaled):
+                found += _data_in([of(atom.atom)])
     return found
 
 

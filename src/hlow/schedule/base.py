@@ -37,6 +37,7 @@ class Tasks:
     pieces: int
     cycles: float  # for all pieces together
     pieces_per_task: int = 1
+    live_pieces: int | None = None  # a `Size`, if the rest are padding
 
     @staticmethod
     def sharing(pieces: int, cycles_each: float) -> Tasks:
@@ -89,5 +90,5 @@ class SelfContained(Schedule):
     tasks: Tasks
 
     @property
-    def inline_cycles(self) -> float:
-        return self.tasks.cycles
+    def inline_cycles(self) -> float | None:
+        return self.tasks.cycles if self.tasks.live_pieces is None else None

@@ -12,7 +12,7 @@ from hlow.codegen.simd.points import Site
 from hlow.codegen.simd.spans import Span, Spans, spans_of, whole_span
 from hlow.hlo.shapes import ArrayShape, row_major_strides
 from hlow.kernel import formats
-from hlow.kernel.ir import I64, Function, Value
+from hlow.kernel.ir import I64, Value
 from hlow.nests.ir import Array
 from hlow.schedule.simd.dot_products import DotProducts
 from hlow.schedule.simd.fusion import TiledFusion
@@ -60,16 +60,9 @@ class _LaunchEmitter:
             with b.loop(first, b.op("smin", first + in_a_chunk, in_all)) as number:
                 self.coordinates |= self._unravel(number, tiling.summed, tiling.tiles)
                 self._tile(number > first)
-        b.launch(self.launch.tiling.task_count, tiling.cycles, self._counter())
-
-    def _counter(self) -> Function | None:
         live = self.launch.live
-        if live is None or self.tiling.task_count == 1:
-            return None
-        b = Task(self.b.kernel, "count", I64)
-        tasks, spare = (b.coerce(b.size(x), I64) for x in (self.tiling.task_count, live.spare_cycles))
-        b.return_(b.select((tasks > 1) & (spare >= 0), tasks, -tasks))
-        return b.function
+        counter = b.counter(tiling.task_count, live.spare_cycles) if live and tiling.task_count != 1 else None
+        b.launch(self.launch.tiling.task_count, tiling.cycles, counter)
 
     def _part(self, axis: int) -> Span:
         b, size = self.b, self.tiling.sizes[axis]

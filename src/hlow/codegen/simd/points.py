@@ -16,7 +16,7 @@ from hlow.hlo import dtypes, ops
 from hlow.kernel import elementwise, formats
 from hlow.kernel.ir import I8, I16, I32, I64, Type, Value
 from hlow.kernel.lookup import lookup
-from hlow.nests.index import Atom, Index, Quotient, SizeValue
+from hlow.nests.index import Atom, Index, Quotient, Scaled, SizeValue, of
 from hlow.nests.ir import (
     Apply,
     Array,
@@ -85,14 +85,14 @@ class Point:
 
     def resolve(self, index: Index) -> Index:
         """An index over the axes, as one over run-time values."""
-        return index.map_atoms(lambda atom: self.environment.get(atom) or self._from_outside(atom))
+        return index.map_atoms(lambda atom: self.environment.get(atom) or self._clamped(atom))
 
-    def _from_outside(self, atom: Atom) -> Index:
-        if isinstance(atom, SizeValue):
-            return run_time(self.b.coerce(self.b.size(atom.size), I64), atom.low, atom.high)
-        return self._clamped(atom)
+    def _size(self, size: int) -> Value:
+        return self.b.coerce(self.b.size(size), I64)
 
     def _clamped(self, atom: Atom) -> Index:
+        if isinstance(atom, SizeValue):
+            return of(atom)
         assert isinstance(atom, Clamped), atom
         if atom not in self._data:
             b, x = self.b, self.value(atom.value)
@@ -119,6 +119,12 @@ class Point:
             if isinstance(atom, Quotient):
                 lift = max(-atom.low, 0)  # Keeps the dividend positive.
                 x = b.op("udiv", self.integer(atom.dividend + lift * atom.divisor), atom.divisor) - lift
+            elif isinstance(atom, SizeValue):
+                x = self._size(atom.size)
+            elif isinstance(atom, Scaled):
+                unscaled = self.integer(of(atom.atom))
+                width = I64 if unscaled.type.lanes == 1 else type
+                x = b.resize(unscaled, width, True) * b.resize(self._size(atom.size), width, True)
             else:
                 assert isinstance(atom, RunTime)
                 x, step = atom.value, step + factor * atom.is_ramp

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from hlow.hlo import ops, sizes, symbolic
 from hlow.hlo.ir import Module, Node
+from hlow.hlo.iteration import axis_of_rows
 from hlow.hlo.shapes import leaves
 from hlow.hlo.sizes import MAX_SIZE, Size, Symbol
 
@@ -102,4 +103,8 @@ def _symbols_of(nodes: Iterable[Node]) -> list[Symbol]:
 
 
 def _tight(nodes: Iterable[Node]) -> list[Symbol]:
-    return _symbols_of(x for node in nodes if node.op in _WHOLE_ARRAY_OPS for x in node.operands)
+    """A sort can stop after its real rows, but such ops otherwise work on their padding too."""
+    whole = ((x, axis_of_rows(node)) for node in nodes if node.op in _WHOLE_ARRAY_OPS for x in node.operands)
+    return sizes.symbols_in(
+        size for x, rows in whole for leaf in leaves(x.shape) for d, size in enumerate(leaf.dims) if d != rows
+    )

@@ -15,7 +15,7 @@ from hlow.hlo.ir import Attrs, Computation
 from hlow.hlo.layouts import stored_dims
 from hlow.hlo.limits import MAX_ELEMENTS
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
-from hlow.hlo.sizes import may_be_ordered
+from hlow.hlo.sizes import greatest, may_be_ordered
 
 Arrays = Sequence[ArrayShape]
 
@@ -165,6 +165,18 @@ def reshape(operands: Arrays, attrs: Attrs, given: ArrayShape) -> Shape:
     if operands[0].size != as_array(given).size:
         raise ShapeError(f"{operands[0]} and {given} differ in their number of elements")
     return ArrayShape(operands[0].dtype, given.dims)
+
+
+def split_rows(operands: Arrays, attrs: Attrs, given: Shape | None) -> Shape:
+    (x,), axis, bounds = operands, attrs["dimension"], [*map(greatest, attrs["sizes"])]
+    require(x.dims[axis : axis + 1] == (math.prod(bounds),), "the dimension must have room for the sizes")
+    return ArrayShape(x.dtype, (*x.dims[:axis], *bounds, *x.dims[axis + 1 :]))
+
+
+def merge_rows(operands: Arrays, attrs: Attrs, given: Shape | None) -> Shape:
+    (x,), axis, bounds = operands, attrs["dimension"], tuple(map(greatest, attrs["sizes"]))
+    require(x.dims[axis : axis + len(bounds)] == bounds, "the dimensions must be the bounds of the sizes")
+    return ArrayShape(x.dtype, (*x.dims[:axis], math.prod(bounds), *x.dims[axis + len(bounds) :]))
 
 
 def transpose(operands: Arrays, attrs: Attrs, given: Shape | None) -> Shape:

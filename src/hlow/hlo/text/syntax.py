@@ -91,6 +91,7 @@ FIELDS: dict[str, list[Spelling]] = {
     "iota": [Spelling("iota_dimension", "dimension", INT, "dimensions")],
     "size": [_plain("size", INT)],
     "set-dimension-size": [_AXIS],
+    **{name: [_AXIS, _plain("sizes", INTS)] for name in ("split-rows", "merge-rows")},
     "mask": [_AXIS, _plain("size", INT)],
     "compare": [
         Spelling("direction", "direction", words(*DIRECTIONS), "comparison_direction"),

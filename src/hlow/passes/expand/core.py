@@ -23,7 +23,7 @@ _ON_ANY_TYPE = {
         ops.AFTER_ALL,
         ops.FUSION,
         ops.OPT_BARRIER,
-        ops.MASK,
+        *(ops.MASK, ops.SPLIT_ROWS, ops.MERGE_ROWS),
     ),
 }
 

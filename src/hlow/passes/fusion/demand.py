@@ -19,7 +19,7 @@ def _within(count: int, dim: int) -> int:
     return minimum(maximum(count, 0), dim)
 
 
-def _marked_sizes(x: Node) -> list[int]:
+def marked_sizes(x: Node) -> list[int]:
     """How much of the array its marks leave."""
     dims = list(x.dims)
     while x.op is ops.MASK:
@@ -35,8 +35,14 @@ def _limits(node: Node, wanted: Dims) -> Dims:
         along = dict(zip(loops.result, wanted))
         if (running := cumulative_axis(node)) and running[1]:  # Its loop starts from the far end.
             del along[running[0]]
+        if node.op is ops.SPLIT_ROWS:
+            real = enumerate(node.attrs["sizes"], node.attrs["dimension"])
+            along |= {axis: minimum(along[axis], size) for axis, size in real}
+    elif node.op is ops.MERGE_ROWS:  # Its loops must stop at the sizes, or padding would land on real rows.
+        axis = node.attrs["dimension"]
+        along = dict(enumerate((*wanted[:axis], *node.attrs["sizes"], *wanted[axis + 1 :])))
     elif node.op is ops.DYNAMIC_UPDATE_SLICE:  # An element lands at its own index or beyond.
-        along = dict(enumerate(map(minimum, wanted, _marked_sizes(node.operands[1]))))
+        along = dict(enumerate(map(minimum, wanted, marked_sizes(node.operands[1]))))
     else:
         numbers = node.indexing_dims
         along = {axis: wanted[d] for d, axis in zip(numbers.operand_window(len(wanted)), numbers.window)}
@@ -61,6 +67,8 @@ def _shifted_reads(node: Node, position: int, limits: Dims) -> dict[int, int]:
             )
             for these, those in reshape_groups(x.dims, node.dims)
         }
+    if op is ops.SPLIT_ROWS:
+        return {attrs["dimension"]: math.prod(attrs["sizes"])}
     if op is ops.SLICE:
         ranges = zip(limits, attrs["starts"], attrs["strides"])
         return {d: start + (count - 1) * stride + 1 for d, (count, start, stride) in enumerate(ranges)}
@@ -116,7 +124,7 @@ def find_limits(computation: Computation) -> dict[Node, Dims]:
     for node in reversed(computation.nodes):
         own = wanted.get(node)
         if own is not None and node.op is ops.MASK:
-            want(node.operands[0], tuple(map(minimum, own, _marked_sizes(node))))
+            want(node.operands[0], tuple(map(minimum, own, marked_sizes(node))))
         elif own is not None and node.op in (ops.PACK, ops.GET_TUPLE_ELEMENT):  # A pack moves nothing by now.
             want(node.operands[0], own)
         elif own is not None and _is_computed(node):

@@ -8,6 +8,7 @@ its array holds stale values, which is all that padding ever promised.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -16,12 +17,12 @@ from hlow.hlo import ops
 from hlow.hlo.attributes import Dims
 from hlow.hlo.combiners import can_reorder, plain_ops
 from hlow.hlo.ir import Computation, Node
-from hlow.hlo.iteration import CONTRACTIONS, dot_axes, is_pointwise, iteration, loop_limits
+from hlow.hlo.iteration import CONTRACTIONS, axis_of_rows, dot_axes, is_pointwise, iteration, loop_limits
 from hlow.hlo.rewrite import rewrite_nodes
 from hlow.hlo.shapes import ceil_div
-from hlow.hlo.sizes import least, maximum, minimum
+from hlow.hlo.sizes import Size, least, maximum, minimum
 from hlow.passes.fold import splat_value
-from hlow.passes.fusion.demand import find_limits
+from hlow.passes.fusion.demand import find_limits, marked_sizes
 from hlow.passes.fusion.operand_indices import preserved_axes
 from hlow.passes.layout.matmuls import unit_of
 from hlow.passes.padding.padder import select_first
@@ -99,6 +100,15 @@ def _stopping_early(node: Node, machine: Machine) -> Node | None:
     return node.with_operands(operands).with_attrs(loop_limits=tuple(limits)) if changed else None
 
 
+def _ordering_real_rows(node: Node) -> Node | None:
+    if (axis := axis_of_rows(node)) is None:
+        return None
+    x = node.operands[0]
+    outer, along = marked_sizes(x)[axis], node.attrs.get("dimension", x.rank - 1)
+    rows = outer * math.prod(size for d, size in enumerate(x.dims) if d not in (axis, along))
+    return node.with_attrs(live_rows=rows) if isinstance(rows, Size) else None
+
+
 def _as_select(node: Node) -> Node | None:
     if node.op is not ops.MASK or len(node.operands) == 1:
         return None
@@ -119,8 +129,10 @@ def _with_limits(computation: Computation, limits: dict[Node, Dims]) -> Computat
 
 
 def limit_loops(computation: Computation, machine: Machine) -> Computation:
-    if not any(node.op is ops.MASK for node in computation.nodes):
+    if not any(node.op in (ops.MASK, ops.SPLIT_ROWS, ops.MERGE_ROWS) for node in computation.nodes):
         return computation
-    computation = rewrite_nodes(computation, lambda node: _stopping_early(node, machine))
+    computation = rewrite_nodes(
+        computation, lambda node: _stopping_early(node, machine) or _ordering_real_rows(node)
+    )
     computation = rewrite_nodes(computation, _as_select)
     return _with_limits(computation, find_limits(computation))

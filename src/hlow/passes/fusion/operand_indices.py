@@ -72,6 +72,11 @@ def preserved_axes(node: Node, position: int) -> dict[int, int]:
         return {source: axis for axis, source in enumerate(attrs["dimensions"])}
     if op is ops.RESHAPE:
         return {a[0]: b[0] for a, b in reshape_groups(operand.dims, node.dims) if len(a) == len(b) == 1}
+    if op is ops.SPLIT_ROWS:
+        axis = attrs["dimension"]
+        return {d: d + (d > axis) * (len(attrs["sizes"]) - 1) for d in dims if d != axis}
+    if op is ops.MERGE_ROWS:
+        return {d: d for d in dims}
     if op is ops.REVERSE:
         return {d: d for d in dims if d not in attrs["dimensions"]}
     if op is ops.PAD:

@@ -1,6 +1,6 @@
 """A caller's arrays end with their real rows, and only a fusion knows to stay within those.
 
-So whatever else would touch one, such as a sort, a loop or an update in place, gets a copy with padding.
+So whatever else would touch one, such as an FFT, a loop or an update in place, gets a copy with padding.
 """
 
 from __future__ import annotations
@@ -27,7 +27,8 @@ def _elements(x: Node, rows: int) -> int:
 
 
 def _takes_whole(node: Node, position: int) -> bool:
-    return not has_loops(node) or position < len(targets_of(node))
+    stays_within = has_loops(node) or "live_rows" in node.attrs and position == 0
+    return not stays_within or position < len(targets_of(node))
 
 
 def _is_read_by_loops_alone(x: Node, computation: Computation) -> bool:
@@ -44,9 +45,15 @@ def _is_read_by_loops_alone(x: Node, computation: Computation) -> bool:
 
 def _writes_only(x: Node, elements: int) -> bool:
     """Whether its loops write just so many elements, from the first on."""
-    if not has_loops(x) or (axes := iteration(x).result) is None:
+    if x.op is ops.MERGE_ROWS:
+        axis, limits = x.attrs["dimension"], loop_limits(x)
+        stop = axis + len(x.attrs["sizes"])
+        written = [*limits[:axis], math.prod(limits[axis:stop]), *limits[stop:]]
+    elif has_loops(x) and (axes := iteration(x).result) is not None:
+        written = [loop_limits(x)[axis] for axis in axes]
+    else:
         return False
-    wide = [(loop_limits(x)[axis], size) for axis, size in zip(axes, x.dims) if size != 1]
+    wide = [(limit, size) for limit, size in zip(written, x.dims) if size != 1]
     rest_is_whole = all(limit == size for limit, size in wide[1:])
     return bool(wide) and rest_is_whole and math.prod(limit for limit, _ in wide) == elements
 

@@ -103,6 +103,21 @@ def _with_dense_arrays(module: Module) -> Module:
     )
 
 
+def _with_data_sizes_bounded(module: Module) -> Module:
+    """A size that data set, and that has no bound of its own, is at most that of the array that it cuts."""
+    narrowed: dict[Symbol, int] = {}
+    for computation in reversed(
+        module.computations
+    ):  # Callers come first, as their sizes reach their callees.
+        for node in computation.nodes:
+            if node.op is ops.SET_DIMENSION_SIZE:
+                axis = node.attrs["dimension"]
+                if (symbol := sizes.as_symbol(node.dims[axis])) and symbol.high == sizes.MAX_SIZE:
+                    bound = sizes.greatest(sizes.substitute(node.operands[0].dims[axis], narrowed))
+                    narrowed.setdefault(symbol, sizes.of(symbol._replace(high=max(bound, symbol.low))))
+    return symbolic.substituted(module, narrowed) if narrowed else module
+
+
 def _rows(arrays: Sequence[Node], symbols: Sequence[Symbol]) -> dict[int, int]:
     """For the arrays whose memory ends with their real rows."""
     sized = {n: sizes.symbols_in(x.dims) for n, x in enumerate(arrays)}
@@ -117,6 +132,7 @@ def pad_to_bounds(module: Module, limits_loops: bool = False) -> Padded:
     given = symbolic.argument_symbols(module)
     symbols = tuple(symbol._replace(place=n) for n, symbol in enumerate(given))
     module = symbolic.substituted(inline_calls(module), dict(zip(given, map(sizes.of, symbols))))
+    module = _with_data_sizes_bounded(module)
     parameters = tuple(leaf for x in module.entry.parameters for leaf in leaves(x.shape))
     results = tuple(leaves(module.entry.root.shape))
     from_data = tuple(symbol for symbol in symbolic.symbols_of(results) if symbol not in symbols)

@@ -34,7 +34,8 @@ def sort(p: Padder, node: Node, *operands: Node) -> Node:
         return p.same(node, *(p.marked(x, dims) for x in operands))
     places = iota(operands[0].dims, axis, index_type(operands[0].dims[axis]))
     is_padding = (places >= p.spread(dims[axis], places.node)).to(dtypes.U8)
-    ordered = p.same(node, is_padding.node, *operands, to_apply=_padding_last(node.attrs["to_apply"]))
+    arrays = (p.marked(x, (*dims[:axis], 0, *dims[axis + 1 :])) for x in (is_padding.node, *operands))
+    ordered = p.same(node, *arrays, to_apply=_padding_last(node.attrs["to_apply"]))
     return build.one_or_tuple(build.elements(ordered)[1:])
 
 

@@ -27,8 +27,9 @@ def set_dimension_size(p: Padder, node: Node, x: Node, count: Node) -> Node:
 
 def slice_(p: Padder, node: Node, x: Node) -> Node:
     starts, strides, zero = node.attrs["starts"], node.attrs["strides"], build.constant(0, x.dtype)
-    if varying_axes(starts):
-        x = p.marked(x, node.operands[0].dims)
+    whole = node.operands[0].dims
+    if varying_axes(starts) or set(varying_axes(whole)) - set(varying_axes(node.dims)):
+        x = p.marked(x, whole)
     for axis, (start, stride, length) in enumerate(zip(starts, strides, bounds(node.dims))):
         x = p.window(x, axis, start, max((length - 1) * stride + 1, 0), zero)
     return build.slice_(x, [0] * x.rank, x.dims, strides)

@@ -59,18 +59,29 @@ def _merged(p: Padder, x: Node, axis: int, dims: Dims) -> Node:
         return build.reshape(x, _with_axes(x, axis, len(dims), [math.prod(bounds(dims))]))
     last = varying_axes(dims)[-1]
     outer, inner = dims[: last + 1], dims[last + 1 :]
-    room = math.prod(bounds(outer))
-    left, rows = iota((greatest(math.prod(outer)),), 0, index_type(room)), []
-    for size in reversed(outer[1:]):
-        divisor = apply(ops.MAXIMUM, p.spread(size, left.node), 1)
-        quotient = left / divisor
-        rows.insert(0, left - quotient * divisor)
-        left = quotient
-    x = p.marked(x, _with_axes(x, axis, len(dims), dims))
-    for row, size in zip(rows, outer[1:]):
-        left = left * greatest(size) + row
-    x = _rows_at(build.reshape(x, _with_axes(x, axis, len(outer), [room])), axis, left)
+    if _has_own_ops(p, x, outer):
+        x = build.make(ops.MERGE_ROWS, x, dimension=axis, sizes=outer)
+    else:
+        x = _gathered_rows(p, p.marked(x, _with_axes(x, axis, len(dims), dims)), axis, outer)
     return build.reshape(x, _with_axes(x, axis, 1 + len(inner), [math.prod((x.dims[axis], *inner))]))
+
+
+def _has_own_ops(p: Padder, x: Node, sizes: Dims) -> bool:
+    """Where kernels know the sizes, these are just strides. Elsewhere a gather moves the rows."""
+    return all(map(p.can_limit, sizes)) and not x.dtype.is_complex
+
+
+def _gathered_rows(p: Padder, x: Node, axis: int, dims: Dims) -> Node:
+    room = math.prod(bounds(dims))
+    left = iota((greatest(math.prod(dims)),), 0, index_type(room))
+    place = left.like(0)
+    for d in reversed(range(1, len(dims))):
+        divisor = apply(ops.MAXIMUM, p.spread(dims[d], left.node), 1)
+        quotient = left / divisor
+        place += (left - quotient * divisor) * math.prod(bounds(dims[d + 1 :]))
+        left = quotient
+    place += left * math.prod(bounds(dims[1:]))
+    return _rows_at(build.reshape(x, _with_axes(x, axis, len(dims), [room])), axis, place)
 
 
 def _split(p: Padder, x: Node, axis: int, dims: Dims) -> Node:
@@ -82,6 +93,8 @@ def _split(p: Padder, x: Node, axis: int, dims: Dims) -> Node:
     outer, run, inner = dims[:last], dims[last], dims[last + 1 :]
     room = math.prod(bounds((*outer, run)))
     x = build.reshape(x, _with_axes(x, axis, 1, (room, *inner)))
+    if _has_own_ops(p, x, (*outer, run)):
+        return build.make(ops.SPLIT_ROWS, x, dimension=axis, sizes=(*outer, run))
     x = p.marked(x, _with_axes(x, axis, 1, [math.prod(outer) * run]))
     starts = Term(build.full(bounds(outer), 0, index_type(room)))
     for d in range(last):

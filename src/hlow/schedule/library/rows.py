@@ -22,6 +22,7 @@ class Rows:
     orders: tuple[KeyOrder, ...]  # most significant first; none unless the comparator is an order of keys
     # What each order compares, from the comparator's parameters. A top-k compares the elements themselves.
     key_functions: tuple[Computation, ...] = field(compare=False)
+    live: int  # `count`, or a `Size` if only so many are real
 
     @property
     def key_bits(self) -> int:
@@ -29,7 +30,7 @@ class Rows:
 
     def __str__(self) -> str:
         keys = ", then ".join(map(str, self.orders)) or "the comparator"
-        return f"{self.count} of length {self.length} and stride {self.stride}, first {self.kept} by {keys}"
+        return f"{self.live} of length {self.length} and stride {self.stride}, first {self.kept} by {keys}"
 
 
 def rows_of(node: Node) -> Rows:
@@ -44,4 +45,6 @@ def rows_of(node: Node) -> Rows:
         functions = [Computation("key", comparator.parameters, key.value) for key in keys]
     length, stride = x.dims[dimension], math.prod(x.dims[dimension + 1 :])
     kept = leaves(node.shape)[0].dims[dimension]
-    return Rows(x.array.size // length, length, stride, kept, tuple(orders), tuple(functions))
+    count = x.array.size // length
+    live = node.attrs.get("live_rows", count)
+    return Rows(count, length, stride, kept, tuple(orders), tuple(functions), live)

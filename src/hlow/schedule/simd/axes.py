@@ -10,7 +10,7 @@ from typing import Literal
 
 from hlow.nests import index as ix
 from hlow.nests.forms import index_forms, quotients, split_factors
-from hlow.nests.index import Atom, Index, Var
+from hlow.nests.index import Atom, Index, Scaled, Var
 from hlow.nests.ir import Array, Clamped, Expr, Indices, Load, Nest, Store
 
 Role = Literal["parallel", "reduced", "serial"]
@@ -146,7 +146,8 @@ class Loops:
         for form in self._forms:
             if form.terms.get(outer, 0) != form.terms.get(inner, 0) * inner.extent:
                 return False
-        return not any({outer, inner} & atom.variables for atom in quotients(self._forms))
+        scaled = (atom for form in self._forms for atom in form.terms if isinstance(atom, Scaled))
+        return not any({outer, inner} & atom.variables for atom in (*quotients(self._forms), *scaled))
 
     def _merge(self) -> bool:
         for role in ("parallel", "reduced"):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from hlow.hlo.ir import Node
 from hlow.nests.build import adding_shares, build_nests, reusable_operands
+from hlow.nests.forms import has_sizes, index_forms
 from hlow.nests.ir import Array, Nest, Nests
 from hlow.passes.fusion.config import FusionConfig
 from hlow.schedule.base import Schedule, Workspace
@@ -26,8 +27,8 @@ class TiledFusion(Schedule):
 
     @property
     def reads_sizes(self) -> bool:
-        arrays = self.nests.operands + self.nests.results
-        return any(x.live for x in self.launches) or any(x.live_elements is not None for x in arrays)
+        forms = (form for nest in self.nests.nests for form in index_forms(nest))
+        return any(launch.live for launch in self.launches) or any(map(has_sizes, forms))
 
     @property
     def inline_cycles(self) -> float | None:

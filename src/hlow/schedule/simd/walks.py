@@ -45,5 +45,7 @@ def choose_walk(
         if inside and (copies == 1 or copies * (len(inside) + 1) * work <= _CUT_WORK):
             cuts[axis] = inside
             copies *= len(inside) + 1
-    always_masks = machine.has_cheap_masks and work >= _MASKED_BODY_WORK
+    # A limited loop never knows that its last vector is full, so it would pay for masks at every size.
+    is_limited = vector is not None and vector.variable.is_limited
+    always_masks = machine.has_cheap_masks and work >= _MASKED_BODY_WORK and not is_limited
     return Walk(cuts, _UNROLLED_WORK // max(work, 1), _MASKED_TRIPS if always_masks else None)

@@ -91,6 +91,16 @@ class Tournament(SelfContained):
 
 def schedule(node: Node, machine: Machine) -> Schedule:
     rows = rows_of(node)
+    chosen = _algorithm(node, rows, machine)
+    if rows.live == rows.count:
+        return chosen
+    pieces = ceil_div(rows.live, chosen.lanes if isinstance(chosen, SortingNetwork) else 1)
+    return replace(chosen, tasks=replace(chosen.tasks, live_pieces=pieces))
+
+
+def _algorithm(
+    node: Node, rows: Rows, machine: Machine
+) -> MergeSort | SortingNetwork | RadixSort | Tournament:
     candidates: list[Tournament | RadixSort | SortingNetwork] = []  # of equals, the first wins
     if node.op is ops.TOPK:
         candidates.append(_tournament(rows, machine))
@@ -103,7 +113,7 @@ def schedule(node: Node, machine: Machine) -> Schedule:
         return MergeSort(rows, Tasks.sharing(rows.count, _MERGE_CYCLES * rows.length * levels))
 
     best = min(candidates, key=lambda candidate: candidate.tasks.cycles)
-    if rows.count >= _FEW_ROWS or isinstance(best, SortingNetwork):
+    if rows.count >= _FEW_ROWS or rows.live != rows.count or isinstance(best, SortingNetwork):
         return best
     return _chunked_radix_sort(best) if isinstance(best, RadixSort) else _chunked_tournament(best)
 

@@ -65,14 +65,17 @@ def emit(b: Task, rows: RowAccess, schedule: SortingNetwork) -> None:
     with b.launch_each(schedule.tasks) as group:
         first = group * lanes
         group_rows = [first + lane for lane in range(lanes)]
-        if rows.count % lanes:
-            group_rows = [b.op("smin", row, rows.count - 1) for row in group_rows]
+        if rows.count % lanes or rows.live != rows.count:
+            group_rows = [b.op("smin", row, b.size(rows.live) - 1) for row in group_rows]
         with b.loop(0, rows.length) as position:
             fields = [(position, position_bits), *rows.keys(b, rows.across(b, group_rows, position))]
             for n, packed in enumerate(pack(b, fields, schedule.word_bits, word)):
                 packed = packed | (1 << NORMAL_BIT) if word.bits == 64 else packed
                 b.store(b.splat(packed, lanes), items, (position * words + n) * lanes)
         b.call(exchange, items, items, b.resource(Table(offsets)), offsets.size)
-        with b.loop(first, b.op("smin", first + lanes, rows.count)) as row, b.loop(0, rows.kept) as rank:
+        with (
+            b.loop(first, b.op("smin", first + lanes, b.size(rows.live))) as row,
+            b.loop(0, rows.kept) as rank,
+        ):
             item = b.load(word.scalar, b.offset(items, row - first, word), rank * (words * lanes))
             rows.write(b, row, rank, b.resize(item & ((1 << position_bits) - 1), I64, False))

@@ -52,10 +52,11 @@ EXPLAINED = {
         r"(fft\.|i?stft|linalg\.|cholesky|lu|qr|geqrf|ormqr|svd|pinverse|logdet|triangular_solve)\S* edge"
     ),
     "the sign of an eigenvector or a singular vector is free": r"((linalg\.)?svd|linalg\.eigh?) (?!error)",
+    "eager multiplies by alpha = 1 + 0i, so an infinity gives NaN": r"(add|r?sub) \w+ \d+ \('complex",
     "tracing converts to the type of `out`": r"(aminmax|complex|kthvalue|multinomial) error .*'out'",
     "eager attends to nothing from a NaN query": r"\S*scaled_dot_product_attention edge",
     "C++ leaves a float that no integer holds undefined": (
-        r"(byte|char|short|int|long) \w+ \d+ \('b?float|\S*grid_sample\S* edge"
+        r"(byte|char|short|int|long) \w+ \d+ \('(b?float|complex)|\S*grid_sample\S* edge"
     ),
 }
 VERDICTS = "agree", "raise as eager does", "are left to torch", "differ as explained", "differ"

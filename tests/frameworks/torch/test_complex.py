@@ -97,3 +97,10 @@ def test_eight_bit_floats(dtype):
     narrow, wide = compiled(lambda x, y: (x.to(dtype), y.float() * 2))(x, x.to(dtype))
     assert narrow.dtype is dtype
     torch.testing.assert_close([narrow.float(), wide / 2], [x.to(dtype).float()] * 2, equal_nan=True)
+
+
+def test_a_scaled_product_of_eight_bit_floats():
+    x, y = (random(*dims).to(torch.float8_e4m3fn) for dims in ((16, 32), (16, 32)))
+    scales = torch.tensor(0.5), torch.tensor(3.0)
+    found = compiled(lambda x, y: torch._scaled_mm(x, y.T, *scales, out_dtype=torch.float32))(x, y)
+    torch.testing.assert_close(found, x.float() @ y.float().T * 1.5)

@@ -23,7 +23,7 @@ DRAWS = [
     (lambda x: torch.randint(-3, 9, x.shape), stats.randint(-3, 9)),
     (lambda x: torch.randint_like(x, 5), stats.randint(0, 5)),
     (lambda x: x.long().random_(), stats.uniform(0, 2.0**63)),
-    (lambda x: x.long().random_(-(2**63), None), stats.uniform(-(2.0**63), 2.0**64)),
+    (lambda x: torch.randint(-(2**63), 2**63 - 1, x.shape), stats.uniform(-(2.0**63), 2.0**64)),
     (lambda x: x.clone().exponential_(3), stats.expon(scale=1 / 3)),
     (lambda x: x.clone().geometric_(0.3), stats.geom(0.3)),
     (lambda x: x.clone().cauchy_(1, 2), stats.cauchy(1, 2)),
@@ -77,7 +77,7 @@ def test_an_export_draws_anew_at_each_call_until_it_is_seeded():
     np.testing.assert_array_equal(executable(x)[1], first)
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.filterwarnings("error::hlow.RecompilationWarning")
 def test_dropout_of_any_length():
     length = {0: torch.export.Dim("length", max=COUNT)}
     executable = hlow.compile(

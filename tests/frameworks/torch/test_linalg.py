@@ -54,7 +54,9 @@ def test_spectra(dtype):
         return values, vectors.abs(), sizes, left @ right, linalg.pinv(b), roots.abs().sort()[0], residual
 
     # torch cannot trace the gradients of complex vectors.
-    inputs = (matrices(*dims, dtype=dtype).requires_grad_(not dtype.is_complex) for dims in ((2, 4, 4), (3, 5)))
+    inputs = (
+        matrices(*dims, dtype=dtype).requires_grad_(not dtype.is_complex) for dims in ((2, 4, 4), (3, 5))
+    )
     check(function, *inputs)
 
 

@@ -126,6 +126,19 @@ def test_scatters_and_counts():
     check(function, variable(3, 4), variable(4, 4), torch.tensor([2, 0, 2, 2]))
 
 
+def test_the_gradient_of_replicated_edges():
+    check(lambda x: F.pad(x, (2, 1, -1, 3), "replicate"), variable(2, 3, 4))
+
+
+def test_fake_quantisation():
+    def function(x, scales, zeros):
+        by_channel = torch.fake_quantize_per_channel_affine(x, scales, zeros, 0, -8, 7)
+        return by_channel, torch.fake_quantize_per_tensor_affine(x, 0.25, 3, 0, 7)
+
+    x = torch.cat([random(2, 20), torch.tensor([[0.125, 0.375, math.nan], [-0.625, 9, -9]])], 1)
+    check(function, x.requires_grad_(), torch.tensor([0.25, 0.1]), torch.tensor([1, -2], dtype=torch.int32))
+
+
 def test_products():
     def function(x, w, n):
         return F.bilinear(x, x[:, :2], w), torch.addbmm(x[0], w, w.mT, alpha=2), torch._int_mm(n, n.T)
@@ -150,6 +163,7 @@ def test_as_strided_of_an_input():
         compiled(lambda x: x.as_strided((8,), (1,)) * 2)(x[1])
 
 
+@pytest.mark.filterwarnings("error::hlow.RecompilationWarning")
 def test_one_export_serves_every_batch_and_length():
     class Model(torch.nn.Module):
         def forward(self, x):

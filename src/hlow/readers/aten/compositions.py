@@ -115,6 +115,52 @@ def _sum_of_products(bias: Tensor, x: Tensor, y: Tensor, **factors: Any) -> Tens
     return torch.addmm(bias, x.transpose(0, 1).flatten(1), y.flatten(0, 1), **factors)
 
 
+@_composes(aten._scaled_mm.default)
+def _scaled_product(
+    x: Tensor, y: Tensor, x_scale: Tensor, y_scale: Tensor, *options: Any, **keywords: Any
+) -> Any:
+    """The product of 8-bit floats, with one scale for each matrix."""
+    given = dict(zip(("bias", "scale_result", "out_dtype"), options)) | keywords
+    if x_scale.numel() != 1 or y_scale.numel() != 1 or given.get("scale_result") is not None:
+        return NotImplemented
+    product = x.float() @ y.float() * (x_scale.reshape(()) * y_scale.reshape(()))
+    return (product if given.get("bias") is None else product + given["bias"]).to(
+        given.get("out_dtype") or x.dtype
+    )
+
+
+@_composes(*(getattr(aten, f"replication_pad{rank}d_backward").default for rank in (1, 2, 3)))
+def _replication_gradient(gradient: Tensor, x: Tensor, amounts: Sequence[int]) -> Tensor:
+    for axis, before in zip(reversed(range(x.ndim)), amounts[::2]):
+        places = (torch.arange(gradient.shape[axis], device=x.device) - before).clamp(0, x.shape[axis] - 1)
+        zeros = gradient.new_zeros([*gradient.shape[:axis], *x.shape[axis:]])
+        gradient = aten.index_put(zeros, [*[None] * axis, places], gradient, True)
+    return gradient
+
+
+def _fake_quantised(x: Tensor, scale: Tensor, zero: Any, low: int, high: int) -> Any:
+    """The nearest value on the grid, and whether x was within it."""
+    if x.dtype is not torch.float32:
+        return NotImplemented
+    require((zero >= low) & (zero <= high), "fake_quantize: the zero point lies outside the range")
+    steps = (x * scale.reciprocal()).round() + zero
+    clamped = torch.where(steps > low, steps.clamp(max=high), low)
+    return (clamped - zero) * scale, steps == clamped
+
+
+@_composes(aten.fake_quantize_per_tensor_affine_cachemask.default)
+def _fake_quantised_whole(x: Tensor, scale: float, zero: int, low: int, high: int) -> Any:
+    return _fake_quantised(x, x.new_full([], scale), x.new_full([], zero), low, high)
+
+
+@_composes(aten.fake_quantize_per_channel_affine_cachemask.default)
+def _fake_quantised_by_channel(x: Tensor, scale: Tensor, zero: Tensor, axis: int, low: int, high: int) -> Any:
+    if zero.dtype is not torch.int32 or scale.dtype is not torch.float32:
+        return NotImplemented
+    along = [x.shape[axis], *[1] * (x.ndim - 1 - axis)]
+    return _fake_quantised(x, scale.view(along), zero.view(along), low, high)
+
+
 @_composes(aten.round.decimals)
 def _round(x: Tensor, *, decimals: int) -> Any:
     if not x.is_floating_point():

@@ -24,7 +24,8 @@ def _corrects(*ops: Any) -> Callable[[Callable[..., Any]], None]:
 
     def register(function: Callable[..., Any]) -> None:
         for op in ops:
-            composite = partial(op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
+            key = torch._C.DispatchKey.CompositeImplicitAutograd
+            composite = op.py_kernels.get(key, partial(op._op_dk, key))
             CORRECTIONS[op] = partial(function, decomposition_table.get(op, composite))
 
     return register

@@ -107,8 +107,8 @@ def _whole_range(dtype: torch.dtype) -> tuple[int, int]:
 
 def _integers(x: Tensor, *ends: Any) -> Any:
     """The ends are (), (high) or (low, high). Without `high` the range is as long as the type allows."""
-    (first, last), (low, high) = _whole_range(x.dtype), (0, *ends)[-2:] if ends else (0, None)
-    high = last + 1 if high is None else high
+    first, last = _whole_range(x.dtype)
+    low, high = (0, *ends)[-2:] if ends else (0, last + 1)
     torch._check(low < high, lambda: f"random integers need from < to, but have from={low} and to={high}")
     is_outside = statically_known_true(low < first) or statically_known_true(high - 1 > last)
     if is_outside and x.dtype.is_floating_point:
@@ -256,7 +256,7 @@ SEEDED: dict[Any, Draw] = {
     **dict.fromkeys((aten.randint.default, aten.randint.low), _random_integers),
     aten.randint_like.default: _making(torch.empty_like, _integers, _is_real),
     aten.randint_like.low_dtype: _making(torch.empty_like, _integers, _is_real),
-    **{getattr(aten.random, form): _filling(_integers, _is_real) for form in ("default", "to", "from")},
+    **dict.fromkeys((aten.random.default, aten.random.to), _filling(_integers, _is_real)),
     aten.randperm.default: _permutation,
     aten.multinomial.default: _multinomial,
     aten._standard_gamma.default: partial(_of_parameters, _gamma),

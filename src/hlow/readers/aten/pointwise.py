@@ -77,6 +77,13 @@ def _digamma(x: Term) -> Term:
     return where(x.equals(0), -1 / x, Term(special.digamma(x.node)))
 
 
+def _trigamma(x: Term) -> Term:
+    """By reflection below 1/2, as in torch, where a pole is only as high as the rounding of pi lets it be."""
+    is_reflected, sine = x < 0.5, apply(ops.SINE, x * math.pi)
+    direct = Term(special.zeta(x.like(2).node, where(is_reflected, 1 - x, x).node))
+    return where(is_reflected, math.pi**2 / (sine * sine) - direct, direct)
+
+
 def _bessel_i1(x: Term) -> Term:
     return Term(special.bessel_i1e(x.node)) * apply(ops.EXPONENTIAL, abs(x))
 
@@ -179,7 +186,10 @@ def _polygamma(call: OpCall, order: int, x: Term) -> Term:
     if order < 0:
         raise HlowError("the order cannot be negative")
     (x,) = promoted(call, x)
-    return Term(special.polygamma(x.like(order).node, x.node)) if order else _digamma(x)
+    if order < 2:
+        return _trigamma(x) if order else _digamma(x)
+    x = x.to(dtypes.F64)  # as torch does, since for negative x two sums cancel
+    return Term(special.polygamma(x.like(order).node, x.node))
 
 
 @rule("clamp clamp.Tensor hardtanh")

@@ -5,12 +5,14 @@ Where loops stop at the real sizes, a bound costs only address space, so bounds 
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import NamedTuple
 
 from hlow.hlo import ops, sizes, symbolic
-from hlow.hlo.ir import Module, Node
-from hlow.hlo.iteration import axis_of_rows
+from hlow.hlo.ir import Computation, Module, Node
+from hlow.hlo.iteration import VIEWS, axis_of_rows
 from hlow.hlo.shapes import leaves
 from hlow.hlo.sizes import MAX_SIZE, Size, Symbol
 
@@ -18,9 +20,11 @@ Ranges = tuple[tuple[int, int], ...]  # for each symbol, its least and greatest 
 
 # The first bounds: of a size that leads a shape in which another varies, as a batch does, and of any other.
 _FIRST_BATCH, _FIRST_LENGTH = 32, 512
-_GROWTHS = (16, 4)  # tried in turn, while the largest array stays within this many bytes
-_GENEROUS_BYTES = 1 << 29
+# Later ones grow by the first of these factors under which the arrays alive at once stay within these bytes.
+_GROWTHS = (16, 4)
+_GENEROUS_BYTES = 3 << 29
 _SMALLEST_TIGHT_BOUND = 8
+_FREE = VIEWS | {ops.GET_TUPLE_ELEMENT}
 _WHOLE_ARRAY_OPS = (ops.SORT, ops.TOPK, ops.FFT, ops.CHOLESKY, ops.TRIANGULAR_SOLVE, ops.CUSTOM_CALL)
 
 
@@ -33,19 +37,18 @@ def _rung(value: int, first: int, growth: int) -> int:
 class Ladder(NamedTuple):
     symbols: tuple[Symbol, ...]
     firsts: tuple[int, ...]
-    array_bytes: tuple[int, ...]  # the distinct `Size`s
+    peak_bytes: int  # a `Size`, and a rough one
     tight: tuple[Symbol, ...]  # Some work follows their bounds, which therefore only double.
     rows: tuple[Symbol, ...]  # of matmuls with fixed weights. With one row, another kernel is best.
 
     @staticmethod
     def of(module: Module, loops_follow: bool) -> Ladder:
         symbols, nodes = symbolic.argument_symbols(module), module.nodes
-        shapes = {leaf for node in nodes for leaf in leaves(node.shape)}
         given = [leaf.dims for node in module.entry.parameters for leaf in leaves(node.shape)]
         batches = sizes.symbols_in(dims[0] for dims in given if len(sizes.symbols_in(dims)) > 1)
         lengths = sizes.symbols_in(size for dims in given for size in dims[1:])
         firsts = [_FIRST_BATCH if x in batches and x not in lengths else _FIRST_LENGTH for x in symbols]
-        array_bytes = [shape.nbytes for shape in shapes if isinstance(shape.nbytes, Size)]
+        peak_bytes = sum(_peak_bytes(each, dict(zip(symbols, firsts))) for each in module.computations)
         sets_sizes = any(node.op is ops.SET_DIMENSION_SIZE for node in nodes)
         tight = _tight(nodes) if loops_follow and not sets_sizes else symbols
         rows = _symbols_of(
@@ -54,16 +57,16 @@ class Ladder(NamedTuple):
             if node.op is ops.DOT and not _symbols_of(node.operands[1:])
             for x in node.operands[:1]
         )
-        return Ladder(
-            tuple(symbols),
-            tuple(firsts),
-            tuple(dict.fromkeys(array_bytes)),
-            *(tuple(x for x in symbols if x in chosen) for chosen in (tight, rows)),
-        )
+        chosen = (tuple(x for x in symbols if x in each) for each in (tight, rows))
+        ladder = Ladder(tuple(symbols), (), peak_bytes, *chosen)
+        firsts = [min(first, symbol.high) for first, symbol in zip(firsts, symbols)]
+        while not ladder._is_affordable(firsts) and max(firsts, default=0) > 4 * _SMALLEST_TIGHT_BOUND:
+            firsts[firsts.index(max(firsts))] //= 4
+        return ladder._replace(firsts=tuple(firsts))
 
     def _is_affordable(self, bounds: Iterable[int]) -> bool:
         values = dict(zip(self.symbols, bounds))
-        return all(sizes.greatest(sizes.substitute(x, values)) <= _GENEROUS_BYTES for x in self.array_bytes)
+        return sizes.greatest(sizes.substitute(self.peak_bytes, values)) <= _GENEROUS_BYTES
 
     @property
     def is_one_rung(self) -> bool:
@@ -96,6 +99,27 @@ class Ladder(NamedTuple):
             (values[x], values[x]) if x in fixed else (max(x.low, 1), bound)
             for x, bound in zip(self.symbols, self._bounds(values))
         )
+
+
+def _peak_bytes(computation: Computation, typical: Mapping[Symbol, int]) -> int:
+    """Of the arrays that vary and are alive at once, as if nothing but views were fused."""
+    sources = {}
+    for node in computation.nodes:
+        sources[node] = sources[node.operands[0]] if node.op in _FREE else node
+    last_use = {sources[x]: node for node in computation.nodes for x in node.operands}
+    alive: Counter[int] = Counter()  # how many arrays of each size
+    numbers = cache(lambda size: sizes.greatest(sizes.substitute(size, typical)))
+    total, most, peak = 0, 0, Counter(alive)
+    for node in computation.nodes:
+        dying = {sources[x] for x in node.operands if last_use[sources[x]] is node}
+        for x, change in ((node, 1), *((x, -1) for x in dying)):
+            if sources[x] is x and x.op is not ops.TUPLE and x.operands:
+                for nbytes in (leaf.nbytes for leaf in leaves(x.shape) if isinstance(leaf.nbytes, Size)):
+                    alive[nbytes] += change
+                    total += change * numbers(nbytes)
+        if total > most:
+            most, peak = total, Counter(alive)
+    return sum(nbytes * count for nbytes, count in peak.items())
 
 
 def _symbols_of(nodes: Iterable[Node]) -> list[Symbol]:

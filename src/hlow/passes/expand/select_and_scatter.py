@@ -14,7 +14,8 @@ from hlow.hlo import build, dtypes, ops
 from hlow.hlo.attributes import IndexingDims, Padding, WindowDim
 from hlow.hlo.formulas.expression import Term, linear_index, where
 from hlow.hlo.ir import Node
-from hlow.hlo.shapes import ArrayShape
+from hlow.hlo.shapes import ArrayShape, ceil_div
+from hlow.hlo.sizes import Size, greatest, maximum
 from hlow.passes.scalar_functions import apply_elementwise
 
 _MAX_COVERING_WINDOWS = 16
@@ -23,7 +24,7 @@ _NOWHERE = -1  # the position of padding, which never wins
 
 def _positions(x: Node, axes: Sequence[int]) -> Term:
     count = math.prod(x.dims[axis] for axis in axes)
-    return linear_index(x.dims, axes, dtypes.S32 if count < 2**31 else dtypes.S64)
+    return linear_index(x.dims, axes, dtypes.S32 if greatest(count) < 2**31 else dtypes.S64)
 
 
 def _winners(node: Node, positions: Term) -> Node:
@@ -49,6 +50,8 @@ def _winners(node: Node, positions: Term) -> Node:
 def _shifted(x: Node, fill: Node, offsets: Sequence[int], dims: Sequence[int]) -> Node:
     """The array of `dims` that has x at `offsets`, cropped or filled as need be."""
     edges = [Padding(low, size - low - old) for low, size, old in zip(offsets, dims, x.dims)]
+    if any(isinstance(amount, Size) for edge in edges for amount in edge):
+        return build.pad(x, fill, edges)
     padded = build.pad(x, fill, (Padding(max(edge.low, 0), max(edge.high, 0)) for edge in edges))
     starts = [max(-edge.low, 0) for edge in edges]
     return build.slice_(padded, starts, (start + size for start, size in zip(starts, dims)))
@@ -66,7 +69,7 @@ def _collect(node: Node) -> Node:
     winners, nowhere = _winners(node, positions), build.constant(_NOWHERE, positions.dtype)
 
     # Cut each padded axis into cells of one stride. Window w starts in cell w and reaches a few cells on.
-    cells = [max(-(-(size + along.low) // along.stride), 0) for size, along in zip(x.dims, window)]
+    cells = [maximum(ceil_div(size + along.low, along.stride), 0) for size, along in zip(x.dims, window)]
     split_dims: list[int] = []
     cell_axes = []
     for count, along in zip(cells, window):
@@ -98,7 +101,7 @@ def _deliver(node: Node) -> Node:
 
 def select_and_scatter(node: Node) -> Node:
     x, source, initial = node.operands
-    if not x.array.size or not source.array.size:
+    if x.array.size == 0 or source.array.size == 0:
         return build.broadcast(initial, x.dims, ())
     window = node.attrs["window"]
     few = math.prod(map(_covering, window)) <= _MAX_COVERING_WINDOWS

@@ -45,7 +45,7 @@ def _as_planes(spread: Node) -> Node:
 def _is_stored_whole(node: Node, users: dict[Node, list[Node]], depth: int = 0) -> bool:
     """Whether the pairs reach memory before a reduction, so that they had better keep their layout."""
     onward = [user for user in users[node] if user.op is not ops.REDUCE]
-    if not users[node] or depth > 4 or not all(map(ops.is_elementwise, onward)):
+    if not users[node] or depth > 4 or not all(ops.is_elementwise(x) or x.op is ops.MASK for x in onward):
         return True
     return any(_is_stored_whole(user, users, depth + 1) for user in onward)
 

@@ -25,6 +25,7 @@ from hlow.hlo.sizes import Symbol
 from hlow.hlo.symbolic import Interface
 from hlow.hlo.verifier import check_shape
 from hlow.passes.expand import batch_norm
+from hlow.passes.expand.select_and_scatter import select_and_scatter
 from hlow.passes.inline import inline_calls
 from hlow.passes.padding import control, indexing, library, movement, reductions, reshapes
 from hlow.passes.padding.dense_rows import keep_rows_dense
@@ -54,7 +55,7 @@ _RULES: dict[Op, PaddingRule] = {
     ops.DOT: reductions.dot,
     ops.REDUCE_WINDOW: reductions.reduce_window,
     ops.CONVOLUTION: reductions.convolution,
-    ops.SELECT_AND_SCATTER: reductions.select_and_scatter,
+    ops.SELECT_AND_SCATTER: lambda p, node, *_: p.value(select_and_scatter(node)),
     ops.BATCH_NORM_TRAINING: lambda p, node, *_: p.value(batch_norm.training(node)),
     ops.BATCH_NORM_GRAD: lambda p, node, *_: p.value(batch_norm.grad(node)),
     ops.SORT: library.sort,

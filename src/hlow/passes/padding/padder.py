@@ -18,6 +18,8 @@ from hlow.hlo.symbolic import replace_in_attrs, replace_in_shape
 # rule(padder, the symbolic node, *its operands at their bounds)
 PaddingRule = Callable[..., Node]
 
+_CONTROL = ops.WHILE, ops.CONDITIONAL, ops.CALL  # Whatever their shapes, their bodies may need the sizes.
+
 
 def bounds(dims: Iterable[int]) -> tuple[int, ...]:
     return tuple(map(greatest, dims))
@@ -97,7 +99,7 @@ class Padder:
 
     def _copy(self, node: Node, operands: list[Node]) -> Node:
         rule = self.rules.get(node.op)
-        if rule and (node.called or _has_sizes(node)):
+        if rule and (node.op in _CONTROL or _has_sizes(node)):
             return rule(self, node, *operands)
         if _has_sizes(node) and not ops.is_elementwise(node):
             raise NeedsFixedSize("its result depends on the shape in a way that hlow cannot pad")

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterable, Sequence
 
 from hlow.hlo import build, ops
-from hlow.hlo.attributes import Padding, WindowDim
+from hlow.hlo.attributes import DotDims, Padding, WindowDim
 from hlow.hlo.combiners import IDENTITY, is_neutral, plain_ops
+from hlow.hlo.formulas.expression import Term, stack
 from hlow.hlo.ir import Computation, Node
+from hlow.hlo.shapes import argsort
 from hlow.hlo.sizes import NeedsFixedSize, Size, greatest
 from hlow.passes.padding.padder import Padder, varying_axes
+
+_MOST_PLACES = 128
 
 
 def _neutral_values(combiner: Computation, initial: Sequence[Node]) -> Sequence[Node]:
@@ -83,6 +89,35 @@ def reduce_window(p: Padder, node: Node, *operands: Node) -> Node:
     return p.same(node, *(x for x, _ in inputs), *operands[count:], window=tuple(inputs[0][1].values()))
 
 
+def _as_dots(node: Node) -> Node:
+    """A filter's gradient, whose window is as large as the image: a dot for each of the few places it takes.
+
+    Zeros in the window's padding would not do, as they would meet real elements, which may be NaNs.
+    """
+    (image, kernel), dims, windows = node.operands, node.conv_dims, node.attrs["window"]
+    places = [node.dims[d] for d in dims.output_spatial]
+    is_grouped = node.attrs["feature_group_count"] * node.attrs["batch_group_count"] > 1
+    if is_grouped or varying_axes(places) or not 0 < math.prod(places) <= _MOST_PLACES:
+        raise NeedsFixedSize("so does its window")
+    image_axes, kernel_axes, result_axes = dims.by_array
+    image, kernel = build.transpose(image, image_axes), build.transpose(kernel, kernel_axes)
+    image = build.pad(
+        image, build.constant(0, image.dtype), [Padding(), Padding(), *(w.padding for w in windows)]
+    )
+    kernel = build.reverse(kernel, (axis for axis, w in enumerate(windows, 2) if w.reversed))
+    space, parts = tuple(range(2, node.rank)), []
+    for place in itertools.product(*map(range, places)):
+        covered = image
+        for axis, w, index in zip(space, windows, place):
+            start = index * w.stride
+            covered = build.slice_along(
+                covered, axis, start, start + (w.size - 1) * w.dilation + 1, w.dilation
+            )
+        parts.append(Term(build.dot(covered, kernel, DotDims((1, *space), (0, *space)), node.dtype)))
+    result = stack(parts, -1).reshaped((*parts[0].dims, *places))
+    return build.transpose(result.node, argsort(result_axes))
+
+
 def convolution(p: Padder, node: Node, _: Node, kernel: Node) -> Node:
     (given, taps), dims = node.operands, node.conv_dims
     features, batch = given.dims[dims.input_feature], given.dims[dims.input_batch]
@@ -91,7 +126,7 @@ def convolution(p: Padder, node: Node, _: Node, kernel: Node) -> Node:
         if node.attrs.get(name) != 1 and varying_axes((size, taps.dims[dims.kernel_output])):
             raise NeedsFixedSize("so do its groups")
     if varying_axes([window.size for window in node.attrs["window"]]):
-        raise NeedsFixedSize("so does its window")
+        return p.value(_as_dots(node))
     windows = dict(zip(dims.input_spatial, node.attrs["window"]))
     image, windows = _windowed(p, given, build.constant(0, given.dtype), windows)
     image, kernel = (
@@ -99,15 +134,3 @@ def convolution(p: Padder, node: Node, _: Node, kernel: Node) -> Node:
         _zeroed(p, kernel, dims.kernel_input, features),
     )
     return p.same(node, image, kernel, window=tuple(windows.values()))
-
-
-def select_and_scatter(p: Padder, node: Node, x: Node, source: Node, initial: Node) -> Node:
-    windows, (whole, given, _) = node.attrs["window"], node.operands
-    axes = [axis for axis in varying_axes(whole.dims) if windows[axis] != WindowDim(1)]
-    if any(varying_axes(windows[axis]) or windows[axis].high > 0 for axis in axes):
-        raise NeedsFixedSize("its windows reach past the end")
-    if axes and not plain_ops(node.attrs["scatter"]):
-        raise NeedsFixedSize("it has no value that scatters nothing")
-    (fill,) = _neutral_values(node.attrs["scatter"], [initial])
-    positions = [window.positions(size) for window, size in zip(windows, x.dims)]
-    return p.same(node, x, _masked(p, p.resized(source, positions), given.dims, axes, fill), initial)

@@ -10,6 +10,16 @@ import hlow
 torch.set_num_threads(1)
 
 
+@torch.library.custom_op("tests::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    """An op that hlow will always lack."""
+    return x * 2
+
+
+doubled.register_fake(lambda x: x * 2)
+doubled.register_autograd(lambda context, gradient: gradient * 2)
+
+
 def random(*dims, dtype=torch.float32):
     """Draws from torch's generator, which the tests seed."""
     if dtype.is_floating_point:
@@ -35,8 +45,12 @@ class _Function(torch.nn.Module):
         self.forward = function
 
 
-def exported(function, *examples):
-    return hlow.compile(torch.export.export(_Function(function), examples))
+def exported(function, *examples, dynamic_shapes=None):
+    return hlow.compile(torch.export.export(_Function(function), examples, dynamic_shapes=dynamic_shapes))
+
+
+def tensors(arrays):
+    return [torch.from_numpy(x) for x in tree_leaves(arrays)]
 
 
 def gradients(results, inputs):
@@ -47,13 +61,24 @@ def gradients(results, inputs):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "hlow leaves")
         return torch.autograd.grad(
-            outputs, [x for x in inputs if x.requires_grad], weights, allow_unused=True
+            outputs, [x for x in inputs if getattr(x, "requires_grad", False)], weights, allow_unused=True
         )
+
+
+def _compare(ours, function, inputs, parameters=(), **tolerance):
+    expected, actual = function(*inputs), ours(*inputs)
+    torch.testing.assert_close(actual, expected, equal_nan=True, **tolerance)
+    found, wanted = (gradients(results, [*inputs, *parameters]) for results in (actual, expected))
+    torch.testing.assert_close(found, wanted, equal_nan=True, **tolerance)
 
 
 def check(function, *inputs, parameters=(), **tolerance):
     """Values, types and sizes, and the gradients of whatever requires them."""
-    expected, actual = function(*inputs), compiled(function)(*inputs)
-    torch.testing.assert_close(actual, expected, equal_nan=True, **tolerance)
-    found, wanted = (gradients(results, [*inputs, *parameters]) for results in (actual, expected))
-    torch.testing.assert_close(found, wanted, equal_nan=True, **tolerance)
+    _compare(compiled(function), function, inputs, parameters, **tolerance)
+
+
+def check_sizes(function, calls):
+    """As `check`, for each call's inputs in turn, through one dynamic graph."""
+    ours = compiled(function, dynamic=True)
+    for inputs in calls:
+        _compare(ours, function, inputs)

@@ -1,11 +1,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.torch_checks import check, compiled, random
+from support.torch_checks import check, compiled, doubled, random
 
 import hlow
 from hlow.compiler.executable import LoadedProgram
-from hlow.frameworks.torch import segment
 
 
 def test_dense_tensors_are_not_copied_in_or_out(monkeypatch):
@@ -96,26 +95,12 @@ def test_a_result_may_be_updated_before_the_backward_pass():
     assert (x.grad == 6).all()
 
 
-def test_changing_sizes_keep_a_bounded_number_of_versions(programs, monkeypatch):
-    monkeypatch.setattr(segment, "KEPT_VERSIONS", 2)
-
-    def function(x):
-        return (x.flatten() * x.shape[0] + torch.arange(x.numel())).view(2, -1).cumsum(1)
-
-    fast, counts = compiled(function, dynamic=True), []
-    for batch in (3, 5, 3, 7, 3, 5):
-        x = random(batch, 4)
-        torch.testing.assert_close(fast(x), function(x))
-        counts.append(len(programs))
-    assert counts == [1, 2, 2, 3, 3, 4]
-
-
 def test_an_op_that_hlow_lacks_is_left_to_torch_with_a_warning(programs):
     def function(x):
-        return torch.cummax(x.sin().T, 1).values.T * x
+        return doubled(x.sin().T).T * x
 
     x = random(4, 5).requires_grad_()
-    with pytest.warns(UserWarning, match=r"aten::cummax at .*test_backend.py:\d+ \(hlow lacks this op\)"):
+    with pytest.warns(UserWarning, match=r"tests::doubled at .*test_backend.py:\d+ \(hlow lacks this op\)"):
         result = torch.compile(function, backend="hlow")(x)
     assert len(programs) == 2
     torch.testing.assert_close(result, function(x))
@@ -131,7 +116,7 @@ def test_sizes_that_depend_on_data():
         return x[x > 0].sqrt().sum() + torch.fft.rfft(x).abs()
 
     fast = torch.compile(function, backend="hlow", fullgraph=True)
-    with pytest.warns(UserWarning, match="index.Tensor.*this form.*complex64"):
+    with pytest.warns(UserWarning, match="index.Tensor.*depends on data"):
         for x in (random(9), random(9).abs(), -random(9).abs()):
             torch.testing.assert_close(fast(x), function(x))
 

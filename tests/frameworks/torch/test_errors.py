@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support.torch_checks import check, compiled, exported, random
+from support.torch_checks import check, compiled, doubled, exported, random
 from torch import tensor
 
 import hlow
@@ -115,7 +115,7 @@ def test_a_graph_that_only_asserts():
     [
         lambda table, i: table[i],
         lambda table, i: table[(table @ table).argmax() * 0 + i],
-        lambda table, i: table.cummax(0).values[i],
+        lambda table, i: doubled(table)[i],
     ],
     ids=["a cheap check", "a costly check", "a check after an op of torch's"],
 )

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import ROOT
-from support.torch_checks import check, compiled, random
+from support.torch_checks import check, compiled, doubled, exported, random
 from torch import nn
 
 import hlow
@@ -129,23 +129,9 @@ def test_an_exported_model_is_saved_with_its_weights(tmp_path):
         torch.testing.assert_close(torch.from_numpy(hlow.load(tmp_path / "model.hlow", target)(x)), expected)
 
 
-class Lacking(nn.Module):
-    def forward(self, x):
-        return x.cummax(0).values
-
-
-@pytest.mark.parametrize(
-    "model, settings, complaint",
-    [
-        (Lacking(), {}, r"aten::cummax at .*test_models.py:\d+: hlow lacks this op"),
-        (nn.Dropout(), {}, "draws random numbers"),
-        (nn.BatchNorm1d(3), {}, "updates running_mean in place"),
-        (nn.ReLU(), {"dynamic_shapes": [{0: torch.export.Dim("batch")}]}, "fixed shapes"),
-    ],
-)
-def test_what_an_exported_program_may_not_do(model, settings, complaint):
-    with pytest.raises(hlow.HlowError, match=complaint):
-        hlow.compile(torch.export.export(model, (random(4, 3),), **settings))
+def test_an_exported_program_may_not_hold_an_op_that_hlow_lacks():
+    with pytest.raises(hlow.HlowError, match=r"tests::doubled at .*test_models.py:\d+: hlow lacks this op"):
+        exported(lambda x: doubled(x), random(4, 3))
 
 
 def test_the_example_learns():

@@ -45,7 +45,7 @@ def _size_argument(source: SymbolSource, value: Any) -> Array:
 
 
 class _Version:
-    """A segment as one program. `given` replaces symbols by others, or with `fixed` all of them by numbers."""
+    """A segment as one program. `given` replaces symbols by others, or with `fixed` all by numbers."""
 
     def __init__(
         self, segment: Segment, values: Sequence[Any], given: Mapping[sympy.Symbol, Any], fixed: bool

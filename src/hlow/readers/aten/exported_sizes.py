@@ -24,6 +24,7 @@ from hlow.readers.aten.numbers import evaluate
 from hlow.readers.aten.symbols import Symbols
 
 _ASSUMED_LOW = 2
+_LAYOUT = re.compile(r"\.(stride|storage_offset)\(\)")  # which an executable's dense arguments do not have
 _SOURCE = re.compile(r"L((?:\[[^]]*\]|\.(?!size\()\w+)+)(?:\.size\(\)\[(\d+)\])?")
 
 
@@ -49,7 +50,8 @@ class ExportedSizes:
 
     def of(self, decomposed: Any) -> Symbols:
         added = [guard for guard in decomposed._guards_code if not _is_about_size_one(guard)]
-        return _ExportedSymbols(decomposed, list(dict.fromkeys([*self._original._guards_code, *added])))
+        guards = dict.fromkeys([*self._original._guards_code, *added])
+        return _ExportedSymbols(decomposed, [guard for guard in guards if not _LAYOUT.search(guard)])
 
 
 class _ExportedSymbols(Symbols):

@@ -298,8 +298,6 @@ class Translation:
             return x.sliced(axis, 0, size)
         if (symbol := sizes.as_symbol(size)) is None:
             raise HlowError(f"hlow cannot follow its size {size}, which depends on data")
-        if symbol.high < min(sizes.greatest(x.dims[axis]), sizes.MAX_SIZE):
-            self.require(count <= symbol.high, f"the size that the data gives must be at most {symbol.high}")
         self._set.add(symbol)
         shape = ArrayShape(x.dtype, (*x.dims[:axis], size, *x.dims[axis + 1 :]))
         operands = x.node, count.to(dtypes.S32).node

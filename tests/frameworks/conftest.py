@@ -2,7 +2,8 @@ import importlib.util
 
 import pytest
 
-collect_ignore = [] if importlib.util.find_spec("tensorflow") else ["test_tensorflow.py"]
+# CI runs these by name, in an environment of their own.
+collect_ignore_glob = [] if importlib.util.find_spec("tensorflow") else ["test_tensorflow*.py"]
 
 
 @pytest.fixture(scope="session")

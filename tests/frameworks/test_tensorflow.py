@@ -1,4 +1,4 @@
-"""TensorFlow is too large for CI to install; `conftest.py` collects this file only where it is present."""
+"""Concrete functions, against NumPy and TensorFlow's own eager results."""
 
 import numpy as np
 import pytest
@@ -73,7 +73,7 @@ def test_a_keras_model():
 @pytest.mark.parametrize(
     ("function", "spec", "message"),
     [
-        (lambda x: x + 1, tf.TensorSpec([None]), "known shape"),
+        (lambda x: x + "1", tf.TensorSpec([2], tf.string), "tensor of numbers"),
         (lambda x: tf.strings.as_string(x), tf.TensorSpec([2]), "AsString"),
         (lambda n: tf.zeros(n), tf.TensorSpec([1], tf.int32), "<tensorflow>"),
         (lambda x: x + 1, None, "get_concrete_function"),
@@ -93,3 +93,67 @@ def test_dropout_draws_a_fresh_mask_on_each_call():
     np.testing.assert_allclose(
         [np.mean(first == 0), np.mean(first + second == 0)], [1 / 4, 1 / 16], atol=0.04
     )
+
+
+def positive(x):
+    return tf.boolean_mask(x, x > 0)
+
+
+SIZED_BY_DATA = {
+    "boolean_mask": lambda x: (positive(x), tf.reduce_mean(positive(x)), tf.sort(positive(x))[1:]),
+    "where": lambda x: tf.where(tf.reshape(x, [3, 4]) > 0),
+    "unique": lambda x: tf.unique(tf.cast(x, tf.int32)),
+    "dynamic_partition": lambda x: tf.dynamic_partition(x, tf.cast(x > 0, tf.int32), 3),
+    "slice_and_range": lambda x: (x[tf.size(positive(x)) :], tf.range(tf.size(positive(x)))),
+    "reshape": lambda x: tf.reshape(tf.transpose(tf.stack([positive(x), -positive(x)])), [-1]),
+    "cond": lambda x: tf.cond(x[0] > 0, lambda: positive(x), lambda: x * 2),
+    "map_fn": lambda x: tf.map_fn(tf.exp, positive(x)),
+    "convolution": lambda x: tf.nn.conv1d(
+        positive(x)[None, :, None], tf.reshape(x[:6], [3, 1, 2]), 2, "SAME"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SIZED_BY_DATA)
+def test_sizes_that_the_data_sets(name):
+    function = SIZED_BY_DATA[name]
+    compiled = hlow.compile(tf.function(function, autograph=False).get_concrete_function(tf.TensorSpec([12])))
+    x = np.float32([1, -2, 3, 0.5, -1, 3.25, 7, -4, 2, -0.25, 1.5, -3])
+    for values in (x, -x, abs(x)):
+        results, expected = tf.nest.flatten(compiled(values)), tf.nest.flatten(function(tf.constant(values)))
+        assert len(results) == len(expected)
+        for result, want in zip(results, expected):
+            np.testing.assert_allclose(result, want, rtol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+def test_gradients_of_windows_along_a_size_that_varies(padding):
+    def gradients(image, kernel):
+        with tf.GradientTape() as tape:
+            tape.watch([image, kernel])
+            features = tf.nn.max_pool2d(tf.nn.conv2d(image, kernel, 2, padding), (1, 3), 2, padding)
+            loss = tf.nn.l2_loss(features)
+        return tape.gradient(loss, [image, kernel])
+
+    specs = tf.TensorSpec([1, 2, None, 1]), tf.TensorSpec([2, 3, 1, 2])
+    module = hlow.parse(tf.function(gradients, autograph=False).get_concrete_function(*specs))
+    compiled = hlow.compile(module, "reference")
+    for width in (11, 14):
+        arrays = [random.standard_normal(dims, np.float32) for dims in ((1, 2, width, 1), (2, 3, 1, 2))]
+        for result, want in zip(compiled(*arrays), gradients(*map(tf.constant, arrays))):
+            np.testing.assert_allclose(result, want, atol=1e-4, strict=True)
+
+
+MISREAD = {
+    "StridedSlice": lambda y: y[-1],
+    "OnesLike": tf.ones_like,
+    "Roll": lambda y: tf.roll(y, 1, 0),
+    "MatrixDiag": tf.linalg.diag,
+}
+
+
+@pytest.mark.parametrize("op", MISREAD)
+def test_an_op_that_takes_the_bound_for_such_a_size_is_refused(op):
+    function = tf.function(lambda x: MISREAD[op](positive(x)), autograph=False)
+    with pytest.raises(hlow.HlowError, match=f"bridge gets {op}"):
+        hlow.compile(function.get_concrete_function(tf.TensorSpec([12])))

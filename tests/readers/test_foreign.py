@@ -1,6 +1,7 @@
 """A model in another format is refused by name, with the way in and none of its bytes."""
 
 import io
+import sys
 import zipfile
 
 import numpy as np
@@ -39,12 +40,9 @@ ATTRIBUTE = field(5, field(1, b"dtype") + field(2, field(6, 1)))
 GRAPH_DEF = field(1, field(1, b"x") + field(2, b"Placeholder") + ATTRIBUTE) + field(4, field(1, 1))
 FILES = {
     "ONNX.*torch.export": field(1, 10) + field(2, b"pytorch") + field(7, field(5, field(9, WEIGHTS))),
-    "GraphDef.*import_graph_def": GRAPH_DEF,
-    "GraphDef.*concrete": b'node {\n  name: "x"\n  op: "Placeholder"\n}\n',
-    "SavedModel.*tf.saved_model.load": field(1, 1) + field(2, field(2, GRAPH_DEF)),
+    "part of a TensorFlow SavedModel.*folder": field(1, 1) + field(2, field(2, GRAPH_DEF)),
     r"\.pt2.*torch.export.load": archive("m/data/weights/weight_0", "m/archive_format"),
     "checkpoint.*torch.export.export": archive("m/data.pkl", "m/data/0"),
-    "Keras": archive("config.json", "model.weights.h5"),
     "Lite": b"\x1c\0\0\0TFL3" + WEIGHTS,
     "arrays": npy(),
     "arrays.*input": archive("x.npy"),
@@ -62,7 +60,15 @@ def test_the_refusal_names_the_format(words):
     assert message.isascii() and message.isprintable() and "\\x" not in message
 
 
-def test_the_folder_of_a_saved_model(tmp_path):
-    (tmp_path / "saved_model.pb").write_bytes(FILES["SavedModel.*tf.saved_model.load"])
-    with pytest.raises(hlow.HlowError, match="SavedModel"):
-        hlow.parse(tmp_path)
+def test_without_tensorflow_its_models_say_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow", None)
+    (tmp_path / "saved_model.pb").touch()
+    for kind, model in [
+        ("SavedModel", tmp_path),
+        ("GraphDef", GRAPH_DEF),
+        ("GraphDef", 'node {\n  name: "x"\n  op: "Placeholder"\n}\n'),
+        ("Keras model", archive("config.json", "model.weights.h5")),
+        ("Keras model", b"\x89HDF\r\n"),
+    ]:
+        with pytest.raises(hlow.HlowError, match=rf"is a {kind}.*install hlow\[tensorflow\]"):
+            hlow.compile(model)

@@ -8,12 +8,15 @@ from collections.abc import Callable
 import click
 
 from hlow.cli.common import (
+    Shapes,
     bound_option,
     function_option,
+    graph_output_option,
     inputs_argument,
     load_program,
     print_table,
     progress,
+    shape_option,
     target_option,
 )
 from hlow.cli.dump_options import dump_options
@@ -27,6 +30,8 @@ _SECONDS, _LEAST_RUNS, _MOST_RUNS, _MOST_PROFILES = 0.5, 3, 10_000, 100
 @target_option
 @function_option
 @bound_option
+@shape_option
+@graph_output_option
 @dump_options
 @click.option(
     "--top", type=click.IntRange(0), default=15, metavar="N", help="List N kernels (15); 0 lists all."
@@ -37,6 +42,8 @@ def bench(
     target: str | None,
     function: str | None,
     bounds: dict[str, int],
+    shapes: Shapes,
+    graph_outputs: tuple[str, ...],
     top: int,
 ) -> None:
     """Time a program and each of its kernels.
@@ -59,7 +66,7 @@ def bench(
     target, threads, source = (
         chosen_target(target),
         thread_count(None),
-        chosen(load_program(program), function),
+        chosen(load_program(program, shapes, graph_outputs), function),
     )
     for name in ("hlow.backends.cpu.build", "hlow.codegen.simd.fusion", "hlow.passes.pipeline"):
         importlib.import_module(name)  # Importing is not compiling.

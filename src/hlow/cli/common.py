@@ -39,16 +39,48 @@ bound_option = click.option(
 )
 
 
-def load_program(program: str) -> Source:
+Shapes = dict[str, tuple[int | None, ...]]
+
+
+def _shapes(context: click.Context, option: click.Parameter, given: Sequence[str]) -> Shapes:
+    shapes = {}
+    for text in given:
+        name, _, dims = text.rpartition("=")
+        sizes = dims.split(",") if dims else []
+        if not name or not all(size.isdecimal() or size == "?" for size in sizes):
+            raise click.BadParameter(f"{text!r} is not NAME=SIZES, such as image=1,224,224,3 or x=?,8")
+        shapes[name] = tuple(None if size == "?" else int(size) for size in sizes)
+    return shapes
+
+
+shape_option = click.option(
+    "--shape",
+    "shapes",
+    metavar="NAME=SIZES",
+    multiple=True,
+    callback=_shapes,
+    help="The shape of a TensorFlow model's argument, such as x=8,4. A ? varies.",
+)
+graph_output_option = click.option(
+    "--graph-output",
+    "graph_outputs",
+    metavar="NAME",
+    multiple=True,
+    help="A tensor that a GraphDef is to give. Default: those that nothing reads.",
+)
+
+
+def load_program(program: str, shapes: Shapes | None = None, graph_outputs: Sequence[str] = ()) -> Source:
     """Read once, since it may be a pipe. Of a .hlow file, this gives the HLO."""
     from hlow.compiler import saved
-    from hlow.readers.source import from_bytes, load
+    from hlow.readers.source import from_bytes, from_tensorflow, load
 
+    given = Path(program) if program != "-" else sys.stdin.buffer.read() if sys.stdin else b""
+    if shapes or graph_outputs:
+        return from_tensorflow(given, outputs=graph_outputs or None, shapes=shapes)
     if saved.is_saved(program):
         return saved.Saved.read(program).source()
-    if program != "-":
-        return load(Path(program))
-    return from_bytes(sys.stdin.buffer.read() if sys.stdin else b"", "<stdin>")
+    return from_bytes(given, "<stdin>") if isinstance(given, bytes) else load(given)
 
 
 def saved_bounds(program: str) -> dict[str, int]:

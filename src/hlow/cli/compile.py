@@ -7,7 +7,17 @@ from typing import TYPE_CHECKING
 
 import click
 
-from hlow.cli.common import bound_option, function_option, load_program, progress, saved_bounds, target_option
+from hlow.cli.common import (
+    Shapes,
+    bound_option,
+    function_option,
+    graph_output_option,
+    load_program,
+    progress,
+    saved_bounds,
+    shape_option,
+    target_option,
+)
 from hlow.cli.dump_options import dump_options
 
 if TYPE_CHECKING:
@@ -30,6 +40,8 @@ if TYPE_CHECKING:
 )
 @function_option
 @bound_option
+@shape_option
+@graph_output_option
 @click.option("--freestanding", is_flag=True, help="Write a library with one thread and no need of libc.")
 @click.option(
     "--link-bitcode",
@@ -51,6 +63,8 @@ def compile_command(
     separate_weights: bool,
     function: str | None,
     bounds: dict[str, int],
+    shapes: Shapes,
+    graph_outputs: tuple[str, ...],
     link_bitcode: tuple[str, ...],
     freestanding: bool,
     emit: str | None,
@@ -82,7 +96,7 @@ def compile_command(
         {"link_bitcode": list(map(os.path.abspath, link_bitcode))} if link_bitcode else {}
     )
     backend = pipeline.backend_for(target or ("wasm32" if suffix == ".wasm" else None), **settings)
-    options, source = pipeline.options_for(backend), load_program(program)
+    options, source = pipeline.options_for(backend), load_program(program, shapes, graph_outputs)
     if function is not None or weights or emit is not None:
         source = chosen(source, function)
     with progress("Compiling"):

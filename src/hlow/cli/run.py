@@ -8,12 +8,15 @@ import click
 
 from hlow.cli.common import (
     SEEDS,
+    Shapes,
     bound_option,
     function_option,
+    graph_output_option,
     inputs_argument,
     load_program,
     print_table,
     progress,
+    shape_option,
     target_option,
 )
 from hlow.cli.dump_options import dump_options
@@ -27,6 +30,8 @@ from hlow.cli.ranks import launched_world, output_of_rank
 @target_option
 @function_option
 @bound_option
+@shape_option
+@graph_output_option
 @click.option(
     "--seed", type=SEEDS, metavar="N", help="Make the random numbers that the program draws repeatable."
 )
@@ -42,6 +47,8 @@ def run(
     target: str | None,
     function: str | None,
     bounds: dict[str, int],
+    shapes: Shapes,
+    graph_outputs: tuple[str, ...],
     seed: int | None,
     check: bool,
     find_nan: bool,
@@ -74,7 +81,12 @@ def run(
     stored = saved.Saved.read(program) if saved.is_saved(program) else None
     if stored and bounds:
         raise click.UsageError("a .hlow file has its own bounds: `hlow compile` writes one with others")
-    source = chosen(stored.source() if stored else load_program(program), function)
+    source = chosen(
+        stored.source()
+        if stored and not (shapes or graph_outputs)
+        else load_program(program, shapes, graph_outputs),
+        function,
+    )
     with progress("Compiling"):
         if stored and not world:
             executable = load_saved(stored, target)
@@ -96,8 +108,8 @@ def run(
         arrays.save(output, values)
     if is_quiet:
         return 0
-    shapes = [ArrayShape(shape.dtype, x.shape) for shape, x in zip(signature.results, values)]
-    print_table([(f"out{n}", str(shapes[n]), results.summary(x)) for n, x in enumerate(values)])
+    found = [ArrayShape(shape.dtype, x.shape) for shape, x in zip(signature.results, values)]
+    print_table([(f"out{n}", str(found[n]), results.summary(x)) for n, x in enumerate(values)])
     if not (check or find_nan):
         return 0
     from hlow.cli import diagnosis

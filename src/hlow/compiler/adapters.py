@@ -18,7 +18,7 @@ from hlow.hlo.shapes import ArrayShape
 from hlow.readers import jax_export
 
 if TYPE_CHECKING:
-    from hlow.readers.tensorflow import Captures
+    from hlow.readers.tensorflow.variables import Captures
 
 KEPT_SHAPES = 64
 

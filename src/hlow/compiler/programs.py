@@ -79,6 +79,8 @@ def built(program: Program, options: Options, donate: pipeline.Donation | None =
 
 
 def _built(function: Function, program: Program, options: Options, donate: pipeline.Donation) -> Function:
+    if _is_for_each_size(function):
+        return function._replace(donated=() if donate is True else tuple(donate))
     if not function.compiled and not function.outline:
         source, state_count = function.source, len(function.state)
         assert isinstance(source, Source | Module)
@@ -95,6 +97,10 @@ def _built(function: Function, program: Program, options: Options, donate: pipel
     return function
 
 
+def _is_for_each_size(function: Function) -> bool:
+    return isinstance(function.source, Source) and function.source.form == "each-size"
+
+
 def _by_user(donated: list[int], state_count: int) -> tuple[int, ...]:
     return tuple(donated[: len(donated) - state_count])
 
@@ -102,6 +108,15 @@ def _by_user(donated: list[int], state_count: int) -> tuple[int, ...]:
 def _loaded(function: Function, program: Program, options: Options) -> LoadedProgram:
     if function.compiled:
         loaded = pipeline.loaded(function.compiled, program.backend, options)
+    elif _is_for_each_size(function):
+        from hlow.compiler import each_size
+
+        def load(source: Source) -> LoadedProgram:
+            exact = _built(function._replace(source=source), program, options, list(function.donated))
+            return _loaded(exact, program, options)
+
+        assert isinstance(function.source, Source)
+        loaded = each_size.loaded(function.source, function.donated, load)
     else:
         from hlow.compiler.varying import runner
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from hlow.errors import HlowError
 from hlow.hlo.ir import Module
-from hlow.readers.foreign import check_not_foreign
 from hlow.readers.source import Source, load
 
 
@@ -21,6 +20,8 @@ def parse(source: object) -> Module:
         raise HlowError(f"{origin} holds several functions ({names}), so only hlow.compile can take it")
     if form == "symbolic":
         raise HlowError(f"{origin} has symbolic shapes, so only hlow.compile can take it")
+    if form == "each-size":
+        raise content.refusal()
     if form == "hlo":
         from hlow.readers.hlo_text import read_hlo_text
 
@@ -32,11 +33,7 @@ def parse(source: object) -> Module:
     if form == "proto":
         from hlow.readers.proto import read_proto
 
-        try:
-            return read_proto(content, origin)
-        except HlowError:
-            check_not_foreign(content, origin)  # A GraphDef starts just as an HloProto does.
-            raise
+        return read_proto(content, origin)
     if form == "bytecode":
         from hlow.readers.bytecode import decode_bytecode
 

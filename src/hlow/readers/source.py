@@ -9,29 +9,18 @@ import os
 import re
 import warnings
 import zlib
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from hlow.errors import HlowError
 from hlow.hlo.limits import MAX_SOURCE_BYTES
 from hlow.hlo.weights import snapshot
 from hlow.readers import foreign
 from hlow.readers.framing import find_program, second_module
-from hlow.readers.state import StateArray
+from hlow.readers.record import Source
+from hlow.readers.tensorflow import sources as tensorflow
 
 FORMS = "HLO text, StableHLO text or bytecode, an HloModuleProto or an HloProto"
-
-Form = Literal["hlo", "stablehlo", "bytecode", "proto", "symbolic", "saved", "functions"]
-
-
-class Source(NamedTuple):
-    form: Form
-    content: Any  # text, with its lines numbered as in the original; bytes; or functions' sources, by name
-    origin: str
-    constants: tuple[Any, ...] = ()  # the values of leading parameters that the caller does not pass
-    captures: Any = None  # of a TensorFlow function, whose trailing parameters they supply
-    state: tuple[StateArray, ...] = ()  # its last parameters and results
-    shares_weights: bool = False  # with other functions
-
 
 _CONTROL_BYTES = re.compile(rb"[\x00-\x06\x0e-\x19]")
 # The tag of its first or second field, then that field's length. The rest is full of small numbers.
@@ -39,13 +28,16 @@ _PROTO_START = re.compile(rb"[\x0a\x12][^\0]")
 _UNDECODED = "\ufffd"
 _HEADER = re.compile(r"HloModule |ENTRY |func\.func|module [@{]")
 _CHUNK_BYTES = 1 << 24
+_START = 1 << 16  # characters that tell a text's form
 
 
 def load(source: object) -> Source:
     if isinstance(source, os.PathLike) or (isinstance(source, str) and _is_path(source)):
         path = os.fsdecode(source)
-        return from_bytes(_read_file(path), path)
+        return tensorflow.read(path, path) if tensorflow.kind_of(path) else from_bytes(_read_file(path), path)
     if isinstance(source, str):
+        if foreign.is_graph_text(source[:_START].encode(errors="replace")):
+            return from_tensorflow(source)
         return _from_text(source, "<text>")
     if isinstance(source, bytes | bytearray | memoryview):
         return from_bytes(bytes(source), "<bytes>")
@@ -53,13 +45,10 @@ def load(source: object) -> Source:
         return _from_lowered(source)
     if hasattr(source, "mlir_module_serialized"):
         return _from_exported(source, "<jax>")
-    if hasattr(source, "captured_inputs") and hasattr(source, "structured_outputs"):
-        from hlow.readers import tensorflow
-
-        proto, captures = tensorflow.read_function(source)
-        return Source("proto", proto, tensorflow.ORIGIN, captures=captures)
+    if tensorflow.kind_of(source):
+        return tensorflow.read(source, tensorflow.ORIGIN)
     if hasattr(source, "get_concrete_function"):
-        raise HlowError("a tf.function has no fixed shapes: pass what its get_concrete_function returns")
+        raise HlowError("a tf.function has no signature yet: pass what its get_concrete_function returns")
     if hasattr(source, "graph_signature") and hasattr(source, "run_decompositions"):
         from hlow.readers.aten.exported import read_exported
 
@@ -71,6 +60,31 @@ def load(source: object) -> Source:
     )
 
 
+def from_tensorflow(
+    model: object,
+    *,
+    outputs: Sequence[str] | None = None,
+    shapes: Mapping[str, Sequence[int | None]] | None = None,
+) -> Source:
+    """A concrete function, SavedModel, Keras model or frozen GraphDef, for `hlow.compile` or `hlow.parse`.
+
+    Those take the model itself too, where neither option is needed.
+    `outputs` names the tensors that a GraphDef is to give. The default is those that nothing reads.
+    `shapes` gives the shapes of arguments, by their names, where the model leaves them open. None stays open.
+    """
+    origin = tensorflow.ORIGIN
+    if isinstance(model, os.PathLike) or (isinstance(model, str) and _is_path(model)):
+        origin = os.fsdecode(model)
+        model = origin if tensorflow.kind_of(origin) else _read_file(origin)
+    elif isinstance(model, str):
+        model = model.encode(errors="replace")
+    if isinstance(model, bytes | bytearray | memoryview):
+        model = _gunzip(bytes(model), origin)
+    if not tensorflow.kind_of(model):
+        raise HlowError(f"{origin} is no TensorFlow model, so it has no outputs or shapes to choose")
+    return tensorflow.read(model, origin, outputs, shapes)
+
+
 def _is_path(text: str) -> bool:
     if "\n" in text or not text.strip():
         return False
@@ -78,8 +92,6 @@ def _is_path(text: str) -> bool:
 
 
 def _read_file(path: str) -> bytes:
-    if os.path.isfile(os.path.join(path, "saved_model.pb")):
-        raise foreign.refusal(path, foreign.SAVED_MODEL)
     try:
         with open(path, "rb") as file:
             return _read_within_limit(file, path)
@@ -88,6 +100,8 @@ def _read_file(path: str) -> bytes:
 
 
 def _gunzip(data: bytes, origin: str) -> bytes:
+    if not data.startswith(b"\x1f\x8b"):
+        return data
     try:
         return _read_within_limit(gzip.GzipFile(fileobj=io.BytesIO(data)), origin)
     except (OSError, EOFError, zlib.error) as error:
@@ -121,8 +135,7 @@ def _from_exported(exported: Any, origin: str) -> Source:
 
 
 def from_bytes(data: bytes, origin: str) -> Source:
-    if data.startswith(b"\x1f\x8b"):
-        data = _gunzip(data, origin)
+    data = _gunzip(data, origin)
     if data.startswith(b"\x89HLOW"):
         raise HlowError(f"{origin} is a compiled program: open the file with hlow.load")
     if data.startswith(b"ML\xefR"):
@@ -132,10 +145,12 @@ def from_bytes(data: bytes, origin: str) -> Source:
         from hlow.readers.jax_export import deserialise
 
         return _from_exported(deserialise(data, origin), origin)
+    if tensorflow.kind_of(data):
+        return tensorflow.read(data, origin)
     is_binary = _CONTROL_BYTES.search(data, 0, 1 << 16)
     if is_binary and _PROTO_START.match(data):
         return Source("proto", data, origin)
-    if is_binary or data.startswith(b"node {"):
+    if is_binary:
         foreign.check_not_foreign(data, origin)
     text = data.decode(json.detect_encoding(data), "replace")  # As in JSON, a program starts in ASCII.
     # Enough random bytes hold something like the start of a program. A log may hold a few beside a real one.

@@ -65,7 +65,7 @@ def _reshape(scope: Scope, node: Node, *operands: Node) -> Node:
 def _groups(
     sources: list[int], source_dims: Sequence[int], targets: list[int], target_dims: Sequence[int]
 ) -> Iterator[tuple[list[int], list[int]]]:
-    """The shortest runs of axes that hold equally many elements on both sides. The last takes what is left."""
+    """The shortest runs of axes that hold equally many elements on both sides. The last takes the rest."""
 
     def count(axes: list[int], dims: Sequence[int]) -> int:
         return math.prod(_STAND_IN if isinstance(dims[axis], sizes.Size) else dims[axis] for axis in axes)

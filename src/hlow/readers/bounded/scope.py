@@ -27,7 +27,8 @@ class Symbols:
         self.equal: dict[Symbol, int] = {}  # what an argument's size has turned out to be
 
     def fresh(self, hint: str, bound: int) -> int:
-        high = None if bound == UNBOUNDED else sizes.greatest(bound)
+        is_open = any(symbol.high == sizes.MAX_SIZE for symbol in sizes.symbols_in([bound]))
+        high = None if is_open else sizes.greatest(bound)
         stem, copies = re.sub(r"[\W_]+", "_", hint, flags=re.ASCII).strip("_"), 1
         name = stem
         while name in self._names:

@@ -74,6 +74,7 @@ def _bags(call: OpCall, table: Term, indices: Term, offsets: Term, *options: Any
         result = combined_rows(ops.ADD, rows * _by_row(wide(weights), rows) if weights else rows, bags, count)
     if mode == _MEAN:
         result /= _by_row(apply(ops.MAXIMUM, sizes, 1).to(result.dtype), result)
+    assert call.shapes[2]
     spare = Padding(0, call.shapes[2].dims[0] - count)  # One form has a size for the last offset too.
     return [result, all_bags, Term(build.pad(sizes.node, literal(0, sizes.dtype).node, [spare])), winners]
 

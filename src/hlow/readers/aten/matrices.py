@@ -64,9 +64,17 @@ def substituted(
 ) -> Term:
     """Solves a triangular system. `b` has the whole batch."""
     check_type(a)
-    options = {"left_side": left, "lower": not upper, "unit_diagonal": unit}
     operands = batched(a, b.dims[:-2]).node, b.node
-    return Term(build.instruction(ops.TRIANGULAR_SOLVE.name, *operands, transpose_a=form, **options))
+    return Term(
+        build.make(
+            ops.TRIANGULAR_SOLVE,
+            *operands,
+            left_side=left,
+            lower=not upper,
+            unit_diagonal=unit,
+            transpose_a=form,
+        )
+    )
 
 
 def check_type(a: Term) -> None:

@@ -17,6 +17,7 @@ os.environ.update(HLOW_CACHE_DIR="", JAX_PLATFORMS="cpu")
 from support.cpu_targets import MACHINES, compile_for
 from support.guard_pages import run_guarded
 from support.random_programs import random_case
+from support.random_sizes import check_with_sizes
 
 import hlow
 
@@ -35,11 +36,19 @@ def check(seed, large, target):
         case.check(compile_for(machine, case.module, threads=1 + seed // 4 % 4, donate=donate)(*arguments))
 
 
+def check_varying(seed, large, target):
+    if target or seed % 5 == 0:
+        check_with_sizes(seed, large, target or "cpu")
+    else:
+        check_with_sizes(seed, large, machine=MACHINES[seed % len(MACHINES)])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("first", type=int)
     parser.add_argument("stop", type=int)
     parser.add_argument("--large", action="store_true", help="arrays that are tiled and shared among threads")
+    parser.add_argument("--sizes", action="store_true", help="some sizes are known only at run time")
     parser.add_argument("--target")
     options = parser.parse_args()
     shared = memoryview(mmap.mmap(-1, 16)).cast("q")  # the current seed, and the count of failures
@@ -54,7 +63,7 @@ def main():
             while shared[0] < options.stop:
                 signal.alarm(SECONDS_FOR_A_SEED)
                 try:
-                    check(shared[0], options.large, options.target)
+                    (check_varying if options.sizes else check)(shared[0], options.large, options.target)
                 except Exception as error:
                     fail(f"{type(error).__name__}: {error}")
                 shared[0] += 1

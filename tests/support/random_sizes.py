@@ -10,12 +10,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+import hlow
 from hlow.hlo import build, dtypes, ops, sizes
 from hlow.hlo.attributes import Padding, WindowDim
 from hlow.hlo.inference.arrays import ShapeError
 from hlow.hlo.ir import Computation, Module
 from hlow.hlo.shapes import ArrayShape, TupleShape, leaves
 from hlow.hlo.sizes import NeedsFixedSize
+from hlow.hlo.verifier import verify
+from hlow.passes.padding import pad_to_bounds
+from hlow.reference import evaluate
+from support.guard_pages import run_guarded
+from support.random_programs import random_case
 
 _CONTROL = ops.WHILE, ops.CONDITIONAL
 
@@ -137,8 +143,8 @@ class _Lifter:
         return attrs
 
 
-def run_padded(padded, values, arguments, run):
-    """run(arguments) runs the padded module. Where an array needs room for its bound, the padding is NaNs."""
+def _run_padded(padded, values, arguments):
+    """On the reference evaluator, with NaNs as the padding."""
     module, interface = padded
     known = {symbol: values[symbol.name] for symbol in interface.symbols}
     given = []
@@ -146,8 +152,28 @@ def run_padded(padded, values, arguments, run):
         room = np.full(parameter.array.nbytes, 1 if x.dtype == np.bool_ else 0xFF, np.uint8).view(x.dtype)
         room[: x.size] = x.reshape(-1)
         given.append(room.reshape(parameter.dims))
-    results = run([*given, np.array(list(known.values()), np.int32)])
+    results = evaluate(module.entry, [*given, np.array(list(known.values()), np.int32)])
     shapes = [[sizes.substitute(size, known) for size in shape.dims] for shape in interface.results]
     return tuple(
         np.asarray(x).reshape(-1)[: int(np.prod(dims))].reshape(dims) for x, dims in zip(results, shapes)
     )
+
+
+def check_with_sizes(seed, large=False, target=None, machine=None):
+    """One random program, on a target or else between guard pages. False if it cannot be padded."""
+    case = random_case(seed, large, every_type=seed % 7 < 2)
+    module, size_arguments, values = with_symbols(case.module, seed)
+    arguments = [*case.arguments, *size_arguments]
+    try:
+        padded = pad_to_bounds(module)
+    except NeedsFixedSize:
+        return False
+    if target:
+        results = hlow.compile(module, target, threads=1 + seed % 4)(*arguments)
+        case.check(results if len(case.expected) > 1 else (results,))
+    elif machine:
+        case.check(run_guarded(module, machine, arguments, seed % 3 > 0, values))
+    else:
+        verify(padded.module)
+        case.check(_run_padded(padded, values, arguments))
+    return True

@@ -133,7 +133,8 @@ class Task(LaunchBuilder):
             return size
 
         def symbol(x: sizes.Symbol) -> Value:
-            return self.resize(self.load(I32, self.resource(Sizes()), x.place, since=self._start), I64, False)
+            given = self.resize(self.load(I32, self.resource(Sizes()), x.place, since=self._start), I64, True)
+            return self.clamp_index(given, x.low, x.high, True)  # No input may lead a loop out of its arrays.
 
         functions = {
             "//": self._floor_divide,

@@ -21,6 +21,8 @@ _MEANINGS = {
     "concatenate dimensions": "the dimension along which the operands are joined",
     "reduce dimensions": "the dimensions that are folded away",
     "sort dimensions": "the dimension to sort along",
+    "size": "a formula in the sizes that vary, which the module's first line spells out",
+    "sizes": "the real sizes of the several dimensions",
     "slice": "[start:stop:step] for each dimension, as in Python",
     "padding": "before_after_between for each dimension, with x between them; a negative edge cuts",
     "dynamic_slice_sizes": "the size of the block",

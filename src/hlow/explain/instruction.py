@@ -16,6 +16,7 @@ from hlow.hlo import ops
 from hlow.hlo.dtypes import DType
 from hlow.hlo.ir import Metadata
 from hlow.hlo.shapes import ArrayShape, Shape
+from hlow.hlo.sizes import Size
 from hlow.hlo.text.notation import show_ints
 from hlow.readers.hlo_scanner import HloScanner, Statement
 from hlow.readers.hlo_text import TextReader, read_shape
@@ -65,7 +66,8 @@ def shape_in_words(shape: Shape) -> str:
         return "a token, which holds no data and only puts side effects in order"
     if not shape.dims:
         return f"one {_elements(shape.dtype)}: the empty brackets mean a scalar"
-    return f"an array of {' x '.join(map(str, shape.dims))} {_elements(shape.dtype)}s ({size(shape.nbytes)})"
+    nbytes = "its size varies" if isinstance(shape.nbytes, Size) else size(shape.nbytes)
+    return f"an array of {' x '.join(map(str, shape.dims))} {_elements(shape.dtype)}s ({nbytes})"
 
 
 def _layout_in_words(layout: tuple[int, ...]) -> str:

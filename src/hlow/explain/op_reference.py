@@ -358,10 +358,21 @@ _GROUPS: dict[str, dict[str, tuple[str, ...]]] = {
         "recv": ("Starts to receive a value over a channel.",),
         "recv-done": ("Waits until a recv has finished, and gives its value.",),
     },
-    "Other ops in XLA's dumps": {
+    "Sizes at run time": {
         "get-dimension-size": ("The size of one dimension, as a scalar.",),
         "set-dimension-size": ("Marks how much of a dimension is in use, by a size known at run time.",),
         "dynamic-reshape": ("A reshape to sizes that are known only at run time.",),
+        "size": ("hlow's own op: the value of a formula in the sizes that vary, as a scalar.",),
+        "mask": (
+            "hlow's own op, which padding adds: puts its third operand in place of the padding along one "
+            "dimension. With one operand, it only says that nothing needs that padding.",
+        ),
+        "split-rows": (
+            "hlow's own op, which padding adds: a reshape of one dimension into several whose sizes vary.",
+        ),
+        "merge-rows": ("hlow's own op, which padding adds: the inverse of `split-rows`.",),
+    },
+    "Other ops in XLA's dumps": {
         "ragged-dot": ("A dot in which each run of rows has a right-hand matrix of its own.",),
         "scan": ("Runs a computation along one dimension, and carries values from each step to the next.",),
         "domain": ("Passes its operand on, and marks a border between two shardings.",),

@@ -13,6 +13,7 @@ from hlow.backends.interface import Backend
 from hlow.compiler import pipeline
 from hlow.compiler.dump.names import StableNames
 from hlow.compiler.dump.writer import as_bytes, files_of
+from hlow.compiler.varying.bounds import first_variant
 from hlow.errors import FallbackWarning, HlowError
 from hlow.explain.diffs import Change, changes, short_text
 from hlow.explain.words import count
@@ -65,6 +66,7 @@ class Record:
         self.left_to_cpu: str | None = None
         self._names, self._clock = StableNames(), time.perf_counter()
         self.options = pipeline.options_for(backend)
+        source = first_variant(pipeline.runnable(source), backend)
         with unfused.listening() as self.unfused, suppress(_Enough):
             self.compiled = pipeline.build(source, backend, replace(self.options, observe=self._observe))
 

@@ -58,8 +58,8 @@ IOTA = _op("iota", 0, infer.iota, "dimension")
 SIZE = _op("size", 0, infer.size, "size")  # hlow's own: a `Size`, as an integer scalar
 # (x, count): the first `count` elements along a dimension. This sets the symbol that stands for them.
 SET_DIMENSION_SIZE = _op("set-dimension-size", 2, infer.set_dimension_size, "dimension", (EFFECT,))
-# hlow's own, from padding until fusion. (x, count, fill): x up to `size` along a dimension, and then the fill.
-# `count` is the size's value. With x alone, what comes after the size is of no interest to anything.
+# hlow's own, from padding until fusion. (x, count, fill): x up to `size` along a dimension, then the fill.
+# `count` is the size's value. With x alone, nothing needs what comes after the size.
 MASK = _op("mask", None, infer.first, "dimension size")
 # hlow's own, in a padded module: reshapes between one dimension, whose real elements come first, and several
 # from there on, which have these `Size`s and each their own padding.

@@ -14,6 +14,8 @@ from hlow.hlo.rewrite import relinked
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape, leaves
 from hlow.hlo.sizes import Size, Symbol
 
+_SIZE_OPS = ops.SET_DIMENSION_SIZE, ops.SIZE
+
 
 class Interface(NamedTuple):
     """How to call a padded module. Tuples are flattened."""
@@ -31,7 +33,7 @@ class Interface(NamedTuple):
 
 def is_symbolic(module: Module) -> bool:
     """Any size comes from a parameter's shape, or from `set-dimension-size`."""
-    return bool(argument_symbols(module)) or any(node.op is ops.SET_DIMENSION_SIZE for node in module.nodes)
+    return bool(argument_symbols(module)) or any(node.op in _SIZE_OPS for node in module.nodes)
 
 
 def symbols_of(shapes: Sequence[Shape]) -> list[Symbol]:

@@ -156,6 +156,10 @@ def check_runnable(module: Module) -> None:
             problems[-1] += (
                 f". Collectives need {count} MPI ranks: use `mpiexec -n {count} hlow run`, or comm="
             )
+    if not module.varying and any(map(_needs_real_sizes, nodes)):
+        problems.append(
+            "this dump is of a program padded to its bounds: compile the program that it came from"
+        )
     if elided := [node for node in nodes if node.op is ops.CONSTANT and node.attrs["value"] is None]:
         problems.append(
             f"the dump left out the values of {_list_by_op(elided)}. Dump it again with "
@@ -164,6 +168,11 @@ def check_runnable(module: Module) -> None:
         )
     if problems:
         raise HlowError("\n".join(problems))
+
+
+def _needs_real_sizes(node: Node) -> bool:
+    is_limited = node.op is ops.FUSION and '"sizes": ["(' in node.attrs["backend_config"]
+    return is_limited or node.op in (ops.MASK, ops.SPLIT_ROWS, ops.MERGE_ROWS)
 
 
 def _list_by_op(nodes: Iterable[Node]) -> str:

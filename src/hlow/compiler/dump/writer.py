@@ -45,6 +45,8 @@ class File(NamedTuple):
 def _proto(module: Module) -> bytes:
     from hlow.readers.proto import write_proto
 
+    if module.varying:
+        raise HlowError("a proto cannot say where the loops of a program with varying sizes stop")
     return write_proto(module, as_hlo_proto=True)
 
 
@@ -166,7 +168,7 @@ class Dumper:
                 return folder.note(f"({name})", UNCHANGED) if folder else None
         has_every_pass_as_text = {"passes", "text"} <= kinds
         wants_one_proto = has_every_pass_as_text or (stage == "input" and kinds == {"proto"})
-        if wants_one_proto and stage != "optimised":
+        if wants_one_proto and stage != "optimised" or getattr(self._module, "varying", None):
             kinds -= {"proto"}
         for file in files_of(stage, make):
             if folder and file.kind in kinds:

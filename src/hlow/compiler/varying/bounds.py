@@ -62,6 +62,16 @@ def outlined(module: Module, bounds: Mapping[str, int], backend: Backend, donate
     return Outline(Signature.of(module), donated, Ladder.of(module, work_follows_sizes))
 
 
+def first_variant(module: Module, backend: Backend) -> Module:
+    """What to show of a program: itself, or if its sizes vary, the static module for small ones."""
+    if not symbolic.is_symbolic(module):
+        return module
+    from hlow.passes.padding import pad_to_bounds
+
+    ladder = outlined(module, {}, backend, []).ladder
+    return pad_to_bounds(ladder.narrowed(module, ladder.usual), follows_sizes(backend)).module
+
+
 def padded(module: Module, bounds: Mapping[str, int], backend: Backend) -> Padded:
     """One static module for all sizes up to the bounds, as a library needs."""
     from hlow.passes.padding import pad_to_bounds

@@ -90,6 +90,15 @@ class Ladder(NamedTuple):
                 return bounds
         return [min(_rung(values[x], 1, 2), x.high) for x in self.symbols]
 
+    @property
+    def usual(self) -> Ranges:
+        """Those for the smallest sizes above 1."""
+        return self.ranges({x: min(max(x.low, 2), x.high) for x in self.symbols})
+
+    def narrowed(self, module: Module, ranges: Ranges) -> Module:
+        values = {x: sizes.symbol(x.name, low, high) for x, (low, high) in zip(self.symbols, ranges)}
+        return symbolic.substituted(module, values)
+
     def ranges(self, values: Mapping[Symbol, int], fixed: Iterable[Symbol] = ()) -> Ranges:
         """The `fixed` symbols keep their values. So does one that is 0, which spares all others a test."""
         fixed = {*fixed, *(x for x in self.symbols if not values[x])}

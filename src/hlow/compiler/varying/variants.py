@@ -15,7 +15,6 @@ from hlow.compiler.executable import LoadedProgram
 from hlow.compiler.varying.bounds import bounded, follows_sizes
 from hlow.compiler.varying.ladder import Ranges
 from hlow.errors import RecompilationWarning
-from hlow.hlo import sizes, symbolic
 from hlow.hlo.ir import Module
 from hlow.hlo.sizes import NeedsFixedSize, Symbol
 from hlow.hlo.symbolic import Interface
@@ -54,12 +53,11 @@ class Variants:
         return bounded(pipeline.runnable(self._source), self._bounds)
 
     def build_usual(self) -> None:
-        """Readies the variant for the smallest sizes above 1, if it serves more than those."""
-        values = {x: min(max(x.low, 2), x.high) for x in self.outline.ladder.symbols}
+        """Readies the variant for small sizes, unless each size needs its own."""
         try:
-            self._variant(self.outline.ladder.ranges(values))
+            self._variant(self.outline.ladder.usual)
         except NeedsFixedSize:
-            if not values:
+            if not self.outline.ladder.symbols:
                 raise
 
     def loaded(self, values: Mapping[Symbol, int]) -> tuple[Interface, LoadedProgram]:
@@ -80,11 +78,6 @@ class Variants:
         """Those that have been loaded."""
         return list(self._loaded.values())
 
-    def _narrowed(self, ranges: Ranges) -> Module:
-        symbols = self.outline.ladder.symbols
-        values = {x: sizes.symbol(x.name, low, high) for x, (low, high) in zip(symbols, ranges)}
-        return symbolic.substituted(self.module, values)
-
     def _unpaddable(self, values: Mapping[Symbol, int]) -> dict[Symbol, str]:
         """Frees one symbol after another, if the program can still be padded."""
         from hlow.passes.padding import pad_to_bounds
@@ -93,7 +86,7 @@ class Variants:
         fixed = dict.fromkeys(ladder.symbols, "")
         for symbol in ladder.symbols:
             try:
-                pad_to_bounds(self._narrowed(ladder.ranges(values, fixed.keys() - {symbol})))
+                pad_to_bounds(ladder.narrowed(self.module, ladder.ranges(values, fixed.keys() - {symbol})))
                 del fixed[symbol]
             except NeedsFixedSize as error:
                 fixed[symbol] = str(error)
@@ -117,7 +110,7 @@ class Variants:
         from hlow.hlo.verifier import verify
         from hlow.passes.padding import pad_to_bounds
 
-        module = self._narrowed(ranges)
+        module = self.outline.ladder.narrowed(self.module, ranges)
         if any(low == high for low, high in ranges):  # Sizes that break a constraint may fit no op.
             verify(module)
         module, interface = pad_to_bounds(module, follows_sizes(self.backend))

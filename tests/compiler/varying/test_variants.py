@@ -1,0 +1,143 @@
+"""Which variants are built, and what callers see. The answers are NumPy's or XLA's."""
+
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import hlow
+from hlow.backends.cpu.backend import CpuBackend
+from hlow.compiler.executable import program_of
+from hlow.hlo.symbolic import is_symbolic
+
+RANDOM = np.random.default_rng(0)
+WEIGHTS = RANDOM.standard_normal((16, 24), np.float32)
+
+
+def exported(function, *shapes, constraints=()):
+    scope = jax.export.SymbolicScope(constraints)
+    specs = [jax.ShapeDtypeStruct(jax.export.symbolic_shape(x, scope=scope), np.float32) for x in shapes]
+    return jax.export.export(jax.jit(function))(*specs)
+
+
+def normal(*dims):
+    return RANDOM.standard_normal(dims, np.float32)
+
+
+def variants(executable):
+    return list(program_of(executable).runner.variants.built)
+
+
+def layer(x):
+    return jax.nn.softmax(x @ WEIGHTS, axis=1)
+
+
+def test_one_variant_serves_the_usual_batches_and_lengths():
+    executable = hlow.compile(exported(layer, "b, t, 16"))
+    for dims in ((3, 7), (1, 2), (32, 5), (2, 512), (5, 1)):
+        x = normal(*dims, 16)
+        np.testing.assert_allclose(executable(x), layer(x), rtol=1e-4, atol=1e-7)
+    assert len(variants(executable)) == 1
+
+
+def test_one_row_and_no_rows_have_their_own():
+    executable = hlow.compile(exported(lambda x: (x[1:] @ WEIGHTS).sum(0), "n, 16"))
+    for rows in (1, 2, 9):
+        x = normal(rows, 16)
+        np.testing.assert_allclose(executable(x), (x[1:] @ WEIGHTS).sum(0), atol=1e-4)
+    assert variants(executable) == [((1, 1),), ((1, 512),)]
+
+
+def test_bits_do_not_depend_on_earlier_calls():
+    program, x = exported(lambda x: (x * x).sum(0), "n, 5"), normal(300, 5)
+    fresh, used = hlow.compile(program), hlow.compile(program)
+    used(normal(100_000, 5))
+    assert fresh(x).tobytes() == used(x).tobytes()
+
+
+def test_bits_do_not_depend_on_threads():
+    program, x = exported(lambda x: (jnp.exp(x).sum(0), x.T @ x), "n, 40"), normal(30_001, 40)
+    one, many = (hlow.compile(program, threads=threads)(x) for threads in (1, 4))
+    assert [each.tobytes() for each in one] == [each.tobytes() for each in many]
+
+
+def test_nans_from_an_earlier_call_stay_out():
+    executable = hlow.compile(exported(lambda x: jnp.tanh(x).T @ jnp.tanh(x) + x.max(), "n, m"))
+    executable(np.full((30, 400), np.nan, np.float32))
+    x = normal(5, 19)
+    np.testing.assert_allclose(executable(x), np.tanh(x).T @ np.tanh(x) + x.max(), atol=1e-5)
+
+
+def test_threads_may_call_with_different_sizes():
+    executable = hlow.compile(exported(lambda x: jnp.cumsum(x)[::-1], "n"))
+    arrays = [np.ones(n, np.float32) for n in (3, 700, 9000, 5, 513) * 4]
+    with ThreadPoolExecutor(4) as pool:
+        for x, y in zip(arrays, pool.map(executable, arrays)):
+            np.testing.assert_array_equal(y, np.arange(len(x), 0, -1))
+
+
+def test_a_size_outside_its_bound_or_unlike_another_is_refused():
+    executable = hlow.compile(exported(jnp.add, "n, 3", "n, 3"), bounds={"n": 10})
+    with pytest.raises(hlow.HlowError, match="size n 11, but it must be at most 10"):
+        executable(normal(11, 3), normal(11, 3))
+    with pytest.raises(hlow.HlowError, match=r"parameter 1.*with n = 4.*\[5, 3\]"):
+        executable(normal(4, 3), normal(5, 3))
+    with pytest.raises(hlow.HlowError, match="parameter 0"):
+        executable(normal(4, 2), normal(4, 2))
+
+
+@pytest.mark.parametrize("bounds", [{"m": 4}, {"n": 0}, {"n": 2.5}, {"n": 2**40}, 7])
+def test_bad_bounds_are_refused(bounds):
+    with pytest.raises(hlow.HlowError, match="bound"):
+        hlow.compile(exported(jnp.negative, "n"), bounds=bounds)
+
+
+def test_what_cannot_be_padded_compiles_for_each_size_and_says_so_once():
+    executable = hlow.compile(exported(jnp.fft.fft, "b, n"))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for dims in ((2, 4), (3, 4), (2, 6), (2, 9), (2, 10), (2, 12)):
+            x = normal(*dims)
+            np.testing.assert_allclose(executable(x), np.fft.fft(x), atol=1e-4)
+    (warning,) = (each for each in caught if each.category is hlow.RecompilationWarning)
+    assert "fft" in str(warning.message) and len(variants(executable)) == 5
+
+
+def test_a_back_end_from_outside_gets_static_programs(monkeypatch):
+    seen = []
+
+    class Outside(CpuBackend):
+        def compile(self, module, options):
+            seen.append(module)
+            return super().compile(module, options)
+
+    monkeypatch.setattr("hlow.backends.registry.find", lambda target: Outside(hlow.backends.Target("cpu")))
+    x = normal(3, 7, 16)
+    np.testing.assert_allclose(hlow.compile(exported(layer, "b, t, 16"))(x), layer(x), rtol=1e-4, atol=1e-7)
+    (module,) = seen
+    assert not module.varying and not is_symbolic(module) and "$" not in str(module)
+
+
+def test_variants_come_from_the_disk_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("HLOW_CACHE_DIR", str(tmp_path))
+    program, x = exported(layer, "b, t, 16"), normal(3, 7, 16)
+    first = hlow.compile(program)(x)
+    monkeypatch.setattr(CpuBackend, "compile", None)
+    np.testing.assert_array_equal(hlow.compile(program)(x), first)
+
+
+@pytest.mark.parametrize("target", ["cpu", "reference"])
+def test_gradients_of_filters_and_pooling_over_any_length(target):
+    def loss(w, x):
+        y = jax.lax.conv_general_dilated(x, w, (2,), "SAME", dimension_numbers=("NWC", "WIO", "NWC"))
+        return (jax.lax.reduce_window(y, -jnp.inf, jax.lax.max, (1, 3, 1), (1, 1, 1), "SAME") ** 2).sum()
+
+    gradient = jax.grad(loss, (0, 1))
+    executable, w = hlow.compile(exported(gradient, "3, 4, 5", "b, 2*t, 4"), target), normal(3, 4, 5)
+    for dims in ((2, 10), (3, 14)):
+        x = normal(*dims, 4)
+        for found, expected in zip(executable(w, x), gradient(w, x)):
+            np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-3)
+    assert len(variants(executable)) == 1

@@ -91,8 +91,8 @@ def _content(program: Program) -> Artifact:
 
 
 def _built(function: Function) -> tuple[Compiled | None, Outline | None, dict[Any, Any] | None]:
-    if function.varying and not function.variants:
-        function.varying.build_usual()
+    if function.varying:
+        function.varying.build_for_a_file()
     # Another thread may be adding a variant.
     return (
         function.compiled,

@@ -1,4 +1,4 @@
-"""Work follows the real sizes: loops stop at them, masks go, and a caller's arrays are used where they lie."""
+"""Work follows the real sizes: loops stop at them, masks go, and a caller's arrays are not copied."""
 
 import jax
 import jax.numpy as jnp

@@ -91,9 +91,13 @@ class Ladder(NamedTuple):
         return [min(_rung(values[x], 1, 2), x.high) for x in self.symbols]
 
     @property
+    def small(self) -> dict[Symbol, int]:
+        """The smallest sizes above 1."""
+        return {x: min(max(x.low, 2), x.high) for x in self.symbols}
+
+    @property
     def usual(self) -> Ranges:
-        """Those for the smallest sizes above 1."""
-        return self.ranges({x: min(max(x.low, 2), x.high) for x in self.symbols})
+        return self.ranges(self.small)
 
     def narrowed(self, module: Module, ranges: Ranges) -> Module:
         values = {x: sizes.symbol(x.name, low, high) for x, (low, high) in zip(self.symbols, ranges)}

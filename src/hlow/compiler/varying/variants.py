@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -14,7 +15,7 @@ from hlow.compiler.compiled import Function, Program, Variant
 from hlow.compiler.executable import LoadedProgram
 from hlow.compiler.varying.bounds import bounded, follows_sizes
 from hlow.compiler.varying.ladder import Ranges
-from hlow.errors import RecompilationWarning
+from hlow.errors import HlowError, RecompilationWarning
 from hlow.hlo.ir import Module
 from hlow.hlo.sizes import NeedsFixedSize, Symbol
 from hlow.hlo.symbolic import Interface
@@ -59,6 +60,15 @@ class Variants:
         except NeedsFixedSize:
             if not self.outline.ladder.symbols:
                 raise
+
+    def build_for_a_file(self) -> None:
+        """So that whoever loads it need not compile: for small sizes, and for one row, as in decoding."""
+        ladder = self.outline.ladder
+        with self._lock:
+            self.build_usual()
+            if ladder.rows and all(symbol.low <= 1 for symbol in ladder.rows):
+                with suppress(HlowError):  # One row may break a constraint, which a call then reports.
+                    self._variant(ladder.ranges(ladder.small | dict.fromkeys(ladder.rows, 1)))
 
     def loaded(self, values: Mapping[Symbol, int]) -> tuple[Interface, LoadedProgram]:
         """The variant for these sizes."""

@@ -43,8 +43,8 @@ def fft(operands: Arrays, attrs: Attrs, given: Shape | None) -> Shape:
     if not (x.dtype in (dtypes.F32, dtypes.F64) if kind == "RFFT" else x.dtype.is_complex):
         raise ShapeError(f"{kind} does not take elements of type {x.dtype}")
     batch, last = x.dims[: -len(lengths)], lengths[-1]
-    full, half = batch + lengths, (*batch, *lengths[:-1], last // 2 + 1 if last else 0)
-    if x.dims != (half if kind == "IRFFT" else full) or last < 0:
+    full, half = batch + lengths, (*batch, *lengths[:-1], last // 2 + 1 if last != 0 else 0)
+    if x.dims != (half if kind == "IRFFT" else full) or not may_be_ordered(0, last):
         raise ShapeError(f"{kind} of lengths {list(lengths)} does not fit {x}")
     if kind == "RFFT":
         return ArrayShape(dtypes.complex_of(x.dtype), half)

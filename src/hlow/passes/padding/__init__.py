@@ -62,7 +62,7 @@ _RULES: dict[Op, PaddingRule] = {
     ops.TOPK: library.topk,
     ops.FFT: library.fft,
     ops.CHOLESKY: library.on_matrices,
-    ops.TRIANGULAR_SOLVE: library.on_matrices,
+    ops.TRIANGULAR_SOLVE: library.triangular_solve,
     ops.CUSTOM_CALL: library.custom_call,
     ops.WHILE: control.while_,
     ops.CONDITIONAL: control.conditional,

@@ -62,10 +62,14 @@ def topk(p: Padder, node: Node, x: Node) -> Node:
 
 
 def _on_batches(p: Padder, node: Node, operands: Sequence[Node], batch_rank: int) -> Node:
-    """The padding becomes zeros, as stray values could keep an iteration going, or be slow subnormals."""
     shapes = [leaf for x in (node, *node.operands) for leaf in leaves(x.shape)]
     if any(varying_axes(shape.dims[batch_rank:]) for shape in shapes):
         raise NeedsFixedSize("only its batch may")
+    return _cleared(p, node, operands)
+
+
+def _cleared(p: Padder, node: Node, operands: Sequence[Node]) -> Node:
+    """The padding becomes zeros, as stray values could keep an iteration going, or be slow subnormals."""
     cleared = []
     for x, given in zip(operands, node.operands):
         for axis in varying_axes(given.dims):
@@ -80,6 +84,13 @@ def fft(p: Padder, node: Node, x: Node) -> Node:
 
 def on_matrices(p: Padder, node: Node, *operands: Node) -> Node:
     return _on_batches(p, node, operands, max(x.rank for x in operands) - 2)
+
+
+def triangular_solve(p: Padder, node: Node, a: Node, b: Node) -> Node:
+    """Each right-hand side is solved for by itself, so their number may vary too."""
+    return (
+        on_matrices(p, node, a, b) if varying_axes(node.operands[0].dims[-2:]) else _cleared(p, node, [a, b])
+    )
 
 
 def custom_call(p: Padder, node: Node, *operands: Node) -> Node:

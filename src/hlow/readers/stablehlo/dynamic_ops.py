@@ -86,7 +86,7 @@ def size_along(site: OpSite, x: Node, axis: int) -> Node:
 
 def _may_vary(site: OpSite, axis: int) -> bool:
     """Whether data may set a size of the first operand. Old MHLO does that under static types."""
-    declared = (site.operation.form.operand_types or [None])[0]
+    declared = next(iter(site.operation.form.operand_types or ()), None)
     if not site.context.has_open_sizes or not isinstance(declared, ArrayShape):
         return True
     return isinstance(declared.dims[axis], Size)
@@ -94,7 +94,7 @@ def _may_vary(site: OpSite, axis: int) -> bool:
 
 @handles("get_dimension_size")
 def _get_dimension_size(site: OpSite) -> Node:
-    return size_along(site, *site.arrays(1), site.attrs.integer("dimension", "dim"))
+    return size_along(site, site.arrays(1)[0], site.attrs.integer("dimension", "dim"))
 
 
 @handles("set_dimension_size")
@@ -114,7 +114,7 @@ def _set_dimension_size(site: OpSite) -> Node:
 
 @handles("dynamic_iota")
 def _dynamic_iota(site: OpSite) -> Node:
-    dims, counts = result_dims(site, *site.arrays(1))
+    dims, counts = result_dims(site, site.arrays(1)[0])
     axis = site.attrs.integer("iota_dimension", "dim")
     return counted(checked(ops.IOTA, ArrayShape(site.result.dtype, dims), dimension=axis), counts)
 

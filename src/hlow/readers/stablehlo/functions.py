@@ -11,7 +11,7 @@ from hlow.hlo.inference.arrays import ShapeError, require
 from hlow.hlo.ir import Computation, Node
 from hlow.hlo.sizes import Size
 from hlow.readers.stablehlo.attributes import Attributes, Symbol
-from hlow.readers.stablehlo.open_sizes import is_open
+from hlow.readers.stablehlo.open_sizes import ReadAgain, is_open
 from hlow.readers.stablehlo.translate import ModuleScope, OpSite, Scope
 
 _MAX_TRANSLATIONS = 1 << 16  # Calls that each pass other numbers on would double them at every level.
@@ -72,10 +72,11 @@ def call(site: OpSite, *keys: str) -> Node:
     name = _reference(next((site.attrs[key] for key in keys if key in site.attrs), None))
     if not context.sizing:
         return site.node(ops.CALL, *site.operands, to_apply=context.functions[name])
-    if name == _JAX_EXPORTED:
+    if name.startswith(_JAX_EXPORTED):
         if not context.sizing.parameters.are_named:
             context.sizing.parameters.name(_jax_variables(site, name))
-        context.sizing.parameters.stop_if_changed()
+        if context.sizing.parameters.have_changed:  # JAX states all that it knows before this call.
+            raise ReadAgain
     # Plain sizes are spelt out again inside, so that a reducer or a comparator need not capture them.
     plain = [values.plainest(x) for x in site.operands]
     passed = [x for x, simple in zip(site.operands, plain) if simple is x]
@@ -93,7 +94,7 @@ def call(site: OpSite, *keys: str) -> Node:
 
 
 def _jax_variables(site: OpSite, name: str) -> dict[str, int]:
-    found = {}
+    found: dict[str, int] = {}
     for x, record in zip(site.operands, site.context.definitions[name].form.attrs.records("arg_attrs")):
         variable = record.string("jax.global_constant", default="")
         match site.context.values.known(x):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 
 from hlow.errors import HlowError
@@ -137,13 +136,14 @@ def _entry_with_sizes(context: ModuleScope, name: str, at_bounds: bool) -> Compu
     context.sizing = Sizing(known, at_bounds)
     while True:  # Each new reading has fewer symbols, or narrower ones.
         context.functions, context.examples, context.values = {}, {}, ShapeValues()
-        known.start_reading()
-        parameters = [
-            build.parameter(n, shape, x.name) for n, (x, shape) in enumerate(zip(declared, known.shapes))
-        ]
-        with suppress(ReadAgain):
+        shapes = known.start_reading()
+        parameters = [build.parameter(n, shape, declared[n].name) for n, shape in enumerate(shapes)]
+        try:
             entry = translate_function(context, name, parameters)
-            known.stop_if_changed()
+        except (HlowError, SizedByData, ReadAgain):
+            if not known.have_changed:  # Otherwise the old shapes may be to blame.
+                raise
+        if not known.have_changed:
             return Computation(name, parameters, entry.root, [*known.checks(), *entry.effects])
 
 

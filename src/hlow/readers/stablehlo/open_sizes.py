@@ -15,7 +15,7 @@ from hlow.hlo.inference.arrays import require
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape, leaves
 from hlow.hlo.sizes import MAX_SIZE, Size, Symbol
-from hlow.hlo.symbolic import replace_in_shape, symbols_of
+from hlow.hlo.symbolic import replace_in_shape
 from hlow.readers.stablehlo import conditions
 from hlow.readers.stablehlo.conditions import Condition, Truth
 
@@ -69,10 +69,10 @@ class ParameterSizes:
     """What is known of the shapes of the entry's parameters."""
 
     def __init__(self, declared: Sequence[Shape], names: Sequence[str], at_bounds: bool) -> None:
-        self._taken: set[str] = set()
-        self.shapes = [self._fresh(shape, name, count(), at_bounds) for shape, name in zip(declared, names)]
+        self._order: dict[str, int] = {}  # of the symbols that were made here, by name
+        self._shapes = [self._fresh(shape, name, count(), at_bounds) for shape, name in zip(declared, names)]
         self.are_named = False  # by JAX, whose tracing then vouches that all shapes agree
-        self._changes: list[dict[Symbol, int]] = []
+        self._changes: dict[Symbol, int] = {}  # since this reading began
         self._checks: dict[Truth, str] = {}
 
     def _fresh(self, shape: Shape, name: str, axes: Iterator[int], at_bounds: bool) -> Shape:
@@ -89,17 +89,25 @@ class ParameterSizes:
         return ArrayShape(shape.dtype, tuple(dims))
 
     def _symbol(self, name: str, high: int | None) -> int:
-        while str(sizes.symbol(name)) in self._taken:
-            name += "_"
-        self._taken.add(str(sizes.symbol(name)))
+        name = self._unused(name)
+        self._order[name] = len(self._order)
         return sizes.symbol(name, 0, high)
 
-    def start_reading(self) -> None:
-        self._changes, self._checks = [], {}
+    def _unused(self, name: str) -> str:
+        name = str(sizes.symbol(name))
+        while name in self._order:
+            name += "_"
+        return name
 
-    def stop_if_changed(self) -> None:
-        if self._changes:
-            raise ReadAgain
+    def start_reading(self) -> list[Shape]:
+        """Gives the parameters' shapes."""
+        self._shapes = [replace_in_shape(shape, self._current) for shape in self._shapes]
+        self._changes, self._checks = {}, {}
+        return self._shapes
+
+    @property
+    def have_changed(self) -> bool:
+        return bool(self._changes)
 
     def checks(self) -> list[Node]:
         """For what shapes cannot express. The entry holds them all, so that loops stay free of effects."""
@@ -127,42 +135,30 @@ class ParameterSizes:
     def unify(self, a: int, b: int) -> None:
         if not self.are_named or not conditions.equal(a, b):
             self.assume(conditions.equal(a, b), f"the sizes {a} and {b} must be equal")
-        self.stop_if_changed()
 
     def name(self, values: dict[str, int]) -> None:
         """Takes JAX's variables for the symbols. It finds `t` as `(n - 1) // 2`, so then `n` is `2*t + 1`."""
         self.are_named = True
-        unnamed = symbols_of(self.shapes)
         for name, value in values.items():
             dividend, divisor = _as_quotient(self._current(value))
-            fresh = sizes.symbol(name, 1)
-            for symbol in [x for x in sizes.symbols_in([dividend]) if x in unnamed]:
+            fresh = sizes.symbol(self._unused(name), 1)
+            for symbol in [x for x in sizes.symbols_in([dividend]) if x.name in self._order]:
                 if (solution := _solved(dividend - divisor * fresh, symbol)) is not None:
-                    self._replace(symbol, solution)
+                    self._changes[symbol] = solution
                     break
 
     def _current(self, size: int) -> int:
-        present = set(sizes.symbols_in([size]))
-        for change in self._changes:
-            if not present.isdisjoint(change):
-                size = sizes.substitute(size, change)
-                present = set(sizes.symbols_in([size]))
+        while changed := [x for x in sizes.symbols_in([size]) if x in self._changes]:
+            size = sizes.substitute(size, {x: self._changes[x] for x in changed})
         return size
 
-    def _replace(self, symbol: Symbol, value: int) -> None:
-        change = {symbol: value}
-        self._changes.append(change)
-        self.shapes = [replace_in_shape(x, lambda size: sizes.substitute(size, change)) for x in self.shapes]
-
     def _eliminate(self, zero: int) -> bool:
-        """Prefers to keep the symbols of earlier parameters."""
+        """Prefers to keep the symbols of earlier parameters. JAX's variables all stay."""
         zero //= math.gcd(*sizes.terms_of(zero).values())
-        present = set(sizes.symbols_in([zero]))
-        dims = [size for shape in self.shapes for leaf in leaves(shape) for size in leaf.dims]
-        alone = dict.fromkeys(sizes.as_symbol(size) for size in dims if isinstance(size, Size))
-        for symbol in reversed([x for x in alone if x is not None and x in present]):
+        present = [x for x in sizes.symbols_in([zero]) if x.name in self._order]
+        for symbol in sorted(present, key=lambda x: self._order[x.name], reverse=True):
             if (solution := _solved(zero, symbol)) is not None:
-                self._replace(symbol, solution)
+                self._changes[symbol] = solution
                 if isinstance(is_in_range := conditions.at_least(solution, symbol.low), Condition):
                     self._narrow(*is_in_range.operands)
                 return True
@@ -173,7 +169,7 @@ class ParameterSizes:
         match list(sizes.terms_of(nonnegative - offset).items()):
             case [((Symbol(name, low, high) as symbol,), factor)]:
                 low, high = (-(offset // factor), high) if factor > 0 else (low, offset // -factor)
-                self._replace(symbol, sizes.symbol(name, low, high))
+                self._changes[symbol] = sizes.symbol(name, low, high)
                 return True
         return False
 

@@ -99,6 +99,14 @@ def positive(x):
     return tf.boolean_mask(x, x > 0)
 
 
+def same_gradients(x):
+    image, kernel = positive(x)[None, :, None], tf.reshape(x[:6], [3, 1, 2])
+    with tf.GradientTape() as tape:
+        tape.watch([image, kernel])
+        loss = tf.nn.l2_loss(tf.nn.max_pool1d(tf.nn.conv1d(image, kernel, 2, "SAME"), 3, 2, "SAME"))
+    return tape.gradient(loss, [image, kernel])
+
+
 SIZED_BY_DATA = {
     "boolean_mask": lambda x: (positive(x), tf.reduce_mean(positive(x)), tf.sort(positive(x))[1:]),
     "where": lambda x: tf.where(tf.reshape(x, [3, 4]) > 0),
@@ -108,9 +116,7 @@ SIZED_BY_DATA = {
     "reshape": lambda x: tf.reshape(tf.transpose(tf.stack([positive(x), -positive(x)])), [-1]),
     "cond": lambda x: tf.cond(x[0] > 0, lambda: positive(x), lambda: x * 2),
     "map_fn": lambda x: tf.map_fn(tf.exp, positive(x)),
-    "convolution": lambda x: tf.nn.conv1d(
-        positive(x)[None, :, None], tf.reshape(x[:6], [3, 1, 2]), 2, "SAME"
-    ),
+    "gradients": same_gradients,
 }
 
 

@@ -103,7 +103,8 @@ def _places_read(node: Node, operands: list[Known]) -> Any:
     if node.op is ops.BROADCAST and places[0].size == 1:
         return np.zeros(node.dims, int)
     if node.op is ops.SLICE:
-        return places[0][(..., *map(slice, attrs["starts"], attrs["limits"], attrs["strides"]))]
+        ranges: Any = (..., *map(slice, attrs["starts"], attrs["limits"], attrs["strides"]))
+        return places[0][ranges]
     picks_elements = node.op in (ops.GATHER, ops.DYNAMIC_SLICE) and attrs["sizes"] == (1,)
     if picks_elements and len(operands[1]) == node.array.size and all(type(x) is int for x in operands[1]):
         return np.clip(np.array(operands[1], int), 0, places[0].size - 1)

@@ -52,7 +52,7 @@ def for_any_size(model: Traced, fixed: Module) -> Module:
     module = _unbounded(model, bounded)
     # The bridge drops a limit, as in x[:4096], if the bound is below it, so each size passes them all.
     high = (ceil_div(max(*_limits(model, module), (len(symbols) + 1) * FIRST_BOUND), _STEP) + 1) * _STEP
-    for symbol in symbols or [None]:
+    for symbol in symbols:
         bounds = {x: high if x == symbol else FIRST_BOUND + (n + 1) * _STEP for n, x in enumerate(symbols)}
         parameters = bounded.entry.parameters[: len(model.shapes)]
         shapes = [tuple(sizes.substitute(size, bounds) for size in x.dims) for x in parameters]
@@ -106,7 +106,7 @@ def _check_same(module: Module, other: Module) -> None:
 
 def _structure(module: Module) -> Iterator[object]:
     """All that decides each node's value, and last the roots."""
-    numbers: dict[Node | Computation, int] = {
+    numbers: dict[object, int] = {
         each: n for n, each in enumerate([*module.nodes, *module.computations])
     }
 

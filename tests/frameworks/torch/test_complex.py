@@ -36,6 +36,17 @@ def test_lazily_conjugated_and_negated_views():
     check(function, z, z.imag)
 
 
+def test_updates_through_views():
+    def function(z):
+        z.conj().imag.add_(1)
+        z.real.mul_(2)
+        return z * 1j
+
+    z = torch.randn(5, dtype=torch.complex64)
+    ours, eagers = z.clone(), z.clone()
+    torch.testing.assert_close([compiled(function)(ours), ours], [function(eagers), eagers])
+
+
 def test_either_part_counts():
     z = torch.tensor([0, 1j, 1, complex(0, math.inf), complex(math.nan, 0)])
     check(lambda z: (z.isinf(), z.isnan(), z.logical_not(), z[:2].any(), z.abs()), z)

@@ -30,7 +30,7 @@ def test_cholesky_and_triangular_systems(dtype):
 @BOTH_KINDS
 def test_what_comes_from_lu(dtype):
     def function(a, b):
-        solved = linalg.solve(a, b), linalg.solve(a, b[:, 0]), linalg.solve(a, b.mT, left=False)
+        solved = linalg.solve(a, b), linalg.solve(a, b[:, 0]), linalg.solve(a, b.mT, left=False).real
         return solved, linalg.inv(a), linalg.det(a), linalg.slogdet(a.mT), linalg.lu(b)
 
     check(function, matrices(2, 5, 5, dtype=dtype), matrices(5, 3, dtype=dtype))

@@ -154,6 +154,22 @@ def test_the_parts_of_floats():
     check(function, x, torch.tensor([500, 1, 200, -3, -200, -500, 0, 128]), rtol=1e-6, atol=0)
 
 
+def test_special_functions():
+    def function(x):
+        windows = [torch.kaiser_window(*each, dtype=x.dtype) for each in ((1,), (6,), (7, False, 30.0))]
+        return (
+            x.i0(),
+            torch.special.i1e(x),
+            x.abs().digamma(),
+            torch.special.zeta(2.5, x.detach().abs()),
+            windows,
+        )
+
+    x = torch.tensor([0.01, -1.5, 7, 19.9, 20, -300], dtype=torch.float64)
+    check(function, x.requires_grad_(), rtol=1e-7, atol=0)
+    torch.testing.assert_close(compiled(torch.i0)(x.detach()), x.detach().i0(), rtol=1e-14, atol=0)
+
+
 def test_as_strided_of_an_input():
     x = random(3, 6)
     check(lambda x: x.as_strided((3, 2), (1, 2)) * 2, x[1])

@@ -4,6 +4,7 @@ from hlow.readers.aten import (  # noqa: F401  (importing them fills the table)
     antialiasing,
     attention,
     bags,
+    bessel,
     complex_numbers,
     control,
     convolution,

@@ -84,10 +84,6 @@ def _trigamma(x: Term) -> Term:
     return where(is_reflected, math.pi**2 / (sine * sine) - direct, direct)
 
 
-def _bessel_i1(x: Term) -> Term:
-    return Term(special.bessel_i1e(x.node)) * apply(ops.EXPONENTIAL, abs(x))
-
-
 def _power(x: Term, y: Term) -> Term:
     result = apply(ops.POWER, x, y)
     if x.dtype.kind != "signed":
@@ -119,7 +115,7 @@ _BINARY = {
 }
 _SPECIAL = {
     "atan": special.atan, "exp2": special.exp2, "log2": special.log2, "erfc": special.erfc,
-    "erfinv": special.erf_inv, "lgamma": special.lgamma, "special_i1e": special.bessel_i1e,
+    "erfinv": special.erf_inv, "lgamma": special.lgamma,
 }  # fmt: skip
 
 for _names, _op in (_UNARY | _BINARY).items():
@@ -136,7 +132,6 @@ _formula("reciprocal", 1, lambda x: 1 / x)
 _formula("log10", 1, lambda x: by_parts(lambda part: part / math.log(10), apply(ops.LOG, x)))
 _formula("hypot", 2, lambda x, y: abs(apply(ops.COMPLEX, x, y)))
 _formula("special_zeta special_zeta.self_scalar special_zeta.other_scalar", 2, _special(special.zeta))
-_formula("special_i1", 1, _bessel_i1)
 rule("abs")(lambda call, x: abs(wide(x)))
 _formula("add.Tensor add.Scalar", 2, lambda x, y, alpha: x + _scaled(y, alpha))
 _formula("sub.Tensor sub.Scalar", 2, lambda x, y, alpha: x - _scaled(y, alpha))

@@ -15,6 +15,7 @@ from hlow.cli.outputs import writing
 from hlow.compiler.arguments import Array, Signature, prepare
 from hlow.errors import HlowError
 from hlow.hlo import dtypes, sizes, symbolic
+from hlow.hlo.ir import Module
 from hlow.hlo.shapes import ArrayShape
 from hlow.runtime.memory import check_fits
 
@@ -40,6 +41,12 @@ def arguments_for(
             raise HlowError(f"{path} holds named arrays, so it must be the only input")
     arrays[: len(signature.parameters)] = map(_retyped, arrays, signature.parameters)
     return prepare(arrays, signature)
+
+
+def with_sizes_of(module: Module, arguments: Sequence[Array]) -> Module:
+    signature = Signature.of(module)
+    values = symbolic.solve(signature.parameters, [x.shape for x in arguments], signature.describe)
+    return symbolic.substituted(module, values) if values else module
 
 
 def _is_foreign(dtype: np.dtype[np.generic]) -> bool:

@@ -139,10 +139,9 @@ def _with_weights(program: Program, paths: tuple[str, ...]) -> Program:
 
 
 def _static_module(program: Program) -> Module:
-    """Its one function, which is padded to its bounds if its sizes vary."""
+    """Its one function, or if its sizes vary, the variant for small ones."""
     from hlow.compiler import pipeline
-    from hlow.compiler.varying.bounds import padded
-    from hlow.hlo.symbolic import is_symbolic
+    from hlow.compiler.varying.bounds import bounded, first_variant
 
     module = pipeline.runnable(program.functions[""].source)
-    return padded(module, program.bounds, program.backend).module if is_symbolic(module) else module
+    return first_variant(bounded(module, program.bounds), program.backend)

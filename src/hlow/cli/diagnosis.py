@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import click
 import numpy as np
 
-from hlow.backends.interface import Signature
 from hlow.cli.common import print_lines, progress
 from hlow.compiler.arguments import Array
 from hlow.compiler.dump.request import quietly
@@ -16,19 +15,8 @@ from hlow.compiler.pipeline import backend_for
 from hlow.errors import HlowError
 from hlow.explain import nans, results, wrong_numbers
 from hlow.explain.cases import Case
-from hlow.hlo import symbolic
 from hlow.hlo.ir import Module
 from hlow.hlo.shapes import leaves
-from hlow.readers import parse
-from hlow.readers.source import Source
-
-
-def module_for(source: Source, arguments: Sequence[Array]) -> Module:
-    """With the sizes that these arguments have."""
-    module = parse(source)
-    signature = Signature.of(module)
-    values = symbolic.solve(signature.parameters, [x.shape for x in arguments], signature.describe)
-    return symbolic.substituted(module, values) if values else module
 
 
 def examine(

@@ -201,6 +201,8 @@ def _profile(program: ProgramReport, inputs: tuple[str, ...] | None) -> Profile 
     record, backend = program.record, program.record.backend
     if inputs is None or backend.target.kind != "cpu":
         return "The program was not run." if inputs is None else "Only programs for the CPU are profiled."
+    if record.stages["input"].varying:
+        return "A program whose sizes vary is not profiled here: use hlow bench."
     try:
         loaded = pipeline.loaded(record.compiled, backend, record.options)
     except HlowError as error:

@@ -19,6 +19,7 @@ def opt(program: str, passes: str | None, target: str, function: str | None) -> 
     """
     from hlow.compiler.dump.request import enabled_passes
     from hlow.compiler.pipeline import backend_for
+    from hlow.compiler.varying.bounds import first_variant
     from hlow.passes.pipeline import PASSES, run_passes
     from hlow.readers import parse
     from hlow.readers.functions import chosen
@@ -29,5 +30,6 @@ def opt(program: str, passes: str | None, target: str, function: str | None) -> 
     names = None if passes is None else passes.replace(",", " ").split()
     source = chosen(load_program(program), function)
     with progress("Optimising"):
-        text = str(run_passes(parse(source), backend.machine, table=table, names=names, verify=True))
+        module = parse(source) if names == [] else first_variant(parse(source), backend)
+        text = str(run_passes(module, backend.machine, table=table, names=names, verify=True))
     click.echo(text.rstrip("\n").encode(errors="backslashreplace"))

@@ -55,7 +55,8 @@ def reduce(
         for path in (output, data):
             outputs.check_output(path, program, [*inputs, *command])
     module = parse(load_program(program))
-    case = Case.seeded(module, arrays.arguments_for(Signature.of(module), inputs), seed)
+    arguments = arrays.arguments_for(Signature.of(module), inputs)
+    case = Case.seeded(module := arrays.with_sizes_of(module, arguments), arguments, seed)
     with quietly(), progress("Reducing"):
         trial = trials.external(command, timeout) if command else trials.built_in(target, nan, timeout)
         if not (failure := trial(case)):

@@ -64,6 +64,7 @@ def run(
     from hlow.compiler.executable import program_of
     from hlow.explain import results
     from hlow.hlo.shapes import ArrayShape
+    from hlow.readers import parse
     from hlow.readers.functions import chosen
 
     world = launched_world()
@@ -117,6 +118,5 @@ def run(
     # To the reference evaluator, state is only more arguments and results.
     arguments += tuple(array.fresh() for array in source.state)
     values += tuple(executable.state[array.name] for array in source.state)
-    return diagnosis.examine(
-        diagnosis.module_for(source, arguments), arguments, values, target, seed, check, find_nan
-    )
+    module = arrays.with_sizes_of(parse(source), arguments)
+    return diagnosis.examine(module, arguments, values, target, seed, check, find_nan)

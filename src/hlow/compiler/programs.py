@@ -86,10 +86,9 @@ def _built(function: Function, program: Program, options: Options, donate: pipel
         assert isinstance(source, Source | Module)
         made = pipeline.cached_or_built(source, program.backend, options, donate, state_count, program.bounds)
         function = function._replace(donated=_by_user(made.donated, state_count))
-        is_fixed = isinstance(made, Compiled)
-        function = (
-            function._replace(compiled=made) if is_fixed else function._replace(outline=made, variants={})
-        )
+        if isinstance(made, Compiled):
+            return function._replace(compiled=made)
+        function = function._replace(outline=made, variants={})
     if function.outline:
         from hlow.compiler.varying.variants import Variants
 

@@ -196,6 +196,7 @@ def test_the_commands_take_such_programs(cli):
     run_main("cc", "main.c", "m.o")
     Path("first.hlo").write_text(FIRST)
     assert "the program has no size 'm' to bound" in cli("run first.hlo --bound m=3")[2]
+    assert "symbols={" in cli("opt first.hlo --passes=")[1] and cli("opt m.hlow --function add")[0] == 0
     assert "is not NAME=N" in cli("run first.hlo --bound n")[2]
 
 

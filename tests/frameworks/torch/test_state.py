@@ -2,6 +2,7 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from torch.export import Dim, export
 
 import hlow
 from hlow.compiler.executable import program_of
+from hlow.readers.source import load
 
 ROWS = 512
 
@@ -149,6 +151,22 @@ def test_a_returned_buffer_is_not_the_state():
     assert [x[0] for x in [executable() for _ in range(3)]] == [1, 2, 3]
 
 
+def test_a_buffer_may_be_updated_through_another_object():
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cache = SimpleNamespace(total=torch.zeros(3))
+            self.register_buffer("total", self.cache.total, persistent=False)
+
+        def forward(self, x):
+            return self.cache.total.add_(x).sum()
+
+    program = export(Wrapper(), (torch.ones(3),), strict=False)
+    before, executable = str(program), hlow.compile(program)
+    executable.state["total"] = np.ones(3, np.float32)
+    assert [executable(torch.ones(3)) for _ in range(2)] == [6, 9] and str(program) == before
+
+
 def test_batch_norm_keeps_its_running_statistics():
     model, x = nn.BatchNorm1d(3), rows(3)
     executable = hlow.compile(export(model, (x,)))
@@ -198,8 +216,6 @@ def test_state_of_one_name_must_agree():
 
 
 def test_tied_weights_are_one_parameter():
-    from hlow.readers.source import load
-
     model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Linear(8, 8, bias=False))
     model[1].weight = nn.Parameter(model[0].weight.data)
     x = torch.ones(2, 8)

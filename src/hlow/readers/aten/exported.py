@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from hlow.errors import HlowError
 from hlow.hlo.ir import Alias, Module
+from hlow.hlo.sizes import NeedsFixedSize
 from hlow.readers.aten.decompositions import decompositions, overriding_torch
 from hlow.readers.aten.exported_sizes import ExportedSizes
 from hlow.readers.aten.strided import STANDS_ALONE
@@ -52,6 +54,30 @@ def _refusal(reason: str) -> HlowError:
     return HlowError(f"cannot compile this exported program: {reason}")
 
 
+def _with_buffers_for_constants(program: Any) -> Any:
+    """A buffer that is reached through another object, as in transformers' caches, may be lifted again as a
+    constant. torch cannot decompose an update of that, so the buffer takes its place.
+    """
+    stored, specs = {**program.state_dict, **program.constants}, program.graph_signature.input_specs
+    buffers = {_identity(stored[x.target]): x.arg.name for x in specs if x.kind == InputKind.BUFFER}
+    constants = {
+        x.arg.name: _identity(stored[x.target]) for x in specs if x.kind == InputKind.CONSTANT_TENSOR
+    }
+    twins = {name: buffers[identity] for name, identity in constants.items() if identity in buffers}
+    if not twins:
+        return program
+    program = copy.copy(program)
+    program._graph_module = copy.deepcopy(program.graph_module)
+    placeholders = dict(zip((x.arg.name for x in specs), program.graph.find_nodes(op="placeholder")))
+    for constant, buffer in twins.items():
+        placeholders[constant].replace_all_uses_with(placeholders[buffer])
+        program.graph.erase_node(placeholders[constant])
+    program.graph_module.recompile()
+    kept = [x for x in specs if x.arg.name not in twins]
+    program._graph_signature = replace(program.graph_signature, input_specs=kept)
+    return program
+
+
 def _decomposed(program: Any) -> Any:
     """This also turns each update in place into a result."""
     try:
@@ -69,7 +95,7 @@ def _identity(tensor: torch.Tensor) -> Hashable:
 class _Function:
     def __init__(self, program: Any) -> None:
         sizes = ExportedSizes(program)
-        program = _decomposed(program)
+        program = _decomposed(_with_buffers_for_constants(program))
         self._graph, self._sizes, signature = program.graph, sizes.of(program), program.graph_signature
         self._inputs = list(zip(self._graph.find_nodes(op="placeholder"), signature.input_specs))
         self._outputs = list(zip(self._graph.output_node().args[0], signature.output_specs))
@@ -140,5 +166,8 @@ class _Function:
             if node.op == "call_function":
                 if reason := obstacle(node):
                     raise _refusal(f"{describe(node)}: {reason}")
-                translation.add(node)
+                try:
+                    translation.add(node)
+                except NeedsFixedSize as error:
+                    raise _refusal(f"{error}; export it with that size fixed") from None
         return translation.module([translation.array(node) for node in outputs])

@@ -43,7 +43,8 @@ def ship(
         raise HlowError(
             f"a WebAssembly function takes at most {_MOST_WASM_PARAMETERS - 2} arrays: bake some in"
         )
-    exported, definitions = [entry.emit(prefix) for entry, prefix in zip(entries, prefixes)], {}
+    exported = [entry.emit(prefix) for entry, prefix in zip(entries, prefixes)]
+    definitions: dict[str, str] = {}
     files: dict[str, Iterable[Piece]] = {}
     if shipment.takes_seed:
         exported.append(seed_function(program.unit, name))

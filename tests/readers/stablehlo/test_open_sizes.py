@@ -327,6 +327,26 @@ def test_padding_that_is_data():
         pad("<?xf32>")
 
 
+def test_a_convolution_and_a_gather_whose_types_fix_what_data_sets():
+    program = compiled("""
+    func.func @main(%x: <1x1x3xf32>, %k: <1x1x2xf32>, %pad: <1x2xi32>, %at: <1xi32>, %sizes: <3xi32>)
+        -> (<1x1x3xf32>, <1x2xf32>) {
+      %0 = "s.dynamic_conv"(%x, %k, %pad) {
+        dimension_numbers = #stablehlo.conv<[b, f, 0]x[o, i, 0]->[b, f, 0]>,
+        window_strides = array<i64: 2>, lhs_dilation = array<i64: 2>
+      } : (<1x1x3xf32>, <1x1x2xf32>, <1x2xi32>) -> <1x1x3xf32>
+      %1 = "s.dynamic_gather"(%x, %at, %sizes) {dimension_numbers = #stablehlo.gather<
+        offset_dims = [0, 1], collapsed_slice_dims = [0], start_index_map = [2], index_vector_dim = 0>
+      } : (<1x1x3xf32>, <1xi32>, <3xi32>) -> <1x2xf32>
+      return %0, %1 : <1x1x3xf32>, <1x2xf32>
+    }""")
+    x, kernel = np.float32([[[1, 2, 3]]]), np.float32([[[1, 10]]])
+    for padding, expected in ([1, 0], [10, 20, 30]), ([-2, 3], [2, 3, 0]):
+        convolved, gathered = program(x, kernel, np.int32([padding]), np.int32([1]), np.int32([1, 1, 2]))
+        same(convolved, np.float32([[expected]]))
+        same(gathered, x[0, :, 1:])
+
+
 def test_a_reshape_to_sizes_that_are_data():
     program = compiled("""
     func.func @main(%x: <[12]xf32>, %shape: <2xi32>) -> <[4]x3xf32> {

@@ -13,7 +13,7 @@ from hlow.hlo.inference.arrays import ShapeError, check_axes, require
 from hlow.hlo.ir import Attrs, Node, Op
 from hlow.hlo.shapes import ArrayShape
 from hlow.readers.stablehlo.attributes import Attributes
-from hlow.readers.stablehlo.dynamic_ops import counted, result_dims
+from hlow.readers.stablehlo.dynamic_ops import counted, padded_by_data, result_dims
 from hlow.readers.stablehlo.syntax import RNG_STATE
 from hlow.readers.stablehlo.translate import HANDLERS, OpSite, checked, handles
 
@@ -194,15 +194,19 @@ def _conv_dims(attrs: Attributes) -> ConvDims:
 def _convolution(site: OpSite) -> Node:
     image, kernel, *padding = site.arrays(3 if site.name == "dynamic_conv" else 2)
     window_attrs = site.attrs.record("window") or site.attrs
-    if padding:
-        window_attrs = Attributes(window_attrs, padding=list(site.sizes_in(*padding)))
+    if padding and (known := site.known(*padding)) is not None:
+        window_attrs, padding = Attributes(window_attrs, padding=list(known)), []
     dims = _conv_dims(site.attrs)
     check_axes(dims.kernel_spatial, kernel.rank)
+    sides = window([kernel.dims[axis] for axis in dims.kernel_spatial], window_attrs)
+    if padding:
+        image = padded_by_data(site, image, padding[0], dims, sides)
+        sides = tuple(side._replace(low=0, high=0, base_dilation=1) for side in sides)
     return site.node(
         ops.CONVOLUTION,
         image,
         kernel,
-        window=window([kernel.dims[axis] for axis in dims.kernel_spatial], window_attrs),
+        window=sides,
         dims=dims,
         feature_group_count=site.attrs.integer("feature_group_count", default=1),
         batch_group_count=site.attrs.integer("batch_group_count", default=1),

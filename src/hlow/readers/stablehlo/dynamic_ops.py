@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from hlow.hlo import build, dtypes, ops, sizes
+from hlow.hlo.attributes import ConvDims, WindowDim
 from hlow.hlo.formulas.expression import Term, apply
 from hlow.hlo.inference.arrays import ShapeError, check_axes, require
 from hlow.hlo.ir import Node
@@ -193,6 +196,24 @@ def _padded_along(x: Node, fill: Node, axis: int, length: int, *scalars: Term) -
     moved = taken(x, axis, place.node)
     inside = build.broadcast(is_element.node, moved.dims, [axis])
     return build.select(inside, moved, build.broadcast(fill, moved.dims, ()))
+
+
+def padded_by_data(
+    site: OpSite, image: Node, padding: Node, dims: ConvDims, window: Sequence[WindowDim]
+) -> Node:
+    """A convolution's input, dilated and padded. The result's type tells how much of that the window covers."""
+    check_axes(dims.input_spatial, image.rank)
+    check_axes(dims.output_spatial, site.result.rank)
+    require(padding.dims == (len(window), 2), "it needs two amounts of padding for each spatial dimension")
+    zero = build.constant(0, image.dtype)
+    for number, (axis, result_axis, side) in enumerate(zip(dims.input_spatial, dims.output_spatial, window)):
+        count = site.result.dims[result_axis]
+        require(not isinstance(count, Size), "data sets its padding, so its type must fix the spatial sizes")
+        length = sizes.maximum((count - 1) * side.stride + (side.size - 1) * side.dilation + 1, 0)
+        low = Term(padding).at(0, number).at(0, 0).to(dtypes.S64)
+        size = Term(size_along(site, image, axis)).to(dtypes.S64)
+        image = _padded_along(image, zero, axis, length, low, low.like(side.base_dilation), size)
+    return image
 
 
 @handles("dynamic_gather")

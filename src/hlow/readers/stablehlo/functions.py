@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from itertools import count
@@ -32,6 +33,17 @@ def declared_parameters(context: ModuleScope, name: str) -> list[Node]:
         build.parameter(number, a.shape, own if own and counts[own] == 1 else a.name[1:])
         for number, (own, a) in enumerate(zip(names, arguments))
     ]
+
+
+def entry_parameters(context: ModuleScope, name: str) -> list[Node]:
+    """JAX leaves the names of a symbolic function's arguments on the one that its entry wraps."""
+    parameters = declared_parameters(context, name)
+    if _JAX_EXPORTED in context.definitions:
+        wrapped = declared_parameters(context, _JAX_EXPORTED)[-len(parameters) :]
+        are_named = not any(re.fullmatch(r"arg\d+", x.name) for x in wrapped)
+        if are_named and [x.shape for x in wrapped] == [x.shape for x in parameters]:
+            return wrapped
+    return parameters
 
 
 def translate_function(context: ModuleScope, name: str, arguments: Sequence[Node]) -> Computation:

@@ -16,7 +16,7 @@ from hlow.hlo.verifier import check_module
 from hlow.readers.stablehlo.agreement import Sizing
 from hlow.readers.stablehlo.attributes import Attributes, Symbol
 from hlow.readers.stablehlo.collective_ops import devices_named_in
-from hlow.readers.stablehlo.functions import declared_parameters, translate_function
+from hlow.readers.stablehlo.functions import declared_parameters, entry_parameters, translate_function
 from hlow.readers.stablehlo.open_sizes import ParameterSizes, ReadAgain, SizedByData, bound_of
 from hlow.readers.stablehlo.shape_values import ShapeValues
 from hlow.readers.stablehlo.syntax import Parser
@@ -131,7 +131,7 @@ def _static_entry(context: ModuleScope, order: list[str]) -> Computation:
 
 
 def _entry_with_sizes(context: ModuleScope, name: str, at_bounds: bool) -> Computation:
-    declared = declared_parameters(context, name)
+    declared = entry_parameters(context, name)
     known = ParameterSizes([x.shape for x in declared], [x.name for x in declared], at_bounds)
     context.sizing = Sizing(known, at_bounds)
     while True:  # Each new reading has fewer symbols, or narrower ones.

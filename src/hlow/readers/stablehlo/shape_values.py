@@ -31,19 +31,24 @@ def _sign(x: int) -> int:
     return minimum(maximum(x, -1), 1)
 
 
-# On arrays that number their operands' elements.
-_MOVES: dict[Op, Callable[..., np.ndarray]] = {
-    ops.BROADCAST: lambda node, x: np.broadcast_to(
-        np.expand_dims(x, tuple(d for d in range(node.rank) if d not in node.attrs["dimensions"])), node.dims
-    ),
-    ops.RESHAPE: lambda node, x: x,
-    ops.TRANSPOSE: lambda node, x: x.transpose(node.attrs["dimensions"]),
-    ops.REVERSE: lambda node, x: np.flip(x, node.attrs["dimensions"]),
-    ops.CONCATENATE: lambda node, *parts: np.concatenate(parts, node.attrs["dimension"]),
-    ops.SLICE: lambda node, x: x[
-        tuple(map(slice, node.attrs["starts"], node.attrs["limits"], node.attrs["strides"]))
-    ],
-}
+def _moved(node: Node, arrays: list[np.ndarray]) -> np.ndarray:
+    x, attrs = arrays[0], node.attrs
+    match node.op:
+        case ops.BROADCAST:
+            new_axes = tuple(d for d in range(node.rank) if d not in attrs["dimensions"])
+            return np.broadcast_to(np.expand_dims(x, new_axes), node.dims)
+        case ops.TRANSPOSE:
+            return x.transpose(attrs["dimensions"])
+        case ops.REVERSE:
+            return np.flip(x, attrs["dimensions"])
+        case ops.CONCATENATE:
+            return np.concatenate(arrays, attrs["dimension"])
+        case ops.SLICE:
+            return x[tuple(map(slice, attrs["starts"], attrs["limits"], attrs["strides"]))]
+    return x
+
+
+_MOVES = (ops.BROADCAST, ops.TRANSPOSE, ops.REVERSE, ops.CONCATENATE, ops.SLICE, ops.RESHAPE)
 _POLYNOMIAL: dict[Op, Callable[..., int]] = {
     ops.ADD: operator.add,
     ops.SUBTRACT: operator.sub,
@@ -77,6 +82,8 @@ def _is_small(node: Node) -> bool:
 
 def _has_rule(node: Node) -> bool:
     if not _is_small(node) or not all(map(_is_small, node.operands)) or node.attrs.get("value", 0) is None:
+        return False
+    if node.op is ops.SLICE and any(isinstance(x, Size) for x in node.attrs["starts"] + node.attrs["limits"]):
         return False
     elementwise = _ON_TRUTHS if node.dtype is dtypes.PRED else _ON_INTEGERS
     return node.op in _MOVES or node.op in elementwise or node.op in _OTHERS
@@ -199,7 +206,7 @@ class ShapeValues:
         for x, elements in zip(node.operands, inputs):
             numbered.append(np.arange(len(flat), len(flat) + len(elements)).reshape(x.dims))
             flat += elements
-        return tuple([flat[number] for number in np.ravel(_MOVES[node.op](node, *numbered))])
+        return tuple([flat[number] for number in np.ravel(_moved(node, numbered))])
 
     def _apply(self, node: Node, row: Sequence[Any]) -> Any:
         op, gives_truth, takes_truth = (

@@ -1,12 +1,17 @@
 """Weights follow NumPy's reshapes and transposes, and equal ones are held once."""
 
 import gc
+import itertools
+import sys
 import weakref
+from contextlib import suppress
 
 import ml_dtypes
 import numpy as np
 import pytest
 
+from hlow.hlo import orders
+from hlow.hlo.weight_store import Lease
 from hlow.hlo.weights import Weight, snapshot
 
 DIMS = [(5760,), (60, 96), (96, 60), (4, 15, 96), (2, 30, 1, 12, 8), (45, 128), (3, 4, 5, 6, 16)]
@@ -54,7 +59,7 @@ def test_a_new_layout_frees_the_old_and_nothing_outlives_its_users():
     gc.disable()
     try:
         weight = snapshot(numbers(4))
-        old = weakref.ref(np.asarray(weight).base)
+        old = weakref.ref(Lease.behind(np.asarray(weight)).data.base)
         packed = weight.transpose((1, 0)).laid_out()
         store = weakref.ref(weight.store)
         del weight
@@ -63,6 +68,39 @@ def test_a_new_layout_frees_the_old_and_nothing_outlives_its_users():
         assert store() is None
     finally:
         gc.enable()
+
+
+def in_panels(x):
+    return x.reshape((6, 10, 96)).transpose((0, 2, 1))
+
+
+def test_panels_are_made_in_place_unless_something_reads_the_original():
+    weight = snapshot(numbers(6))
+    address = np.asarray(weight).ctypes.data
+    packed = in_panels(weight).laid_out()
+    assert packed.ctypes.data == address and np.array_equal(packed, in_panels(numbers(6)))
+    weight = snapshot(numbers(7))
+    row = np.asarray(weight)[5]
+    assert np.array_equal(in_panels(weight).laid_out(), in_panels(numbers(7)))
+    assert np.array_equal(row, numbers(7)[5])
+
+
+def test_an_interruption_anywhere_leaves_a_weight_whole(monkeypatch):
+    monkeypatch.setattr(orders, "_BYTES_AT_ONCE", 1)
+
+    def interrupt(frame, event, _):
+        if frame.f_code.co_name in ("finish", "_finish") and next(lines) == stop:
+            raise KeyboardInterrupt
+        return interrupt
+
+    for stop in range(90):
+        weight, lines, tracer = snapshot(values := numbers(100 + stop)), itertools.count(), sys.gettrace()
+        sys.settrace(interrupt)
+        with suppress(KeyboardInterrupt):
+            in_panels(weight).laid_out()
+        sys.settrace(tracer)
+        assert np.array_equal(weight, values)
+    assert next(lines) < stop
 
 
 def test_small_and_uniform_constants_stay_arrays():

@@ -18,6 +18,8 @@ import numpy as np
 Array = np.ndarray[Any, Any]
 Order = tuple[tuple[int, int], ...]
 
+_BYTES_AT_ONCE = 1 << 18  # of a rearrangement in place, so that its copy stays in the cache
+
 
 def original(size: int) -> Order:
     return ((size, 1),)
@@ -74,3 +76,35 @@ def reordered(data: Array, present: Order, wanted: Order) -> Array:
     loops = by_falling_step(wanted)
     whole = restored(data, present).reshape([wanted[loop][0] for loop in loops])
     return whole.transpose([loops.index(loop) for loop in range(len(loops))])
+
+
+def as_bits(array: Array) -> Array:
+    """NumPy moves its own integers faster than another library's floats."""
+    return array.view(f"u{array.itemsize}") if array.itemsize <= 8 else array
+
+
+def keeps_blocks(order: Order) -> bool:
+    """Whether elements move only within the blocks that its first loop counts, as into a layer's panels."""
+    return len(order) > 1 and by_falling_step(order)[0] == 0
+
+
+class InPlace:
+    """Takes data from the original order to one that `keeps_blocks`, and can go on after any interruption."""
+
+    def __init__(self, data: Array, order: Order) -> None:
+        self._data, self._order = data, order
+        # The first block that is not done, and the new content from there on if it may be half written.
+        self._progress: tuple[int, Array | None] = 0, None
+
+    def finish(self) -> tuple[Array, Order]:
+        blocks = as_bits(self._data).reshape(counts(self._order))
+        rearranged = reordered(as_bits(self._data), original(self._data.size), self._order)
+        step = max(_BYTES_AT_ONCE // blocks[0].nbytes, 1)
+        while self._progress[0] < len(blocks):
+            first, content = self._progress
+            if content is None:
+                self._progress = first, rearranged[first : first + step].copy()
+            else:
+                blocks[first : first + step] = content
+                self._progress = first + step, None
+        return self._data, self._order

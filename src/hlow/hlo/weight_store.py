@@ -7,6 +7,8 @@ share their weights without knowing of each other. What a store holds now never 
 from __future__ import annotations
 
 import itertools
+import os
+import threading
 from collections.abc import Callable, Hashable
 from weakref import WeakValueDictionary
 
@@ -24,12 +26,25 @@ _COMPARED_AT_ONCE = 1 << 20  # bytes
 _STORES: WeakValueDictionary[Hashable, Store] = WeakValueDictionary()
 
 
+_lock = threading.RLock()  # Nothing may take a lease on data that is being rearranged.
+
+
+def _unlock_in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)
+
+
 class Store:
     def __init__(self, data: Array, order: Order, check: Callable[[], None] | None = None) -> None:
-        """`data` is flat and aligned, and nobody writes to it. `check` raises if its file is damaged."""
+        """`data` is flat and aligned, and from now on the store's. `check` raises if its file is damaged."""
         self.dtype, self.size, self.check = data.dtype, data.size, check
         self._latest = data, order
-        self._copies = WeakValueDictionary({order: data})  # Earlier ones last while some program reads them.
+        self._unfinished: orders.InPlace | None = None
+        # Data is only ever read through these. Those of earlier orders last while some program reads them.
+        self._leases: WeakValueDictionary[Order, Lease] = WeakValueDictionary()
 
     @staticmethod
     def of(array: Array, order: Order | None = None) -> Store:
@@ -37,14 +52,15 @@ class Store:
         flat, lies = array.reshape(-1), order or orders.original(array.size)
         places = np.arange(_SAMPLES) * (array.size - 1) // (_SAMPLES - 1)
         sample = array.dtype, array.size, orders.restored(flat, lies).flat[places].tobytes()
-        for key in zip(itertools.repeat(sample), itertools.count()):
-            if (store := _STORES.get(key)) is None:
-                break
-            if _have_equal_bits(store.read(lies).reshape(-1), flat):
-                if order and order not in store._copies:
-                    store._move(flat, order)
-                return store
-        store = _STORES[key] = Store(flat if order else _aligned_copy(flat), lies)
+        with _lock:
+            for key in zip(itertools.repeat(sample), itertools.count()):
+                if (store := _STORES.get(key)) is None:
+                    break
+                if _have_equal_bits(store.read(lies).reshape(-1), flat):
+                    if order and order not in store._leases:
+                        store._latest = flat, order
+                    return store
+            store = _STORES[key] = Store(flat if order else _aligned_copy(flat), lies)
         return store
 
     @property
@@ -55,8 +71,10 @@ class Store:
         """Some array whose row-major order is this one. It is a view where it can be."""
         if self.check:
             self.check()
-        data = self._copies.get(order)
-        return orders.reordered(*self._latest, order) if data is None else data
+        with _lock:
+            self._finish()
+            lease = self._leases.get(order) or self._lease()
+        return orders.reordered(lease.array(), lease.order, order)
 
     def laid_out(self, order: Order) -> Array:
         """The elements, flat and aligned, in this order. The store then gives up its hold on any other."""
@@ -66,15 +84,32 @@ class Store:
 
     def unchecked(self, order: Order) -> Array:
         """Like `laid_out`, for a caller that will call `check` before anything reads the array."""
-        data = self._copies.get(order)
-        if data is None:
-            data = _aligned_copy(self.read(order))
-        self._move(data, order)
-        return np.asarray(Lease(self, order, data)).view(self.dtype)
+        with _lock:
+            self._finish()
+            if lease := self._leases.get(order):
+                self._latest = lease.data, order
+            elif self._can_rearrange_in_place(order):
+                self._unfinished = orders.InPlace(self._latest[0], order)
+                self._finish()
+            elif order != self.order:
+                self._latest = _aligned_copy(self.read(order)), order
+            return self._lease().array()
 
-    def _move(self, data: Array, order: Order) -> None:
-        self._copies[order] = data
-        self._latest = data, order
+    def _can_rearrange_in_place(self, order: Order) -> bool:
+        """A copy would be the peak of memory, for a model whose embedding is much of its weights."""
+        data, present = self._latest
+        is_unread = data.flags.writeable and present not in self._leases
+        return is_unread and present == orders.original(self.size) and orders.keeps_blocks(order)
+
+    def _finish(self) -> None:
+        """Ctrl-C may have stopped a rearrangement halfway."""
+        if self._unfinished:
+            self._latest = self._unfinished.finish()
+            self._unfinished = None
+
+    def _lease(self) -> Lease:
+        data, order = self._latest
+        return self._leases.setdefault(order, Lease(self, order, data))
 
 
 class Lease:
@@ -88,6 +123,9 @@ class Lease:
             "typestr": "|u1",
             "data": (data.ctypes.data, True),
         }
+
+    def array(self) -> Array:
+        return np.asarray(self).view(self.store.dtype)
 
     @staticmethod
     def behind(array: Array) -> Lease | None:
@@ -109,9 +147,7 @@ def aligned_bytes(nbytes: int) -> Array:
 
 def _aligned_copy(array: Array) -> Array:
     copy = aligned_bytes(array.nbytes).view(array.dtype)
-    bits = f"u{array.itemsize}" if array.itemsize <= 8 else array.dtype  # NumPy moves its own types fastest.
-    copy.view(bits).reshape(array.shape)[...] = array.view(bits)
-    copy.flags.writeable = False
+    orders.as_bits(copy).reshape(array.shape)[...] = orders.as_bits(array)
     return copy
 
 

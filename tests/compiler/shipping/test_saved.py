@@ -10,6 +10,8 @@ import hlow
 from hlow.backends import artifact, container
 from hlow.backends.cpu.backend import CpuBackend
 from hlow.compiler.executable import program_of
+from hlow.readers.source import Source
+from hlow.readers.state import StateArray
 from hlow.target import cpu
 
 # version-1.hlow was saved from this program. Every later hlow must run it: never write it again.
@@ -24,6 +26,49 @@ PROGRAM = """module @kept {
   }
 }"""
 X = np.float32([1, -2, 3, 0.25])
+
+
+# version-2.hlow was saved from `second_program`, with its weights in panels. Never write it again either.
+SECOND_FIXTURE = FIXTURE.with_name("version-2.hlow")
+WEIGHTS = (np.arange(128 * 64).reshape(128, 64) * 7 % 23 - 11).astype(np.float32)
+ADD = """HloModule add, symbols={n:1..}, sizes={"n"}
+sum { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] add(a, b) }
+ENTRY e {
+  w = f32[128,64] parameter(0)
+  x = f32[$0,64] parameter(1)
+  total = f32[64] parameter(2)
+  calls = s32[2] parameter(3)
+  y = f32[$0,128] dot(x, w), lhs_contracting_dims={1}, rhs_contracting_dims={1}
+  zero = f32[] constant(0)
+  added = f32[64] reduce(x, zero), dimensions={0}, to_apply=sum
+  new_total = f32[64] add(total, added)
+  steps = s32[2] constant({1, 10})
+  new_calls = s32[2] add(calls, steps)
+  ROOT r = (f32[$0,128], f32[64], s32[2]) tuple(y, new_total, new_calls)
+}"""
+PROJECT = """ENTRY e {
+  w = f32[128,64] parameter(0)
+  total = f32[64] parameter(1)
+  y = f32[128] dot(total, w), lhs_contracting_dims={0}, rhs_contracting_dims={1}
+  ROOT r = (f32[128], f32[64]) tuple(y, total)
+}"""
+
+
+def second_program():
+    state = StateArray.of("total", WEIGHTS[0]), StateArray.of("calls", np.zeros(2, np.int32))
+    add = Source("hlo", ADD, "add", (WEIGHTS,), state=state)
+    project = Source("hlo", PROJECT, "project", (WEIGHTS,), state=state[:1])
+    return hlow.compile({"add": add, "project": project}, bounds={"n": 12})
+
+
+def check_second(executable):
+    add, project = executable.functions["add"], executable.functions["project"]
+    for x in WEIGHTS[1:2], WEIGHTS[2:9]:
+        np.testing.assert_array_equal(add(x), x @ WEIGHTS.T)
+    np.testing.assert_array_equal(project(), WEIGHTS @ WEIGHTS[:9].sum(0))
+    assert executable.state["calls"].tolist() == [2, 20]
+    with pytest.raises(hlow.HlowError, match="at most 12"):
+        add(WEIGHTS[:13])
 
 
 def check(executable):
@@ -82,6 +127,24 @@ def test_a_chip_that_this_machine_cannot_stand_in_for_gives_way(compilations):
 def test_a_file_of_the_first_version_still_runs(compilations):
     check(hlow.load(FIXTURE))
     check(hlow.load(FIXTURE, "reference"))
+
+
+@pytest.mark.parametrize("target", [None, "reference"])
+def test_a_file_of_the_second_version_still_runs(target):
+    check_second(hlow.load(SECOND_FIXTURE, target))
+
+
+def test_functions_state_and_variants_are_loaded_without_compiling(compilations):
+    check_second(original := second_program())
+    original.save("p.hlow")
+    compilations.clear()
+    check_second(hlow.load("p.hlow"))
+    assert not compilations
+
+
+def test_a_file_of_the_first_version_can_be_saved_again():
+    hlow.load(FIXTURE).save("p.hlow")
+    check(hlow.load("p.hlow", "reference"))
 
 
 def test_donation_and_the_target_are_kept():

@@ -89,6 +89,15 @@ def test_one_row_and_many_read_one_layout(dtype):
     assert stored_weights("m.hlow") == m.nbytes
 
 
+def test_functions_share_their_weights_on_a_gpu():
+    m = Model(10)
+    both = hlow.compile({"decode": m.source(1), "prefill": m.source(8)}, "cuda:sm_90+sim")
+    m.check(both.functions["decode"], 1)
+    m.check(both.functions["prefill"], 8)
+    decode, prefill = (program_of(each).runner._constants for each in both.functions.values())
+    assert len({x.address for x in decode} & {x.address for x in prefill}) == 2
+
+
 def test_one_row_streams_shared_panels_in_register_tiles():
     source = Model(1, np.float16).source(1)._replace(shares_weights=True)
     stages = {}
@@ -104,13 +113,13 @@ def test_variants_built_after_loading_read_the_mapped_weights(mapping):
     hlow.compile(m.source(None)).save("m.hlow")
     loaded = hlow.load("m.hlow")
     built = program_of(loaded).runner.variants.built
-    assert len(built) == 1
-    for tokens in 1, 5, 300:
+    assert (saved := len(built))
+    for tokens in 1, 5, 600:
         m.check(loaded, tokens)
     loaded.save("m.hlow")  # over the file that it has mapped
     m.check(loaded, 5)
-    assert len(built) > 1 and stored_weights("m.hlow") == m.nbytes
-    m.check(hlow.load("m.hlow"), 300)
+    assert len(built) > saved and stored_weights("m.hlow") == m.nbytes
+    m.check(hlow.load("m.hlow"), 600)
 
 
 def test_a_hit_in_the_cache_still_gives_one_copy(tmp_path, monkeypatch):

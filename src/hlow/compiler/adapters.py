@@ -2,53 +2,18 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from hlow.backends.c.shipment import without_state
 from hlow.backends.interface import Runner
-from hlow.compiler.arguments import flatten
-from hlow.compiler.executable import Executable, LoadedProgram
+from hlow.compiler.executable import LoadedProgram
 from hlow.compiler.state import State, run_on
 from hlow.errors import HlowError
 from hlow.hlo.shapes import ArrayShape
-from hlow.readers import jax_export
 
 if TYPE_CHECKING:
     from hlow.readers.tensorflow.variables import Captures
-
-KEPT_SHAPES = 64
-
-
-class Specialising(Executable):
-    """A `jax.export` artifact with symbolic shapes, compiled for the shapes that each call brings."""
-
-    def __init__(self, exported: Any, compile: Callable[[object], Executable]) -> None:
-        self._description, self._avals = jax_export.describe(exported), exported.in_avals
-        self._for_shapes = functools.lru_cache(KEPT_SHAPES)(
-            lambda shapes: compile(jax_export.specialised(exported, shapes))
-        )
-
-    def __repr__(self) -> str:
-        return f"<hlow executable {self._description}>"
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("memory", "fallbacks", "_program", "_save"):
-            raise HlowError(f"{self._description} has symbolic shapes, so it is not one compiled program")
-        raise AttributeError(name)
-
-    def __call__(self, *arguments: Any) -> Any:
-        values, count = list(flatten(arguments)), len(self._avals)
-        if len(values) != count:
-            raise HlowError(
-                f"{self._description} takes {count} argument{'s' * (count != 1)}, not {len(values)}"
-            )
-        # The array of a random key has more dimensions than its type. Other misfits are refused by the call.
-        shapes = tuple(tuple(np.shape(x))[: aval.ndim] for x, aval in zip(values, self._avals))
-        return self._for_shapes(shapes)(*values)
 
 
 class _WithCaptures(Runner):

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from hlow.compiler import adapters, collector, forks, pipeline, programs
+from hlow.compiler import collector, forks, pipeline, programs
 from hlow.compiler.compiled import Program
 from hlow.compiler.dump import request
 from hlow.compiler.executable import Executable
@@ -58,9 +58,6 @@ def compile(
         options = pipeline.options_for(backend, threads, tune)
         donate = _donation(donate)
         source = load_any(source)
-        if isinstance(source, Source) and source.form == "symbolic":
-            same = {"threads": threads, "donate": donate, "tune": tune, "dump": dump, **settings}
-            return adapters.Specialising(source.content, lambda x: compile(x, str(backend.target), **same))
         program = programs.declared(source, backend, settings, {})
         program = program._replace(bounds=programs.check_bounds(program, bounds))
         program = programs.built(program, options, donate)

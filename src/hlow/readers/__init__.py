@@ -18,8 +18,6 @@ def parse(source: object) -> Module:
     if form == "functions":
         names = ", ".join(content)
         raise HlowError(f"{origin} holds several functions ({names}), so only hlow.compile can take it")
-    if form == "symbolic":
-        raise HlowError(f"{origin} has symbolic shapes, so only hlow.compile can take it")
     if form == "each-size":
         raise content.refusal()
     if form == "hlo":

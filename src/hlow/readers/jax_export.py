@@ -1,9 +1,8 @@
-"""Artifacts of `jax.export`. JAX itself picks the platform and works out symbolic shapes."""
+"""Artifacts of `jax.export`, as StableHLO text."""
 
 from __future__ import annotations
 
 import io
-from collections.abc import Sequence
 from typing import Any
 
 from hlow.errors import HlowError
@@ -24,16 +23,14 @@ def deserialise(data: bytes, origin: str) -> Any:
     return exported
 
 
-def is_symbolic(exported: Any) -> bool:
-    return any(not isinstance(size, int) for aval in exported.in_avals for size in aval.shape)
+def stablehlo_of(exported: Any) -> str:
+    """For one platform. It takes an array for each leaf of the arguments, even those that it does not use."""
+    is_static = all(isinstance(size, int) for aval in exported.in_avals for size in aval.shape)
+    return _as_called(exported) if is_static else _as_stored(exported)
 
 
-def describe(exported: Any) -> str:
-    return f"{exported.fun_name}({', '.join(aval.str_short(True) for aval in exported.in_avals)})"
-
-
-def specialised(exported: Any, shapes: Sequence[tuple[int, ...]]) -> str:
-    """StableHLO that takes one array of each shape, even those that it does not use."""
+def _as_called(exported: Any) -> str:
+    """With fixed shapes, the stored module leaves out the arguments that it does not use."""
     import jax
     from jax.extend.mlir import refine_polymorphic_shapes
     from jaxlib.mlir import ir
@@ -43,11 +40,11 @@ def specialised(exported: Any, shapes: Sequence[tuple[int, ...]]) -> str:
         return exported.call(*args, **kwargs)
 
     call.__name__ = exported.fun_name
-    platform = "cpu" if "cpu" in exported.platforms else exported.platforms[0]
-    specs = [jax.ShapeDtypeStruct(shape, aval.dtype) for shape, aval in zip(shapes, exported.in_avals)]
+    specs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in exported.in_avals]
     try:
         with jax.enable_x64(True):  # or else 64-bit arguments would narrow
-            lowered = jax.jit(call, keep_unused=True).trace(*specs).lower(lowering_platforms=(platform,))
+            traced = jax.jit(call, keep_unused=True).trace(*specs)
+            lowered = traced.lower(lowering_platforms=(_platform(exported),))
         module, code = lowered.compiler_ir(), io.BytesIO()
         if exported.uses_global_constants:
             module.operation.write_bytecode(code)
@@ -55,16 +52,14 @@ def specialised(exported: Any, shapes: Sequence[tuple[int, ...]]) -> str:
                 refine_polymorphic_shapes(code.getvalue(), True, True, True), module.context
             )
     except (ValueError, TypeError, NotImplementedError, RuntimeError) as error:
-        given = ", ".join(str(list(shape)) for shape in shapes)
-        reason = " ".join(str(error).split())[:1000]
-        raise HlowError(f"cannot compile {describe(exported)} for the shapes {given}: {reason}") from None
+        raise HlowError(
+            f"cannot compile {exported.fun_name}: {' '.join(str(error).split())[:1000]}"
+        ) from None
     return module.operation.get_asm(enable_debug_info=True)
 
 
-def stablehlo_of(exported: Any) -> str:
-    """For one platform. It takes an array for each leaf of the arguments, even those that it does not use."""
-    if not is_symbolic(exported):
-        return specialised(exported, [aval.shape for aval in exported.in_avals])
+def _as_stored(exported: Any) -> str:
+    """Its assertions tell the reader all that JAX knows of the sizes."""
     from jax.extend.mlir import deserialize_portable_artifact
     from jax.interpreters.mlir import make_ir_context
 

@@ -9,7 +9,7 @@ from hlow.errors import HlowError
 from hlow.hlo.shapes import ArrayShape
 from hlow.readers.state import StateArray
 
-Form = Literal["hlo", "stablehlo", "bytecode", "proto", "symbolic", "saved", "functions", "each-size"]
+Form = Literal["hlo", "stablehlo", "bytecode", "proto", "saved", "functions", "each-size"]
 
 
 class Source(NamedTuple):

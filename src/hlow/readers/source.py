@@ -127,11 +127,9 @@ def _from_lowered(lowered: Any) -> Source:
 
 
 def _from_exported(exported: Any, origin: str) -> Source:
-    from hlow.readers import jax_export
+    from hlow.readers.jax_export import stablehlo_of
 
-    if jax_export.is_symbolic(exported):
-        return Source("symbolic", exported, origin)
-    return Source("stablehlo", jax_export.specialised(exported, [x.shape for x in exported.in_avals]), origin)
+    return Source("stablehlo", stablehlo_of(exported), origin)
 
 
 def from_bytes(data: bytes, origin: str) -> Source:

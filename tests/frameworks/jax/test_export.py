@@ -2,10 +2,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import export
+from jax import export, lax
 
 import hlow
-from hlow.compiler import adapters, pipeline
+from hlow.compiler import pipeline
+from hlow.hlo.sizes import MAX_SIZE
+from hlow.hlo.symbolic import argument_symbols, substituted
 
 random = np.random.default_rng(0)
 
@@ -35,15 +37,62 @@ def test_fixed_shapes(platforms):
     check(hlow.compile(exported(5, platforms=platforms)), 5)
 
 
-def test_symbolic_shapes_compile_once_each_and_only_so_many_are_kept(monkeypatch):
-    monkeypatch.setattr(adapters, "KEPT_SHAPES", 2)
-    executable, built, load = hlow.compile(exported("b")), [], pipeline.loaded
+@pytest.mark.parametrize("platforms", [None, ["tpu", "cpu"]])
+def test_one_program_serves_all_sizes(platforms, monkeypatch):
+    built, load = [], pipeline.loaded
     monkeypatch.setattr(pipeline, "loaded", lambda *args: built.append(1) or load(*args))
-    counts = []
-    for batch in (1, 7, 1, 7, 2, 7, 1):
+    executable = hlow.compile(exported("b", platforms=platforms))
+    for batch in (7, 2, 30, 3):
         check(executable, batch)
-        counts.append(len(built))
-    assert counts == [1, 2, 2, 2, 3, 3, 4]
+    assert len(built) == 1
+
+
+def test_symbols_keep_their_names_and_constraints(tmp_path):
+    scope = export.SymbolicScope(["rows <= 64", "half >= 2", "half >= rows"])
+    arguments = spec("rows, 2*half + 1", scope=scope), spec("rows + extra", scope=scope)
+    artifact = export.export(jax.jit(lambda x, y: x[:, ::2] * y[x.shape[0] :].sum()))(*arguments)
+    module = hlow.parse(bytes(artifact.serialize()))
+    assert str(module.entry.root.shape) == "f32[rows,half+1]"
+    ranges = {x.name: (x.low, x.high) for x in argument_symbols(module)}
+    assert ranges == {"rows": (1, 64), "half": (2, MAX_SIZE), "extra": (1, MAX_SIZE)}
+    hlow.compile(artifact).save(tmp_path / "f.hlow")
+    loaded, x = hlow.load(tmp_path / "f.hlow"), random.standard_normal((3, 7), np.float32)
+    np.testing.assert_array_equal(loaded(x, np.ones(5, "f")), x[:, ::2] * 2)
+    with pytest.raises(hlow.HlowError, match="constraint half >= rows"):
+        loaded(x[:, :5].copy(), np.ones(5, "f"))
+    with pytest.raises(hlow.HlowError, match="rows 65, but it must be at most 64"):
+        loaded(np.ones((65, 201), "f"), np.ones(70, "f"))
+
+
+def recurrent(x):
+    last, states = lax.scan(lambda h, row: (jnp.tanh(h + row),) * 2, x[0], x)
+    return states * lax.cond(last.sum() > 0, lambda: x[::-1], lambda: x)
+
+
+def shifted(x):
+    return lax.dynamic_slice_in_dim(x, x[0].argmax(), x.shape[0] - 1), jnp.zeros((x.shape[1] - 7) // 3 % 4)
+
+
+WITH_SYMBOLS = {
+    "gradient of a loop": jax.grad(lambda x: recurrent(x).sum()),
+    "slices": lambda x: (x[1:, ::2], x[-3:], *shifted(x)),
+    "padding": lambda x: jnp.pad(jnp.concatenate([x, x]), ((1, 0), (0, x.shape[0]))).reshape(-1),
+    "windows": lambda x: (jnp.cumsum(x, 1), lax.conv(x[:, None], jnp.ones((2, 1, 3)), (2,), "SAME")),
+    "ranks": lambda x: (*lax.top_k(x, x.shape[1] - 1), lax.approx_max_k(x, x.shape[1] - 1)[0], x.argsort(0)),
+    "random bits": lambda x: jax.random.bits(jax.random.key(0, impl="rbg"), x.shape),
+    "lapack": lambda x: jnp.linalg.cholesky(jnp.eye(2) * (1 + x[..., None, None] ** 2)),
+}
+
+
+@pytest.mark.parametrize("name", WITH_SYMBOLS)
+def test_the_dynamic_ops_that_jax_writes(name):
+    function = jax.jit(WITH_SYMBOLS[name])
+    module = hlow.parse(export.export(function)(spec("b, t", constraints=["t >= 2"])))
+    x = random.standard_normal((4, 5), np.float32)
+    static = substituted(module, dict(zip(argument_symbols(module), x.shape)))
+    results = jax.tree.leaves(hlow.compile(static, "reference")(x))
+    for got, expected in zip(results, jax.tree.leaves(function(x)), strict=True):
+        np.testing.assert_allclose(got, np.asarray(expected), rtol=1e-5, atol=1e-6, strict=True)
 
 
 def test_a_serialised_artifact_is_read_from_a_file_and_a_damaged_one_is_refused(tmp_path):
@@ -67,10 +116,10 @@ def test_wide_types_and_keys_keep_their_types():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ([np.ones(4, "f"), np.ones(6, "f")], r"shapes \[4\], \[6\]"),
-        ([np.ones(3, "f"), np.ones(3, "f")], "[Dd]ivision"),
-        ([np.ones((), "f"), np.ones(4, "f")], "Rank"),
-        ([np.ones(4, "f"), np.ones(4, "i")], r"is f32\[4\], but"),
+        ([np.ones(4, "f"), np.ones(6, "f")], r"f32\[2\*n\] with n = 2, but .* \[6\]"),
+        ([np.ones(3, "f"), np.ones(3, "f")], r"f32\[2\*n\] .* \[3\]"),
+        ([np.ones((), "f"), np.ones(4, "f")], r"f32\[2\*n\], but"),
+        ([np.ones(4, "f"), np.ones(4, "i")], r"f32\[2\*n\], but"),
         ([np.ones(4, "f")], "takes 2 arguments"),
     ],
 )
@@ -78,10 +127,3 @@ def test_arguments_that_break_the_symbolic_shapes_are_refused(arguments, message
     even = spec("2*n")
     with pytest.raises(hlow.HlowError, match=message):
         hlow.compile(export.export(jax.jit(jnp.add))(even, even))(*arguments)
-
-
-def test_symbolic_shapes_are_not_one_program(tmp_path):
-    artifact = exported("b")
-    for action in (lambda: hlow.parse(artifact), lambda: hlow.compile(artifact).save(tmp_path / "f.hlow")):
-        with pytest.raises(hlow.HlowError, match="symbolic shapes"):
-            action()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,11 +15,15 @@ from hlow.frameworks.jax.program import (
     CompiledFunction,
     JaxArray,
     LeafType,
+    NeedsFixedShapes,
     Route,
     flatten,
     jax,
     trace_settings,
 )
+from hlow.frameworks.jax.shapes import RecompilationAlarm, VaryingAxes, leaf_signature, tracing_failure
+
+_KEPT_ROUTES = 4096  # There is one for each set of sizes, and a new one costs little.
 
 
 class Selection(NamedTuple):
@@ -77,10 +81,14 @@ def _quick_type(leaf: Any) -> Any:
 
 
 def jitted(
-    function: Callable[..., Any], static: Selection, donated: Selection, options: dict[str, Any]
+    function: Callable[..., Any],
+    static: Selection,
+    donated: Selection,
+    axes: VaryingAxes,
+    options: dict[str, Any],
 ) -> Callable[..., Any]:
     """A plain function: the call of any other object would leave references that donation cannot count."""
-    programs, has_static = _Programs(function, static, donated, options), any(static)
+    programs, has_static = _Programs(function, static, donated, axes, options), any(static)
     ndarray = np.ndarray
 
     @functools.wraps(function, updated=())
@@ -111,10 +119,17 @@ def jitted(
 
 class _Programs:
     def __init__(
-        self, function: Callable[..., Any], static: Selection, donated: Selection, options: dict[str, Any]
+        self,
+        function: Callable[..., Any],
+        static: Selection,
+        donated: Selection,
+        axes: VaryingAxes,
+        options: dict[str, Any],
     ) -> None:
         self._function, self._static, self._donated, self._options = function, static, donated, options
+        self._axes, self._alarm = axes, RecompilationAlarm(function, _name(function))
         self._by_types: dict[Any, CompiledFunction] = {}
+        self._untraceable: set[Any] = set()  # the keys of `_by_types` that need a program for each size
         self._routes: dict[Any, dict[Any, Route]] = {}  # by JAX's settings, then by a call's key
         # The settings seldom change, and comparing them is cheaper than a look-up.
         self.current: tuple[Any, dict[Any, Route]] = None, {}
@@ -125,12 +140,34 @@ class _Programs:
         routes = self._routes.setdefault(settings, {})
         self.current = settings, routes
         if (route := routes.get(key)) is None:
-            tree, static = key[:2]
-            signature = tree, static, tuple(map(LeafType.of, leaves))
-            if (program := self._by_types.get((settings, signature))) is None:
-                program = self._by_types[settings, signature] = self._compile(*signature)
+            program = self._program(settings, key[0], key[1], tuple(map(LeafType.of, leaves)))
+            if len(routes) >= _KEPT_ROUTES:
+                routes.clear()
             route = routes[key] = program.route(leaves)
         return route
+
+    def _program(
+        self, settings: Any, tree: Any, static: Any, types: tuple[LeafType, ...]
+    ) -> CompiledFunction:
+        general = self._axes.generalised(tree, types)
+        key = settings, tree, static, general
+        if key in self._untraceable:
+            key, general = (settings, tree, static, types), types
+        if (program := self._by_types.get(key)) is not None:
+            return program
+        try:
+            program = self._compile(tree, static, types if general == types else self._axes.symbolic(general))
+        except NeedsFixedShapes as refusal:
+            cause = tracing_failure(refusal.__cause__ or refusal)
+        else:
+            self._by_types[key] = program
+            self._alarm.note_compilation(tree, static, general)
+            return program
+        # If fixed shapes fail too, that error is the one to see.
+        program = self._by_types[settings, tree, static, types] = self._compile(tree, static, types)
+        self._untraceable.add(key)
+        self._alarm.warn(cause)
+        return program
 
     @functools.cached_property
     def inlined(self) -> Callable[..., Any]:
@@ -158,7 +195,7 @@ class _Programs:
         return tuple(rest), tuple(static)
 
     def _compile(
-        self, tree: Any, static: tuple[Any, ...], leaf_types: tuple[LeafType, ...]
+        self, tree: Any, static: tuple[Any, ...], leaf_types: Sequence[LeafType]
     ) -> CompiledFunction:
         def on_leaves(*leaves: Any) -> Any:
             args, kwargs = tree.unflatten(leaves)
@@ -169,7 +206,8 @@ class _Programs:
 
         on_leaves.__name__ = _name(self._function)
         # JAX's errors then give the place of the user's function.
-        vars(on_leaves).update(__signature__=inspect.signature(on_leaves), __wrapped__=self._function)
+        signature = leaf_signature(self._function, tree) if self._axes.given else inspect.signature(on_leaves)
+        vars(on_leaves).update(__signature__=signature, __wrapped__=self._function)
         donated = []
         if self._donated.numbers or self._donated.names:
             args, kwargs = tree.unflatten(range(len(leaf_types)))

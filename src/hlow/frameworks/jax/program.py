@@ -41,7 +41,7 @@ def _is_key(dtype: Any) -> bool:
 
 
 class LeafType(NamedTuple):
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]  # ints, but for the axes that vary
     dtype: Any
     weak_type: bool
 
@@ -104,6 +104,35 @@ def _forbidden_value(results: Sequence[Any]) -> str | None:
     return None
 
 
+class NeedsFixedShapes(Exception):
+    """JAX cannot make one program for all sizes. Its error is the cause of this one."""
+
+
+def _lowered(function: Callable[..., Any], specs: Sequence[Any]) -> tuple[Any, Any]:
+    traced = jax.jit(function, keep_unused=True).trace(*specs)
+    _refuse_tracers(internals.closed_over(traced))
+    lowered = traced.lower(lowering_platforms=("cpu",))
+    if traced.jaxpr.effects or internals.calls_python(lowered):
+        raise HlowError(
+            f"hlow.jit cannot compile {function.__name__}: it has side effects or callbacks, "
+            "such as jax.debug.print or pure_callback; use jax.jit with JAX_PLATFORMS=hlow"
+        )
+    return traced, lowered
+
+
+def _exported(function: Callable[..., Any], specs: Sequence[Any]) -> tuple[Any, Any]:
+    """Only an export says how the variables follow from the shapes. It reuses the trace."""
+    jitted, any_call = jax.jit(function, keep_unused=True), jax.export.DisabledSafetyCheck.custom_call("ALL")
+    try:
+        traced = jitted.trace(*specs)
+        _refuse_tracers(internals.closed_over(traced))
+        if traced.jaxpr.effects:
+            raise HlowError("it has side effects")
+        return traced, jax.export.export(jitted, platforms=["cpu"], disabled_checks=[any_call])(*specs)
+    except Exception as error:  # Code that needs a number fails in any way at all.
+        raise NeedsFixedShapes from error
+
+
 class Route(NamedTuple):
     """How leaves of given classes and types reach a program. The lists have numbers of leaves."""
 
@@ -121,16 +150,10 @@ class CompiledFunction:
         specs = [jax.ShapeDtypeStruct(shape, dtype, weak_type=weak) for shape, dtype, weak in types]
         token = TRACING.set(True)
         try:
-            traced = jax.jit(function, keep_unused=True).trace(*specs)
+            is_static = all(isinstance(size, int) for spec in specs for size in spec.shape)
+            traced, lowered = (_lowered if is_static else _exported)(function, specs)
         finally:
             TRACING.reset(token)
-        _refuse_tracers(internals.closed_over(traced))
-        lowered = traced.lower(lowering_platforms=("cpu",))
-        if traced.jaxpr.effects or internals.calls_python(lowered):
-            raise HlowError(
-                f"hlow.jit cannot compile {function.__name__}: it has side effects or callbacks, "
-                "such as jax.debug.print or pure_callback; use jax.jit with JAX_PLATFORMS=hlow"
-            )
         self._function = function
         self._program = program_of(entry.compile(lowered, donate=donated, **options))
         self._donated = list(self._program.donated)

@@ -201,7 +201,7 @@ def _padded_along(x: Node, fill: Node, axis: int, length: int, *scalars: Term) -
 def padded_by_data(
     site: OpSite, image: Node, padding: Node, dims: ConvDims, window: Sequence[WindowDim]
 ) -> Node:
-    """A convolution's input, dilated and padded. The result's type tells how much of that the window covers."""
+    """A convolution's input, dilated and padded as far as the result's type says that windows reach."""
     check_axes(dims.input_spatial, image.rank)
     check_axes(dims.output_spatial, site.result.rank)
     require(padding.dims == (len(window), 2), "it needs two amounts of padding for each spatial dimension")

@@ -1,7 +1,8 @@
 """Published models on inputs whose sizes change: an embedding service, and `generate()` with its own cache.
 
-The service gets five requests to warm up, then 200 of sizes that it has not seen. Its time is their total, with any
-compiling that they set off. Contenders take turns by twenties. Generation is timed on later requests than the first.
+The service gets five requests to warm up, then 200 of sizes that it has not seen. Its time is their total,
+with any compiling that they set off. Contenders take turns by twenties. Generation repeats its first request,
+then takes two with other prompts.
 
 Needs `pip install torch transformers onnx onnxscript onnxruntime`.
 """
@@ -96,9 +97,7 @@ def embeddings():
             for found, wanted in zip(results, expected):
                 np.testing.assert_allclose(found, wanted, atol=1e-4, err_msg=name)
     for name, seconds in totals.items():
-        print(
-            f"MiniLM   {name:20}{seconds / REQUESTS * 1e3:7.1f} ms a request {totals['eager'] / seconds:6.2f}x"
-        )
+        print(f"MiniLM   {name:20}{seconds / REQUESTS * 1e3:7.1f} ms each {totals['eager'] / seconds:6.2f}x")
 
 
 def generation():

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from hlow.errors import HlowError
 from hlow.hlo import build, ops, sizes
 from hlow.hlo.ir import Computation, Module, Node
-from hlow.hlo.rewrite import relinked
+from hlow.hlo.rewrite import relinked, rewrite_module
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape, leaves
 from hlow.hlo.sizes import Size, Symbol
 
@@ -77,7 +77,18 @@ def replace_sizes(module: Module, new: Callable[[int], Any]) -> Module:
 
 def substituted(module: Module, values: Mapping[Symbol, int]) -> Module:
     """With numbers for all the symbols, this is an ordinary static module. The values may be sizes too."""
-    return replace_sizes(module, lambda size: sizes.substitute(size, values))
+    result = replace_sizes(module, lambda size: sizes.substitute(size, values))
+    return rewrite_module(result, _of_nothing) if 0 in values.values() else result
+
+
+def _of_nothing(node: Node) -> Node | None:
+    """A size of 0 leaves windows of no elements, and gathers from nothing, which no static op allows."""
+    if node.op not in (ops.REDUCE_WINDOW, ops.GATHER, ops.DYNAMIC_SLICE):
+        return None
+    is_empty = (
+        leaves(node.shape)[0].size == 0 or node.op is not ops.REDUCE_WINDOW and 0 in node.operands[0].dims
+    )
+    return build.zeros(node.shape) if is_empty else None
 
 
 def solve(

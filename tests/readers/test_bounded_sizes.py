@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 from jaxlib import _hlo
+from support.random_programs import random_case
 
 import hlow
 from hlow import HlowError
 from hlow.hlo import custom_calls, ops
 from hlow.hlo.verifier import verify
+from hlow.readers.bounded.inference import with_sizes
 
 random = np.random.default_rng(0)
 
@@ -91,6 +93,14 @@ def test_an_op_at_every_size(lines):
     for rows in (0, 1, 3, 6):
         x = values(rows, 4)
         assert_equal(run(x), OPS[lines](x))
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_any_program_means_the_same_at_its_bounds(seed):
+    case = random_case(seed)
+    every_axis = {(n, 0, axis) for n, x in enumerate(case.module.entry.parameters) for axis in range(x.rank)}
+    results = hlow.compile(with_sizes(case.module, every_axis), "reference")(*case.arguments)
+    case.check(results if isinstance(results, tuple) else (results,))
 
 
 def test_a_proto_gives_the_same_module_as_its_text():

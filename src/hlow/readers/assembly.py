@@ -233,16 +233,12 @@ class ModuleAssembler(ABC):
 
 
 def _has_bounds(instruction: Instruction) -> bool:
-    if instruction.opcode == "set-dimension-size":  # In hlow's own text it sets a symbol.
-        return (
-            instruction.shape is None
-            or instruction.bounded is not None
-            or not symbols_of([instruction.shape])
-        )
-    name = instruction.attrs.get("target", instruction.opcode)
-    return instruction.bounded is not None or (
-        name in markers.TARGETS and instruction.opcode != markers.GET_SIZE
-    )
+    opcode, shape = instruction.opcode, instruction.shape
+    if instruction.bounded is not None or opcode == "dynamic-reshape":
+        return True
+    if opcode == "set-dimension-size":  # In hlow's own text it sets a symbol.
+        return shape is None or not symbols_of([shape])
+    return opcode == "custom-call" and instruction.attrs["target"] in markers.TARGETS
 
 
 def _bounded_arguments(entry: Body) -> set[tuple[int, int, int]]:

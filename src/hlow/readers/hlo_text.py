@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from hlow.errors import HlowError
@@ -189,11 +189,17 @@ class TextReader(ModuleAssembler):
     def __init__(self, scanner: HloScanner) -> None:
         super().__init__()
         self.scanner = scanner
-        self.sizes: dict[int, int] = {}
         self.numbers = itertools.count()
         self.metadata: dict[str, Metadata] = {}
         self.attrs: dict[tuple[Any, ...], dict[str, Any]] = {}
         self.tables = {name: dict(_TABLE_ROW.findall(rows)) for name, rows in scanner.tables.items()}
+
+    @cached_property
+    def sizes(self) -> dict[int, int]:
+        try:
+            return size_table.read_table(self.scanner.header)
+        except ValueError as error:
+            raise HlowError(f"cannot read the module's attributes: {error}") from None
 
     def read(self) -> Module:
         scanner = self.scanner
@@ -203,7 +209,6 @@ class TextReader(ModuleAssembler):
             stated = _DONOR.findall(header.get("buffer_donor", ""))
             donors = [(int(number), notation.read_ints(path)) for number, path in stated]
             self.devices = Devices(int(header.get("replica_count", 1)), int(header.get("num_partitions", 1)))
-            self.sizes = size_table.read_table(header)
         except ValueError as error:
             raise scanner.error(0, f"cannot read the module's attributes: {error}") from None
         entry = scanner.entry or list(scanner.blocks)[-1]

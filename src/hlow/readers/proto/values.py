@@ -60,6 +60,10 @@ def read_shape(message: Any) -> Shape:
 
 def read_bounded(message: Any) -> Bounded | None:
     """None for a static shape."""
+    if not (
+        message.tuple_shapes or any(message.is_dynamic_dimension) or schema.UNBOUNDED in message.dimensions
+    ):
+        return None
 
     def arrays(shape: Any) -> list[Any]:
         is_nested = shape.element_type in (schema.TUPLE, schema.BUFFER)

@@ -106,9 +106,7 @@ def _check_same(module: Module, other: Module) -> None:
 
 def _structure(module: Module) -> Iterator[object]:
     """All that decides each node's value, and last the roots."""
-    numbers: dict[object, int] = {
-        each: n for n, each in enumerate([*module.nodes, *module.computations])
-    }
+    numbers: dict[object, int] = {each: n for n, each in enumerate([*module.nodes, *module.computations])}
 
     def plain(value: Any) -> object:
         if isinstance(value, tuple):

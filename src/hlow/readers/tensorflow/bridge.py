@@ -46,7 +46,10 @@ def traced(
     inputs = function.inputs[: len(function.inputs) - len(function.captured_inputs)]
     names = tuple(tensor.op.name for tensor in inputs)
     found = tuple(_shape(tensor, shapes.get(tensor.op.name), origin) for tensor in inputs)
-    candidates = [*function.variables, *getattr(owner, "variables", ())]
+    try:
+        candidates = [*function.variables, *getattr(owner, "variables", ())]
+    except AssertionError as error:  # A function does not keep its variables alive.
+        raise HlowError(f"{origin}: {reason(error)}") from None
     variables = {id(getattr(variable, "handle", None)): variable for variable in reversed(candidates)}
     captures = tuple(variables.get(id(tensor), tensor) for tensor in function.captured_inputs)
     if any(value.dtype == tf.resource for value in captures):

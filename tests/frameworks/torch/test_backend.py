@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.torch_checks import check, compiled, doubled, random
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import hlow
 from hlow.compiler.executable import LoadedProgram
@@ -191,3 +192,15 @@ def test_an_unknown_option_is_refused():
 def test_the_back_end_may_be_called_outside_torch_compile():
     graph, x = torch.fx.symbolic_trace(lambda x: (x.sin() + 1,)), torch.arange(3.0)
     torch.testing.assert_close(torch._dynamo.lookup_backend("hlow")(graph, [x])(x)[0], x.sin() + 1)
+
+
+def test_a_weight_may_change_move_and_be_freed():
+    model, x = torch.nn.Linear(4, 4, bias=False).requires_grad_(False), random(2, 4)
+    fast = compiled(model)
+    for change in torch.Tensor.neg_, lambda w: setattr(w, "data", random(4, 4)), torch.Tensor.exp_:
+        fast(x)
+        change(model.weight)
+        torch.testing.assert_close(fast(x), model(x))
+    memory = StorageWeakRef(model.weight.untyped_storage())
+    model.weight.data = random(4, 4)
+    assert memory.expired()

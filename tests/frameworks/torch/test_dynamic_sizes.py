@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from support.torch_checks import check_sizes, compiled, exported, random, tensors
 from torch.export import Dim
+from torch.utils.checkpoint import checkpoint
 
 import hlow
+from hlow.compiler.executable import LoadedProgram
 from hlow.frameworks.torch import segment
 from hlow.hlo import symbolic
 
@@ -102,7 +104,29 @@ def test_strides_and_updates_in_place(programs):
         twin = cache.clone()
         found, expected = (fast(cache, rows, start), cache), (function(twin, rows, start), twin)
         torch.testing.assert_close(found, expected, check_stride=True)
-    assert len(programs) == 2  # The check of `start` runs first, on its own.
+    assert len(programs) == 1
+
+
+def test_a_fixed_cache_takes_any_number_of_rows_in_its_own_memory(monkeypatch):
+    calls, run = [], LoadedProgram.run_checked
+    monkeypatch.setattr(LoadedProgram, "run_checked", lambda *given: calls.append(run(*given)) or calls[-1])
+    fast = compiled(lambda cache, places, rows: cache.index_copy_(0, places, rows).sum())
+    cache = torch.zeros(900, 3)
+    for count in 2, 5, 70:
+        assert fast(cache, torch.arange(count) * 2, torch.ones(count, 3)) == 3 * count
+        assert cache.data_ptr() in [array.ctypes.data for array in calls[-1]]
+    with pytest.raises(hlow.HlowError, match="out of range"):
+        fast(cache, torch.tensor([1, 3, 900]), torch.ones(3, 3))
+    assert cache.sum() == 3 * 70
+
+
+def test_dropout_and_checkpoints(programs):
+    fast = compiled(lambda x: checkpoint(lambda y: F.dropout(y, 0.5), x, use_reentrant=False), dynamic=True)
+    for dims in (30, 70), (90, 40):
+        x = torch.ones(dims, requires_grad=True)
+        y = fast(x)
+        assert y.mean().item() == pytest.approx(1, abs=0.1) and torch.autograd.grad(y.sum(), x)[0].equal(y)
+    assert len(programs) == 2
 
 
 def test_sizes_that_torch_assumes_equal_are_checked():

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from hlow.hlo.shapes import row_major_strides
@@ -12,16 +14,35 @@ from hlow.readers.aten.symbols import Symbols
 from hlow.readers.aten.types import Array, to_array
 
 
-def is_in_order(order: Sequence[int] | None) -> bool:
-    return order is None or list(order) == sorted(order)
-
-
-def dense_array(tensor: torch.Tensor) -> Array:
+def _dense_array(tensor: torch.Tensor) -> Array:
     return to_array(tensor.contiguous())
 
 
-def permuted_array(order: Sequence[int], tensor: torch.Tensor) -> Array:
-    return dense_array(tensor.permute(order))
+class _WeightArray:
+    """A model passes the same hundreds of weights in every call, so each one's array is made once.
+
+    That array does not keep the memory alive. It is used only while the tensor that is passed lies there.
+    """
+
+    def __init__(self) -> None:
+        self._last: tuple[int, Any] = -1, None
+
+    def array(self, tensor: torch.Tensor) -> Array:
+        address, array = self._last
+        if tensor.data_ptr() == address and tensor.is_contiguous():
+            return array
+        array = _dense_array(tensor)
+        if array.size and array.ctypes.data == tensor.data_ptr():
+            memory = (ctypes.c_char * array.nbytes).from_address(tensor.data_ptr())
+            self._last = tensor.data_ptr(), np.ndarray(array.shape, array.dtype, memory)
+        return array
+
+
+def array_maker(order: Sequence[int] | None, is_weight: bool) -> Callable[[torch.Tensor], Array]:
+    """How to pass a tensor whose axes HLO has in this order. A weight has fixed sizes, and is only read."""
+    if order and list(order) != sorted(order):
+        return lambda tensor: _dense_array(tensor.permute(order))
+    return _WeightArray().array if is_weight else _dense_array
 
 
 def is_row_major(symbols: Symbols, example: torch.Tensor) -> bool:

@@ -17,14 +17,15 @@ from hlow.compiler.entry import compile
 from hlow.compiler.executable import program_of
 from hlow.compiler.varying.variants import Recompilations
 from hlow.errors import HlowError
-from hlow.frameworks.torch.layouts import Layout, dense_array, is_in_order, is_row_major, permuted_array
+from hlow.frameworks.torch.layouts import Layout, array_maker, is_row_major
 from hlow.frameworks.torch.sources import SymbolSource, roles, symbol_sources
 from hlow.hlo import dtypes, ops, sizes
 from hlow.hlo.ir import Module, Node, post_order
 from hlow.hlo.shapes import ArrayShape
+from hlow.hlo.symbolic import symbols_of
 from hlow.readers.aten.arrays import permute
 from hlow.readers.aten.numbers import type_of
-from hlow.readers.aten.symbols import Symbols
+from hlow.readers.aten.symbols import Symbols, dimensions
 from hlow.readers.aten.translate import Translation, is_number
 from hlow.readers.aten.types import Array, to_tensor
 
@@ -58,7 +59,7 @@ class _Version:
         symbols = Symbols(nodes, given)
         translation = Translation(examples, symbols)
         self._arguments: list[tuple[int, Callable[[Any], Array]]] = []
-        self._receive(translation, symbols, examples, fixed)
+        self._receive(translation, symbols, examples, values, fixed)
         for node in segment.nodes:
             translation.add(node)
 
@@ -82,21 +83,26 @@ class _Version:
             for result, place in segment.updates.items()
             if symbols.shape(outputs[result]) == symbols.shape(old := examples[segment.inputs[place]])
             and orders[result] == symbols.order(old)
+            and not symbols_of([symbols.shape(old)])  # Such an argument has no room for a padded result.
         }
         # A check that fails must find the inputs as they were. So either the checks run first, on their own,
         # or the new values go elsewhere and torch copies them back: whichever is less work.
         self._checks: Module | None = None
         if self._updates and translation.checks:
-            now = self._by_symbol(segment.symbol_values(values))
-            copied = sizes.substitute(sum(results[result].node.array.size for result in self._updates), now)
-            if _work(translation.checks, now) < copied:
+            copied = sum(results[result].node.array.size for result in self._updates)
+            if _work(translation.checks, self._by_symbol(segment.symbol_values(values))) < copied:
                 self._checks = translation.module([])
             else:
                 self._updates = {}
         self._module = translation.module(results, checked=self._checks is None)
 
     def _receive(
-        self, translation: Translation, symbols: Symbols, examples: Mapping[fx.Node, Any], fixed: bool
+        self,
+        translation: Translation,
+        symbols: Symbols,
+        examples: Mapping[fx.Node, Any],
+        values: Sequence[Any],
+        fixed: bool,
     ) -> None:
         told: set[int] = set()
         for place, node in enumerate(self._segment.inputs):
@@ -105,9 +111,9 @@ class _Version:
                 order = symbols.order(example)
                 translation.receive(node, order)
                 told.update(symbols.shape(example).dims)
-                self._arguments.append(
-                    (place, dense_array if is_in_order(order) else partial(permuted_array, order))
-                )
+                is_constant = not dimensions([node]) and place not in self._segment.updates.values()
+                is_weight = is_constant and type(values[place]) is torch.nn.Parameter
+                self._arguments.append((place, array_maker(order, is_weight)))
             elif not fixed and symbols.size_or_none(example) is None and not isinstance(example, float):
                 translation.receive(node)
                 self._arguments.append((place, partial(np.asarray, dtype=type_of(example).numpy)))

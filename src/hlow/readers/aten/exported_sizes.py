@@ -72,9 +72,9 @@ class _ExportedSymbols(Symbols):
         """As in `Dim("batch")`, or else after the first input that has the size."""
         for source, text in self._environment.source_name_to_debug_name.items():
             node, axis = self._place(source)
-            name = re.search(r"[^\W\d]\w*", text)  # The text may be a formula, such as `2*batch + 1`.
-            if node and name:
-                self._name(node.meta["val"] if axis is None else node.meta["val"].shape[axis], name[0])
+            word = re.search(r"[^\W\d]\w*", text)  # The text may be a formula, such as `2*batch + 1`.
+            if node and word:
+                self._name(node.meta["val"] if axis is None else node.meta["val"].shape[axis], word[0])
         self._named_by_user = set(self._names)
         for name, node in self._inputs.items():
             value = node.meta.get("val")
@@ -87,7 +87,7 @@ class _ExportedSymbols(Symbols):
             name = str(sizes.symbol(name))
             while name in self._names.values():
                 name += "_"
-            self._names.setdefault(*symbols, name)
+            self._names.setdefault(next(iter(symbols)), name)
 
     def _place(self, source: str) -> tuple[fx.Node | None, int | None]:
         """The input and the axis that torch calls `L['batch']['ids'].size()[1]`, say."""

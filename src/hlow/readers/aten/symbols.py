@@ -74,7 +74,7 @@ class Symbols:
 
     def __init__(self, nodes: Iterable[fx.Node], given: Mapping[sympy.Symbol, Any] | None = None) -> None:
         dims = dimensions(nodes)
-        self._environment = dims[0].node.shape_env if dims else None
+        self._environment: Any = dims[0].node.shape_env if dims else None
         self._given = {symbol: sympy.sympify(x) for symbol, x in (given or {}).items() if x is not symbol}
         self.assumed: list[int] = []  # sizes that must not be negative
         self.sizing = symbols_in(dims)

@@ -213,12 +213,13 @@ class Translation:
         for made in post_order([each.node for each in results if isinstance(each, Term)], self._labelled):
             made.metadata = metadata
             if made.op is ops.SLICE:
-                for start, limit, size in zip(
-                    *map(made.attrs.get, ("starts", "limits")), made.operands[0].dims
-                ):
-                    for gap in start, limit - start, size - limit:
-                        self.assume(gap)
+                self._assume_inside(made)
         return results if several else results[0]
+
+    def _assume_inside(self, part: Node) -> None:
+        for start, limit, size in zip(part.attrs["starts"], part.attrs["limits"], part.operands[0].dims):
+            for gap in start, limit - start, size - limit:
+                self.assume(gap)
 
     def _shape(self, example: Any) -> ArrayShape | None:
         if isinstance(example, torch.Tensor):
@@ -310,7 +311,7 @@ class Translation:
         """A branch or a loop's body, applied to these values: its results, and its checks."""
         nodes = graph.graph.nodes
         inner = Translation({node: node.meta.get("val") for node in nodes}, self._symbols)
-        inner._seed, inner._set = seed and seed.node, set(self._set)
+        inner._seed, inner._set = seed.node if seed else None, set(self._set)
         for node, value in zip(graph.graph.find_nodes(op="placeholder"), values, strict=True):
             example = node.meta.get("val")
             if isinstance(example, torch.Tensor):

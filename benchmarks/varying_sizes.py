@@ -28,6 +28,7 @@ SHAPES = {
     "gram_f64": ("n, _", "n, _"),
     "small_matmuls": ("n, _, _",) * 2,
     "conv_3x3": ("n, ...", None),
+    "attention_1024": ("t, _, _",) * 3,
     "gpt2_prefill": (None, "t"),
     "gpt_train": (None, "n, _"),
     "cnn_train": (None, "n, ...", "n"),

@@ -43,7 +43,7 @@ def conv_3x3(rng):
 @first
 def attention_1024(rng):
     inputs = tuple(normal(rng, 1024, 8, 64) for _ in range(3))
-    return lambda *qkv: attention(*qkv, lower_triangle(len(inputs[0]))), inputs
+    return lambda *qkv: attention(*qkv, lower_triangle(qkv[0].shape[0])), inputs
 
 
 @second
@@ -113,4 +113,4 @@ def depthwise_pool_grad(rng):
 @second
 def grouped_query_attention(rng):
     inputs = tuple(normal(rng, 777, heads, 48) for heads in (12, 3, 3))
-    return lambda *qkv: grouped_attention(*qkv, lower_triangle(len(inputs[0]))), inputs
+    return lambda *qkv: grouped_attention(*qkv, lower_triangle(qkv[0].shape[0])), inputs

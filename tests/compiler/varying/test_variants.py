@@ -12,6 +12,7 @@ import hlow
 from hlow.backends.cpu.backend import CpuBackend
 from hlow.compiler.executable import program_of
 from hlow.hlo.symbolic import is_symbolic
+from hlow.target.names import Target
 
 RANDOM = np.random.default_rng(0)
 WEIGHTS = RANDOM.standard_normal((16, 24), np.float32)
@@ -96,13 +97,13 @@ def test_bad_bounds_are_refused(bounds):
 
 
 def test_what_cannot_be_padded_compiles_for_each_size_and_says_so_once():
-    executable = hlow.compile(exported(jnp.fft.fft, "b, n"))
+    executable = hlow.compile(exported(jnp.linalg.cholesky, "b, n, n"))
     with warnings.catch_warnings(record=True, action="always") as caught:
         for dims in ((2, 4), (3, 4), (2, 6), (2, 9), (2, 10), (2, 12)):
-            x = normal(*dims)
-            np.testing.assert_allclose(executable(x), np.fft.fft(x), atol=1e-4)
+            x = np.eye(dims[1], dtype=np.float32) + np.ones((*dims, dims[1]), np.float32)
+            np.testing.assert_allclose(executable(x), np.linalg.cholesky(x), atol=1e-5)
     (warning,) = (each for each in caught if each.category is hlow.RecompilationWarning)
-    assert "fft" in str(warning.message) and len(variants(executable)) == 5
+    assert "potrf" in str(warning.message) and len(variants(executable)) == 5
 
 
 def test_a_back_end_from_outside_gets_static_programs(monkeypatch):
@@ -113,7 +114,7 @@ def test_a_back_end_from_outside_gets_static_programs(monkeypatch):
             seen.append(module)
             return super().compile(module, options)
 
-    monkeypatch.setattr("hlow.backends.registry.find", lambda target: Outside(hlow.backends.Target("cpu")))
+    monkeypatch.setattr("hlow.backends.registry.find", lambda target: Outside(Target("cpu")))
     x = normal(3, 7, 16)
     np.testing.assert_allclose(hlow.compile(exported(layer, "b, t, 16"))(x), layer(x), rtol=1e-4, atol=1e-7)
     (module,) = seen
@@ -141,3 +142,13 @@ def test_gradients_of_filters_and_pooling_over_any_length(target):
         for found, expected in zip(executable(w, x), gradient(w, x)):
             np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-3)
     assert len(variants(executable)) == 1
+
+
+def test_long_attention_stays_in_strips():
+    def loss(q, k, v):
+        return (jax.nn.softmax(q @ k.T) @ v).sum()
+
+    executable = hlow.compile(exported(jax.grad(loss, (0, 1, 2)), *["t, 4"] * 3))
+    q, k, v = np.zeros((15_000, 4), np.float32), normal(15_000, 4), normal(15_000, 4)
+    np.testing.assert_allclose(executable(q, k, v)[2], 1, rtol=1e-4)  # All keys weigh the same.
+    assert variants(executable) == [((1, 15_360),)] and executable.memory.temp_bytes < 1 << 27

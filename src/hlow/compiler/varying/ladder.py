@@ -13,7 +13,7 @@ from typing import NamedTuple
 from hlow.hlo import ops, sizes, symbolic
 from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.iteration import VIEWS, axis_of_rows
-from hlow.hlo.shapes import leaves
+from hlow.hlo.shapes import ceil_div, leaves
 from hlow.hlo.sizes import MAX_SIZE, Size, Symbol
 
 Ranges = tuple[tuple[int, int], ...]  # for each symbol, its least and greatest value in a variant
@@ -24,6 +24,7 @@ _FIRST_BATCH, _FIRST_LENGTH = 32, 512
 _GROWTHS = (16, 4)
 _GENEROUS_BYTES = 3 << 29
 _SMALLEST_TIGHT_BOUND = 8
+_CLOSE_STEPS = 16  # up to a power of two, so that such a bound is within an eighth of its size
 _FREE = VIEWS | {ops.GET_TUPLE_ELEMENT}
 _WHOLE_ARRAY_OPS = (ops.SORT, ops.TOPK, ops.FFT, ops.CHOLESKY, ops.TRIANGULAR_SOLVE, ops.CUSTOM_CALL)
 
@@ -88,7 +89,19 @@ class Ladder(NamedTuple):
             ]
             if self._is_affordable(bounds):
                 return bounds
-        return [min(_rung(values[x], 1, 2), x.high) for x in self.symbols]
+        doubled = [_rung(values[x], 1, 2) for x in self.symbols]
+        if self.needs_strips(doubled):
+            steps = (max(bound // _CLOSE_STEPS, 1) for bound in doubled)
+            doubled = [ceil_div(values[x], step) * step for x, step in zip(self.symbols, steps)]
+        return [min(bound, x.high) for x, bound in zip(self.symbols, doubled)]
+
+    def needs_strips(self, bounds: Iterable[int]) -> bool:
+        """Whether it has huge arrays that grow as a square, as long attention does.
+
+        Only static loops can make those a strip at a time, so the variant gets close bounds and masks instead.
+        """
+        has_a_square = any(len(set(term)) < len(term) for term in sizes.terms_of(self.peak_bytes))
+        return has_a_square and not self._is_affordable(bounds)
 
     @property
     def small(self) -> dict[Symbol, int]:

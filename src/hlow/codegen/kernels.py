@@ -58,7 +58,7 @@ class Launch(NamedTuple):
     cycles: float = 0  # a rough estimate, for all tasks together
     # Where sizes vary, the two above are for the bounds. This then takes what `function` does, and gives the
     # real number of tasks, negated unless they are worth threads.
-    count: Function | None = None
+    counter: Function | None = None
 
     @property
     def parallel(self) -> bool:
@@ -158,9 +158,9 @@ class Task(LaunchBuilder):
         self.kernel.scratch_bytes = max(self.kernel.scratch_bytes, offset + nbytes)
         return self.offset(self.memo, MEMO_BYTES + offset)
 
-    def launch(self, tasks: int = 1, cycles: float = 0, count: Function | None = None) -> None:
+    def launch(self, tasks: int = 1, cycles: float = 0, counter: Function | None = None) -> None:
         """Adds the finished function to the kernel. `cycles` estimates the work of all tasks together."""
-        self.kernel.launches.append(Launch(self.function, tasks, cycles, count))
+        self.kernel.launches.append(Launch(self.function, tasks, cycles, counter))
 
     @contextmanager
     def launch_each(self, tasks: Tasks) -> Iterator[Value]:
@@ -183,7 +183,7 @@ class Task(LaunchBuilder):
         )
 
     def counter(self, tasks: int, spare_cycles: int) -> Function:
-        """A launch's `count`, from two `Size`s. It is worth threads unless the second is negative."""
+        """A launch's `counter`, from two `Size`s. It is worth threads unless the second is negative."""
         b = Task(self.kernel, "count", I64)
         count, spare = (b.coerce(b.size(x), I64) for x in (tasks, spare_cycles))
         b.return_(b.select((count > 1) & (spare >= 0), count, -count))

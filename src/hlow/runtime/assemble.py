@@ -102,9 +102,9 @@ class Assembler:
         self._infos[len(self._steps)] = info
         self._cycles += int(launch.cycles)
         opcode = Opcode.PARALLEL if launch.parallel else Opcode.SERIAL
-        if launch.count:
-            self.functions[launch.count] = None
-            self._recipes.append(self._static(launch.count.name))
+        if launch.counter:
+            self.functions[launch.counter] = None
+            self._recipes.append(self._static(launch.counter.name))
             self._is_parallel |= launch.cycles >= PARALLEL_CYCLES
             opcode = Opcode.COUNTED
         self._is_parallel |= launch.parallel

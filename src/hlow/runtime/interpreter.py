@@ -31,7 +31,7 @@ class TableHeader(Struct):
 class Opcode(IntEnum):
     SERIAL = 0  # runs `count` tasks; the pointer is the function, and its buffers follow it
     PARALLEL = 1  # the same
-    COUNTED = 2  # the same, but the pointer before that one is the `count` of the `Launch`
+    COUNTED = 2  # the same, but the pointer before that one is the `counter` of the `Launch`
     BRANCH = 3  # goes to `target` if the byte at the pointer is zero
     JUMP = 4  # goes to `target`; `count` is the rough cycles since the last time here
     SWITCH = 5  # skips as many steps as the i32 at the pointer says, but at most `count`

@@ -98,7 +98,7 @@ class Ladder(NamedTuple):
     def needs_strips(self, bounds: Iterable[int]) -> bool:
         """Whether it has huge arrays that grow as a square, as long attention does.
 
-        Only static loops can make those a strip at a time, so the variant gets close bounds and masks instead.
+        Only static loops can make those in strips, so the variant gets close bounds and masks instead.
         """
         has_a_square = any(len(set(term)) < len(term) for term in sizes.terms_of(self.peak_bytes))
         return has_a_square and not self._is_affordable(bounds)
@@ -129,7 +129,7 @@ class Ladder(NamedTuple):
 
 def _peak_bytes(computation: Computation, typical: Mapping[Symbol, int]) -> int:
     """Of the arrays that vary and are alive at once, as if nothing but views were fused."""
-    sources = {}
+    sources: dict[Node, Node] = {}
     for node in computation.nodes:
         sources[node] = sources[node.operands[0]] if node.op in _FREE else node
     last_use = {sources[x]: node for node in computation.nodes for x in node.operands}

@@ -81,8 +81,8 @@ def _dense(shape: ArrayShape) -> ArrayShape:
 
 def _with_dense_arrays(module: Module) -> Module:
     """Still symbolic. It takes and gives single arrays, in which the real elements come first."""
-    entry, taken, arguments = module.entry, [], []
-    places = {}
+    entry, arguments, places = module.entry, [], {}
+    taken: list[Node] = []
     for old in entry.parameters:
         arrays = []
         for path, shape in zip(leaf_paths(old.shape), leaves(old.shape)):

@@ -71,8 +71,8 @@ def _reduce(node: Node) -> Node | None:
     x, axes = node.operands[0], node.attrs["dimensions"]
     if node.is_tuple or not _is_merged(x) or sum(axis < _lead(x) for axis in axes) not in (0, _lead(x)):
         return None
-    attrs = {**node.attrs, "dimensions": _shifted(axes, _lead(x))}
-    return build.instruction("reduce", _merged(x), node.operands[1], **attrs)
+    summed = _shifted(axes, _lead(x))
+    return build.make(ops.REDUCE, _merged(x), node.operands[1], dimensions=summed, to_apply=node.called[0])
 
 
 def _dot(node: Node) -> Node | None:

@@ -149,7 +149,10 @@ def _assign(message: Any, name: str, value: Any) -> None:
 
 def read_field(instruction: Any, field: Spelling) -> Any:
     """An attribute's value, with ids in place of computations."""
-    value, spelling = attrgetter(field.proto)(instruction), field.notation
+    try:
+        value, spelling = attrgetter(field.proto)(instruction), field.notation
+    except AttributeError:
+        raise HlowError(f"{instruction.opcode} is an op of hlow's own, which no proto can hold") from None
     if field.key in _ENUMERATIONS:
         if value not in _ENUMERATIONS[field.key]:
             raise HlowError(f"{field.key} has the unknown value {value}")

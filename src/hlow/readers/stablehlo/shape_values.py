@@ -23,7 +23,8 @@ Elements = tuple[Any, ...]  # in row-major order: ints and sizes, or truths
 
 _MAX_ELEMENTS = 256
 # Finding a size's range takes time that doubles with each min or max in it, and brackets count those.
-_MAX_BRACKETS, _MAX_FORMULA_LENGTH = 12, 2000
+_MAX_BRACKETS, _MAX_FORMULA_LENGTH = 24, 8000
+_REMAINDER_GROWTH = 4  # A remainder that rounds towards zero spells its dividend out several times.
 _DATA = "data "  # begins the names of the symbols of data, as no size's name can
 
 
@@ -224,6 +225,9 @@ class ShapeValues:
             return row[1] if row[0] else row[2]
         if op is ops.SELECT and tuple(row) in self._floored:
             return self._floored[row[0], row[1], row[2]]
+        most_brackets = _MAX_BRACKETS * (_REMAINDER_GROWTH if op is ops.COMPARE else 1)
+        if op not in _POLYNOMIAL and repr(row).count("(") > most_brackets:
+            return self._data()
         numbers = [conditions.indicator(x) for x in row[op is ops.SELECT :]]
         if op is ops.COMPARE:
             return conditions.compare(node.attrs["direction"], *numbers)
@@ -259,5 +263,4 @@ class ShapeValues:
         fits = dtype in (dtypes.S32, dtypes.S64) or (
             lowest <= sizes.least(element) and sizes.greatest(element) < lowest + (1 << dtype.bits)
         )
-        is_shallow = node.op in _POLYNOMIAL or text.count("(") <= _MAX_BRACKETS
-        return element if fits and is_shallow and len(text) <= _MAX_FORMULA_LENGTH else self._data()
+        return element if fits and len(text) <= _MAX_FORMULA_LENGTH else self._data()

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import ROOT
-from support.torch_checks import check, compiled, doubled, exported, random
+from support.torch_checks import check, compiled, doubled, random
 from torch import nn
 
 import hlow
@@ -129,9 +129,14 @@ def test_an_exported_model_is_saved_with_its_weights(tmp_path):
         torch.testing.assert_close(torch.from_numpy(hlow.load(tmp_path / "model.hlow", target)(x)), expected)
 
 
+class Lacking(nn.Module):
+    def forward(self, x):
+        return doubled(x)
+
+
 def test_an_exported_program_may_not_hold_an_op_that_hlow_lacks():
     with pytest.raises(hlow.HlowError, match=r"tests::doubled at .*test_models.py:\d+: hlow lacks this op"):
-        exported(lambda x: doubled(x), random(4, 3))
+        hlow.compile(torch.export.export(Lacking(), (random(4, 3),)))
 
 
 def test_the_example_learns():

@@ -18,6 +18,7 @@ from hlow.readers.aten.arrays import (
     move_axis,
     other_axes,
     reduce,
+    reshape,
     wide,
 )
 from hlow.readers.aten.table import OpCall, rule
@@ -61,8 +62,8 @@ class _Geometry(NamedTuple):
         if self.groups == 1:
             kernel = move_axis(kernel, 1, 0)
         else:
-            grouped = move_axis(kernel.reshaped([self.groups, outputs // self.groups, inputs, *sizes]), 2, 1)
-            kernel = grouped.reshaped([self.groups * inputs, outputs // self.groups, *sizes])
+            grouped = move_axis(reshape(kernel, [self.groups, outputs // self.groups, inputs, *sizes]), 2, 1)
+            kernel = reshape(grouped, [self.groups * inputs, outputs // self.groups, *sizes])
         kernel = Term(build.reverse(kernel.node, range(2, len(dims))))
         windows = [
             WindowDim(k, low=d * (k - 1) - p, base_dilation=s, dilation=d)

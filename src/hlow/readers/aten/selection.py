@@ -17,6 +17,8 @@ from hlow.readers.aten.table import OpCall, rule
 @rule("nonzero")
 def _nonzero(call: OpCall, x: Term) -> Term:
     places = places_of_true(call, cast(x, dtypes.PRED), call.dims[0])
+    if not x.dims:
+        return filled(0, call.dims, call.dtype)
     return stack([places / step % size for step, size in zip(row_major_strides(x.dims), x.dims)], 1)
 
 

@@ -202,7 +202,8 @@ class Translation:
         examples = example if several else [example]
         shapes = [self._shape(each) for each in examples]
         values: Sequence[Any] = [None] * len(examples)
-        if not any(shapes) or any(shape and 0 not in shape.dims for shape in shapes):
+        made = [shape.dims for shape in shapes if shape]
+        if not made or any(0 not in dims or any(map(self.is_unset, dims)) for dims in made):
             arguments = _arguments(node)
             source = self._examples.get(arguments[0]) if isinstance(arguments[0], fx.Node) else None
             call = OpCall(source, shapes, self)
@@ -210,10 +211,10 @@ class Translation:
             values = result if several else [result]
         results = [self._result(*each) for each in zip(values, shapes, examples)]
         metadata = metadata_of(node)
-        for made in post_order([each.node for each in results if isinstance(each, Term)], self._labelled):
-            made.metadata = metadata
-            if made.op is ops.SLICE:
-                self._assume_inside(made)
+        for new in post_order([each.node for each in results if isinstance(each, Term)], self._labelled):
+            new.metadata = metadata
+            if new.op is ops.SLICE:
+                self._assume_inside(new)
         return results if several else results[0]
 
     def _assume_inside(self, part: Node) -> None:

@@ -8,7 +8,8 @@ import pytest
 
 import hlow
 from hlow.backends import artifact, container
-from hlow.compiler import cache, pipeline
+from hlow.backends.cpu.backend import CpuBackend
+from hlow.compiler import cache
 
 PROGRAM = """HloModule m
 ENTRY e {
@@ -27,8 +28,8 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def builds(folder, monkeypatch):
-    calls, build = [], pipeline.build
-    monkeypatch.setattr(pipeline, "build", lambda *given: calls.append(given) or build(*given))
+    calls, build = [], CpuBackend.compile
+    monkeypatch.setattr(CpuBackend, "compile", lambda *given: calls.append(given) or build(*given))
     return calls
 
 

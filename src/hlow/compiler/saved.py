@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 from hlow.backends import artifact, container
 from hlow.backends.artifact import Array, Artifact, as_blob
+from hlow.backends.cpu import loader
 from hlow.backends.interface import Backend
 from hlow.compiler import cache, pipeline
 from hlow.compiler.compiled import COMPILED_CLASSES, Compiled, Function, Outline, Program
@@ -74,7 +75,8 @@ def _content(program: Program) -> Artifact:
         raise HlowError(f"cannot save the options {program.settings!r}: they must be plain data") from None
     built = [_built(function) for function in program.functions.values()] if backend.storable else []
     uses_host = any(map(_uses_host, built))
-    code = artifact.pack(built)
+    runtimes = [loader.runtime_code(pipeline.options_for(backend))] if backend.target.kind == "cpu" else []
+    code = artifact.pack((built, runtimes))
     blobs = _Blobs(code)
     header = {
         "saved_version": VERSION,
@@ -187,7 +189,8 @@ class Saved(NamedTuple):
         header, blobs = self.content
         functions = self._functions()
         if header["made_for"] == _made_for(backend, header["uses_host"]):
-            built = artifact.unpack(Artifact(header["compiled"], blobs), COMPILED_CLASSES)
+            built, runtimes = artifact.unpack(Artifact(header["compiled"], blobs), COMPILED_CLASSES)
+            loader.RUNTIME_CODE.update(runtimes)
             for name, (compiled, outline, variants) in zip(functions, built):
                 functions[name] = functions[name]._replace(
                     compiled=compiled, outline=outline, variants=variants

@@ -1,5 +1,7 @@
 """.hlow files."""
 
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -102,6 +104,12 @@ def test_loading_does_not_compile_and_saves_the_same_file(compilations):
     check(loaded := hlow.load("p.hlow"))
     loaded.save("again.hlow")
     assert Path("again.hlow").read_bytes() == Path("p.hlow").read_bytes() and not compilations
+
+
+def test_a_fresh_process_without_a_cache_generates_no_code(compilations, monkeypatch):
+    monkeypatch.setenv("HLOW_CACHE_DIR", "")
+    script = "import hlow.toolchain.native as native, hlow; del native.to_object; hlow.load('p.hlow')"
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_other_caches_and_cores_need_no_compiling(compilations, monkeypatch):

@@ -30,6 +30,7 @@ from hlow.toolchain import native
 _ENTRY = "hlow_enter"
 _Binder = Callable[[Array], Callable[..., int]]
 _loaded_runtime: list[_Binder] = []
+RUNTIME_CODE: dict[str, bytes] = {}  # A .hlow file adds its own, so that loading one compiles nothing.
 
 
 def _build_runtime() -> Artifact:
@@ -38,11 +39,21 @@ def _build_runtime() -> Artifact:
     return Artifact({}, [as_blob(native.to_object(llvm.render([function], unit.machine), unit.machine))])
 
 
+def runtime_code(options: Options) -> tuple[str, bytes]:
+    """The native code that every program is entered through, after the processor that it is for."""
+    host = cpu.host()
+    processor = " ".join([host.triple, host.chip, *sorted(host.features)])
+    if processor not in RUNTIME_CODE:
+        RUNTIME_CODE[processor] = (
+            options.cached(f"runtime for {processor}", _build_runtime).blobs[0].tobytes()
+        )
+    return processor, RUNTIME_CODE[processor]
+
+
 def _runtime(options: Options) -> _Binder:
-    """The native code that every program is entered through."""
     if not _loaded_runtime:
-        (code,) = options.cached(f"runtime for {cpu.host().description()}", _build_runtime).blobs
-        library = native.Library(code.tobytes(), [_ENTRY])
+        _, code = runtime_code(options)
+        library = native.Library(code, [_ENTRY])
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # Workers run this code until the process ends.
         _loaded_runtime.append(python_entry.binder(library.address(_ENTRY)))
     return _loaded_runtime[0]

@@ -38,7 +38,7 @@ def _unwrapped_range(node: Node, given: Mapping[Node, Range] | None, depth: int)
         value = node.attrs["value"]
         if value is None or not 0 < value.size <= GROWTH_LIMIT:
             return None
-        numbers = value.ravel().tolist()
+        numbers = node.value.ravel().tolist()
         return int(min(numbers)), int(max(numbers))
     if op is ops.IOTA:
         return 0, node.dims[node.attrs["dimension"]] - 1

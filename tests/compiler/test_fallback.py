@@ -121,7 +121,7 @@ def test_a_split_program_comes_from_the_cache_and_still_warns(tmp_path, monkeypa
     for _ in range(2):
         with pytest.warns(hlow.FallbackWarning, match="sort f32"):
             assert_identical(np.asarray(hlow.compile(lowered, "picky")(X)), np.sort(-X))
-        monkeypatch.setattr(pipeline, "build", None)
+        monkeypatch.setattr(pipeline, "runnable", None)
 
 
 def test_declared_ops_and_types(monkeypatch):

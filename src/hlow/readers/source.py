@@ -52,8 +52,8 @@ def load(source: object) -> Source:
     if hasattr(source, "graph_signature") and hasattr(source, "run_decompositions"):
         from hlow.readers.aten.exported import read_exported
 
-        text, weights, *state = read_exported(source)
-        return Source("hlo", text, "<torch>", tuple(map(snapshot, weights)), state=state[0] if state else ())
+        text, weights, state = read_exported(source)
+        return Source("hlo", text, "<torch>", tuple(map(snapshot, weights)), state=state)
     raise HlowError(
         f"cannot read a program from a {type(source).__name__}: "
         "pass a path, text, bytes, a Module or the result of jax.jit(f).lower(...)"

@@ -20,7 +20,7 @@ from hlow.errors import HlowError
 from hlow.frameworks.torch.layouts import Layout, array_maker, is_row_major
 from hlow.frameworks.torch.sources import SymbolSource, roles, symbol_sources
 from hlow.hlo import dtypes, ops, sizes
-from hlow.hlo.ir import Module, Node, post_order
+from hlow.hlo.ir import Node, post_order
 from hlow.hlo.shapes import ArrayShape
 from hlow.hlo.symbolic import symbols_of
 from hlow.readers.aten.arrays import permute
@@ -87,14 +87,14 @@ class _Version:
         }
         # A check that fails must find the inputs as they were. So either the checks run first, on their own,
         # or the new values go elsewhere and torch copies them back: whichever is less work.
-        self._checks: Module | None = None
+        self._texts: list[str] = []
         if self._updates and translation.checks:
             copied = sum(results[result].node.array.size for result in self._updates)
             if _work(translation.checks, self._by_symbol(segment.symbol_values(values))) < copied:
-                self._checks = translation.module([])
+                self._texts.append(str(translation.module([])))
             else:
                 self._updates = {}
-        self._module = translation.module(results, checked=self._checks is None)
+        self._texts.append(str(translation.module(results, checked=not self._texts)))
 
     def _receive(
         self,
@@ -128,12 +128,14 @@ class _Version:
                 )
 
     def compiled(self) -> _Version:
-        options = self._segment.options
-        self._check = self._checks and program_of(compile(str(self._checks), **options))
+        """A step of its own, since only a failure to translate is a reason to try fixed sizes."""
+        options, (*checks, main) = self._segment.options, self._texts
+        del self._texts
+        self._checks = [program_of(compile(text, **options)) for text in checks]
         updated = set(self._updates.values())
         places = [place for place, _ in self._arguments]
         donated = [places.index(place) for place in sorted(updated)]
-        self._program = program_of(compile(str(self._module), donate=donated, **options))
+        self._program = program_of(compile(main, donate=donated, **options))
         return self
 
     def _by_symbol(self, known: Sequence[int]) -> dict[sizes.Symbol, int]:
@@ -158,8 +160,8 @@ class _Version:
         arrays = [make(values[place]) for place, make in self._arguments]
         if self._takes_seed:
             arrays.append(torch.empty((), dtype=torch.int64, device="cpu").random_().numpy().view(np.uint64))
-        if self._check:
-            self._check.run_unshared(tuple(arrays))
+        for checks in self._checks:
+            checks.run_unshared(tuple(arrays))
         # An updated input may overlap another, so the rule of donation must look at each call.
         run = self._program.run_checked if self._updates else self._program.run_unshared
         results: list[Any] = [to_tensor(np.asarray(array)) for array in run(tuple(arrays))]
@@ -191,7 +193,8 @@ class Segment:
         # Symbols of one role are compiled as one, until a call tells them apart.
         self._roles = roles(inputs)
         self._general: tuple[_Version, list[int]] | None = None  # with the place of each symbol's stand-in
-        self._obstacle: HlowError | None = None  # to one program for all sizes
+        self._obstacle = ""  # to one program for all sizes
+        # For each of the last sets of sizes, a list that holds its version once that is compiled.
         self._fixed = functools.lru_cache(KEPT_VERSIONS, typed=True)(lambda *key: [])
         self._recompilations = Recompilations()
 
@@ -216,7 +219,7 @@ class Segment:
         try:
             version = _Version(self, values, dict(zip(symbols, map(symbols.__getitem__, stand_ins))), False)
         except HlowError as error:  # One that is not about sizes comes again with fixed ones.
-            self._obstacle = error
+            self._obstacle = str(error)
             return None
         self._general = version.compiled(), stand_ins
         return version

@@ -25,7 +25,10 @@ from hlow.readers.aten.arrays import (
 from hlow.readers.aten.table import OpCall, rule
 
 
-@rule("alias detach clone lift_fresh_copy view view_copy unsqueeze _to_copy prims::convert_element_type")
+@rule("""
+    alias alias_copy detach detach_copy clone lift_fresh_copy view view_copy unsqueeze
+    _to_copy prims::convert_element_type
+""")
 def _same_elements(call: OpCall, x: Term, *_: Any) -> Term:
     return reshape(cast(x, call.dtype), call.dims)
 

@@ -152,3 +152,19 @@ def test_long_attention_stays_in_strips():
     q, k, v = np.zeros((15_000, 4), np.float32), normal(15_000, 4), normal(15_000, 4)
     np.testing.assert_allclose(executable(q, k, v)[2], 1, rtol=1e-4)  # All keys weigh the same.
     assert variants(executable) == [((1, 15_360),)] and executable.memory.temp_bytes < 1 << 27
+
+
+def test_tuning_leaves_loops_that_stop_at_sizes_alone():
+    x = normal(3, 7, 16)
+    found = hlow.compile(exported(layer, "b, t, 16"), tune=True)(x)
+    np.testing.assert_allclose(found, layer(x), rtol=1e-4, atol=1e-7)
+
+
+def test_bounds_leave_room_for_a_copy_of_an_argument():
+    program = exported(lambda x: jax.lax.cond(x[0, 0] > 0, jnp.max, jnp.min, x), "n, m")
+    executable = hlow.compile(program, bounds={"n": 10**6, "m": 10**6})
+    assert executable(np.array([[1, 5], [0, 2]], np.float32)) == 5
+
+
+def test_many_sizes_in_one_shape_get_small_bounds():
+    assert hlow.compile(exported(jnp.sum, "a, b, c, d, e, f, g, h"))(np.ones((2,) * 8, np.float32)) == 256

@@ -39,7 +39,7 @@ class CpuBackend(LibraryBackend):
             raise HlowError(
                 f"unknown custom calls: {', '.join(map(repr, unknown))}; see hlow.register_custom_call"
             )
-        if options.tune:
+        if options.tune and not module.varying:  # A time at the bounds says nothing about real sizes.
             from hlow.backends.cpu.tuning import tuned
 
             module = tuned(module, self.machine, options)

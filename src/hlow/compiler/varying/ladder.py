@@ -5,8 +5,9 @@ Where loops stop at the real sizes, a bound costs only address space, so bounds 
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -41,6 +42,7 @@ class Ladder(NamedTuple):
     peak_bytes: int  # a `Size`, and a rough one
     tight: tuple[Symbol, ...]  # Some work follows their bounds, which therefore only double.
     rows: tuple[Symbol, ...]  # of matmuls with fixed weights. With one row, another kernel is best.
+    array_bytes: tuple[int, ...] = ()  # the `Size`s of all arrays, since even a view may have to be stored
 
     @staticmethod
     def of(module: Module, loops_follow: bool) -> Ladder:
@@ -52,22 +54,23 @@ class Ladder(NamedTuple):
         peak_bytes = sum(_peak_bytes(each, dict(zip(symbols, firsts))) for each in module.computations)
         sets_sizes = any(node.op is ops.SET_DIMENSION_SIZE for node in nodes)
         tight = _tight(nodes) if loops_follow and not sets_sizes else symbols
-        rows = _symbols_of(
-            x
-            for node in nodes
-            if node.op is ops.DOT and not _symbols_of(node.operands[1:])
-            for x in node.operands[:1]
-        )
-        chosen = (tuple(x for x in symbols if x in each) for each in (tight, rows))
-        ladder = Ladder(tuple(symbols), (), peak_bytes, *chosen)
+        factors = (node.operands for node in nodes if node.op is ops.DOT)
+        rows = _symbols_of(left for left, right in factors if not _symbols_of([right]))
+
+        def among(found: list[Symbol]) -> tuple[Symbol, ...]:
+            return tuple(x for x in symbols if x in found)
+
+        ladder = Ladder(tuple(symbols), (), peak_bytes, among(tight), among(rows), _array_bytes(nodes))
         firsts = [min(first, symbol.high) for first, symbol in zip(firsts, symbols)]
         while not ladder._is_affordable(firsts) and max(firsts, default=0) > 4 * _SMALLEST_TIGHT_BOUND:
             firsts[firsts.index(max(firsts))] //= 4
         return ladder._replace(firsts=tuple(firsts))
 
-    def _is_affordable(self, bounds: Iterable[int]) -> bool:
-        values = dict(zip(self.symbols, bounds))
-        return sizes.greatest(sizes.substitute(self.peak_bytes, values)) <= _GENEROUS_BYTES
+    def _fits(self, nbytes: int, bounds: Sequence[int]) -> bool:
+        return sizes.greatest(sizes.substitute(nbytes, dict(zip(self.symbols, bounds)))) <= _GENEROUS_BYTES
+
+    def _is_affordable(self, bounds: Sequence[int]) -> bool:
+        return all(self._fits(nbytes, bounds) for nbytes in (self.peak_bytes, *self.array_bytes))
 
     @property
     def is_one_rung(self) -> bool:
@@ -79,10 +82,8 @@ class Ladder(NamedTuple):
         if self.is_one_rung:
             return [symbol.high for symbol in self.symbols]
         doubling = [min(_rung(values[x], _SMALLEST_TIGHT_BOUND, 2), x.high) for x in self.symbols]
-        rungs = [(self.firsts, growth) for growth in _GROWTHS] + [
-            ([_SMALLEST_TIGHT_BOUND] * len(doubling), 4)
-        ]
-        for firsts, growth in rungs:
+        smallest = (_SMALLEST_TIGHT_BOUND,) * len(self.symbols)
+        for firsts, growth in (*((self.firsts, growth) for growth in _GROWTHS), (smallest, _GROWTHS[-1])):
             bounds = [
                 least if x in self.tight else min(_rung(values[x], first, growth), x.high)
                 for x, first, least in zip(self.symbols, firsts, doubling)
@@ -95,13 +96,13 @@ class Ladder(NamedTuple):
             doubled = [ceil_div(values[x], step) * step for x, step in zip(self.symbols, steps)]
         return [min(bound, x.high) for x, bound in zip(self.symbols, doubled)]
 
-    def needs_strips(self, bounds: Iterable[int]) -> bool:
+    def needs_strips(self, bounds: Sequence[int]) -> bool:
         """Whether it has huge arrays that grow as a square, as long attention does.
 
         Only static loops can make those in strips, so the variant gets close bounds and masks instead.
         """
         has_a_square = any(len(set(term)) < len(term) for term in sizes.terms_of(self.peak_bytes))
-        return has_a_square and not self._is_affordable(bounds)
+        return has_a_square and not self._fits(self.peak_bytes, bounds)
 
     @property
     def small(self) -> dict[Symbol, int]:
@@ -148,13 +149,24 @@ def _peak_bytes(computation: Computation, typical: Mapping[Symbol, int]) -> int:
     return sum(nbytes * count for nbytes, count in peak.items())
 
 
+def _array_bytes(nodes: Iterable[Node]) -> tuple[int, ...]:
+    """Of those that differ only by a factor, just the largest."""
+    largest: dict[int, int] = {}
+    for leaf in dict.fromkeys(leaf for node in nodes for leaf in leaves(node.shape)):
+        if isinstance(leaf.nbytes, Size):
+            factor = math.gcd(*leaf.nbytes.terms.values())
+            largest[leaf.nbytes // factor] = max(largest.get(leaf.nbytes // factor, 0), factor)
+    return tuple(size * factor for size, factor in largest.items())
+
+
 def _symbols_of(nodes: Iterable[Node]) -> list[Symbol]:
     return symbolic.symbols_of([node.shape for node in nodes])
 
 
 def _tight(nodes: Iterable[Node]) -> list[Symbol]:
     """A sort can stop after its real rows, but such ops otherwise work on their padding too."""
-    whole = ((x, axis_of_rows(node)) for node in nodes if node.op in _WHOLE_ARRAY_OPS for x in node.operands)
-    return sizes.symbols_in(
-        size for x, rows in whole for leaf in leaves(x.shape) for d, size in enumerate(leaf.dims) if d != rows
-    )
+    padded: list[int] = []
+    for node in (node for node in nodes if node.op in _WHOLE_ARRAY_OPS):
+        for leaf in (leaf for x in node.operands for leaf in leaves(x.shape)):
+            padded += [size for axis, size in enumerate(leaf.dims) if axis != axis_of_rows(node)]
+    return sizes.symbols_in(padded)

@@ -40,6 +40,7 @@ class _Arrays:
     """Which of a variant's arrays vary."""
 
     def __init__(self, interface: Interface) -> None:
+        self.interface = interface
         self.arguments = frozenset(n for numbers in _varying(interface.parameters).values() for n in numbers)
         self.results = _varying(interface.results)
         from_data = set(interface.result_symbols)
@@ -51,24 +52,19 @@ class _Arrays:
 class _Call:
     """A variant, readied for one set of sizes."""
 
-    def __init__(
-        self, interface: Interface, arrays: _Arrays, program: LoadedProgram, given: Mapping[str, int]
-    ) -> None:
+    def __init__(self, arrays: _Arrays, program: LoadedProgram, given: Mapping[str, int]) -> None:
+        interface = arrays.interface
         self._program, self._from_data = program, interface.result_symbols
         self._values = {symbol: given[symbol.name] for symbol in interface.symbols}
         self._sizes = (np.array(list(self._values.values()), np.int32),) if self._values else ()
-        known = (shape for shape in arrays.results if shape not in arrays.set_by_data)
-        made = {
-            n: exact
-            for shape in known
-            for exact in [_concrete(shape, self._values)]
-            for n in arrays.results[shape]
-        }
-        sized = program.runner.sized(arrays.arguments, made) if interface.follows_sizes else None
+        exact: dict[int, ArrayShape] = {}
+        for shape, numbers in arrays.results.items():
+            if shape not in arrays.set_by_data:
+                exact |= dict.fromkeys(numbers, _concrete(shape, self._values))
+        sized = program.runner.sized(arrays.arguments, exact) if interface.follows_sizes else None
         self._runner = sized or program.runner
         self._needing_room = () if sized else arrays.arguments
         self._to_trim = arrays.set_by_data if sized else arrays.results
-        self.is_direct = not self._needing_room
 
     def _finished(self, results: Sequence[Any]) -> Sequence[Any]:
         results, values = list(results), self._values
@@ -88,7 +84,7 @@ class _Call:
         return self._finished(self._runner.run((*roomy, *self._sizes)))
 
     def run_unchecked(self, arguments: tuple[Any, ...]) -> Sequence[Any] | None:
-        results = self._runner.run_unchecked(arguments + self._sizes) if self.is_direct else None
+        results = None if self._needing_room else self._runner.run_unchecked(arguments + self._sizes)
         return self._finished(results) if results is not None and self._to_trim else results
 
 
@@ -98,7 +94,7 @@ class VaryingRunner(Runner):
         self._shapes = _varying(self._signature.parameters)
         self._numbers = [number for numbers in self._shapes.values() for number in numbers]
         self._calls: dict[tuple[tuple[int, ...], ...], _Call] = {}
-        self._arrays: dict[int, tuple[Interface, _Arrays]] = {}
+        self._arrays: dict[int, _Arrays] = {}  # by the identity of a variant's interface
 
     @property
     def temp_bytes(self) -> int:  # type: ignore[override]
@@ -119,19 +115,17 @@ class VaryingRunner(Runner):
         return call
 
     def _new_call(self, arguments: tuple[Any, ...]) -> _Call:
-        distinct = [
-            (shape, dims, number)
-            for shape, numbers in self._shapes.items()
-            for dims, number in {arguments[n].shape: n for n in reversed(numbers)}.items()
-        ]
-        distinct.sort(key=lambda each: each[2])
-        shapes, dims = [each[0] for each in distinct], [each[1] for each in distinct]
-        values = symbolic.solve(shapes, dims, lambda n: self._signature.describe(distinct[n][2]))
+        distinct: list[int] = []  # Of arguments that tell the same about the sizes, the first is enough.
+        for numbers in self._shapes.values():
+            distinct += {arguments[n].shape: n for n in reversed(numbers)}.values()
+        distinct.sort()
+        shapes = [self._signature.parameters[n] for n in distinct]
+        dims = [arguments[n].shape for n in distinct]
+        values = symbolic.solve(shapes, dims, lambda n: self._signature.describe(distinct[n]))
         interface, program = self.variants.loaded(values)
-        if id(interface) not in self._arrays:
-            self._arrays[id(interface)] = interface, _Arrays(interface)
-        arrays = self._arrays[id(interface)][1]
-        return _Call(interface, arrays, program, {symbol.name: value for symbol, value in values.items()})
+        if (arrays := self._arrays.get(id(interface))) is None:  # Another thread may clear them at any time.
+            arrays = self._arrays[id(interface)] = _Arrays(interface)
+        return _Call(arrays, program, {symbol.name: value for symbol, value in values.items()})
 
     def run(self, arguments: tuple[Any, ...]) -> Sequence[Any]:
         return self._call(arguments).run(arguments)

@@ -123,7 +123,7 @@ class Variants:
         module = self.outline.ladder.narrowed(self.module, ranges)
         if any(low == high for low, high in ranges):  # Sizes that break a constraint may fit no op.
             verify(module)
-        needs_strips = self.outline.ladder.needs_strips(high for _, high in ranges)
+        needs_strips = self.outline.ladder.needs_strips([high for _, high in ranges])
         module, interface = pad_to_bounds(module, follows_sizes(self.backend) and not needs_strips)
         options = replace(self.options, donated=self.outline.donated)
         return Variant(interface, Lowering(self.backend, options).compile(module))

@@ -93,6 +93,14 @@ def test_integer_arguments(programs):
     assert len(programs) == 1
 
 
+def test_sizes_that_are_no_polynomials(programs):
+    def function(x, n):
+        return F.interpolate(x[None], scale_factor=1.1), x.new_ones(n % 3 + 2)
+
+    check_sizes(function, [(random(2, length), n) for length, n in [(30, 7), (50, 11), (19, 6)]])
+    assert len(programs) == 1
+
+
 def test_strides_and_updates_in_place(programs):
     def function(cache, rows, start):
         cache[start : start + len(rows)] = rows
@@ -135,17 +143,15 @@ def test_sizes_that_torch_assumes_equal_are_checked():
         fast(random(1, 2, 3, 8), random(1, 2, 9, 8), random(1, 2, 5, 8))
 
 
-def test_an_op_that_needs_fixed_sizes_compiles_for_each_and_says_so_once(programs, monkeypatch):
+def test_an_op_that_needs_fixed_numbers_compiles_for_each_and_says_so_once(programs, monkeypatch):
     monkeypatch.setattr(segment, "KEPT_VERSIONS", 2)
 
-    def function(x):
-        return torch.arange(int(len(x) * 1.1)) + x.sum()
-
-    fast, counts = compiled(function, dynamic=True), []
-    with pytest.warns(hlow.RecompilationWarning, match=r"arange.* at .*test_dynamic_sizes.py.*1\.1") as said:
-        for length in 30, 50, 30, 70, 30, 50:
-            x = random(length)
-            torch.testing.assert_close(fast(x), function(x))
+    fast, counts, x = compiled(lambda x, slope: F.leaky_relu(x, slope), dynamic=True), [], random(9)
+    with pytest.warns(
+        hlow.RecompilationWarning, match=r"leaky_relu at .*test_dynamic_sizes.py.*run time"
+    ) as said:
+        for slope in 3, 5, 3, 7, 3, 5:
+            torch.testing.assert_close(fast(x, slope), F.leaky_relu(x, slope))
             counts.append(len(programs))
     assert counts == [1, 2, 2, 3, 3, 4]
     assert [each.category for each in said].count(hlow.RecompilationWarning) == 1

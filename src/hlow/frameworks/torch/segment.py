@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import sympy
@@ -41,8 +41,11 @@ def _work(nodes: Sequence[Node], known: Mapping[sizes.Symbol, int]) -> float:
     return sizes.substitute(sum(node.array.size for node in (*needed, *read)), known)
 
 
-def _size_argument(source: SymbolSource, value: Any) -> Array:
-    return np.empty((source.read(value), 0), np.bool_)
+class _ForSizes(NamedTuple):
+    """What a call needs that depends only on its symbols' values."""
+
+    arguments: list[Array]  # a pred[n,0] for each size that no tensor tells
+    layouts: dict[int, Layout]  # of the results that are not row-major
 
 
 class _Version:
@@ -57,6 +60,7 @@ class _Version:
         if fixed:
             examples |= {node: value for node, value in zip(segment.inputs, values) if is_number(node)}
         symbols = Symbols(nodes, given)
+        symbols.leave_to_caller(dimensions(nodes))
         translation = Translation(examples, symbols)
         self._arguments: list[tuple[int, Callable[[Any], Array]]] = []
         self._receive(translation, symbols, examples, values, fixed)
@@ -72,10 +76,8 @@ class _Version:
         self._strided = {
             n: (x, orders[n] is not None) for n, x in tensors.items() if not is_row_major(symbols, x)
         }
-        self._assumed = symbols.assumed
-        ours = (symbols.formula(x) if x in symbols.sizing else 0 for x in segment.sources)
-        self._symbols = list(map(sizes.as_symbol, ours))
-        self._layouts = functools.lru_cache(KEPT_VERSIONS)(self._checked_layouts)
+        self._assumed, self._meanings = symbols.assumed, symbols.meanings
+        self._for_sizes = functools.lru_cache(KEPT_VERSIONS)(self._checked_sizes)
         self._takes_seed = translation.takes_seed
 
         self._updates = {
@@ -117,15 +119,9 @@ class _Version:
             elif not fixed and symbols.size_or_none(example) is None and not isinstance(example, float):
                 translation.receive(node)
                 self._arguments.append((place, partial(np.asarray, dtype=type_of(example).numpy)))
-        for symbol in sorted(symbols.sizing, key=str):
-            size = symbols.formula(symbol)
-            if isinstance(size, sizes.Size) and size not in told:
-                told.add(size)
-                source = self._segment.sources[symbol]
-                translation.parameter(ArrayShape(dtypes.PRED, (size, 0)), str(symbol))
-                self._arguments.append(
-                    (self._segment.inputs.index(source.node), partial(_size_argument, source))
-                )
+        self._untold = [symbol for symbol in symbols.meanings if sizes.of(symbol) not in told]
+        for symbol in self._untold:
+            translation.parameter(ArrayShape(dtypes.PRED, (sizes.of(symbol), 0)), symbol.name)
 
     def compiled(self) -> _Version:
         """A step of its own, since only a failure to translate is a reason to try fixed sizes."""
@@ -139,25 +135,26 @@ class _Version:
         return self
 
     def _by_symbol(self, known: Sequence[int]) -> dict[sizes.Symbol, int]:
-        return {symbol: value for symbol, value in zip(self._symbols, known) if symbol}
+        theirs = dict(zip(self._segment.sources, known))
+        return {symbol: int(formula.xreplace(theirs)) for symbol, formula in self._meanings.items()}
 
-    def _checked_layouts(self, known: Sequence[int]) -> dict[int, Layout]:
-        """Of the results that are not row-major, if these values of the symbols are fit to run with."""
+    def _checked_sizes(self, known: Sequence[int]) -> _ForSizes:
         now = self._by_symbol(known)
         for size in self._assumed:
             if sizes.substitute(size, now) < 0:
                 raise HlowError(f"the tensors' sizes do not fit each other: {size} is negative")
-        if not self._strided:
-            return {}
-        symbols = Symbols((), dict(zip(self._segment.sources, known)))
-        return {
-            number: Layout(symbols.shape(x).dims, tuple(map(symbols.size, x.stride())), is_dense)
-            for number, (x, is_dense) in self._strided.items()
-        }
+        layouts = {}
+        if self._strided:
+            symbols = Symbols((), dict(zip(self._segment.sources, known)))
+            for number, (x, is_dense) in self._strided.items():
+                layouts[number] = Layout(
+                    symbols.shape(x).dims, tuple(map(symbols.size, x.stride())), is_dense
+                )
+        return _ForSizes([np.empty((now[symbol], 0), np.bool_) for symbol in self._untold], layouts)
 
     def run(self, values: Sequence[Any], known: tuple[int, ...]) -> list[Any]:
-        layouts = self._layouts(known)
-        arrays = [make(values[place]) for place, make in self._arguments]
+        size_arguments, layouts = self._for_sizes(known)
+        arrays = [make(values[place]) for place, make in self._arguments] + size_arguments
         if self._takes_seed:
             arrays.append(torch.empty((), dtype=torch.int64, device="cpu").random_().numpy().view(np.uint64))
         for checks in self._checks:

@@ -78,6 +78,7 @@ class Symbols:
         self._given = {symbol: sympy.sympify(x) for symbol, x in (given or {}).items() if x is not symbol}
         self.assumed: list[int] = []  # sizes that must not be negative
         self.sizing = symbols_in(dims)
+        self.meanings: dict[sizes.Symbol, sympy.Expr] = {}  # what each of HLO's symbols is in torch's
         self._known: dict[sympy.Expr, int] = {}
         self._strides: dict[sympy.Expr, sympy.Expr] = {}
 
@@ -129,19 +130,41 @@ class Symbols:
         """What the module must check about its arguments."""
         return ()
 
+    def leave_to_caller(self, dims: Iterable[torch.SymInt]) -> None:
+        """Gives a symbol of its own to each part of these sizes that HLO cannot spell, as `int(1.1 * n)`."""
+        for formula in dict.fromkeys(size.node.expr for size in dims):
+            whole = formula.xreplace(self._given)
+            for part in sympy.postorder_traversal(whole):
+                if not part.is_integer or not part.free_symbols:
+                    continue
+                try:
+                    self.formula(part)
+                except NeedsFixedSize:
+                    low, high = self._range(part)
+                    if low >= 0 or part == whole:
+                        self._known[part] = self._meaning(
+                            sizes.symbol(f"t{len(self.meanings)}", low, high), part
+                        )
+
+    def _meaning(self, size: int, formula: sympy.Expr) -> int:
+        if symbol := sizes.as_symbol(size):
+            self.meanings[symbol] = formula
+        return size
+
     def _declare(self, symbol: sympy.Symbol) -> int:
         low, high = self._range(symbol)
         if low < 0:
             raise NeedsFixedSize(f"a size depends on the integer {symbol}, which may be negative")
         return sizes.symbol(symbol.name, 0 if self.depends_on_data(symbol) else low, high)
 
-    def _range(self, symbol: sympy.Symbol) -> tuple[int, int]:
-        known = self._environment.var_to_range[symbol]
+    def _range(self, formula: sympy.Expr) -> tuple[int, int]:
+        known = self._environment.bound_sympy(formula)
         return int(max(known.lower, -1)), int(min(known.upper, sizes.MAX_SIZE))
 
     def formula(self, formula: sympy.Expr) -> int:
         if formula not in self._known:
-            self._known[formula] = self._converted(formula.xreplace(self._given))
+            replaced = formula.xreplace(self._given)
+            self._known[formula] = self._converted(formula) if replaced == formula else self.formula(replaced)
         return self._known[formula]
 
     def _converted(self, formula: sympy.Expr) -> int:
@@ -150,7 +173,7 @@ class Symbols:
             case sympy.Integer():
                 return int(formula)
             case sympy.Symbol() if formula in self.sizing:
-                return self._declare(formula)
+                return self._meaning(self._declare(formula), formula)
             case sympy.Add():
                 return sum(parts)
             case sympy.Mul():

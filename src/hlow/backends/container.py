@@ -1,7 +1,7 @@
 """An artifact's file: a version, a checksum, JSON, blobs that start on cache lines, and then the weights.
 
 The checksum covers all but the weights, which are a `WeightsFile` with a checksum of its own. Large weights
-are mapped, and checked when they are first used. Version 1 had no weights, and no `_END`.
+are mapped, and checked whenever they are used. Version 1 had no weights, and no `_END`.
 """
 
 from __future__ import annotations
@@ -11,13 +11,14 @@ import json
 import mmap
 import os
 import struct
+import weakref
 import zlib
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from hlow.backends.artifact import Array, Artifact, as_blob
-from hlow.backends.weights_file import WeightsFile
+from hlow.backends.weights_file import WEIGHTS_SUFFIX, WeightsFile
 from hlow.errors import HlowError
 from hlow.hlo import dtypes
 from hlow.hlo.orders import Order
@@ -119,16 +120,20 @@ def _read_bytes(file: io.BufferedReader, start: int, count: int) -> Array:
 
 
 def _read_beside(owner: str, table: dict[str, Any], may_map: bool) -> list[Array]:
-    path = os.path.join(os.path.dirname(owner), os.path.basename(table["file"]))
-    try:
-        with open(path, "rb") as file:
-            if not _has_header(file, 0, table):
-                raise HlowError(
-                    f"{path} is damaged, or does not hold the weights that were saved with {owner}"
-                )
-            return _read_weights(file, 0, table, may_map)
-    except OSError as error:
-        raise HlowError(f"cannot read {path}, which holds the weights of {owner}: {error.strerror}") from None
+    """The two files may have been renamed together, and the owner may be reached through a link."""
+    name, real = os.path.basename(table["file"]), os.path.realpath(owner)
+    paths = [os.path.join(os.path.dirname(each), name) for each in (owner, real)]
+    paths += [each + WEIGHTS_SUFFIX for each in (owner, real)]
+    problems = []
+    for path in paths:
+        try:
+            with open(path, "rb") as file:
+                if _has_header(file, 0, table):
+                    return _read_weights(file, 0, table, may_map)
+            problems.append(f"{path} is damaged, or does not hold the weights that were saved with {owner}")
+        except OSError as error:
+            problems.append(f"cannot read {path}, which holds the weights of {owner}: {error.strerror}")
+    raise HlowError(problems[0])
 
 
 def _has_header(file: io.BufferedReader, start: int, table: dict[str, Any]) -> bool:
@@ -141,14 +146,15 @@ def _read_weights(file: io.BufferedReader, start: int, table: dict[str, Any], ma
     if os.fstat(file.fileno()).st_size != start + nbytes or not _has_header(file, start, table):
         raise _damaged(file.name)
     is_mapped = may_map and nbytes >= MAPPED_FROM_BYTES
+    header_bytes, check = table["header"][0], None
     if is_mapped:
         data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8, offset=start)
+        check = _MappedCheck(file, data[header_bytes:], table["checksum"])
     else:
         data = _read_bytes(file, start, nbytes)
         data.flags.writeable = False
-    check = _Check(file.name, data[table["header"][0] :], table["checksum"])
-    if not is_mapped:
-        check()
+        if zlib.crc32(data[header_bytes:].data) != table["checksum"]:
+            raise _damaged(file.name)
     blobs = []
     for type_name, size, loops, offset in table["arrays"]:
         dtype, order = dtypes.BY_NAME[type_name].numpy, tuple(map(tuple, loops))
@@ -159,14 +165,26 @@ def _read_weights(file: io.BufferedReader, start: int, table: dict[str, Any], ma
     return blobs
 
 
-class _Check:
-    """Raises if the data is damaged. Once it has passed, it costs nothing."""
+class _MappedCheck:
+    """Raises unless mapped data is as it was saved. It reads it once, and again only if the file changes.
 
-    def __init__(self, path: str, data: Array, checksum: int) -> None:
-        self._path, self._checksum = path, checksum
-        self._unchecked: Array | None = data
+    A mapping shows what is later written into its file, and reading beyond a new end kills the process.
+    """
+
+    def __init__(self, file: io.BufferedReader, data: Array, checksum: int) -> None:
+        self._path, self._data, self._checksum = file.name, data, checksum
+        self._descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._descriptor)
+        self._size = os.fstat(self._descriptor).st_size
+        self._times_when_whole: tuple[int, int] | None = None
 
     def __call__(self) -> None:
-        if (data := self._unchecked) is not None and zlib.crc32(data.data) != self._checksum:
-            raise _damaged(self._path)
-        self._unchecked = None
+        status = os.fstat(self._descriptor)
+        times = status.st_mtime_ns, status.st_ctime_ns
+        if status.st_size == self._size and times == self._times_when_whole:
+            return
+        if status.st_size != self._size or zlib.crc32(self._data.data) != self._checksum:
+            raise HlowError(
+                f"{self._path} is damaged, or was overwritten after it was loaded: its checksum is wrong"
+            )
+        self._times_when_whole = times

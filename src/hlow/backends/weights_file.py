@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator
 from hlow.backends.artifact import Array, as_blob
 from hlow.hlo.weight_store import ALIGNMENT
 
+WEIGHTS_SUFFIX = ".safetensors"
 _HEADER_LENGTH = struct.Struct("<Q")
 
 

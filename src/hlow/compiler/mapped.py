@@ -1,4 +1,4 @@
-"""Weights that are mapped from a file are checked before the first result, so that loading need not wait."""
+"""Weights that are mapped from a file are checked around each run, so that loading need not wait."""
 
 from __future__ import annotations
 
@@ -21,16 +21,21 @@ class CheckingWeights(Runner):
         self._inner, self._checks = inner, checks
         self.temp_bytes, self.reads_unaligned = inner.temp_bytes, inner.reads_unaligned
 
-    def _checked(self) -> Runner:
+    def _check(self) -> None:
         for check in self._checks:
             check()
-        return self._inner
 
     def run(self, arguments: tuple[Any, ...]) -> Sequence[Any]:
-        return self._checked().run(arguments)
+        self._check()
+        results = self._inner.run(arguments)
+        self._check()  # The file may have been written to meanwhile.
+        return results
 
     def run_unchecked(self, arguments: tuple[Any, ...]) -> Sequence[Any] | None:
-        return self._checked().run_unchecked(arguments)
+        self._check()
+        results = self._inner.run_unchecked(arguments)
+        self._check()
+        return results
 
     def adopt(self, value: Any, shape: ArrayShape) -> Any:
         return self._inner.adopt(value, shape)

@@ -1,5 +1,6 @@
 """Weights are held once, in memory and in a .hlow file, and large ones are mapped from it."""
 
+import os
 import tracemalloc
 from pathlib import Path
 
@@ -226,3 +227,33 @@ def test_weights_may_lie_in_a_safetensors_file_that_must_be_their_own(mapping):
     weights.unlink()
     with pytest.raises(hlow.HlowError, match="cannot read m.hlow.safetensors"):
         hlow.load("m.hlow")
+
+
+@pytest.mark.parametrize("separate", [False, True])
+def test_a_mapped_file_that_is_overwritten_gives_an_error_until_it_is_restored(mapping, separate):
+    m, suffix = Model(11), ".hlow" + ".safetensors" * separate
+    for name, each in ("m", m), ("o", Model(12)):
+        hlow.compile(each.source(24)).save(f"{name}.hlow", separate_weights=separate)
+    path, loaded = Path("m" + suffix), hlow.load("m.hlow")
+    whole = path.read_bytes()
+    for content in whole[: -m.nbytes] + Path("o" + suffix).read_bytes()[-m.nbytes :], b"":
+        m.check(loaded, 24)
+        path.write_bytes(content)
+        os.utime(path, (0, 0))  # The clock may not have moved.
+        with pytest.raises(hlow.HlowError, match="overwritten after it was loaded"):
+            m.check(loaded, 24)
+        path.write_bytes(whole)
+    path.unlink()
+    m.check(loaded, 24)
+
+
+def test_a_file_of_weights_is_found_after_renaming_both_and_through_a_link():
+    m = Model(13)
+    Path("models").mkdir()
+    hlow.compile(m.source(24)).save("models/m.hlow", separate_weights=True)
+    Path("latest.hlow").symlink_to("models/m.hlow")
+    m.check(hlow.load("latest.hlow"), 24)
+    for suffix in ".hlow", ".hlow.safetensors":
+        Path("models/m" + suffix).rename("models/old" + suffix)
+    hlow.compile(Model(14).source(24)).save("models/m.hlow", separate_weights=True)
+    m.check(hlow.load("models/old.hlow"), 24)

@@ -8,14 +8,13 @@ from contextlib import ExitStack
 from typing import Any
 
 from hlow.backends.c.names import library_name
-from hlow.backends.c.shipment import WEIGHTS_SUFFIX
-from hlow.backends.cpu.standalone.backend import LibraryBackend
+from hlow.backends.c.shipment import ShippingBackend
 from hlow.backends.interface import Export, Options, Signature
+from hlow.backends.weights_file import WEIGHTS_SUFFIX
 from hlow.compiler import headers, pipeline, programs, saved
 from hlow.compiler.arguments import prepared
 from hlow.compiler.compiled import Program
 from hlow.compiler.files import is_same_file, writing
-from hlow.compiler.varying.bounds import follows_sizes
 from hlow.errors import HlowError
 from hlow.hlo import symbolic
 from hlow.hlo.ir import Module
@@ -79,11 +78,11 @@ def _library_files(
     program: Program, options: Options, request: Export, separate_weights: bool
 ) -> Mapping[str, Iterable[Piece]]:
     backend = program.backend
-    if isinstance(backend, LibraryBackend) and follows_sizes(backend):
-        from hlow.backends.cpu.standalone.library import ship
+    # A back end from outside hlow may extend one of hlow's, and knows only `export`.
+    if isinstance(backend, ShippingBackend) and type(backend).__module__.startswith("hlow."):
         from hlow.compiler.shipments import shipment_of
 
-        return ship(shipment_of(program, options, separate_weights), backend.machine, options, request)
+        return backend.ship(shipment_of(program, options, separate_weights), options, request)
     module = pipeline.runnable(next(iter(program.functions.values())).source)
     features = {
         "named functions": "" not in program.functions,

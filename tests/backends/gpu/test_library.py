@@ -9,8 +9,11 @@ from support import gpu_programs as programs
 from support import stub_drivers
 from support.gpu_programs import normal
 
+import hlow
 from hlow.cli.compile import compile_command
 from hlow.errors import HlowError
+from hlow.readers.source import Source
+from hlow.readers.state import StateArray
 
 PRELUDES = {
     "cuda": """
@@ -31,8 +34,7 @@ PRELUDES = {
         #define WAIT hipStreamSynchronize""",
 }
 
-# Runs the model twice on the arrays of standard input, and writes its result.
-MAIN = """
+HELPERS = """
 #include <stdio.h>
 #include <stdlib.h>
 #include "model.h"
@@ -47,6 +49,10 @@ static void *input(size_t n) {
   CHECK(fread(host, 1, n, stdin) != n || WRITE(p, host, n, stream) || WAIT(stream));
   return p;
 }
+"""
+
+# Runs the model twice on the arrays of standard input, and writes its result.
+MAIN = """
 int main(void) {
   void *context = 0;
   model_program program;
@@ -77,11 +83,16 @@ def write_library(folder, text, *options):
 
 @pytest.fixture
 def link(stubs, tmp_path):
-    def link(text, target, suffix):
+    def link(program, target, suffix, main=MAIN):
         kind, library = target.partition(":")[0], str(tmp_path / f"model{suffix}")
         with stub_drivers.registering(stubs[0]):
-            write_library(tmp_path, text, "--target", target, "-o", library)
-        (tmp_path / "main.c").write_text("#include <stddef.h>" + PRELUDES[kind] + MAIN)
+            if isinstance(program, str):
+                write_library(tmp_path, program, "--target", target, "-o", library)
+            else:
+                hlow.compile(program).save(tmp_path / "model.hlow")
+                arguments = [str(tmp_path / "model.hlow"), "--target", target, "-o", library]
+                CliRunner().invoke(compile_command, arguments, catch_exceptions=False)
+        (tmp_path / "main.c").write_text("#include <stddef.h>" + PRELUDES[kind] + HELPERS + main)
         driver = stubs[0] / stub_drivers.LIBRARIES[kind]
         subprocess.run(["cc", "-Wall", "-Werror", "main.c", library, driver], cwd=tmp_path, check=True)
 
@@ -141,6 +152,73 @@ def test_random_numbers_and_checks(link):
 def test_a_program_without_kernels(link):
     run, x = link(programs.module("ROOT x = f32[5] parameter(0)"), "cuda:sm_90", ".o"), normal(5)
     np.testing.assert_array_equal(run(x), x)
+
+
+ADD = """HloModule add, symbols={n:1..4}, sizes={"n"}
+sum { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] add(a, b) }
+ENTRY e {
+  w = f32[64,64] parameter(0)
+  x = f32[$0,64] parameter(1)
+  fine = pred[] parameter(2)
+  zeros = f32[2500] parameter(3)
+  total = f32[64] parameter(4)
+  c = token[] custom-call(fine), custom_call_target="hlow_check", custom_call_has_side_effect=true
+  y = f32[$0,64] dot(x, w), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+  zero = f32[] constant(0)
+  added = f32[64] reduce(y, zero), dimensions={0}, to_apply=sum
+  new = f32[64] add(total, added)
+  ROOT r = (f32[64], f32[2500], f32[64]) tuple(total, zeros, new)
+}"""
+FIRST = """HloModule first, symbols={kept:0..64}, sizes={"kept"}
+ENTRY e {
+  w = f32[64,64] parameter(0)
+  total = f32[64] parameter(1)
+  y = f32[64] dot(total, w), lhs_contracting_dims={0}, rhs_contracting_dims={0}
+  count = s32[] constant(5)
+  first = f32[$0] set-dimension-size(y, count), dimensions={0}
+  ROOT r = (f32[$0], f32[64]) tuple(first, total)
+}"""
+WITH_STATE = """
+static void show(void *array, size_t n) {
+  CHECK(READ(host, array, n, stream) || WAIT(stream) || !fwrite(host, n, 1, stdout));
+}
+int main(void) {
+  void *context = 0;
+  model_program program;
+  size_t kept;
+  CHECK(START(context) || CREATE_STREAM(&stream, 1));
+  CHECK(MODEL_CONSTANT_BYTES > 1.5 * 64 * 64 * 4);
+  CHECK(model_load(&program, blank(MODEL_CONSTANT_BYTES), stream));
+  void *x = input(MODEL_ADD_IN0_MAX_BYTES), *yes = input(1), *no = input(1), *y = blank(256);
+  void *state = input(MODEL_STATE_BYTES), *work = blank(MODEL_WORKSPACE_BYTES);
+  CHECK(model_reset(state, stream));
+  CHECK(model_add_run(&program, state, 5, x, yes, y, work, stream) != MODEL_BAD_SIZE);
+  CHECK(model_add_run(&program, state, 3, x, yes, y, work, stream));
+  CHECK(model_add_run(&program, state, 2, x, no, y, work, stream) != -1);
+  CHECK(model_add_run(&program, state, 1, x, yes, y, work, stream));
+  show(y, 256);
+  CHECK(model_first_run(&program, state, y, &kept, work, stream));
+  show(y, 4 * kept);
+  show((char *)state + MODEL_STATE0_OFFSET, MODEL_STATE0_BYTES);
+  return model_unload(&program);
+}
+"""
+
+
+@pytest.mark.parametrize("target", ["cuda:sm_90", "rocm:gfx942"])
+def test_functions_with_state_and_sizes(link, target):
+    w, x, start = normal(64, 64), normal(4, 64), np.arange(64, dtype=np.float32)
+    x[3] = np.nan
+    state = StateArray.of("zeros", np.zeros(2500, np.float32)), StateArray.of("total", start)
+    functions = {
+        "add": Source("hlo", ADD, "add", (w,), state=state),
+        "first": Source("hlo", FIRST, "first", (w,), state=state[1:]),
+    }
+    found = link(functions, target, ".o", WITH_STATE)(x, np.True_, np.False_, np.ones(4096, np.float32))
+    assert not isinstance(found, str), found
+    total = start + x[:3].sum(0) @ w
+    expected = [*total, *((total + x[0] @ w) @ w)[:5], *np.zeros(2500)]
+    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-3)
 
 
 @pytest.mark.parametrize(

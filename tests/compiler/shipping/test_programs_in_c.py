@@ -204,7 +204,7 @@ def test_the_commands_take_such_programs(cli):
     "make, message",
     [
         (lambda: model(bounds={}), "n has none: pass bounds=.* or --bound n=N"),
-        (lambda: model("cuda:sm_90+sim"), "cannot have named functions or state or sizes that vary"),
+        (lambda: model("reference"), "cannot have named functions or state or sizes that vary"),
         (lambda: hlow.compile({"a.b": PEEK, "A b": PEEK}), "would both be A_B in C"),
     ],
 )
@@ -213,3 +213,13 @@ def test_what_a_library_cannot_hold(make, message):
     with pytest.raises(hlow.HlowError, match=message):
         executable.save("m.o")
     assert not os.listdir()
+
+
+def test_names_that_c_has_a_use_for():
+    text = FIRST.replace("n:0..20", "t:0..20").replace('"n"', '"t"').replace("kept", "int")
+    state = (StateArray.of("*/ double", START),)
+    functions = {"reset": text, "return": Source("hlo", PEEK, "peek", (W,), state=state)}
+    hlow.compile(functions).save("int.o")
+    Path("main.c").write_text('#include "int.h"\nint main(void) { return INT_RESET_SIZE_T_MAX - 20; }\n')
+    tool("cc", *STRICT, "main.c", "int.o", "-lm", "-lpthread", "-o", "main")
+    tool("./main")

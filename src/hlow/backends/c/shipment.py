@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from hlow.backends.interface import Signature, as_called
+from hlow.backends.interface import Backend, Export, Options, Signature, as_called
 from hlow.hlo.ir import Implicit, Module
 from hlow.hlo.sizes import Symbol
 from hlow.readers.state import StateArray
-
-WEIGHTS_SUFFIX = ".safetensors"
+from hlow.toolchain.tools import Piece
 
 
 class Variant(NamedTuple):
@@ -37,6 +38,12 @@ class ShippedFunction(NamedTuple):
         complaints = dict.fromkeys(complaint for x in each for complaint in x.complaints)
         return Implicit(any(x.takes_seed for x in each), tuple(complaints))
 
+    @property
+    def pinned(self) -> dict[int, int]:
+        """For each array of the state, its number among the results -> that among the arguments."""
+        _, _, parameters, results = self.signature
+        return {len(results) + n: len(parameters) + n for n in range(len(self.state))}
+
 
 class Shipment(NamedTuple):
     functions: list[ShippedFunction]
@@ -52,6 +59,30 @@ class Shipment(NamedTuple):
     @property
     def takes_seed(self) -> bool:
         return any(function.implicit.takes_seed for function in self.functions)
+
+    @property
+    def takes_sizes(self) -> bool:
+        return any(function.given_sizes for function in self.functions)
+
+    @property
+    def gives_sizes(self) -> bool:
+        return any(function.found_sizes for function in self.functions)
+
+    @property
+    def title(self) -> str:
+        return ", ".join(function.name or function.signature.name for function in self.functions)
+
+
+class ShippingBackend(Backend):
+    """Its libraries may have several functions, state and sizes."""
+
+    @abstractmethod
+    def ship(self, shipment: Shipment, options: Options, request: Export) -> Mapping[str, Iterable[Piece]]:
+        """The files, by suffix."""
+
+    def export(self, module: Module, options: Options, request: Export) -> Mapping[str, bytes]:
+        files = self.ship(Shipment.of(module), options, request)
+        return {suffix: b"".join(pieces) for suffix, pieces in files.items()}
 
 
 def without_state(signature: Signature, count: int) -> Signature:

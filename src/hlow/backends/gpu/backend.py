@@ -117,7 +117,10 @@ class GpuBackend(Backend):
 
         signature, show = Signature.of(module), functools.partial(self._show, options.observe)
         generators: list[Generator[GridLaunch]] = [Generator(gpu) for gpu in self._gpus]
-        plans = [make_plan(module, x.schedules.of, options.donated, options.may_share) for x in generators]
+        plans = [
+            make_plan(module, x.schedules.of, options.donated, options.may_share, options.pinned)
+            for x in generators
+        ]
         show("plan", lambda n: plans[n])
         lowerings = [LaunchLowering(plan, x.kernel, signature) for plan, x in zip(plans, generators)]
         coded = [[launch for launch in each.launches if launch.threads] for each in lowerings]

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from hlow.backends.artifact import Array, as_blob, place_of
 from hlow.backends.c import data
-from hlow.backends.c.implicit import next_seed
 from hlow.backends.gpu.module_api import DriverNames
 from hlow.backends.gpu.program import (
     DeviceCopy,
@@ -18,7 +18,7 @@ from hlow.backends.gpu.program import (
     Stretch,
     in_stretches,
 )
-from hlow.backends.interface import Signature, as_called
+from hlow.backends.interface import Signature
 from hlow.codegen.control import StepEmitter
 from hlow.hlo.ir import Module
 from hlow.kernel.builder import Builder
@@ -28,11 +28,10 @@ from hlow.plan.thunks import Call
 from hlow.target.gpu import Gpu
 
 _NULL = 0
-_SLOT_BYTES = 16  # how kernels expect arrays to be aligned
 
 
 class _LoadedState(Struct):
-    """What the header calls a program."""
+    """One variant's part of what the header calls a program."""
 
     module = Field(I64)
     choice = Field(I64)  # which of the chips' programs
@@ -64,7 +63,7 @@ class _WorkRow(Struct):
 _COPY, _LAUNCH, _COOPERATIVE = range(3)
 
 
-class _Calls(Builder):
+class Calls(Builder):
     """A function that gives a status, and returns at the first that is not zero."""
 
     def check(self, status: Value) -> None:
@@ -79,42 +78,61 @@ class _Calls(Builder):
     def embedded(self, offset: Value | int) -> Value:
         return self.offset(self.address_of(data.SYMBOL), offset)
 
+    def read(self, names: DriverNames, address: Value, type: Type, stream: Value) -> Value:
+        """A number in the device's memory, once the stream has come this far."""
+        slot = self.local(type)
+        self.driver(names.read, slot, address, self.constant(type.nbytes), stream)
+        self.driver(names.wait, stream)
+        return self.load(type, slot)
+
+
+class Embedded:
+    """The library's data. It starts with the constants, each once however many programs read it."""
+
+    def __init__(self, programs: Sequence[GpuProgram]) -> None:
+        self.data = data.Data()
+        self._offsets: dict[int, int] = {}  # by the identity of an array that a program holds
+        placed: dict[tuple[int, int], int] = {}
+        for constant in (constant for program in programs for constant in program.constants):
+            blob = as_blob(constant)  # If it is a copy, the data keeps it alive.
+            if place_of(blob) not in placed:
+                placed[place_of(blob)] = self.data.place(blob)
+            self._offsets[id(constant)] = placed[place_of(blob)]
+        self.constant_bytes = self.data.nbytes
+
+    def offset_of(self, constant: Array) -> int:
+        return self._offsets[id(constant)]
+
 
 class HostCode:
-    """Addresses and handles are all held as i64."""
+    """For one static module. Addresses and handles are all held as i64."""
 
     def __init__(
-        self, unit: Unit, names: DriverNames, programs: Sequence[GpuProgram], module: Module, gpu: Gpu
+        self,
+        unit: Unit,
+        names: DriverNames,
+        programs: Sequence[GpuProgram],
+        module: Module,
+        gpu: Gpu,
+        embedded: Embedded,
     ) -> None:
         self.unit, self.names, self.programs = unit, names, programs
-        self.data = data.Data()
-        self.implicit = implicit = module.implicit
-        self.signature = signature = as_called(Signature.of(module), implicit)
-        self._argument_count, self._result_count = len(signature.parameters), len(signature.results)
-        implicit_count = implicit.takes_seed + bool(implicit.complaints)
-        self._constants_base = 1 + self._argument_count + self._result_count + implicit_count
-        # The seed and the status follow the arena, each in a slot of its own.
-        arena_bytes = max(program.arena_bytes for program in programs)
-        self._slots_offset = -(-arena_bytes // _SLOT_BYTES) * _SLOT_BYTES
-        self.workspace_bytes = self._slots_offset + 2 * _SLOT_BYTES if implicit_count else arena_bytes
-        self._offsets: dict[int, int] = {}
-        for constant in (constant for program in programs for constant in program.constants):
-            if id(constant) not in self._offsets:
-                self._offsets[id(constant)] = self.data.place(constant)
-        self.constant_bytes = self.data.nbytes
+        self.data, self._embedded = embedded.data, embedded
+        signature = Signature.of(module)
+        self._constants_base = 1 + len(signature.parameters) + len(signature.results)
+        self.arena_bytes = max(program.arena_bytes for program in programs)
         most_kernels = max(len(program.entries) for program in programs)
-        self.state_words = (_LoadedState.SIZE + most_kernels * _LoadedKernel.SIZE) // 8
+        self.loaded_bytes = _LoadedState.SIZE + most_kernels * _LoadedKernel.SIZE
         self._most_places = gpu.max_buffers + 1
 
+    def mark_unloaded(self, b: Builder, state: Value) -> None:
+        _LoadedState(b, state).module = _NULL
+
     def load(self) -> Function:
-        """(state, constants, stream). Uses the first code that the driver takes."""
-        b = _Calls(self.unit, "load", [POINTER, I64, I64], I32)
-        state, (constants, stream) = _LoadedState(b, b.parameters[0]), b.parameters[1:]
-        state.module = _NULL
-        state.constants = constants
-        if self.constant_bytes:
-            b.driver(self.names.write, constants, b.embedded(0), b.constant(self.constant_bytes), stream)
-            b.driver(self.names.wait, stream)
+        """(state, constants). Uses the first code that the driver takes."""
+        b = Calls(self.unit, "load", [POINTER, I64], I32)
+        state = _LoadedState(b, b.parameters[0])
+        state.constants = b.parameters[1]
         for choice, program in enumerate(self.programs):
             state.choice = choice
             image = b.embedded(self.data.place(program.binary + b"\0"))
@@ -127,7 +145,7 @@ class HostCode:
         return b.function
 
     def _find_kernels(self, program: GpuProgram) -> Function:
-        b = _Calls(self.unit, "find_kernels", [POINTER], I32)
+        b = Calls(self.unit, "find_kernels", [POINTER], I32)
         state = _LoadedState(b, b.parameters[0])
         rows = [
             _KernelRow.words(
@@ -150,7 +168,7 @@ class HostCode:
         b.return_(0)
         return b.function
 
-    def _resident_blocks(self, b: _Calls, kernel: Value, threads: Value) -> Value:
+    def _resident_blocks(self, b: Calls, kernel: Value, threads: Value) -> Value:
         names, answer = self.names, b.local(I32)
         b.driver(names.device, answer)
         b.driver(names.attribute, answer, *b.small(names.multiprocessor_count), b.load(I32, answer))
@@ -159,7 +177,7 @@ class HostCode:
         return b.resize(multiprocessors * b.load(I32, answer), I64, True)
 
     def unload(self) -> Function:
-        b = _Calls(self.unit, "unload", [POINTER], I32)
+        b = Calls(self.unit, "unload", [POINTER], I32)
         state = _LoadedState(b, b.parameters[0])
         module = state.module
         with b.if_(module.ne(_NULL)):
@@ -168,43 +186,30 @@ class HostCode:
         b.return_(0)
         return b.function
 
-    def run(self) -> Function:
-        """(state, arguments..., results..., workspace, stream)."""
-        b = _Calls(self.unit, "run", [POINTER] + [I64] * (self._argument_count + self._result_count + 2), I32)
-        state, *arrays, workspace, stream = b.parameters
-        if self.implicit.takes_seed:
-            seed = workspace + self._slots_offset
-            arrays.insert(self._argument_count, seed)
-            b.driver(self.names.write, seed, next_seed(b), b.constant(8), stream)
-            b.driver(self.names.wait, stream)  # The copy reads this function's stack.
-        if self.implicit.complaints:
-            arrays.append(workspace + self._slots_offset + _SLOT_BYTES)
+    def run(self, b: Calls, state: Value, arena: Value, arrays: Sequence[Value], stream: Value) -> None:
+        """Emits a run on these arguments and results."""
         bases = b.local(I64, self._constants_base + 1)
-        for n, address in enumerate((workspace, *arrays, _LoadedState(b, state).constants)):
+        for n, address in enumerate((arena, *arrays, _LoadedState(b, state).constants)):
             b.store(address, bases, n)
         for choice, program in enumerate(self.programs):
             routines: list[Function] = []
             for steps in (*program.routines, program.steps):  # A routine calls only those before it.
                 routine = _RoutineEmitter(self, program, routines)
                 routine.emit_steps(in_stretches(steps))
-                if steps is program.steps and self.implicit.complaints:
-                    routine.b.check(routine.read(MemoryRange(self._constants_base - 1, 0, I32.nbytes), I32))
                 routine.b.return_(0)
                 routines.append(routine.b.function)
             with b.if_(_LoadedState(b, state).choice.eq(choice)):
-                b.return_(b.call(routines[-1], state, bases, stream))
-        b.return_(1)
-        return b.function
+                b.check(b.call(routines[-1], state, bases, stream))
 
     def locate(self, place: MemoryRange, program: GpuProgram) -> tuple[int, int]:
         """A base and an offset. Here all constants share one base."""
         if (number := place.base - self._constants_base) < 0:
             return place.base, place.offset
-        return self._constants_base, self._offsets[id(program.constants[number])]
+        return self._constants_base, self._embedded.offset_of(program.constants[number])
 
     def issue(self) -> Function:
         """(state, bases, stream, rows, count)."""
-        b, names = _Calls(self.unit, "issue", [POINTER, POINTER, I64, POINTER, I64], I32), self.names
+        b, names = Calls(self.unit, "issue", [POINTER, POINTER, I64, POINTER, I64], I32), self.names
         state, bases, stream, first, count = b.parameters
         values, pointers = b.local(I64, self._most_places), b.local(POINTER, self._most_places)
         cursor, null = b.variable(first), b.constant(_NULL)
@@ -232,17 +237,13 @@ class _RoutineEmitter(StepEmitter[GpuStep, MemoryRange]):
     """Steps as a function of (state, bases, stream)."""
 
     def __init__(self, host: HostCode, program: GpuProgram, routines: Sequence[Function]) -> None:
-        self.b: _Calls = _Calls(host.unit, "routine", [POINTER, POINTER, I64], I32)
+        self.b: Calls = Calls(host.unit, "routine", [POINTER, POINTER, I64], I32)
         self.host, self.program, self.routines = host, program, routines
 
     def read(self, cell: MemoryRange, type: Type) -> Value:
-        b, names = self.b, self.host.names
-        _, bases, stream = b.parameters
+        _, bases, stream = self.b.parameters
         base, offset = self.host.locate(cell, self.program)
-        slot = b.local(type)
-        b.driver(names.read, slot, b.load(I64, bases, base) + offset, b.constant(type.nbytes), stream)
-        b.driver(names.wait, stream)
-        return b.load(type, slot)
+        return self.b.read(self.host.names, self.b.load(I64, bases, base) + offset, type, stream)
 
     def perform(self, step: GpuStep) -> None:
         b = self.b

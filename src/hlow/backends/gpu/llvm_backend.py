@@ -8,20 +8,24 @@ import json
 import os
 import re
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
+from hlow.backends.c.shipment import Shipment, ShippedFunction, ShippingBackend, Variant
 from hlow.backends.gpu.backend import DeviceModule, GpuBackend
 from hlow.backends.gpu.device import Device, opened
 from hlow.backends.gpu.module_api import ModuleApiDevice
+from hlow.backends.gpu.program import GpuProgram
 from hlow.backends.interface import Availability, Export, Options
 from hlow.errors import HlowError
 from hlow.hlo import ops
-from hlow.hlo.ir import Module, Node
+from hlow.hlo.ir import Node
 from hlow.target.gpu import CHIPS, Gpu
 from hlow.target.names import Target
 from hlow.toolchain import tools
+from hlow.toolchain.tools import Piece
 
 if TYPE_CHECKING:
     from hlow.kernel.grid import GridLaunch
@@ -31,7 +35,7 @@ File = str | os.PathLike[str]
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 
 
-class LlvmGpuBackend(GpuBackend):
+class LlvmGpuBackend(GpuBackend, ShippingBackend):
     """`link_bitcode` names files of LLVM bitcode or text, whose functions custom calls may then name."""
 
     stages = ("plan", "kernels", "llvm", "linked", "asm", "embedded", "launches")
@@ -81,17 +85,24 @@ class LlvmGpuBackend(GpuBackend):
     def serialise(self, module: DeviceModule) -> bytes:
         return str(module).encode() if self.is_simulated else self.binary(module)
 
-    def export(self, module: Module, options: Options, request: Export) -> dict[str, bytes]:
-        from hlow.backends.gpu.library import library_files
+    def ship(self, shipment: Shipment, options: Options, request: Export) -> Mapping[str, Iterable[Piece]]:
+        from hlow.backends.gpu.library import ship
 
         if self.is_simulated or request.freestanding or request.suffix == ".wasm":
             raise HlowError(
                 f"a library for {self.target.kind} calls the real driver, so it cannot be simulated, "
                 "freestanding or WebAssembly"
             )
+        if shipment.has_weights_file:
+            raise HlowError(f"a library for {self.target.kind} cannot have its weights in a separate file")
         newest_first = CHIPS[self.target.kind][::-1]
-        programs = sorted(self._programs(module, options), key=lambda each: newest_first.index(each.chip))
-        return library_files(programs, module, self.machine, self.hardware.names, request)
+
+        def lower(function: ShippedFunction, variant: Variant) -> list[GpuProgram]:
+            in_place = replace(options, donated=list(function.pinned.values()), pinned=function.pinned)
+            programs = self._programs(variant.module, in_place)
+            return sorted(programs, key=lambda each: newest_first.index(each.chip))
+
+        return ship(shipment, lower, self.machine, self.hardware.names, request)
 
     def fingerprint(self) -> str:
         return " ".join(self._digests)

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from hlow.backends.interface import Backend, Export, Options
-from hlow.hlo.ir import Module
+from hlow.backends.c.shipment import Shipment, ShippingBackend
+from hlow.backends.interface import Export, Options
+from hlow.toolchain.tools import Piece
 
 
-class LibraryBackend(Backend):
-    """Its libraries may have several functions, state, sizes, and weights in a file: see `library.ship`."""
-
+class LibraryBackend(ShippingBackend):
     follows_sizes = True
 
-    def export(self, module: Module, options: Options, request: Export) -> Mapping[str, bytes]:
-        from hlow.backends.cpu.standalone.library import library_files
+    def ship(self, shipment: Shipment, options: Options, request: Export) -> Mapping[str, Iterable[Piece]]:
+        from hlow.backends.cpu.standalone.library import ship
 
-        return library_files(module, self.machine, options, request)
+        return ship(shipment, self.machine, options, request)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from hlow.backends.c import sidecar, statuses
-from hlow.backends.c.header import array_parameters, comment, header_file, shape_constants
+from hlow.backends.c import entry, sidecar, statuses
+from hlow.backends.c.header import comment, header_file
 from hlow.backends.c.implicit import check_statuses, seed_declaration
-from hlow.backends.c.names import comment_text, distinct_macros
-from hlow.backends.c.shipment import Shipment, ShippedFunction
+from hlow.backends.c.names import comment_text
+from hlow.backends.c.shipment import Shipment
 from hlow.backends.c.state import StateBlock
 from hlow.backends.cpu.standalone.program import Standalone
 from hlow.target.machine import Machine
@@ -23,8 +23,8 @@ def header(
     functions = list(zip(prefixes, shipment.functions))
     definitions, declarations = [], []
     for prefix, function in functions:
-        definitions += [*_size_constants(prefix, function), *shape_constants(prefix, function.signature)]
-    if any(function.given_sizes for function in shipment.functions):
+        definitions += entry.definitions(prefix, function)
+    if shipment.takes_sizes:
         definitions += [*statuses.definition(name, statuses.Status.BAD_SIZE), ""]
     if shipment.has_weights_file:
         definitions += sidecar.definitions(name, program.weights_file)
@@ -40,7 +40,9 @@ def header(
     ]
     declarations += _about_running(name, shipment, program)
     for n, (prefix, function) in enumerate(functions):
-        declarations += [""] * (n > 0) + _prototype(prefix, function, bool(shipment.state))
+        declarations += [""] * (n > 0)
+        declarations += [f"int {prefix}_run(", *entry.prototype_lines(function, block)]
+        declarations += ["    void *workspace,", "    int threads);"]
         declarations += check_statuses(prefix, function.implicit)
     for symbol, target in program.user_symbols.items():
         declarations += [
@@ -53,7 +55,7 @@ def header(
     flags, notes = _linking(program)
     return header_file(
         name,
-        ", ".join(function.name or function.signature.name for function in shipment.functions),
+        shipment.title,
         processor=_processor(program.machine),
         link_flags=" ".join(flags),
         notes=notes,
@@ -83,18 +85,6 @@ def _linking(program: Standalone) -> tuple[list[str], list[str]]:
     return flags, notes
 
 
-def _size_constants(prefix: str, function: ShippedFunction) -> list[str]:
-    symbols, lines = (*function.given_sizes, *function.found_sizes), []
-    for symbol, macro in zip(symbols, distinct_macros([symbol.name for symbol in symbols], "sizes")):
-        lines += [
-            f"/* The bounds of the size {symbol.name}, both included. */",
-            f"#define {prefix.upper()}_SIZE_{macro}_MIN {symbol.low}",
-            f"#define {prefix.upper()}_SIZE_{macro}_MAX {symbol.high}",
-            "",
-        ]
-    return lines
-
-
 def _about_running(name: str, shipment: Shipment, program: Standalone) -> list[str]:
     overread = program.overread_bytes
     given = (
@@ -104,6 +94,10 @@ def _about_running(name: str, shipment: Shipment, program: Standalone) -> list[s
     found = (
         "A `size_` pointer gets a size that depends on the data. An output that has one needs room for that "
         "size's upper bound, and comes back dense."
+    )
+    state = (
+        "No array may overlap the state. A run whose check fails leaves it as it was. After a custom call "
+        "has failed, its values mean nothing."
     )
     threads = (
         "At most `threads` threads work on a call, the caller's included, and their number changes no "
@@ -116,25 +110,12 @@ def _about_running(name: str, shipment: Shipment, program: Standalone) -> list[s
         "Runs the program. Returns 0, or 1 if a custom call failed.",
         "Arrays are dense, row-major and aligned to their element; 64-byte alignment is faster. Inputs "
         "are only read. No output may overlap an input, another output or the workspace.",
-        given if any(function.given_sizes for function in shipment.functions) else "",
-        found if any(function.found_sizes for function in shipment.functions) else "",
-        "No array may overlap the state. After a run that fails, its values mean nothing."
-        if shipment.state
-        else "",
+        given if shipment.takes_sizes else "",
+        found if shipment.gives_sizes else "",
+        state if shipment.state else "",
         f"The {overread} bytes after each array must be readable." if overread else "",
         f"`workspace` points to {name.upper()}_WORKSPACE_BYTES(threads) bytes, of any alignment and "
         "content. The function allocates no memory and keeps no pointer. Calls may overlap if each has "
         "its own workspace.",
         threads,
     )
-
-
-def _prototype(prefix: str, function: ShippedFunction, has_state: bool) -> list[str]:
-    return [
-        f"int {prefix}_run(",
-        *["    void *state,"] * has_state,
-        *(f"    size_t size_{symbol.name}," for symbol in function.given_sizes),
-        *array_parameters(function.signature),
-        *(f"    size_t *size_{symbol.name}," for symbol in function.found_sizes),
-        "    void *workspace,\n    int threads);",
-    ]

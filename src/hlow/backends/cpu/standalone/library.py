@@ -7,12 +7,13 @@ from collections.abc import Iterable
 from hlow.backends.c import sidecar
 from hlow.backends.c.implicit import seed_definition, seed_function
 from hlow.backends.c.names import function_prefixes
-from hlow.backends.c.shipment import WEIGHTS_SUFFIX, Shipment
+from hlow.backends.c.shipment import Shipment
 from hlow.backends.c.state import StateBlock
 from hlow.backends.cpu.standalone.entries import Entry
 from hlow.backends.cpu.standalone.header import header
 from hlow.backends.cpu.standalone.program import Standalone
 from hlow.backends.interface import Export, Options
+from hlow.backends.weights_file import WEIGHTS_SUFFIX
 from hlow.errors import HlowError
 from hlow.hlo.ir import Module
 from hlow.kernel.builder import Builder
@@ -39,7 +40,8 @@ def ship(
     program = Standalone(machine, options, request.freestanding, shipment.has_weights_file)
     block = StateBlock(shipment.state, program.overread_bytes)
     entries = [Entry(program, function, block) for function in shipment.functions]
-    if machine.triple.startswith("wasm") and max(x.parameter_count for x in entries) > _MOST_WASM_PARAMETERS:
+    most_parameters = max(len(entry.parameter_types) for entry in entries)
+    if machine.triple.startswith("wasm") and most_parameters > _MOST_WASM_PARAMETERS:
         raise HlowError(
             f"a WebAssembly function takes at most {_MOST_WASM_PARAMETERS - 2} arrays: bake some in"
         )
@@ -82,10 +84,9 @@ def _for_javascript(program: Standalone, block: StateBlock, name: str) -> list[F
             f"this program calls LAPACK ({', '.join(program.lapack_symbols)}), which a .wasm file cannot "
             "hold: write a .o file, and link it with a LAPACK for WebAssembly"
         )
-    numbers = {
-        "workspace_bytes": program.workspace_bytes,
-        **({"state_bytes": block.nbytes} if block.arrays else {}),
-    }
+    numbers = {"workspace_bytes": program.workspace_bytes}
+    if block.arrays:
+        numbers["state_bytes"] = block.nbytes
     functions = []
     for what, number in numbers.items():
         b = Builder(program.unit, "size", [], I32)

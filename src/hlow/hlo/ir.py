@@ -50,6 +50,7 @@ class Attrs(TypedDict, total=False):
     live_elements: int  # Of any op of a padded module, just before fusion: its memory ends after so many.
     loop_limits: Dims  # Likewise: where each of its loops may stop.
     live_rows: int  # Likewise, of a sort or a top-k: how many of its rows are real.
+    needed_dims: tuple[Dims, ...]  # Likewise, of a loop, a branch or an update: what to copy of each result.
     lower: bool
     mantissa_bits: int
     number: int

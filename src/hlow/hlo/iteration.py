@@ -19,6 +19,7 @@ VIEWS = frozenset(
     {ops.BROADCAST, ops.RESHAPE, ops.TRANSPOSE, ops.SLICE, ops.REVERSE, ops.DYNAMIC_SLICE, ops.SPLIT_ROWS}
 )
 _POINTWISE = VIEWS | {ops.IOTA, ops.PAD, ops.CONCATENATE, ops.GATHER}
+_OTHER_LOOPS = frozenset({ops.REDUCE, ops.REDUCE_WINDOW, ops.MERGE_ROWS, *CONTRACTIONS, *UPDATES})
 
 _UNROLLED_REDUCTION = 4  # elements for each result
 _SMALL_ARRAY = 64  # elements
@@ -26,9 +27,7 @@ _SMALL_ARRAY = 64  # elements
 
 class Iteration(NamedTuple):
     sizes: Dims
-    result: (
-        Dims | None
-    )  # the axis that each result dimension runs along; None if they do not, as in an update
+    result: Dims | None  # the axis that each result dimension runs along; None for an update or a merge
     reduced: Dims = ()
     serial: Dims = ()  # axes that must run in order
 
@@ -43,13 +42,7 @@ def is_pointwise(node: Node) -> bool:
 
 
 def has_loops(node: Node) -> bool:
-    return is_pointwise(node) or node.op in (
-        ops.REDUCE,
-        ops.REDUCE_WINDOW,
-        ops.MERGE_ROWS,
-        *CONTRACTIONS,
-        *UPDATES,
-    )
+    return is_pointwise(node) or node.op in _OTHER_LOOPS
 
 
 def result_dims(node: Node) -> Dims:

@@ -7,9 +7,10 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from hlow.hlo import ops
+from hlow.hlo import build, ops
 from hlow.hlo.ir import Computation, Node
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape, leaves
+from hlow.plan.thunks import Part
 from hlow.schedule.base import Schedule
 
 _SAME_MEMORY = (ops.RESHAPE, ops.COPY, ops.OPT_BARRIER, ops.ADD_DEPENDENCY)
@@ -32,6 +33,17 @@ class Step:
     # Result -> the operand that it is best computed on top of.
     updates: dict[int, int] = field(default_factory=dict)
     follows: list[Step] = field(default_factory=list)  # besides the makers of its operands
+
+    @property
+    def parts(self) -> list[Part | None]:
+        """For each result, what is worth copying into its buffer, unless that is everything."""
+        if self.node.op is ops.FUSION:
+            stages = build.elements(self.node.attrs["to_apply"].root)
+            needed = [stage.attrs.get("needed_dims", [stage.dims])[0] for stage in stages]
+        else:
+            needed = list(self.node.attrs.get("needed_dims", ()))
+        pairs = itertools.zip_longest(leaves(self.node.shape), needed)
+        return [Part(shape, dims) if dims and dims != shape.dims else None for shape, dims in pairs]
 
 
 def _element_starts(shape: Shape) -> list[int]:

@@ -14,7 +14,7 @@ from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.shapes import leaves
 from hlow.plan.arena import assign_offsets
 from hlow.plan.flow import Flow, FlowValue, Step
-from hlow.plan.thunks import Buffer, Call, Conditional, Copy, MayShare, Plan, Run, Thunk, While, walk
+from hlow.plan.thunks import Buffer, Call, Conditional, Copy, MayShare, Part, Plan, Run, Thunk, While, walk
 from hlow.schedule.base import Schedule
 
 _LARGE_BYTES = 4096
@@ -29,8 +29,12 @@ class _Routine(NamedTuple):
     results: list[Buffer]
 
 
-def _copies(moves: Iterable[tuple[Buffer, Buffer]]) -> list[Thunk]:
+Parts = Iterable[tuple[Buffer, Part | None]]  # what is enough to copy into each of these buffers
+
+
+def _copies(moves: Iterable[tuple[Buffer, Buffer]], parts: Parts = ()) -> list[Thunk]:
     """Copies from each source to its target, which take effect as if all at once."""
+    part_of = dict(parts)
     pending = {target: source for source, target in moves if source is not target and target.nbytes}
     readers = Counter(pending.values())
     free = [target for target in pending if not readers[target]]
@@ -39,11 +43,11 @@ def _copies(moves: Iterable[tuple[Buffer, Buffer]]) -> list[Thunk]:
         if not free:  # Only cycles are left.
             target, source = next(iter(pending.items()))
             pending[target] = Buffer(source.nbytes)
-            copies.append(Copy(source, pending[target]))
+            copies.append(Copy(source, pending[target], part_of.get(target)))
             free.append(source)
         target = free.pop()
         source = pending.pop(target)
-        copies.append(Copy(source, target))
+        copies.append(Copy(source, target, part_of.get(target)))
         readers[source] -= 1
         if source in pending and not readers[source]:
             free.append(source)
@@ -75,7 +79,12 @@ class _Planner:
         return self._flows[computation]
 
     def plan(
-        self, computation: Computation, inputs: list[Buffer], owned: Collection[Buffer], targets: list[Buffer]
+        self,
+        computation: Computation,
+        inputs: list[Buffer],
+        owned: Collection[Buffer],
+        targets: list[Buffer],
+        parts: Sequence[Part | None] = (),
     ) -> list[Thunk]:
         """Thunks that leave the computation's results in `targets`. They may overwrite the `owned` inputs."""
         flow = self.flow(computation)
@@ -84,7 +93,7 @@ class _Planner:
             if self._repeated_steps > _REPEATED_STEPS:
                 return self.call(computation, inputs, targets)
         self._planned.add(computation)
-        return _Scope(self, flow, inputs, owned, targets).thunks
+        return _Scope(self, flow, inputs, owned, targets, parts).thunks
 
     def call(self, computation: Computation, inputs: list[Buffer], targets: list[Buffer]) -> list[Thunk]:
         """The same through the computation's routine, at the price of copying what goes in and out."""
@@ -108,7 +117,7 @@ class _Planner:
             return self.plan(test, buffers, (), [predicate])
 
         def trip(before: list[Buffer], after: list[Buffer]) -> list[Thunk]:
-            return self.plan(body, before, [before[n] for n in step.updates], after)
+            return self.plan(body, before, [before[n] for n in step.updates], after, step.parts)
 
         predicate, thunks = Buffer(1), trip(state, state)
         copied = {thunk.target for thunk in thunks if isinstance(thunk, Copy)}
@@ -117,10 +126,7 @@ class _Planner:
         is_innermost = not any(isinstance(thunk, While) for thunk in walk(thunks))
         if twins and is_innermost and not test.effects:
             other, goes_on = [twins.get(buffer, buffer) for buffer in state], Buffer(1)
-            branches: list[list[Thunk]] = [
-                trip(other, state),
-                [Copy(twin, buffer) for buffer, twin in twins.items()],
-            ]
+            branches = [trip(other, state), _copies(zip(other, state), zip(state, step.parts))]
             thunks = [*trip(state, other), *check(other, goes_on), Conditional(goes_on, branches, step.node)]
         return While(check(state, predicate), predicate, thunks, step.node, [state[n] for n in step.updates])
 
@@ -135,6 +141,7 @@ class _Scope:
         inputs: Sequence[Buffer],
         owned: Collection[Buffer],
         targets: list[Buffer],
+        parts: Sequence[Part | None] = (),
     ) -> None:
         self.planner = planner
         self.thunks: list[Thunk] = []
@@ -156,7 +163,7 @@ class _Scope:
             for value in dict.fromkeys(step.operands):
                 self.unread[value] = self.unread.get(value, len(value.readers)) - 1
             _RULES.get(step.node.op, _Scope.run)(self, step)
-        self.thunks += _copies(zip(map(self.buffer, flow.results), targets))
+        self.thunks += _copies(zip(map(self.buffer, flow.results), targets), zip(targets, parts))
 
     def _best_reused(self, step: Step, last_reader: dict[FlowValue, Step]) -> dict[int, int]:
         """Result -> an operand that could be made in the result's memory, and so take none of the arena."""
@@ -222,9 +229,8 @@ class _Scope:
             allowed = (step.operands[n] for n in reusable.get(result, ()))
             choices = [old for old in allowed if old.shape.nbytes == value.shape.nbytes]
             results.append(self.place(step, result, partial(may_share, result), choices))
-        self.thunks += _copies(
-            (operands[operand], results[result]) for result, operand in step.updates.items()
-        )
+        if moves := [(operands[operand], results[result]) for result, operand in step.updates.items()]:
+            self.thunks += _copies(moves, zip(results, step.parts))
         workspaces = [Buffer(each.nbytes) for each in schedule.workspaces]
         self.thunks.append(Run(step.node, operands, results, workspaces, schedule))
 
@@ -237,7 +243,7 @@ class _Scope:
         state = list(initial)
         for n in step.updates:
             state[n] = self.place(step, n, partial(starts_only, n))
-        self.thunks += _copies((initial[n], state[n]) for n in step.updates)
+        self.thunks += _copies(((initial[n], state[n]) for n in step.updates), zip(state, step.parts))
         self.thunks.append(self.planner.loop(step, state))
 
     def conditional(self, step: Step) -> None:
@@ -254,7 +260,7 @@ class _Scope:
         owned = [self.buffer(v) for v in step.operands[1:] if v not in repeated and self.is_spent(v)]
         results = [self.place(step, n, lambda old: old not in repeated) for n in range(len(step.results))]
         plans = [
-            self.planner.plan(branch, [self.buffer(value) for value in values], owned, results)
+            self.planner.plan(branch, [self.buffer(value) for value in values], owned, results, step.parts)
             for branch, values in zip(branches, given)
         ]
         self.thunks.append(Conditional(self.buffer(selector), plans, step.node))

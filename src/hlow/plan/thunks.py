@@ -8,7 +8,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from hlow.hlo.attributes import Dims
 from hlow.hlo.ir import Node
+from hlow.hlo.shapes import ArrayShape
 from hlow.plan.control import Switch, WhileLoop, lines
 from hlow.schedule.base import Schedule
 
@@ -44,10 +46,18 @@ class Run:
         return f"{', '.join(map(str, self.results))} = {name}({', '.join(map(str, self.operands))})"
 
 
+class Part(NamedTuple):
+    """The real elements of a padded array."""
+
+    shape: ArrayShape
+    needed: Dims  # Some are `Size`s.
+
+
 @dataclass(eq=False)
 class Copy:
     source: Buffer
     target: Buffer
+    part: Part | None = None  # if that is enough
 
     @property
     def cycles(self) -> float:

@@ -13,6 +13,7 @@ from hlow.codegen.simd.whole_loop import loop_kernel
 from hlow.hlo import costs
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I64, POINTER, Function, Unit
+from hlow.passes.fusion.fuse import copying_fusion
 from hlow.plan.thunks import Buffer, Call, Conditional, Copy, Plan, Run, Thunk, While
 from hlow.runtime.image import Image, Static, StepInfo
 from hlow.runtime.interpreter import POINTERS_OFFSET, Base, Opcode, TableHeader, TableStep
@@ -145,6 +146,9 @@ class Assembler:
             info = info._replace(flops=0, nbytes=0)
 
     def _copy(self, copy: Copy) -> None:
+        if copy.part:
+            node = copying_fusion(*copy.part)
+            return self._run(Run(node, [copy.source], [copy.target], [], self.generator.schedules.of(node)))
         unit, nbytes = self.generator.unit, copy.target.nbytes
         function = unit.shared("copy", lambda: _copy_function(unit))
         launch = Launch(function, tasks=-(-nbytes // _COPY_TASK_BYTES), cycles=copy.cycles)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Sequence
+from functools import reduce
 
 from hlow.hlo import ops
 from hlow.hlo.attributes import Dims, WindowDim
 from hlow.hlo.combiners import cumulative_axis
-from hlow.hlo.ir import Computation, Node
+from hlow.hlo.ir import Attrs, Computation, Node
 from hlow.hlo.iteration import has_loops, iteration, loop_limits, reshape_groups, result_dims
 from hlow.hlo.shapes import ceil_div, leaves
 from hlow.hlo.sizes import Size, maximum, minimum
 from hlow.passes.fusion.in_place import targets_of
 from hlow.passes.fusion.operand_indices import preserved_axes
+from hlow.passes.padding.padder import arrays_of
 
 
 def _within(count: int, dim: int) -> int:
@@ -108,16 +111,29 @@ def _is_computed(node: Node) -> bool:
     return has_loops(node) and all(leaf.size for leaf in leaves(node.shape))
 
 
-def find_limits(computation: Computation) -> dict[Node, Dims]:
-    """For the nodes of which some loop may stop early. No mask may have a fill any more."""
+def _union(parts: Iterable[Sequence[int]]) -> Dims:
+    return tuple(reduce(maximum, along_an_axis) for along_an_axis in zip(*parts))
+
+
+def _handed_on(node: Node) -> tuple[Dims, ...]:
+    """How much of each array a loop or a branch needs of whatever becomes its result."""
+    if node.op is ops.WHILE:
+        sources = [node.operands[0], node.attrs["body"].root]
+    else:
+        sources = [branch.root for branch in node.called]
+    return tuple(_union(map(marked_sizes, alike)) for alike in zip(*map(arrays_of, sources)))
+
+
+def find_limits(computation: Computation) -> dict[Node, Attrs]:
+    """The attributes that say where loops and copies may stop early. No mask may have a fill any more."""
     wanted: dict[Node, Dims] = {}
-    found = {}
+    found: dict[Node, Attrs] = {}
 
     def want(x: Node, dims: Dims | None = None) -> None:
         """By default, all of it."""
         if not x.is_tuple or _is_computed(x):
             dims = result_dims(x) if dims is None else dims
-            wanted[x] = tuple(map(maximum, wanted[x], dims)) if x in wanted else dims
+            wanted[x] = _union((wanted[x], dims)) if x in wanted else dims
 
     for node in (computation.root, *computation.effects):
         want(node)
@@ -130,10 +146,15 @@ def find_limits(computation: Computation) -> dict[Node, Dims]:
         elif own is not None and _is_computed(node):
             limits, targets = _limits(node, own), len(targets_of(node))
             if limits != iteration(node).sizes:
-                found[node] = limits
+                found[node] = {"loop_limits": limits}
             for position, x in enumerate(node.operands):
                 want(x, own if position < targets else _reads(node, position, limits))
         else:
             for x in node.operands:
                 want(x)
+    for node in computation.nodes:
+        if node.op in (ops.WHILE, ops.CONDITIONAL):
+            found[node] = {"needed_dims": _handed_on(node)}
+        elif targets_of(node) and not node.is_tuple and node.operands[0] in wanted:
+            found.setdefault(node, {})["needed_dims"] = (wanted[node.operands[0]],)
     return found

@@ -6,16 +6,18 @@ import functools
 from dataclasses import replace
 
 from hlow.hlo import build, ops
+from hlow.hlo.attributes import Dims
 from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.iteration import VIEWS
 from hlow.hlo.rewrite import relinked, rewrite_nodes
+from hlow.hlo.shapes import ArrayShape
 from hlow.passes.fusion import unfused
 from hlow.passes.fusion.config import FusionConfig
 from hlow.passes.fusion.cost_model import Cone, CostModel, Group, Trial, Uses
 from hlow.passes.fusion.grouping import group_stages
 from hlow.passes.fusion.in_place import memory_of
 from hlow.passes.fusion.limits import limit_loops
-from hlow.passes.fusion.short_arrays import guard_short_arrays
+from hlow.passes.fusion.short_arrays import guard_short_arrays, partial_copy
 from hlow.passes.fusion.simd_costs import SimdCosts
 from hlow.passes.fusion.simt_costs import SimtCosts
 from hlow.passes.fusion.stages import Stages, is_scalar_constant
@@ -116,6 +118,15 @@ def _fuse(computation: Computation, costs: CostModel) -> Computation:
     return Computation(
         computation.name, parameters, outside(computation.root), [new[x] for x in computation.effects]
     )
+
+
+def copying_fusion(shape: ArrayShape, needed: Dims) -> Node:
+    """Copies an array of a padded module as far as these `Size`s."""
+    x = build.parameter(0, shape)
+    body = Computation("copy", [x], partial_copy(x, needed))
+    config = FusionConfig({body.root: [axis for axis, size in enumerate(shape.dims) if size != 1]}).text(body)
+    fusion = build.make(ops.FUSION, x, to_apply=body, kind="kCustom", backend_config=config)
+    return build.labelled(fusion, "copy", None)
 
 
 def _transpose_first(node: Node) -> Node | None:

@@ -14,9 +14,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from hlow.hlo import ops
-from hlow.hlo.attributes import Dims
 from hlow.hlo.combiners import can_reorder, plain_ops
-from hlow.hlo.ir import Computation, Node
+from hlow.hlo.ir import Attrs, Computation, Node
 from hlow.hlo.iteration import CONTRACTIONS, axis_of_rows, dot_axes, is_pointwise, iteration, loop_limits
 from hlow.hlo.rewrite import rewrite_nodes
 from hlow.hlo.shapes import ceil_div
@@ -29,6 +28,8 @@ from hlow.passes.padding.padder import select_first
 from hlow.target.machine import Machine
 
 IsFill = Callable[[Node], bool]
+
+_MAY_KNOW_SIZES = ops.MASK, ops.SPLIT_ROWS, ops.MERGE_ROWS, ops.WHILE, ops.CONDITIONAL
 
 
 def _is_zero(fill: Node) -> bool:
@@ -50,8 +51,9 @@ def _unmasked(x: Node, axis: int, is_fill: IsFill) -> tuple[Node, int] | None:
     elif x.op is ops.RESHAPE or x.op is ops.PAD and is_fill(x.operands[1]):
         inner = next((d for d, outer in preserved_axes(x, 0).items() if outer == axis), None)
     else:
-        passes_on = x.op is ops.MASK and len(x.operands) == 1 or x.op is ops.CONVERT and is_fill is _is_zero
-        inner = axis if passes_on else None
+        is_a_mark = x.op is ops.MASK and len(x.operands) == 1
+        converts_zeros = x.op is ops.CONVERT and is_fill is _is_zero
+        inner = axis if is_a_mark or converts_zeros else None
     found = None if inner is None else _unmasked(x.operands[0], inner, is_fill)
     return found and (x.with_operands([found[0], *x.operands[1:]]), found[1])
 
@@ -77,7 +79,11 @@ def _idle_tails(node: Node) -> Iterator[tuple[int, dict[int, tuple[int, IsFill]]
 
 
 def _is_like(initial: Node) -> IsFill:
-    return lambda fill: fill is initial or _is_zero(fill) and _is_zero(initial)
+    def is_like(fill: Node) -> bool:
+        value, wanted = splat_value(fill), splat_value(initial)
+        return fill is initial or value is not None and wanted is not None and bool(value == wanted)
+
+    return is_like
 
 
 def _stopping_early(node: Node, machine: Machine) -> Node | None:
@@ -89,7 +95,8 @@ def _stopping_early(node: Node, machine: Machine) -> Node | None:
         if len(found) < len(masked) or len({size for _, size in found.values()}) > 1:
             continue
         limits[axis] = size = next(iter(found.values()))[1]
-        parts = unit_of(node, machine).parts if node.op in CONTRACTIONS and axis == len(limits) - 1 else 1
+        counts_words = node.op in CONTRACTIONS and axis == len(limits) - 1
+        parts = unit_of(node, machine).parts if counts_words else 1
         # A microkernel takes whole words, and at least one. The masks then stay, for what that adds.
         if node.op in CONTRACTIONS and (parts > 1 or least(size) < 1):
             limits[axis] = minimum(ceil_div(maximum(size, 1), parts) * parts, iteration(node).sizes[axis])
@@ -116,20 +123,20 @@ def _as_select(node: Node) -> Node | None:
     return select_first(node.with_operands([x]), node.attrs["dimension"], count, fill)
 
 
-def _with_limits(computation: Computation, limits: dict[Node, Dims]) -> Computation:
+def _with_limits(computation: Computation, limits: dict[Node, Attrs]) -> Computation:
     originals = iter(computation.nodes)  # Nodes are offered in order, each in the place of its original.
 
     def rule(node: Node) -> Node | None:
         found = limits.get(next(originals))
         if node.op is ops.MASK:
             return node.operands[0]
-        return None if found is None else node.with_attrs(loop_limits=found)
+        return None if found is None else node.with_attrs(**found)
 
     return rewrite_nodes(computation, rule)
 
 
 def limit_loops(computation: Computation, machine: Machine) -> Computation:
-    if not any(node.op in (ops.MASK, ops.SPLIT_ROWS, ops.MERGE_ROWS) for node in computation.nodes):
+    if not any(node.op in _MAY_KNOW_SIZES for node in computation.nodes):
         return computation
     computation = rewrite_nodes(
         computation, lambda node: _stopping_early(node, machine) or _ordering_real_rows(node)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 
 from hlow.hlo import build, ops
+from hlow.hlo.attributes import Dims
 from hlow.hlo.ir import Computation, Node, Varying
 from hlow.hlo.iteration import has_loops, iteration, loop_limits
 from hlow.hlo.rewrite import Code, copy_code, rewrite_nodes
@@ -16,10 +17,14 @@ from hlow.passes.fusion.in_place import memory_of, targets_of
 from hlow.passes.padding.padder import arrays_of
 
 
-def _copy_of(x: Node, rows: int) -> Node:
+def partial_copy(x: Node, needed: Dims) -> Node:
     """A slice of everything, which fusion stores as it does any value that is needed in memory."""
     whole = build.make(ops.SLICE, x, starts=(0,) * x.rank, limits=x.dims, strides=(1,) * x.rank)
-    return whole.with_attrs(loop_limits=(rows, *x.dims[1:]))
+    return whole.with_attrs(loop_limits=needed)
+
+
+def _copy_of(x: Node, rows: int) -> Node:
+    return partial_copy(x, (rows, *x.dims[1:]))
 
 
 def _elements(x: Node, rows: int) -> int:
@@ -32,15 +37,12 @@ def _takes_whole(node: Node, position: int) -> bool:
 
 
 def _is_read_by_loops_alone(x: Node, computation: Computation) -> bool:
-    return all(
-        _is_read_by_loops_alone(user, computation)
-        if user.op is ops.RESHAPE
-        else not _takes_whole(user, position)
-        for user in computation.users[x]
-        if user is not computation.root
-        for position, operand in enumerate(user.operands)
-        if operand is x
-    )
+    def stays_within(user: Node) -> bool:
+        if user.op is ops.RESHAPE:
+            return _is_read_by_loops_alone(user, computation)
+        return not any(_takes_whole(user, n) for n, operand in enumerate(user.operands) if operand is x)
+
+    return all(stays_within(user) for user in computation.users[x] if user is not computation.root)
 
 
 def _writes_only(x: Node, elements: int) -> bool:
@@ -67,12 +69,10 @@ def _with_short_parameters(entry: Computation, varying: Varying) -> Computation:
     root = build.tuple_(arrays_of(value))
 
     def rule(node: Node) -> Node | None:
-        operands = [
-            build.reshape(copies[memory_of(x)], x.dims)
-            if memory_of(x) in copies and _takes_whole(node, n)
-            else x
-            for n, x in enumerate(node.operands)
-        ]
+        operands = list(node.operands)
+        for n, x in enumerate(node.operands):
+            if memory_of(x) in copies and _takes_whole(node, n):
+                operands[n] = build.reshape(copies[memory_of(x)], x.dims)
         return None if tuple(operands) == node.operands else node.with_operands(operands)
 
     return rewrite_nodes(Computation(entry.name, parameters, root, effects), rule)

@@ -107,9 +107,8 @@ def _with_dense_arrays(module: Module) -> Module:
 def _with_data_sizes_bounded(module: Module) -> Module:
     """A size that data set, and that has no bound of its own, is at most that of the array that it cuts."""
     narrowed: dict[Symbol, int] = {}
-    for computation in reversed(
-        module.computations
-    ):  # Callers come first, as their sizes reach their callees.
+    # Callers come first, as their sizes reach their callees.
+    for computation in reversed(module.computations):
         for node in computation.nodes:
             if node.op is ops.SET_DIMENSION_SIZE:
                 axis = node.attrs["dimension"]

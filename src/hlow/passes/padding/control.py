@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from hlow.hlo import build, ops
 from hlow.hlo.ir import Computation, Node
-from hlow.hlo.shapes import Shape, TupleShape
+from hlow.hlo.shapes import Shape, leaf_paths, leaves
 from hlow.passes.padding.padder import Padder, arrays_of
 
 
@@ -24,9 +24,8 @@ def _callee(
     pair = build.parameter(0, shape)
     given, symbols = build.elements(pair)
     inner = Padder(p.rules, dict(zip(p.symbols, build.elements(symbols))), p.limits)
-    for parameter, argument in zip(
-        callee.parameters, [given] if len(callee.parameters) == 1 else build.elements(given)
-    ):
+    arguments = [given] if len(callee.parameters) == 1 else build.elements(given)
+    for parameter, argument in zip(callee.parameters, arguments):
         inner.bind(parameter, argument)
     for node in callee.nodes:
         inner.value(node)
@@ -35,17 +34,22 @@ def _callee(
     return Computation(callee.name, [pair], root, inner.effects)
 
 
-def _is_passed_on(x: Node) -> bool:
-    while x.op is ops.GET_TUPLE_ELEMENT:
-        x = x.operands[0]
-    return x.op is ops.PARAMETER
+def _is_argument_at(x: Node, path: Sequence[int]) -> bool:
+    """Whether it is that element of the parameter."""
+    if not path:
+        return x.op is ops.PARAMETER
+    is_element = x.op is ops.GET_TUPLE_ELEMENT and x.attrs["index"] == path[-1]
+    return is_element and _is_argument_at(x.operands[0], path[:-1])
 
 
 def while_(p: Padder, node: Node, state: Node) -> Node:
     def next_state(inner: Padder, pair: Node, result: Node) -> Node:
         """A mark would hide from later passes that a variable never changes."""
-        marked = arrays_of(inner.all_marked(result, node.shape))
-        arrays = (x if _is_passed_on(x) else mark for x, mark in zip(arrays_of(result), marked))
+        variables = zip(arrays_of(result), leaf_paths(node.shape), leaves(node.shape))
+        arrays = (
+            x if _is_argument_at(x, (0, *path)) else inner.marked(x, shape.dims)
+            for x, path, shape in variables
+        )
         return build.tuple_([build.nested(arrays, result.shape), build.element(pair, 1)])
 
     start = _with_symbols(p, state, node)
@@ -65,7 +69,6 @@ def call(p: Padder, node: Node, *operands: Node) -> Node:
         return values[0] if len(values) == 1 else build.tuple_(values)
 
     pair = _with_symbols(p, together(operands), together(node.operands))
-    assert isinstance(pair.shape, TupleShape)
     return _finished(p, node, build.make(ops.CALL, pair, to_apply=_callee(p, node.called[0], pair.shape)))
 
 

@@ -41,6 +41,7 @@ def _is_alike_in_all_rows(x: Node) -> bool:
 
 
 def _shifted(axes: Iterable[int], lead: int) -> tuple[int, ...]:
+    """Where these axes are once the first `lead` have become one."""
     return tuple(dict.fromkeys(max(axis - lead + 1, 0) for axis in axes))
 
 
@@ -56,7 +57,7 @@ def _all_merged(arrays: Iterable[Node]) -> list[Node] | None:
 
 def _elementwise(node: Node) -> Node | None:
     operands = _all_merged(node.operands)
-    return operands and build.make(node.op, *operands, shape=node.shape, **node.attrs) or None
+    return build.make(node.op, *operands, shape=node.shape, **node.attrs) if operands else None
 
 
 def _broadcast(node: Node) -> Node | None:
@@ -82,10 +83,9 @@ def _dot(node: Node) -> Node | None:
         return None
     rows = tuple(range(lead))
     if dims.lhs_contracting == rows == dims.rhs_contracting and _lead(y) == lead:  # a weight's gradient
-        factors = _all_merged((x, y))
-        return (
-            factors and build.contraction_like(node, factors[0], factors[1], dims=DotDims((0,), (0,))) or None
-        )
+        if not (factors := _all_merged((x, y))):
+            return None
+        return build.contraction_like(node, factors[0], factors[1], dims=DotDims((0,), (0,)))
     if not dims.lhs_contracting or min(dims.lhs_contracting) < lead or varying_axes(y.dims):
         return None
     numbers = dims._replace(lhs_contracting=_shifted(dims.lhs_contracting, lead))
@@ -97,12 +97,8 @@ def _slice(node: Node) -> Node | None:
     if not _is_merged(x) or lead != _lead(x) or node.dims[:lead] != x.dims[:lead]:
         return None
     rows, attrs = _merged(x), node.attrs
-    ranges = (
-        (0, *attrs["starts"][lead:]),
-        (rows.dims[0], *attrs["limits"][lead:]),
-        (1, *attrs["strides"][lead:]),
-    )
-    return build.slice_(rows, *ranges)
+    starts, limits, strides = attrs["starts"][lead:], attrs["limits"][lead:], attrs["strides"][lead:]
+    return build.slice_(rows, (0, *starts), (rows.dims[0], *limits), (1, *strides))
 
 
 def _pad(node: Node) -> Node | None:
@@ -115,7 +111,7 @@ def _pad(node: Node) -> Node | None:
 def _concatenate(node: Node) -> Node | None:
     axis, lead = node.attrs["dimension"], _lead(node)
     parts = _all_merged(node.operands) if axis >= lead > 0 else None
-    return parts and build.concatenate(parts, axis - lead + 1) or None
+    return build.concatenate(parts, axis - lead + 1) if parts else None
 
 
 def _gather(node: Node) -> Node | None:

@@ -58,9 +58,8 @@ def gather(p: Padder, node: Node, x: Node, indices: Node) -> Node:
     lasts = [_last_starts(whole.dims, sizes)[d] for d in dims.index_map]
     if varying_axes(lasts) or any(isinstance(sizes[d], Size) for d in dims.index_map):
         wide = _widened(given)
-        indices = p.value(
-            apply(ops.MINIMUM, wide, _per_component(wide.node, dims.index_vector_dim, lasts)).node
-        )
+        clamped = apply(ops.MINIMUM, wide, _per_component(wide.node, dims.index_vector_dim, lasts))
+        indices = p.value(clamped.node)
     return p.same(node, _with_room(p, x, whole.dims, sizes), indices, indices_are_sorted=False)
 
 
@@ -141,5 +140,5 @@ def scatter(p: Padder, node: Node, *operands: Node) -> Node:
             raise NeedsFixedSize("it has no index by which to drop an update")
         indices = p.masked(indices, axis, vectors.dims[axis], build.constant(_DROPPED, indices.dtype))
     numbers = dims._replace(index_vector_dim=indices.rank - 1, indices_batch=tuple(batch))
-    arrays = *operands[:count], indices, *operands[count + 1 :]
+    arrays = *(p.marked(x, whole.dims) for x in operands[:count]), indices, *operands[count + 1 :]
     return p.same(node, *arrays, dims=numbers, indices_are_sorted=False)

@@ -42,7 +42,8 @@ def sort(p: Padder, node: Node, *operands: Node) -> Node:
 def _last_in_order(dtype: DType, is_descending: bool) -> Node:
     """In the total order of floats, the two ends are NaNs with every bit of the payload set."""
     if dtype.is_float:
-        bits = (1 << dtype.bits - (not is_descending)) - 1
+        all_ones = (1 << dtype.bits) - 1
+        bits = all_ones if is_descending else all_ones >> 1
         return build.bitcast_convert(build.constant(bits, dtypes.unsigned(dtype.bits)), dtype)
     if dtype is dtypes.PRED:
         return build.constant(not is_descending, dtype)
@@ -55,7 +56,8 @@ def topk(p: Padder, node: Node, x: Node) -> Node:
     dims = node.operands[0].dims
     x = p.resized(x, (*x.dims[:-1], max(x.dims[-1], greatest(node.attrs["k"]))))
     if dims[-1] != x.dims[-1]:
-        if x.dtype.bits < 16 and (x.dtype.is_float or x.dtype.bits not in (1, 8)):
+        is_plain_integer = not x.dtype.is_float and x.dtype.bits in (1, 8)
+        if x.dtype.bits < 16 and not is_plain_integer:
             raise NeedsFixedSize(f"hlow has no padding for {x.dtype} there")
         x = p.masked(x, x.rank - 1, dims[-1], _last_in_order(x.dtype, node.attrs["largest"]))
     return p.same(node, p.marked(x, dims[:-1]))
@@ -86,18 +88,17 @@ def on_matrices(p: Padder, node: Node, *operands: Node) -> Node:
     return _on_batches(p, node, operands, max(x.rank for x in operands) - 2)
 
 
-def triangular_solve(p: Padder, node: Node, a: Node, b: Node) -> Node:
+def triangular_solve(p: Padder, node: Node, *operands: Node) -> Node:
     """Each right-hand side is solved for by itself, so their number may vary too."""
-    return (
-        on_matrices(p, node, a, b) if varying_axes(node.operands[0].dims[-2:]) else _cleared(p, node, [a, b])
-    )
+    order_varies = varying_axes(node.operands[0].dims[-2:])
+    return on_matrices(p, node, *operands) if order_varies else _cleared(p, node, operands)
 
 
 def custom_call(p: Padder, node: Node, *operands: Node) -> Node:
     if not any(varying_axes(leaf.dims) for x in (node, *node.operands) for leaf in leaves(x.shape)):
         return p.same(node, *operands)
-    if node.attrs["target"] in lapack.TARGETS:
-        return on_matrices(p, node, *operands)
+    if (target := node.attrs["target"]) in lapack.TARGETS:
+        return (triangular_solve if "trsm" in target else on_matrices)(p, node, *operands)
     if (plain := as_plain_ops(node)) is None or plain.op is ops.CUSTOM_CALL and plain.attrs == node.attrs:
         raise NeedsFixedSize("hlow cannot tell what it would make of padding")
     return p.value(plain)

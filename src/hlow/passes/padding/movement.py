@@ -28,7 +28,8 @@ def set_dimension_size(p: Padder, node: Node, x: Node, count: Node) -> Node:
 def slice_(p: Padder, node: Node, x: Node) -> Node:
     starts, strides, zero = node.attrs["starts"], node.attrs["strides"], build.constant(0, x.dtype)
     whole = node.operands[0].dims
-    if varying_axes(starts) or set(varying_axes(whole)) - set(varying_axes(node.dims)):
+    takes_a_fixed_part = set(varying_axes(whole)) - set(varying_axes(node.dims))
+    if varying_axes(starts) or takes_a_fixed_part:
         x = p.marked(x, whole)
     for axis, (start, stride, length) in enumerate(zip(starts, strides, bounds(node.dims))):
         x = p.window(x, axis, start, max((length - 1) * stride + 1, 0), zero)
@@ -72,9 +73,8 @@ def concatenate(p: Padder, node: Node, *parts: Node) -> Node:
     joined = p.marked(p.resized(p.marked(joined, so_far), room), so_far)
     for n in range(first, len(parts)):
         starts = [p.size(sum(lengths[:n]) if d == axis else 0) for d in range(node.rank)]
-        joined = build.make(
-            ops.DYNAMIC_UPDATE_SLICE, joined, p.marked(parts[n], node.operands[n].dims), *starts
-        )
+        part = p.marked(parts[n], node.operands[n].dims)
+        joined = build.make(ops.DYNAMIC_UPDATE_SLICE, joined, part, *starts)
     return joined
 
 

@@ -64,6 +64,14 @@ def select_first(x: Node, axis: int, count: Node, fill: Node) -> Node:
     return where(is_real, Term(x), Term(fill).filling(x.dims)).node
 
 
+def by_parts(function: Callable[..., Node], *operands: Node) -> Node:
+    """Complex arithmetic becomes that of the parts, whose loops must each find their own mask."""
+    if not operands[0].dtype.is_complex:
+        return function(*operands)
+    parts = (function(*(build.make(part, x) for x in operands)) for part in (ops.REAL, ops.IMAG))
+    return build.make(ops.COMPLEX, *parts)
+
+
 class Padder:
     """Each array keeps its real elements at their own indices. All others are padding, of any value."""
 
@@ -144,14 +152,16 @@ class Padder:
         if least(size) >= x.dims[axis]:
             return x
         count = self.size(size, index_type(x.dims[axis]))
-        if not self.can_limit(size) or x.dtype.is_complex:
+        if not self.can_limit(size):
             return select_first(x, axis, count, fill)
-        return build.make(ops.MASK, x, count, fill, dimension=axis, size=size)
+        return by_parts(
+            lambda x, fill: build.make(ops.MASK, x, count, fill, dimension=axis, size=size), x, fill
+        )
 
     def marked(self, x: Node, dims: Sequence[int]) -> Node:
         """Says that no padding is needed, for an op whose reads would not show it."""
         for axis in varying_axes(dims):
-            if self.can_limit(dims[axis]) and not x.dtype.is_complex:
+            if self.can_limit(dims[axis]):
                 x = build.make(ops.MASK, x, dimension=axis, size=dims[axis])
         return x
 

@@ -8,14 +8,14 @@ from collections.abc import Iterable, Sequence
 
 from hlow.hlo import build, ops
 from hlow.hlo.attributes import DotDims, Padding, WindowDim
-from hlow.hlo.combiners import IDENTITY, is_neutral, plain_ops
+from hlow.hlo.combiners import IDENTITY, cumulative_axis, is_neutral, plain_ops, swapped
 from hlow.hlo.formulas.expression import Term, stack
 from hlow.hlo.ir import Computation, Node
 from hlow.hlo.shapes import argsort
 from hlow.hlo.sizes import NeedsFixedSize, Size, greatest
 from hlow.passes.padding.padder import Padder, varying_axes
 
-_MOST_PLACES = 128
+_MOST_PLACES = 128  # of a window that varies, as each takes a dot
 
 
 def _neutral_values(combiner: Computation, initial: Sequence[Node]) -> Sequence[Node]:
@@ -82,8 +82,21 @@ def _windowed(
     return _masked(p, p.value(x), x.dims, reach_the_end, p.value(fill)), found
 
 
+def _turned_round(node: Node, axis: int) -> Node:
+    """A running total from the far end would start in the padding. One from the near end can stop early."""
+    count, windows = len(node.operands) // 2, list(node.attrs["window"])
+    windows[axis] = windows[axis]._replace(low=windows[axis].high, high=0)
+    inputs = [build.reverse(x, [axis]) for x in node.operands[:count]]
+    totals = node.with_operands([*inputs, *node.operands[count:]])
+    totals = totals.with_attrs(window=tuple(windows), to_apply=swapped(node.attrs["to_apply"]))
+    return build.one_or_tuple([build.reverse(x, [axis]) for x in build.elements(totals)])
+
+
 def reduce_window(p: Padder, node: Node, *operands: Node) -> Node:
     count = len(operands) // 2
+    axis, is_backwards = cumulative_axis(node) or (0, False)
+    if is_backwards and isinstance(size := node.operands[0].dims[axis], Size) and p.can_limit(size):
+        return p.value(_turned_round(node, axis))
     windows = dict(enumerate(node.attrs["window"]))
     inputs = [_windowed(p, x, fill, windows) for x, fill in zip(node.operands, node.operands[count:])]
     return p.same(node, *(x for x, _ in inputs), *operands[count:], window=tuple(inputs[0][1].values()))
@@ -101,18 +114,16 @@ def _as_dots(node: Node) -> Node:
         raise NeedsFixedSize("so does its window")
     image_axes, kernel_axes, result_axes = dims.by_array
     image, kernel = build.transpose(image, image_axes), build.transpose(kernel, kernel_axes)
-    image = build.pad(
-        image, build.constant(0, image.dtype), [Padding(), Padding(), *(w.padding for w in windows)]
-    )
+    padding = [Padding(), Padding(), *(w.padding for w in windows)]
+    image = build.pad(image, build.constant(0, image.dtype), padding)
     kernel = build.reverse(kernel, (axis for axis, w in enumerate(windows, 2) if w.reversed))
     space, parts = tuple(range(2, node.rank)), []
     for place in itertools.product(*map(range, places)):
         covered = image
         for axis, w, index in zip(space, windows, place):
             start = index * w.stride
-            covered = build.slice_along(
-                covered, axis, start, start + (w.size - 1) * w.dilation + 1, w.dilation
-            )
+            stop = start + (w.size - 1) * w.dilation + 1
+            covered = build.slice_along(covered, axis, start, stop, w.dilation)
         parts.append(Term(build.dot(covered, kernel, DotDims((1, *space), (0, *space)), node.dtype)))
     result = stack(parts, -1).reshaped((*parts[0].dims, *places))
     return build.transpose(result.node, argsort(result_axes))
@@ -129,8 +140,6 @@ def convolution(p: Padder, node: Node, _: Node, kernel: Node) -> Node:
         return p.value(_as_dots(node))
     windows = dict(zip(dims.input_spatial, node.attrs["window"]))
     image, windows = _windowed(p, given, build.constant(0, given.dtype), windows)
-    image, kernel = (
-        _zeroed(p, image, dims.input_feature, features),
-        _zeroed(p, kernel, dims.kernel_input, features),
-    )
+    image = _zeroed(p, image, dims.input_feature, features)
+    kernel = _zeroed(p, kernel, dims.kernel_input, features)
     return p.same(node, image, kernel, window=tuple(windows.values()))

@@ -29,18 +29,18 @@ def is_dense(dims: Dims) -> bool:
 
 def _groups(source: Dims, target: Dims) -> list[tuple[Dims, Dims]]:
     """The shortest runs of dimensions that hold the same elements."""
-    ends = [
-        {product: n for n, product in enumerate(itertools.accumulate(dims, operator.mul), 1)}
-        for dims in (source, target)
-    ]
-    cuts = [
-        (0, 0),
-        *((n, ends[1][product]) for product, n in ends[0].items() if product in ends[1] and product != 1),
-    ]
+
+    def ends(dims: Dims) -> dict[int, int]:
+        """From a number of elements to how many of the first dimensions hold it."""
+        return {product: n for n, product in enumerate(itertools.accumulate(dims, operator.mul), 1)}
+
+    ours, theirs = ends(source), ends(target)
+    cuts = [(0, 0), *((ours[count], theirs[count]) for count in ours if count in theirs and count != 1)]
     return [(source[a:b], target[c:d]) for (a, c), (b, d) in itertools.pairwise(cuts)]
 
 
 def _with_axes(x: Node, first: int, count: int, dims: Sequence[int]) -> Dims:
+    """Its dimensions, with `dims` in the place of `count` of them."""
     return (*x.dims[:first], *dims, *x.dims[first + count :])
 
 
@@ -59,16 +59,16 @@ def _merged(p: Padder, x: Node, axis: int, dims: Dims) -> Node:
         return build.reshape(x, _with_axes(x, axis, len(dims), [math.prod(bounds(dims))]))
     last = varying_axes(dims)[-1]
     outer, inner = dims[: last + 1], dims[last + 1 :]
-    if _has_own_ops(p, x, outer):
+    if _has_own_ops(p, outer):
         x = build.make(ops.MERGE_ROWS, x, dimension=axis, sizes=outer)
     else:
         x = _gathered_rows(p, p.marked(x, _with_axes(x, axis, len(dims), dims)), axis, outer)
     return build.reshape(x, _with_axes(x, axis, 1 + len(inner), [math.prod((x.dims[axis], *inner))]))
 
 
-def _has_own_ops(p: Padder, x: Node, sizes: Dims) -> bool:
+def _has_own_ops(p: Padder, sizes: Dims) -> bool:
     """Where kernels know the sizes, these are just strides. Elsewhere a gather moves the rows."""
-    return all(map(p.can_limit, sizes)) and not x.dtype.is_complex
+    return all(map(p.can_limit, sizes))
 
 
 def _gathered_rows(p: Padder, x: Node, axis: int, dims: Dims) -> Node:
@@ -93,18 +93,18 @@ def _split(p: Padder, x: Node, axis: int, dims: Dims) -> Node:
     outer, run, inner = dims[:last], dims[last], dims[last + 1 :]
     room = math.prod(bounds((*outer, run)))
     x = build.reshape(x, _with_axes(x, axis, 1, (room, *inner)))
-    if _has_own_ops(p, x, (*outer, run)):
+    if _has_own_ops(p, (*outer, run)):
         return build.make(ops.SPLIT_ROWS, x, dimension=axis, sizes=(*outer, run))
     x = p.marked(x, _with_axes(x, axis, 1, [math.prod(outer) * run]))
     starts = Term(build.full(bounds(outer), 0, index_type(room)))
     for d in range(last):
-        starts += iota(starts.dims, d, starts.dtype) * p.spread(
-            math.prod(dims[d + 1 : last + 1]), starts.node
-        )
+        stride = p.spread(math.prod(dims[d + 1 : last + 1]), starts.node)
+        starts += iota(starts.dims, d, starts.dtype) * stride
     return _rows_at(x, axis, starts, greatest(run))
 
 
-def reshaped(p: Padder, x: Node, source: Dims, target: Dims) -> Node:
+def reshape(p: Padder, node: Node, x: Node) -> Node:
+    source, target = node.operands[0].dims, node.dims
     if 0 in bounds(target):
         return build.full(bounds(target), 0, x.dtype)
     wide = [tuple(size for size in dims if size != 1) for dims in (source, target)]
@@ -114,7 +114,3 @@ def reshaped(p: Padder, x: Node, source: Dims, target: Dims) -> Node:
             x = _split(p, _merged(p, x, axis, these), axis, those)
         axis += len(those)
     return build.reshape(x, bounds(target))
-
-
-def reshape(p: Padder, node: Node, x: Node) -> Node:
-    return reshaped(p, x, node.operands[0].dims, node.dims)

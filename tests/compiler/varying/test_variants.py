@@ -168,3 +168,18 @@ def test_bounds_leave_room_for_a_copy_of_an_argument():
 
 def test_many_sizes_in_one_shape_get_small_bounds():
     assert hlow.compile(exported(jnp.sum, "a, b, c, d, e, f, g, h"))(np.ones((2,) * 8, np.float32)) == 256
+
+
+def test_a_broken_constraint_that_makes_a_size_negative_is_refused():
+    executable = hlow.compile(exported(lambda x, y: x[y.shape[0] :], "n", "m", constraints=["n >= m"]))
+    np.testing.assert_array_equal(executable(np.arange(3, dtype=np.float32), normal(2)), [2])
+    with pytest.raises(hlow.HlowError, match="constraint.*n = 2"):
+        executable(normal(2), normal(7))
+
+
+def test_the_right_hand_sides_of_a_triangular_solve_may_vary():
+    matrix = np.triu(WEIGHTS[:, :16]) + 9 * np.eye(16, dtype=np.float32)
+    executable = hlow.compile(exported(lambda x: jax.scipy.linalg.solve_triangular(matrix, x), "16, n"))
+    for x in normal(16, 3), normal(16, 7):
+        np.testing.assert_allclose(executable(x), np.linalg.solve(matrix, x), atol=1e-5)
+    assert len(variants(executable)) == 1

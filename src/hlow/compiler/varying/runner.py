@@ -10,6 +10,7 @@ import numpy as np
 from hlow.backends.interface import Runner
 from hlow.compiler.executable import LoadedProgram
 from hlow.compiler.varying.variants import Variants
+from hlow.errors import HlowError
 from hlow.hlo import sizes, symbolic
 from hlow.hlo.shapes import ArrayShape
 from hlow.hlo.sizes import Symbol
@@ -28,7 +29,11 @@ def _varying(shapes: Sequence[ArrayShape]) -> dict[ArrayShape, list[int]]:
 
 
 def _concrete(shape: ArrayShape, values: Mapping[Symbol, int]) -> ArrayShape:
-    return ArrayShape(shape.dtype, tuple(sizes.substitute(size, values) for size in shape.dims))
+    dims = tuple(sizes.substitute(size, values) for size in shape.dims)
+    if min(dims) < 0:
+        known = " and ".join(f"{x.name} = {values[x]}" for x in symbolic.symbols_of([shape]))
+        raise HlowError(f"the shapes break a constraint: a result is {shape}, which cannot be with {known}")
+    return ArrayShape(shape.dtype, dims)
 
 
 def _first_elements(padded: Any, dims: tuple[int, ...]) -> np.ndarray[Any, Any]:

@@ -178,9 +178,8 @@ class Task(LaunchBuilder):
         if tasks.live_pieces is None or tasks.count <= 1:
             return self.launch(tasks.count, tasks.cycles)
         # There are several tasks only where each is worth a thread.
-        self.launch(
-            tasks.count, tasks.cycles, self.counter(ceil_div(tasks.live_pieces, tasks.pieces_per_task), 0)
-        )
+        live_tasks = ceil_div(tasks.live_pieces, tasks.pieces_per_task)
+        self.launch(tasks.count, tasks.cycles, self.counter(live_tasks, spare_cycles=0))
 
     def counter(self, tasks: int, spare_cycles: int) -> Function:
         """A launch's `counter`, from two `Size`s. It is worth threads unless the second is negative."""

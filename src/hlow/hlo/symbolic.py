@@ -20,9 +20,8 @@ _SIZE_OPS = ops.SET_DIMENSION_SIZE, ops.SIZE
 class Interface(NamedTuple):
     """How to call a padded module. Tuples are flattened."""
 
-    symbols: tuple[
-        Symbol, ...
-    ]  # with their bounds. If there are any, a last parameter s32[] has their values.
+    # With their bounds. If there are any, a last parameter s32[] has their values.
+    symbols: tuple[Symbol, ...]
     parameters: tuple[ArrayShape, ...]  # symbolic, as are the results
     results: tuple[ArrayShape, ...]
     # Those that the data set. If there are any, a last result s32[] has their values. A result whose shape
@@ -68,9 +67,8 @@ def replace_sizes(module: Module, new: Callable[[int], Any]) -> Module:
             copies[node] = relinked(Node(node.op, shape, operands, attrs, node.name, node.metadata), done)
             if node.op is ops.SIZE and isinstance(attrs["size"], int):
                 copies[node] = build.constant(attrs["size"], node.dtype)
-        parameters, effects = (
-            [copies[x] for x in xs] for xs in (computation.parameters, computation.effects)
-        )
+        parameters = [copies[x] for x in computation.parameters]
+        effects = [copies[x] for x in computation.effects]
         done[computation] = Computation(computation.name, parameters, copies[computation.root], effects)
     return replace(module, entry=done[module.entry])
 
@@ -85,10 +83,8 @@ def _of_nothing(node: Node) -> Node | None:
     """A size of 0 leaves windows of no elements, and gathers from nothing, which no static op allows."""
     if node.op not in (ops.REDUCE_WINDOW, ops.GATHER, ops.DYNAMIC_SLICE):
         return None
-    is_empty = (
-        leaves(node.shape)[0].size == 0 or node.op is not ops.REDUCE_WINDOW and 0 in node.operands[0].dims
-    )
-    return build.zeros(node.shape) if is_empty else None
+    picks_from_nothing = node.op is not ops.REDUCE_WINDOW and 0 in node.operands[0].dims
+    return build.zeros(node.shape) if picks_from_nothing or leaves(node.shape)[0].size == 0 else None
 
 
 def solve(

@@ -85,9 +85,8 @@ class _OpenNest:
         tiled = tuple(variables[axis] for axis in shared_axes)
         reduced = frozenset(variables[axis] for axis in loops.reduced if axis in variables)
         # A transpose goes in blocks only if it is alone in its nest.
-        is_shared = (
-            is_pointwise(node) and not moves_minor_axis(node) or node.op in (ops.REDUCE, ops.MERGE_ROWS)
-        )
+        keeps_its_order = is_pointwise(node) and not moves_minor_axis(node)
+        is_shared = keeps_its_order or node.op in (ops.REDUCE, ops.MERGE_ROWS)
         if not is_first and not (is_shared and self.is_shared and tiled == nest.tiled):
             return False
         if loops.reduced and nest.reductions and reduced != nest.reduced:

@@ -158,15 +158,13 @@ class Index:
 
     def map_atoms(self, replace: Callable[[Atom], Index]) -> Index:
         """Replaces every atom but those that hold others, which are worked out again."""
-        parts = [
-            atom.dividend.map_atoms(replace) // atom.divisor
-            if isinstance(atom, Quotient)
-            else of(atom.atom).map_atoms(replace).times(atom.size)
-            if isinstance(atom, Scaled)
-            else replace(atom)
-            for atom in self.terms
-        ]
-        return combine(parts, self.terms.values(), self.offset)
+
+        def mapped(atom: Atom) -> Index:
+            if isinstance(atom, Quotient):
+                return atom.dividend.map_atoms(replace) // atom.divisor
+            return mapped(atom.atom).times(atom.size) if isinstance(atom, Scaled) else replace(atom)
+
+        return combine([mapped(atom) for atom in self.terms], self.terms.values(), self.offset)
 
     def times(self, size: int) -> Index:
         """By an int or a `Size`."""

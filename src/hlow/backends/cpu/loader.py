@@ -115,9 +115,8 @@ class LoadedImage(Runner):
     def sized(self, arguments: frozenset[int], results: Mapping[int, ArrayShape]) -> Runner:
         twin = copy.copy(self)
         twin._enter, twin._allocators = self._entry(arguments), list(self._allocators)
-        twin._fits = (
-            True  # It touches only what its sizes need, and what cannot be mapped is an error anyway.
-        )
+        # It touches only what its sizes need, and what cannot be mapped is an error anyway.
+        twin._fits = True
         for number, shape in results.items():
             twin._allocators[number] = _allocator(shape)
         return twin

@@ -165,9 +165,17 @@ def test_special_functions():
             windows,
         )
 
+    check(lambda x: (x.polygamma(2), x.polygamma(3)), torch.tensor([0, -2, -0.3, 4, math.inf, -math.inf]))
     x = torch.tensor([0.01, -1.5, 7, 19.9, 20, -300], dtype=torch.float64)
     check(function, x.requires_grad_(), rtol=1e-7, atol=0)
     torch.testing.assert_close(compiled(torch.i0)(x.detach()), x.detach().i0(), rtol=1e-14, atol=0)
+
+
+def test_integers():
+    def function(x, y):
+        return x.gcd(y), x.lcm(y), torch.triu_indices(3, 4, 1), x.scatter(0, y % 9, 2, reduce="multiply")
+
+    check(function, random(30, dtype=torch.int64) * 6, random(30, dtype=torch.int64) * 4)
 
 
 def test_as_strided_of_an_input():

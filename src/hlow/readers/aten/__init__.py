@@ -14,6 +14,7 @@ from hlow.readers.aten import (  # noqa: F401  (importing them fills the table)
     float_parts,
     fourier,
     indexing,
+    integers,
     matrix_exponential,
     normalisation,
     numbers,

@@ -37,6 +37,13 @@ def _scattered_mean(
     return (total / counts if x.is_floating_point() or x.is_complex() else total // counts).to(x.dtype)
 
 
+@_composes(aten.scatter.reduce, aten.scatter.value_reduce)
+def _scatter_with(x: Tensor, dim: int, index: Tensor, source: Any, *, reduce: str) -> Tensor:
+    torch._check(reduce in ("add", "multiply"), lambda: "scatter can only add or multiply")
+    source = source if isinstance(source, Tensor) else x.new_full(index.shape, source)
+    return x.scatter_reduce(dim, index, source, "sum" if reduce == "add" else "prod")
+
+
 @_composes(aten.index_reduce.default)
 def _index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, kind: str, **options: Any) -> Tensor:
     torch._check(kind != "sum", lambda: "index_reduce takes prod, mean, amax or amin")

@@ -77,6 +77,12 @@ def _digamma(x: Term) -> Term:
     return where(x.equals(0), -1 / x, Term(special.digamma(x.node)))
 
 
+def _zeta(s: Term, q: Term) -> Term:
+    """torch's is +inf at every pole, and NaN for q = +inf."""
+    is_pole = s.equals(1) | (q <= 0) & q.equals(apply(ops.FLOOR, q)) & ~(s < 1)
+    return where(is_pole, math.inf, where(q.equals(math.inf), math.nan, Term(special.zeta(s.node, q.node))))
+
+
 def _trigamma(x: Term) -> Term:
     """By reflection below 1/2, as in torch, where a pole is only as high as the rounding of pi lets it be."""
     is_reflected, sine = x < 0.5, apply(ops.SINE, x * math.pi)
@@ -131,7 +137,7 @@ _formula("sign", 1, sign)
 _formula("reciprocal", 1, lambda x: 1 / x)
 _formula("log10", 1, lambda x: by_parts(lambda part: part / math.log(10), apply(ops.LOG, x)))
 _formula("hypot", 2, lambda x, y: abs(apply(ops.COMPLEX, x, y)))
-_formula("special_zeta special_zeta.self_scalar special_zeta.other_scalar", 2, _special(special.zeta))
+_formula("special_zeta special_zeta.self_scalar special_zeta.other_scalar", 2, _zeta)
 rule("abs")(lambda call, x: abs(wide(x)))
 _formula("add.Tensor add.Scalar", 2, lambda x, y, alpha: x + _scaled(y, alpha))
 _formula("sub.Tensor sub.Scalar", 2, lambda x, y, alpha: x - _scaled(y, alpha))
@@ -184,7 +190,8 @@ def _polygamma(call: OpCall, order: int, x: Term) -> Term:
     if order < 2:
         return _trigamma(x) if order else _digamma(x)
     x = x.to(dtypes.F64)  # as torch does, since for negative x two sums cancel
-    return Term(special.polygamma(x.like(order).node, x.node))
+    factorial = math.prod(map(float, range(1, order + 1)))
+    return _zeta(x.like(order + 1), x) * (factorial if order % 2 else -factorial)
 
 
 @rule("clamp clamp.Tensor hardtanh")

@@ -33,7 +33,7 @@ class _WeightArray:
             return array
         array = _dense_array(tensor)
         if array.size and array.ctypes.data == tensor.data_ptr():
-            memory = (ctypes.c_char * array.nbytes).from_address(tensor.data_ptr())
+            memory: Any = (ctypes.c_char * array.nbytes).from_address(tensor.data_ptr())
             self._last = tensor.data_ptr(), np.ndarray(array.shape, array.dtype, memory)
         return array
 

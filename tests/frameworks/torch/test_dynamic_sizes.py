@@ -93,6 +93,16 @@ def test_integer_arguments(programs):
     assert len(programs) == 1
 
 
+def test_steps_that_are_sizes(programs):
+    def function(x):
+        y = x.flatten().clone()
+        y[:: x.shape[1]] = x[:, 1]
+        return x.diagonal(1) * 2, y
+
+    check_sizes(function, [(random(*dims),) for dims in [(4, 7), (5, 9)]])
+    assert len(programs) == 1
+
+
 def test_sizes_that_are_no_polynomials(programs):
     def function(x, n):
         return F.interpolate(x[None], scale_factor=1.1), x.new_ones(n % 3 + 2)

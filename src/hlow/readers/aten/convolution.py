@@ -19,6 +19,7 @@ from hlow.readers.aten.arrays import (
     other_axes,
     reduce,
     reshape,
+    respelt,
     wide,
 )
 from hlow.readers.aten.table import OpCall, rule
@@ -36,6 +37,9 @@ def _convolve(
         fitted.append(
             window if -window.stride < least(high) <= greatest(high) <= 0 else window._replace(high=high)
         )
+    if count := groups.get("feature_group_count"):  # torch's guards, not the formulas, say that they divide.
+        kernel = respelt(kernel, (kernel.dims[0] // count * count, *kernel.dims[1:]))
+        x = respelt(x, (x.dims[0], kernel.dims[1] * count, *x.dims[2:]))
     spatial, feature = tuple(range(2, len(dims))), 1 - batch
     numbers = ConvDims(batch, feature, spatial, feature, batch, spatial, batch, feature, spatial)
     shape = ArrayShape(widened(x.dtype))

@@ -51,7 +51,13 @@ def _corner(x: Term, axis: int, start: Term | int) -> list[Node]:
     return [(place if d == axis else literal(0, dtypes.S64)).node for d in range(len(x.dims))]
 
 
-def _part(x: Term, axis: int, start: Term | int, count: int, step: int = 1) -> Term:
+def _start_for(start: Term | int, step: int) -> Term | int:
+    """HLO's slices and padding need a fixed step, so with any other the elements are gathered."""
+    return literal(start, dtypes.S64) if isinstance(step, Size) and not isinstance(start, Term) else start
+
+
+def strided_part(x: Term, axis: int, start: Term | int, count: int, step: int = 1) -> Term:
+    start = _start_for(start, step)
     if not isinstance(start, Term):
         return Term(build.slice_along(x.node, axis, start, start + maximum((count - 1) * step + 1, 0), step))
     if step != 1:
@@ -67,7 +73,7 @@ def _slice(call: OpCall, x: Term, dim: int, start: Any, end: Any, step: int) -> 
     start, count = _span(size, start, end, step)
     if not call.scope.is_unset(traced):
         _confirm(call, count, traced)
-        return _part(x, axis, start, traced, step)
+        return strided_part(x, axis, start, traced, step)
     start, count = (y if isinstance(y, Term) else literal(y, dtypes.S64) for y in (start, count))
     rest = take(x, axis, iota((size,), 0, dtypes.S64) * step + start.filling([size]))
     return call.scope.cut(rest, axis, count, traced)
@@ -84,7 +90,7 @@ def _row(call: OpCall, index: Any, size: int) -> Term | int:
 
 @rule("select.int")
 def _select(call: OpCall, x: Term, dim: int, index: Any) -> Term:
-    return _part(x, axis_of(x, dim), _row(call, index, x.dims[dim]), 1)
+    return strided_part(x, axis_of(x, dim), _row(call, index, x.dims[dim]), 1)
 
 
 @rule("split_with_sizes")
@@ -94,7 +100,7 @@ def _split(call: OpCall, x: Term, sizes: Sequence[int], dim: int) -> list[Term]:
 
 
 def _replaced(x: Term, part: Term, axis: int, start: Term | int, step: int = 1) -> Term:
-    count, size = part.dims[axis], x.dims[axis]
+    start, count, size = _start_for(start, step), part.dims[axis], x.dims[axis]
     part = respelt(part.to(x.dtype), (*x.dims[:axis], count, *x.dims[axis + 1 :]))
     if count in (0, size):
         return x if count == 0 else part

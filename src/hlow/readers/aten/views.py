@@ -22,6 +22,7 @@ from hlow.readers.aten.arrays import (
     respelt,
     take,
 )
+from hlow.readers.aten.slices import strided_part
 from hlow.readers.aten.table import OpCall, rule
 
 
@@ -94,9 +95,8 @@ def _diagonal(call: OpCall, x: Term, offset: int, first: int, second: int) -> Te
     x = permute(x, _matrices_last(x, first, second))
     *batch, rows, columns = x.dims
     start = offset if offset > 0 else -offset * columns
-    limit = start + (call.dims[-1] - 1) * (columns + 1) + 1
     flat = x.reshaped([*batch, rows * columns])
-    return Term(build.slice_along(flat.node, len(batch), start, limit, columns + 1))
+    return strided_part(flat, len(batch), start, call.dims[-1], columns + 1)
 
 
 @rule("diagonal_scatter")

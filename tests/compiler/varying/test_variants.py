@@ -183,3 +183,24 @@ def test_the_right_hand_sides_of_a_triangular_solve_may_vary():
     for x in normal(16, 3), normal(16, 7):
         np.testing.assert_allclose(executable(x), np.linalg.solve(matrix, x), atol=1e-5)
     assert len(variants(executable)) == 1
+
+
+def test_a_size_that_divides_others_keeps_its_arrays_small():
+    text = """HloModule m, symbols={a:1..,b:1..}, sizes={"a","b","b//a"}
+    ENTRY e {
+      x = f32[$0] parameter(0)
+      y = f32[$1] parameter(1)
+      ROOT z = s32[$2,$2,$2,$2] iota(), iota_dimension=3
+    }"""
+    executable = hlow.compile(text)
+    np.testing.assert_array_equal(executable(normal(100), normal(300)), np.indices((3,) * 4)[3])
+    assert variants(executable) == [((65, 128), (1, 512))]
+
+
+def test_a_stride_that_varies_compiles_for_each_size():
+    text = """HloModule m, symbols={n:1..}, sizes={"n","4*n","(4*n-1)//n+1"}
+    ENTRY e {
+      x = f32[$1] parameter(0)
+      ROOT y = f32[$2] slice(x), slice={[0:$1:$0]}
+    }"""
+    np.testing.assert_array_equal(hlow.compile(text)(np.arange(12, dtype=np.float32)), [0, 3, 6, 9])

@@ -53,14 +53,16 @@ class Ladder(NamedTuple):
         firsts = [_FIRST_BATCH if x in batches and x not in lengths else _FIRST_LENGTH for x in symbols]
         peak_bytes = sum(_peak_bytes(each, dict(zip(symbols, firsts))) for each in module.computations)
         sets_sizes = any(node.op is ops.SET_DIMENSION_SIZE for node in nodes)
-        tight = _tight(nodes) if loops_follow and not sets_sizes else symbols
+        array_bytes = _array_bytes(nodes)
+        # A quotient is greatest where its divisor is least, so generous bounds would make it huge.
+        tight = _tight(nodes) if loops_follow and not sets_sizes and not _divisors(array_bytes) else symbols
         factors = (node.operands for node in nodes if node.op is ops.DOT)
         rows = _symbols_of(left for left, right in factors if not _symbols_of([right]))
 
         def among(found: list[Symbol]) -> tuple[Symbol, ...]:
             return tuple(x for x in symbols if x in found)
 
-        ladder = Ladder(tuple(symbols), (), peak_bytes, among(tight), among(rows), _array_bytes(nodes))
+        ladder = Ladder(tuple(symbols), (), peak_bytes, among(tight), among(rows), array_bytes)
         firsts = [min(first, symbol.high) for first, symbol in zip(firsts, symbols)]
         while not ladder._is_affordable(firsts) and max(firsts, default=0) > 4 * _SMALLEST_TIGHT_BOUND:
             firsts[firsts.index(max(firsts))] //= 4
@@ -122,8 +124,11 @@ class Ladder(NamedTuple):
         fixed = {*fixed, *(x for x in self.symbols if not values[x])}
         if all(values[x] == 1 for x in self.rows):
             fixed.update(self.rows)
+        lows = {x: max(x.low, 1) for x in self.symbols}
+        for x in set(_divisors(self.array_bytes)).intersection(self.symbols):
+            lows[x] = max(x.low, _rung(values[x], 1, 2) // 2 + 1)
         return tuple(
-            (values[x], values[x]) if x in fixed else (max(x.low, 1), bound)
+            (values[x], values[x]) if x in fixed else (lows[x], bound)
             for x, bound in zip(self.symbols, self._bounds(values))
         )
 
@@ -157,6 +162,15 @@ def _array_bytes(nodes: Iterable[Node]) -> tuple[int, ...]:
             factor = math.gcd(*leaf.nbytes.terms.values())
             largest[leaf.nbytes // factor] = max(largest.get(leaf.nbytes // factor, 0), factor)
     return tuple(size * factor for size, factor in largest.items())
+
+
+def _divisors(formulas: Iterable[int]) -> list[Symbol]:
+    """The symbols by which these divide."""
+    atoms = (atom for size in formulas for term in sizes.terms_of(size) for atom in term)
+    found = []
+    for function, left, right in (atom for atom in atoms if isinstance(atom, sizes.Applied)):
+        found += _divisors([left, right]) + (sizes.symbols_in([right]) if function == "//" else [])
+    return found
 
 
 def _symbols_of(nodes: Iterable[Node]) -> list[Symbol]:

@@ -27,6 +27,8 @@ def set_dimension_size(p: Padder, node: Node, x: Node, count: Node) -> Node:
 
 def slice_(p: Padder, node: Node, x: Node) -> Node:
     starts, strides, zero = node.attrs["starts"], node.attrs["strides"], build.constant(0, x.dtype)
+    if varying_axes(strides):
+        raise sizes.NeedsFixedSize("so does its stride")
     whole = node.operands[0].dims
     takes_a_fixed_part = set(varying_axes(whole)) - set(varying_axes(node.dims))
     if varying_axes(starts) or takes_a_fixed_part:

@@ -84,6 +84,31 @@ def test_a_function_that_needs_numbers_is_compiled_for_each_size_with_one_warnin
 
 
 @pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        (((9,), (3, 19)), "n = 9, which breaks n <= 8"),
+        (((9,), (0, 19)), "n = 9, which breaks n <= 8"),
+        (((0,), (0, 1)), "n = 0, which breaks n >= 2"),
+        (((2,), (5, 5)), r"m = 5 and n = 2, which breaks n\^2 - 9 >= floordiv\(m, 2\) - 6"),
+        (((4,), (3, 8)), r"argument y is \[m, 2\*n \+ 1\] with n = 4, but its shape is \[3, 8\]"),
+    ],
+)
+def test_a_program_for_one_size_has_its_sizes_checked_too(shapes, message):
+    fast = hlow.jit(
+        lambda x, y: x[: len(range(x.shape[0]))] + y.sum(),
+        shapes=("n", "m, 2*n + 1"),
+        bounds={"n": 8},
+        constraints=["n >= 2", "n^2 - 9 >= floordiv(m, 2) - 6"],
+        target="reference",
+    )
+    with pytest.warns(hlow.RecompilationWarning):
+        for rows in 3, 0:
+            np.testing.assert_array_equal(fast(np.ones(2, "f"), np.ones((rows, 5), "f")), [1 + 5 * rows] * 2)
+    with pytest.raises(hlow.HlowError, match=message):
+        fast(*(floats(*shape) for shape in shapes))
+
+
+@pytest.mark.parametrize(
     ("call", "cause"),
     [
         (lambda f, n: f({"x": floats(n, 2)}, 1), r"""argument batch\['x'\] keeps.*option shapes.*"n0, _\""""),

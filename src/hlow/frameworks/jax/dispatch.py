@@ -80,6 +80,12 @@ def _quick_type(leaf: Any) -> Any:
     return kind if kind in (float, int, bool) or isinstance(leaf, np.number) else (kind, LeafType.of(leaf))
 
 
+def _is_empty_where_it_varies(general: Sequence[LeafType], types: Sequence[LeafType]) -> bool:
+    """JAX's symbolic sizes are never 0."""
+    pairs = (pair for a, b in zip(general, types) for pair in zip(a.shape, b.shape))
+    return any(isinstance(formula, str) and size == 0 for formula, size in pairs)
+
+
 def jitted(
     function: Callable[..., Any],
     static: Selection,
@@ -151,22 +157,30 @@ class _Programs:
     ) -> CompiledFunction:
         general = self._axes.generalised(tree, types)
         key = settings, tree, static, general
-        if key in self._untraceable:
-            key, general = (settings, tree, static, types), types
-        if (program := self._by_types.get(key)) is not None:
-            return program
-        try:
-            program = self._compile(tree, static, types if general == types else self._axes.symbolic(general))
-        except NeedsFixedShapes as refusal:
-            cause = tracing_failure(refusal.__cause__ or refusal)
-        else:
-            self._by_types[key] = program
-            self._alarm.note_compilation(tree, static, general)
-            return program
+        cause = None
+        if (
+            general != types
+            and not _is_empty_where_it_varies(general, types)
+            and key not in self._untraceable
+        ):
+            try:
+                return self._kept(key, lambda: self._axes.symbolic(general))
+            except NeedsFixedShapes as refusal:
+                cause = tracing_failure(refusal.__cause__ or refusal)
+        if general != types:
+            self._axes.check(tree, general, types)
         # If fixed shapes fail too, that error is the one to see.
-        program = self._by_types[settings, tree, static, types] = self._compile(tree, static, types)
-        self._untraceable.add(key)
-        self._alarm.warn(cause)
+        program = self._kept((settings, tree, static, types), lambda: types)
+        if cause:
+            self._untraceable.add(key)
+            self._alarm.warn(cause)
+        return program
+
+    def _kept(self, key: tuple[Any, ...], leaf_types: Callable[[], Sequence[LeafType]]) -> CompiledFunction:
+        if (program := self._by_types.get(key)) is None:
+            _, tree, static, types = key
+            program = self._by_types[key] = self._compile(tree, static, leaf_types())
+            self._alarm.note_compilation(tree, static, types)
         return program
 
     @functools.cached_property

@@ -14,9 +14,9 @@ from contextlib import suppress
 from typing import Any
 
 from hlow.errors import HlowError, RecompilationWarning
+from hlow.frameworks.jax.formulas import check_sizes, variables_in
 from hlow.frameworks.jax.program import LeafType, jax
 
-_VARIABLE = re.compile(r"\b(?!_\b)[A-Za-z_]\w*\b(?!\s*\()")
 _QUIET_CHANGES = 4  # A few shapes, such as those of a last batch and of a test set, are no cause for alarm.
 
 
@@ -75,12 +75,12 @@ class VaryingAxes:
             )
         self._function = function
         self.given: dict[Any, Any] = dict(shapes) if isinstance(shapes, Mapping) else dict(enumerate(shapes))
-        if others := [
-            x for x in self.given if not isinstance(x, int | str) or (isinstance(x, int) and x < 0)
-        ]:
-            raise HlowError(
-                f"the keys of shapes must be arguments' names or positions from 0, not {others[0]!r}"
-            )
+        for key in self.given:
+            is_position = isinstance(key, int) and key >= 0
+            if not is_position and not isinstance(key, str):
+                raise HlowError(
+                    f"the keys of shapes must be arguments' names or positions from 0, not {key!r}"
+                )
         self._by_place = dict(self.given)
         for number, name in enumerate(_positional_names(function)):
             if number in self.given and name in self.given:
@@ -89,7 +89,7 @@ class VaryingAxes:
         specs = jax.tree.leaves(list(self.given.values()))
         if others := [spec for spec in specs if not isinstance(spec, str)]:
             raise HlowError(f'a shape must be text such as "batch, _", or None, not {others[0]!r}')
-        self._constraints = _constraints(set(_VARIABLE.findall(" , ".join(specs))), bounds, constraints)
+        self._constraints = _constraints(variables_in(*specs), bounds, constraints)
         self._scope = jax.export.SymbolicScope()
         self._specs: dict[Any, list[tuple[int, str]]] = {}  # by a call's tree: leaves' numbers and shapes
 
@@ -111,7 +111,7 @@ class VaryingAxes:
         return found
 
     def generalised(self, tree: Any, types: tuple[LeafType, ...]) -> tuple[LeafType, ...]:
-        """With a formula, as text, for each size that varies. JAX's are never 0, so an empty one stays."""
+        """With a formula, as text, for each size that varies."""
         if tree not in self._specs:
             self._specs[tree] = self._specs_of(tree)
         general = list(types)
@@ -126,20 +126,20 @@ class VaryingAxes:
                     f"the shape {spec!r} does not fit argument {_leaf_names(self._function, tree)[number]}, "
                     f"which is {list(shape)}: {_first_line(error)}"
                 ) from None
-            if any(size == 0 and not isinstance(dim, int) for size, dim in zip(shape, dims)):
-                return types
-            general[number] = types[number]._replace(
-                shape=tuple(x if isinstance(x, int) else str(x) for x in dims)
-            )
+            formulas = tuple(x if isinstance(x, int) else str(x) for x in dims)
+            general[number] = types[number]._replace(shape=formulas)
         return tuple(general)
+
+    def check(self, tree: Any, general: Sequence[LeafType], types: Sequence[LeafType]) -> None:
+        """For a call that gets a program of fixed shapes, which knows nothing of the options."""
+        names = _leaf_names(self._function, tree)
+        check_sizes(names, [x.shape for x in general], [x.shape for x in types], self._constraints)
 
     def symbolic(self, general: Sequence[LeafType]) -> list[LeafType]:
         """With JAX's symbolic sizes. A call that omits an argument omits the constraints on its sizes."""
         texts = [", ".join(map(str, leaf.shape)) for leaf in general]
-        present = set(_VARIABLE.findall(" , ".join(texts)))
-        scope = jax.export.SymbolicScope(
-            [x for x in self._constraints if present.issuperset(_VARIABLE.findall(x))]
-        )
+        present = variables_in(*texts)
+        scope = jax.export.SymbolicScope([x for x in self._constraints if variables_in(x) <= present])
         return [
             x._replace(shape=jax.export.symbolic_shape(text, scope=scope)) for x, text in zip(general, texts)
         ]
@@ -156,7 +156,7 @@ def _constraints(variables: set[str], bounds: Any, constraints: Any) -> list[str
     for constraint in found:
         if not isinstance(constraint, str):
             raise HlowError(f'a constraint must be text such as "length >= 2", not {constraint!r}')
-        if unknown := set(_VARIABLE.findall(constraint)) - variables:
+        if unknown := variables_in(constraint) - variables:
             raise HlowError(f"{constraint!r} names the size {min(unknown)}, which is not in shapes")
     try:
         jax.export.SymbolicScope(found)

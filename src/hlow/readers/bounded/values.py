@@ -7,18 +7,14 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
 from hlow.hlo import dtypes, ops, sizes
 from hlow.hlo.ir import Node
-from hlow.hlo.limits import MAX_RANK
-from hlow.hlo.sizes import NeedsFixedSize, Size
+from hlow.hlo.sizes import NeedsFixedSize
+from hlow.readers.size_arrays import ON_INTEGERS, is_short, moved, nesting, only_moves, range_of
 
 Known = tuple[int | None, ...]  # an array's elements in row-major order; None for one that the data decides
 
-_MOST_ELEMENTS = 2 * MAX_RANK  # a table of padding
-# Finding a formula's range takes time that doubles with each min or max in it, and brackets count those.
-_MOST_BRACKETS, _LONGEST_FORMULA = 12, 1000
+_MAX_NESTING, _MAX_FORMULA_LENGTH = 12, 1000
 
 
 def _quotient(a: int, b: int) -> int | None:
@@ -31,18 +27,9 @@ def _is_equal(a: int, b: int) -> bool:
 
 
 _ARITHMETIC: dict[Any, Callable[..., Any]] = {
-    ops.ADD: operator.add,
-    ops.SUBTRACT: operator.sub,
-    ops.MULTIPLY: operator.mul,
-    ops.NEGATE: operator.neg,
-    ops.ABS: abs,
+    **ON_INTEGERS,
     ops.DIVIDE: _quotient,
     ops.REMAINDER: lambda a, b: None if _quotient(a, b) is None else a % b,
-    ops.MAXIMUM: sizes.maximum,
-    ops.MINIMUM: sizes.minimum,
-    ops.CLAMP: lambda low, x, high: sizes.minimum(sizes.maximum(x, low), high),
-    ops.CONVERT: lambda x: x,
-    ops.COPY: lambda x: x,
 }
 _LOGIC: dict[Any, Callable[..., Any]] = {
     ops.AND: operator.and_,
@@ -62,18 +49,19 @@ _COMPARISONS: dict[str, Callable[..., Any]] = {
 
 def known_elements(node: Node, known: Mapping[Node, Known]) -> Known | None:
     """What is known of a short array of integers, given what is known of its operands."""
-    if not _is_short(node):
+    if not is_short(node):
         return None
     if node.op is ops.CONSTANT:
         return None if node.attrs["value"] is None else tuple(map(int, node.value.flat))
     if node.op is ops.SIZE:
         return (node.attrs["size"],)
-    if not any(x in known for x in node.operands) or not all(map(_is_short, node.operands)):
+    if not any(x in known for x in node.operands) or not all(map(is_short, node.operands)):
         return None
     operands = [known.get(x, (None,) * x.array.size) for x in node.operands]
-    if (places := _places_read(node, operands)) is not None:
-        pool = [element for operand in operands for element in operand]
-        return tuple(pool[place] for place in places.flat)
+    if only_moves(node):
+        return moved(node, operands)
+    if node.op in (ops.GATHER, ops.DYNAMIC_SLICE) and node.attrs["sizes"] == (1,):
+        return _picked(node, *operands)
     if node.op is ops.SELECT:
         return tuple(None if flag is None else a if flag else b for flag, a, b in zip(*operands))
     if node.op is ops.REDUCE and not node.rank:
@@ -85,30 +73,11 @@ def known_elements(node: Node, known: Mapping[Node, Known]) -> Known | None:
     return tuple(_element(node, *row) for row in zip(*operands)) if ops.is_elementwise(node) else None
 
 
-def _is_short(node: Node) -> bool:
-    if node.is_tuple or not (node.dtype.is_integer or node.dtype is dtypes.PRED):
-        return False
-    return not any(isinstance(size, Size) for size in node.dims) and node.array.size <= _MOST_ELEMENTS
-
-
-def _places_read(node: Node, operands: list[Known]) -> Any:
-    """For an op that only moves elements, where each one lies among all the operands' elements."""
-    ends = np.cumsum([len(operand) for operand in operands])
-    places = [np.arange(end - x.array.size, end).reshape(x.dims) for x, end in zip(node.operands, ends)]
-    attrs = node.attrs
-    if node.op in (ops.RESHAPE, ops.COPY):
-        return places[0]
-    if node.op is ops.CONCATENATE:
-        return np.concatenate(places, attrs["dimension"])
-    if node.op is ops.BROADCAST and places[0].size == 1:
-        return np.zeros(node.dims, int)
-    if node.op is ops.SLICE:
-        ranges: Any = (..., *map(slice, attrs["starts"], attrs["limits"], attrs["strides"]))
-        return places[0][ranges]
-    picks_elements = node.op in (ops.GATHER, ops.DYNAMIC_SLICE) and attrs["sizes"] == (1,)
-    if picks_elements and len(operands[1]) == node.array.size and all(type(x) is int for x in operands[1]):
-        return np.clip(np.array(operands[1], int), 0, places[0].size - 1)
-    return None
+def _picked(node: Node, vector: Known, indices: Known) -> Known | None:
+    numbers = [index for index in indices if type(index) is int]
+    if not len(numbers) == len(indices) == node.array.size:
+        return None
+    return tuple(vector[min(max(index, 0), len(vector) - 1)] for index in numbers)
 
 
 def _element(node: Node, *operands: int | None) -> int | None:
@@ -123,9 +92,7 @@ def _element(node: Node, *operands: int | None) -> int | None:
         return None
     if value is None or isinstance(value, bool):
         return None if value is None else int(value)
-    if len(formula := repr(value)) > _LONGEST_FORMULA or formula.count("(") > _MOST_BRACKETS:
+    if len(repr(value)) > _MAX_FORMULA_LENGTH or nesting(value) > _MAX_NESTING:
         return None
-    is_signed = node.dtype.kind == "signed"
-    span = 2 ** (node.dtype.bits - is_signed)
-    may_wrap = sizes.least(value) < -span * is_signed or sizes.greatest(value) >= span
-    return None if may_wrap else value
+    cannot_wrap = sizes.least(value) in range_of(node) and sizes.greatest(value) in range_of(node)
+    return value if cannot_wrap else None

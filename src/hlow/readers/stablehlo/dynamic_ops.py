@@ -56,6 +56,8 @@ def result_dims(
                 require(size == stated or depends_on_data(size), complaint)
             size = stated
         elif depends_on_data(size):
+            if bound_of(stated) is None:
+                site.context.values.require_followed(shape)
             _need_bounds(site)
             bounds = [bound_of(stated), site.context.values.bound(size), room]
             size, counts[axis] = next((x for x in bounds if x is not None), None), _scalar_at(shape, axis)
@@ -155,6 +157,9 @@ def _real_dynamic_slice(site: OpSite) -> Node:
     for axis, (stated, start, limit, stride) in enumerate(ranges):
         span = limit - start if isinstance(stated, Size) else max((stated - 1) * stride + 1, 0)
         if depends_on_data(span):
+            if bound_of(stated) is None:
+                site.context.values.require_followed(starts)
+                site.context.values.require_followed(limits)
             _need_bounds(site)
             length = Term(_scalar_at(limits, axis)) - Term(_scalar_at(starts, axis))
             span, counts[axis] = x.dims[axis], ((length + (stride - 1)) / stride).node

@@ -5,66 +5,22 @@ An element that depends on data gets a symbol of its own, so `(start + n) - star
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
-
-import numpy as np
 
 from hlow.hlo import build, dtypes, ops, sizes
 from hlow.hlo.inference.arrays import require
 from hlow.hlo.ir import Node, Op
-from hlow.hlo.shapes import ArrayShape
-from hlow.hlo.sizes import Size, Symbol, maximum, minimum
+from hlow.hlo.sizes import Size, Symbol, maximum
+from hlow.readers import size_arrays
+from hlow.readers.size_arrays import ON_INTEGERS, POLYNOMIAL, Elements, is_short, sign
 from hlow.readers.stablehlo import conditions
 from hlow.readers.stablehlo.conditions import Condition, Truth
 
-Elements = tuple[Any, ...]  # in row-major order: ints and sizes, or truths
-
-_MAX_ELEMENTS = 256
-# Finding a size's range takes time that doubles with each min or max in it, and brackets count those.
-_MAX_BRACKETS, _MAX_FORMULA_LENGTH = 24, 8000
+_MAX_NESTING, _MAX_FORMULA_LENGTH = 24, 8000
 _REMAINDER_GROWTH = 4  # A remainder that rounds towards zero spells its dividend out several times.
 _DATA = "data "  # begins the names of the symbols of data, as no size's name can
 
-
-def _sign(x: int) -> int:
-    return minimum(maximum(x, -1), 1)
-
-
-def _moved(node: Node, arrays: list[np.ndarray]) -> np.ndarray:
-    x, attrs = arrays[0], node.attrs
-    match node.op:
-        case ops.BROADCAST:
-            new_axes = tuple(d for d in range(node.rank) if d not in attrs["dimensions"])
-            return np.broadcast_to(np.expand_dims(x, new_axes), node.dims)
-        case ops.TRANSPOSE:
-            return x.transpose(attrs["dimensions"])
-        case ops.REVERSE:
-            return np.flip(x, attrs["dimensions"])
-        case ops.CONCATENATE:
-            return np.concatenate(arrays, attrs["dimension"])
-        case ops.SLICE:
-            return x[tuple(map(slice, attrs["starts"], attrs["limits"], attrs["strides"]))]
-    return x
-
-
-_MOVES = (ops.BROADCAST, ops.TRANSPOSE, ops.REVERSE, ops.CONCATENATE, ops.SLICE, ops.RESHAPE)
-_POLYNOMIAL: dict[Op, Callable[..., int]] = {
-    ops.ADD: operator.add,
-    ops.SUBTRACT: operator.sub,
-    ops.MULTIPLY: operator.mul,
-    ops.NEGATE: operator.neg,
-    ops.CONVERT: lambda x: x,
-}
-_ON_INTEGERS: dict[Op, Callable[..., int]] = {
-    **_POLYNOMIAL,
-    ops.ABS: abs,
-    ops.SIGN: _sign,
-    ops.MAXIMUM: maximum,
-    ops.MINIMUM: minimum,
-    ops.CLAMP: lambda low, x, high: minimum(maximum(low, x), high),
-}
 _ON_TRUTHS: dict[Op, Callable[..., Truth]] = {
     ops.NOT: conditions.negation,
     ops.AND: conditions.both,
@@ -74,20 +30,12 @@ _ON_TRUTHS: dict[Op, Callable[..., Truth]] = {
 _OTHERS = (ops.CONSTANT, ops.SIZE, ops.COMPARE, ops.SELECT, ops.DIVIDE, ops.REMAINDER, ops.CONVERT)
 
 
-def _is_small(node: Node) -> bool:
-    shape = node.shape
-    if not isinstance(shape, ArrayShape) or not (shape.dtype.is_integer or shape.dtype is dtypes.PRED):
-        return False
-    return all(isinstance(size, int) for size in shape.dims) and shape.size <= _MAX_ELEMENTS
-
-
 def _has_rule(node: Node) -> bool:
-    if not _is_small(node) or not all(map(_is_small, node.operands)) or node.attrs.get("value", 0) is None:
+    is_left_out = node.op is ops.CONSTANT and node.attrs["value"] is None
+    if is_left_out or not all(map(is_short, [node, *node.operands])):
         return False
-    if node.op is ops.SLICE and any(isinstance(x, Size) for x in node.attrs["starts"] + node.attrs["limits"]):
-        return False
-    elementwise = _ON_TRUTHS if node.dtype is dtypes.PRED else _ON_INTEGERS
-    return node.op in _MOVES or node.op in elementwise or node.op in _OTHERS
+    elementwise = _ON_TRUTHS if node.dtype is dtypes.PRED else ON_INTEGERS
+    return size_arrays.only_moves(node) or node.op in elementwise or node.op in _OTHERS
 
 
 def _through_calls(node: Node) -> Node:
@@ -115,6 +63,7 @@ class ShapeValues:
         self._elements: dict[Node, Elements] = {}
         self._is_known: dict[Node, bool] = {}
         self._data_count = 0
+        self._has_given_up = False  # on a formula, which a called function then takes for data
         self._bounds: dict[Symbol, int] = {}
         # A choice that rounds a truncated quotient or remainder down, and the formula that it comes to.
         self._floored: dict[tuple[Truth, int, int], int] = {}
@@ -141,7 +90,7 @@ class ShapeValues:
 
     def plainest(self, node: Node) -> Node:
         """The node, or a new constant if it is a scalar that is always one number or one symbol."""
-        if not _is_small(node) or node.dims or (elements := self.known(node)) is None:
+        if not is_short(node) or node.dims or (elements := self.known(node)) is None:
             return node
         (value,) = elements
         is_plain = isinstance(value, int) or (isinstance(value, Size) and sizes.as_symbol(value))
@@ -154,8 +103,16 @@ class ShapeValues:
         elements = self.elements(node)
         return None if any(map(depends_on_data, elements)) else elements
 
+    def require_followed(self, node: Node) -> None:
+        """Refuses sizes that no data has a part in, but whose formulas were given up."""
+        require(
+            self.known(node) is not None or not (self._comes_from_sizes(node) or self._has_given_up),
+            "its sizes come from the arguments' by arithmetic that hlow cannot follow: "
+            f"a formula nests more than {_MAX_NESTING} divisions, minima and maxima, or may overflow",
+        )
+
     def elements(self, root: Node) -> Elements:
-        require(_is_small(root), f"{root.shape} cannot hold sizes")
+        require(is_short(root), f"{root.shape} cannot hold sizes")
         pending = [root]
         while pending:
             node = pending[-1]
@@ -192,6 +149,10 @@ class ShapeValues:
         self._data_count += 1
         return sizes.of(Symbol(f"{_DATA}{self._data_count}", -(2**63), 2**63))
 
+    def _too_complex(self) -> int:
+        self._has_given_up = True
+        return self._data()
+
     def _evaluate(self, node: Node) -> Elements:
         if not _has_rule(node):
             return tuple([self._data() for _ in range(node.array.size)])
@@ -200,22 +161,15 @@ class ShapeValues:
         if node.op is ops.SIZE:
             return (node.attrs["size"],)
         inputs = [self._elements[x] for x in node.operands]
-        if node.op not in _MOVES:
-            return tuple([self._stored(self._apply(node, row), node) for row in zip(*inputs)])
-        flat: list[Any] = []
-        numbered = []
-        for x, elements in zip(node.operands, inputs):
-            numbered.append(np.arange(len(flat), len(flat) + len(elements)).reshape(x.dims))
-            flat += elements
-        return tuple([flat[number] for number in np.ravel(_moved(node, numbered))])
+        if size_arrays.only_moves(node):
+            return size_arrays.moved(node, inputs)
+        return tuple([self._stored(self._apply(node, row), node) for row in zip(*inputs)])
 
     def _apply(self, node: Node, row: Sequence[Any]) -> Any:
-        op, gives_truth, takes_truth = (
-            node.op,
-            node.dtype is dtypes.PRED,
-            node.operands[-1].dtype is dtypes.PRED,
-        )
-        if any(map(depends_on_data, row)) and (op not in _POLYNOMIAL or gives_truth):
+        op = node.op
+        gives_truth = node.dtype is dtypes.PRED
+        takes_truth = node.operands[-1].dtype is dtypes.PRED
+        if any(map(depends_on_data, row)) and (op not in POLYNOMIAL or gives_truth):
             return self._data()
         if op in _ON_TRUTHS:
             return _ON_TRUTHS[op](*row)
@@ -225,15 +179,16 @@ class ShapeValues:
             return row[1] if row[0] else row[2]
         if op is ops.SELECT and tuple(row) in self._floored:
             return self._floored[row[0], row[1], row[2]]
-        most_brackets = _MAX_BRACKETS * (_REMAINDER_GROWTH if op is ops.COMPARE else 1)
-        if op not in _POLYNOMIAL and repr(row).count("(") > most_brackets:
-            return self._data()
-        numbers = [conditions.indicator(x) for x in row[op is ops.SELECT :]]
+        deepest = _MAX_NESTING * (_REMAINDER_GROWTH if op is ops.COMPARE else 1)
+        if op not in POLYNOMIAL and size_arrays.nesting(row) > deepest:
+            return self._too_complex()
+        numbers = [conditions.indicator(x) for x in (row[1:] if op is ops.SELECT else row)]
         if op is ops.COMPARE:
             return conditions.compare(node.attrs["direction"], *numbers)
         if op in (ops.DIVIDE, ops.REMAINDER):
-            return self._divide(*numbers)[op is ops.REMAINDER]
-        result = conditions.choose(row[0], *numbers) if op is ops.SELECT else _ON_INTEGERS[op](*numbers)
+            quotient, remainder = self._divide(*numbers)
+            return quotient if op is ops.DIVIDE else remainder
+        result = conditions.choose(row[0], *numbers) if op is ops.SELECT else ON_INTEGERS[op](*numbers)
         return conditions.compare("NE", result, 0) if gives_truth else result
 
     def _divide(self, a: int, b: int) -> tuple[int, int]:
@@ -242,25 +197,22 @@ class ShapeValues:
             return -1, a
         quotient = sizes.floor_divide(maximum(a, 0), abs(b)) - sizes.floor_divide(maximum(-a, 0), abs(b))
         if conditions.at_least(b, 1) != 1:
-            quotient = conditions.choose(conditions.equal(b, 0), -1, quotient * _sign(b))
+            quotient = conditions.choose(conditions.equal(b, 0), -1, quotient * sign(b))
             return quotient, a - quotient * b
         rest = a - quotient * b
         is_inexact = conditions.compare("NE", rest, 0)
-        signs_differ, is_negative = conditions.compare("NE", _sign(a), 1), conditions.compare("LT", rest, 0)
+        signs_differ, is_negative = conditions.compare("NE", sign(a), 1), conditions.compare("LT", rest, 0)
         self._floored[conditions.both(signs_differ, is_inexact), quotient - 1, quotient] = a // b
         self._floored[conditions.both(is_negative, is_inexact), rest + b, rest] = a % b
         return quotient, rest
 
     def _stored(self, element: Any, node: Node) -> Any:
         """The element as the node's type holds it. Sizes are taken to fit a signed word."""
-        dtype = node.dtype
-        lowest = -(1 << dtype.bits - 1) if dtype.kind == "signed" else 0
+        held = size_arrays.range_of(node)
         if isinstance(element, int):
-            return (element - lowest) % (1 << dtype.bits) + lowest
-        text = repr(element)
-        if isinstance(element, Condition):
-            return element if len(text) <= _MAX_FORMULA_LENGTH else self._data()
-        fits = dtype in (dtypes.S32, dtypes.S64) or (
-            lowest <= sizes.least(element) and sizes.greatest(element) < lowest + (1 << dtype.bits)
-        )
-        return element if fits and len(text) <= _MAX_FORMULA_LENGTH else self._data()
+            return (element - held.start) % (held.stop - held.start) + held.start
+        if len(repr(element)) > _MAX_FORMULA_LENGTH:
+            return self._too_complex()
+        if isinstance(element, Condition) or node.dtype in (dtypes.S32, dtypes.S64):
+            return element
+        return element if sizes.least(element) in held and sizes.greatest(element) in held else self._data()

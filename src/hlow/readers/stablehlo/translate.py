@@ -101,6 +101,7 @@ class OpSite:
 
     def sizes_in(self, node: Node) -> tuple[int, ...]:
         if (found := self.known(node)) is None:
+            self.context.values.require_followed(node)
             raise ShapeError("its size operands must come from constants and sizes, not from data")
         return found
 

@@ -3,9 +3,18 @@
 from __future__ import annotations
 
 import io
+import re
+from collections.abc import Sequence
 from typing import Any
 
 from hlow.errors import HlowError
+from hlow.hlo import dtypes, sizes
+from hlow.hlo.attributes import Dims
+from hlow.hlo.shapes import ArrayShape
+from hlow.readers.record import EachSize, Source
+
+# Sums and products of sizes can always be followed. These ops may nest too deeply for that.
+_NO_POLYNOMIAL = re.compile(r"stablehlo\.(?:divide|remainder|maximum|minimum) %\S+ %\S+ : tensor<i(?:32|64)>")
 
 
 def deserialise(data: bytes, origin: str) -> Any:
@@ -23,13 +32,52 @@ def deserialise(data: bytes, origin: str) -> Any:
     return exported
 
 
-def stablehlo_of(exported: Any) -> str:
+def source_of(exported: Any, origin: str) -> Source:
     """For one platform. It takes an array for each leaf of the arguments, even those that it does not use."""
-    is_static = all(isinstance(size, int) for aval in exported.in_avals for size in aval.shape)
-    return _as_called(exported) if is_static else _as_stored(exported)
+    shapes = [aval.shape for aval in exported.in_avals]
+    if all(isinstance(size, int) for shape in shapes for size in shape):
+        return Source("stablehlo", _as_called(exported, shapes), origin)
+    text = _as_stored(exported)
+    if _NO_POLYNOMIAL.search(text):
+        from hlow.readers.stablehlo import read_stablehlo
+
+        try:
+            read_stablehlo(text, origin)
+        except HlowError as error:
+            return _for_each_size(exported, origin, str(error).partition("\n")[0])
+    return Source("stablehlo", text, origin)
 
 
-def _as_called(exported: Any) -> str:
+def _for_each_size(exported: Any, origin: str, cause: str) -> Source:
+    """JAX then works out the sizes for each call, and checks their constraints."""
+
+    def for_shapes(shapes: Sequence[Dims]) -> Source:
+        return Source("stablehlo", _as_called(exported, shapes), origin)
+
+    names = tuple(f"arg{number}" for number in range(len(exported.in_avals)))
+    parameters = tuple(map(_stored_shape, exported.in_avals, names))
+    results = tuple(_stored_shape(aval, f"result{n}") for n, aval in enumerate(exported.out_avals))
+    advice = "export it with fixed shapes"
+    return Source(
+        "each-size",
+        EachSize(exported.fun_name, names, parameters, results, cause, advice, for_shapes),
+        origin,
+    )
+
+
+def _stored_shape(aval: Any, name: str) -> ArrayShape:
+    """With a symbol of its own for each size that varies. A key is stored as an array of its data."""
+    import jax
+
+    dims = [x if isinstance(x, int) else sizes.symbol(f"{name}_dim{n}") for n, x in enumerate(aval.shape)]
+    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
+        aval = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct((), aval.dtype))
+        dims += aval.shape
+    dtype = dtypes.PRED if aval.dtype == jax.dtypes.float0 else dtypes.from_numpy(aval.dtype)
+    return ArrayShape(dtype, tuple(dims))
+
+
+def _as_called(exported: Any, shapes: Sequence[Dims]) -> str:
     """With fixed shapes, the stored module leaves out the arguments that it does not use."""
     import jax
     from jax.extend.mlir import refine_polymorphic_shapes
@@ -40,7 +88,9 @@ def _as_called(exported: Any) -> str:
         return exported.call(*args, **kwargs)
 
     call.__name__ = exported.fun_name
-    specs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in exported.in_avals]
+    specs = [
+        jax.ShapeDtypeStruct(shape[: aval.ndim], aval.dtype) for shape, aval in zip(shapes, exported.in_avals)
+    ]
     try:
         with jax.enable_x64(True):  # or else 64-bit arguments would narrow
             traced = jax.jit(call, keep_unused=True).trace(*specs)

@@ -127,9 +127,9 @@ def _from_lowered(lowered: Any) -> Source:
 
 
 def _from_exported(exported: Any, origin: str) -> Source:
-    from hlow.readers.jax_export import stablehlo_of
+    from hlow.readers.jax_export import source_of
 
-    return Source("stablehlo", stablehlo_of(exported), origin)
+    return source_of(exported, origin)
 
 
 def from_bytes(data: bytes, origin: str) -> Source:

@@ -8,6 +8,7 @@ import hlow
 from hlow.compiler import pipeline
 from hlow.hlo.sizes import MAX_SIZE
 from hlow.hlo.symbolic import argument_symbols, substituted
+from hlow.readers.stablehlo import shape_values
 
 random = np.random.default_rng(0)
 
@@ -93,6 +94,26 @@ def test_the_dynamic_ops_that_jax_writes(name):
     results = jax.tree.leaves(hlow.compile(static, "reference")(x))
     for got, expected in zip(results, jax.tree.leaves(function(x)), strict=True):
         np.testing.assert_allclose(got, np.asarray(expected), rtol=1e-5, atol=1e-6, strict=True)
+
+
+def test_sizes_that_nest_too_deeply_to_follow_are_compiled_one_by_one(monkeypatch):
+    def pooled(x, key):
+        for _ in range(3):
+            x = lax.reduce_window(x, -jnp.inf, lax.max, (3,), (2,), "SAME")
+        return x, key
+
+    monkeypatch.setattr(shape_values, "_MAX_NESTING", 1)  # JAX takes minutes to export a deep one.
+    key = jax.random.key(1)
+    artifact = export.export(jax.jit(pooled))(spec("n", constraints=["n <= 99"]), key)
+    with pytest.raises(hlow.HlowError, match="cannot follow: a formula nests"):
+        hlow.parse(artifact)
+    compiled = hlow.compile(artifact, "reference")
+    with pytest.warns(hlow.RecompilationWarning, match="a formula nests"):
+        for size in 1, 40, 57:
+            x = np.arange(size, dtype=np.float32)
+            np.testing.assert_array_equal(compiled(x, jax.random.key_data(key))[0], pooled(x, key)[0])
+    with pytest.raises(hlow.HlowError, match="n <= 99"):
+        compiled(np.ones(100, "f"), jax.random.key_data(key))
 
 
 def test_a_serialised_artifact_is_read_from_a_file_and_a_damaged_one_is_refused(tmp_path):

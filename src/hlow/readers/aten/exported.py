@@ -7,6 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import fx
 from torch.export.graph_signature import InputKind, OutputKind
@@ -41,13 +42,33 @@ def read_together(programs: Sequence[Any]) -> list[Read]:
     for function in functions:
         for target in function.updates:
             updated.setdefault(_identity(function.tensors[target]), target)
-    names = set(updated.values())
+    _check_apart(functions, updated)
+    return [function.read(_state_names(function, updated)) for function in functions]
 
-    def state_names(function: _Function) -> dict[str, str]:
-        found = {target: updated.get(_identity(x), target) for target, x in function.tensors.items()}
-        return {target: name for target, name in found.items() if name in names}
 
-    return [function.read(state_names(function)) for function in functions]
+def _check_apart(functions: Sequence[_Function], updated: Mapping[Hashable, str]) -> None:
+    """Each array of the state has its own memory, so an update would not show in another view of it."""
+    tensors = {_identity(x): (target, x) for function in functions for target, x in function.tensors.items()}
+    for identity, name in updated.items():
+        for other, (target, tensor) in tensors.items():
+            if other != identity and _share_memory(tensors[identity][1], tensor):
+                raise _refusal(f"{name} is updated, and {target} is another view of its memory")
+
+
+def _state_names(function: _Function, updated: Mapping[Hashable, str]) -> dict[str, str]:
+    """Its own name for each tensor that is state -> the state's."""
+    wanted, names = set(updated.values()), {}
+    holders: dict[str, str] = {}
+    for target, tensor in function.tensors.items():
+        if (name := updated.get(_identity(tensor), target)) in wanted:
+            names[target] = name
+            holder = holders.setdefault(name, target)
+            if _identity(function.tensors[holder]) != _identity(tensor):
+                raise HlowError(
+                    f"functions share state by name, and one has two tensors, {holder} and {target}, that "
+                    f"would both be the state {name!r}: rename a buffer"
+                )
+    return names
 
 
 def _refusal(reason: str) -> HlowError:
@@ -89,7 +110,22 @@ def _decomposed(program: Any) -> Any:
 
 
 def _identity(tensor: torch.Tensor) -> Hashable:
-    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    """A conjugate or a negation may be a mere flag on the same memory."""
+    flags = tensor.is_conj(), tensor.is_neg()
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), flags
+
+
+def _share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first.untyped_storage().data_ptr() != second.untyped_storage().data_ptr():
+        return False
+
+    def raw(tensor: torch.Tensor) -> Any:
+        storage = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy()
+        width = tensor.element_size()
+        strides = [stride * width for stride in tensor.stride()]
+        return np.ndarray(tensor.shape, f"V{width}", storage, tensor.storage_offset() * width, strides)
+
+    return bool(first.numel() and second.numel()) and np.shares_memory(raw(first), raw(second))
 
 
 class _Function:

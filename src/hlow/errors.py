@@ -1,5 +1,8 @@
 """The exceptions that users see, and a warning."""
 
+from collections.abc import Sequence
+from typing import Any
+
 
 class HlowError(Exception):
     """hlow refused a program, an argument or an option. The message names the place and the cause."""
@@ -9,6 +12,10 @@ class HlowError(Exception):
 
 class FailedCheck(HlowError, RuntimeError):
     """A program's own check of its data failed. Code written for eager torch catches a RuntimeError."""
+
+    def __init__(self, complaint: str, results: Sequence[Any] = ()) -> None:
+        super().__init__(complaint)
+        self.results = results  # They mean nothing, but for those that are state.
 
 
 class RecompilationWarning(UserWarning):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from hlow.backends.c.shipment import without_state
 from hlow.backends.interface import Runner
@@ -11,9 +13,12 @@ from hlow.compiler.executable import LoadedProgram
 from hlow.compiler.state import State, run_on
 from hlow.errors import HlowError
 from hlow.hlo.shapes import ArrayShape
+from hlow.runtime import memory
 
 if TYPE_CHECKING:
     from hlow.readers.tensorflow.variables import Captures
+
+_Run = Callable[[tuple[Any, ...]], Sequence[Any] | None]
 
 
 class _WithCaptures(Runner):
@@ -30,7 +35,10 @@ class _WithCaptures(Runner):
 class _WithState(Runner):
     def __init__(self, inner: LoadedProgram, names: Sequence[str], state: State) -> None:
         self._inner, self._names, self._state = inner, names, state
+        self._shapes = inner.signature.parameters[-len(names) :]
         self.reads_unaligned = inner.runner.reads_unaligned
+        self.signature = without_state(inner.signature, len(names))
+        self.donated = [number for number in inner.donated if number < len(self.signature.parameters)]
 
     @property
     def temp_bytes(self) -> int:  # type: ignore[override]
@@ -40,22 +48,47 @@ class _WithState(Runner):
         return self._inner.runner.adopt(value, shape)
 
     def run(self, arguments: tuple[Any, ...]) -> Sequence[Any]:
-        results = run_on(self._state, self._names, lambda kept: self._inner.run_unshared((*arguments, *kept)))
+        results = self._on_state(self._inner.run_unshared, arguments)
         assert results is not None
         return results
 
     def run_unchecked(self, arguments: tuple[Any, ...]) -> Sequence[Any] | None:
-        run = self._inner.runner.run_unchecked
-        return run_on(self._state, self._names, lambda kept: run((*arguments, *kept)))
+        return self._on_state(self._inner.runner.run_unchecked, arguments)
+
+    def _on_state(self, run: _Run, arguments: tuple[Any, ...]) -> Sequence[Any] | None:
+        place = len(self.signature.results)
+
+        def with_arrays(kept: list[Any]) -> Sequence[Any] | None:
+            results = run((*arguments, *map(self._within_reach, kept, self._shapes)))
+            if results is None or not self.donated:
+                return results
+            given_up = [arguments[number] for number in self.donated]
+            return [*results[:place], *(_apart_from(given_up, array) for array in results[place:])]
+
+        return run_on(self._state, self._names, place, with_arrays)
+
+    def _within_reach(self, array: Any, shape: ArrayShape) -> Any:
+        """A program for another target may have been the last to run on the state."""
+        if isinstance(array, np.ndarray) or self.adopt(array, shape) is not None:
+            return array
+        return memory.aligned(np.array(array))
+
+
+def _apart_from(donated: Sequence[Any], array: Any) -> Any:
+    """A result may lie in a donated argument, which its owner is free to fill again for the next call."""
+    if not isinstance(array, np.ndarray):
+        is_shared = any(getattr(x, "address", None) == getattr(array, "address", 0) for x in donated)
+        return array.copy() if is_shared else array
+    is_shared = any(isinstance(x, np.ndarray) and np.may_share_memory(x, array) for x in donated)
+    return memory.aligned(array.copy()) if is_shared else array
 
 
 def with_state(inner: LoadedProgram, names: Sequence[str], state: State) -> LoadedProgram:
     """Its last parameters and results are these arrays of the state."""
     if not names:
         return inner
-    visible = without_state(inner.signature, len(names))
-    donated = [number for number in inner.donated if number < len(visible.parameters)]
-    return LoadedProgram(visible, _WithState(inner, names, state), donated, inner.fallbacks)
+    runner = _WithState(inner, names, state)
+    return LoadedProgram(runner.signature, runner, runner.donated, inner.fallbacks)
 
 
 def with_captures(inner: LoadedProgram, captures: Captures) -> LoadedProgram:

@@ -70,5 +70,5 @@ class WithImplicit(Runner):
         if not self._statuses:
             return results
         if status := int(np.asarray(results[-1])):
-            raise FailedCheck(self._statuses[status])
+            raise FailedCheck(self._statuses[status], results[:-1])
         return results[:-1]

@@ -147,6 +147,7 @@ def loaded(compiled: Compiled, backend: Backend, options: Options) -> LoadedProg
 
 def runnable(source: object) -> Module:
     from hlow.compiler.distributed import warn_if_unsharded
+    from hlow.compiler.rollback import keeping_state_on_failure
     from hlow.hlo.rewrite import with_weights
     from hlow.hlo.symbolic import is_symbolic
     from hlow.hlo.verifier import check_runnable
@@ -154,7 +155,10 @@ def runnable(source: object) -> Module:
     module = parse(source)
     check_runnable(module)
     warn_if_unsharded(module)
-    return with_weights(module, isinstance(source, Source) and source.shares_weights or is_symbolic(module))
+    shares_weights = isinstance(source, Source) and source.shares_weights
+    if isinstance(source, Source) and source.state:
+        module = keeping_state_on_failure(module, len(source.state))
+    return with_weights(module, are_shared=shares_weights or is_symbolic(module))
 
 
 def optimise(module: Module, backend: Backend, options: Options) -> Module:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from hlow.compiler.arguments import Array, fitted
-from hlow.errors import HlowError
+from hlow.errors import FailedCheck, HlowError
 from hlow.readers.state import StateArray
 from hlow.runtime import memory
+
+_STATES: WeakValueDictionary[int, State] = WeakValueDictionary()
 
 
 class State(Mapping[str, Array]):
@@ -22,6 +26,21 @@ class State(Mapping[str, Array]):
         # Each is in the host's memory or a device's, and nobody else sees it. One that is absent is initial.
         self._values: dict[str, Any] = {}
         self._lock = threading.Lock()
+        self._is_torn = False
+        _STATES[id(self)] = self
+
+    def _check_whole(self) -> None:
+        if self._is_torn:
+            raise HlowError("another thread was using this state when the process forked: reset it")
+
+    def __eq__(self, other: object) -> bool:
+        """A mapping's own would ask for the truth of whole arrays."""
+        if not isinstance(other, Mapping) or self.keys() != other.keys():
+            return False
+        return all(np.array_equal(self[name], other[name]) for name in self)
+
+    def __reduce__(self) -> NoReturn:
+        raise HlowError("a state cannot be pickled: store `dict(state)`, and assign its arrays back")
 
     def __repr__(self) -> str:
         nbytes = sum(array.shape.nbytes for array in self._declared.values())
@@ -38,6 +57,7 @@ class State(Mapping[str, Array]):
 
     def __getitem__(self, name: str) -> Array:
         with self._lock:
+            self._check_whole()
             return np.array(self._values[name]) if name in self._values else self._declared[name].fresh()
 
     def __setitem__(self, name: str, value: Any) -> None:
@@ -52,6 +72,7 @@ class State(Mapping[str, Array]):
         """Gives every array the value that it had when the program was exported."""
         with self._lock:
             self._values.clear()
+            self._is_torn = False
 
     def fresh(self) -> State:
         """Another state for the same program, with the first values."""
@@ -61,6 +82,7 @@ class State(Mapping[str, Array]):
         """A state that starts with these values, and goes its own way."""
         other = self.fresh()
         with self._lock:
+            self._check_whole()
             other._values = {name: memory.aligned(np.array(value)) for name, value in self._values.items()}
         return other
 
@@ -81,19 +103,35 @@ def check_alike(given: object, own: State) -> None:
 
 
 def run_on(
-    state: State, names: Sequence[str], run: Callable[[list[Any]], Sequence[Any] | None]
+    state: State, names: Sequence[str], place: int, run: Callable[[list[Any]], Sequence[Any] | None]
 ) -> Sequence[Any] | None:
-    """Lends `run` these arrays to overwrite, keeps its last results in their place, and gives the others.
+    """Lends `run` these arrays to overwrite, keeps its results from `place` on instead, and gives the others.
 
-    If it fails, or declines with None, the state keeps the memory that it lent.
+    If it declines with None, or fails in any way but a check, the state keeps the memory that it lent.
     """
     values = state._values
     with state._lock:
+        state._check_whole()
         for name in names:
             if name not in values:
                 values[name] = memory.aligned(state._declared[name].fresh())
-        if (results := run([values[name] for name in names])) is None:
+        try:
+            results = run([values[name] for name in names])
+        except FailedCheck as failure:  # The values are the old ones, but maybe in other memory.
+            values.update(zip(names, failure.results[place:]))
+            failure.results = ()
+            raise
+        if results is None:
             return None
-        count = len(results) - len(names)
-        values.update(zip(names, results[count:]))
-    return results[:count]
+        values.update(zip(names, results[place:]))
+    return results[:place]
+
+
+def _after_fork() -> None:
+    """The thread that was using a state has not come along, and so will never finish."""
+    for state in list(_STATES.values()):
+        if state._lock.locked():
+            state._lock, state._is_torn = threading.Lock(), True
+
+
+os.register_at_fork(after_in_child=_after_fork)

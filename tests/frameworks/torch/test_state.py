@@ -1,6 +1,9 @@
 """An exported program's mutated buffers are state, which is compared here with the eager module's."""
 
 import copy
+import os
+import pickle
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -130,12 +133,104 @@ def test_mistakes_are_refused(pair):
         executable.with_state(hlow.compile(export(nn.ReLU(), (rows(1),))).state)
     with pytest.raises(hlow.HlowError, match="takes 1 argument, not 2"):
         executable(rows(2), model.keys)
-    assert executable.state["length"] == 3
-    executable.state["length"] = ROWS - 1
-    with pytest.raises(hlow.HlowError, match="index"):
-        executable(rows(2))
-    executable.state.reset()
+    with pytest.raises(hlow.HlowError, match="cannot be pickled"):
+        pickle.dumps(executable.state)
+    assert executable.state == executable.state.fresh()
     assert_close(executable(rows(2)), model(rows(2)))
+    assert executable.state != executable.state.fresh()
+
+
+class Buffers(nn.Module):
+    """Its `forward` is `step(self, *arguments)`."""
+
+    def __init__(self, step, **buffers):
+        super().__init__()
+        self.step = step
+        for name, buffer in buffers.items():
+            self.register_buffer(name, buffer)
+
+    def forward(self, *arguments):
+        return self.step(self, *arguments)
+
+
+def checked_early(m, x, at):
+    before = m.total.clone()  # a result that may take the state's memory
+    m.total.add_(x.sum(0))
+    m.cache[2:4] = x[0]
+    m.cache.index_copy_(0, at + torch.arange(x.shape[0]), x)
+    return before, m.cache.sum(0)
+
+
+def checked_late(m, x, at):
+    m.cache[1] = x[0] * 0 + at
+    m.total.add_(x.sum(0))
+    return m.total.clone(), m.cache[m.cache[:2].amax().long().reshape(1)]
+
+
+def checked_in_a_branch(m, x, at):
+    m.cache[1] = x[0]
+    m.total.add_(x.sum(0))
+    rows = torch.cond(at > 0, lambda c, n: c[n.reshape(1)], lambda c, n: c[:1] * 2, (m.cache.clone(), at))
+    return m.total.clone(), rows
+
+
+@pytest.mark.parametrize(
+    "step, target, varies",
+    [
+        (checked_early, "cpu", False),
+        (checked_early, "cpu", True),
+        (checked_early, "cuda:sm_90+sim", True),
+        (checked_late, "cpu", True),
+        (checked_in_a_branch, "cpu", True),
+    ],
+)
+def test_a_failed_check_leaves_the_state_as_it_was(step, target, varies):
+    model, x = Buffers(step, cache=torch.zeros(32, 64), total=torch.ones(64)), rows(3)[0]
+    shapes = [({0: Dim("n", min=1, max=4)} if varies else None, None)]
+    executable = hlow.compile(export(model, (x, torch.tensor(4)), dynamic_shapes=shapes), target)
+    for at in map(torch.tensor, (5, 9)):
+        for found, expected in zip(executable(x * at, at), model(x * at, at)):
+            assert_close(found, expected)
+        with pytest.raises(hlow.HlowError, match="index"):
+            executable(-x, torch.tensor(31 if step is checked_early else 32))
+        for name, buffer in model.named_buffers():
+            assert_close(executable.state[name], buffer)
+
+
+def test_the_state_never_lies_in_a_donated_argument():
+    def delay(m, x):
+        before = m.last.clone()
+        m.last.copy_(x)
+        return before
+
+    executable = hlow.compile(export(Buffers(delay, last=torch.zeros(4)), (torch.ones(4),)), donate=[0])
+    x, seen = np.empty(4, np.float32), []
+    for n in 1, 2, 3:
+        x[:] = n
+        seen.append(executable(x)[0])
+    assert seen == [0, 1, 2]
+
+
+def test_a_state_moves_between_targets():
+    model, x = Buffers(lambda m, x: m.total.add_(x).sum(), total=torch.zeros(4)), torch.ones(4)
+    on_gpu = hlow.compile(export(model, (x,)), "cuda:sm_90+sim")
+    on_cpu = hlow.compile(export(model, (x,))).with_state(on_gpu.state)
+    assert [np.asarray(each(x.numpy())) for each in (on_gpu, on_cpu, on_gpu)] == [4, 8, 12]
+
+
+def test_a_child_must_reset_a_state_that_was_in_use_when_it_forked(pair):
+    _, executable = pair
+    with executable.state._lock:  # as another thread's call does
+        if (child := os.fork()) == 0:
+            signal.alarm(20)
+            try:
+                with pytest.raises(hlow.HlowError, match="when the process forked"):
+                    executable.state["length"]
+                executable.state.reset()
+                os._exit(int(executable.state["length"]))
+            finally:
+                os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
 
 
 def test_a_returned_buffer_is_not_the_state():
@@ -222,3 +317,25 @@ def test_tied_weights_are_one_parameter():
     source = load(export(model, (x,)))
     assert len(source.constants) == 1
     assert_close(hlow.compile(source)(x), model(x))
+
+
+def test_a_conjugate_view_is_another_weight():
+    w, x = torch.tensor([1 + 2j, 3 - 1j]), torch.ones(2)
+    model = Buffers(lambda m, x: (m.w + m.flipped) * x, w=w, flipped=w.conj())
+    assert hlow.compile(export(model, (x,)))(x).tolist() == [2, 6]
+
+
+def test_tensors_that_cannot_be_told_apart_as_state_are_refused():
+    whole, x = torch.zeros(4, 2), torch.ones(4)
+    add = export(Buffers(lambda m, x: m.a.add_(x).sum(), a=whole[:, 0]), (x,))
+
+    def with_reader(**buffers):
+        reader = Buffers(lambda m, x: sum(m.buffers()).sum() * x, **buffers)
+        return hlow.compile({"add": add, "read": export(reader, (x,))}).functions
+
+    with pytest.raises(hlow.HlowError, match="two tensors, c and a, that would both be the state 'a'"):
+        with_reader(c=whole[:, 0], a=torch.ones(4))
+    with pytest.raises(hlow.HlowError, match="a is updated, and c is another view of its memory"):
+        with_reader(c=whole)
+    functions = with_reader(c=whole[:, 1])
+    assert functions["add"](x) == 4 and functions["read"](x).tolist() == [0] * 4

@@ -41,27 +41,20 @@ class Beside(NamedTuple):
 
 def write(file: BinaryIO, artifact: Artifact, beside: Beside | None = None) -> None:
     """A blob is a weight if a `Store` laid it out. Each is written once, however many blobs it is."""
-    leases: dict[tuple[Store, Order], tuple[int, Lease]] = {}
+    leases: dict[tuple[Store, Order], int] = {}  # the number of each
     entries: list[int | dict[str, int]] = []  # for each blob, its size or its number among the weights
     blobs = []
     for blob in artifact.blobs:
         if lease := Lease.behind(blob):
-            number, _ = leases.setdefault((lease.store, lease.order), (len(leases), lease))
+            number = leases.setdefault((lease.store, lease.order), len(leases))
             entries.append({"weight": number})
         else:
             entries.append(blob.size)
             blobs.append(blob)
-    weights = WeightsFile(store.read(order) for store, order in leases) if leases or beside else None
-    table = weights and {
-        "file": beside and beside.name,
-        "nbytes": weights.nbytes,
-        "header": [len(weights.header), zlib.crc32(weights.header)],
-        "checksum": weights.checksum,
-        "arrays": [
-            [dtypes.from_numpy(store.dtype).name, store.size, order, offset]
-            for (store, order), offset in zip(leases, weights.offsets)
-        ],
-    }
+    weights, table = None, None
+    if leases or beside:
+        weights = WeightsFile(store.read(order) for store, order in leases)
+        table = _table(weights, list(leases), beside)
     text = json.dumps([artifact.header, entries, table]).encode()
     parts: list[Any] = [text]
     end = _PREFIX.size + _END.size + len(text)
@@ -77,8 +70,30 @@ def write(file: BinaryIO, artifact: Artifact, beside: Beside | None = None) -> N
         (beside.file if beside else file).writelines(weights.pieces())
 
 
-def read(file: io.BufferedReader, may_map: bool = False) -> Artifact:
-    """With `may_map`, whoever uses a weight must first call its store's `check`."""
+def _table(weights: WeightsFile, layouts: list[tuple[Store, Order]], beside: Beside | None) -> dict[str, Any]:
+    return {
+        "file": beside.name if beside else None,
+        "nbytes": weights.nbytes,
+        "header": [len(weights.header), zlib.crc32(weights.header)],
+        "checksum": weights.checksum,
+        "arrays": [
+            [dtypes.from_numpy(store.dtype).name, store.size, order, offset]
+            for (store, order), offset in zip(layouts, weights.offsets)
+        ],
+    }
+
+
+class _Front(NamedTuple):
+    """All that the file's own checksum covers."""
+
+    header: dict[str, Any]
+    entries: list[Any]  # as in `write`
+    table: dict[str, Any] | None  # of the weights
+    data: Array
+    blobs_start: int
+
+
+def _read_front(file: io.BufferedReader) -> _Front:
     path, size = file.name, os.fstat(file.fileno()).st_size
     start = file.read(min(size, _PREFIX.size + _END.size))
     if len(start) < _PREFIX.size or not start.startswith(MAGIC):
@@ -86,27 +101,43 @@ def read(file: io.BufferedReader, may_map: bool = False) -> Artifact:
     _, version, checksum, length = _PREFIX.unpack_from(start)
     if not 1 <= version <= VERSION:
         raise HlowError(f"{path} has format version {version}, and this hlow reads up to version {VERSION}")
-    end = size if version == 1 else int.from_bytes(start[_PREFIX.size :], "little")
+    if version == 1:
+        text_start, end = _PREFIX.size, size
+    else:
+        text_start, end = _PREFIX.size + _END.size, int.from_bytes(start[_PREFIX.size :], "little")
     data = _read_bytes(file, 0, min(end, size))
     if data.size < max(end, len(start)) or zlib.crc32(data[_CHECKED_FROM:].data) != checksum:
         raise _damaged(path)
-    position = _PREFIX.size + (version > 1) * _END.size + length
-    header, entries, *rest = json.loads(data[position - length : position].tobytes())
-    table = rest[0] if rest else None
+    header, entries, *table = json.loads(data[text_start : text_start + length].tobytes())
+    return _Front(header, entries, table[0] if table else None, data, text_start + length)
+
+
+def read(file: io.BufferedReader, may_map: bool = False) -> Artifact:
+    """With `may_map`, whoever uses a weight must first call its store's `check`."""
+    header, entries, table, data, position = _read_front(file)
+    weights = []
     if table and not table["file"]:
-        weights = _read_weights(file, end, table, may_map)
-    elif size != end:
-        raise _damaged(path)
-    else:
-        weights = _read_beside(path, table, may_map) if table else []
+        weights = _read_weights(file, data.size, table, may_map)
+    elif os.fstat(file.fileno()).st_size != data.size:
+        raise _damaged(file.name)
+    elif table:
+        with open(_find_beside(file.name, table), "rb") as beside:
+            weights = _read_weights(beside, 0, table, may_map)
     blobs = []
     for entry in entries:
         if isinstance(entry, dict):
             blobs.append(weights[entry["weight"]])
         else:
-            position += -position % ALIGNMENT + entry
-            blobs.append(data[position - entry : position])
+            start = position + -position % ALIGNMENT
+            position = start + entry
+            blobs.append(data[start:position])
     return Artifact(header, blobs)
+
+
+def weights_path(file: io.BufferedReader) -> str | None:
+    """If its weights lie in another file."""
+    table = _read_front(file).table
+    return _find_beside(file.name, table) if table and table["file"] else None
 
 
 def _damaged(path: str) -> HlowError:
@@ -119,7 +150,7 @@ def _read_bytes(file: io.BufferedReader, start: int, count: int) -> Array:
     return data[: file.readinto(data.data)]
 
 
-def _read_beside(owner: str, table: dict[str, Any], may_map: bool) -> list[Array]:
+def _find_beside(owner: str, table: dict[str, Any]) -> str:
     """The two files may have been renamed together, and the owner may be reached through a link."""
     name, real = os.path.basename(table["file"]), os.path.realpath(owner)
     paths = [os.path.join(os.path.dirname(each), name) for each in (owner, real)]
@@ -129,7 +160,7 @@ def _read_beside(owner: str, table: dict[str, Any], may_map: bool) -> list[Array
         try:
             with open(path, "rb") as file:
                 if _has_header(file, 0, table):
-                    return _read_weights(file, 0, table, may_map)
+                    return path
             problems.append(f"{path} is damaged, or does not hold the weights that were saved with {owner}")
         except OSError as error:
             problems.append(f"cannot read {path}, which holds the weights of {owner}: {error.strerror}")

@@ -7,15 +7,18 @@ want them, so their names and shapes mean nothing to other programs.
 from __future__ import annotations
 
 import json
+import os
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
 
 from hlow.backends.artifact import Array, as_blob
+from hlow.errors import HlowError
 from hlow.hlo.weight_store import ALIGNMENT
 
 WEIGHTS_SUFFIX = ".safetensors"
 _HEADER_LENGTH = struct.Struct("<Q")
+_OPENING = b'{"__metadata__": {"hlow_stamp": '
 
 
 class WeightsFile:
@@ -48,3 +51,16 @@ class WeightsFile:
         for blob in self._blobs:
             yield blob.data
             yield bytes(-blob.size % ALIGNMENT)
+
+
+def check_replaceable(path: str) -> None:
+    """The user named only the file beside it, and may have weights of their own under this name."""
+    if not os.path.isfile(path):
+        return
+    try:
+        with open(path, "rb") as file:
+            start = file.read(_HEADER_LENGTH.size + len(_OPENING))
+    except OSError as error:
+        raise HlowError(f"cannot read {path}, which would be replaced: {error.strerror}") from None
+    if start and not start.endswith(_OPENING):
+        raise HlowError(f"cannot write {path}: a file that hlow did not write has that name")

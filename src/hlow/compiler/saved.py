@@ -15,10 +15,10 @@ from __future__ import annotations
 
 import json
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
-from hlow.backends import artifact, container
+from hlow.backends import artifact, container, weights_file
 from hlow.backends.artifact import Array, Artifact, as_blob
 from hlow.backends.cpu import loader
 from hlow.backends.interface import Backend
@@ -56,13 +56,15 @@ def checked_path(path: object, function: str) -> str:
 
 def save(path: str, program: Program, weights_path: str | None = None) -> None:
     """`weights_path` names a .safetensors file in the same folder, to hold the weights."""
+    if weights_path is not None:
+        weights_file.check_replaceable(weights_path)
     content = _content(program)
     with ExitStack() as stack:
-        file, beside = stack.enter_context(writing(path)), None
+        file = stack.enter_context(writing(path))
+        beside = None
         if weights_path is not None:
-            beside = container.Beside(
-                os.path.basename(weights_path), stack.enter_context(writing(weights_path))
-            )
+            other = stack.enter_context(writing(weights_path))
+            beside = container.Beside(os.path.basename(weights_path), other)
         container.write(file, content, beside)
         file.flush()  # The weights take their place first, and only if this file is complete too.
 
@@ -242,3 +244,12 @@ def is_saved(path: str) -> bool:
         return False
     with open(path, "rb") as file:
         return file.read(len(container.MAGIC)) == container.MAGIC
+
+
+def weights_of(path: str) -> str | None:
+    """The other file that loading this one reads. What is wrong with either is for loading to report."""
+    with suppress(OSError, HlowError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                return container.weights_path(file)
+    return None

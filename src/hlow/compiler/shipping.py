@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
+from hlow.backends import weights_file
 from hlow.backends.c.names import library_name
 from hlow.backends.c.shipment import ShippingBackend
 from hlow.backends.interface import Export, Options, Signature
@@ -63,6 +64,8 @@ def write_library(
     """Gives the paths that it wrote. No file takes its place until all are complete."""
     stem, suffix = os.path.splitext(path)
     headers.check_replaceable(header_beside(path))
+    if separate_weights:
+        weights_file.check_replaceable(weights_beside(path))
     request = Export(library_name(os.path.basename(stem)), suffix, freestanding)
     files = _library_files(program, options, request, separate_weights)
     paths = [weights_beside(path) if ending == WEIGHTS_SUFFIX else stem + ending for ending in files]

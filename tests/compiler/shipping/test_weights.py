@@ -7,7 +7,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import hlow
 from hlow.backends import container
@@ -257,3 +257,24 @@ def test_a_file_of_weights_is_found_after_renaming_both_and_through_a_link():
         Path("models/m" + suffix).rename("models/old" + suffix)
     hlow.compile(Model(14).source(24)).save("models/m.hlow", separate_weights=True)
     m.check(hlow.load("models/old.hlow"), 24)
+
+
+@pytest.mark.parametrize("path", ["m.hlow", "m.o"])
+def test_only_a_file_of_weights_that_hlow_wrote_is_replaced(path):
+    m = Model(15)
+    executable = hlow.compile(m.source(1))
+    for _ in range(2):
+        executable.save(path, separate_weights=True)
+    save_file({"layer": m.layer}, f"{path}.safetensors")
+    with pytest.raises(hlow.HlowError, match="a file that hlow did not write has that name"):
+        executable.save(path, separate_weights=True)
+    np.testing.assert_array_equal(load_file(f"{path}.safetensors")["layer"], m.layer)
+
+
+def test_no_command_replaces_the_weights_that_it_reads(cli):
+    m = Model(16)
+    hlow.compile(m.source(1)).save("m.hlow", separate_weights=True)
+    Path("m.hlow").rename("old.hlow")
+    for command in "run old.hlow -o m.hlow.safetensors", "compile old.hlow -o m.hlow --separate-weights":
+        assert "it holds the program's weights" in cli(command)[2]
+    m.check(hlow.load("old.hlow"), 1)

@@ -82,18 +82,15 @@ def run(
     stored = saved.Saved.read(program) if saved.is_saved(program) else None
     if stored and bounds:
         raise click.UsageError("a .hlow file has its own bounds: `hlow compile` writes one with others")
-    source = chosen(
-        stored.source()
-        if stored and not (shapes or graph_outputs)
-        else load_program(program, shapes, graph_outputs),
-        function,
-    )
+    if stored and not (shapes or graph_outputs):
+        source = chosen(stored.source(), function)
+    else:
+        source = chosen(load_program(program, shapes, graph_outputs), function)
     with progress("Compiling"):
         if stored and not world:
             executable = load_saved(stored, target)
-            executable = executable.functions.get(
-                function or next(iter(executable.functions), ""), executable
-            )
+            if named := executable.functions:
+                executable = named[function or next(iter(named))]
         else:
             executable = compile(source, target, bounds=bounds, comm=world)
     signature = program_of(executable).signature

@@ -26,17 +26,17 @@ def declared(
     source: Source | Module, backend: Backend, settings: dict[str, Any], bounds: Mapping[str, int]
 ) -> Program:
     """With nothing compiled yet."""
-    is_several = isinstance(source, Source) and source.form == "functions"
-    sources = source.content if isinstance(source, Source) and is_several else {"": source}
+    sources: Mapping[str, Source | Module] = {"": source}
+    if isinstance(source, Source) and source.form == "functions":
+        sources = source.content
     functions: dict[str, Function] = {}
     state: dict[str, StateArray] = {}
     for name, each in sources.items():
         arrays = each.state if isinstance(each, Source) else ()
         for array in arrays:
             _check_same(state.setdefault(array.name, array), array, name)
-        functions[name] = Function(
-            _sharing(each) if len(sources) > 1 else each, tuple(x.name for x in arrays)
-        )
+        state_names = tuple(array.name for array in arrays)
+        functions[name] = Function(_sharing(each) if len(sources) > 1 else each, state_names)
     return Program(functions, tuple(state.values()), dict(bounds), backend, settings)
 
 

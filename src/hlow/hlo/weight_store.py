@@ -25,7 +25,6 @@ _COMPARED_AT_ONCE = 1 << 20  # bytes
 # By a sample of their elements, and a number that tells apart those whose samples are equal.
 _STORES: WeakValueDictionary[Hashable, Store] = WeakValueDictionary()
 
-
 _lock = threading.RLock()  # Nothing may take a lease on data that is being rearranged.
 
 
@@ -49,11 +48,13 @@ class Store:
     @staticmethod
     def of(array: Array, order: Order | None = None) -> Store:
         """The store of these elements. With an `order` it takes the array itself, and otherwise a copy."""
-        flat, lies = array.reshape(-1), order or orders.original(array.size)
+        flat = array.reshape(-1)
+        lies = order or orders.original(array.size)
         places = np.arange(_SAMPLES) * (array.size - 1) // (_SAMPLES - 1)
         sample = array.dtype, array.size, orders.restored(flat, lies).flat[places].tobytes()
         with _lock:
-            for key in zip(itertools.repeat(sample), itertools.count()):
+            for number in itertools.count():
+                key = sample, number
                 if (store := _STORES.get(key)) is None:
                     break
                 if _have_equal_bits(store.read(lies).reshape(-1), flat):
@@ -133,8 +134,9 @@ class Lease:
         base: object = array
         while isinstance(base, np.ndarray):
             base = base.base
-        is_whole = isinstance(base, Lease) and array.flags.c_contiguous and array.nbytes == base.data.nbytes
-        return base if is_whole and isinstance(base, Lease) else None
+        if not isinstance(base, Lease):
+            return None
+        return base if array.flags.c_contiguous and array.nbytes == base.data.nbytes else None
 
 
 def aligned_bytes(nbytes: int) -> Array:

@@ -39,8 +39,10 @@ def checked_call(
 ) -> Call:
     """Of parameters with those types. The function returns if a size is outside its bounds."""
     rest = iter(parameters)
-    first = next(rest) if block.arrays else None
-    state = [b.offset(first, block.offsets[name]) for name in function.state] if first is not None else []
+    state = []
+    if block.arrays:
+        start = next(rest)
+        state = [b.offset(start, block.offsets[name]) for name in function.state]
     given = dict(zip(function.given_sizes, rest))
     inputs = list(itertools.islice(rest, len(function.signature.parameters)))
     outputs = list(itertools.islice(rest, len(function.signature.results)))

@@ -204,3 +204,12 @@ def test_a_stride_that_varies_compiles_for_each_size():
       ROOT y = f32[$2] slice(x), slice={[0:$1:$0]}
     }"""
     np.testing.assert_array_equal(hlow.compile(text)(np.arange(12, dtype=np.float32)), [0, 3, 6, 9])
+
+
+def test_threads_share_a_long_scatter_of_any_length():
+    executable = hlow.compile(exported(lambda x, at: jax.ops.segment_sum(x, at.astype(int), 50), "n, 4", "n"))
+    for count in (131_072, 9001, 100_003):
+        x, at = RANDOM.integers(-9, 9, (count, 4)).astype(np.float32), RANDOM.integers(0, 50, count)
+        expected = np.stack([np.bincount(at, column) for column in x.T], 1)
+        np.testing.assert_array_equal(executable(x, at.astype(np.float32)), expected)
+    assert len(variants(executable)) == 1 and executable.memory.temp_bytes >= 2 * expected.size * 4

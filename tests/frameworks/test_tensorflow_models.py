@@ -159,6 +159,11 @@ MISREAD = {
     "ones": lambda x: tf.reduce_sum(tf.ones_like(x) * 2),
     "mask": lambda x: tf.boolean_mask(x, x[:, 0] > 0),
     "limit": lambda x: tf.reduce_sum(x[:1500], 0),
+    "remainder": lambda x: tf.image.extract_patches(
+        x[None, ..., None], [1, 3, 1, 1], [1, 2, 1, 1], [1] * 4, "SAME"
+    ),
+    "capped size": lambda x: tf.eye(tf.minimum(tf.shape(x)[0], 3)),
+    "squeeze": lambda x: tf.reshape(tf.reduce_sum(tf.squeeze(x), 0), [-1]),
 }
 
 
@@ -171,6 +176,17 @@ def test_what_the_bridge_cannot_do_for_every_size_is_compiled_for_each(name):
             x = values(rows, 2)
             np.testing.assert_allclose(compiled(x), MISREAD[name](tf.constant(x)), atol=1e-3, strict=True)
     assert [each.category for each in caught].count(hlow.RecompilationWarning) == 1
+
+
+def test_a_function_that_takes_only_even_sizes_is_one_module():
+    module = hlow.parse(concrete(lambda x: tf.reduce_sum(tf.reshape(x, [-1, 2]), 1), [None]))
+    x = values(6)
+    assert_close(hlow.compile(module, "reference")(x), x[::2] + x[1::2])
+
+
+def test_a_function_with_no_fixed_size_or_constant():
+    x, y = values(3), values(3)
+    assert_close(hlow.compile(concrete(tf.add, [None], [None]), "reference")(x, y), x + y)
 
 
 def test_such_a_function_is_saved_once_its_shapes_are_given(tmp_path):
@@ -226,6 +242,7 @@ def test_refusals(dense, folder, graph, tmp_path):
     (tmp_path / "saved_model.pb").write_bytes(b"\x08\x01")
     for model, options, message in [
         (graph, {"outputs": ["nothing"]}, "no tensor 'nothing'.*product:0"),
+        (graph, {"outputs": 3}, "list of the names"),
         (graph, {"shapes": {"z": (1, 2)}}, "no argument 'z': it has x, y"),
         (graph, {"shapes": {"x": (1, 3)}}, r"its shape cannot be \(1, 3\)"),
         (dense, {"outputs": ["y"]}, "only a GraphDef's outputs"),

@@ -2,7 +2,8 @@
 
 The bridge takes such a dimension only with a bound, and some of its ops take the bound for the size, in
 silence. So the function is lowered for several bounds. At its bound each module is right. If they are all the
-same module, the bound plays no part in it, and it is right at every size.
+same module, the bound is taken to play no part in it. That needs bounds that differ in every way that an op
+can tell: they pass the graph's limits, and leave other remainders. What no large bound shows is refused.
 """
 
 from __future__ import annotations
@@ -21,9 +22,8 @@ from hlow.hlo.sizes import NeedsFixedSize, Size, Symbol
 from hlow.readers.tensorflow.bridge import Traced, lowered
 from hlow.readers.tensorflow.misread import graph_nodes
 
-_STEP = (
-    64  # Bounds are multiples of this, so that a network that halves a size six times can double it again.
-)
+# Most bounds are multiples of this, as a function may take only sizes that it can split or halve.
+_STEP = 64
 FIRST_BOUND = 17 * _STEP
 _LARGEST_LIMIT = 2**30  # A larger constant stands for "no limit".
 
@@ -43,21 +43,40 @@ def size_names(model: Traced) -> dict[tuple[int, int], str]:
 
 def for_any_size(model: Traced, fixed: Module) -> Module:
     """`fixed` is the static module for `FIRST_BOUND`. Raises NeedsFixedSize, with the cause."""
-    if any(x.shape.rank is None for x in model.function.outputs):
-        raise NeedsFixedSize("the rank of a result may depend on the sizes")
+    _check_ranks(model)
     bounded = _bounded(model, filled(model, FIRST_BOUND))
     symbols = symbolic.argument_symbols(bounded)
     _check_results(symbolic.substituted(bounded, dict.fromkeys(symbols, FIRST_BOUND)), fixed)
     _check_reads(symbolic.substituted(bounded, {x: sizes.of(x._replace(low=1)) for x in symbols}))
     module = _unbounded(model, bounded)
+    _check_no_size_is_capped(module, fixed)
     # The bridge drops a limit, as in x[:4096], if the bound is below it, so each size passes them all.
-    high = (ceil_div(max(*_limits(model, module), (len(symbols) + 1) * FIRST_BOUND), _STEP) + 1) * _STEP
+    highest = max([*_limits(model, module), (len(symbols) + 1) * FIRST_BOUND])
+    high = (ceil_div(highest, _STEP) + 1) * _STEP
+    usual = {symbol: FIRST_BOUND + (n + 1) * _STEP for n, symbol in enumerate(symbols)}
+    parameters = bounded.entry.parameters[: len(model.shapes)]
+
+    def shapes_for(bounds: Mapping[Symbol, int]) -> list[Dims]:
+        return [tuple(sizes.substitute(size, bounds) for size in x.dims) for x in parameters]
+
     for symbol in symbols:
-        bounds = {x: high if x == symbol else FIRST_BOUND + (n + 1) * _STEP for n, x in enumerate(symbols)}
-        parameters = bounded.entry.parameters[: len(model.shapes)]
-        shapes = [tuple(sizes.substitute(size, bounds) for size in x.dims) for x in parameters]
-        _check_same(module, _unbounded(model, _bounded(model, shapes)))
+        _check_same(module, _unbounded(model, _bounded(model, shapes_for(usual | {symbol: high}))))
+        # One more has another remainder for every stride, on which SAME padding depends.
+        uneven = shapes_for(usual | {symbol: FIRST_BOUND + 1})
+        try:
+            _check_same(module, _unbounded(model, _bounded(model, uneven)))
+        except NeedsFixedSize:
+            if _can_take(model, uneven):
+                raise
     return module
+
+
+def _can_take(model: Traced, shapes: Sequence[Dims]) -> bool:
+    try:
+        lowered(model, shapes)
+    except HlowError:
+        return False
+    return True
 
 
 def _bounded(model: Traced, shapes: Sequence[Dims]) -> Module:
@@ -83,6 +102,33 @@ def _refusal(node: Node, problem: str) -> NeedsFixedSize:
     where = node.metadata
     op = f"{where.op_type} ({where.op_name})" if where and where.op_type else "an op"
     return NeedsFixedSize(f"TensorFlow's bridge {problem}, in {op}")
+
+
+def _check_ranks(model: Traced) -> None:
+    if any(x.shape.rank is None for x in model.function.outputs):
+        raise NeedsFixedSize("the rank of a result may depend on the sizes")
+    for node in graph_nodes(model.function):
+        if node.op == "Squeeze" and not node.attr["squeeze_dims"].list.i:
+            shapes = node.attr["_output_shapes"].list.shape
+            if not shapes or shapes[0].unknown_rank:
+                raise NeedsFixedSize(f"Squeeze ({node.name}) names no axis, so it drops any size that is 1")
+
+
+def _check_no_size_is_capped(module: Module, fixed: Module) -> None:
+    """A size such as min(n, 3) has one bound in every lowering, so comparing them says nothing about it.
+
+    Sizes that the data sets even in `fixed` were checked when that was lowered.
+    """
+    arguments = set(symbolic.argument_symbols(module))
+    large, larger = dict.fromkeys(arguments, 2**20), dict.fromkeys(arguments, 2**30)
+    for node in module.nodes:
+        for size in (size for leaf in leaves(node.shape) for size in leaf.dims):
+            follows_an_argument = not arguments.isdisjoint(sizes.symbols_in([size]))
+            if follows_an_argument and sizes.substitute(size, large) == sizes.substitute(size, larger):
+                raise _refusal(node, f"may take a bound for the size {size}")
+    ours, theirs = ([x for x in each.nodes if x.op is ops.SET_DIMENSION_SIZE] for each in (module, fixed))
+    if len(ours) > len(theirs):
+        raise _refusal(ours[-1], "may take a bound for a size that it computes")
 
 
 def _check_results(module: Module, fixed: Module) -> None:

@@ -28,7 +28,7 @@ _CUTTING = ("Roll", "MirrorPad", "Cumsum", "Cumprod")
 
 def graph_nodes(function: Any) -> list[Any]:
     """Its own, and those of the functions that it calls."""
-    graph = function.graph.as_graph_def()
+    graph = function.graph.as_graph_def(add_shapes=True)
     return [*graph.node, *(node for callee in graph.library.function for node in callee.node_def)]
 
 

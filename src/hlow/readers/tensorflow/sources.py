@@ -42,6 +42,8 @@ def read(
         raise HlowError(f"{origin} is a {kind}, and only a GraphDef's outputs can be chosen")
     if not isinstance(shapes, Mapping | None):
         raise HlowError(f"shapes must map the names of arguments to their shapes, not be {shapes!r}")
+    if not isinstance(outputs, Sequence | None):
+        raise HlowError(f"outputs must be a list of the names of tensors, not {outputs!r}")
     try:
         import tensorflow  # noqa: F401
     except ImportError as error:

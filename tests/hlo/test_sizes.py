@@ -89,3 +89,10 @@ def test_symbols_are_read_off_shapes_in_any_order():
     for given, complaint in (([(13,), (7, 3)], r"with a = 3 and b = 4"), ([(7,), (15, 3)], "at most 6")):
         with pytest.raises(hlow.HlowError, match=complaint):
             symbolic.solve(shapes, given, str)
+
+
+def test_halving_again_and_again_keeps_a_size_short():
+    size = n = sizes.symbol("n", 1)
+    for _ in range(12):
+        size = sizes.maximum((size + sizes.maximum(2 * ((size + 1) // 2) + 1 - size, 0) - 3) // 2 + 1, 0)
+    assert size == (n + 4095) // 4096

@@ -198,9 +198,10 @@ def floor_divide(dividend: int, divisor: int) -> int:
     if not isinstance(divisor, Size):  # One spelling for one size, as `==` compares spellings.
         carried = polynomial({monomial: factor // divisor for monomial, factor in terms_of(rest).items()})
         whole, rest = whole + carried, rest - carried * divisor
-        match list(terms_of(rest - (offset := terms_of(rest).get((), 0))).items()):
-            case [((Applied("//", inner, int(first)),), 1)]:
-                return whole + floor_divide(inner + offset * first, first * divisor)
+        for monomial, factor in terms_of(rest).items():
+            match monomial:  # (a//b + c)//d is (a + c*b)//(b*d), which keeps repeated halving short.
+                case (Applied("//", inner, int(first)) as atom,) if factor == 1 and first > 0:
+                    return whole + floor_divide(inner + (rest - of(atom)) * first, first * divisor)
     if not isinstance(divisor, Size) and least(rest) // divisor == greatest(rest) // divisor:
         return whole + least(rest) // divisor
     if rest == 0:

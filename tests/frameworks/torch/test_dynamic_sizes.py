@@ -93,6 +93,30 @@ def test_integer_arguments(programs):
     assert len(programs) == 1
 
 
+def test_arithmetic_on_arguments_is_pythons(programs):
+    def function(x, n):
+        return x * ((n * 6364136223846793005 + 1) % 1000), x * (n**30 / (n + 1) ** 30)
+
+    check_sizes(function, [(random(3), n) for n in (5, 77)])
+    assert len(programs) == 1
+
+
+def test_a_float_that_changes_may_divide(programs):
+    check_sizes(lambda x, rate: x * (1 / rate), [(random(3), rate) for rate in (0.5, 2.25, -1.5)])
+    assert len(programs) == 1
+
+
+@torch._dynamo.config.patch(capture_scalar_outputs=True)
+def test_a_slice_up_to_a_number_from_the_data_is_left_to_torch():
+    def function(x, n):
+        return x[: n.item()] * 2
+
+    fast, x = torch.compile(function, backend="hlow", fullgraph=True), random(5)
+    with pytest.warns(UserWarning, match="slice.*depends on data"):
+        for n in torch.tensor([3, 0, 1, -2, 9]):
+            torch.testing.assert_close(fast(x, n), function(x, n))
+
+
 def test_steps_that_are_sizes(programs):
     def function(x):
         y = x.flatten().clone()

@@ -1,7 +1,8 @@
 """Shares a graph between hlow and torch.
 
 Each run of ops that hlow has becomes a segment. Views and arithmetic on sizes cost nothing, so each side
-repeats those that it needs. Only whole tensors cross over, and results alias what they would in torch.
+repeats those that it needs. Only whole tensors and numbers cross over, and results alias what they would in
+torch.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import itertools
 import operator
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -32,14 +33,14 @@ _BOOKKEEPING = (
 )
 
 
-def _is_repeatable(node: fx.Node) -> bool:
-    if node.op != "call_function":
-        return False
-    if is_selection(node):
-        return _is_repeatable(node.args[0])
-    if is_number(node):
-        return is_arithmetic(node)
-    return getattr(node.target, "is_view", False) and not obstacle(node)
+def _python_arithmetic(graph: fx.Graph) -> set[fx.Node]:
+    """That which needs no result of hlow's. It stays in Python, whose integers never overflow."""
+    known = set(graph.find_nodes(op="placeholder"))
+    for node in graph.nodes:
+        is_item = node.target is torch.ops.aten._local_scalar_dense.default
+        if is_item or is_arithmetic(node) and known.issuperset(node.all_input_nodes):
+            known.add(node)
+    return set(filter(is_arithmetic, known))
 
 
 def _selections(node: fx.Node) -> list[fx.Node]:
@@ -66,12 +67,41 @@ class _Partition:
         self.graph, self._options = fx.Graph(), options
         self._copies: dict[fx.Node, fx.Node] = {}
         self._places = {node: place for place, node in enumerate(graph.nodes)}
-        self._repeatable = set(filter(_is_repeatable, graph.nodes))
-        self._segments: dict[fx.Node, Segment] = {}
         self._sizing = symbols_in(dimensions(graph.nodes))
+        self._repeatable = set(filter(self._is_repeatable, graph.nodes))
+        self._in_python = _python_arithmetic(graph)
+        self._segments: dict[fx.Node, Segment] = {}
         self._sources = symbol_sources(node for node in graph.nodes if node not in self._repeatable)
         self.left: dict[str, str] = {}
 
+        runs = self._runs(graph)
+        self._repeatable.update(graph.find_nodes(op="get_attr", sort=False))
+        tensor_constants = {node for node in self._repeatable if node.op == "get_attr" and not subgraph(node)}
+        ours = self._repeatable - self._in_python - tensor_constants
+        needs = [self._with_repeats(run, self._repeatable if n % 2 else ours) for n, run in enumerate(runs)]
+        inputs = list(map(self._inputs, needs))
+        for given, nodes in zip(inputs[::2], needs[::2]):
+            given += self._telling_sizes(given, nodes)
+        self._crossing = {x for given in inputs for x in given}
+        for number, (run, nodes) in enumerate(zip(runs, needs)):
+            if number % 2:
+                self._copy(nodes)
+            elif run:
+                self._compile(run, nodes, inputs[number])
+
+        self._find_updates()
+
+    def _is_repeatable(self, node: fx.Node) -> bool:
+        if node.op != "call_function":
+            return False
+        if is_selection(node):
+            return self._is_repeatable(node.args[0])
+        if is_number(node):
+            return is_arithmetic(node)
+        return getattr(node.target, "is_view", False) and self._reason_to_leave(node) is None
+
+    def _runs(self, graph: fx.Graph) -> list[list[fx.Node]]:
+        """They alternate between hlow's and torch's."""
         runs: list[list[fx.Node]] = [[]]
         for node in graph.nodes:
             if node in self._repeatable or node.op == "get_attr" or is_selection(node):
@@ -84,21 +114,7 @@ class _Partition:
             runs += [[node, *selections], []]
             if reason:
                 self.left.setdefault(name_of(node), f"{describe(node)} ({reason})")
-        self._repeatable.update(graph.find_nodes(op="get_attr", sort=False))
-        # The runs alternate between hlow's and torch's.
-        needs = [self._with_repeats(run) for run in runs]
-        needs[::2] = [[x for x in nodes if x.op != "get_attr" or subgraph(x)] for nodes in needs[::2]]
-        inputs = list(map(self._inputs, needs))
-        for given, nodes in zip(inputs[::2], needs[::2]):
-            given += self._telling_sizes(given, nodes)
-        self._crossing = {x for given in inputs for x in given}
-        for number, (run, nodes) in enumerate(zip(runs, needs)):
-            if number % 2:
-                self._copy(nodes)
-            elif run:
-                self._compile(run, nodes, inputs[number])
-
-        self._find_updates()
+        return runs
 
     def _reason_to_leave(self, node: fx.Node) -> str | None:
         """None for what hlow compiles, and empty for what is no work that it lacks."""
@@ -133,10 +149,10 @@ class _Partition:
                 if call in self._segments and call is steps[-1] and set(old.users) == {call, write}:
                     self._segments[call].updates[result] = call.args.index(old)
 
-    def _with_repeats(self, run: list[fx.Node]) -> list[fx.Node]:
+    def _with_repeats(self, run: Collection[fx.Node], repeatable: set[fx.Node]) -> list[fx.Node]:
         found, pending = set(run), list(run)
         while pending:
-            more = self._repeatable.intersection(pending.pop().all_input_nodes) - found
+            more = repeatable.intersection(pending.pop().all_input_nodes) - found
             found |= more
             pending += more
         return sorted(found, key=self._places.__getitem__)
@@ -158,6 +174,7 @@ class _Partition:
         # The planner hands out donated memory in order, so new values come first, in their inputs' order.
         places = {node: place for place, node in enumerate(inputs)}
         outputs.sort(key=lambda node: min(places.get(_overwritten(user), len(places)) for user in node.users))
+        self._copy(self._with_repeats(self._in_python.intersection(inputs), self._in_python))
         self._copy(inputs)
         segment = Segment(inputs, nodes, outputs, self._options)
         call = self.graph.call_function(segment.run, tuple(map(self._copies.__getitem__, inputs)))

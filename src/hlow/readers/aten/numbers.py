@@ -16,7 +16,7 @@ from hlow.hlo import dtypes, ops
 from hlow.hlo.dtypes import DType
 from hlow.hlo.formulas.expression import Term, apply, where
 from hlow.hlo.sizes import NeedsFixedSize
-from hlow.readers.aten.arrays import Number, example_of, is_run_time, literal
+from hlow.readers.aten.arrays import Number, Operand, example_of, filled, is_run_time, literal
 from hlow.readers.aten.table import OpCall, rule
 
 
@@ -97,6 +97,12 @@ def calculate(function: Any, *arguments: Any, require: Callable[[Term, str], Non
     if require and function in _DIVISIONS and is_run_time(numbers[1]):
         require(terms[1].differs(0), "division by zero")
     return Number(formula(*terms))
+
+
+# torch rewrites arithmetic on a float argument with this op, after it has applied its decompositions.
+@rule("true_divide.Tensor")
+def _quotient(call: OpCall, x: Operand, y: Operand) -> Term:
+    return filled(x, call.dims, call.wide) / filled(y, call.dims, call.wide)
 
 
 # What torch's guards are written with.

@@ -148,3 +148,11 @@ def test_arguments_that_break_the_symbolic_shapes_are_refused(arguments, message
     even = spec("2*n")
     with pytest.raises(hlow.HlowError, match=message):
         hlow.compile(export.export(jax.jit(jnp.add))(even, even))(*arguments)
+
+
+def test_arithmetic_on_a_size_wraps_round():
+    def signed(x):
+        return lax.cond(jnp.int32(x.shape[0]) * 2**30 > 0, lambda: x, lambda: -x)
+
+    executable = hlow.compile(export.export(jax.jit(signed))(spec("n")))
+    assert [executable(np.ones(n, np.float32))[0] for n in (1, 2, 3, 5)] == [1, -1, -1, 1]

@@ -92,7 +92,7 @@ def call(site: OpSite, *keys: str) -> Node:
     # Plain sizes are spelt out again inside, so that a reducer or a comparator need not capture them.
     plain = [values.plainest(x) for x in site.operands]
     passed = [x for x, simple in zip(site.operands, plain) if simple is x]
-    key = name, tuple([(x.shape, values.known(x)) for x in site.operands])
+    key = name, tuple([(x.shape, values.known(x), values.certain(x)) for x in site.operands])
     if key not in context.functions:
         require(
             len(context.functions) < _MAX_TRANSLATIONS, "functions are called with too many different sizes"

@@ -212,7 +212,7 @@ def _like_operands(site: OpSite, carried: list[Node]) -> list[Node]:
 def _taken(site: OpSite, regions: Sequence[Region]) -> Region | None:
     """The branch that is always taken. The others need not have shapes that make sense."""
     (selector,) = site.arrays(1)
-    match site.context.sizing and site.context.values.known(selector):
+    match site.context.sizing and site.context.values.certain(selector):
         case (int(index),) if not selector.dims:
             index = 1 - index if selector.dtype.kind == "pred" else index
             return regions[index if 0 <= index < len(regions) else -1]

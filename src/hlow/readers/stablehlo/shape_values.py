@@ -54,6 +54,12 @@ def _through_calls(node: Node) -> Node:
             return node if path else found
 
 
+def _may_overflow(node: Node, elements: Elements) -> bool:
+    held = size_arrays.range_of(node)
+    formulas = (x for x in elements if isinstance(x, Size))
+    return any(sizes.least(x) not in held or sizes.greatest(x) not in held for x in formulas)
+
+
 def depends_on_data(element: Any) -> bool:
     return isinstance(element, Size) and any(x.name.startswith(_DATA) for x in sizes.symbols_in([element]))
 
@@ -62,6 +68,7 @@ class ShapeValues:
     def __init__(self) -> None:
         self._elements: dict[Node, Elements] = {}
         self._is_known: dict[Node, bool] = {}
+        self._may_wrap: set[Node] = set()  # Their formulas hold only while no step overflows.
         self._data_count = 0
         self._has_given_up = False  # on a formula, which a called function then takes for data
         self._bounds: dict[Symbol, int] = {}
@@ -72,6 +79,8 @@ class ShapeValues:
         """Notes that a parameter always has the value of this node."""
         if (elements := self.known(outer)) is not None:
             self._elements[inner], self._is_known[inner] = elements, True
+            if outer in self._may_wrap:
+                self._may_wrap.add(inner)
 
     def limit(self, count: Node, bound: int) -> None:
         """Notes that a scalar is a size that data sets."""
@@ -90,7 +99,7 @@ class ShapeValues:
 
     def plainest(self, node: Node) -> Node:
         """The node, or a new constant if it is a scalar that is always one number or one symbol."""
-        if not is_short(node) or node.dims or (elements := self.known(node)) is None:
+        if not is_short(node) or node.dims or (elements := self.certain(node)) is None:
             return node
         (value,) = elements
         is_plain = isinstance(value, int) or (isinstance(value, Size) and sizes.as_symbol(value))
@@ -102,6 +111,11 @@ class ShapeValues:
             return None
         elements = self.elements(node)
         return None if any(map(depends_on_data, elements)) else elements
+
+    def certain(self, node: Node) -> Elements | None:
+        """The same, for a use as a value. No valid shape overflows, but a value wraps round."""
+        elements = self.known(node)
+        return None if node in self._may_wrap else elements
 
     def require_followed(self, node: Node) -> None:
         """Refuses sizes that no data has a part in, but whose formulas were given up."""
@@ -126,6 +140,8 @@ class ShapeValues:
                 pending += missing
             else:
                 self._elements[node] = self._elements[source] if is_passed_on else self._evaluate(node)
+                if not self._may_wrap.isdisjoint(inputs) or _may_overflow(node, self._elements[node]):
+                    self._may_wrap.add(node)
         return self._elements[root]
 
     def _comes_from_sizes(self, root: Node) -> bool:

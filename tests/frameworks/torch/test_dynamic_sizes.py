@@ -101,6 +101,19 @@ def test_arithmetic_on_arguments_is_pythons(programs):
     assert len(programs) == 1
 
 
+def test_an_integer_too_large_for_a_size_may_set_one():
+    check_sizes(lambda x, n: x.new_ones(n // 2**30 + 2) * n, [(random(3), n) for n in (2**30, 2**35, 7)])
+
+
+def test_an_integer_argument_that_overflows_its_type_is_refused(programs):
+    fast, x = compiled(lambda x, n: x.masked_fill(x > 0, n), dynamic=True), random(9, dtype=torch.int8)
+    for n in 3, -128, 127:
+        assert fast(x, n).equal(x.masked_fill(x > 0, n))
+    assert len(programs) == 1
+    with pytest.raises(RuntimeError, match="overflow"):
+        fast(x, 128)
+
+
 def test_a_float_that_changes_may_divide(programs):
     check_sizes(lambda x, rate: x * (1 / rate), [(random(3), rate) for rate in (0.5, 2.25, -1.5)])
     assert len(programs) == 1

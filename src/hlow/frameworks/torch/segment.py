@@ -20,7 +20,8 @@ from hlow.errors import HlowError
 from hlow.frameworks.torch.layouts import Layout, array_maker, is_row_major
 from hlow.frameworks.torch.sources import SymbolSource, roles, symbol_sources
 from hlow.hlo import dtypes, ops, sizes
-from hlow.hlo.ir import Node, post_order
+from hlow.hlo.formulas.expression import Term
+from hlow.hlo.ir import Module, Node, post_order
 from hlow.hlo.shapes import ArrayShape
 from hlow.hlo.symbolic import symbols_of
 from hlow.readers.aten.arrays import permute
@@ -87,16 +88,20 @@ class _Version:
             and orders[result] == symbols.order(old)
             and not symbols_of([symbols.shape(old)])  # Such an argument has no room for a padded result.
         }
-        # A check that fails must find the inputs as they were. So either the checks run first, on their own,
-        # or the new values go elsewhere and torch copies them back: whichever is less work.
-        self._texts: list[str] = []
+        self._texts = list(map(str, self._modules(translation, results, segment.symbol_values(values))))
+
+    def _modules(
+        self, translation: Translation, results: Sequence[Term], known: Sequence[int]
+    ) -> list[Module]:
+        """A check that fails must find the inputs as they were. So either the checks run first, on their own,
+        or the new values go elsewhere and torch copies them back: whichever is less work.
+        """
         if self._updates and translation.checks:
             copied = sum(results[result].node.array.size for result in self._updates)
-            if _work(translation.checks, self._by_symbol(segment.symbol_values(values))) < copied:
-                self._texts.append(str(translation.module([])))
-            else:
-                self._updates = {}
-        self._texts.append(str(translation.module(results, checked=not self._texts)))
+            if _work(translation.checks, self._by_symbol(known)) < copied:
+                return [translation.module([]), translation.module(results, checked=False)]
+            self._updates = {}
+        return [translation.module(results)]
 
     def _receive(
         self,
@@ -137,6 +142,12 @@ class _Version:
     def _by_symbol(self, known: Sequence[int]) -> dict[sizes.Symbol, int]:
         theirs = dict(zip(self._segment.sources, known))
         return {symbol: int(formula.xreplace(theirs)) for symbol, formula in self._meanings.items()}
+
+    def admits(self, known: Sequence[int]) -> bool:
+        """An integer may be too large for a size, and still set one, as in `n // 2**32`."""
+        if max(known, default=0) <= sizes.MAX_SIZE:
+            return True
+        return all(value <= sizes.MAX_SIZE for value in self._by_symbol(known).values())
 
     def _checked_sizes(self, known: Sequence[int]) -> _ForSizes:
         now = self._by_symbol(known)
@@ -200,30 +211,38 @@ class Segment:
 
     def run(self, *values: Any) -> list[Any]:
         known = self.symbol_values(values)
+        version = self._for_all_sizes(values, known)
+        if version is None:
+            version = self._for_these_sizes(values, known, self._obstacle)
+        elif not version.admits(known):
+            version = self._for_these_sizes(
+                values, known, f"an integer above {sizes.MAX_SIZE} that sets a size"
+            )
+        return version.run(values, known)
+
+    def _for_all_sizes(self, values: Sequence[Any], known: tuple[int, ...]) -> _Version | None:
         if self._general:
             version, stand_ins = self._general
             if tuple(map(known.__getitem__, stand_ins)) == known:
-                return version.run(values, known)
-        return (self._for_all_sizes(values, known) or self._for_these_sizes(values, known)).run(values, known)
-
-    def _for_all_sizes(self, values: Sequence[Any], known: Sequence[int]) -> _Version | None:
+                return version
         if self._obstacle:
             return None
         symbols = list(self.sources)
         self._roles = {x: (self._roles.get(x, x), value) for x, value in zip(symbols, known)}
         firsts: dict[Hashable, int] = {}
         stand_ins = [firsts.setdefault(self._roles[x], place) for place, x in enumerate(symbols)]
+        merged = {symbol: symbols[place] for symbol, place in zip(symbols, stand_ins)}
         try:
-            version = _Version(self, values, dict(zip(symbols, map(symbols.__getitem__, stand_ins))), False)
+            version = _Version(self, values, merged, fixed=False)
         except HlowError as error:  # One that is not about sizes comes again with fixed ones.
             self._obstacle = str(error)
             return None
         self._general = version.compiled(), stand_ins
         return version
 
-    def _for_these_sizes(self, values: Sequence[Any], known: Sequence[int]) -> _Version:
+    def _for_these_sizes(self, values: Sequence[Any], known: Sequence[int], cause: str) -> _Version:
         kept: list[_Version] = self._fixed(*known, *map(values.__getitem__, self._numbers))
         if not kept:
-            kept.append(_Version(self, values, dict(zip(self.sources, known)), True).compiled())
-            self._recompilations.note("a graph of torch's", f"of {self._obstacle}")
+            kept.append(_Version(self, values, dict(zip(self.sources, known)), fixed=True).compiled())
+            self._recompilations.note("a graph of torch's", f"of {cause}")
         return kept[0]

@@ -8,13 +8,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from hlow.readers.aten.types import FROM_TORCH
 
 aten = torch.ops.aten
 
 Table = dict[Any, Callable[..., Any]]
+_LARGEST_INTEGER = torch.iinfo(torch.int64).max
 
 # The arguments that eager converts with a check. It lets others wrap, such as that of `x + 300`.
 _CHECKED = {
@@ -33,15 +34,29 @@ _CHECKED = {
 }
 
 
-def _overflows(value: float, dtype: torch.dtype | None) -> bool:
+def _overflows(value: Any, dtype: torch.dtype | None) -> bool:
     if dtype is None or dtype not in FROM_TORCH or dtype is torch.bool:
         return False
+    if isinstance(value, torch.SymInt):
+        return _integer_argument_overflows(value, dtype)
     if dtype.is_floating_point or dtype.is_complex:
         return math.isfinite(value) and abs(value) > torch.finfo(dtype).max
+    lowest, highest = _limits(dtype)
+    return not lowest <= value <= (float(highest) if isinstance(value, float) else highest)
+
+
+def _integer_argument_overflows(value: torch.SymInt, dtype: torch.dtype) -> bool:
+    """Asking makes it a guard, so torch traces again when the answer changes."""
+    lowest, highest = _limits(dtype)
+    return highest < _LARGEST_INTEGER and (guard_or_false(value < lowest) or guard_or_false(value > highest))
+
+
+def _limits(dtype: torch.dtype) -> tuple[int, int]:
+    if dtype.is_floating_point or dtype.is_complex:
+        return int(torch.finfo(dtype).min), int(torch.finfo(dtype).max)
     limits = torch.iinfo(dtype)
     lowest = limits.min if dtype.is_signed else -limits.max  # An unsigned type lets negative numbers wrap.
-    highest = float(limits.max) if isinstance(value, float) else limits.max
-    return not lowest <= value <= highest
+    return lowest, limits.max
 
 
 def _type_of_result(given: dict[str, Any]) -> torch.dtype | None:
@@ -66,7 +81,7 @@ def _is_exempt(op: Any, given: dict[str, Any], dtype: torch.dtype) -> bool:
 
 def _checked(op: Any, decomposition: Callable[..., Any] | None, *arguments: Any, **keywords: Any) -> Any:
     given = dict(zip((each.name for each in op._schema.arguments), arguments)) | keywords
-    values = [x for x in map(given.get, _CHECKED[op].split()) if isinstance(x, int | float)]
+    values = [x for x in map(given.get, _CHECKED[op].split()) if isinstance(x, int | float | torch.SymInt)]
     for value in values:
         dtype = _type_of_result(given)
         if _overflows(value, dtype) and not _is_exempt(op, given, dtype):

@@ -20,7 +20,7 @@ from torch import fx
 from hlow.errors import HlowError
 from hlow.hlo import sizes, symbolic
 from hlow.hlo.ir import Module
-from hlow.readers.aten.numbers import evaluate
+from hlow.readers.aten.guards import evaluate, is_about_size_one
 from hlow.readers.aten.symbols import Symbols
 
 _ASSUMED_LOW = 2
@@ -34,14 +34,6 @@ def _inputs(program: Any) -> dict[str, fx.Node]:
     return {spec.arg.name: nodes[spec.arg.name] for spec in specs if spec.arg.name in nodes}
 
 
-def _is_about_size_one(guard: str) -> bool:
-    """Tracing asks this of every size, to settle strides and broadcasts."""
-    match ast.parse(guard, mode="eval").body:
-        case ast.Compare(ops=[ast.NotEq()], comparators=[ast.Constant(1)]):
-            return True
-    return False
-
-
 class ExportedSizes:
     """Made from the program as the user exported it, since decomposing it adds guards."""
 
@@ -49,7 +41,7 @@ class ExportedSizes:
         self._original = program
 
     def of(self, decomposed: Any) -> Symbols:
-        added = [guard for guard in decomposed._guards_code if not _is_about_size_one(guard)]
+        added = [guard for guard in decomposed._guards_code if not is_about_size_one(guard)]
         guards = dict.fromkeys([*self._original._guards_code, *added])
         return _ExportedSymbols(decomposed, [guard for guard in guards if not _LAYOUT.search(guard)])
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import functools
 import math
 import operator
@@ -84,15 +83,15 @@ _DIVISIONS = (operator.mod, operator.floordiv, operator.truediv)
 
 def calculate(function: Any, *arguments: Any, require: Callable[[Term, str], None] | None = None) -> Any:
     """A `Number`, or Python's own answer if it has all the arguments."""
-    numbers = (
-        arguments[0] if function is torch.sym_sum and isinstance(arguments[0], list | tuple) else arguments
-    )
+    takes_a_list = function is torch.sym_sum and isinstance(arguments[0], list | tuple)
+    numbers = arguments[0] if takes_a_list else arguments
     if not any(map(is_run_time, numbers)):
         return function(*arguments)
     formula = _ON_ANY.get(function) or _ON_NUMBERS.get(function) or _ON_FLOATS.get(function)
     if formula is None or function is round and len(numbers) > 1:
         raise NeedsFixedSize(f"hlow lacks {function.__name__} of a number that is known only at run time")
-    dtype = dtypes.F64 if function in _ON_FLOATS else type_of(*numbers, *[0] * (function in _ON_NUMBERS))
+    narrowest = 0.0 if function in _ON_FLOATS else 0 if function in _ON_NUMBERS else False
+    dtype = type_of(narrowest, *numbers)
     terms = [literal(x, dtype) for x in numbers]
     if require and function in _DIVISIONS and is_run_time(numbers[1]):
         require(terms[1].differs(0), "division by zero")
@@ -103,44 +102,6 @@ def calculate(function: Any, *arguments: Any, require: Callable[[Term, str], Non
 @rule("true_divide.Tensor")
 def _quotient(call: OpCall, x: Operand, y: Operand) -> Term:
     return filled(x, call.dims, call.wide) / filled(y, call.dims, call.wide)
-
-
-# What torch's guards are written with.
-_SYNTAX: dict[Any, Any] = {
-    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow, ast.USub: operator.neg,
-    ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le,
-    ast.Gt: operator.gt, ast.GtE: operator.ge, ast.And: operator.and_, ast.Or: operator.or_,
-    ast.Not: torch.sym_not, ast.BitAnd: operator.and_, ast.BitOr: operator.or_,
-    "max": torch.sym_max, "min": torch.sym_min, "abs": operator.abs, "round": round, "float": torch.sym_float,
-    "math.floor": math.floor, "math.ceil": math.ceil, "math.trunc": math.trunc, "math.sqrt": torch._sym_sqrt,
-    **{f"torch.{name}": getattr(torch, name) for name in ("sym_max", "sym_min", "sym_float", "_sym_sqrt")},
-}  # fmt: skip
-
-
-def evaluate(tree: ast.expr, given: Callable[[str], Any]) -> Any:
-    """The value of a guard. `given` has that of any part which is not arithmetic."""
-    match tree:
-        case ast.Constant(value):
-            return value
-        case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
-            function, operands = _SYNTAX.get(type(op)), [left, right]
-        case ast.UnaryOp(op, operand):
-            function, operands = _SYNTAX.get(type(op)), [operand]
-        case ast.BoolOp(op, operands):
-            function = _SYNTAX[type(op)]
-        case ast.IfExp(test, body, orelse):
-            function, operands = torch.sym_ite, [test, body, orelse]
-        case ast.Call(name, operands):
-            function = _SYNTAX.get(ast.unparse(name))
-        case _:
-            function = None
-    if function is None:
-        return given(ast.unparse(tree))
-    values = [evaluate(operand, given) for operand in operands]
-    if len(values) > 2 and function is not torch.sym_ite:
-        return functools.reduce(partial(calculate, function), values)
-    return calculate(function, *values)
 
 
 @rule("_assert_async _assert_async.msg _assert_scalar")

@@ -280,6 +280,15 @@ def test_exported_sizes_that_depend_on_data(shapes):
         torch.testing.assert_close(tensors(executable(x)), list(function(x)), equal_nan=True)
 
 
+def test_the_median_of_what_turns_out_to_be_empty_is_nan():
+    def function(x):
+        return x[x > 0].median(), x.nanmedian()
+
+    executable = exported(function, random(5), dynamic_shapes=({0: ANY},))
+    for x in torch.arange(6.0), -torch.ones(4), random(0):
+        torch.testing.assert_close(tensors(executable(x)), list(function(x)), equal_nan=True)
+
+
 def test_a_size_from_a_number_needs_a_limit():
     with pytest.raises(hlow.HlowError, match="sets a size.*torch._check"):
         exported(lambda n: torch.ones(n.item()), torch.tensor(3))

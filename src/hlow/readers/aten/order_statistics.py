@@ -44,9 +44,11 @@ def _median(skips_nan: bool, call: OpCall, x: Term, dim: int, *_: Any) -> list[T
 
 
 def _whole_median(skips_nan: bool, call: OpCall, x: Term) -> Term:
-    if 0 in x.dims:
-        return filled(math.nan, (), x.dtype)
-    return _median(skips_nan, call, reshape(x, [math.prod(x.dims)]), 0)[0]
+    count, of_nothing = math.prod(x.dims), filled(math.nan, (), x.dtype)
+    if count == 0:
+        return of_nothing
+    median = reshape(_median(skips_nan, call, reshape(x, [count]), 0)[0], ())
+    return where(filled(count, (), dtypes.S64) > 0, median, of_nothing)
 
 
 for _name, _skips_nan in ("median", False), ("nanmedian", True):

@@ -12,6 +12,7 @@ import numpy as np
 from hlow.hlo import ops
 from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.shapes import leaves
+from hlow.hlo.sizes import least
 from hlow.plan.arena import assign_offsets
 from hlow.plan.flow import Flow, FlowValue, Step
 from hlow.plan.thunks import Buffer, Call, Conditional, Copy, MayShare, Part, Plan, Run, Thunk, While, walk
@@ -306,9 +307,11 @@ def make_plan(
     donated = [n for n in donated if not varying or n not in varying.parameter_rows]
     pairs = _pair_donations(flow, donated, pinned or {})
     pairs = {result: n for result, n in pairs.items() if result not in short}
+    shapes = list(leaves(module.entry.root.shape))
+    may_end_early = {n for n, rows in short.items() if least(rows) < shapes[n].dims[0]}
     results = [
-        arguments[pairs[n]] if n in pairs else Buffer(shape.nbytes, "result", n, is_short=n in short)
-        for n, shape in enumerate(leaves(module.entry.root.shape))
+        arguments[pairs[n]] if n in pairs else Buffer(shape.nbytes, "result", n, is_short=n in may_end_early)
+        for n, shape in enumerate(shapes)
     ]
     scope = _Scope(planner, flow, arguments, [arguments[n] for n in donated], results)
     plan = Plan(scope.thunks, results, planner.routines, sizes=varying and arguments[varying.sizes])

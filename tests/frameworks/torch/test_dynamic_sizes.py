@@ -140,6 +140,12 @@ def test_steps_that_are_sizes(programs):
     assert len(programs) == 1
 
 
+def test_a_result_whose_size_a_variant_fixes():
+    run = torch.compile(lambda step: torch.arange(0, 20, step), backend="hlow", dynamic=True)
+    for step in 2, 3, 19, 20, 50:
+        assert run(step).tolist() == list(range(0, 20, step))
+
+
 def test_sizes_that_are_no_polynomials(programs):
     def function(x, n):
         return F.interpolate(x[None], scale_factor=1.1), x.new_ones(n % 3 + 2)

@@ -6,7 +6,7 @@ from support.hlo_samples import BODIES, SAMPLES, module_of
 import hlow
 from hlow import HlowError
 from hlow.hlo import build, dtypes, ops
-from hlow.hlo.ir import Attrs, Computation, Module, Node
+from hlow.hlo.ir import Attrs, Computation, Limits, Module, Node
 from hlow.hlo.shapes import ArrayShape
 from hlow.hlo.verifier import check_runnable, verify
 
@@ -121,4 +121,4 @@ def test_all_that_cannot_run_is_listed():
 
 def test_every_attribute_in_the_op_table_has_a_type():
     listed = {name for op in ops.BY_NAME.values() for name in (*op.required, *op.defaults)}
-    assert listed == set(Attrs.__annotations__)
+    assert listed == Attrs.__annotations__.keys() - Limits.__annotations__.keys()

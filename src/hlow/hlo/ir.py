@@ -15,7 +15,16 @@ from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
 from hlow.hlo.weights import Weight
 
 
-class Attrs(TypedDict, total=False):
+class Limits(TypedDict, total=False):
+    """What an op of a padded module may be told, just before fusion, of how much of it is real."""
+
+    live_elements: int  # Its memory ends after so many.
+    live_rows: int  # of a sort or a top-k
+    loop_limits: Dims  # where each of its loops may stop
+    needed_dims: tuple[Dims, ...]  # of a loop, a branch or an update: what to copy of each result
+
+
+class Attrs(Limits, total=False):
     """Every attribute of every op. A node has those that its op lists."""
 
     algorithm: str
@@ -47,10 +56,6 @@ class Attrs(TypedDict, total=False):
     left_side: bool
     lengths: Dims
     limits: Dims
-    live_elements: int  # Of any op of a padded module, just before fusion: its memory ends after so many.
-    loop_limits: Dims  # Likewise: where each of its loops may stop.
-    live_rows: int  # Likewise, of a sort or a top-k: how many of its rows are real.
-    needed_dims: tuple[Dims, ...]  # Likewise, of a loop, a branch or an update: what to copy of each result.
     lower: bool
     mantissa_bits: int
     number: int

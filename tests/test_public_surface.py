@@ -39,10 +39,11 @@ PARTLY_PUBLIC = {
 }
 # Of the other classes, all is public but these, which only the compiler and the built-in back ends use.
 INTERNAL = {
+    backends.Backend: "follows_sizes",
     backends.Device: "is_pooled launch_within",
     backends.Gpu: "has_fma",
     backends.Machine: "description has has_cheap_masks has_fma has_slow_subnormals lanes",
-    backends.Runner: "reads_unaligned run_unchecked",
+    backends.Runner: "reads_unaligned run_unchecked sized",
     backends.Signature: "describe",
     backends.Simulator: "launch_within",
 }

@@ -11,8 +11,8 @@ import json
 import mmap
 import os
 import struct
-import weakref
 import zlib
+from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ import numpy as np
 from hlow.backends.artifact import Array, Artifact, as_blob
 from hlow.backends.weights_file import WEIGHTS_SUFFIX, WeightsFile
 from hlow.errors import HlowError
+from hlow.finalisers import Finalised
 from hlow.hlo import dtypes
 from hlow.hlo.orders import Order
 from hlow.hlo.weight_store import ALIGNMENT, Lease, Store, aligned_bytes
@@ -196,7 +197,7 @@ def _read_weights(file: io.BufferedReader, start: int, table: dict[str, Any], ma
     return blobs
 
 
-class _MappedCheck:
+class _MappedCheck(Finalised):
     """Raises unless mapped data is as it was saved. It reads it once, and again only if the file changes.
 
     A mapping shows what is later written into its file, and reading beyond a new end kills the process.
@@ -205,7 +206,7 @@ class _MappedCheck:
     def __init__(self, file: io.BufferedReader, data: Array, checksum: int) -> None:
         self._path, self._data, self._checksum = file.name, data, checksum
         self._descriptor = os.dup(file.fileno())
-        weakref.finalize(self, os.close, self._descriptor)
+        self.on_drop = partial(os.close, self._descriptor)
         self._size = os.fstat(self._descriptor).st_size
         self._times_when_whole: tuple[int, int] | None = None
 

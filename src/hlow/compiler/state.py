@@ -6,16 +6,16 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
-from weakref import WeakValueDictionary
 
 import numpy as np
 
 from hlow.compiler.arguments import Array, fitted
 from hlow.errors import FailedCheck, HlowError
+from hlow.finalisers import WeakValues
 from hlow.readers.state import StateArray
 from hlow.runtime import memory
 
-_STATES: WeakValueDictionary[int, State] = WeakValueDictionary()
+_STATES: WeakValues[int, State] = WeakValues()
 
 
 class State(Mapping[str, Array]):
@@ -27,7 +27,7 @@ class State(Mapping[str, Array]):
         self._values: dict[str, Any] = {}
         self._lock = threading.Lock()
         self._is_torn = False
-        _STATES[id(self)] = self
+        _STATES.put(id(self), self)
 
     def _check_whole(self) -> None:
         if self._is_torn:
@@ -129,7 +129,7 @@ def run_on(
 
 def _after_fork() -> None:
     """The thread that was using a state has not come along, and so will never finish."""
-    for state in list(_STATES.values()):
+    for state in _STATES.values():
         if state._lock.locked():
             state._lock, state._is_torn = threading.Lock(), True
 

@@ -9,12 +9,13 @@ from __future__ import annotations
 import itertools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Hashable
-from weakref import WeakValueDictionary
 
 import numpy as np
 
 from hlow.errors import HlowError
+from hlow.finalisers import WeakValues
 from hlow.hlo import orders
 from hlow.hlo.orders import Array, Order
 
@@ -23,7 +24,7 @@ _SAMPLES = 32
 _COMPARED_AT_ONCE = 1 << 20  # bytes
 
 # By a sample of their elements, and a number that tells apart those whose samples are equal.
-_STORES: WeakValueDictionary[Hashable, Store] = WeakValueDictionary()
+_STORES: WeakValues[Hashable, Store] = WeakValues()
 
 _lock = threading.RLock()  # Nothing may take a lease on data that is being rearranged.
 
@@ -43,7 +44,7 @@ class Store:
         self._latest = data, order
         self._unfinished: orders.InPlace | None = None
         # Data is only ever read through these. Those of earlier orders last while some program reads them.
-        self._leases: WeakValueDictionary[Order, Lease] = WeakValueDictionary()
+        self._leases: dict[Order, weakref.ref[Lease]] = {}
 
     @staticmethod
     def of(array: Array, order: Order | None = None) -> Store:
@@ -58,11 +59,10 @@ class Store:
                 if (store := _STORES.get(key)) is None:
                     break
                 if _have_equal_bits(store.read(lies).reshape(-1), flat):
-                    if order and order not in store._leases:
+                    if order and not store._leased(order):
                         store._latest = flat, order
                     return store
-            store = _STORES[key] = Store(flat if order else _aligned_copy(flat), lies)
-        return store
+            return _STORES.put(key, Store(flat if order else _aligned_copy(flat), lies))
 
     @property
     def order(self) -> Order:
@@ -74,7 +74,7 @@ class Store:
             self.check()
         with _lock:
             self._finish()
-            lease = self._leases.get(order) or self._lease()
+            lease = self._leased(order) or self._lease()
         return orders.reordered(lease.array(), lease.order, order)
 
     def laid_out(self, order: Order) -> Array:
@@ -87,7 +87,7 @@ class Store:
         """Like `laid_out`, for a caller that will call `check` before anything reads the array."""
         with _lock:
             self._finish()
-            if lease := self._leases.get(order):
+            if lease := self._leased(order):
                 self._latest = lease.data, order
             elif self._can_rearrange_in_place(order):
                 self._unfinished = orders.InPlace(self._latest[0], order)
@@ -99,7 +99,7 @@ class Store:
     def _can_rearrange_in_place(self, order: Order) -> bool:
         """A copy would be the peak of memory, for a model whose embedding is much of its weights."""
         data, present = self._latest
-        is_unread = data.flags.writeable and present not in self._leases
+        is_unread = data.flags.writeable and not self._leased(present)
         return is_unread and present == orders.original(self.size) and orders.keeps_blocks(order)
 
     def _finish(self) -> None:
@@ -108,9 +108,15 @@ class Store:
             self._latest = self._unfinished.finish()
             self._unfinished = None
 
+    def _leased(self, order: Order) -> Lease | None:
+        reference = self._leases.get(order)
+        return reference() if reference else None
+
     def _lease(self) -> Lease:
         data, order = self._latest
-        return self._leases.setdefault(order, Lease(self, order, data))
+        lease = self._leased(order) or Lease(self, order, data)
+        self._leases[order] = weakref.ref(lease)
+        return lease
 
 
 class Lease:

@@ -83,7 +83,7 @@ class LoadedImage(Runner):
         self._needed_bytes = self._workspace_bytes + sum(shape.nbytes for shape in results)
         self._fits = self._needed_bytes <= memory.physical_bytes()
         # A donated argument takes its result's place in each call, so any cheap object will hold that.
-        self._allocators = [
+        self._allocators: list[Callable[[], Any]] = [
             tuple if n in image.donations else _allocator(shape) for n, shape in enumerate(results)
         ]
         self._donations = [

@@ -24,6 +24,7 @@ from hlow.backends.gpu.program import (
     is_straight,
 )
 from hlow.backends.interface import Runner, Signature
+from hlow.finalisers import WeakValues
 from hlow.hlo.shapes import ArrayShape
 from hlow.hlo.weight_store import Lease
 from hlow.plan.control import Repeat, StepRunner, with_bodies
@@ -34,7 +35,7 @@ _UNROLLED_STEPS = 2048  # A counted loop up to this long is recorded whole.
 _RECORDINGS = 8  # kept for each stretch
 _TRIPS_BETWEEN_WAITS = 256  # so that a long loop can be interrupted, and its queue stays short
 
-_WEIGHTS: weakref.WeakValueDictionary[Hashable, Allocation] = weakref.WeakValueDictionary()
+_WEIGHTS: WeakValues[Hashable, Allocation] = WeakValues()
 
 # Of one stretch, by the addresses of its bases. None marks those seen once, not yet worth recording.
 _Recordings = dict[tuple[Address, ...], Callable[[], None] | None]
@@ -112,7 +113,7 @@ class Executor(Runner, StepRunner[GpuStep, MemoryRange]):
         if (lease := Lease.behind(data)) is None:
             return self._upload(data)
         key = self._pool, weakref.ref(lease.store), lease.order
-        return _WEIGHTS.get(key) or _WEIGHTS.setdefault(key, self._upload(data))
+        return _WEIGHTS.get(key) or _WEIGHTS.put(key, self._upload(data))
 
     def _upload(self, data: Array) -> Allocation:
         allocation = self._pool.take(data.nbytes)

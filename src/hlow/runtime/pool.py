@@ -20,7 +20,9 @@ from hlow.target.machine import Machine
 MAX_THREADS = 256
 
 _CLAIM_WORDS = 16  # a pair of cache lines for each thread's counters
-_FROM_THE_BACK = 1 << 32  # A claim counts the tasks taken from the front below this, and from the back above.
+_FROM_THE_BACK = 1 << 32  # A claim counts those made at the front below this, and at the back above.
+# A claim waits for all of a thread's stores, so many short tasks are claimed in batches.
+_CLAIMS_FOR_EACH_THREAD = 64
 # The state is a job's number, whether it is open, and how many workers are inside.
 _JOB, _OPEN = 1 << 32, 1 << 31
 _SPINS_BEFORE_SLEEP = 1 << 14  # about half a millisecond
@@ -63,14 +65,18 @@ def _work(unit: Unit) -> Function:
     with b.if_(thread < threads):
         scratch = b.offset(pool.scratch, thread * pool.scratch_step)
         clear_memo(b, scratch)
+        batch = b.op("udiv", tasks - 1, threads * _CLAIMS_FOR_EACH_THREAD) + 1
+        batches = b.op("udiv", tasks + batch - 1, batch)
         with b.loop(0, threads) as distance:
             owner, is_own = b.op("urem", thread + distance, threads), distance.eq(0)
-            first, stop = (b.op("udiv", tasks * n, threads) for n in (owner, owner + 1))
+            first, stop = (b.op("udiv", batches * n, threads) for n in (owner, owner + 1))
             with b.forever():
                 taken = b.atomic("add", pool.claim(owner), b.select(is_own, b.constant(1), _FROM_THE_BACK))
                 front, back = first + (taken & _FROM_THE_BACK - 1), stop - (taken >> 32)
                 b.leave_if(front >= back)
-                b.call_pointer(function, VOID, buffers, b.select(is_own, front, back - 1), scratch)
+                start = b.select(is_own, front, back - 1) * batch
+                with b.loop(start, b.op("smin", start + batch, tasks)) as task:
+                    b.call_pointer(function, VOID, buffers, task, scratch)
     return b.function
 
 

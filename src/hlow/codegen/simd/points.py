@@ -172,7 +172,7 @@ class Point:
     def locate(self, array: Array, address: Index, ahead: int = 0) -> tuple[Value, int | Value]:
         """Lane 0's pointer, and either the step between lanes or each lane's offset."""
         element = formats.storage_type(array.shape.dtype)
-        pointer = self.b.offset(self.site.pointers[array.memory], ahead, element)
+        pointer = self.b.offset(self.site.pointers[array.memory], self.b.size(ahead), element)
         index = self.resolve(address)
         type = self._width(index)
         scalars, step, varying = self._parts(index, type)

@@ -105,8 +105,12 @@ def _shares(total: Array, chunks: int) -> Array:
     return Array(f"{total}_shares", shape, strides=(step, *total.strides))
 
 
-def _position(nest: Nest) -> Index:
-    return ix.ravel(map(ix.of, nest.variables), (variable.extent for variable in nest.variables))
+def _extents(nest: Nest) -> list[int]:
+    return [variable.extent for variable in nest.variables]
+
+
+def _position(nest: Nest, dims: Sequence[int]) -> Index:
+    return ix.ravel_real([*map(ix.of, nest.variables)], dims)
 
 
 class _Chooser:
@@ -181,21 +185,27 @@ class _Chooser:
     def _prefetches(self, number: int) -> tuple[Prefetch, ...]:
         """The busiest nest fetches what the others will need, or they would wait for memory by turns."""
         busiest, tiling = self.nests[number], self.tiling
-        extents, position = [variable.extent for variable in busiest.variables], _position(busiest)
-        first_use: dict[Array, int] = {}
+        extents, limits = _extents(busiest), [variable.limit for variable in busiest.variables]
+        first_use: dict[Array, tuple[int, list[int]]] = {}
         for n, nest in enumerate(self.nests):
-            if [variable.extent for variable in nest.variables] != extents:
+            if _extents(nest) != extents:
                 continue
             for array, indices in nest.reads() + nest.writes():
-                is_large = array not in self.inner and array.shape.nbytes > 2 * self.machine.l2_bytes
-                if is_large and array.address(indices) == _position(nest):
-                    first_use.setdefault(array, n)
+                if array not in self.inner and array.shape.nbytes > 2 * self.machine.l2_bytes:
+                    for dims in extents, limits:  # A caller's array has no padding.
+                        if array.address(indices) == _position(nest, dims):
+                            first_use.setdefault(array, (n, dims))
         fastest = [axis for axis in tiling.order if tiling.tiles(axis) > 1][-1]
-        next_tile = tiling.sizes[fastest] * position.terms[busiest.tiled[fastest]]
+        within = busiest.variables.index(busiest.tiled[fastest]) + 1
+
+        def next_tile(dims: list[int]) -> int:
+            return tiling.sizes[fastest] * math.prod(dims[within:])
+
         # If a tile is not one run, the hardware cannot fetch ahead even for the busiest nest.
-        is_strided = next_tile != math.prod(extents) // math.prod(tiling.extents) * math.prod(tiling.sizes)
+        in_a_tile = math.prod(extents) // math.prod(tiling.extents) * math.prod(tiling.sizes)
+        is_strided = next_tile(extents) != in_a_tile
         return tuple(
-            Prefetch(array, position, next_tile if n <= number else 0)
-            for array, n in first_use.items()
+            Prefetch(array, _position(busiest, dims), next_tile(dims) if n <= number else 0)
+            for array, (n, dims) in first_use.items()
             if n != number or (is_strided and len(self.nests) > 1)
         )

@@ -1,7 +1,6 @@
 """The tiles of a launch whose loops stop at run-time sizes: how many there really are, and how large.
 
-The schedule's own tiles are for the bounds. They set the scratch and the order of sums, and no live one is
-larger.
+The schedule's own tiles are for the bounds. They set the scratch, and no live one is larger.
 """
 
 from __future__ import annotations
@@ -37,7 +36,7 @@ def _grain(nests: Sequence[Nest], axis: int) -> tuple[int, int] | None:
     multiple, least = 1, 1
     for nest in nests:
         variable, forms = nest.tiled[axis], index_forms(nest)
-        if variable in nest.reduced or nest.is_matmul and variable is nest.kept[-1]:
+        if nest.is_matmul and (variable in nest.reduced or variable is nest.kept[-1]):
             return None
         multiple = math.lcm(multiple, *split_factors(forms, variable))
         if nest.is_matmul and variable in Roles.of(nest).rows[-1:]:
@@ -57,7 +56,8 @@ def _evened(live: Tiling, nests: Sequence[Nest], limits: Sequence[int], cores: i
     has_matmul = any(nest.is_matmul for nest in nests)
     wanted = ceil_div(cores * (1 if has_matmul else _LOOP_TASKS_FOR_EACH_CORE), fixed_tasks)
     for axis in live.order:
-        grain = _grain(nests, axis) if nests[0].tiled[axis].is_limited else None
+        is_reduced = any(nest.tiled[axis] in nest.reduced for nest in nests)
+        grain = _grain(nests, axis) if nests[0].tiled[axis].is_limited and not is_reduced else None
         if grain and (most := live.sizes[axis]) > max(grain):
             multiple, least = grain
             tiles = maximum(ceil_div(limits[axis], wanted * most), 1) * wanted
@@ -65,6 +65,16 @@ def _evened(live: Tiling, nests: Sequence[Nest], limits: Sequence[int], cores: i
             extents = (*live.extents[:axis], limits[axis], *live.extents[axis + 1 :])
             return replace(live, extents=extents).resized(axis, minimum(even, most))
     return live
+
+
+def _halved(live: Tiling, nests: Sequence[Nest]) -> Tiling:
+    """Gives a short sum two tiles. Their size sets its order, so the number of cores must not."""
+    axis = live.summed[0]
+    if not nests[0].tiled[axis].is_limited or not (grain := _grain(nests, axis)):
+        return live
+    multiple, least = grain
+    half = maximum(ceil_div(live.extents[axis], 2), max(least, 2 * USUAL_TILE_ROWS))
+    return live.resized(axis, minimum(ceil_div(half, multiple) * multiple, live.sizes[axis]))
 
 
 def live_tiles(nests: Sequence[Nest], tiling: Tiling, machine: Machine) -> LiveTiles | None:
@@ -76,6 +86,8 @@ def live_tiles(nests: Sequence[Nest], tiling: Tiling, machine: Machine) -> LiveT
     live = replace(tiling, extents=tuple(extents))
     if tiling.cycles >= PARALLEL_CYCLES:
         live = _evened(live, nests, limits, machine.cores)
+    if len(live.summed) == 1 and any(nest.is_matmul for nest in nests):
+        live = _halved(live, nests)
     cycles = sum(
         math.prod(v.limit for v in nest.variables)
         * math.ceil(_CYCLE_FRACTIONS * nest_cycles(nest, machine) / nest.size)

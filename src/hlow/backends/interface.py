@@ -91,6 +91,11 @@ class Availability(NamedTuple):
     note: str  # what they run on, or else what to install
 
 
+def is_built_in(code: object) -> bool:
+    """Whether hlow itself defines this class or function."""
+    return (getattr(code, "__module__", None) or "").startswith("hlow.")
+
+
 class Runner(ABC):
     """A loaded program. Several threads may call it at once."""
 

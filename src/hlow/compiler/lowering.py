@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from hlow.backends import registry
 from hlow.backends.artifact import pack
-from hlow.backends.interface import Backend, Options, Signature
+from hlow.backends.interface import Backend, Options, Signature, is_built_in
 from hlow.compiler.compiled import Compiled
 from hlow.compiler.dump.request import checked, enabled_passes
 from hlow.errors import HlowError
@@ -51,10 +51,10 @@ class Lowering:
         expansion = self._position("expand", len(self.table))
         self._expands = expansion < len(self.table)
         self._is_plain = False  # whether the early passes' result had to be made so
-        self._generates_code = _is_ours(backend.compile) and _is_ours(backend.export)
+        self._generates_code = is_built_in(backend.compile) and is_built_in(backend.export)
         for n in range(expansion + 1, len(self.table)):
-            if not _is_ours(self.table[n].run):
-                is_read_by_us = self._generates_code or any(_is_ours(x.run) for x in self.table[n + 1 :])
+            if not is_built_in(self.table[n].run):
+                is_read_by_us = self._generates_code or any(is_built_in(x.run) for x in self.table[n + 1 :])
                 self.table[n] = _on_plain_modules(self.table[n], is_read_by_us)
         cut = self._position("fuse", len(self.table))
         self._early, self._late = self.table[:cut], self.table[cut:]
@@ -100,7 +100,9 @@ class Lowering:
         """This is no pass, since no back end may leave it out."""
         self.options.observe("input", lambda: given)
         # Code from outside hlow is promised an array as each constant's value, and never a `Weight`.
-        is_all_ours = self._generates_code and _is_ours(self.backend.passes) and _is_ours(self.backend.claim)
+        is_all_ours = (
+            self._generates_code and is_built_in(self.backend.passes) and is_built_in(self.backend.claim)
+        )
         return make_explicit(given if is_all_ours else with_arrays(given))
 
     def _run(self, module: Module, table: Sequence[Pass]) -> Module:
@@ -156,10 +158,6 @@ class Lowering:
         callers = (node for computation in module.computations for node in computation.nodes)
         combiners = {callee for node in callers if node.op not in _CONTROL for callee in node.called}
         return rewrite_computations(module, lambda c: c if c in combiners else rewrite_nodes(c, rule))
-
-
-def _is_ours(function: object) -> bool:
-    return (getattr(function, "__module__", None) or "").startswith("hlow.")
 
 
 def _on_plain_modules(step: Pass, narrows_again: bool) -> Pass:

@@ -17,7 +17,7 @@ from hlow.hlo.custom_calls import check, is_check
 from hlow.hlo.dtypes import S32, S64
 from hlow.hlo.formulas.expression import Term
 from hlow.hlo.ir import Computation, Implicit, Module, Node, post_order
-from hlow.passes.carry import carry_state
+from hlow.passes.implicit import giving_status
 
 _OUT_OF_BOUNDS = -1  # A scatter drops such an update.
 
@@ -51,19 +51,11 @@ def keeping_state_on_failure(module: Module, state_count: int) -> Module:
 def _with_checks_in_the_entry(module: Module, checks: list[Node]) -> Module:
     """Loops and branches carry out the number of the first that failed."""
     complaints = tuple(dict.fromkeys(node.attrs["backend_config"] for node in checks))
-    codes = {complaint: code for code, complaint in Implicit(complaints=complaints).statuses.items()}
-
-    def step(node: Node, before: Node) -> tuple[Node, Node]:
-        is_first_failure = Term(before).equals(0) & ~Term(node.operands[0])
-        code = build.constant(codes[node.attrs["backend_config"]], S32)
-        return build.make(ops.AFTER_ALL), _either(is_first_failure.node, code, before)
-
-    pair, effects = carry_state(module, is_check, step, build.constant(0, S32))
-    root, status = build.elements(pair)
-    last = [check((~Term(status).equals(code)).node, complaint) for complaint, code in codes.items()]
-    return replace(
-        module, entry=Computation(module.entry.name, module.entry.parameters, root, [*effects, *last])
-    )
+    entry = giving_status(module, complaints).entry
+    root, status = build.elements(entry.root)
+    statuses = Implicit(complaints=complaints).statuses
+    last = [check((~Term(status).equals(code)).node, complaint) for code, complaint in statuses.items()]
+    return replace(module, entry=Computation(entry.name, entry.parameters, root, [*entry.effects, *last]))
 
 
 def _updates_between(old: Node, new: Node) -> list[Node] | None:

@@ -10,7 +10,7 @@ from typing import Any
 from hlow.backends import weights_file
 from hlow.backends.c.names import library_name
 from hlow.backends.c.shipment import ShippingBackend
-from hlow.backends.interface import Export, Options, Signature
+from hlow.backends.interface import Export, Options, Signature, is_built_in
 from hlow.backends.weights_file import WEIGHTS_SUFFIX
 from hlow.compiler import headers, pipeline, programs, saved
 from hlow.compiler.arguments import prepared
@@ -82,7 +82,7 @@ def _library_files(
 ) -> Mapping[str, Iterable[Piece]]:
     backend = program.backend
     # A back end from outside hlow may extend one of hlow's, and knows only `export`.
-    if isinstance(backend, ShippingBackend) and type(backend).__module__.startswith("hlow."):
+    if isinstance(backend, ShippingBackend) and is_built_in(type(backend)):
         from hlow.compiler.shipments import shipment_of
 
         return backend.ship(shipment_of(program, options, separate_weights), options, request)

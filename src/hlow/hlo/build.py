@@ -183,6 +183,11 @@ def tuple_(elements: Iterable[Node]) -> Node:
     return make(ops.TUPLE, *elements)
 
 
+def arrays_of(x: Node) -> list[Node]:
+    """The leaves of a value, depth first."""
+    return [leaf for part in elements(x) for leaf in arrays_of(part)] if x.is_tuple else [x]
+
+
 def nested(arrays: Iterator[Node], shape: Shape) -> Node:
     """A value of this shape, whose leaves are the next of these arrays."""
     if isinstance(shape, ArrayShape):

@@ -24,7 +24,7 @@ def make_explicit(module: Module) -> tuple[Module, Implicit]:
     if takes_seed:
         module = _taking_seed(module)
     if complaints:
-        module = _giving_status(module, complaints)
+        module = giving_status(module, complaints)
     return module, Implicit(takes_seed, complaints)
 
 
@@ -36,7 +36,8 @@ def _taking_seed(module: Module) -> Module:
     return replace(module, entry=Computation(entry.name, [*entry.parameters, seed], *code))
 
 
-def _giving_status(module: Module, complaints: tuple[str, ...]) -> Module:
+def giving_status(module: Module, complaints: tuple[str, ...]) -> Module:
+    """Its result becomes a pair, of the old one and the status of the first check that failed."""
     codes = {complaint: code for code, complaint in Implicit(complaints=complaints).statuses.items()}
 
     def step(check: Node, before: Node) -> tuple[Node, Node]:

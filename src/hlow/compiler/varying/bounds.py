@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from hlow.backends.interface import Backend, Signature
+from hlow.backends.interface import Backend, Signature, is_built_in
 from hlow.compiler.compiled import Outline
 from hlow.compiler.varying.ladder import Ladder
 from hlow.errors import HlowError
@@ -52,7 +52,7 @@ def bounded(module: Module, bounds: Mapping[str, int]) -> Module:
 
 def follows_sizes(backend: Backend) -> bool:
     """A back end from outside hlow gets plain static programs, even if it extends one of hlow's."""
-    return backend.follows_sizes and type(backend).__module__.startswith("hlow.")
+    return backend.follows_sizes and is_built_in(type(backend))
 
 
 def outlined(module: Module, bounds: Mapping[str, int], backend: Backend, donated: list[int]) -> Outline:

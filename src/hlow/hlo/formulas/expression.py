@@ -9,6 +9,7 @@ import numpy as np
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.dtypes import DType
 from hlow.hlo.ir import Node, Op
+from hlow.hlo.sizes import greatest
 
 
 def _arithmetic(op: Op, reflected: bool = False) -> Callable[[Term, Term | float], Term]:
@@ -99,6 +100,10 @@ def where(condition: Term, if_true: Term | float, if_false: Term | float) -> Ter
     model = if_true if isinstance(if_true, Term) else if_false
     assert isinstance(model, Term), "one choice must give the type"
     return Term(build.select(condition.node, model.like(if_true).node, model.like(if_false).node))
+
+
+def counting_type(count: int) -> DType:
+    return dtypes.S32 if greatest(count) < 2**31 else dtypes.S64
 
 
 def iota(dims: tuple[int, ...], axis: int, dtype: DType) -> Term:

@@ -10,12 +10,12 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from hlow.hlo import build, dtypes, ops
+from hlow.hlo import build, ops
 from hlow.hlo.attributes import IndexingDims, Padding, WindowDim
-from hlow.hlo.formulas.expression import Term, linear_index, where
+from hlow.hlo.formulas.expression import Term, counting_type, linear_index, where
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import ArrayShape, ceil_div
-from hlow.hlo.sizes import Size, greatest, maximum
+from hlow.hlo.sizes import Size, maximum
 from hlow.passes.scalar_functions import apply_elementwise
 
 _MAX_COVERING_WINDOWS = 16
@@ -24,7 +24,7 @@ _NOWHERE = -1  # the position of padding, which never wins
 
 def _positions(x: Node, axes: Sequence[int]) -> Term:
     count = math.prod(x.dims[axis] for axis in axes)
-    return linear_index(x.dims, axes, dtypes.S32 if greatest(count) < 2**31 else dtypes.S64)
+    return linear_index(x.dims, axes, counting_type(count))
 
 
 def _winners(node: Node, positions: Term) -> Node:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
-from hlow.hlo import ops
+from hlow.hlo import build, ops
 from hlow.hlo.attributes import Dims, WindowDim
 from hlow.hlo.combiners import cumulative_axis
 from hlow.hlo.ir import Attrs, Computation, Node
@@ -15,7 +15,6 @@ from hlow.hlo.shapes import ceil_div, leaves
 from hlow.hlo.sizes import Size, maximum, minimum
 from hlow.passes.fusion.in_place import targets_of
 from hlow.passes.fusion.operand_indices import preserved_axes
-from hlow.passes.padding.padder import arrays_of
 
 
 def _within(count: int, dim: int) -> int:
@@ -121,7 +120,7 @@ def _handed_on(node: Node) -> tuple[Dims, ...]:
         sources = [node.operands[0], node.attrs["body"].root]
     else:
         sources = [branch.root for branch in node.called]
-    return tuple(_union(map(marked_sizes, alike)) for alike in zip(*map(arrays_of, sources)))
+    return tuple(_union(map(marked_sizes, alike)) for alike in zip(*map(build.arrays_of, sources)))
 
 
 def find_limits(computation: Computation) -> dict[Node, Attrs]:

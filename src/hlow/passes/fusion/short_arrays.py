@@ -14,7 +14,6 @@ from hlow.hlo.iteration import has_loops, iteration, loop_limits
 from hlow.hlo.rewrite import Code, copy_code, rewrite_nodes
 from hlow.hlo.sizes import least
 from hlow.passes.fusion.in_place import memory_of, targets_of
-from hlow.passes.padding.padder import arrays_of
 
 
 def partial_copy(x: Node, needed: Dims) -> Node:
@@ -66,7 +65,7 @@ def _with_short_parameters(entry: Computation, varying: Varying) -> Computation:
         parameters[n] = parameters[n].with_attrs(live_elements=_elements(parameters[n], rows))
     copies = {parameters[n]: _copy_of(parameters[n], rows) for n, rows in varying.parameter_rows.items()}
     value, effects = copy_code(Code(entry.root, entry.effects), dict(zip(entry.parameters, parameters)))
-    root = build.tuple_(arrays_of(value))
+    root = build.tuple_(build.arrays_of(value))
 
     def rule(node: Node) -> Node | None:
         operands = list(node.operands)

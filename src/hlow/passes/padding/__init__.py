@@ -29,7 +29,7 @@ from hlow.passes.expand.select_and_scatter import select_and_scatter
 from hlow.passes.inline import inline_calls
 from hlow.passes.padding import control, indexing, library, movement, reductions, reshapes
 from hlow.passes.padding.dense_rows import keep_rows_dense
-from hlow.passes.padding.padder import Padder, PaddingRule, arrays_of, at_bounds, varying_axes
+from hlow.passes.padding.padder import Padder, PaddingRule, at_bounds, varying_axes
 from hlow.passes.padding.reshapes import dense_dims
 
 _UNTOUCHED_BY_PADDING = (
@@ -91,7 +91,7 @@ def _with_dense_arrays(module: Module) -> Module:
             arrays.append(build.reshape(taken[-1], shape.dims))
         arguments.append(build.nested(iter(arrays), old.shape))
     value, effects = inlined(entry, arguments)
-    root = build.tuple_(build.reshape(x, _dense(x.array).dims) for x in arrays_of(value))
+    root = build.tuple_(build.reshape(x, _dense(x.array).dims) for x in build.arrays_of(value))
     results = {path: n for n, path in enumerate(leaf_paths(entry.root.shape))}
     aliases = tuple(
         Alias((results[out],), places[number, path])

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from hlow.hlo import build, ops
 from hlow.hlo.ir import Computation, Node
 from hlow.hlo.shapes import Shape, leaf_paths, leaves
-from hlow.passes.padding.padder import Padder, arrays_of
+from hlow.passes.padding.padder import Padder
 
 
 def _with_symbols(p: Padder, x: Node, like: Node) -> Node:
@@ -45,7 +45,7 @@ def _is_argument_at(x: Node, path: Sequence[int]) -> bool:
 def while_(p: Padder, node: Node, state: Node) -> Node:
     def next_state(inner: Padder, pair: Node, result: Node) -> Node:
         """A mark would hide from later passes that a variable never changes."""
-        variables = zip(arrays_of(result), leaf_paths(node.shape), leaves(node.shape))
+        variables = zip(build.arrays_of(result), leaf_paths(node.shape), leaves(node.shape))
         arrays = (
             x if _is_argument_at(x, (0, *path)) else inner.marked(x, shape.dims)
             for x, path, shape in variables

@@ -8,13 +8,13 @@ import numpy as np
 
 from hlow.hlo import build, dtypes, lapack, ops
 from hlow.hlo.dtypes import DType
-from hlow.hlo.formulas.expression import Term, iota
+from hlow.hlo.formulas.expression import Term, counting_type, iota
 from hlow.hlo.ir import Computation, Node
 from hlow.hlo.rewrite import inlined
 from hlow.hlo.shapes import ArrayShape, leaves
 from hlow.hlo.sizes import NeedsFixedSize, Size, greatest
 from hlow.passes.expand.custom_calls import custom_call as as_plain_ops
-from hlow.passes.padding.padder import Padder, index_type, varying_axes
+from hlow.passes.padding.padder import Padder, varying_axes
 
 
 def _padding_last(comparator: Computation) -> Computation:
@@ -32,7 +32,7 @@ def sort(p: Padder, node: Node, *operands: Node) -> Node:
     axis, dims = node.attrs["dimension"], node.operands[0].dims
     if not isinstance(dims[axis], Size):
         return p.same(node, *(p.marked(x, dims) for x in operands))
-    places = iota(operands[0].dims, axis, index_type(operands[0].dims[axis]))
+    places = iota(operands[0].dims, axis, counting_type(operands[0].dims[axis]))
     is_padding = (places >= p.spread(dims[axis], places.node)).to(dtypes.U8)
     arrays = (p.marked(x, (*dims[:axis], 0, *dims[axis + 1 :])) for x in (is_padding.node, *operands))
     ordered = p.same(node, *arrays, to_apply=_padding_last(node.attrs["to_apply"]))

@@ -8,8 +8,8 @@ from typing import Any
 from hlow.errors import HlowError
 from hlow.hlo import build, ops, sizes
 from hlow.hlo.attributes import Padding
-from hlow.hlo.dtypes import S32, S64, DType
-from hlow.hlo.formulas.expression import Term, apply, iota, where
+from hlow.hlo.dtypes import S64, DType
+from hlow.hlo.formulas.expression import Term, apply, counting_type, iota, where
 from hlow.hlo.ir import Node, Op, post_order
 from hlow.hlo.shapes import Shape, leaves
 from hlow.hlo.sizes import NeedsFixedSize, Size, Symbol, greatest, least
@@ -38,10 +38,6 @@ def _has_sizes(node: Node) -> bool:
     found: list[int] = []
     replace_in_attrs(node.attrs, found.append)
     return bool(found) or any(varying_axes(shape.dims) for shape in shapes)
-
-
-def index_type(bound: int) -> DType:
-    return S32 if bound < 2**31 else S64
 
 
 def _floor_divide(a: Term | int, b: Term | int) -> Term:
@@ -151,7 +147,7 @@ class Padder:
         """With `fill` in the padding along one axis."""
         if least(size) >= x.dims[axis]:
             return x
-        count = self.size(size, index_type(x.dims[axis]))
+        count = self.size(size, counting_type(x.dims[axis]))
         if not self.can_limit(size):
             return select_first(x, axis, count, fill)
         return by_parts(
@@ -169,7 +165,9 @@ class Padder:
         """The same for each array of a tuple."""
         if not any(varying_axes(leaf.dims) for leaf in leaves(shape)):
             return x
-        return build.nested(map(self.marked, arrays_of(x), (leaf.dims for leaf in leaves(shape))), shape)
+        return build.nested(
+            map(self.marked, build.arrays_of(x), (leaf.dims for leaf in leaves(shape))), shape
+        )
 
     def resized(self, x: Node, dims: Sequence[int]) -> Node:
         """With more or less padding."""
@@ -185,11 +183,6 @@ class Padder:
             return build.slice_along(x, axis, start + low, start + low + length)
         starts = [self.size(start + low if d == axis else 0) for d in range(x.rank)]
         return build.make(ops.DYNAMIC_SLICE, x, *starts, sizes=(*x.dims[:axis], length, *x.dims[axis + 1 :]))
-
-
-def arrays_of(x: Node) -> list[Node]:
-    """The leaves of a value, depth first."""
-    return [leaf for part in build.elements(x) for leaf in arrays_of(part)] if x.is_tuple else [x]
 
 
 def _located(node: Node, problem: str) -> str:

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 
 from hlow.hlo import build, ops
 from hlow.hlo.attributes import Dims, IndexingDims
-from hlow.hlo.formulas.expression import Term, apply, iota
+from hlow.hlo.formulas.expression import Term, apply, counting_type, iota
 from hlow.hlo.ir import Node
 from hlow.hlo.sizes import greatest
-from hlow.passes.padding.padder import Padder, bounds, index_type, varying_axes
+from hlow.passes.padding.padder import Padder, bounds, varying_axes
 
 
 def dense_dims(dims: Dims) -> Dims:
@@ -73,7 +73,7 @@ def _has_own_ops(p: Padder, sizes: Dims) -> bool:
 
 def _gathered_rows(p: Padder, x: Node, axis: int, dims: Dims) -> Node:
     room = math.prod(bounds(dims))
-    left = iota((greatest(math.prod(dims)),), 0, index_type(room))
+    left = iota((greatest(math.prod(dims)),), 0, counting_type(room))
     place = left.like(0)
     for d in reversed(range(1, len(dims))):
         divisor = apply(ops.MAXIMUM, p.spread(dims[d], left.node), 1)
@@ -96,7 +96,7 @@ def _split(p: Padder, x: Node, axis: int, dims: Dims) -> Node:
     if _has_own_ops(p, (*outer, run)):
         return build.make(ops.SPLIT_ROWS, x, dimension=axis, sizes=(*outer, run))
     x = p.marked(x, _with_axes(x, axis, 1, [math.prod(outer) * run]))
-    starts = Term(build.full(bounds(outer), 0, index_type(room)))
+    starts = Term(build.full(bounds(outer), 0, counting_type(room)))
     for d in range(last):
         stride = p.spread(math.prod(dims[d + 1 : last + 1]), starts.node)
         starts += iota(starts.dims, d, starts.dtype) * stride

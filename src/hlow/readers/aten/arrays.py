@@ -148,10 +148,6 @@ def wide(x: Term) -> Term:
     return x.to(widened(x.dtype))
 
 
-def counting_type(count: int) -> DType:
-    return dtypes.S32 if greatest(count) < 2**31 else dtypes.S64
-
-
 def axis_of(x: Term, dim: int) -> int:
     return dim % max(len(x.dims), 1)
 

@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.attributes import WindowDim
-from hlow.hlo.formulas.expression import Term, apply, iota, linear_index, where
+from hlow.hlo.formulas.expression import Term, apply, counting_type, iota, linear_index, where
 from hlow.hlo.ir import Computation, Node, Op
 from hlow.hlo.shapes import ceil_div
 from hlow.hlo.sizes import Size, greatest, maximum
 from hlow.readers.aten.arrays import (
     Dims,
     along,
-    counting_type,
     each_axis,
     filled,
     fixed_padding,

@@ -13,14 +13,13 @@ import torch
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.combiners import running_total
 from hlow.hlo.formulas import special
-from hlow.hlo.formulas.expression import Term, iota, where
+from hlow.hlo.formulas.expression import Term, counting_type, iota, where
 from hlow.hlo.ir import Computation, Node, Op
 from hlow.hlo.shapes import ArrayShape
 from hlow.readers.aten.arrays import (
     at_least_1d,
     axis_of,
     cast,
-    counting_type,
     filled,
     identity,
     literal,

@@ -19,7 +19,7 @@ from hlow.hlo.symbolic import replace_in_shape
 from hlow.readers.bounded import markers, reshapes, windows  # noqa: F401  (The last two register rules.)
 from hlow.readers.bounded.markers import UNBOUNDED
 from hlow.readers.bounded.resizing import resized, resized_along
-from hlow.readers.bounded.rules import arrays_of, at_real_sizes
+from hlow.readers.bounded.rules import at_real_sizes
 from hlow.readers.bounded.scope import Place, Scope, Symbols, stem_of
 from hlow.readers.bounded.values import Known
 
@@ -115,7 +115,7 @@ class _Inference:
             a.shape == b.shape for a, b in zip(operands, node.operands)
         )
         passes_sizes = node.called and any(
-            scope.holds_a_size(x) for each in operands for x in arrays_of(each)
+            scope.holds_a_size(x) for each in operands for x in build.arrays_of(each)
         )
         if node.op in (ops.CALL, ops.FUSION) and (passes_sizes or not is_static):
             return self.walk(scope, node.attrs["to_apply"], operands)
@@ -137,7 +137,7 @@ class _Inference:
         return scope, parameter, _unpacked(scope, parameter, carried, known, like)
 
     def _while(self, outer: Scope, node: Node, initial: Node) -> Node:
-        arrays = [outer.adopt(x) for x in arrays_of(initial)]
+        arrays = [outer.adopt(x) for x in build.arrays_of(initial)]
         carried, changing = self.carried.setdefault(node, []), self.changing.setdefault(node, set())
         body, condition = node.attrs["body"], node.attrs["condition"]
         while True:
@@ -147,7 +147,7 @@ class _Inference:
             state = _packed(arrays, carried, node.shape)
             scope, parameter, before = self._enter(node, state.shape, carried, known, node.shape)
             root = self.walk(scope, body, [build.nested(iter(before), node.shape)])
-            after = [scope.adopt(x) for x in arrays_of(root)]
+            after = [scope.adopt(x) for x in build.arrays_of(root)]
             resized_places = [each for each in _differing([before, after]) if each not in carried]
             changed = {n for n, elements in known.items() if scope.known.get(after[n]) != elements}
             if not resized_places and not changed:
@@ -172,12 +172,12 @@ class _Inference:
     def _conditional(self, outer: Scope, node: Node, operands: list[Node]) -> Node:
         walked, inputs = [], []
         for branch, operand in zip(node.attrs["branches"], operands[1:]):
-            arrays = [outer.adopt(x) for x in arrays_of(operand)]
+            arrays = [outer.adopt(x) for x in build.arrays_of(operand)]
             known = {n: outer.known[x] for n, x in enumerate(arrays) if x in outer.known}
             inputs.append(build.tuple_(arrays))
             scope, parameter, arrays = self._enter(node, inputs[-1].shape, [], known, operand.shape)
             root = self.walk(scope, branch, [build.nested(iter(arrays), operand.shape)])
-            walked.append((scope, parameter, arrays_of(root)))
+            walked.append((scope, parameter, build.arrays_of(root)))
         carried = _differing([arrays for *_, arrays in walked])
         carried += [
             (number, axis)

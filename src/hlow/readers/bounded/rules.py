@@ -51,10 +51,6 @@ def paired(
     return [[(first, a), (second, b)] for a, b in zip(first_axes, second_axes)]
 
 
-def arrays_of(value: Node) -> list[Node]:
-    return [x for part in build.elements(value) for x in arrays_of(part)] if value.is_tuple else [value]
-
-
 def _only_at_bounds(scope: Scope, node: Node, *operands: Node) -> Node:
     def whole(x: Node, written: ArrayShape) -> Node:
         for axis, bound in enumerate(written.dims):
@@ -64,7 +60,7 @@ def _only_at_bounds(scope: Scope, node: Node, *operands: Node) -> Node:
     require(all(UNBOUNDED not in leaf.dims for leaf in leaves(node.shape)), "nothing tells its result's size")
     return node.with_operands(
         [
-            build.nested(map(whole, arrays_of(x), leaves(old.shape)), old.shape)
+            build.nested(map(whole, build.arrays_of(x), leaves(old.shape)), old.shape)
             for x, old in zip(operands, node.operands)
         ]
     )

@@ -16,7 +16,7 @@ from hlow.hlo.formulas.expression import Term
 from hlow.hlo.ir import Computation, Node
 from hlow.hlo.shapes import ArrayShape, Shape
 from hlow.readers.aten.arrays import Number, filled, fitted, literal
-from hlow.readers.aten.numbers import type_of
+from hlow.readers.aten.numbers import as_array
 from hlow.readers.aten.symbols import with_inner_nodes
 from hlow.readers.aten.table import OpCall, rule
 
@@ -31,13 +31,9 @@ def _seed(call: OpCall, *graphs: fx.GraphModule) -> Term | None:
     return call.fresh_seed() * _SPREAD if draws else None
 
 
-def _array(value: Any) -> Term:
-    return value if isinstance(value, Term) else literal(value, type_of(value))
-
-
 def _packed(values: Sequence[Any]) -> Node:
     """Sizes and Python's numbers stay out, since every computation knows them."""
-    return build.tuple_(_array(x).node for x in values if isinstance(x, Term | Number))
+    return build.tuple_(as_array(x).node for x in values if isinstance(x, Term | Number))
 
 
 def _unpacked(state: Node, like: Sequence[Any]) -> list[Any]:
@@ -89,7 +85,7 @@ def _branch(
     for shape, axes, *choices in zip(call.shapes, open_axes, *(results for results, _ in lowered)):
         if shape is None:
             continue
-        choices = [_array(x).to(shape.dtype) for x in choices]
+        choices = [as_array(x).to(shape.dtype) for x in choices]
         dims = list(shape.dims)
         for axis in axes:
             dims[axis] = functools.reduce(sizes.maximum, (_bound(call, x.dims[axis]) for x in choices))
@@ -100,7 +96,7 @@ def _branch(
         Computation(name, [parameter], _packed(found), checks)
         for name, parameter, found, (_, checks) in zip(("if_true", "if_false"), parameters, arrays, lowered)
     )
-    selector = _array(condition).to(dtypes.PRED).reshaped([])
+    selector = as_array(condition).to(dtypes.PRED).reshaped([])
     chosen = build.make(ops.CONDITIONAL, selector.node, state, state, branches=branches)
     call.scope.keep(chosen)
     taken, results = map(Term, build.elements(chosen)), []
@@ -126,7 +122,7 @@ def _loop(call: OpCall, start: Sequence[Any], seed: Term | None, goes_on: Step, 
         seed, *values = _unpacked(parameter, given)
         if not is_body:
             (holds,), checks = goes_on(values, seed and seed + _DRAWS_IN_A_TRIP // 2)
-            return Computation(name, [parameter], _array(holds).to(dtypes.PRED).reshaped([]).node, checks)
+            return Computation(name, [parameter], as_array(holds).to(dtypes.PRED).reshaped([]).node, checks)
         results, checks = step(values, seed)
         following = [*map(_like, results, values), *values[len(results) :]]
         return Computation(name, [parameter], _packed([seed and seed + _DRAWS_IN_A_TRIP, *following]), checks)
@@ -141,9 +137,9 @@ def _loop(call: OpCall, start: Sequence[Any], seed: Term | None, goes_on: Step, 
 def _while(
     call: OpCall, test: fx.GraphModule, body: fx.GraphModule, carried: Sequence[Any], others: Sequence[Any]
 ) -> list[Term]:
-    start = [x if isinstance(x, Term) else Number(_array(x)) for x in carried]
+    start = [x if isinstance(x, Term) else Number(as_array(x)) for x in carried]
     steps = (functools.partial(call.scope.inner, graph) for graph in (test, body))
-    return list(map(_array, _loop(call, [*start, *others], _seed(call, test, body), *steps)[: len(start)]))
+    return list(map(as_array, _loop(call, [*start, *others], _seed(call, test, body), *steps)[: len(start)]))
 
 
 @rule("higher_order::scan")

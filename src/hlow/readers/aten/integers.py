@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from hlow.hlo import ops
 from hlow.hlo.formulas.expression import Term, where
-from hlow.readers.aten.arrays import literal, reduce
+from hlow.readers.aten.arrays import literal
 from hlow.readers.aten.loops import repeat_while
 from hlow.readers.aten.pointwise import promoted
 from hlow.readers.aten.table import OpCall, rule
@@ -18,13 +17,10 @@ from hlow.readers.aten.table import OpCall, rule
 
 @rule("gcd")
 def _common_divisor(call: OpCall, *pair: Term) -> Term:
-    def is_unfinished(a: Term, b: Term) -> Term:
-        return reduce(ops.OR, a.differs(0), range(len(a.dims)))
-
     def step(a: Term, b: Term) -> list[Term]:
         return [where(a.equals(0), a, b % a), where(a.equals(0), b, a)]
 
-    return repeat_while(is_unfinished, step, list(map(abs, promoted(call, *pair))))[1]
+    return repeat_while(lambda a, b: a.differs(0), step, list(map(abs, promoted(call, *pair))))[1]
 
 
 @rule("lcm")

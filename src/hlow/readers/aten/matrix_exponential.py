@@ -45,11 +45,8 @@ def _exponential(call: OpCall, a: Term) -> Term:
     halvings = where(is_finite & (excess > 0), apply(ops.CEIL, excess), 0)
     scale = for_each_matrix(where(is_finite, Term(special.exp2((-halvings).node)), math.nan), a.dims)
 
-    def any_left(x: Term, left: Term) -> Term:
-        return reduce(ops.OR, left > 0, range(rank - 2))
-
     def square(x: Term, left: Term) -> list[Term]:
         return [where(for_each_matrix(left > 0, x.dims), product(x, x), x), left - 1]
 
     start = _taylor(by_parts(lambda part: part * scale, a))
-    return repeat_while(any_left, square, [start, halvings.to(dtypes.S32)])[0]
+    return repeat_while(lambda x, left: left > 0, square, [start, halvings.to(dtypes.S32)])[0]

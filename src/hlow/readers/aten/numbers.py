@@ -27,6 +27,11 @@ def type_of(*numbers: Any) -> DType:
     return dtypes.PRED if all(isinstance(x, bool | torch.SymBool) for x in examples) else dtypes.S64
 
 
+def as_array(value: Any) -> Term:
+    """A tensor, or a number as a scalar."""
+    return value if isinstance(value, Term) else literal(value, type_of(value))
+
+
 def _modulo(x: Term, y: Term) -> Term:
     rest = x % y
     return where(rest.differs(0) & ((rest < 0) ^ (y < 0)), rest + y, rest)

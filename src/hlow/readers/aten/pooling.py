@@ -75,7 +75,7 @@ def _maximum(count: int, call: OpCall, x: Term, *options: Any) -> tuple[Term, Te
     return _pooled(ops.MAXIMUM, x, windows, call.dims), chosen
 
 
-def _maximum_gradient(count: int, call: OpCall, gradient: Term, x: Term, *options: Any) -> Term:
+def maximum_gradient(count: int, call: OpCall, gradient: Term, x: Term, *options: Any) -> Term:
     def flat(y: Term) -> Term:
         return y.reshaped([math.prod(y.dims[:-count]), math.prod(y.dims[-count:])])
 
@@ -163,7 +163,7 @@ def _adaptive_average_gradient(count: int, call: OpCall, gradient: Term, x: Term
 
 for _count in (2, 3):
     rule(f"max_pool{_count}d_with_indices")(partial(_maximum, _count))
-    rule(f"max_pool{_count}d_with_indices_backward")(partial(_maximum_gradient, _count))
+    rule(f"max_pool{_count}d_with_indices_backward")(partial(maximum_gradient, _count))
     rule(f"avg_pool{_count}d")(partial(_average, _count))
     rule(f"avg_pool{_count}d_backward")(partial(_average_gradient, _count))
     rule(f"_adaptive_avg_pool{_count}d")(partial(_adaptive_average, _count))

@@ -11,7 +11,7 @@ from hlow.hlo import dtypes, ops
 from hlow.hlo.formulas import special
 from hlow.hlo.formulas.expression import Term, apply, where
 from hlow.hlo.formulas.threefry import hash_counters
-from hlow.readers.aten.arrays import filled, literal, reduce
+from hlow.readers.aten.arrays import filled, literal
 from hlow.readers.aten.loops import repeat_while
 from hlow.readers.aten.randomness import generator_of, hashed_places
 from hlow.readers.aten.table import OpCall, rule
@@ -30,10 +30,6 @@ def _uniform(seed: Term, number: Term, like: Term) -> Term:
     return ((bits >> 12).to(dtypes.S64).to(dtypes.F64) + 0.5) * 2.0**-52
 
 
-def _any(x: Term) -> Term:
-    return reduce(ops.OR, x, range(len(x.dims)))
-
-
 def _accepted(trial: Callable[..., tuple[Term, Term]], seed: Term, parameter: Term) -> Term:
     """`trial` maps the parameter and uniform numbers to a value, and whether to reject it. It accepts NaN."""
 
@@ -44,7 +40,7 @@ def _accepted(trial: Callable[..., tuple[Term, Term]], seed: Term, parameter: Te
         return [where(is_wanted, fresh, values), is_wanted & is_rejected, drawn + _DRAWS_A_TRIAL]
 
     start = [parameter, filled(True, parameter.dims, dtypes.PRED), literal(1, dtypes.U64), seed, parameter]
-    return repeat_while(lambda values, is_wanted, *_: _any(is_wanted), again, start)[0]
+    return repeat_while(lambda values, is_wanted, *_: is_wanted, again, start)[0]
 
 
 def _gamma_trial(shape: Term, radius: Term, turns: Term, test: Term) -> tuple[Term, Term]:
@@ -84,7 +80,7 @@ def _poisson_by_inversion(rate: Term, point: Term) -> Term:
         return [where(is_short(count, chance, left), *pair) for pair in zip(following, (count, chance, left))]
 
     start = [rate.like(0), apply(ops.EXPONENTIAL, -rate), point, rate]
-    return repeat_while(lambda *state: _any(is_short(*state)), step, start)[0]
+    return repeat_while(is_short, step, start)[0]
 
 
 @rule("hlow::poisson")

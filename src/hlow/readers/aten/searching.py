@@ -6,10 +6,10 @@ import math
 from typing import Any
 
 from hlow.errors import HlowError
-from hlow.hlo import dtypes, ops
+from hlow.hlo import dtypes
 from hlow.hlo.formulas.expression import Term, where
 from hlow.hlo.sizes import Size
-from hlow.readers.aten.arrays import Operand, cast, filled, reduce, reshape
+from hlow.readers.aten.arrays import Operand, cast, filled, reshape
 from hlow.readers.aten.indexing import checked, gather_along
 from hlow.readers.aten.loops import repeat_while
 from hlow.readers.aten.pointwise import common_type
@@ -30,11 +30,7 @@ def _search(rows: Term, values: Term, right: bool) -> Term:
 
     bounds = [filled(bound, values.dims, dtypes.S64) for bound in (0, count)]
     if isinstance(count, Size) or count.bit_length() > _MOST_UNROLLED_STEPS:
-
-        def is_open(start: Term, end: Term, *_: Term) -> Term:
-            return reduce(ops.OR, start < end, range(axis + 1))
-
-        return repeat_while(is_open, halve, [*bounds, rows, values])[0]
+        return repeat_while(lambda start, end, *_: start < end, halve, [*bounds, rows, values])[0]
     for _ in range(count.bit_length()):
         bounds = halve(bounds[0], bounds[1], rows, values)
     return bounds[0]

@@ -18,7 +18,7 @@ from hlow.hlo.ir import Computation, Metadata, Module, Node, post_order
 from hlow.hlo.shapes import ArrayShape, argsort
 from hlow.hlo.sizes import NeedsFixedSize
 from hlow.readers.aten.arrays import Number, cast, filled, fitted, is_run_time, literal, permute, reduce
-from hlow.readers.aten.numbers import calculate, type_of
+from hlow.readers.aten.numbers import as_array, calculate, type_of
 from hlow.readers.aten.symbols import SYMBOLIC, Symbols, subgraph
 from hlow.readers.aten.table import RULES, OpCall
 from hlow.readers.aten.types import FROM_TORCH, to_array
@@ -158,9 +158,7 @@ class Translation:
         return Term(build.constant(to_array(operator.attrgetter(node.target)(node.graph.owning_module))))
 
     def array(self, node: fx.Node) -> Term:
-        """A tensor, or a number as a scalar."""
-        value = self.value(node)
-        return value if isinstance(value, Term) else literal(value, type_of(value))
+        return as_array(self.value(node))
 
     def add(self, node: fx.Node) -> None:
         if node.op == "get_attr":

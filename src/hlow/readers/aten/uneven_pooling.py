@@ -9,8 +9,9 @@ from typing import Any
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.formulas.expression import Term, apply, iota, linear_index, where
-from hlow.readers.aten.arrays import along, each_axis, filled, reshape, take, wide
-from hlow.readers.aten.indexing import gather_along, scatter_along
+from hlow.readers.aten.arrays import along, each_axis, reshape, take
+from hlow.readers.aten.indexing import gather_along
+from hlow.readers.aten.pooling import maximum_gradient
 from hlow.readers.aten.reductions import extreme_with_place
 from hlow.readers.aten.table import OpCall, rule
 
@@ -61,16 +62,7 @@ def _fractional(
     return _pooled(count, x, windows)
 
 
-def _gradient(count: int, call: OpCall, gradient: Term, x: Term, *options: Any) -> Term:
-    def flat(y: Term) -> Term:
-        return reshape(y, [math.prod(y.dims[:-count]), math.prod(y.dims[-count:])])
-
-    return scatter_along(
-        ops.ADD, filled(0, flat(x).dims, call.wide), 1, flat(options[-1]), flat(wide(gradient))
-    )
-
-
 for _count in (2, 3):
     for _name, _rule in ("adaptive", _adaptive), ("fractional", _fractional):
         rule(f"{_name}_max_pool{_count}d")(partial(_rule, _count))
-        rule(f"{_name}_max_pool{_count}d_backward")(partial(_gradient, _count))
+        rule(f"{_name}_max_pool{_count}d_backward")(partial(maximum_gradient, _count))

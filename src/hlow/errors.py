@@ -1,4 +1,4 @@
-"""The exceptions that users see, and a warning."""
+"""The exceptions that users see, and the warnings."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -28,7 +28,7 @@ def _shipped(name: str, function: Function, program: Program, options: Options) 
         return ShippedFunction(name, signature, [variant], function.state)
 
     def variant_of(module: Module, only_for: dict[Symbol, int]) -> Variant:
-        static, interface = padded(module, {}, backend)
+        static, interface = padded(module, backend)
         optimised = pipeline.optimise(static, backend, options)
         return Variant(optimised, only_for, interface.symbols, interface.result_symbols)
 

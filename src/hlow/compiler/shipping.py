@@ -125,7 +125,5 @@ def _without_live_variables(program: Program) -> Program:
         )
     source, donated = program.functions[""].source, program.functions[""].donated
     assert isinstance(source, Source)
-    frozen = programs.declared(
-        source.captures.snapshot(source), program.backend, program.settings, program.bounds
-    )
+    frozen = programs.declared(source.captures.snapshot(), program.backend, program.settings, program.bounds)
     return frozen._replace(functions={"": frozen.functions[""]._replace(donated=donated)})

@@ -19,7 +19,6 @@ from hlow.target.machine import Machine
 
 class CpuBackend(LibraryBackend):
     stages = ("plan", "kernels", "llvm", "llvm-optimised", "asm")
-    follows_sizes = True
 
     @classmethod
     def survey(cls, kind: str) -> Iterator[Availability]:

@@ -72,11 +72,10 @@ def first_variant(module: Module, backend: Backend) -> Module:
     return pad_to_bounds(ladder.narrowed(module, ladder.usual), follows_sizes(backend)).module
 
 
-def padded(module: Module, bounds: Mapping[str, int], backend: Backend) -> Padded:
-    """One static module for all sizes up to the bounds, as a library needs."""
+def padded(module: Module, backend: Backend) -> Padded:
+    """One static module for all sizes up to their bounds, as a library needs."""
     from hlow.passes.padding import pad_to_bounds
 
-    module = bounded(module, bounds)
     if unbounded := [x.name for x in symbolic.argument_symbols(module) if x.high == MAX_SIZE]:
         raise HlowError(
             f"a library needs a bound for each size, and {' and '.join(unbounded)} "

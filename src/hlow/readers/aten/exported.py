@@ -16,7 +16,7 @@ from hlow.errors import HlowError
 from hlow.hlo.ir import Alias, Module
 from hlow.hlo.sizes import NeedsFixedSize
 from hlow.readers.aten.decompositions import decompositions, overriding_torch
-from hlow.readers.aten.exported_sizes import ExportedSizes
+from hlow.readers.aten.exported_sizes import exported_symbols
 from hlow.readers.aten.strided import STANDS_ALONE
 from hlow.readers.aten.translate import Translation, describe, obstacle
 from hlow.readers.aten.types import FROM_TORCH, to_array
@@ -129,10 +129,10 @@ def _share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 class _Function:
-    def __init__(self, program: Any) -> None:
-        sizes = ExportedSizes(program)
-        program = _decomposed(_with_buffers_for_constants(program))
-        self._graph, self._sizes, signature = program.graph, sizes.of(program), program.graph_signature
+    def __init__(self, original: Any) -> None:
+        program = _decomposed(_with_buffers_for_constants(original))
+        self._graph, signature = program.graph, program.graph_signature
+        self._sizes = exported_symbols(original, program)
         self._inputs = list(zip(self._graph.find_nodes(op="placeholder"), signature.input_specs))
         self._outputs = list(zip(self._graph.output_node().args[0], signature.output_specs))
         self._examples = {node: node.meta.get("val") for node in self._graph.nodes}

@@ -34,16 +34,11 @@ def _inputs(program: Any) -> dict[str, fx.Node]:
     return {spec.arg.name: nodes[spec.arg.name] for spec in specs if spec.arg.name in nodes}
 
 
-class ExportedSizes:
-    """Made from the program as the user exported it, since decomposing it adds guards."""
-
-    def __init__(self, program: Any) -> None:
-        self._original = program
-
-    def of(self, decomposed: Any) -> Symbols:
-        added = [guard for guard in decomposed._guards_code if not is_about_size_one(guard)]
-        guards = dict.fromkeys([*self._original._guards_code, *added])
-        return _ExportedSymbols(decomposed, [guard for guard in guards if not _LAYOUT.search(guard)])
+def exported_symbols(original: Any, decomposed: Any) -> Symbols:
+    """It takes the program as the user exported it too, since decomposing it adds guards."""
+    added = [guard for guard in decomposed._guards_code if not is_about_size_one(guard)]
+    guards = dict.fromkeys([*original._guards_code, *added])
+    return _ExportedSymbols(decomposed, [guard for guard in guards if not _LAYOUT.search(guard)])
 
 
 class _ExportedSymbols(Symbols):

@@ -75,6 +75,6 @@ class Captures:
         for variable, result in zip(self._updated, results[self.result_count :]):
             variable.assign(np.asarray(result))
 
-    def snapshot(self, source: object) -> Any:
+    def snapshot(self) -> Any:
         """A source that has the variables' present values as its weights and state."""
         return self._frozen(Snapshot(self._values, self._updated))

@@ -52,7 +52,7 @@ HANDED_OUT = {
     Memory: "argument_bytes result_bytes temp_bytes",
     DeviceArray: "__array__ __dlpack__ __dlpack_device__ copy dtype shape",
     Target: "chip features kind",
-    Options: "cached donated observe threads tune",
+    Options: "cached donated observe relaxed threads tune",
     Module: "__str__ entry name",
     Computation: "nodes parameters root",
     Node: "attrs dims dtype op operands rank shape",

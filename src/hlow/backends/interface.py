@@ -66,6 +66,7 @@ class Options:
     # The host's threads. They are in the cache's key only with `tune`; without it, only `load` may use them.
     threads: int = 1
     tune: bool = False  # `compile` may time alternatives on the device
+    relaxed: bool = False  # values may change, as docs/numerics.md allows
     # observe(stage, make) offers one of `Backend.stages` for dumping.
     observe: Observer = lambda stage, make: None
     # cached(key, build) is what `build` gives, or gave for that key in an earlier process.

@@ -13,9 +13,11 @@ from hlow.cli.common import (
     function_option,
     graph_output_option,
     inputs_argument,
+    is_relaxed,
     load_program,
     print_table,
     progress,
+    relaxed_option,
     shape_option,
     target_option,
 )
@@ -28,6 +30,7 @@ _SECONDS, _LEAST_RUNS, _MOST_RUNS, _MOST_PROFILES = 0.5, 3, 10_000, 100
 @click.argument("program")
 @inputs_argument
 @target_option
+@relaxed_option
 @function_option
 @bound_option
 @shape_option
@@ -40,6 +43,7 @@ def bench(
     program: str,
     inputs: tuple[str, ...],
     target: str | None,
+    relaxed: bool | None,
     function: str | None,
     bounds: dict[str, int],
     shapes: Shapes,
@@ -68,11 +72,12 @@ def bench(
         thread_count(None),
         chosen(load_program(program, shapes, graph_outputs), function),
     )
+    relaxed = is_relaxed(program, relaxed)
     for name in ("hlow.backends.cpu.build", "hlow.codegen.simd.fusion", "hlow.passes.pipeline"):
         importlib.import_module(name)  # Importing is not compiling.
     with progress("Compiling"), asking({"fresh": "yes"}):
         start = time.perf_counter()
-        executable = compile(source, target, bounds=bounds)
+        executable = compile(source, target, relaxed=relaxed, bounds=bounds)
         compile_seconds = time.perf_counter() - start
     loaded = program_of(executable)
     arguments = arrays.arguments_for(loaded.signature, inputs, bounds)

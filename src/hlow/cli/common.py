@@ -18,6 +18,11 @@ target_option = click.option(
     "--target", metavar="TARGET", help="See `hlow targets`. Default: HLOW_TARGET, or else cpu."
 )
 function_option = click.option("--function", metavar="NAME", help="Take this one of a program's functions.")
+relaxed_option = click.option(
+    "--relaxed/--no-relaxed",
+    default=None,
+    help="Allow quicker products that change values a little. Default: a .hlow file's, or else HLOW_RELAXED.",
+)
 SEEDS = click.IntRange(0, 2**64 - 1)
 
 
@@ -87,6 +92,14 @@ def saved_bounds(program: str) -> dict[str, int]:
     from hlow.compiler import saved
 
     return saved.Saved.read(program).content.header.get("bounds", {}) if saved.is_saved(program) else {}
+
+
+def is_relaxed(program: str, asked: bool | None) -> bool:
+    from hlow.compiler import pipeline, saved
+
+    if asked is None and saved.is_saved(program):
+        return saved.Saved.read(program).relaxed
+    return pipeline.chosen_relaxed(asked)
 
 
 @contextmanager

@@ -12,8 +12,10 @@ from hlow.cli.common import (
     bound_option,
     function_option,
     graph_output_option,
+    is_relaxed,
     load_program,
     progress,
+    relaxed_option,
     saved_bounds,
     shape_option,
     target_option,
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 @click.argument("program")
 @click.option("-o", "--output", metavar="FILE", help="NAME.hlow, or NAME.o, .a, .so or .wasm with NAME.h.")
 @target_option
+@relaxed_option
 @click.option(
     "--weights",
     metavar="FILE",
@@ -59,6 +62,7 @@ def compile_command(
     program: str,
     output: str | None,
     target: str | None,
+    relaxed: bool | None,
     weights: tuple[str, ...],
     separate_weights: bool,
     function: str | None,
@@ -96,17 +100,18 @@ def compile_command(
         {"link_bitcode": list(map(os.path.abspath, link_bitcode))} if link_bitcode else {}
     )
     backend = pipeline.backend_for(target or ("wasm32" if suffix == ".wasm" else None), **settings)
-    options, source = pipeline.options_for(backend), load_program(program, shapes, graph_outputs)
+    options = pipeline.options_for(backend, relaxed=is_relaxed(program, relaxed))
+    source = load_program(program, shapes, graph_outputs)
     if function is not None or weights or emit is not None:
         source = chosen(source, function)
     with progress("Compiling"):
-        whole = programs.declared(source, backend, settings, saved_bounds(program) | bounds)
+        whole = programs.declared(source, backend, settings, saved_bounds(program) | bounds, options.relaxed)
         whole = _with_weights(whole, weights)
         programs.check_bounds(whole, bounds)
         if emit is not None:
             from hlow.explain import record
 
-            text = record.emit(_static_module(whole), backend, emit)
+            text = record.emit(_static_module(whole), backend, emit, options.relaxed)
         elif output and suffix in shipping.LIBRARY_SUFFIXES:
             written = shipping.write_library(whole, output, options, freestanding, separate_weights)
         else:

@@ -27,6 +27,7 @@ def examine(
     seed: int,
     check: bool,
     find_nan: bool,
+    relaxed: bool,
 ) -> int:
     """Prints the findings, and gives the exit status."""
     case = Case.seeded(module, arguments, seed)
@@ -38,7 +39,7 @@ def examine(
             check |= not _explain_nan(case)
         elif find_nan:
             click.echo("no result has a NaN")
-        differs = check and _differs(case, [*values, *statuses], target)
+        differs = check and _differs(case, [*values, *statuses], target, relaxed)
     if (found_nan or differs) and case.module is not module:
         click.echo(f"the program draws random numbers: --seed {seed} draws these again")
     return int(found_nan or differs)
@@ -52,11 +53,19 @@ def _explain_nan(case: Case) -> bool:
     return bool(lines)
 
 
-def _differs(case: Case, values: Sequence[Array], target: str | None) -> bool:
+def _differs(case: Case, values: Sequence[Array], target: str | None, relaxed: bool) -> bool:
+    """Relaxed results are meant to differ, so the strict test goes to the program without that option."""
     with progress("Running the reference evaluator"):
         expected = results.as_tuple(compile(case.module, "reference")(*case.arrays))
+    too_far: list[str] = []
+    if relaxed:
+        distances, too_far = results.relaxed_distances(case.module, values, expected)
+        print_lines(distances)
+        with progress("Running without --relaxed"):
+            values = results.as_tuple(compile(case.module, target, relaxed=False)(*case.arrays))
     differences = results.differences(case.module, values, expected)
-    print_lines(differences or ["check passed: the results agree with the reference evaluator"])
+    passed = f"check passed: {'without --relaxed, ' * relaxed}the results agree with the reference evaluator"
+    print_lines(differences or too_far or [passed])
     if differences:
         try:
             with progress("Looking for the cause"):
@@ -64,4 +73,4 @@ def _differs(case: Case, values: Sequence[Array], target: str | None) -> bool:
         except HlowError as error:
             lines = [f"the search for the cause stopped: {error}"]
         print_lines(lines)
-    return bool(differences)
+    return bool(differences or too_far)

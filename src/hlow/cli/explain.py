@@ -11,7 +11,15 @@ from typing import TYPE_CHECKING
 
 import click
 
-from hlow.cli.common import inputs_argument, load_program, print_lines, progress, target_option
+from hlow.cli.common import (
+    inputs_argument,
+    is_relaxed,
+    load_program,
+    print_lines,
+    progress,
+    relaxed_option,
+    target_option,
+)
 from hlow.cli.dump_options import dump_options
 from hlow.cli.outputs import check_output, writing
 from hlow.errors import HlowError
@@ -29,6 +37,7 @@ _LIKE_A_PATH = re.compile(r"[^=(]*[./][^=(]*")
 @click.argument("subject")
 @inputs_argument
 @target_option
+@relaxed_option
 @click.option("--instruction", metavar="NAME", help="Explain this instruction of the program.")
 @click.option("--html", metavar="FILE", help="Write a page that shows every stage.")
 @click.option("--no-run", is_flag=True, help="Do not run the program for the page's profile.")
@@ -42,6 +51,7 @@ def explain(
     subject: str,
     inputs: tuple[str, ...],
     target: str | None,
+    relaxed: bool | None,
     instruction: str | None,
     html: str | None,
     no_run: bool,
@@ -70,9 +80,9 @@ def explain(
     if os.path.isdir(subject):
         print_lines(_folder(Path(subject), module, diff, html))
     elif is_program and instruction is not None:
-        print_lines(_named_instruction(subject, instruction.lstrip("%"), target))
+        print_lines(_named_instruction(subject, instruction.lstrip("%"), target, relaxed))
     elif is_program or html is not None or diff is not None or _LIKE_A_PATH.fullmatch(subject):
-        print_lines(_program(subject, None if no_run else inputs, target, top, diff, html))
+        print_lines(_program(subject, None if no_run else inputs, target, relaxed, top, diff, html))
     elif "(" in subject:
         from hlow.explain.instruction import explain_text
 
@@ -110,7 +120,7 @@ def _op(name: str) -> Iterator[str]:
     yield from _numpy(page.numpy)
 
 
-def _named_instruction(path: str, name: str, target: str | None) -> Iterator[str]:
+def _named_instruction(path: str, name: str, target: str | None, relaxed: bool | None) -> Iterator[str]:
     from hlow.compiler.dump.plans import nests_and_schedule
     from hlow.compiler.pipeline import backend_for
     from hlow.explain.diffs import short_text
@@ -127,7 +137,8 @@ def _named_instruction(path: str, name: str, target: str | None) -> Iterator[str
     if not found.named(name):
         backend = backend_for(target)
         module, _ = with_stand_ins(parse(source), backend)
-        record = Record(module, backend, {"plan"} & set(backend.stages), stops=True)
+        wanted = {"plan"} & set(backend.stages)
+        record = Record(module, backend, wanted, stops=True, relaxed=is_relaxed(path, relaxed))
         for number in range(len(record.pieces)):
             for kernel in ProgramReport(record, number).kernels:
                 if kernel.run and kernel.node.name == name:
@@ -164,6 +175,7 @@ def _program(
     path: str,
     inputs: tuple[str, ...] | None,
     target: str | None,
+    relaxed: bool | None,
     top: int,
     diff: str | None,
     html: str | None,
@@ -177,6 +189,7 @@ def _program(
 
     backend = backend_for(target)
     source, notes = with_stand_ins(parse(load_program(path)), backend)
+    relaxed = is_relaxed(path, relaxed)
     if notes:
         print_lines(notes, err=True)
         inputs = None
@@ -184,9 +197,9 @@ def _program(
         if html is not None:
             from hlow.explain.page import program_page, traced
 
-            program = traced(source, backend)
+            program = traced(source, backend, relaxed)
             return _save(html, program_page(program, _profile(program, inputs)))
-        record = Record(source, backend, {"plan"} & set(backend.stages), stops=True)
+        record = Record(source, backend, {"plan"} & set(backend.stages), stops=True, relaxed=relaxed)
     if diff is not None:
         return diffs.selected(record.pass_changes(), diff)
     return report(record, top)

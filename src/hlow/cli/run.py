@@ -13,9 +13,11 @@ from hlow.cli.common import (
     function_option,
     graph_output_option,
     inputs_argument,
+    is_relaxed,
     load_program,
     print_table,
     progress,
+    relaxed_option,
     shape_option,
     target_option,
 )
@@ -28,6 +30,7 @@ from hlow.cli.ranks import launched_world, output_of_rank
 @inputs_argument
 @click.option("-o", "--output", metavar="OUT.npz", help="Save the results, keyed out0, out1 and so on.")
 @target_option
+@relaxed_option
 @function_option
 @bound_option
 @shape_option
@@ -45,6 +48,7 @@ def run(
     inputs: tuple[str, ...],
     output: str | None,
     target: str | None,
+    relaxed: bool | None,
     function: str | None,
     bounds: dict[str, int],
     shapes: Shapes,
@@ -86,13 +90,16 @@ def run(
         source = chosen(stored.source(), function)
     else:
         source = chosen(load_program(program, shapes, graph_outputs), function)
+    relaxed = is_relaxed(program, relaxed)
+    if stored and relaxed != stored.relaxed:
+        raise click.UsageError("a .hlow file has its own numerics: `hlow compile` writes one with others")
     with progress("Compiling"):
         if stored and not world:
             executable = load_saved(stored, target)
             if named := executable.functions:
                 executable = named[function or next(iter(named))]
         else:
-            executable = compile(source, target, bounds=bounds, comm=world)
+            executable = compile(source, target, relaxed=relaxed, bounds=bounds, comm=world)
     signature = program_of(executable).signature
     arguments = arrays.arguments_for(signature, inputs, bounds)
     # Even a fresh seed is chosen here, since a diagnosis must draw the same numbers.
@@ -116,4 +123,4 @@ def run(
     arguments += tuple(array.fresh() for array in source.state)
     values += tuple(executable.state[array.name] for array in source.state)
     module = arrays.with_sizes_of(parse(source), arguments)
-    return diagnosis.examine(module, arguments, values, target, seed, check, find_nan)
+    return diagnosis.examine(module, arguments, values, target, seed, check, find_nan, relaxed)

@@ -71,3 +71,4 @@ class Program(NamedTuple):
     bounds: dict[str, int]  # of the sizes that vary, by name
     backend: Backend
     settings: dict[str, Any]  # the back end's
+    relaxed: bool = False

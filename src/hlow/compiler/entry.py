@@ -29,6 +29,7 @@ def compile(
     threads: int | None = None,
     donate: bool | Iterable[int] = False,
     tune: bool = False,
+    relaxed: bool | None = None,
     bounds: Mapping[str, int] | None = None,
     comm: Any = None,
     dump: str | os.PathLike[str] | None = None,
@@ -41,6 +42,7 @@ def compile(
     `threads` defaults to `HLOW_THREADS`, or else the cores that this process may use; 1 starts no thread.
     `donate` numbers the arguments that a call may overwrite; True takes those that the program marks.
     `tune` times several tile sizes for each large kernel, and keeps the fastest; the cache remembers them.
+    `relaxed` allows quicker products that change values a little; the default is `HLOW_RELAXED`, or else no.
     `bounds` gives the greatest value of sizes that vary, by their names. A C library needs one for each.
     `comm` is an mpi4py communicator with one rank for each device, all of which compile and call together.
     `dump` names a folder in which to write every stage; the default is `HLOW_DUMP`.
@@ -55,10 +57,10 @@ def compile(
         source = distributed.for_ranks(parse(source), comm)
     with forks.held_back(), request.asking({"dump": dump}), collector.paused(), mpi.using(comm):
         backend = pipeline.backend_for(target, **settings)
-        options = pipeline.options_for(backend, threads, tune)
+        options = pipeline.options_for(backend, threads, tune, pipeline.chosen_relaxed(relaxed))
         donate = _donation(donate)
         source = load_any(source)
-        program = programs.declared(source, backend, settings, {})
+        program = programs.declared(source, backend, settings, {}, options.relaxed)
         program = program._replace(bounds=programs.check_bounds(program, bounds))
         program = programs.built(program, options, donate)
         return programs.executable(program, options, _save if comm is None else None)
@@ -80,7 +82,7 @@ def load(
 def load_saved(saved: Saved, target: str | None, threads: int | None = None) -> Executable:
     target, settings = saved.target_and_settings(target)
     backend = pipeline.backend_for(target, **settings)
-    options = pipeline.options_for(backend, threads)
+    options = pipeline.options_for(backend, threads, relaxed=saved.relaxed)
     with collector.paused():
         return programs.executable(programs.built(saved.program(backend, settings), options), options, _save)
 

@@ -18,7 +18,7 @@ from hlow.hlo.rewrite import rewrite_computations, rewrite_module, rewrite_nodes
 from hlow.hlo.shapes import leaves
 from hlow.passes.fusion import unfused
 from hlow.passes.implicit import make_explicit
-from hlow.passes.pipeline import PASSES, Pass, run_passes
+from hlow.passes.pipeline import Pass, run_passes, standard_passes
 from hlow.passes.plain import from_plain, plain_kernel, to_plain
 from hlow.target.machine import Machine
 
@@ -45,7 +45,7 @@ class Lowering:
         vetoes = type(backend).may_share is not Backend.may_share
         self.backend = backend
         self.options = replace(options, may_share=self._may_share if vetoes else None)
-        self.table = enabled_passes(backend.passes(list(PASSES)))
+        self.table = enabled_passes(backend.passes(standard_passes(options.relaxed)))
         if type(backend).claim is not Backend.claim:
             self.table.insert(self._position("expand", 0), Pass("claim", self._claim))
         expansion = self._position("expand", len(self.table))

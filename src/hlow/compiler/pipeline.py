@@ -41,7 +41,21 @@ def backend_for(target: str | None, **settings: Any) -> Backend:
     return registry.find(chosen_target(target), **settings)
 
 
-def options_for(backend: Backend, threads: int | None = None, tune: bool = False) -> Options:
+def chosen_relaxed(relaxed: bool | None) -> bool:
+    """Only a plain yes counts, so that "off" or "no" cannot change a program's values."""
+    if isinstance(relaxed, bool | np.bool_):
+        return bool(relaxed)
+    if relaxed is not None:
+        raise HlowError(f"relaxed must be True or False, not {relaxed!r}")
+    text = os.environ.get("HLOW_RELAXED", "")
+    if text.lower() not in ("", "0", "false", "1", "true"):
+        raise HlowError(f"HLOW_RELAXED must be 1 or 0, not {text!r}")
+    return text.lower() in ("1", "true")
+
+
+def options_for(
+    backend: Backend, threads: int | None = None, tune: bool = False, relaxed: bool = False
+) -> Options:
     def fetch(key: str, make: Callable[[], Artifact]) -> Artifact:
         return cache.fetch(backend_digests(backend) if cache.directory() else (), key, make)
 
@@ -51,7 +65,8 @@ def options_for(backend: Backend, threads: int | None = None, tune: bool = False
 
         observe = Dumper(dumps)
     observe = request.checked(observe)
-    return Options(threads=thread_count(threads), tune=bool(tune), observe=observe, cached=fetch)
+    count = thread_count(threads)
+    return Options(threads=count, tune=bool(tune), relaxed=relaxed, observe=observe, cached=fetch)
 
 
 def identity(backend: Backend) -> str:
@@ -86,6 +101,7 @@ def cached(
         key,
         source.shares_weights,
         options.tune and options.threads,
+        options.relaxed,
         digests,
     )
     return unpack(cache.fetch(whole_key, source.content, lambda: pack(make())), COMPILED_CLASSES)

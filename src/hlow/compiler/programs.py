@@ -23,7 +23,11 @@ Save = Callable[[Program, Any, bool], None]  # to a path, with the weights in a 
 
 
 def declared(
-    source: Source | Module, backend: Backend, settings: dict[str, Any], bounds: Mapping[str, int]
+    source: Source | Module,
+    backend: Backend,
+    settings: dict[str, Any],
+    bounds: Mapping[str, int],
+    relaxed: bool = False,
 ) -> Program:
     """With nothing compiled yet."""
     sources: Mapping[str, Source | Module] = {"": source}
@@ -37,7 +41,7 @@ def declared(
             _check_same(state.setdefault(array.name, array), array, name)
         state_names = tuple(array.name for array in arrays)
         functions[name] = Function(_sharing(each) if len(sources) > 1 else each, state_names)
-    return Program(functions, tuple(state.values()), dict(bounds), backend, settings)
+    return Program(functions, tuple(state.values()), dict(bounds), backend, settings, relaxed)
 
 
 def _sharing(source: Source | Module) -> Source | Module:

@@ -3,6 +3,7 @@
 The two forms share their weights. Every later hlow reads these keys of the header, where a blob is a number:
 
     "saved_version", "target", "settings", "uses_host", "made_for"
+    "relaxed"      whether the program may be compiled with relaxed numerics; false if it is absent
     "bounds"       {the name of a size: its bound}
     "state"        [{"name", "type", "dims", "initial": a blob, or null for zeros}]
     "functions"    [{"name", "text": a blob, "constants": blobs, "state": names, "donated": numbers}]
@@ -86,6 +87,7 @@ def _content(program: Program) -> Artifact:
         "settings": settings,
         "uses_host": uses_host,
         "made_for": _made_for(backend, uses_host) if backend.storable else None,
+        "relaxed": program.relaxed,
         "bounds": program.bounds,
         "state": [_state_entry(array, blobs) for array in program.state],
         "functions": [_function_entry(name, function, blobs) for name, function in program.functions.items()],
@@ -170,6 +172,10 @@ class Saved(NamedTuple):
             )
         return Saved(path, content)
 
+    @property
+    def relaxed(self) -> bool:
+        return self.content.header.get("relaxed") is True
+
     def source(self) -> Source:
         """Of its lone function, or else of the form "functions"."""
         sources: dict[str, Any] = {name: function.source for name, function in self._functions().items()}
@@ -197,7 +203,8 @@ class Saved(NamedTuple):
                 functions[name] = functions[name]._replace(
                     compiled=compiled, outline=outline, variants=variants
                 )
-        return Program(functions, tuple(self._state().values()), header.get("bounds", {}), backend, settings)
+        state = tuple(self._state().values())
+        return Program(functions, state, header.get("bounds", {}), backend, settings, self.relaxed)
 
     def _state(self) -> dict[str, StateArray]:
         header, blobs = self.content

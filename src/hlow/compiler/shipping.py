@@ -110,7 +110,7 @@ def save(destination: str | os.PathLike[str], program: Program, separate_weights
         raise HlowError(f"cannot write {path}: it is the program")
     if any(source.captures for source in sources):
         program = _without_live_variables(program)
-    options = pipeline.options_for(program.backend)
+    options = pipeline.options_for(program.backend, relaxed=program.relaxed)
     if os.path.splitext(path)[1] in LIBRARY_SUFFIXES:
         write_library(program, path, options, separate_weights=separate_weights)
     else:
@@ -125,5 +125,6 @@ def _without_live_variables(program: Program) -> Program:
         )
     source, donated = program.functions[""].source, program.functions[""].donated
     assert isinstance(source, Source)
-    frozen = programs.declared(source.captures.snapshot(), program.backend, program.settings, program.bounds)
+    snapshot = source.captures.snapshot()
+    frozen = programs.declared(snapshot, program.backend, program.settings, program.bounds, program.relaxed)
     return frozen._replace(functions={"": frozen.functions[""]._replace(donated=donated)})

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from hlow.compiler.dump.plans import PlanView, name_of
 from hlow.errors import HlowError
+from hlow.explain import relaxations
 from hlow.explain.record import Record
 from hlow.explain.words import count, operations, size, some
 from hlow.hlo import costs, ops
@@ -142,6 +143,8 @@ def report(record: Record, most: int) -> Iterator[str]:
     for number in range(len(record.pieces)):
         yield from [""] * bool(number)
         yield from ProgramReport(record, number).report(most)
+    if lines := list(relaxations.in_words(record, most)):
+        yield from ["", *lines]
 
 
 def _row(label: str, text: str) -> list[str]:

@@ -20,6 +20,7 @@ from hlow.explain.words import count
 from hlow.hlo.ir import Module
 from hlow.kernel.printer import Listing
 from hlow.passes.fusion import unfused
+from hlow.passes.relaxed import uses
 
 # What `--emit` calls a file: its stage, and the end of its name.
 EMITTED = {
@@ -57,7 +58,12 @@ class Record:
     """
 
     def __init__(
-        self, source: object, backend: Backend, wanted: Collection[str] = (), stops: bool = False
+        self,
+        source: object,
+        backend: Backend,
+        wanted: Collection[str] = (),
+        stops: bool = False,
+        relaxed: bool = False,
     ) -> None:
         self.backend, self._wanted, self._stops = backend, {"input", "optimised", *wanted}, stops
         self.stages: dict[str, Any] = {}
@@ -65,9 +71,9 @@ class Record:
         self.pieces: list[RecordedPiece] = []
         self.left_to_cpu: str | None = None
         self._names, self._clock = StableNames(), time.perf_counter()
-        self.options = pipeline.options_for(backend)
+        self.options = pipeline.options_for(backend, relaxed=relaxed)
         source = first_variant(pipeline.runnable(source), backend)
-        with unfused.listening() as self.unfused, suppress(_Enough):
+        with unfused.listening() as self.unfused, uses.listening() as self.relaxations, suppress(_Enough):
             self.compiled = pipeline.build(source, backend, replace(self.options, observe=self._observe))
 
     def _observe(self, stage: str, make: Callable[[], Any]) -> None:
@@ -105,13 +111,13 @@ class Record:
         return f"{self.backend.target} leaves {self.left_to_cpu} to the CPU, and runs {pieces} of the program"
 
 
-def emit(source: object, backend: Backend, what: str) -> bytes:
+def emit(source: object, backend: Backend, what: str, relaxed: bool = False) -> bytes:
     offered = [name for name, (stage, _) in EMITTED.items() if stage in ("optimised", *backend.stages)]
     offered += [stage for stage in backend.stages if stage not in ("plan", "kernels")]
     if what not in offered:
         raise HlowError(f"cannot emit {what!r}: the target {backend.target} has {', '.join(offered)}")
     stage, ending = EMITTED.get(what, (what, ""))
-    record = Record(source, backend, [stage], stops=True)
+    record = Record(source, backend, [stage], stops=True, relaxed=relaxed)
     if record.left_to_cpu is not None:
         if what == "proto":
             raise HlowError(f"cannot emit one proto: {record.split_in_words()}")

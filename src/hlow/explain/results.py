@@ -15,6 +15,8 @@ from hlow.hlo.ir import Module
 from hlow.hlo.shapes import leaves
 
 _SHOWN = 8
+# Rounding a factor to 8 bits costs about 1% of a product's norm, and a deep model has many in a row.
+_MOST_RELAXED_ERROR = 0.1
 
 
 def as_tuple(results: Any) -> tuple[Array, ...]:
@@ -91,3 +93,37 @@ def differences(module: Module, values: Sequence[Array], expected: Sequence[Arra
                 f"at {place} it is {got[first]!s}, and the reference has {wanted[first]!s}"
             )
     return lines
+
+
+@np.errstate(all="ignore")
+def _relative_error(got: Array, wanted: Array) -> float:
+    """In the 2-norm, over what should be finite. It is infinite if only one of them is finite somewhere."""
+    finite = np.isfinite(wanted)
+    if (finite != np.isfinite(got)).any():
+        return np.inf
+    got, wanted = (x[finite].astype(np.complex128) for x in (got, wanted))
+    if (got == wanted).all():
+        return 0.0
+    largest = max(np.abs(got).max(), np.abs(wanted).max())  # Squares must not overflow.
+    return float(np.linalg.norm((got - wanted) / largest) / np.linalg.norm(wanted / largest))
+
+
+def relaxed_distances(
+    module: Module, values: Sequence[Array], expected: Sequence[Array]
+) -> tuple[list[str], list[str]]:
+    """How far each result is from the reference, and a failure for each that is too far to be of use."""
+    distances, failures = [], []
+    for n, shape in enumerate(leaves(module.entry.root.shape)):
+        if shape.dtype is dtypes.TOKEN:
+            continue
+        got, wanted = _widened(values[n]), _widened(expected[n])
+        if not shape.dtype.real.is_float:  # An argmax may rightly go either way.
+            changed = np.count_nonzero(got != wanted)
+            distances.append(f"relaxed: out{n} differs in {changed:,} of {shape.size:,} elements")
+            continue
+        error = _relative_error(got, wanted)
+        distances.append(f"relaxed: out{n} has a relative error of {error:.2g}")
+        if error > _MOST_RELAXED_ERROR:
+            limit = f"{_MOST_RELAXED_ERROR:.0%}"
+            failures.append(f"check failed: --relaxed moves out{n} by more than {limit} of its norm")
+    return distances, failures

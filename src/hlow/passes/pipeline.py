@@ -30,6 +30,7 @@ from hlow.passes.loops.hoist import hoist_invariants
 from hlow.passes.loops.recurrences import sweep_recurrences
 from hlow.passes.loops.simplify import simplify_loops
 from hlow.passes.loops.stacks import skip_fills
+from hlow.passes.relaxed import relax
 from hlow.passes.simplify import simplify
 from hlow.passes.sparse.updates import update_in_place
 from hlow.passes.strips.mine import strip_mine
@@ -46,6 +47,7 @@ class Pass(NamedTuple):
 
 # Cores with vectors, devices with grids of threads, or both.
 SIMD, SIMT, BOTH = "simd", "simt", "both"
+RELAXED = "relaxed"  # For both, but only if the user allows values to change.
 
 # A pass that finds nothing to do returns its argument, and `simplify` skips what it has already seen.
 TABLE = [
@@ -61,6 +63,7 @@ TABLE = [
     (SIMD, Pass("recurrences", sweep_recurrences, takes_machine=True)),
     (SIMD, Pass("privatise-scatters", privatise_scatters, takes_machine=True)),
     (BOTH, Pass("contractions", canonicalise_contractions)),
+    (RELAXED, Pass("relax", relax, takes_machine=True)),
     (BOTH, Pass("simplify", simplify)),
     (BOTH, Pass("hoist", hoist_invariants)),
     (BOTH, Pass("strip-mine", strip_mine, takes_machine=True)),
@@ -79,8 +82,13 @@ TABLE = [
     (SIMT, Pass("fuse", fuse_for_grid, takes_machine=True)),
 ]
 
-# What every back end is offered.
-PASSES = [step for kind, step in TABLE if kind != SIMT]
+
+def standard_passes(relaxed: bool = False) -> list[Pass]:
+    """What every back end is offered."""
+    return [step for kind, step in TABLE if kind != SIMT and (relaxed or kind != RELAXED)]
+
+
+PASSES = standard_passes()
 
 # Run only by name: `simplify` does their work too.
 OPTIONAL_PASSES = [Pass("cse", cse)]
@@ -128,6 +136,9 @@ ORDER = [
     ("hoist", Order.BEFORE, "simplify", "hoisted code may repeat what is already outside"),
     ("contractions", Order.BEFORE, "hoist", "a loop's weights are rearranged once, outside it"),
     ("contractions", Order.BEFORE, "fold-weights", "constant weights are rearranged at compile time"),
+    ("relax", Order.AFTER, "contractions", "it expects convolutions padded, with their features last"),
+    ("relax", Order.BEFORE, "hoist", "a loop's weights are rounded or transformed once, outside it"),
+    ("relax", Order.BEFORE, "simplify", "it leaves views of views"),
     ("strip-mine", Order.AFTER, "hoist", "what a loop's trips share is computed once, not in strips on each"),
     ("strip-mine", Order.NEVER_BEFORE, "loops", "that would unroll the strips"),
     ("strip-mine", Order.BEFORE, "hoist", "a head's keys are sliced once for all its rows"),
@@ -155,8 +166,8 @@ def check_order(table: Sequence[Pass]) -> None:
                 raise HlowError(f"the pass '{name}' {order.value} {other}: {why}")
 
 
-check_order(PASSES)
-check_order(grid_passes())
+check_order(standard_passes(relaxed=True))
+check_order(grid_passes(standard_passes(relaxed=True)))
 
 
 def run_passes(
@@ -189,6 +200,8 @@ def run_passes(
 
 def _find(name: str, table: Sequence[Pass]) -> Pass:
     known = {step.name: step for step in (*PASSES, *OPTIONAL_PASSES, *table)}
+    if name not in known and any(step.name == name for kind, step in TABLE if kind == RELAXED):
+        raise HlowError(f"the pass '{name}' changes values, so it needs --relaxed")
     if name not in known:
         raise HlowError(f"there is no pass named '{name}'; the passes are {', '.join(known)}")
     return known[name]

@@ -86,7 +86,7 @@ def judge(case: KitCase, types: Sequence[str], target: str) -> tuple[str, str]:
     modules = [parse(case.text(type)) for type in types]
     inputs = [[_values(case, parameter) for parameter in module.entry.parameters] for module in modules]
     wanted = [results.as_tuple(entry.compile(m, "reference")(*given)) for m, given in zip(modules, inputs)]
-    executable = entry.compile(_side_by_side(modules), target)
+    executable = entry.compile(_side_by_side(modules), target, relaxed=False)
     arguments = [x for xs in inputs for x in xs]
     copies = [x.copy() for x in arguments]
     returned = executable(*copies)

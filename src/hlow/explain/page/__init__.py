@@ -11,6 +11,7 @@ from hlow.backends.interface import Backend
 from hlow.compiler.dump import graph
 from hlow.compiler.dump.plans import nests_and_schedule
 from hlow.errors import HlowError
+from hlow.explain import relaxations
 from hlow.explain.diffs import Change
 from hlow.explain.folder import DumpedModule
 from hlow.explain.page.links import Links, tag_origins
@@ -29,11 +30,12 @@ class Profile(NamedTuple):
     bytes_per_second: float
 
 
-def traced(source: object, backend: Backend) -> ProgramReport:
+def traced(source: object, backend: Backend, relaxed: bool = False) -> ProgramReport:
     """Compiles so that each line of each stage can be traced back."""
     module = parse(source)
     tag_origins(module)
-    return ProgramReport(Record(module, backend, {"plan", "kernels", "llvm", "asm"} & set(backend.stages)))
+    wanted = {"plan", "kernels", "llvm", "asm"} & set(backend.stages)
+    return ProgramReport(Record(module, backend, wanted, relaxed=relaxed))
 
 
 def _html(data: dict[str, Any]) -> str:
@@ -119,6 +121,7 @@ def program_page(program: ProgramReport, profile: Profile | str) -> str:
         {
             "title": program.module.name,
             "headline": program.headline(),
+            "relaxed": list(relaxations.in_words(program.record)),
             "columns": links.columns,
             "parents": links.parents,
             "contents": links.contents,

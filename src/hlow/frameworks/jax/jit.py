@@ -24,13 +24,14 @@ def jit(
     constraints: Names = None,
     target: str | None = None,
     threads: int | None = None,
+    relaxed: bool | None = None,
 ) -> Callable[..., Any]:
     """Like `jax.jit`, but hlow compiles the function, and the results are NumPy arrays.
 
     `shapes` names the axes that vary, so that one program serves all their sizes. It has an entry such as
     "batch, length, _" or None for each argument, or is a dict of them by position or by name.
     `bounds` gives the greatest values of those sizes, and `constraints` others, such as "length >= 2".
-    `target` and `threads` are those of `hlow.compile`. Without a function, this gives a decorator.
+    `target`, `threads` and `relaxed` are those of `hlow.compile`. Without a function, this gives a decorator.
     """
     from hlow.frameworks.jax.dispatch import Selection, jitted
     from hlow.frameworks.jax.shapes import VaryingAxes
@@ -48,6 +49,7 @@ def jit(
         varying = Selection.of(function, "varying", numbers, [x for x in places if x not in numbers])
         if both := static.numbers & varying.numbers or static.names & varying.names:
             raise HlowError(f"argument {next(iter(both))!r} is static, so it has no shape")
-        return jitted(function, static, donated, axes, {"target": target, "threads": threads})
+        options = {"target": target, "threads": threads, "relaxed": relaxed}
+        return jitted(function, static, donated, axes, options)
 
     return decorate if function is None else decorate(function)

@@ -19,6 +19,7 @@ from hlow.hlo.text.literals import read_literal
 from hlow.hlo.text.notation import STRING_PATTERN, unquote
 from hlow.hlo.text.syntax import FIELDS, Spelling, read_attrs, wrapped_opcode
 from hlow.hlo.verifier import check_shape
+from hlow.readers import dot_algorithms
 from hlow.readers.assembly import ELEMENT_TYPES, Body, Instruction, ModuleAssembler
 from hlow.readers.bounded import markers
 from hlow.readers.hlo_scanner import NAME, HloScanner, Statement, after_brackets
@@ -374,7 +375,7 @@ def _read_attributes(opcode: str, written: dict[str, str]) -> dict[str, Any]:
         except ValueError as error:
             raise HlowError(f"cannot read {field.key}={text[:100]}: {str(error)[:200]}") from None
 
-    attrs = read_attrs(opcode, value_of)
+    attrs = read_attrs(opcode, value_of) | dot_algorithms.hlo_attrs(opcode, written.get("algorithm"))
     known = {field.key for field in FIELDS.get(opcode, ())}
     rest = {key: text for key, text in written.items() if key not in known and key not in _HINTS}
     op = ops.BY_NAME.get(opcode)

@@ -12,6 +12,7 @@ from hlow.hlo.formulas import special, special_arrays
 from hlow.hlo.inference.arrays import ShapeError, as_array, check_axes, require
 from hlow.hlo.ir import Devices, Node, Op
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
+from hlow.readers import dot_algorithms
 from hlow.readers.bounded import markers
 from hlow.readers.shards import across_border
 
@@ -151,6 +152,15 @@ def _base_two(written: Written) -> Node:
     (x,) = written.arrays(1)
     require(x.dtype.real.is_float, f"{written.opcode} does not take elements of type {x.dtype}")
     return special.exp2(x) if written.opcode == "exp2" else special.log2(x)
+
+
+@_rule("dot", "convolution")
+def _with_algorithm(written: Written) -> Node | None:
+    if "algorithm" not in written.attrs:
+        return None
+    return dot_algorithms.spelt_out(
+        written.node(ops.BY_NAME[written.opcode], *written.operands, **written.attrs)
+    )
 
 
 @_rule("ragged-dot")

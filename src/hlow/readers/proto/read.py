@@ -12,6 +12,7 @@ from hlow.hlo.ir import Alias, Devices, Metadata, Module
 from hlow.hlo.shapes import ArrayShape, Shape
 from hlow.hlo.text import notation
 from hlow.hlo.text.syntax import Spelling, read_attrs, wrapped_opcode
+from hlow.readers import dot_algorithms
 from hlow.readers.assembly import Body, Instruction, ModuleAssembler
 from hlow.readers.bounded import markers
 from hlow.readers.normalise import Bounded
@@ -122,6 +123,7 @@ class _ProtoReader(ModuleAssembler):
             return read_field(message, field)
 
         attrs = read_attrs(opcode, value_of)
+        attrs |= dot_algorithms.hlo_attrs(opcode, message.precision_config.algorithm)
         if opcode == "custom-call":
             layouts = tuple(
                 each.minor_to_major if isinstance(each, ArrayShape) else ()

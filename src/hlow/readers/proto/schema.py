@@ -115,7 +115,7 @@ _MESSAGES = {
         operand_batching_dims=5:* start_indices_batching_dims=6:*""",
     "ScatterDims": """update_window_dims=1:* inserted_window_dims=2:* scatter_dims_to_operand_dims=3:*
         index_vector_dim=4 input_batching_dims=5:* scatter_indices_batching_dims=6:*""",
-    "Precision": "operand_precision=1:*",
+    "Precision": "operand_precision=1:* algorithm=2",
     "Solve": "left_side=1:bool lower=2:bool unit_diagonal=3:bool transpose_a=4",
     "Cholesky": "lower=1:bool",
     "DeviceAssignment": "replica_count=1 computation_count=2 computation_devices=3:*Group",

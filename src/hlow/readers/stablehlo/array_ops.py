@@ -12,6 +12,7 @@ from hlow.hlo.attributes import DIRECTIONS, ConvDims, Dims, DotDims, WindowDim, 
 from hlow.hlo.inference.arrays import ShapeError, check_axes, require
 from hlow.hlo.ir import Attrs, Node, Op
 from hlow.hlo.shapes import ArrayShape
+from hlow.readers import dot_algorithms
 from hlow.readers.stablehlo.attributes import Attributes
 from hlow.readers.stablehlo.dynamic_ops import counted, padded_by_data, result_dims
 from hlow.readers.stablehlo.syntax import RNG_STATE
@@ -113,7 +114,11 @@ def _dot_general(site: OpSite) -> Node:
     else:
         pairs = site.attrs.record("contracting_dims"), site.attrs.record("batching_dims")
         dims = DotDims(*(pair.integers(side, default=()) for pair in pairs for side in ("lhs", "rhs")))
-    return site.node(ops.DOT, *site.arrays(2), dims=dims, precision=_precision(site))
+    dot = site.node(ops.DOT, *site.arrays(2), dims=dims, precision=_precision(site))
+    if "algorithm" not in site.attrs:
+        return dot
+    algorithm = dot_algorithms.from_stablehlo(site.attrs.record("algorithm"), _precision(site))
+    return dot_algorithms.honouring(dot, algorithm)
 
 
 @handles("dot")

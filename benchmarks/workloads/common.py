@@ -84,14 +84,14 @@ def layer_norm(x, scale, shift):
     return x * lax.rsqrt(variance + 1e-5) * scale + shift
 
 
-def rms_norm(x, scale):
-    return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6) * scale
+def rms_norm(x, scale, epsilon=1e-6):
+    return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + epsilon) * scale
 
 
-def rotate(x, positions):
+def rotate(x, positions, base=10_000):
     """Rotary embedding of x[..., position, head, feature]."""
     half = x.shape[-1] // 2
-    angle = positions[:, None, None] * 10_000 ** (-jnp.arange(half) / half)
+    angle = positions[:, None, None] * base ** (-jnp.arange(half) / half)
     low, high, cos, sin = x[..., :half], x[..., half:], jnp.cos(angle), jnp.sin(angle)
     return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], -1)
 

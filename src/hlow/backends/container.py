@@ -22,8 +22,8 @@ from hlow.backends.weights_file import WEIGHTS_SUFFIX, WeightsFile
 from hlow.errors import HlowError
 from hlow.finalisers import Finalised
 from hlow.hlo import dtypes
-from hlow.hlo.orders import Order
-from hlow.hlo.weight_store import ALIGNMENT, Lease, Store, aligned_bytes
+from hlow.hlo.sub_byte import stored_bytes
+from hlow.hlo.weight_store import ALIGNMENT, Lease, Store, aligned_bytes, as_data
 
 VERSION = 2
 MAGIC = b"\x89HLOW\r\n\x1a"
@@ -42,19 +42,21 @@ class Beside(NamedTuple):
 
 def write(file: BinaryIO, artifact: Artifact, beside: Beside | None = None) -> None:
     """A blob is a weight if a `Store` laid it out. Each is written once, however many blobs it is."""
-    leases: dict[tuple[Store, Order], int] = {}  # the number of each
+    leases: dict[Lease, int] = {}  # the number of each
     entries: list[int | dict[str, int]] = []  # for each blob, its size or its number among the weights
     blobs = []
     for blob in artifact.blobs:
         if lease := Lease.behind(blob):
-            number = leases.setdefault((lease.store, lease.order), len(leases))
+            number = leases.setdefault(lease, len(leases))
             entries.append({"weight": number})
         else:
             entries.append(blob.size)
             blobs.append(blob)
     weights, table = None, None
     if leases or beside:
-        weights = WeightsFile(store.read(order) for store, order in leases)
+        for check in {lease.store.check for lease in leases if lease.store.check}:
+            check()
+        weights = WeightsFile(lease.data for lease in leases)
         table = _table(weights, list(leases), beside)
     text = json.dumps([artifact.header, entries, table]).encode()
     parts: list[Any] = [text]
@@ -71,15 +73,15 @@ def write(file: BinaryIO, artifact: Artifact, beside: Beside | None = None) -> N
         (beside.file if beside else file).writelines(weights.pieces())
 
 
-def _table(weights: WeightsFile, layouts: list[tuple[Store, Order]], beside: Beside | None) -> dict[str, Any]:
+def _table(weights: WeightsFile, leases: list[Lease], beside: Beside | None) -> dict[str, Any]:
     return {
         "file": beside.name if beside else None,
         "nbytes": weights.nbytes,
         "header": [len(weights.header), zlib.crc32(weights.header)],
         "checksum": weights.checksum,
         "arrays": [
-            [dtypes.from_numpy(store.dtype).name, store.size, order, offset]
-            for (store, order), offset in zip(layouts, weights.offsets)
+            [lease.store.dtype.name, lease.store.size, lease.order, offset]
+            for lease, offset in zip(leases, weights.offsets)
         ],
     }
 
@@ -189,10 +191,10 @@ def _read_weights(file: io.BufferedReader, start: int, table: dict[str, Any], ma
             raise _damaged(file.name)
     blobs = []
     for type_name, size, loops, offset in table["arrays"]:
-        dtype, order = dtypes.BY_NAME[type_name].numpy, tuple(map(tuple, loops))
-        array = data[offset : offset + size * dtype.itemsize].view(dtype)
+        dtype, order = dtypes.BY_NAME[type_name], tuple(map(tuple, loops))
+        array = as_data(data[offset : offset + stored_bytes(dtype, size)], dtype)
         # To look for an equal store would be to read the weights.
-        store = Store(array, order, check) if is_mapped else Store.of(array, order)
+        store = Store(array, dtype, order, check) if is_mapped else Store.holding(array, dtype, order)
         blobs.append(as_blob(store.unchecked(order)))
     return blobs
 

@@ -2,11 +2,13 @@
 
 Equal constants find one `Store`, wherever they were read from, so the functions and the variants of a program
 share their weights without knowing of each other. What a store holds now never affects a compiler's decision.
+
+A store's *data* is its elements, or for a type of 2 or 4 bits the bytes that `sub_byte.py` makes of them.
 """
 
 from __future__ import annotations
 
-import itertools
+import math
 import os
 import threading
 import weakref
@@ -16,8 +18,10 @@ import numpy as np
 
 from hlow.errors import HlowError
 from hlow.finalisers import WeakValues
-from hlow.hlo import orders
+from hlow.hlo import dtypes, orders, sub_byte
+from hlow.hlo.dtypes import DType
 from hlow.hlo.orders import Array, Order
+from hlow.hlo.sub_byte import is_sub_byte
 
 ALIGNMENT = 64  # a cache line
 _SAMPLES = 32
@@ -38,31 +42,35 @@ os.register_at_fork(after_in_child=_unlock_in_child)
 
 
 class Store:
-    def __init__(self, data: Array, order: Order, check: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self, data: Array, dtype: DType, order: Order, check: Callable[[], None] | None = None
+    ) -> None:
         """`data` is flat and aligned, and from now on the store's. `check` raises if its file is damaged."""
-        self.dtype, self.size, self.check = data.dtype, data.size, check
+        self.dtype, self.size, self.check = dtype, math.prod(orders.counts(order)), check
         self._latest = data, order
         self._unfinished: orders.InPlace | None = None
         # Data is only ever read through these. Those of earlier orders last while some program reads them.
         self._leases: dict[Order, weakref.ref[Lease]] = {}
 
     @staticmethod
-    def of(array: Array, order: Order | None = None) -> Store:
-        """The store of these elements. With an `order` it takes the array itself, and otherwise a copy."""
+    def of(array: Array) -> Store:
+        """The store of these elements. A new one has a copy of them."""
+        dtype, order = dtypes.from_numpy(array.dtype), orders.original(array.size)
+        if is_sub_byte(dtype):
+            return Store.holding(_stored_copy(array, dtype), dtype, order)
         flat = array.reshape(-1)
-        lies = order or orders.original(array.size)
-        places = np.arange(_SAMPLES) * (array.size - 1) // (_SAMPLES - 1)
-        sample = array.dtype, array.size, orders.restored(flat, lies).flat[places].tobytes()
         with _lock:
-            for number in itertools.count():
-                key = sample, number
-                if (store := _STORES.get(key)) is None:
-                    break
-                if _have_equal_bits(store.read(lies).reshape(-1), flat):
-                    if order and not store._leased(order):
-                        store._latest = flat, order
-                    return store
-            return _STORES.put(key, Store(flat if order else _aligned_copy(flat), lies))
+            key, store = _find(flat, dtype, order)
+            return store or _STORES.put(key, Store(_stored_copy(flat, dtype), dtype, order))
+
+    @staticmethod
+    def holding(data: Array, dtype: DType, order: Order) -> Store:
+        """The store of the elements that `laid_out(order)` gave as this data, which it takes as its own."""
+        with _lock:
+            key, store = _find(data, dtype, order)
+            if store and not store._leased(order):
+                store._latest = data, order
+            return store or _STORES.put(key, Store(data, dtype, order))
 
     @property
     def order(self) -> Order:
@@ -75,10 +83,10 @@ class Store:
         with _lock:
             self._finish()
             lease = self._leased(order) or self._lease()
-        return orders.reordered(lease.array(), lease.order, order)
+        return orders.reordered(_elements(lease.array(), self.dtype, self.size), lease.order, order)
 
     def laid_out(self, order: Order) -> Array:
-        """The elements, flat and aligned, in this order. The store then gives up its hold on any other."""
+        """The data, flat and aligned, in this order. The store then gives up its hold on any other."""
         if self.check:
             self.check()
         return self.unchecked(order)
@@ -93,14 +101,15 @@ class Store:
                 self._unfinished = orders.InPlace(self._latest[0], order)
                 self._finish()
             elif order != self.order:
-                self._latest = _aligned_copy(self.read(order)), order
+                self._latest = _stored_copy(self.read(order), self.dtype), order
             return self._lease().array()
 
     def _can_rearrange_in_place(self, order: Order) -> bool:
         """A copy would be the peak of memory, for a model whose embedding is much of its weights."""
         data, present = self._latest
         is_unread = data.flags.writeable and not self._leased(present)
-        return is_unread and present == orders.original(self.size) and orders.keeps_blocks(order)
+        is_plain = present == orders.original(self.size) and not is_sub_byte(self.dtype)
+        return is_unread and is_plain and orders.keeps_blocks(order)
 
     def _finish(self) -> None:
         """Ctrl-C may have stopped a rearrangement halfway."""
@@ -132,11 +141,11 @@ class Lease:
         }
 
     def array(self) -> Array:
-        return np.asarray(self).view(self.store.dtype)
+        return np.asarray(self).view(self.data.dtype)
 
     @staticmethod
     def behind(array: Array) -> Lease | None:
-        """If the array is all of some store's elements, as they lie."""
+        """If the array is all of some store's data, as it lies."""
         base: object = array
         while isinstance(base, np.ndarray):
             base = base.base
@@ -153,10 +162,34 @@ def aligned_bytes(nbytes: int) -> Array:
     return owner[-owner.ctypes.data % ALIGNMENT :][:nbytes]
 
 
-def _aligned_copy(array: Array) -> Array:
-    copy = aligned_bytes(array.nbytes).view(array.dtype)
-    orders.as_bits(copy).reshape(array.shape)[...] = orders.as_bits(array)
-    return copy
+def as_data(raw: Array, dtype: DType) -> Array:
+    return raw if is_sub_byte(dtype) else raw.view(dtype.numpy)
+
+
+def _stored_copy(array: Array, dtype: DType) -> Array:
+    data = as_data(aligned_bytes(sub_byte.stored_bytes(dtype, array.size)), dtype)
+    if is_sub_byte(dtype):
+        sub_byte.encode(array, dtype, data)
+    else:
+        orders.as_bits(data).reshape(array.shape)[...] = orders.as_bits(array)
+    return data
+
+
+def _elements(data: Array, dtype: DType, size: int) -> Array:
+    return sub_byte.decode(data, dtype, size) if is_sub_byte(dtype) else data
+
+
+def _find(data: Array, dtype: DType, order: Order) -> tuple[Hashable, Store | None]:
+    """The store with the same elements, or else the key that a new one should take."""
+    size = math.prod(orders.counts(order))
+    flat, places = _elements(data, dtype, size), np.arange(_SAMPLES) * (size - 1) // (_SAMPLES - 1)
+    sample = dtype, size, orders.restored(flat, order).flat[places].tobytes()
+    number = 0
+    while store := _STORES.get((sample, number)):
+        if _have_equal_bits(store.read(order).reshape(-1), flat):
+            break
+        number += 1
+    return (sample, number), store
 
 
 def _have_equal_bits(first: Array, second: Array) -> bool:

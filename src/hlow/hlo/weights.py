@@ -14,6 +14,7 @@ import numpy as np
 
 from hlow.hlo import orders
 from hlow.hlo.orders import Array, Order
+from hlow.hlo.sub_byte import is_sub_byte
 from hlow.hlo.weight_store import Store
 
 LEAST_BYTES = 4097  # Smaller constants are plain arrays, which passes read and compare freely.
@@ -35,7 +36,7 @@ class Weight:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.store.dtype
+        return self.store.dtype.numpy
 
     @property
     def size(self) -> int:
@@ -58,6 +59,9 @@ class Weight:
         return snapshot(np.asarray(self).transpose(permutation), self.is_shared)
 
     def laid_out(self) -> Array:
+        """As a dense array. For a type of 2 or 4 bits that is a copy, with one element to a byte."""
+        if is_sub_byte(self.store.dtype):
+            return np.asarray(self, order="C")
         return self.store.laid_out(self.order).reshape(self.shape)
 
 

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hlow.hlo import build, ops, orders
+from hlow.hlo import build, dtypes, ops, orders
 from hlow.hlo.ir import Module, Node
 from hlow.hlo.rewrite import rewrite_module, weight_of, with_arrays
 from hlow.hlo.weight_store import Store
-from hlow.hlo.weights import Weight, snapshot
+from hlow.hlo.weights import LEAST_BYTES, Weight, snapshot
+from hlow.passes.unpacking import unpack_where_read
 from hlow.reference import evaluate_node
 
 Array = NDArray[Any]
@@ -26,6 +27,7 @@ _INDEXING = {ops.DYNAMIC_SLICE, ops.DYNAMIC_UPDATE_SLICE, ops.GATHER}
 _LOOK_UPS = {ops.DYNAMIC_SLICE, ops.GATHER}  # They read a little of their first operand.
 # Sums of floats are left alone: compiled code may order them differently.
 _SUMS = {ops.REDUCE, ops.DOT}
+_FIELD_OPS = {ops.AND, ops.SHIFT_LEFT, ops.SHIFT_RIGHT_LOGICAL, ops.SHIFT_RIGHT_ARITHMETIC}
 _SOURCES = {ops.CONSTANT, ops.BROADCAST, ops.IOTA}
 FOLDABLE = frozenset({*ops.MAYBE_ELEMENTWISE, *_REARRANGING, *_INDEXING, *_SUMS})
 
@@ -58,7 +60,7 @@ def fold(node: Node) -> Node | None:
     for operand in node.operands:
         if operand.op not in _SOURCES or not is_literal(operand):
             return None
-    if node.is_tuple or not _is_exact(node):
+    if node.is_tuple or not _is_exact(node) or _decodes_a_weight(node):
         return None
     stored = sum(operand.array.size for operand in node.operands if operand.op is ops.CONSTANT)
     largest = max(each.array.size for each in (node, *node.operands))
@@ -85,7 +87,7 @@ def fold_rearrangements(module: Module) -> Module:
         stored = sum(operand.array.size for operand in node.operands)
         return _evaluated(node) if node.array.size <= 2 * stored + SIZE_LIMIT else None
 
-    return with_arrays(_gather_from_other_layouts(rewrite_module(module, rule)))
+    return with_arrays(unpack_where_read(_gather_from_other_layouts(rewrite_module(module, rule))))
 
 
 def _gather_from_other_layouts(module: Module) -> Module:
@@ -108,6 +110,17 @@ def _gather_from_other_layouts(module: Module) -> Module:
         return node.with_operands([build.reshape(restored, table.shape), *node.operands[1:]])
 
     return rewrite_module(module, rule) if wanted else module
+
+
+def _decodes_a_weight(node: Node) -> bool:
+    """Whether it starts a dequantisation, whose result would take more room than the codes and scales do."""
+    weights = [x for x in node.operands if x.op is ops.CONSTANT and x.array.nbytes >= LEAST_BYTES]
+    if node.op in _FIELD_OPS:
+        return any(x.dtype.is_integer for x in weights)
+    if node.op is ops.GATHER:  # The codes may be places in a table.
+        return node.operands[1] in weights and node.operands[1].dtype.bits < node.dtype.bits
+    is_wider = (x.dtype is not dtypes.PRED and x.dtype.bits < min(node.dtype.bits, 32) for x in weights)
+    return node.op is ops.CONVERT and any(is_wider)
 
 
 def _is_exact(node: Node) -> bool:

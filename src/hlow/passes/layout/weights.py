@@ -12,6 +12,7 @@ from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.iteration import CONTRACTIONS
 from hlow.hlo.rewrite import rewrite_module, weight_of
 from hlow.hlo.shapes import ArrayShape, argsort
+from hlow.hlo.sub_byte import is_sub_byte
 from hlow.passes.fold import rearranged_constant
 from hlow.passes.layout.matmuls import as_matmul, unit_of
 from hlow.passes.simplify.barriers import held_by_barrier
@@ -88,7 +89,9 @@ def _arranged(node: Node, position: int, weights: Node, machine: Machine) -> Nod
         node = _with_many_rows(node)
     unit = unit_of(node, machine)
     taken = dtypes.BY_NAME[unit.right if position else unit.left]
-    widens = weights.dtype is not taken and weights.array.size * taken.itemsize <= _WIDENED_BYTES
+    # A weight of 2 or 4 bits keeps its true size, since whoever chose that type is short of room.
+    most_bytes = 0 if constant and weight_of(constant) and is_sub_byte(weights.dtype) else _WIDENED_BYTES
+    widens = weights.dtype is not taken and weights.array.size * taken.itemsize <= most_bytes
     if widens:
         weights = build.convert(weights, taken)
     arranged = _in_panels(node, weights, unit, machine) if position else None

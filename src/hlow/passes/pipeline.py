@@ -11,6 +11,7 @@ from hlow.errors import HlowError
 from hlow.hlo.ir import Module
 from hlow.passes.complex_planes import split_complex_arrays
 from hlow.passes.cse import cse
+from hlow.passes.decoding import count_shifts
 from hlow.passes.expand import expand
 from hlow.passes.fold import fold_rearrangements
 from hlow.passes.fusion.fuse import fuse, fuse_for_grid
@@ -75,6 +76,7 @@ TABLE = [
     (SIMD, Pass("planes", use_planes, takes_machine=True)),
     (SIMD, Pass("lay-out-dots", lay_out_dots, takes_machine=True)),
     (SIMD, Pass("widen-factors", widen_factors, takes_machine=True)),
+    (SIMD, Pass("count-shifts", count_shifts)),
     (SIMD, Pass("fuse", fuse, takes_machine=True)),
     (SIMT, Pass("split-scans", split_scans, takes_machine=True)),
     (SIMT, Pass("sort-scatters", sort_scatters)),
@@ -150,6 +152,7 @@ ORDER = [
     ("planes", Order.NEVER_BEFORE, "simplifying pass", "that would reorder a broadcast's dimensions"),
     ("lay-out-dots", Order.NEVER_BEFORE, "simplifying pass", "that would move transposes into the dot"),
     ("widen-factors", Order.NEVER_BEFORE, "simplifying pass", "that would move conversions into the dot"),
+    ("count-shifts", Order.NEVER_BEFORE, "simplifying pass", "that would fold the amounts again"),
     ("fuse", Order.AFTER, "contractions", "code generation expects convolutions padded, and in its order"),
     ("fuse", Order.NEVER_BEFORE, "pass", "a fusion names its stages by their places in its body"),
 ]

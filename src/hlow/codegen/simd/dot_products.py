@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from hlow.codegen.indices import Environment
+from hlow.codegen.indices import Environment, run_time
+from hlow.codegen.simd.matmul import _pack as pack
 from hlow.codegen.simd.points import Place, Point, Site
 from hlow.codegen.simd.spans import Span, blocks, nested_blocks
 from hlow.codegen.simd.transpose import exchange
@@ -13,86 +18,139 @@ from hlow.kernel import formats
 from hlow.kernel.builder import get_all
 from hlow.kernel.ir import BOOL, I64, Value
 from hlow.kernel.matrix_instructions import multiply_add
+from hlow.nests import index as ix
+from hlow.nests.index import Index, Var
 from hlow.nests.ir import Expr
 from hlow.schedule.simd.dot_products import DotProducts
-from hlow.schedule.simd.products import main_load
+from hlow.schedule.simd.packing import BlockCopy
+from hlow.schedule.simd.streams import Stream
+from hlow.target.machine import LINE_BYTES
 
 
 class DotProductEmitter:
     def __init__(self, site: Site, schedule: DotProducts) -> None:
         self.site, self.b, self.schedule, self.matmul = site, site.b, schedule, schedule.matmul
         self.reduction, self.width = self.matmul.reduction, schedule.tile_columns
-        *self.outer_rows, self.row, self.column = site.along([*self.matmul.rows, self.matmul.column])
+        rows = site.along(self.matmul.rows) or [Span(Var(1), 1, start=0, stop=1)]
+        *self.outer_rows, self.row = rows
+        self.column = site.spans[self.matmul.column.variable]
         self.walker = Walker(self.b, schedule.walk)
 
     def emit(self, resume: Value | None) -> None:
-        b, matmul, sizes = self.b, self.matmul, self.schedule.depth_blocks
-        is_one_block = resume is None and all(size >= axis.size for size, axis in zip(sizes, matmul.depths))
+        matmul, schedule = self.matmul, self.schedule
         for environment in self.walker.scalar(self.site.along(matmul.batch + matmul.outer_columns), {}):
-            adds = b.variable(0 if resume is None else resume, BOOL)
-            with nested_blocks(b, self.site.along(matmul.depths), sizes) as depths:
-                self._multiply_block(depths, environment, None if is_one_block else adds.get())
-                adds.set(1)
+            if copy := schedule.thin_copy:
+                self._pack(copy, schedule.thin_at, self.site.along(copy.axes), environment)
+            if schedule.reads_rows_whole:
+                for tile in self._tiles(environment):
+                    for depths, adds in self._depth_blocks(resume):
+                        self._tile(*tile, depths, adds)
+            else:
+                for depths, adds in self._depth_blocks(resume):
+                    for tile in self._tiles(environment):
+                        self._tile(*tile, depths, adds)
 
-    def _multiply_block(self, depths: list[Span], outer: Environment, adds: Value | None) -> None:
+    def _pack(self, copy: BlockCopy, offset: int, block: Sequence[Span], outer: Environment) -> None:
+        pack(self.site, copy, self.b.scratch(offset), block, outer)
+        self.site = replace(self.site, since=self.b.mark())
+
+    def _depth_blocks(self, resume: Value | None) -> Iterator[tuple[list[Span], Value | None]]:
+        """Each with whether it adds to the result, or None if it never does."""
+        b, depths, sizes = self.b, self.matmul.depths, self.schedule.depth_blocks
+        is_one_block = resume is None and all(size >= axis.size for size, axis in zip(sizes, depths))
+        adds = b.variable(0 if resume is None else resume, BOOL)
+        with nested_blocks(b, self.site.along(depths), sizes) as spans:
+            yield spans, None if is_one_block else adds.get()
+            adds.set(1)
+
+    def _tiles(self, outer: Environment) -> Iterator[tuple[Span, Span, Environment]]:
         b, height = self.b, self.schedule.tile_rows
         for environment in self.walker.scalar(self.outer_rows, outer):
             # The streamed factor has the outer loop, so that each of its lines is fetched once.
             if self.schedule.streams_left:
                 with blocks(b, self.row, height) as rows, blocks(b, self.column, self.width) as columns:
-                    self._tile(rows, columns, depths, environment, adds)
+                    yield rows, columns, environment
             else:
                 with blocks(b, self.column, self.width) as columns, blocks(b, self.row, height) as rows:
-                    self._tile(rows, columns, depths, environment, adds)
+                    yield rows, columns, environment
 
     def _tile(
-        self, rows: Span, columns: Span, depths: list[Span], outer: Environment, adds: Value | None
+        self, rows: Span, columns: Span, outer: Environment, depths: list[Span], adds: Value | None
     ) -> None:
+        for scale in self.schedule.scales:
+            self._pack(scale.copy, scale.at, [columns, depths[0]], outer)
         down = self._places(rows, rows.size, outer)
         across = self._places(columns, self.width, outer)
         self._store(self._totals(down, across, depths), down, columns, adds)
 
     def _places(self, axis: Span, count: int, outer: Environment) -> list[Environment]:
         """Past the axis's end, its last point repeats."""
-        values = [self.b.coerce(axis.start, I64) + n for n in range(count)]
-        if not axis.is_even or count > axis.size:
-            values = [self.b.op("smin", value, self.b.coerce(axis.stop, I64) - 1) for value in values]
-        return [{**outer, axis.variable: axis.at(value)} for value in values]
+        b, start = self.b, self.b.coerce(axis.start, I64)
+        if axis.is_even and count <= axis.size:  # Then all share one address register.
+            first = run_time(start, 0, axis.variable.high - (count - 1))
+            return [{**outer, axis.variable: first + n} for n in range(count)]
+        last = b.coerce(axis.stop, I64) - 1
+        return [{**outer, axis.variable: axis.at(b.op("smin", start + n, last))} for n in range(count)]
+
+    def _trips(self, depths: list[Span]) -> Iterator[list[Place]]:
+        """For each trip of the innermost loop, its vectors."""
+        schedule, lanes = self.schedule, self.schedule.lanes
+        looped, unrolled = depths[: len(schedule.looped)], depths[len(schedule.looped) :]
+        lane = run_time(self.b.constant(0), 0, lanes - 1, is_ramp=True)
+        choices = [
+            [lane + n for n in range(0, axis.size, lanes)]
+            if axis.variable is schedule.vector.variable
+            else [*map(ix.constant, range(axis.size))]
+            for axis in unrolled
+        ]
+        copies = [dict(zip((x.variable for x in unrolled), each)) for each in itertools.product(*choices)]
+        is_vector_looped = looped and looped[-1].variable is schedule.vector.variable
+        for outer in self.walker.scalar(looped[:-1] if is_vector_looped else looped, {}):
+            firsts = (
+                self.walker.vector(looped[-1], outer, lanes) if is_vector_looped else [Place(outer, lanes)]
+            )
+            for place in firsts:
+                yield [place.at(copy) for copy in copies]
 
     def _totals(
         self, down: Sequence[Environment], across: Sequence[Environment], depths: list[Span]
     ) -> list[Value]:
         """For each row, a vector of its sums with the columns. A further row finds what a bias adds."""
-        b, matmul, unit, lanes = self.b, self.matmul, self.matmul.unit, self.schedule.lanes
-        type = formats.storage_type(self.reduction.arrays[0].shape.dtype).times(lanes)
-        sums = [[b.variable(0, type) for _ in across] for _ in range(len(down) + unit.flips_left)]
+        b, matmul, unit, schedule = self.b, self.matmul, self.matmul.unit, self.schedule
+        type = formats.storage_type(self.reduction.arrays[0].shape.dtype).times(schedule.lanes)
+        height = len(down) + unit.flips_left
+        sets = [[[b.variable(0, type) for _ in across] for _ in range(height)] for _ in range(schedule.turns)]
         flipped_zero = b.constant(unit.top_bits, type)
-        for outer in self.walker.scalar(depths[:-1], {}):
-            for place in self.walker.vector(depths[-1], outer, lanes):
-                if self.schedule.prefetches and self.schedule.streams_left:
-                    self._prefetch(matmul.left, self.row, down, place)
-                elif self.schedule.prefetches:
-                    self._prefetch(matmul.right, self.column, across, place)
+        for places in self._trips(depths):
+            for stream in schedule.streams:
+                self._prefetch(stream, down if schedule.streams_left else across, places[0])
+            for place, sums in zip(places, itertools.cycle(sets)):
                 rights = [self._factor(matmul.right, place.at(at)) for at in across]
                 for row, at in zip(sums, [*down, None]):
                     left = flipped_zero if at is None else self._factor(matmul.left, place.at(at))
                     for total, right in zip(row, rights):
                         total.set(multiply_add(b, unit, left, right, total.get()))
-        totals = [self._add_lanes(get_all(row)) for row in sums]
+        rows = ([functools.reduce(operator.add, get_all(each)) for each in zip(*row)] for row in zip(*sets))
+        totals = [*map(self._add_lanes, rows)]
         return [total - totals[-1] for total in totals[:-1]] if unit.flips_left else totals
 
     def _factor(self, factor: Expr, place: Place) -> Value:
-        x = Point(self.site, place).value(factor)
+        point = Point(self.site, place)
+        if factor is self.matmul.right:
+            point.known |= {scale.value: point.value(scale.staged) for scale in self.schedule.scales}
+        x = point.value(factor)
         return x if place.mask is None else self.b.select(place.mask, x, 0)
 
-    def _prefetch(self, factor: Expr, axis: Span, points: Sequence[Environment], place: Place) -> None:
-        """The same places in the next tile."""
-        load = main_load(factor)
-        assert load
-        address = self.site.loops.address_of(load)
-        ahead = address + len(points) * address.terms.get(axis.variable, 0)
+    def _prefetch(self, stream: Stream, points: Sequence[Environment], place: Place) -> None:
+        address, nbytes = stream.address + stream.ahead, stream.trip_bytes
+        if stream.is_dense:  # The tile uses up its run this many times as fast as any one row.
+            depths = {axis.variable for axis in self.matmul.depths}
+            along = Index({atom: factor for atom, factor in address.terms.items() if atom in depths})
+            address, nbytes, points = address + along * (len(points) - 1), nbytes * len(points), points[:1]
         for at in points:
-            self.b.prefetch(self.site.locate(load.array, ahead, [], {**place.environment, **at}))
+            start = self.site.locate(stream.array, address, [], {**place.environment, **at})
+            for offset in range(0, nbytes, LINE_BYTES):
+                self.b.prefetch(self.b.offset(start, offset))
 
     def _add_lanes(self, vectors: list[Value]) -> Value:
         """Lane n of the result is the sum of vector n."""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from hlow.codegen.indices import Environment, RunTime, run_time
 from hlow.codegen.kernels import Task
 from hlow.codegen.simd import strided
+from hlow.codegen.simd.codes import Coded, Codes
 from hlow.codegen.simd.spans import Span, Spans
 from hlow.hlo import dtypes, ops
 from hlow.kernel import elementwise, formats
@@ -80,6 +81,7 @@ class Point:
         self.known: dict[Expr, Value] = {}
         self._data: dict[Atom, Index] = {}
         self._tests: dict[Tests, Value | bool] = {}
+        self._codes = Codes(self.b)
 
     # Indices
 
@@ -268,12 +270,27 @@ class Point:
             fields.append(field << number * bits)
         return functools.reduce(operator.or_, fields)
 
+    def _looked_up(self, load: Load) -> Coded | None:
+        """If a code alone sets the lanes apart: what each code would load."""
+        address = self.site.loops.address_of(load)
+        data = [atom.value for atom in address.terms if isinstance(atom, Clamped)]
+        if len(data) != 1 or load.tests or not self._reach(address):
+            return None
+        if not (coded := self._codes.coded(self.value(data[0]), data[0].dtype)):
+            return None
+        every = Point(self.site, Place(self.environment, self._codes.lanes))
+        every.known[data[0]] = coded.table
+        return Coded(coded.index, every.load(load.array, load.indices))
+
     def _compute(self, expr: Expr, args: list[Value]) -> Value:
         b = self.b
         if isinstance(expr, Apply):
-            return elementwise.apply(b, expr.op, expr.attrs, expr.args[-1].dtype, expr.dtype, args)
+            plain = elementwise.apply(b, expr.op, expr.attrs, expr.args[-1].dtype, expr.dtype, args)
+            return self._codes.applied(expr, args, plain)
         if isinstance(expr, Load):
-            return self.load(expr.array, expr.indices, expr.tests)
+            plain = self.load(expr.array, expr.indices, expr.tests)
+            coded = self._looked_up(expr) if plain.type.lanes > 1 else None
+            return self._codes.picked(coded, expr.dtype, plain) if coded else plain
         if isinstance(expr, Packed):
             return self._pack(expr, args)
         if isinstance(expr, WidenedPair):

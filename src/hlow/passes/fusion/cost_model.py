@@ -25,6 +25,18 @@ CONVERSION_COST = 0.5  # instructions, as most of one hides in the load or the s
 _CHEAP_IN_A_LOOP = 2  # instructions that are quicker to repeat than to load
 _RECOMPUTATION = 12  # instructions that may be repeated in all, to save storing one value
 _MAX_COPIES = 32  # of one value's code
+_GEMV_ROWS, _GEMV_DEPTH = 128, 256
+
+
+def is_wide_gemv(node: Node) -> bool:
+    """Whether it is a vector times many long rows, which memory delivers best whole and in order."""
+    if node.op is not ops.DOT or node.dot_dims.lhs_batch or node.array.size < _GEMV_ROWS:
+        return False
+    dims, depth = node.dot_dims, math.prod(iteration(node).sizes[node.rank :])
+    sides = zip(node.operands, (dims.lhs_contracting, dims.rhs_contracting))
+    return depth >= _GEMV_DEPTH and any(
+        x.array.size == node.array.size * depth and x.rank - 1 in summed for x, summed in sides
+    )
 
 
 class Stage:
@@ -35,6 +47,7 @@ class Stage:
         self.loops = iteration(node)
         self.limits = node.attrs.get("loop_limits", self.loops.sizes)
         self.matmul = as_matmul(node)
+        self.is_wide_gemv = is_wide_gemv(node)
         self.size = math.prod(self.loops.sizes)
         self.targets = targets_of(node)
         self.reads: list[tuple[Node, Axes]] = []

@@ -51,10 +51,17 @@ class _OpenGroup:
             swept = stage.matmul.rows * stage.matmul.depth if stage.matmul else stage.size
             if 2 * leaves(node.shape)[0].size >= swept:
                 made = [(*self.readers[node], read)]
+            elif self._is_twin(stage, other := self.readers[node][0]):
+                made = [(other, other.loops.result, stage.loops.result or ())]
         return [
             [dict(zip(theirs or (), ours)).get(a) for a in self.members[other]]
             for other, theirs, ours in made
         ]
+
+    @staticmethod
+    def _is_twin(stage: Stage, other: Stage) -> bool:
+        """Two matrices times one vector share no loop, but one launch can take a part of each."""
+        return stage.is_wide_gemv and other.is_wide_gemv and stage.node.dims == other.node.dims
 
     def _shared_axes(self, stage: Stage) -> dict[int, int]:
         """Each of the group's axes that would stay shared, by its number, with the stage's axis along it."""

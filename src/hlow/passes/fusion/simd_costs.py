@@ -10,6 +10,7 @@ from hlow.hlo.combiners import can_reorder
 from hlow.hlo.ir import Node
 from hlow.hlo.iteration import pads_its_input
 from hlow.hlo.shapes import leaves
+from hlow.passes.decoding import decoders_in
 from hlow.passes.fusion import cost_model
 from hlow.passes.fusion.cost_model import LARGE_BYTES, Axes, Cone, CostModel, Group, Stage, Trial, Use, Uses
 from hlow.passes.layout.matmuls import unit_of
@@ -88,6 +89,7 @@ class SimdCosts(CostModel):
         self.machine = machine
         # The pipes are fed by a cache that gives one line a cycle. Elements count as 32 bits.
         self._elements_a_cycle = min(_PIPES * machine.lanes(4), LINE_BYTES // 4)
+        self._decoders: dict[Stage, set[Node]] = {}
 
     def _cycles(self, stage: Stage) -> float:
         return stage.work / self._elements_a_cycle
@@ -101,7 +103,7 @@ class SimdCosts(CostModel):
     def _is_streamed(self, stage: Stage, factor: Node) -> bool:
         """Whether it is a right factor with so few rows beside it that storing it would slow the matmul.
 
-        Each element is then packed about once, so arithmetic such as dequantising is cheapest there.
+        Each element is then packed about once, so a little arithmetic is cheapest there.
         """
         left, right = stage.node.operands
         if not stage.matmul or stage.node.op is not ops.DOT or factor is not right or factor is left:
@@ -112,7 +114,16 @@ class SimdCosts(CostModel):
         multiplying_cycles = stage.matmul.rows / (unit.per_cycle * unit.lanes(self.machine))
         return leaves_cache and storing_cycles >= _NOTICEABLE * multiplying_cycles
 
+    def _decodes(self, stage: Stage, node: Node) -> bool:
+        if stage not in self._decoders:
+            self._decoders[stage] = decoders_in([stage.node])
+        return node in self._decoders[stage]
+
     def reason_to_store(self, node: Node, cone: Cone, uses: Uses) -> str | None:
+        if any(self._decodes(stage, node) for stage, _ in uses):
+            uses = {key: use for key, use in uses.items() if not self._decodes(key[0], node)}
+            if not uses:
+                return None
         if len(uses) == 1 and any(
             stage.matmul and self._pads_by_tiles(stage.node, node) for stage, _ in uses
         ):
@@ -154,7 +165,12 @@ class SimdCosts(CostModel):
             wants_split_k = stage.matmul.depth >= max(_DEEP * node.array.size**0.5, 4096)
             if wants_split_k:
                 whole.remove(next(axis for axis in loops.reduced if loops.sizes[axis] > 1))
-        elif loops.reduced and node.op in (ops.REDUCE, ops.DOT) and can_reorder(node):
+        elif (
+            loops.reduced
+            and node.op in (ops.REDUCE, ops.DOT)
+            and can_reorder(node)
+            and not stage.is_wide_gemv
+        ):
             whole = set(loops.serial)
         return [axis for axis, size in enumerate(loops.sizes) if size > 1 and axis not in whole]
 

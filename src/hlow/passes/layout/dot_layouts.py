@@ -11,6 +11,7 @@ from hlow.hlo import build, ops
 from hlow.hlo.attributes import DotDims
 from hlow.hlo.ir import Module, Node
 from hlow.hlo.iteration import dot_axes, iteration
+from hlow.passes.decoding import decoders_in
 from hlow.passes.layout.dot_costs import Arrangement, AxisOrder, EinsumAxis, cycles, least_cycles, volume
 from hlow.passes.layout.dot_transposes import rewrite_dots
 from hlow.passes.layout.matmuls import as_matmul
@@ -95,7 +96,7 @@ def _product(factors: Sequence[_Factor], arrangement: Arrangement, like: Node, s
 
 def _rearranged(dot: Node, permutation: Sequence[int], machine: Machine) -> Node | None:
     axes = tuple(itertools.starmap(EinsumAxis, enumerate(iteration(dot).sizes)))
-    if volume(axes) < _LEAST_PRODUCTS or not as_matmul(dot):
+    if volume(axes) < _LEAST_PRODUCTS or not as_matmul(dot) or decoders_in([dot]):
         return None
     left, right = (_Factor(x, tuple(axes[n] for n in own)) for x, own in zip(dot.operands, dot_axes(dot)))
     if any(map(_hides_its_layout, (left.source.node, right.source.node))):

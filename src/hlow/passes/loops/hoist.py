@@ -6,6 +6,7 @@ from hlow.hlo import ops
 from hlow.hlo.ir import Module, Node, post_order
 from hlow.hlo.rewrite import Code, copy_nodes
 from hlow.hlo.shapes import leaves
+from hlow.passes.decoding import decoders_in
 from hlow.passes.loops.control import rewrite_control
 from hlow.passes.loops.loop_form import OpenLoop
 
@@ -26,14 +27,14 @@ def _hoist(node: Node, read: set[int] | None) -> Code | None:
     loop = OpenLoop(node)
     roots = loop.roots()
     nodes = post_order(roots)
-    invariant = _invariants(loop, nodes)
+    invariant, decoders = _invariants(loop, nodes), decoders_in(nodes)
     # Walk down from what stays in the loop to the first nodes that are worth a variable.
     inside = set(roots)
     hoisted = []
     for each in reversed(nodes):
         if each not in inside:
             continue
-        if each in invariant and _is_worth_hoisting(each, invariant[each]):
+        if each in invariant and each not in decoders and _is_worth_hoisting(each, invariant[each]):
             hoisted.append(each)
         else:
             inside.update(each.operands)

@@ -96,6 +96,18 @@ def divide_by_power_of_two(node: Node) -> Node | None:
     return build.make(ops.MULTIPLY, x, build.full_like(x, 1 / divisor))
 
 
+@rewrite(ops.DIVIDE, ops.REMAINDER)
+def unsigned_by_power_of_two(node: Node) -> Node | None:
+    """x / 2^k -> x >> k, and x % 2^k -> x & (2^k - 1), on unsigned integers"""
+    x, y = node.operands
+    divisor = number(y) if node.dtype.kind == "unsigned" else None
+    if divisor is None or divisor.bit_count() != 1:
+        return None
+    if node.op is ops.REMAINDER:
+        return build.make(ops.AND, x, build.full_like(x, divisor - 1))
+    return build.make(ops.SHIFT_RIGHT_LOGICAL, x, build.full_like(x, divisor.bit_length() - 1))
+
+
 @rewrite(ops.MAXIMUM, ops.MINIMUM)
 def extreme_bound(node: Node) -> Node | None:
     """max(x, lowest) -> x, and min(x, highest) -> x"""

@@ -9,9 +9,9 @@ from fractions import Fraction
 from typing import Literal
 
 from hlow.nests import index as ix
-from hlow.nests.forms import index_forms, quotients, split_factors
+from hlow.nests.forms import forms_of, index_forms, quotients, split_factors
 from hlow.nests.index import Atom, Index, Scaled, Var
-from hlow.nests.ir import Array, Clamped, Expr, Indices, Load, Nest, Store
+from hlow.nests.ir import Array, Clamped, Expr, Indices, Load, Nest, Store, reachable
 
 Role = Literal["parallel", "reduced", "serial"]
 
@@ -114,6 +114,11 @@ class Loops:
     def plain_address(self, expr: Expr | None) -> Index | None:
         """None unless it is a load that needs no test."""
         return self.address_of(expr) if isinstance(expr, Load) and not expr.tests else None
+
+    def variables_of(self, expr: Expr) -> frozenset[Var]:
+        """Those of the axes that its value moves along."""
+        forms = forms_of(reachable([expr]), self.flatten)
+        return frozenset().union(*(self.bound(form).variables for form in forms))
 
     def test(self, index: Index) -> Index:
         return ix.simplest_test(self.bound(index))

@@ -160,9 +160,11 @@ class _Chooser:
         A matmul's right factor `moves` along these shared axes.
         """
         machine, tiling = self.machine, self.tiling
-        if nest.is_matmul and (matmul := tile_product(nest, loops, machine)):
-            if dots := as_dot_products(matmul, loops, machine):
-                return dots
+        is_product = bool(nest.reductions and nest.reductions[0].product)
+        matmul = tile_product(nest, loops, machine) if is_product else None
+        if matmul and (dots := as_dot_products(matmul, loops, self.scratch, machine)):
+            return dots
+        if matmul and nest.is_matmul:
             meets_it_again = any(tiling.tiles(axis) > 1 for axis in tiling.order if axis not in moves)
             can_keep = meets_it_again and self.scratch.has_memo_slot
             room = room_to_keep(nest, machine) if can_keep else 0

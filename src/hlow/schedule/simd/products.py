@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 
 from hlow.hlo import dtypes, ops
 from hlow.hlo.shapes import ArrayShape
-from hlow.nests.forms import forms_of
-from hlow.nests.index import Var
 from hlow.nests.ir import Apply, Array, Constant, Expr, Load, Nest, Packed, Reduction, WidenedPair, reachable
 from hlow.nests.products import Roles, product_of
 from hlow.schedule.simd.axes import Axis, Loops
@@ -30,20 +28,19 @@ class TileProduct:
 
 def tile_product(nest: Nest, loops: Loops, machine: Machine) -> TileProduct | None:
     """None unless the result's minor axis is a column, which the left factor ignores."""
-
-    def variables(factor: Expr) -> frozenset[Var]:
-        forms = forms_of(reachable([factor]), loops.flatten)
-        return frozenset().union(*(loops.bound(form).variables for form in forms))
-
     (reduction,), product = nest.reductions, product_of(nest)
     left, right = (_as_one_load(factor, loops, machine) for factor in product.args)
-    column = [axis for axis in loops.axes if axis.role == "parallel"][-1]
+    if not (parallel := [axis for axis in loops.axes if axis.role == "parallel"]):
+        return None
+    column = parallel[-1]
+    if product.unit.parts == 1 and column.variable not in loops.variables_of(right):  # as in matrix @ vector
+        left, right = right, left
     is_minor = loops.address(reduction.arrays[0], reduction.indices).stride(column.variable) == 1
-    if not is_minor or column.variable in variables(left):
+    if not is_minor or column.variable in loops.variables_of(left):
         return None
     others = {axis.variable: axis for axis in loops.axes if axis is not column}
     reduced = [variable for variable, axis in others.items() if axis.role == "reduced"]
-    roles = Roles.sort(list(others), reduced, variables(left), variables(right))
+    roles = Roles.sort(list(others), reduced, loops.variables_of(left), loops.variables_of(right))
     batch, rows, columns, depths = (tuple(others[variable] for variable in role) for role in roles)
     if product.unit.flips_left:
         left = Apply(ops.XOR, {}, left.dtype, [left, Constant(product.unit.top_bits, left.dtype)])

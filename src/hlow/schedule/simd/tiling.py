@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from hlow.hlo.shapes import ceil_div
 from hlow.nests.forms import index_forms, split_factors
-from hlow.nests.index import volume
+from hlow.nests.index import Index, Quotient, Var, volume
 from hlow.nests.ir import Array, Nest, work
 from hlow.schedule.simd.halos import halo_bytes
 from hlow.schedule.simd.matmul_cost import MatmulCost
@@ -88,6 +88,14 @@ def nest_cycles(nest: Nest, machine: Machine) -> float:
     return vectors if nest.is_matmul else vectors * (work(nest.expressions) + 3)
 
 
+def _mean_step(address: Index, variable: Var) -> float:
+    """It is below one along codes that share a byte, and zero if data decide it."""
+    if variable in address.terms:
+        return abs(address.terms[variable])
+    quotients = [(atom, factor) for atom, factor in address.terms.items() if isinstance(atom, Quotient)]
+    return abs(sum(factor * _mean_step(atom.dividend, variable) / atom.divisor for atom, factor in quotients))
+
+
 class Tiler:
     def __init__(
         self,
@@ -106,7 +114,7 @@ class Tiler:
         # For each axis: what a tile's size must be a multiple of, and the least that it may be.
         self.multiple, self.least = [1] * len(extents), [1] * len(extents)
         # For each axis: the elements of the largest array that it cuts, and its step in that.
-        self.largest, self.steps = [0] * len(extents), [0] * len(extents)
+        self.largest, self.steps = [0] * len(extents), [0.0] * len(extents)
         # For each array: the bytes that the fusion touches, and the axes that cut them.
         self.touched: dict[Array, tuple[int, list[int]]] = {}
         self.matmuls: list[MatmulCost] = []
@@ -140,21 +148,30 @@ class Tiler:
         forms, extents = index_forms(nest), self.whole.extents
         for axis, variable in enumerate(nest.tiled):
             self._align(axis, *split_factors(forms, variable))
+        is_gemv = not nest.is_matmul and any(each.product for each in nest.reductions)
+        has_whole_rows = (
+            is_gemv and nest.reduced.isdisjoint(nest.tiled) and nest.tiled and nest.kept[-1] in nest.tiled
+        )
+        if (
+            has_whole_rows and nest.kept[-1].extent >= _SHORTEST_RUN
+        ):  # Its sums are stored a vector at a time.
+            self._align(nest.tiled.index(nest.kept[-1]), WIDEST_VECTOR)
         for array, indices in nest.writes() + nest.reads():
             address, itemsize = array.address(indices), array.shape.dtype.itemsize
             size = min(volume(address.variables), array.shape.size)
             along = [axis for axis, variable in enumerate(nest.tiled) if variable in address.variables]
-            self.touched[array] = size * itemsize, along
+            is_read_once = has_whole_rows and nest.kept[-1] in address.variables and size > volume(nest.kept)
+            self.touched[array] = 0 if is_read_once else size * itemsize, along
             is_dominant = 4 * size >= max(each.size for each in self.nests)
             is_far = not nest.is_matmul and size * itemsize > self.machine.l2_bytes
             for axis in along:
-                step = abs(address.terms.get(nest.tiled[axis], array.shape.size))
+                step = _mean_step(address, nest.tiled[axis]) or array.shape.size
                 if size > self.largest[axis]:
                     self.largest[axis], self.steps[axis] = size, step
-                if step == 1 and is_dominant:  # Vectors will run along it.
+                if step <= 1 and is_dominant:  # Vectors will run along it.
                     self._align(axis, WIDEST_VECTOR)
                     self.least[axis] = _SHORTEST_RUN
-                elif step == 1 and (array.is_updated or is_far):
+                elif step <= 1 and (array.is_updated or is_far):
                     # Threads must not share a cache line. Rows stay whole if other axes give enough tasks.
                     self._align(axis, LINE_BYTES // itemsize)
                     if math.prod(extents) >= self.cores * extents[axis]:

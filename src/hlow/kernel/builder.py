@@ -85,6 +85,11 @@ class Builder:
         self._known: dict[tuple[Any, ...], Value] = {}
         self.encodings: dict[tuple[Value, Any], Value] = {}  # what `formats` decoded each value from
 
+    @property
+    def needs_nan_bits(self) -> bool:
+        """Whether a NaN's sign and payload must survive being held in a wider type."""
+        return False
+
     # Placement
 
     def pure(self, op: str, type: Type, args: tuple[Value, ...], detail: Any = None) -> Value:

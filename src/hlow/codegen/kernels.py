@@ -6,12 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from hlow.hlo import sizes
+from hlow.hlo import dtypes, ops, sizes
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import ceil_div, leaves
 from hlow.kernel.builder import Builder
@@ -91,10 +91,20 @@ class Kernel(Generic[LaunchT]):
 CpuKernel = Kernel[Launch]
 
 
+def _orders_f16_nans(node: Node) -> bool:
+    if node.op is ops.COMPARE:
+        return node.attrs["total_order"] and node.operands[0].dtype is dtypes.F16
+    return any(_orders_f16_nans(inner) for callee in node.called for inner in callee.nodes)
+
+
 class LaunchBuilder(Builder, ABC):
     """Builds the function of one launch of `kernel`, on any machine."""
 
     kernel: Kernel[Any]
+
+    @cached_property
+    def needs_nan_bits(self) -> bool:
+        return _orders_f16_nans(self.kernel.node)
 
     @abstractmethod
     def buffer(self, place: int) -> Value: ...

@@ -178,7 +178,7 @@ class _SmallFloat:
         subnormal = b.cast("fptosi", size * (2**self.mantissa_bits / self.smallest_normal), I32)
         code = b.select(size < self.smallest_normal, subnormal, bits - self._rebias >> self._dropped)
         if self.has_infinity:
-            code = b.select(bits >= _EXPONENT, bits >> self._dropped & self._sign - 1, code)
+            code = b.select(bits >= _EXPONENT, bits_of(b, x) >> self._dropped & self._sign - 1, code)
         elif self.nan_code is not None:
             code = b.select(x.ne(x), self.nan_code, code)
         return b.cast(
@@ -210,6 +210,8 @@ def _format(b: Builder, dtype: DType) -> _BFloat | _NativeHalf | _PowerOfTwo | _
     if dtype is dtypes.BF16:
         return _BFloat()
     is_gpu = b.machine.triple.startswith(("nvptx", "amdgcn"))
-    if dtype is dtypes.F16 and (is_gpu or b.machine.has("f16c") or b.machine.has("fp-armv8")):
+    converts_f16 = is_gpu or b.machine.has("f16c") or b.machine.has("fp-armv8")
+    # NVIDIA's conversions may give one NaN for all, and a CPU's make a signalling NaN quiet.
+    if dtype is dtypes.F16 and converts_f16 and not b.needs_nan_bits:
         return _NativeHalf()
     return _PowerOfTwo() if dtype is dtypes.F8E8M0FNU else _small_float(dtype)

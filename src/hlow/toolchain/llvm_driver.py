@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import json
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ Output = Literal["object", "assembly", "text", "library functions"]  # The last 
 # Nothing, locals into registers, dropping what nothing reaches, or LLVM's own pipeline.
 Passes = Literal["none", "locals", "prune", "standard"]
 Flag = tuple[str, bool]  # one of LLVM's global options, and the opposite of its default
+Repair = tuple[str, str]  # a regular expression for a line of IR, and what replaces it
 
 
 class Processor(NamedTuple):
@@ -42,6 +44,7 @@ class LlvmRequest(NamedTuple):
     passes: Passes = "none"
     flags: tuple[Flag, ...] = ()
     libraries: tuple[str, ...] = ()  # paths of bitcode or text to link in
+    repairs: tuple[Repair, ...] = ()  # made after the passes
 
 
 def run(request: LlvmRequest) -> bytes:
@@ -58,6 +61,8 @@ def run(request: LlvmRequest) -> bytes:
             _link(module, request.libraries)
         if request.passes != "none":
             _optimise(module, machine, request)
+        if request.repairs:
+            module = _repaired(module, request.repairs)
         if request.output == "object":
             return machine.emit_object(module)
         return (machine.emit_assembly(module) if request.output == "assembly" else str(module)).encode()
@@ -136,6 +141,13 @@ def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine, request: Llvm
         passes.add_sroa_pass()
         passes.add_simplify_cfg_pass()
     passes.run(module, builder)
+
+
+def _repaired(module: llvm.ModuleRef, repairs: Sequence[Repair]) -> llvm.ModuleRef:
+    text = str(module)
+    for pattern, replacement in repairs:
+        text = re.sub(pattern, replacement, text, flags=re.MULTILINE)
+    return llvm.parse_assembly(text)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from typing import Any
 
 from hlow.errors import HlowError
 from hlow.target.gpu import Gpu
+from hlow.toolchain import nvptx
 from hlow.toolchain.llvm_driver import LlvmRequest, Output, Passes, Processor
 
 Piece = bytes | memoryview  # of a file, which may be too large to hold twice
@@ -48,7 +49,8 @@ def for_gpu(gpu: Gpu, text: str, output: Output, libraries: Iterable[object] = (
     """Always in a worker, since a user's bitcode may hold anything. Text is linked, but not optimised."""
     processor = Processor(gpu.triple, gpu.chip, ",".join(f"+{name}" for name in sorted(gpu.features)))
     passes: Passes = "prune" if output == "text" else "standard"
-    request = LlvmRequest(processor, text, output, passes, libraries=tuple(map(str, libraries)))
+    repairs = nvptx.REPAIRS if passes == "standard" and gpu.triple.startswith("nvptx") else ()
+    request = LlvmRequest(processor, text, output, passes, (), tuple(map(str, libraries)), repairs)
     return in_worker(request, f"{gpu.kind}:{gpu.chip}")
 
 

@@ -56,6 +56,7 @@ class LlvmDialect(LlvmRenderer):
     BLOCK_SCOPE: ClassVar[str]
     THREAD_ID: ClassVar[str]
     BLOCK_ID: ClassVar[str]
+    ATTRIBUTES: ClassVar[str] = "convergent nounwind"  # of every function
     TRAILER: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, gpu: Gpu) -> None:
@@ -124,7 +125,7 @@ class LlvmDialect(LlvmRenderer):
         else:
             parameters = ", ".join(map(self.typed, function.parameters))
             head, attributes = f"internal {type_text(function.result)}", "alwaysinline"
-        self.lines.append(f"define {head} @{function.name}({parameters}) convergent nounwind {attributes} {{")
+        self.lines.append(f"define {head} @{function.name}({parameters}) {self.ATTRIBUTES} {attributes} {{")
         self.body(function)
 
     def allocate(self, slot: Value, type: Type, count: int) -> None:
@@ -165,6 +166,8 @@ class _Nvptx(LlvmDialect):
     SPACES = {"global": 1, "shared": 3, "constant": 1, "private": 0}
     DEVICE_SCOPE, BLOCK_SCOPE = "device", "block"
     THREAD_ID, BLOCK_ID = "llvm.nvvm.read.ptx.sreg.tid.x", "llvm.nvvm.read.ptx.sreg.ctaid.x"
+    # Otherwise masking a float's bits becomes abs or neg, and in PTX those need not keep the bits of a NaN.
+    ATTRIBUTES = "convergent nounwind noimplicitfloat"
 
     def kernel_attributes(self, launch: GridLaunch) -> str:
         # Asking for one resident block lets ptxas use every register before it spills.

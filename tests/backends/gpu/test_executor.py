@@ -40,6 +40,21 @@ def spy(monkeypatch, target, method):
     return calls
 
 
+def spy_on_launches(monkeypatch, target):
+    """Each launch that runs. One that is recorded, as in a CUDA graph, counts each time it is replayed."""
+    device, launches = registry.find(target).open_device(), spy(monkeypatch, target, "launch")
+    original = device.record
+
+    def record(work):
+        before = len(launches)
+        replay = original(work)
+        recorded, launches[before:] = launches[before:], []
+        return replay and (lambda: launches.extend(recorded) or replay())
+
+    monkeypatch.setattr(device, "record", record)
+    return launches
+
+
 @both
 def test_results_stay_on_the_device_from_call_to_call(target, monkeypatch):
     square, x = hlow.compile(programs.SQUARE, target), normal(1000)
@@ -103,7 +118,7 @@ def test_a_loop_whose_length_depends_on_the_data(target):
 @pytest.mark.parametrize(("target", "trips"), [(UNCHECKED, 40), (UNCHECKED, 41), (OPENCL, 3001)])
 def test_a_counted_loop_never_reads_its_predicate(target, trips, monkeypatch):
     run, x = hlow.compile(programs.loop(f"constant({trips})"), target), normal(2048)
-    reads, launches = spy(monkeypatch, target, "read"), spy(monkeypatch, target, "launch")
+    reads, launches = spy(monkeypatch, target, "read"), spy_on_launches(monkeypatch, target)
     y = run(x)
     assert not reads and len(launches) >= trips
     np.testing.assert_array_equal(y, programs.looped(x, trips))

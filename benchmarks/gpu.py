@@ -2,7 +2,8 @@
 
 For that matmul XLA calls the vendor's library: cuBLAS or its AMD counterpart. Inputs are on the device, and a
 call is timed until its results are ready. A time is the median of rounds that the two take in turn. Ratios
-are XLA over hlow: more than 1 means that hlow is ahead. The exit status is 1 if anything is wrong.
+are XLA over hlow: more than 1 means that hlow is ahead. Most calls are so short that they mainly time Python
+and the driver, so the last mean is over only the long ones. The exit status is 1 if anything is wrong.
 
 With a simulated target, or with opencl, XLA runs on the CPU: results are compared, and times mean nothing.
 """
@@ -21,6 +22,7 @@ from outcomes import attempt, tally
 from timing import ROUNDS, take_turns
 
 ROOT = Path(__file__).resolve().parents[1]
+LONG_SECONDS = 1e-3  # Much of any shorter call is the cost of making it from Python.
 WARM_CALLS = 3  # hlow records a graph on its second
 MATMUL_SIZE, SMALL_MATMUL_SIZE = 4096, 128
 
@@ -93,6 +95,12 @@ def format_summary(rows):
     return text
 
 
+def format_long_summary(rows):
+    """Of the programs that take either side long enough to show the kernels' speed."""
+    long = [row for row in rows if "hlow" in row and max(row["xla"], row["hlow"]) > LONG_SECONDS]
+    return f"over {LONG_SECONDS * 1e3:g} ms: {format_summary(long) if long else 'none'}"
+
+
 def race(programs, size, options):
     import jax
 
@@ -108,6 +116,8 @@ def race(programs, size, options):
         print(f"{name:26}{format_row(rows[name])}", flush=True)
     for label, members in (groups | {"all": list(rows.values())}).items():
         print(f"{label}: {format_summary(members)}")
+    if options.rounds:
+        print(format_long_summary(rows.values()))
     return rows
 
 

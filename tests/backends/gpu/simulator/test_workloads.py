@@ -1,6 +1,7 @@
 """Whole programs under the checker: scaled-down benchmarks are clean, and faults in their kernels are not."""
 
 import os
+import runpy
 import subprocess
 import sys
 
@@ -40,6 +41,16 @@ def test_scaled_down_workloads_are_clean_and_right(target, names):
 def test_the_race_reports_the_matmul():
     done = race("--target", "cuda+sim", "--rounds", "1", "vendor")
     assert done.returncode == 0 and "TFLOP/s" in done.stdout and "vendor: 1/1 right, " in done.stdout
+
+
+def test_the_last_mean_leaves_out_calls_that_are_short_on_both_sides(monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    summary = runpy.run_path(str(SCRIPT))["format_long_summary"]
+    short, won, lost = (
+        {"xla": xla, "hlow": ours} for xla, ours in [(9e-4, 1e-4), (4e-3, 5e-4), (8e-4, 16e-4)]
+    )
+    assert summary([short, won, lost, {"error": "wrong"}]) == "over 1 ms: 2/2 right, 2.00x, worst 0.50x"
+    assert summary([short]) == "over 1 ms: none"
 
 
 def test_the_race_needs_a_gpu():

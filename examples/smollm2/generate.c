@@ -1,8 +1,10 @@
 /* Reads a prompt's token ids from standard input, and prints the likeliest tokens to follow, one by one.
+ * Its rate goes to standard error.
  * Usage: generate MOST_TOKENS LAST_TOKEN THREADS */
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <time.h>
 
 #include "smollm2.h"
 
@@ -28,6 +30,12 @@ static int64_t feed(const int64_t *tokens, size_t count) {
     return best;
 }
 
+static double seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec + now.tv_nsec * 1e-9;
+}
+
 int main(int argc, char **argv) {
     if (argc != 4) return fprintf(stderr, "usage: %s MOST_TOKENS LAST_TOKEN THREADS\n", argv[0]), 2;
     threads = atoi(argv[3]);
@@ -45,11 +53,14 @@ int main(int argc, char **argv) {
     }
     if (next < 0) return fprintf(stderr, "the prompt is empty\n"), 2;
 
-    for (int left = atoi(argv[1]); left > 0; left--) {
+    int written = 0; /* after the first, which came from the prompt */
+    double began = seconds();
+    for (int left = atoi(argv[1]); left > 0; left--, written++) {
         printf("%" PRId64 "\n", next);
         fflush(stdout);
         if (left == 1 || next == atoi(argv[2])) break;
         next = feed(&next, 1);
     }
+    fprintf(stderr, "[C: %.1f tokens a second]\n", written / (seconds() - began));
     return 0;
 }

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from hlow.hlo import build, dtypes, ops, sizes
 from hlow.hlo.collectives import COLLECTIVES, written_groups
 from hlow.hlo.custom_calls import FULL_TO_SHARD, SHARD_TO_FULL
-from hlow.hlo.formulas import special, special_arrays
+from hlow.hlo.formulas import block_scales, special, special_arrays
 from hlow.hlo.inference.arrays import ShapeError, as_array, check_axes, require
 from hlow.hlo.ir import Devices, Node, Op
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
@@ -168,6 +168,12 @@ def _ragged_dot(written: Written) -> Node:
     (lhs, rhs, sizes), attrs = written.arrays(3), written.attrs
     dtype = written.array.dtype
     return special_arrays.ragged_dot(lhs, rhs, sizes, attrs["dims"], attrs["ragged"], attrs["group"], dtype)
+
+
+@_rule("scaled-dot")
+def _scaled_dot(written: Written) -> Node:
+    attrs = written.attrs
+    return block_scales.scaled_dot(written.arrays(4), attrs["dims"], attrs["precision"], written.array.dtype)
 
 
 @_rule("scan")

@@ -183,6 +183,7 @@ FIELDS: dict[str, list[Spelling]] = {
         Spelling("lhs_ragged_dims", "ragged", INTS, "ragged_dot_dimension_numbers.lhs_ragged_dimensions"),
         Spelling("rhs_group_dims", "group", INTS, "ragged_dot_dimension_numbers.rhs_group_dimensions", ()),
     ],
+    "scaled-dot": [*_dot("dot_dimension_numbers"), _PRECISION],
     "scan": [
         _AXIS,
         _plain("num_carries", INT),

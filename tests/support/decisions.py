@@ -1,4 +1,4 @@
-"""What the compiler decides for a JAX function on a described CPU. Nothing here runs the program."""
+"""What the compiler decides for a JAX function or a text on a described CPU. Nothing here runs."""
 
 import re
 from dataclasses import replace
@@ -32,7 +32,7 @@ def array(*dims, dtype=np.float32):
 class Decisions:
     def __init__(self, function, *arguments, machine, donated=()):
         self.machine, self._donated = machine, donated
-        text = jax.jit(function).lower(*arguments).as_text()
+        text = function if isinstance(function, str) else jax.jit(function).lower(*arguments).as_text()
         self.module = run_passes(hlow.parse(text), machine, verify=True)
 
     @cached_property
@@ -52,6 +52,11 @@ class Decisions:
         """Of every nest of every fusion, in running order."""
         fusions = [run.schedule for run in self.runs if run.schedule.nests]
         return [nest.strategy for each in fusions for launch in each.launches for nest in launch.nests]
+
+    @property
+    def units(self):
+        """The instruction of each matmul."""
+        return [each.matmul.unit.instruction for each in self.strategies if hasattr(each, "matmul")]
 
     @property
     def copied_bytes(self):

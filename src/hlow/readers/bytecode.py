@@ -41,9 +41,13 @@ def decode_bytecode(data: bytes, origin: str) -> str:
 def _decode(data: bytes) -> str:
     from jax.extend.mlir import deserialize_portable_artifact
     from jax.interpreters.mlir import make_ir_context
+    from jaxlib.mlir.dialects import stablehlo
 
     with make_ir_context() as context:
         context.allow_unregistered_dialects = True
+        # Bytecode with quantised types needs their dialect, which JAX loads only to convert an artifact.
+        empty = stablehlo.serialize_portable_artifact_str("module {}", stablehlo.get_current_version())
+        deserialize_portable_artifact(empty, context)
         module = deserialize_portable_artifact(data, context)
         return module.operation.get_asm(enable_debug_info=True)
 

@@ -52,7 +52,7 @@ def chain_of_calls(length, last):
 
 REFUSALS = {
     "expected a function": "",
-    "quantised types": one_op("s.abs %a : <f32>", "tensor<2x!quant.uniform<i8:f32, 0.1:3>>"),
+    "must look like !quant.uniform": one_op("s.abs %a : <f32>", "tensor<2x!quant.any<i8:f32>>"),
     "unknown rank": one_op("s.abs %a : <f32>", "tensor<*xf32>"),
     "not from data": one_op("s.real_dynamic_slice %a, %b, %b, %b : <2xf32>", "<2xf32>", "<1xi32>"),
     "element type i7": one_op("s.abs %a : <i7>", "<i7>"),

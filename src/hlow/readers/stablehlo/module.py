@@ -18,6 +18,7 @@ from hlow.readers.stablehlo.attributes import Attributes, Symbol
 from hlow.readers.stablehlo.collective_ops import devices_named_in
 from hlow.readers.stablehlo.functions import declared_parameters, entry_parameters, translate_function
 from hlow.readers.stablehlo.open_sizes import ParameterSizes, ReadAgain, SizedByData, bound_of
+from hlow.readers.stablehlo.quantised.legalise import legalise
 from hlow.readers.stablehlo.shape_values import ShapeValues
 from hlow.readers.stablehlo.syntax import Parser
 from hlow.readers.stablehlo.translate import HANDLERS, ModuleScope
@@ -35,6 +36,8 @@ def read_stablehlo(text: str, origin: str = "<text>") -> Module:
     public = [name for name, f in functions.items() if f.form.attrs.get("sym_visibility") != "private"]
     entry = "main" if "main" in functions else (public or list(functions))[0]
     context = ModuleScope(parser)
+    if parser.has_quantised_types:
+        functions = legalise(functions, context.blame)
     context.definitions = functions
     meshes = (operation.form.attrs for operation in operations if operation.form.name == "sdy.mesh")
     context.meshes = {str(mesh.get("sym_name")): str(mesh.get("mesh")) for mesh in meshes}

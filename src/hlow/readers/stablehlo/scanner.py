@@ -16,6 +16,7 @@ from hlow.hlo.text.notation import unquote_mlir
 from hlow.hlo.verifier import check_shape
 from hlow.readers.places import error_at
 from hlow.readers.stablehlo.open_sizes import open_size
+from hlow.readers.stablehlo.quantised.types import QUANTISED_TYPE, read_quantised
 
 T = TypeVar("T")
 
@@ -29,7 +30,9 @@ _STRING = re.compile(STRING)
 _BRACKET = re.compile(STRING + r'|->|[][(){}<>"]')
 _PLAIN_TENSOR = re.compile(r"tensor<\w+(?:<\w+>)?>")
 _TENSOR_BODY = re.compile(
-    r"\s*((?:(?:[0-9]{1,19}|\?)\s*x\s*)*+)(complex<\s*\w+\s*>|!?[\w.]+)\s*(,.*)?", re.DOTALL
+    r"\s*((?:(?:[0-9]{1,19}|\?)\s*x\s*)*+)"
+    rf"(complex<\s*\w+\s*>|{QUANTISED_TYPE.pattern}|!?[\w.]+)\s*(,.*)?",
+    re.DOTALL,
 )
 _SCALAR = re.compile(r"(?:index|i1|i32|i64|!shape\.witness)\b")  # those that shapes are computed with
 _BOUNDS = re.compile(r"#\w+\.(?:bounds<|type_extensions<\s*bounds\s*=\s*\[)([^]>]*)")
@@ -60,8 +63,8 @@ class MlirScanner:
         self.position = self.end = 0
         self.depth = 0
         self.types: dict[str, Shape] = {}  # by spelling, aliases included
-        self.alias_texts: dict[str, str] = {}  # of attributes, as written
-        self.has_open_sizes = False
+        self.alias_texts: dict[str, str] = {}  # of attributes and element types, as written
+        self.has_open_sizes = self.has_quantised_types = False
         self.advance(0)
 
     def error(self, cause: str, position: int | None = None) -> HlowError:
@@ -142,13 +145,11 @@ class MlirScanner:
 
     def type(self) -> Shape:
         start = self.position
-        if plain := self.match(_PLAIN_TENSOR):
-            spelling = plain[0]
+        if (plain := self.match(_PLAIN_TENSOR)) or self.accept("tensor"):
+            spelling = plain[0] if plain else f"tensor<{self.bracketed()}>"
             if spelling not in self.types:
                 self.types[spelling] = self._tensor(spelling[len("tensor<") : -1], start)
             return self.types[spelling]
-        if self.accept("tensor"):
-            return self._tensor(self.bracketed(), start)
         if self.accept("tuple"):
             return self._within_limits(TupleShape(tuple(self.sequence("<", self.type, ">"))), start)
         if scalar := self.match(_SCALAR):
@@ -167,19 +168,27 @@ class MlirScanner:
         return self.sequence("(", self.type, ")") if self.at("(") else [self.type()]
 
     def _tensor(self, body: str, start: int) -> Shape:
-        if "quant." in body:
-            raise self.error("quantised types are not supported", start)
         if body.startswith("*"):
             raise self.error("tensors of unknown rank are not supported", start)
         found = _TENSOR_BODY.fullmatch(body)
         if not found:
             raise self.error("malformed tensor type", start)
-        dtype = ELEMENT_TYPES.get(found[2].replace(" ", ""))
-        if dtype is None:
-            raise self.error(f"element type {found[2]} is not supported", start)
         words = found[1].split("x")[:-1]
         dims = self._open_dims(words, found[3] or "", start) if "?" in found[1] else tuple(map(int, words))
-        return self._within_limits(ArrayShape(dtype, dims), start)
+        return self._within_limits(self._array(self.alias_texts.get(found[2], found[2]), dims, start), start)
+
+    def _array(self, element: str, dims: tuple[int, ...], start: int) -> Shape:
+        if element.startswith("!quant."):
+            self.has_quantised_types = True
+            self._within_limits(ArrayShape(dtypes.PRED, dims), start)
+            try:
+                return read_quantised(element, dims, ELEMENT_TYPES)
+            except ShapeError as problem:
+                raise self.error(str(problem), start) from None
+        dtype = ELEMENT_TYPES.get(element.replace(" ", ""))
+        if dtype is None:
+            raise self.error(f"element type {element} is not supported", start)
+        return ArrayShape(dtype, dims)
 
     def _open_dims(self, words: list[str], encoding: str, start: int) -> tuple[int, ...]:
         self.has_open_sizes = True

@@ -12,6 +12,7 @@ from hlow.hlo.limits import MAX_TUPLE_LEAVES
 from hlow.hlo.shapes import ArrayShape
 from hlow.readers.stablehlo.attributes import AttributeParser, Attributes
 from hlow.readers.stablehlo.literals import Dense
+from hlow.readers.stablehlo.quantised.types import QUANTISED_TYPE
 from hlow.readers.stablehlo.scanner import ALIAS, STRING, WORD
 from hlow.readers.stablehlo.tree import Argument, Form, Operation, Region
 
@@ -108,7 +109,9 @@ class Parser(AttributeParser):
     def _alias_definition(self) -> None:
         name = self.take(ALIAS, "the name of an alias")[0]
         self.expect("=")
-        if name.startswith("!"):
+        if element := self.match(QUANTISED_TYPE):
+            self.alias_texts[name] = element[0]
+        elif name.startswith("!"):
             self.types[name] = self.type()
         elif self.at("loc("):
             self.locations.setdefault(name, self._location())

@@ -1,0 +1,1 @@
+"""Quantised tensors, which become ordinary integer and float HLO as they are read."""

@@ -115,9 +115,9 @@ def jitted(
             else:
                 parts.append(_quick_type(leaf))
         leaf = None  # Donation counts references.
-        key, (settings, routes) = tuple(parts), programs.current
-        if settings != trace_settings() or (route := routes.get(key)) is None:
-            route = programs.find(key, leaves)
+        settings, last_parts, route = programs.latest
+        if settings != trace_settings() or parts != last_parts:
+            route = programs.find(parts, leaves)
         return route.program.run(leaves, route, given)
 
     return call
@@ -137,19 +137,19 @@ class _Programs:
         self._by_types: dict[Any, CompiledFunction] = {}
         self._untraceable: set[Any] = set()  # the keys of `_by_types` that need a program for each size
         self._routes: dict[Any, dict[Any, Route]] = {}  # by JAX's settings, then by a call's key
-        # The settings seldom change, and comparing them is cheaper than a look-up.
-        self.current: tuple[Any, dict[Any, Route]] = None, {}
+        # The last call's settings, key and route. Comparing is far cheaper than hashing a type for each array.
+        self.latest: tuple[Any, Any, Any] = None, None, None
         self._static_places: dict[Any, list[Any]] = {}  # by a call's count and keywords
 
-    def find(self, key: tuple[Any, ...], leaves: list[Any]) -> Route:
-        settings = trace_settings()
+    def find(self, parts: list[Any], leaves: list[Any]) -> Route:
+        settings, key = trace_settings(), tuple(parts)
         routes = self._routes.setdefault(settings, {})
-        self.current = settings, routes
         if (route := routes.get(key)) is None:
             program = self._program(settings, key[0], key[1], tuple(map(LeafType.of, leaves)))
             if len(routes) >= _KEPT_ROUTES:
                 routes.clear()
             route = routes[key] = program.route(leaves)
+        self.latest = settings, parts, route
         return route
 
     def _program(

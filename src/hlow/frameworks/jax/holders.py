@@ -16,6 +16,7 @@ from typing import Any
 _CALLERS = 4
 _MOST_MEMBERS = 2000  # of the containers under one frame, beyond what the call's own arguments need
 _MEMBERS_A_LEAF = 16
+_SIZED = (tuple, list, dict)
 
 
 def plainly_held(leaves: list[Any], candidates: list[int], given: Any, caller: FrameType | None) -> set[int]:
@@ -54,7 +55,9 @@ class _HolderSearch:
     def _within(self, members: list[Any]) -> Iterator[list[Any]]:
         room = self._budget
         while members and room > 0:
-            fresh = {id(x): x for x in members if _is_container(x, room) and id(x) not in self._seen}
+            kinds = set(filter(_is_container, set(map(type, members))))  # A model has hundreds of arrays.
+            containers = [x for x in members if type(x) in kinds and id(x) not in self._seen]
+            fresh = {id(x): x for x in containers if not isinstance(x, _SIZED) or len(x) <= room}
             self._seen |= fresh.keys()
             members = gc.get_referents(*fresh.values())
             room -= len(members)
@@ -77,11 +80,10 @@ class _HolderSearch:
         return values
 
 
-def _is_container(value: Any, room: int) -> bool:
-    kind = type(value)
-    if issubclass(kind, tuple | list | dict):
-        return len(value) <= room
-    if hasattr(kind, "_b_base_") or kind.__module__.startswith("numpy"):
-        return False  # What ctypes and NumPy wrap around an array has its address too.
+def _is_container(kind: type) -> bool:
+    if issubclass(kind, _SIZED):
+        return True
+    if hasattr(kind, "_b_base_") or kind.__module__.startswith(("numpy", "jaxlib")):
+        return False  # What ctypes, NumPy and JAX wrap around an array has its address too.
     has_attributes = kind.__dictoffset__ != 0 or hasattr(kind, "__slots__")
     return has_attributes and kind.__module__ != "builtins" and not issubclass(kind, type)

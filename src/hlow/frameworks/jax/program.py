@@ -108,6 +108,11 @@ class NeedsFixedShapes(Exception):
     """JAX cannot make one program for all sizes. Its error is the cause of this one."""
 
 
+class _UnreadableArgument(HlowError):
+    def __str__(self) -> str:
+        return f"hlow.jit cannot read an argument: {super().__str__()}"
+
+
 def _lowered(function: Callable[..., Any], specs: Sequence[Any]) -> tuple[Any, Any]:
     traced = jax.jit(function, keep_unused=True).trace(*specs)
     _refuse_tracers(internals.closed_over(traced))
@@ -158,8 +163,7 @@ class CompiledFunction:
         self._program = program_of(entry.compile(lowered, donate=donated, **options))
         self._donated = list(self._program.donated)
         runner = self._program.runner
-        # With donation, a jax Array that cannot be read must be found before anything is deleted.
-        self._image = runner if isinstance(runner, LoadedImage) and not self._donated else None
+        self._image = runner if isinstance(runner, LoadedImage) else None
 
         results, result_tree = jax.tree.flatten(traced.out_info)
         self._unwrappers = {n: f for n, leaf in enumerate(types) if (f := _to_stored(leaf.dtype))}
@@ -174,13 +178,15 @@ class CompiledFunction:
                 return bool(self._image) and leaf.dtype == dtype and dtype.isbuiltin == 1
             return leaf.dtype == dtype
 
-        unready = [n for n, pair in enumerate(zip(leaves, self._dtypes)) if not is_ready(*pair)]
+        copied = {n for n in self._donated if type(leaves[n]) is JaxArray}  # as NumPy arrays
+        unready = [
+            n for n, pair in enumerate(zip(leaves, self._dtypes)) if n in copied or not is_ready(*pair)
+        ]
         return Route(self, unready, [n for n in self._donated if donation.may_be_reused(leaves[n])])
 
     def run(self, leaves: list[Any], route: Route, given: Any) -> Any:
         if _debug_nans.value or _debug_infs.value:
             return self._run_debugging(leaves)
-        results: Sequence[Any] | None
         if self._donated:
             reused = route.reusable and donation.reused(
                 leaves, route.reusable, given, sys._getframe(1).f_back
@@ -189,14 +195,19 @@ class CompiledFunction:
             if reused:
                 return interrupts.held_back(self._run_donating, (arrays, [leaves[n] for n in reused]))
             # It overwrites only copies, so an interrupt would lose nothing.
-            results = self._program.run_unshared(tuple(arrays))
-            return self._tree_of(map(donation.reusable, results))
-        ready = tuple(self._arrays(leaves, route.unready) if route.unready else leaves)
+            return self._run_donating((arrays, []))
+        return self._tree_of(self._results(self._arrays(leaves, route.unready) if route.unready else leaves))
+
+    def _results(self, arrays: list[Any]) -> Sequence[Any]:
         if self._image is None:
-            results = self._program.run_unshared(ready)
-        elif (results := self._image.run_unchecked(ready, JaxArray)) is None:
-            results = self._program.run_checked(tuple(self._arrays(leaves, range(len(leaves)))))
-        return self._tree_of(results)
+            return self._program.run_unshared(tuple(arrays))
+        if (results := self._image.run_unchecked(tuple(arrays), JaxArray)) is not None:
+            return results
+        try:  # Some jax Array may not lend its memory.
+            on_host = tuple(np.asarray(x) if type(x) is JaxArray else x for x in arrays)
+        except RuntimeError as error:
+            raise _UnreadableArgument(error) from None
+        return self._program.run_checked(on_host)
 
     def _arrays(self, leaves: list[Any], unready: Sequence[int], reused: Collection[int] = ()) -> list[Any]:
         """The executable's arguments. Those that are donated but not reused are copies."""
@@ -209,7 +220,7 @@ class CompiledFunction:
                 if type(x) is not gpu_arrays.DeviceArray or x.dtype != dtype:
                     arrays[n] = np.asarray(x, dtype)
         except (OverflowError, RuntimeError) as error:  # a huge Python int; a deleted jax Array
-            raise HlowError(f"hlow.jit cannot read an argument: {error}") from None
+            raise _UnreadableArgument(error) from None
         for n in self._donated:
             is_in_place = n in reused and arrays[n] is leaves[n]
             arrays[n] = donation.memory_of(arrays[n]) if is_in_place else arrays[n].copy()
@@ -218,7 +229,10 @@ class CompiledFunction:
     def _run_donating(self, call: tuple[list[Any], list[Any]]) -> Any:
         arrays, overwritten = call
         try:
-            results = self._program.run_unshared(tuple(arrays))
+            results = self._results(arrays)
+        except _UnreadableArgument:
+            overwritten = []  # Nothing has run.
+            raise
         finally:
             for array in overwritten:
                 donation.delete(array)

@@ -41,9 +41,9 @@ class _Field(NamedTuple):
 
 
 class Coded(NamedTuple):
-    """Each lane has the entry of the table that the low bits of its index pick."""
+    """Each lane has the entry of the table that the low bits of its place pick."""
 
-    index: Value
+    places: Value
     table: Value
 
 
@@ -85,8 +85,8 @@ class Codes:
         for x, arg in zip(args, expr.args):
             if x.type.lanes == 1:
                 tables.append(x)
-            elif (coded := self.coded(x, arg.dtype)) and (index is None or index is coded.index):
-                index = coded.index
+            elif (coded := self.coded(x, arg.dtype)) and (index is None or index is coded.places):
+                index = coded.places
                 tables.append(coded.table)
             else:
                 return plain
@@ -96,7 +96,7 @@ class Codes:
 
     def picked(self, coded: Coded, dtype: DType, plain: Value) -> Value:
         """Integers are as quick to compute as to pick, and are mostly on their way to becoming floats."""
-        value = permuted(self.b, coded.table, coded.index) if plain.type.scalar == F32 else plain
+        value = permuted(self.b, coded.table, coded.places) if plain.type.scalar == F32 else plain
         self._coded[value, dtype] = coded
         return value
 

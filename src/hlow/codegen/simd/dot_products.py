@@ -19,7 +19,7 @@ from hlow.kernel.builder import get_all
 from hlow.kernel.ir import BOOL, I64, Value
 from hlow.kernel.matrix_instructions import multiply_add
 from hlow.nests import index as ix
-from hlow.nests.index import Index, Var
+from hlow.nests.index import Atom, Index, Var
 from hlow.nests.ir import Expr
 from hlow.schedule.simd.dot_products import DotProducts
 from hlow.schedule.simd.packing import BlockCopy
@@ -103,7 +103,8 @@ class DotProductEmitter:
             else [*map(ix.constant, range(axis.size))]
             for axis in unrolled
         ]
-        copies = [dict(zip((x.variable for x in unrolled), each)) for each in itertools.product(*choices)]
+        variables: list[Atom] = [axis.variable for axis in unrolled]
+        copies = [dict(zip(variables, each)) for each in itertools.product(*choices)]
         is_vector_looped = looped and looped[-1].variable is schedule.vector.variable
         for outer in self.walker.scalar(looped[:-1] if is_vector_looped else looped, {}):
             firsts = (

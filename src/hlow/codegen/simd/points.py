@@ -280,7 +280,7 @@ class Point:
             return None
         every = Point(self.site, Place(self.environment, self._codes.lanes))
         every.known[data[0]] = coded.table
-        return Coded(coded.index, every.load(load.array, load.indices))
+        return Coded(coded.places, every.load(load.array, load.indices))
 
     def _compute(self, expr: Expr, args: list[Value]) -> Value:
         b = self.b

@@ -65,7 +65,8 @@ def staged_scales(
     factor: Expr, axes: Sequence[Axis], loops: Loops, scratch: Scratch, machine: Machine
 ) -> list[StagedScale]:
     """The largest parts of the factor that move along just these axes: a register tile's rows, and groups."""
-    own, parts, found = {axis.variable for axis in axes}, [factor], []
+    own, parts = {axis.variable for axis in axes}, [factor]
+    found: list[StagedScale] = []
     for part in parts:
         if loops.variables_of(part) != own:
             parts += [arg for arg in dict.fromkeys(part.args) if arg not in parts]

@@ -23,6 +23,7 @@ AVX512 = Machine(_X86, "skylake-avx512", X86_CHIPS["skylake-avx512"], 64, 32, l2
 MANY_CORES = replace(AVX512, cores=64)
 DESCRIBED = {"avx2": AVX2, "avx512": AVX512, "64 cores": MANY_CORES}
 ZEN_5 = replace(AVX512, chip="znver5", features=AVX512.features | {"avx512vnni", "avx512bf16"})
+SAPPHIRE_RAPIDS = Machine(_X86, "sapphirerapids", X86_CHIPS["sapphirerapids"], 64, 32, 48 << 10, 2 << 20, 2)
 
 
 def array(*dims, dtype=np.float32):

@@ -54,7 +54,7 @@ def check(x, w, target, instruction):
 
 
 def test_each_row_for_a_cpu_has_its_instruction_and_is_of_a_kind_that_the_microkernel_knows():
-    units = [unit for unit in MATRIX_UNITS if not unit.warp_columns]
+    units = [unit for unit in MATRIX_UNITS if not unit.warp_columns and not unit.tile_side]
     assert {unit.instruction for unit in units} == set(INSTRUCTIONS)
     for unit in units:
         left, right = dtypes.BY_NAME[unit.left], dtypes.BY_NAME[unit.right]

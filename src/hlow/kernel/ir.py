@@ -182,6 +182,7 @@ class Unit:
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
+        self.uses_amx = False  # which a process must ask its system for
         self._count = 0
         self._shared: dict[Hashable, Function] = {}
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from hlow.kernel import scalar
+from hlow.hlo import dtypes
+from hlow.kernel import formats, scalar
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I8, I16, I32, Type, Value
 from hlow.target.matrix_units import MatrixUnit
@@ -93,11 +94,12 @@ def multiply_add(b: Builder, unit: MatrixUnit, x: Value, y: Value, total: Value)
     if unit.parts == 1:
         return scalar.multiply_add(b, x, y, total)
     x, y = b.splat(x, total.type.lanes), b.splat(y, total.type.lanes)
-    if unit.rows == 1 and (native := INSTRUCTIONS[unit.instruction](b, unit, x, y, total)) is not None:
+    has_instruction = unit.rows == 1 and not unit.tile_side
+    if has_instruction and (native := INSTRUCTIONS[unit.instruction](b, unit, x, y, total)) is not None:
         return native
     for number in range(unit.parts):
-        left = _part(b, x, number, unit.parts, _left_is_unsigned(unit), total.type)
-        right = _part(b, y, number, unit.parts, unit.right.startswith("u"), total.type)
+        left = _part(b, unit, x, number, _left_is_unsigned(unit))
+        right = _part(b, unit, y, number, unit.right.startswith("u"))
         total = scalar.multiply_add(b, left, right, total)
     return total
 
@@ -132,10 +134,10 @@ def _are_squares(sums: Sequence[Value]) -> bool:
     return len(sums) == 2 and sums[0].type.lanes == 4
 
 
-def _part(b: Builder, words: Value, number: int, parts: int, is_unsigned: bool, wide: Type) -> Value:
-    """One part of each word, widened. A float part is the upper half of an f32."""
-    bits = words.type.bits // parts
-    at_top = b.resize(b.op("lshr", words, number * bits), I32, False) << 32 - bits
-    if wide.is_float:
-        return b.reinterpret(at_top, wide)
-    return b.op("lshr" if is_unsigned else "ashr", at_top, 32 - bits)
+def _part(b: Builder, unit: MatrixUnit, words: Value, number: int, is_unsigned: bool) -> Value:
+    """One part of each word, widened to the type of the sums."""
+    bits = words.type.bits // unit.parts
+    lowest = b.op("lshr", words, number * bits)
+    if unit.is_float:
+        return formats.decode(b, b.resize(lowest, I16, False), dtypes.BY_NAME[unit.left])
+    return b.op("lshr" if is_unsigned else "ashr", b.resize(lowest, I32, False) << 32 - bits, 32 - bits)

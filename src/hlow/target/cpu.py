@@ -9,12 +9,15 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from hlow.errors import HlowError
+from hlow.target import amx_state
 from hlow.target.machine import Machine
 
 _V1 = frozenset({"sse", "sse2"})
 _V2 = _V1 | {"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"}
 _V3 = _V2 | {"avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"}
 _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+_AVX512_EXTRAS = "vnni", "bf16", "vbmi", "vbmi2", "ifma", "bitalg", "vpopcntdq"
+_V4_WITH_UNITS = _V4 | {"gfni", *(f"avx512{name}" for name in _AVX512_EXTRAS)}
 X86_CHIPS = {
     "x86-64": _V1,
     "x86-64-v2": _V2,
@@ -22,6 +25,8 @@ X86_CHIPS = {
     "x86-64-v4": _V4,
     "haswell": _V3,
     "skylake-avx512": _V4,
+    "znver4": _V4_WITH_UNITS | {"sse4a"},
+    "sapphirerapids": _V4_WITH_UNITS | {"avxvnni", "avx512fp16", "amx-tile", "amx-int8", "amx-bf16"},
 }
 
 
@@ -51,10 +56,13 @@ def _describe(chip: str, features: frozenset[str], l1: int, l2: int) -> Machine:
 
 @functools.cache
 def host() -> Machine:
+    """Every program is compiled, fetched or loaded for this, so none has AMX unless the process may use it."""
     try:
         features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
     except RuntimeError:  # LLVM cannot list them on every system.
         features = frozenset()
+    if "amx-tile" in features and not amx_state.request():
+        features = frozenset(name for name in features if not name.startswith("amx"))
     l1, l2 = _cache_bytes(1, 32 << 10), min(_cache_bytes(2, 512 << 10), 2 << 20)
     return _describe(llvm.get_host_cpu_name(), features, l1, l2)
 
@@ -68,4 +76,6 @@ def named(chip: str) -> Machine:
     if missing := known[chip] - host().features:
         raise HlowError(f"this machine cannot run code for {chip}: it lacks {', '.join(sorted(missing))}")
     # Caches decide the order of sums, so these are the usual ones of that generation, and not the host's.
+    if "amx-tile" in known[chip]:
+        return _describe(chip, known[chip], 48 << 10, 2 << 20)
     return _describe(chip, known[chip], 32 << 10, 1 << 20 if known[chip] >= _V4 else 512 << 10)

@@ -1,6 +1,7 @@
 """The instructions that multiply matrices, each a row of one table. Packing, tiling and emitting all read it.
 
-A new unit is a row of `MATRIX_UNITS`, and its instruction in `kernel/matrix_instructions.py`.
+A new unit is a row of `MATRIX_UNITS`, and its instruction in `kernel/matrix_instructions.py`, or in
+`kernel/amx.py` if its registers are tiles.
 """
 
 from __future__ import annotations
@@ -32,7 +33,9 @@ class MatrixUnit:
     # The instruction wants a left factor of the other signedness. Flipping each byte's top bit gives one that
     # is off by 128, which the kernel takes out of the sums again.
     flips_left: bool = False
-    per_cycle: float = 2  # instructions, on one core or multiprocessor
+    per_cycle: float = 2  # instructions, on one core or multiprocessor; or, for tiles, vectors' worth
+    # Of a unit whose registers are tiles: the most rows that one holds, and the most words in a row.
+    tile_side: int = 0
     # Of an instruction that a GPU's warp runs together: its columns, and the steps of the sum that it takes.
     warp_columns: int = 0
     warp_depth: int = 0
@@ -56,6 +59,8 @@ class MatrixUnit:
 
     def panel_width(self, machine: Machine, rows: int, columns: int) -> int:
         """The columns of a register tile, and so of a panel of the right factor, for a product this large."""
+        if self.tile_side:
+            return 2 * self.tile_side
         lanes = self.lanes(machine, columns)
         needed = math.ceil(columns / lanes)
         # Three vectors where the usual number would leave a last panel that is mostly empty.
@@ -94,12 +99,20 @@ def _has_tensor_cores(machine: Machine) -> bool:
     return isinstance(machine, Gpu) and machine.has_tensor_cores
 
 
+# One instruction does the work of 16 x 16 on vectors, and a core starts one every 16 cycles.
+_AMX: dict[str, Any] = {"tile_side": 16, "per_cycle": 16}
 _VNNI = _with("avx512vnni", "avxvnni")
 _M16N8K16: dict[str, Any] = {"rows": 16, "warp_columns": 8, "warp_depth": 16, "per_cycle": 0.5}
 
 # The first row that a machine has, and whose types hold the factors, is used.
 MATRIX_UNITS = [
     # x86
+    MatrixUnit("tdpbssd", "s8", "s8", "s32", _with("amx-int8"), parts=4, **_AMX),
+    MatrixUnit("tdpbsud", "s8", "u8", "s32", _with("amx-int8"), parts=4, **_AMX),
+    MatrixUnit("tdpbusd", "u8", "s8", "s32", _with("amx-int8"), parts=4, **_AMX),
+    MatrixUnit("tdpbuud", "u8", "u8", "s32", _with("amx-int8"), parts=4, **_AMX),
+    MatrixUnit("tdpbf16ps", "bf16", "bf16", "f32", _with("amx-bf16"), parts=2, **_AMX),
+    MatrixUnit("tdpfp16ps", "f16", "f16", "f32", _with("amx-fp16"), parts=2, **_AMX),
     MatrixUnit("vpdpbusd", "u8", "s8", "s32", _VNNI, parts=4),
     MatrixUnit("vpdpbusd", "s8", "u8", "s32", _VNNI, parts=4),
     MatrixUnit("vpdpbusd", "s8", "s8", "s32", _VNNI, parts=4, flips_left=True),

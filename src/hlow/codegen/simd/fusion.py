@@ -8,6 +8,7 @@ from hlow.codegen.kernels import CpuKernel, Task
 from hlow.codegen.simd.dot_products import DotProductEmitter
 from hlow.codegen.simd.loops import emit_loops
 from hlow.codegen.simd.matmul import MatmulEmitter
+from hlow.codegen.simd.matrix_tiles import MatrixTileEmitter
 from hlow.codegen.simd.points import Site
 from hlow.codegen.simd.spans import Span, Spans, spans_of, whole_span
 from hlow.hlo.shapes import ArrayShape, row_major_strides
@@ -94,7 +95,8 @@ class _LaunchEmitter:
             case RegisterTiles():
                 slot = strategy.right.memo_slot
                 is_stale = None if slot is None else self._has_moved(scheduled.right_moves_along, slot)
-                MatmulEmitter(site, strategy, is_stale).emit(resume)
+                emitter = MatrixTileEmitter if strategy.matmul.unit.tile_side else MatmulEmitter
+                emitter(site, strategy, is_stale).emit(resume)
             case DotProducts():
                 DotProductEmitter(site, strategy).emit(resume)
             case _:

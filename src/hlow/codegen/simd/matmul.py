@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from hlow.codegen.indices import Environment
 from hlow.codegen.simd.loops import emit_loops
-from hlow.codegen.simd.microkernel import Arguments, Unpacked, Variant, microkernel
+from hlow.codegen.simd.microkernel import Arguments, PanelFetch, Unpacked, Variant, microkernel
 from hlow.codegen.simd.panel_prefetch import next_panel
 from hlow.codegen.simd.points import Place, Point, Site
 from hlow.codegen.simd.spans import Span, blocks, nested_blocks
@@ -55,21 +55,29 @@ class MatmulEmitter:
 
     def emit(self, resume: Value | None) -> None:
         b, site, schedule = self.b, self.site, self.schedule
-        self.row_count = self._fill_table(self.left_rows, self.rows, schedule.left.address, MAX_ROWS)
-        self._fill_table(self.result_rows, self.rows, self.result_address, MAX_ROWS)
+        self.row_count = self._list_rows()
         for environment in Walker(b).scalar(site.along(self.matmul.batch), {}):
             adds = b.variable(0 if resume is None else resume, BOOL)
             with nested_blocks(b, site.along(self.matmul.depths), schedule.depth_blocks) as depths:
                 self._multiply_block(depths, environment, adds.get())
                 adds.set(1)
 
+    def _list_rows(self) -> Value:
+        """Gives their number."""
+        self._fill_table(self.left_rows, self.rows, self.schedule.left.address, MAX_ROWS)
+        return self._fill_table(self.result_rows, self.rows, self.result_address, MAX_ROWS)
+
+    def _offset(self, address: Index, spans: Sequence[Span], environment: Environment) -> Value:
+        """The part of the address that moves along these spans."""
+        point = Point(self.site, Place(environment))
+        return point.integer(point.resolve(_terms(address, spans)))
+
     def _fill_table(self, table: Value, spans: Sequence[Span], address: Index, padding: int = 0) -> Value:
         """With the offset of each point, and then copies of the last. Gives the number of points."""
-        b, offsets = self.b, _terms(address, spans)
+        b = self.b
         count, last = b.variable(0), b.variable(0)
         for environment in Walker(b).scalar(spans, {}):
-            point = Point(self.site, Place(environment))
-            last.set(point.integer(point.resolve(offsets)))
+            last.set(self._offset(address, spans, environment))
             b.store(last.get(), table, count.get())
             count.set(count.get() + 1)
         if padding:
@@ -86,7 +94,6 @@ class MatmulEmitter:
         left_start = site.locate(left.array, untabled, depths, environment)
         group_count = self._fill_table(self.groups, groups, left.address)
         in_place_step = right.depth_step if right.reading is Reading.IN_PLACE else None
-        is_one_width = len(schedule.tiles) == 1
 
         def one_panel(panel: Span, environment: Environment) -> None:
             right_start, unpacked = self._right_panel([*depths, panel], environment)
@@ -108,14 +115,18 @@ class MatmulEmitter:
             prefetch = next_panel(
                 site, schedule, [*depths, panel], environment, self.is_stale, self.row_count
             )
-            for tile in schedule.tiles:
-                with nullcontext() if is_one_width else b.if_(self._width(panel).eq(tile.columns)):
-                    multiply = b.shared_function(microkernel, Variant.of(schedule, tile))
-                    b.call(multiply, *arguments, *prefetch, *unpacked)
+            self._multiply_panel(panel, arguments, prefetch, unpacked)
 
         for outer in Walker(b).scalar(site.along(self.matmul.outer_columns), environment):
             with blocks(b, site.spans[self.matmul.column.variable], schedule.width) as panel:
                 one_panel(panel, outer)
+
+    def _multiply_panel(self, panel: Span, given: Arguments, fetch: PanelFetch, unpacked: Unpacked) -> None:
+        b, tiles = self.b, self.schedule.tiles
+        for tile in tiles:
+            with nullcontext() if len(tiles) == 1 else b.if_(self._width(panel).eq(tile.columns)):
+                multiply = b.shared_function(microkernel, Variant.of(self.schedule, tile))
+                b.call(multiply, *given, *fetch, *unpacked)
 
     def _width(self, panel: Span) -> Value:
         """That of the narrowest register tile which covers the panel."""

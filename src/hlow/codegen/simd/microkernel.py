@@ -52,6 +52,23 @@ class PanelFetch(NamedTuple):
     skipped_bytes: Operand = 0  # of the first run
 
 
+class PanelFetcher:
+    def __init__(self, b: Builder, upcoming: PanelFetch) -> None:
+        self.b, self.upcoming = b, upcoming
+        self.run, self.fetched = b.variable(upcoming.start), b.variable(upcoming.skipped_bytes)
+        self.due = b.variable(PACE_UNIT - 1)  # the part of a line that is still to fetch
+
+    def advance(self, steps: Value) -> None:
+        b, due = self.b, self.due.get() + steps * self.upcoming.pace
+        self.due.set(b.op("urem", due, PACE_UNIT))
+        with b.loop(0, b.op("udiv", due, PACE_UNIT)):
+            run, fetched = self.run.get(), self.fetched.get()
+            b.prefetch(b.offset(run, fetched), cache_level=2)
+            goes_on = fetched + LINE_BYTES < self.upcoming.run_bytes
+            self.run.set(b.select(goes_on, run, b.offset(run, self.upcoming.step_bytes)))
+            self.fetched.set(b.select(goes_on, fetched + LINE_BYTES, 0))
+
+
 class Unpacked(NamedTuple):
     """Unless `start` is null, the first tile reads the panel from here, and fills b as it goes."""
 
@@ -81,9 +98,10 @@ class Variant(NamedTuple):
         return Variant(schedule.matmul.unit, schedule.lanes, *tile, packs, *fetches, flushes, narrow)
 
 
+FETCH_PARAMETERS = [POINTER] + [I64] * 4
 _PARAMETERS = {
     Arguments: [POINTER] * 6 + [I64] * 5 + [BOOL],
-    PanelFetch: [POINTER] + [I64] * 4,
+    PanelFetch: FETCH_PARAMETERS,
     Unpacked: [POINTER, I64],
 }
 
@@ -101,9 +119,8 @@ class _Microkernel:
         )
         parameters = iter(b.parameters)
         records: list[Any] = [kind(*(next(parameters) for _ in types)) for kind, types in _PARAMETERS.items()]
-        self.given, self.upcoming, self.unpacked = records
-        self.run, self.fetched = b.variable(self.upcoming.start), b.variable(self.upcoming.skipped_bytes)
-        self.due = b.variable(PACE_UNIT - 1)  # the part of a line that is still to fetch
+        self.given, upcoming, self.unpacked = records
+        self.fetcher = PanelFetcher(b, upcoming)
         self.vectors = [
             (n, b.first_lanes(tile.columns - n, lanes) if n + lanes > tile.columns else None)
             for n in range(0, tile.columns, lanes)
@@ -153,7 +170,7 @@ class _Microkernel:
             steps = b.op("smin", left.get(), _STEPS_BETWEEN_FETCHES)
             left.set(left.get() - steps)
             if self.tile.fetches:
-                self._fetch_panel(steps)
+                self.fetcher.advance(steps)
             if self.tile.fetches_rows:
                 self._fetch_rows(first, along.get())
             yield steps
@@ -164,16 +181,6 @@ class _Microkernel:
         tile = b.select(following < given.row_count, following, first)
         for row in self._rows(b.offset(given.a, k, self.words), given.a_rows, tile, self.words):
             b.prefetch(row)
-
-    def _fetch_panel(self, steps: Value) -> None:
-        b, due = self.b, self.due.get() + steps * self.upcoming.pace
-        self.due.set(b.op("urem", due, PACE_UNIT))
-        with b.loop(0, b.op("udiv", due, PACE_UNIT)):
-            run, fetched = self.run.get(), self.fetched.get()
-            b.prefetch(b.offset(run, fetched), cache_level=2)
-            goes_on = fetched + LINE_BYTES < self.upcoming.run_bytes
-            self.run.set(b.select(goes_on, run, b.offset(run, self.upcoming.step_bytes)))
-            self.fetched.set(b.select(goes_on, fetched + LINE_BYTES, 0))
 
     def _one_tile(self, first: Value) -> None:
         b, given, type = self.b, self.given, self.type

@@ -263,8 +263,8 @@ class Point:
         b, bits, word = self.b, packed.part.bits, formats.storage_type(packed.dtype)
         fields = []
         for number, (expr, x) in enumerate(zip(packed.args, parts)):
-            if x.type.is_float:  # bf16, which is the upper half of the f32 that holds it
-                field = b.resize(b.op("lshr", b.reinterpret(x, x.type.as_int), bits), word, False)
+            if x.type.is_float:
+                field = b.resize(formats.encode(b, x, packed.part), word, False)
             else:
                 field = b.resize(x, word, expr.dtype.kind == "signed") & (1 << bits) - 1
             fields.append(field << number * bits)

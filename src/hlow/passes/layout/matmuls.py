@@ -14,6 +14,9 @@ from hlow.target.matrix_units import MATRIX_UNITS, MULTIPLY_ADD, MatrixUnit, has
 # The least that pays for register tiles. A long, ungrouped sum pays with a column fewer.
 _MIN_ROWS, _MIN_COLUMNS, _MIN_DEPTH, _MIN_PRODUCTS = 2, 4, 6, 1024
 FEWEST_COLUMNS, _LONG_SUM = _MIN_COLUMNS - 1, 32
+# The least that pays for a unit of tiles. With fewer rows, turning the right factor into panels costs more
+# than vectors take to multiply by it, and with fewer products so does setting the tiles up.
+_TILE_ROWS, _TILE_COLUMNS, _TILE_WORDS, _TILE_PRODUCTS = 12, 12, 8, 1 << 15
 
 
 def as_matmul(node: Node) -> Matmul | None:
@@ -25,20 +28,21 @@ def as_matmul(node: Node) -> Matmul | None:
     matmul = matmul_of(node)
     is_long = matmul.depth >= _LONG_SUM and node.attrs.get("feature_group_count", 1) == 1
     min_columns = FEWEST_COLUMNS if is_long else _MIN_COLUMNS
-    min_rows = 1 if node.op is ops.DOT and _lies_in_panels(node.operands[1]) else _MIN_ROWS
+    min_rows = 1 if node.op is ops.DOT and _panels(node.operands[1]) else _MIN_ROWS
     is_thin = matmul.rows < min_rows or matmul.columns < min_columns or matmul.depth < _MIN_DEPTH
     return None if is_thin or matmul.rows * matmul.columns * matmul.depth < _MIN_PRODUCTS else matmul
 
 
-def _lies_in_panels(x: Node) -> bool:
-    """Whether it is read as `weights.py` packs it. Only register tiles walk that in the order of memory."""
+def _panels(x: Node) -> Node | None:
+    """Its memory, if that is as `weights.py` packs it. Only register tiles walk that in order."""
     while x.op is ops.CONVERT:
         x = x.operands[0]
     if x.op is not ops.RESHAPE or (view := x.operands[0]).op is not ops.TRANSPOSE:
-        return False
+        return None
     # The first axis counts panels. It joins a panel's columns, which are last but for the parts of a word.
     axes = view.attrs["dimensions"]
-    return any(outer == 0 and inner >= max(view.rank - 2, 2) for outer, inner in pairwise(axes))
+    has_panels = any(outer == 0 and inner >= max(view.rank - 2, 2) for outer, inner in pairwise(axes))
+    return view.operands[0] if has_panels else None
 
 
 def _holds(name: str, factor: DType) -> bool:
@@ -49,7 +53,21 @@ def _holds(name: str, factor: DType) -> bool:
     return wide is factor or wide.is_integer and wide.kind == factor.kind and wide.bits >= factor.bits
 
 
+def _fills_tiles(unit: MatrixUnit, node: Node, matmul: Matmul, machine: Machine) -> bool:
+    # Weights that are shared with a product of many rows lie in this unit's panels, which it streams best.
+    panels, width = _panels(node.operands[1]), unit.panel_width(machine, matmul.rows, matmul.columns)
+    is_packed = panels is not None and panels.dims[-2:] == (width, unit.parts)
+    return (
+        (is_packed or matmul.rows >= _TILE_ROWS)
+        and matmul.columns >= _TILE_COLUMNS
+        and iteration(node).sizes[-1] >= _TILE_WORDS * unit.parts
+        and matmul.rows * matmul.columns * matmul.depth >= _TILE_PRODUCTS
+    )
+
+
 def _suits(unit: MatrixUnit, node: Node, matmul: Matmul, machine: Machine) -> bool:
+    if unit.tile_side:
+        return _fills_tiles(unit, node, matmul, machine)
     if unit.parts == 1:
         return True
     # The parts of a word come from the last axis of the sum. So short a one would leave words half empty,

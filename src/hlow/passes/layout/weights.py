@@ -40,7 +40,7 @@ def _in_panels(node: Node, weights: Node, unit: MatrixUnit, machine: Machine) ->
     summed = node.dot_dims.rhs_contracting[-1] if node.op is ops.DOT else node.conv_dims.kernel_input
     # Dot products read narrow weights whose depth is adjacent as they lie, and that is quicker than panels.
     suits_dot_products = summed == weights.rank - 1 and has_few_rows(matmul.rows, matmul.depth)
-    if suits_dot_products and weights.dtype is not node.dtype:
+    if suits_dot_products and weights.dtype is not node.dtype and not unit.tile_side:
         return None
     width = unit.panel_width(machine, matmul.rows, matmul.columns)
     if unit.parts > 1:

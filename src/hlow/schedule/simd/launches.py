@@ -16,6 +16,7 @@ from hlow.schedule.simd.dot_products import DotProducts, as_dot_products
 from hlow.schedule.simd.halos import Halo, halo_box, schedule_halo
 from hlow.schedule.simd.live_tiles import LiveTiles, live_tiles
 from hlow.schedule.simd.loops import LoopStrategy, schedule_loops
+from hlow.schedule.simd.matrix_tiles import as_matrix_tiles
 from hlow.schedule.simd.products import tile_product
 from hlow.schedule.simd.register_tiles import RegisterTiles, SumOrder, as_register_tiles, room_to_keep
 from hlow.schedule.simd.scratch import Scratch
@@ -162,13 +163,15 @@ class _Chooser:
         machine, tiling = self.machine, self.tiling
         is_product = bool(nest.reductions and nest.reductions[0].product)
         matmul = tile_product(nest, loops, machine) if is_product else None
-        if matmul and (dots := as_dot_products(matmul, loops, self.scratch, machine)):
+        if matmul and not matmul.unit.tile_side and (dots := as_dot_products(matmul, loops, self.scratch, machine)):
             return dots
         if matmul and nest.is_matmul:
             meets_it_again = any(tiling.tiles(axis) > 1 for axis in tiling.order if axis not in moves)
             can_keep = meets_it_again and self.scratch.has_memo_slot
             room = room_to_keep(nest, machine) if can_keep else 0
             order = like if isinstance(like, SumOrder) else None
+            if matmul.unit.tile_side:
+                return as_matrix_tiles(matmul, loops, self.scratch, machine, room)
             if tiles := as_register_tiles(matmul, loops, self.scratch, machine, room, order):
                 return tiles
         return schedule_loops(nest, loops, loops.axes, machine)

@@ -20,6 +20,9 @@ _PAGE_CYCLES, _STREAMED_PAGE_CYCLES = 40, 300
 _PAGE_VECTORS = 128  # A longer row gains nothing more.
 # The usual heights of a register tile, and how much slower each is for its extra loads.
 _SLOWDOWNS = {6: 1, 5: 1.03, 4: 1.08}
+# A unit of tiles outruns all but the first two caches. These are cycles for a line from beyond them, for a
+# line of sums to leave the tiles and come back, and to shape the tiles. They are estimates, and not fitted.
+_FAR_LINE, _SUMS_LINE, _SHAPING_CYCLES = 5.0, 4.0, 200
 
 
 def _runs_along(factor: Expr, variables: Collection[Var]) -> bool:
@@ -28,12 +31,12 @@ def _runs_along(factor: Expr, variables: Collection[Var]) -> bool:
     return any(terms.get(variable) in steps for variable in variables)
 
 
-def _rows_computed(all_rows: int, rows_in_a_tile: int) -> float:
+def _rows_computed(all_rows: int, rows_in_a_tile: int, slowdowns: Mapping[int, float]) -> float:
     """With those that only fill up register tiles, at the height that wastes least."""
     whole, rest = divmod(all_rows, rows_in_a_tile)
     return min(
         (whole * math.ceil(rows_in_a_tile / height) + math.ceil(rest / height)) * height * slowdown
-        for height, slowdown in _SLOWDOWNS.items()
+        for height, slowdown in slowdowns.items()
     )
 
 
@@ -65,6 +68,7 @@ class MatmulCost:
         machine, roles, all_rows = self.machine, self.roles, self.all_rows
         batch, rows, columns = volume(roles.batch), volume(roles.rows), volume(roles.columns)
         block_depth = min(self.depth, BLOCK_DEPTH)
+        fetched = _FAR_LINE if self.unit.tile_side else _FETCHED
 
         # A packed right factor serves one tile's rows or, if it is kept, all the rows that its core takes.
         reuse, rereading = rows, 0.0
@@ -72,11 +76,12 @@ class MatmulCost:
         if rows < all_rows and kept_bytes <= room_to_keep(self.nest, machine):
             right_tiles = math.prod(v.extent for v in roles.batch + roles.columns) / batch / columns
             reuse = max(int(all_rows / max(self.cores / right_tiles, 1)), rows)
-            for_a_vector = _STREAMED if kept_bytes < machine.l2_bytes / 2 else _FETCHED
+            for_a_vector = _STREAMED if kept_bytes < machine.l2_bytes / 2 else fetched
             rereading = for_a_vector * (1 / rows + 1 / reuse)
 
         # From here on, these are cycles for each of the unit's instructions.
-        cost = _rows_computed(all_rows, rows) / self.unit.per_cycle / all_rows
+        heights = {2 * self.unit.tile_side: 1.0} if self.unit.tile_side else _SLOWDOWNS
+        cost = _rows_computed(all_rows, rows, heights) / self.unit.per_cycle / all_rows
         cost += self.right_cost / reuse + rereading + self.left_cost / columns
         if self.is_right_far:
             page_cycles = _STREAMED_PAGE_CYCLES if all_rows <= STREAMED_ROWS else _PAGE_CYCLES
@@ -85,4 +90,18 @@ class MatmulCost:
         does_left_spill = rows * block_depth * self.word_bytes > 0.6 * machine.l2_bytes
         if does_left_spill:
             cost += _STREAMED / self.width
+        if self.unit.tile_side:
+            cost += self._traffic_of_tiles(batch, rows, columns, block_depth)
         return cost * self.nest.size / self.lanes
+
+    def _traffic_of_tiles(self, batch: int, rows: int, columns: int, block_depth: int) -> float:
+        """What hides behind the arithmetic of vectors, and does not behind that of tiles."""
+        sums_and_left_bytes = rows * (columns + block_depth) * self.word_bytes
+        cost = _SUMS_LINE / block_depth
+        if self.depth > block_depth:  # Between blocks the sums wait in the second cache, if they fit.
+            crowding = max(sums_and_left_bytes / (self.machine.l2_bytes / 2), 1)
+            cost += _FAR_LINE * math.log2(crowding) / block_depth
+        cost += _FETCHED / rows  # The first rows wait for each panel.
+        if self.left_cost:
+            cost += _FAR_LINE / columns
+        return cost + _SHAPING_CYCLES * self.lanes / (batch * rows * columns * self.depth)

@@ -122,19 +122,19 @@ def as_register_tiles(
     """
     if matmul.unit.lanes(machine, matmul.column.size) == 1:
         return None
-    if (left := loops.plain_address(matmul.left)) is not None:  # The microkernel's own loop is the last.
-        matmul = replace(matmul, depths=_by_falling_step(matmul.depths, left))
-    return _Chooser(matmul, loops, scratch, machine, room).choose(like)
+    return TileChooser(matmul, loops, scratch, machine, room).choose(like)
 
 
 def _by_falling_step(axes: Sequence[Axis], address: Index) -> tuple[Axis, ...]:
     return tuple(sorted(axes, key=lambda axis: -abs(address.terms.get(axis.variable, 0))))
 
 
-class _Chooser:
+class TileChooser:
     def __init__(
         self, matmul: TileProduct, loops: Loops, scratch: Scratch, machine: Machine, room: int
     ) -> None:
+        if (left := loops.plain_address(matmul.left)) is not None:  # The microkernel's own loop is the last.
+            matmul = replace(matmul, depths=_by_falling_step(matmul.depths, left))
         self.matmul, self.loops, self.scratch, self.machine, self.room = matmul, loops, scratch, machine, room
         self.all_rows = full_volume(matmul.rows)
         self.word_bytes = matmul.left.dtype.itemsize

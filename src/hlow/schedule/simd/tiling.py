@@ -11,6 +11,7 @@ from hlow.hlo.shapes import ceil_div
 from hlow.nests.forms import index_forms, split_factors
 from hlow.nests.index import Index, Quotient, Var, volume
 from hlow.nests.ir import Array, Nest, work
+from hlow.nests.products import product_of
 from hlow.schedule.simd.halos import halo_bytes
 from hlow.schedule.simd.matmul_cost import MatmulCost
 from hlow.schedule.simd.register_tiles import BLOCK_DEPTH
@@ -85,7 +86,9 @@ class _Trial(NamedTuple):
 def nest_cycles(nest: Nest, machine: Machine) -> float:
     itemsize = max(array.shape.dtype.itemsize for array, _ in nest.writes())
     vectors = nest.size / machine.lanes(max(itemsize, 4))
-    return vectors if nest.is_matmul else vectors * (work(nest.expressions) + 3)
+    if nest.is_matmul:  # With its packing, a matmul reaches about half of its unit's peak.
+        return 2 * vectors / product_of(nest).unit.per_cycle
+    return vectors * (work(nest.expressions) + 3)
 
 
 def _mean_step(address: Index, variable: Var) -> float:
@@ -280,7 +283,7 @@ class Tiler:
             axis = tiled.index(rows[-1])
             self.least[axis] = max(self.least[axis], 2 * USUAL_TILE_ROWS)
             if self.multiple[axis] <= WIDEST_VECTOR:  # Or a tile would have to be three panels high.
-                self._align(axis, USUAL_TILE_ROWS)
+                self._align(axis, 2 * main.unit.tile_side or USUAL_TILE_ROWS)
         other_cycles = sum(nest_cycles(nest, self.machine) for nest in self.nests if not nest.is_matmul) / 2
 
         def trial(cuts: list[int]) -> _Trial:

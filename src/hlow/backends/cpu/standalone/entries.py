@@ -9,6 +9,7 @@ from hlow.backends.c.implicit import next_seed
 from hlow.backends.c.shipment import ShippedFunction
 from hlow.backends.c.state import StateBlock
 from hlow.backends.c.statuses import Status
+from hlow.backends.cpu.standalone import amx_request
 from hlow.backends.cpu.standalone.program import Standalone
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, POINTER, Function, Value
@@ -26,6 +27,8 @@ class Entry:
     def emit(self, name: str) -> Function:
         """(the function's own parameters..., workspace, threads)."""
         b = Builder(self._program.unit, "entry", self.parameter_types, I32)
+        if self._program.unit.uses_amx:
+            b.return_if(~amx_request.is_granted(b), Status.NO_AMX.value, unlikely=True)
         call = entry.checked_call(b, self._function, self._block, b.parameters[:-2])
         if self._program.has_weights_file:
             b.return_if(sidecar.address(b).eq(0), Status.NO_WEIGHTS.value, unlikely=True)

@@ -14,7 +14,7 @@ from hlow.backends.c.state import StateBlock
 from hlow.backends.cpu.standalone.program import Standalone
 from hlow.target.machine import Machine
 
-_X86_EXTENSIONS = re.compile(r"sse4\.2|avx.*|fma|f16c|bmi2|gfni")
+_X86_EXTENSIONS = re.compile(r"sse4\.2|avx.*|fma|f16c|bmi2|gfni|amx.*")
 
 
 def header(
@@ -26,6 +26,8 @@ def header(
         definitions += entry.definitions(prefix, function)
     if shipment.takes_sizes:
         definitions += [*statuses.definition(name, statuses.Status.BAD_SIZE), ""]
+    if program.unit.uses_amx:
+        definitions += [*statuses.definition(name, statuses.Status.NO_AMX), ""]
     if shipment.has_weights_file:
         definitions += sidecar.definitions(name, program.weights_file)
         declarations += sidecar.declarations(name, program.has_c_library)
@@ -82,6 +84,8 @@ def _linking(program: Standalone) -> tuple[list[str], list[str]]:
         flags += ["-lm", "-lpthread"]
     if not flags:
         notes.append("It needs only what the C compiler does: memcpy, memset and its runtime.")
+    if program.unit.uses_amx:
+        notes.append("Its first run asks Linux for AMX's state, with the system call arch_prctl.")
     return flags, notes
 
 

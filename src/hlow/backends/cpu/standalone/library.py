@@ -9,6 +9,7 @@ from hlow.backends.c.implicit import seed_definition, seed_function
 from hlow.backends.c.names import function_prefixes
 from hlow.backends.c.shipment import Shipment
 from hlow.backends.c.state import StateBlock
+from hlow.backends.cpu.standalone import amx_request
 from hlow.backends.cpu.standalone.entries import Entry
 from hlow.backends.cpu.standalone.header import header
 from hlow.backends.cpu.standalone.program import Standalone
@@ -48,6 +49,8 @@ def ship(
     exported = [entry.emit(prefix) for entry, prefix in zip(entries, prefixes)]
     definitions: dict[str, str] = {}
     files: dict[str, Iterable[Piece]] = {}
+    if program.unit.uses_amx:
+        definitions |= amx_request.DEFINITIONS
     if shipment.takes_seed:
         exported.append(seed_function(program.unit, name))
         definitions |= seed_definition(name)

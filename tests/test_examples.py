@@ -40,6 +40,11 @@ def test_a_tiny_gpt2_generates_what_xla_does_without_a_cache():
     assert last.item() == text[-1]
 
 
+def test_the_benchmark_of_matrix_units_runs():
+    command = [sys.executable, ROOT / "benchmarks/matrix_units.py", "p@v", "--rounds", "0"]
+    assert "3/3 right" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
 def test_the_race_runs():
     command = [sys.executable, ROOT / "benchmarks/race.py", "--check-only", "mlp_train", "cumsum"]
     assert "all: 2/2 right" in subprocess.run(command, capture_output=True, text=True, check=True).stdout

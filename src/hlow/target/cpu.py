@@ -56,7 +56,7 @@ def _describe(chip: str, features: frozenset[str], l1: int, l2: int) -> Machine:
 
 @functools.cache
 def host() -> Machine:
-    """Every program is compiled, fetched or loaded for this, so none has AMX unless the process may use it."""
+    """Programs are compiled, fetched and loaded for this, so it has AMX only if the process may use that."""
     try:
         features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
     except RuntimeError:  # LLVM cannot list them on every system.

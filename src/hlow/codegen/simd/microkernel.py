@@ -65,7 +65,7 @@ class PanelFetcher:
             run, fetched = self.run.get(), self.fetched.get()
             b.prefetch(b.offset(run, fetched), cache_level=2)
             goes_on = fetched + LINE_BYTES < self.upcoming.run_bytes
-            self.run.set(b.select(goes_on, run, b.offset(run, self.upcoming.step_bytes)))
+            self.run.set(b.select(goes_on, run, b.offset(run, b.coerce(self.upcoming.step_bytes, I64))))
             self.fetched.set(b.select(goes_on, fetched + LINE_BYTES, 0))
 
 

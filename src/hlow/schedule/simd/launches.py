@@ -163,7 +163,11 @@ class _Chooser:
         machine, tiling = self.machine, self.tiling
         is_product = bool(nest.reductions and nest.reductions[0].product)
         matmul = tile_product(nest, loops, machine) if is_product else None
-        if matmul and not matmul.unit.tile_side and (dots := as_dot_products(matmul, loops, self.scratch, machine)):
+        if (
+            matmul
+            and not matmul.unit.tile_side
+            and (dots := as_dot_products(matmul, loops, self.scratch, machine))
+        ):
             return dots
         if matmul and nest.is_matmul:
             meets_it_again = any(tiling.tiles(axis) > 1 for axis in tiling.order if axis not in moves)

@@ -44,7 +44,8 @@ def schedule_packing(
 ) -> BlockCopy:
     def copy(value: Expr, array: Array, order: Sequence[Axis]) -> BlockCopy:
         free = tuple(replace(axis, role="parallel") for axis in order)
-        nest = Nest([], stores=[Store(array, tuple(ix.of(axis.variable) for axis in free), value)])
+        variables = [axis.variable for axis in free]
+        nest = Nest(variables, stores=[Store(array, tuple(map(ix.of, variables)), value)])
         return BlockCopy(array, free, schedule_loops(nest, loops, free, machine))
 
     if not (along := _crosswise_axis(factor, loops, axes)):

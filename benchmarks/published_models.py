@@ -1,14 +1,16 @@
 """Race hlow against the runtimes that people deploy, on published models.
 
-Every contender gets the same float32 model, as `torch.export` captures it, with constant weights and all the
-cores. They take turns in rounds. The ratio is the fastest peer's time over hlow's: more than 1 means that
-hlow is ahead. The exit status is 1 if a model fails, or if a contender disagrees with eager torch.
+Every contender starts from the same float32 model, as `torch.export` captures it, with constant weights and
+all the cores. For a name that ends in `_bf16` or `_int8`, each narrows it with its own tools. They take turns
+in rounds. The ratio is the fastest peer's time over hlow's: more than 1 means that hlow is ahead. The exit
+status is 1 if a model fails, or if a contender is too far from eager torch in float32.
 
-Needs `pip install jax torch transformers onnx onnxscript onnxruntime openvino`.
+Needs `pip install jax torch torchao transformers onnx onnxscript onnxruntime openvino`.
 """
 
 import argparse
 import contextlib
+import copy
 import io
 import json
 import logging
@@ -18,26 +20,32 @@ import sys
 import tempfile
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 os.environ.update(HLOW_CACHE_DIR="", JAX_PLATFORMS="cpu")
 sys.modules["openvino_telemetry"] = None  # OpenVINO then uses its stub, and reports nothing.
 # ruff: noqa: E402
 
+import numpy as np
+import onnx
 import onnxruntime
 import openvino
 import torch
 import transformers
-from agreement import require_agreement
+from onnxruntime import quantization
+from onnxruntime.transformers.optimizer import optimize_model
 from outcomes import attempt, tally
 from timing import ROUNDS, take_turns
+from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
 
 import hlow
+from hlow.readers.aten.types import to_array
 from hlow.runtime.threads import thread_count
 
 ROUND_SECONDS = 0.4  # Two calls or more of the slowest model.
 REST_SECONDS = 0.25  # ONNX Runtime's and OpenVINO's idle threads spin for a long time.
-ALLOWED_ERROR = {32: 1e-4}  # Tight enough to catch a peer that computes in bf16.
 THREADS = thread_count(None)
 
 
@@ -91,9 +99,9 @@ def with_onnx_runtime(path, arrays):
     return lambda: session.run(None, feed)[0]
 
 
-def with_openvino(path, arrays):
+def with_openvino(path, arrays, precision):
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",  # The default is bf16, where the processor has it.
+        "INFERENCE_PRECISION_HINT": precision,  # The default is bf16, where the processor has it.
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": THREADS,
     }
@@ -101,32 +109,91 @@ def with_openvino(path, arrays):
     return lambda: request.infer(arrays, share_inputs=True, share_outputs=True)[0]
 
 
+def f32_peers(path, arrays):
+    return {"onnxruntime": with_onnx_runtime(path, arrays), "openvino": with_openvino(path, arrays, "f32")}
+
+
+def bf16_peers(path, arrays):
+    return {"openvino": with_openvino(path, arrays, "bf16")}
+
+
+def int8_peers(path, arrays):
+    """ONNX Runtime, with and without the fusions that it advises for a transformer before quantising."""
+    plain = onnx.load(path)
+    del plain.graph.value_info[:]  # The quantiser transposes weights, and would trip over their old shapes.
+    fused = optimize_model(copy.deepcopy(plain), "bert", opt_level=0).model
+    if all(each.domain != "com.microsoft" for each in fused.opset_import):
+        fused.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    peers = {}
+    for name, model in ("onnxruntime", plain), ("onnxruntime_fused", fused):
+        quantization.quantize_dynamic(
+            model,
+            f"{path}.{name}",
+            op_types_to_quantize=["MatMul", "Attention"],
+            per_channel=True,
+            extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
+        )
+        peers[name] = with_onnx_runtime(f"{path}.{name}", arrays)
+    return peers
+
+
+def in_bf16(model, inputs):
+    return model.bfloat16(), tuple(x.bfloat16() if x.is_floating_point() else x for x in inputs)
+
+
+def in_int8(model, inputs):
+    quantize_(model, Int8DynamicActivationInt8WeightConfig(set_inductor_config=False))
+    return model, inputs
+
+
+class Format(NamedTuple):
+    narrow: Callable  # the model and its inputs, for hlow and eager torch
+    peers: Callable
+    allowed_error: float  # against float32; relative, in the 2-norm
+
+
+F32 = Format(lambda model, inputs: (model, inputs), f32_peers, 1e-4)  # A peer that used bf16 would fail.
+BF16 = Format(in_bf16, bf16_peers, 0.25)  # ResNet's features of a random image move by a tenth.
+INT8 = Format(in_int8, int8_peers, 0.5)  # BERT's activations have outliers, which one scale serves badly.
+
+RACES = {name: (build, F32) for name, build in MODELS.items()} | {
+    "bert_base_bf16": (MODELS["bert_base"], BF16),
+    "resnet50_bf16": (MODELS["resnet50"], BF16),
+    "bert_base_int8": (MODELS["bert_base"], INT8),
+}
+
+
+def errors(calls, expected, allowed):
+    found = {}
+    for contender, call in calls.items():
+        result = np.asarray(call(), np.float64)
+        if result.shape != expected.shape:
+            raise ValueError(f"{contender}'s result has the shape {result.shape}")
+        found[contender] = float(np.linalg.norm(result - expected) / np.linalg.norm(expected))
+        if not found[contender] <= allowed:
+            raise ValueError(f"{contender}'s result is off by {found[contender]:.1e}")
+    return found
+
+
 @torch.no_grad()
-def measure(build, rounds, onnx_path):
+def measure(build, number_format, rounds, onnx_path):
     torch.manual_seed(0)
     model, named = build()
     model, inputs = FirstOutput(model, list(named)).eval(), tuple(named.values())
-    arrays = [tensor.numpy() for tensor in inputs]
-    program = torch.export.export(model, inputs)
+    expected = model(*inputs).numpy()
+    with contextlib.redirect_stdout(io.StringIO()):
+        torch.onnx.export(torch.export.export(model, inputs), f=onnx_path)
+        peers = number_format.peers(onnx_path, list(map(to_array, inputs)))
 
+    model, inputs = number_format.narrow(model, inputs)
+    arrays = list(map(to_array, inputs))
+    program = torch.export.export(model, inputs)
     start = time.perf_counter()
     executable = hlow.compile(program)
     row = {"compile": time.perf_counter() - start}
-    with contextlib.redirect_stdout(io.StringIO()):
-        torch.onnx.export(program, f=onnx_path)
-    calls = {
-        "hlow": lambda: executable(*arrays),
-        "onnxruntime": with_onnx_runtime(onnx_path, arrays),
-        "openvino": with_openvino(onnx_path, arrays),
-        "eager": lambda: model(*inputs).numpy(),
-    }
 
-    expected = calls["eager"]()
-    for contender, call in calls.items():
-        try:
-            require_agreement(call(), expected, ALLOWED_ERROR)
-        except ValueError as error:
-            raise ValueError(f"{contender}'s {error}") from None
+    calls = {"hlow": lambda: executable(*arrays), **peers, "eager": lambda: to_array(model(*inputs))}
+    row["errors"] = errors(calls, expected, number_format.allowed_error)
     if times := take_turns(calls, rounds, ROUND_SECONDS, REST_SECONDS):
         fastest_peer = min(seconds for contender, seconds in times.items() if contender != "hlow")
         row |= {"seconds": times, "ratio": fastest_peer / times["hlow"]}
@@ -142,16 +209,16 @@ def format_row(row):
             f"{contender} {seconds * 1e3:7.1f}" for contender, seconds in row["seconds"].items()
         )
         text += f"   {times} ms {row['ratio']:6.2f}x"
-    return text
+    return text + "   errors: " + "  ".join(f"{who} {error:.1e}" for who, error in row["errors"].items())
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"default: {' '.join(MODELS)}")
+    parser.add_argument("names", nargs="*", help=f"default: {' '.join(RACES)}")
     parser.add_argument("--check-only", action="store_true", help="compare results, but time no runs")
     parser.add_argument("--json", type=Path, help="also write every figure to this file")
     options = parser.parse_args()
-    if unknown := set(options.names) - set(MODELS):
+    if unknown := set(options.names) - set(RACES):
         parser.error(f"there is no {', '.join(sorted(unknown))}")
 
     warnings.simplefilter("ignore")
@@ -160,10 +227,10 @@ def main():
     onnxruntime.disable_telemetry_events()
     torch.set_num_threads(THREADS)
     rows = {}
-    for name in options.names or MODELS:
+    for name in options.names or RACES:
         with tempfile.TemporaryDirectory() as folder:
             rows[name] = attempt(
-                measure, MODELS[name], 0 if options.check_only else ROUNDS, f"{folder}/model.onnx"
+                measure, *RACES[name], 0 if options.check_only else ROUNDS, f"{folder}/model.onnx"
             )
         print(f"{name:18}{format_row(rows[name])}", flush=True)
     summary = tally(rows.values())

@@ -60,7 +60,7 @@ def fold(node: Node) -> Node | None:
     for operand in node.operands:
         if operand.op not in _SOURCES or not is_literal(operand):
             return None
-    if node.is_tuple or not _is_exact(node) or _decodes_a_weight(node):
+    if node.is_tuple or not is_exact(node) or _decodes_a_weight(node):
         return None
     stored = sum(operand.array.size for operand in node.operands if operand.op is ops.CONSTANT)
     largest = max(each.array.size for each in (node, *node.operands))
@@ -123,7 +123,7 @@ def _decodes_a_weight(node: Node) -> bool:
     return node.op is ops.CONVERT and any(is_wider)
 
 
-def _is_exact(node: Node) -> bool:
+def is_exact(node: Node) -> bool:
     op = node.op
     if op in _SUMS:
         plain = all(len(reducer.nodes) == 3 and reducer.root.op in FOLDABLE for reducer in node.called)

@@ -31,6 +31,7 @@ from hlow.passes.loops.hoist import hoist_invariants
 from hlow.passes.loops.recurrences import sweep_recurrences
 from hlow.passes.loops.simplify import simplify_loops
 from hlow.passes.loops.stacks import skip_fills
+from hlow.passes.precompute import precompute
 from hlow.passes.relaxed import relax
 from hlow.passes.simplify import simplify
 from hlow.passes.sparse.updates import update_in_place
@@ -60,6 +61,7 @@ TABLE = [
     (BOTH, Pass("simplify", simplify)),
     (BOTH, Pass("loops", simplify_loops)),
     (BOTH, Pass("dce", dce)),
+    (BOTH, Pass("precompute", precompute)),
     (BOTH, Pass("sparse-updates", update_in_place)),
     (SIMD, Pass("recurrences", sweep_recurrences, takes_machine=True)),
     (SIMD, Pass("privatise-scatters", privatise_scatters, takes_machine=True)),
@@ -138,6 +140,7 @@ ORDER = [
     ("hoist", Order.BEFORE, "simplify", "hoisted code may repeat what is already outside"),
     ("contractions", Order.BEFORE, "hoist", "a loop's weights are rearranged once, outside it"),
     ("contractions", Order.BEFORE, "fold-weights", "constant weights are rearranged at compile time"),
+    ("precompute", Order.BEFORE, "simplify", "that folds the arithmetic on its results"),
     ("relax", Order.AFTER, "contractions", "it expects convolutions padded, with their features last"),
     ("relax", Order.BEFORE, "hoist", "a loop's weights are rounded or transformed once, outside it"),
     ("relax", Order.BEFORE, "simplify", "it leaves views of views"),

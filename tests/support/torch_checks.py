@@ -6,6 +6,12 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import hlow
+from hlow.hlo import ops
+from hlow.hlo.iteration import CONTRACTIONS
+from hlow.passes.implicit import make_explicit
+from hlow.passes.layout.matmuls import unit_of
+from hlow.passes.pipeline import run_passes
+from hlow.readers.aten.types import to_array, to_tensor
 
 torch.set_num_threads(1)
 
@@ -45,8 +51,33 @@ class _Function(torch.nn.Module):
         self.forward = function
 
 
+def export(function, *examples, dynamic_shapes=None):
+    return torch.export.export(_Function(function), examples, dynamic_shapes=dynamic_shapes)
+
+
 def exported(function, *examples, dynamic_shapes=None):
-    return hlow.compile(torch.export.export(_Function(function), examples, dynamic_shapes=dynamic_shapes))
+    return hlow.compile(export(function, *examples, dynamic_shapes=dynamic_shapes))
+
+
+def run(executable, *inputs):
+    """On tensors, giving one or a list of them."""
+    results = executable(*map(to_array, inputs))
+    return list(map(to_tensor, results)) if isinstance(results, tuple | list) else to_tensor(results)
+
+
+class ExportDecisions:
+    """What the compiler makes of an exported program, for a CPU with units for int8 and bf16."""
+
+    def __init__(self, program):
+        from support.decisions import ZEN_5
+
+        module = run_passes(make_explicit(hlow.parse(program))[0], ZEN_5, verify=True)
+        products = [node for node in module.nodes if node.op in CONTRACTIONS]
+        self.products = [tuple(x.dtype.name for x in (*node.operands, node)) for node in products]
+        self.units = [unit_of(node, ZEN_5).instruction for node in products]
+        self.weights = [str(x.shape) for x in module.nodes if x.op is ops.CONSTANT and x.array.size > 8192]
+        reductions = [node for node in module.nodes if node.op is ops.REDUCE and not node.is_tuple]
+        self.integer_reductions = [node for node in reductions if node.dtype.is_integer]
 
 
 def tensors(arrays):

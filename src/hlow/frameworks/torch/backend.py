@@ -18,7 +18,7 @@ from hlow.frameworks.torch.partition import partition
 from hlow.frameworks.torch.recomputation import forward_and_backward
 from hlow.readers.aten.decompositions import decompositions, overriding_torch
 
-_OPTIONS = ("target", "threads")
+_OPTIONS = ("target", "threads", "relaxed")
 
 
 def backend(
@@ -30,7 +30,7 @@ def backend(
     """`mode` chooses among Inductor's settings, and is ignored."""
     options = dict(options or {})
     if unknown := [name for name in options if name not in _OPTIONS]:
-        raise HlowError(f"unknown option {unknown[0]!r}; hlow's options are {' and '.join(_OPTIONS)}")
+        raise HlowError(f"unknown option {unknown[0]!r}; hlow's options are {', '.join(_OPTIONS)}")
     context = torch._guards.TracingContext.try_get() or torch._guards.TracingContext(None)
     with overriding_torch(), torch._guards.tracing(context):
         traced = aot_autograd(

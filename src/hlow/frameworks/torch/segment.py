@@ -26,6 +26,7 @@ from hlow.hlo.shapes import ArrayShape
 from hlow.hlo.symbolic import symbols_of
 from hlow.readers.aten.arrays import permute
 from hlow.readers.aten.numbers import type_of
+from hlow.readers.aten.precision import Precision
 from hlow.readers.aten.symbols import Symbols, dimensions
 from hlow.readers.aten.translate import Translation, is_number
 from hlow.readers.aten.types import Array, to_tensor
@@ -200,7 +201,8 @@ class Segment:
         self._numbers = [place for place, node in enumerate(inputs) if is_number(node)]
         # Symbols of one role are compiled as one, until a call tells them apart.
         self._roles = roles(inputs)
-        self._general: tuple[_Version, list[int]] | None = None  # with the place of each symbol's stand-in
+        # With the place of each symbol's stand-in. torch does not trace again when the precision changes.
+        self._general: dict[Precision, tuple[_Version, list[int]]] = {}
         self._obstacle = ""  # to one program for all sizes
         # For each of the last sets of sizes, a list that holds its version once that is compiled.
         self._fixed = functools.lru_cache(KEPT_VERSIONS, typed=True)(lambda *key: [])
@@ -221,8 +223,9 @@ class Segment:
         return version.run(values, known)
 
     def _for_all_sizes(self, values: Sequence[Any], known: tuple[int, ...]) -> _Version | None:
-        if self._general:
-            version, stand_ins = self._general
+        precision = Precision.current()
+        if general := self._general.get(precision):
+            version, stand_ins = general
             if tuple(map(known.__getitem__, stand_ins)) == known:
                 return version
         if self._obstacle:
@@ -237,11 +240,12 @@ class Segment:
         except HlowError as error:  # One that is not about sizes comes again with fixed ones.
             self._obstacle = str(error)
             return None
-        self._general = version.compiled(), stand_ins
+        self._general[precision] = version.compiled(), stand_ins
         return version
 
     def _for_these_sizes(self, values: Sequence[Any], known: Sequence[int], cause: str) -> _Version:
-        kept: list[_Version] = self._fixed(*known, *map(values.__getitem__, self._numbers))
+        numbers = map(values.__getitem__, self._numbers)
+        kept: list[_Version] = self._fixed(Precision.current(), *known, *numbers)
         if not kept:
             kept.append(_Version(self, values, dict(zip(self.sources, known)), fixed=True).compiled())
             self._recompilations.note("a graph of torch's", f"of {cause}")

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from hlow.hlo import build, ops
-from hlow.hlo.attributes import ConvDims, WindowDim
+from hlow.hlo.attributes import ConvDims, Padding, WindowDim
+from hlow.hlo.dtypes import F64, S32
 from hlow.hlo.formulas.expression import Term, widened
 from hlow.hlo.shapes import ArrayShape
 from hlow.hlo.sizes import greatest, least
@@ -14,6 +15,8 @@ from hlow.readers.aten.arrays import (
     Dims,
     along,
     each_axis,
+    expand,
+    filled,
     fixed_padding,
     move_axis,
     other_axes,
@@ -22,6 +25,7 @@ from hlow.readers.aten.arrays import (
     respelt,
     wide,
 )
+from hlow.readers.aten.dequantised import Dequantised, as_dequantised, scaled
 from hlow.readers.aten.table import OpCall, rule
 
 
@@ -61,6 +65,28 @@ class _Geometry(NamedTuple):
         windows = [WindowDim(k, s, p, dilation=d) for k, (s, p, d) in zip(kernel.dims[2:], self.axes)]
         return _convolve(x, kernel, windows, dims, 0, feature_group_count=self.groups)
 
+    def in_integers(self, x: Dequantised, kernel: Dequantised, dims: Dims) -> Term:
+        """`forward`, for an image with one zero point. That is the code of its padding too."""
+        edges = [Padding(), Padding(), *(Padding(amount, amount) for _, amount, _ in self.axes)]
+        zero = reshape(x.zero, [])
+        image = Term(build.pad(x.codes.node, zero.to(x.codes.dtype).node, edges)).to(S32)
+        unpadded = self._replace(axes=[(stride, 0, dilation) for stride, _, dilation in self.axes])
+        weights = kernel.codes.to(S32)
+        features, *window = weights.dims
+
+        of_features = reduce(ops.ADD, weights, range(1, len(dims)))
+        of_windows = unpadded.forward(
+            image - zero.filling(image.dims),
+            filled(1, [self.groups, *window], S32),
+            (dims[0], self.groups, *dims[2:]),
+        )
+        of_windows = reshape(of_windows.repeated(2, features // self.groups), dims)
+        sums = unpadded.forward(image, weights, dims) - along(
+            of_features * zero.filling([features]), dims, [1]
+        )
+        sums -= of_windows * expand(move_axis(kernel.zero, 0, 1), dims)
+        return scaled(sums, x.scale, move_axis(kernel.scale, 0, 1))
+
     def backward(self, y: Term, kernel: Term, dims: Dims) -> Term:
         outputs, inputs, *sizes = kernel.dims
         if self.groups == 1:
@@ -80,11 +106,23 @@ class _Geometry(NamedTuple):
         return _convolve(x, y, windows, dims, 1, batch_group_count=self.groups)
 
 
+def _integer_factors(call: OpCall, x: Term, kernel: Term) -> tuple[Dequantised, Dequantised] | None:
+    image, weights = (as_dequantised(each, call.scope.dequantised) for each in (x, kernel))
+    if not image or not weights or x.dtype is F64 or not weights.can_sum_along(range(1, len(x.dims))):
+        return None
+    is_uniform = set(image.zero.dims) == set(image.scale.dims[1:]) == {1}
+    return (image, weights) if is_uniform else None
+
+
 @rule("convolution")
 def _convolution(call: OpCall, x: Term, kernel: Term, bias: Term | None, *options: Any) -> Term:
     stride, padding, dilation, transposed, _output_padding, groups = options
     geometry = _Geometry.of(x, stride, padding, dilation, groups)
-    result = (geometry.backward if transposed else geometry.forward)(x, kernel, call.dims)
+    if not transposed and (factors := _integer_factors(call, x, kernel)):
+        result = geometry.in_integers(*factors, call.dims)
+    else:
+        x, kernel = map(call.scope.precision.of_convolution, (x, kernel))
+        result = (geometry.backward if transposed else geometry.forward)(x, kernel, call.dims)
     return result + along(bias.to(result.dtype), call.dims, [1]) if bias else result
 
 
@@ -92,9 +130,11 @@ def _convolution(call: OpCall, x: Term, kernel: Term, bias: Term | None, *option
 def _gradients(call: OpCall, gradient: Term, x: Term, kernel: Term, *options: Any) -> list[Term]:
     _bias_sizes, stride, padding, dilation, transposed, _output_padding, groups, _wanted = options
     geometry = _Geometry.of(x, stride, padding, dilation, groups)
+    of_bias = reduce(ops.ADD, wide(gradient), other_axes(gradient, [1]))
+    gradient, x, kernel = map(call.scope.precision.of_convolution, (gradient, x, kernel))
     source, image = (gradient, x) if transposed else (x, gradient)
     return [
         (geometry.forward if transposed else geometry.backward)(gradient, kernel, x.dims),
         geometry.kernel_gradient(source, image, kernel.dims),
-        reduce(ops.ADD, wide(gradient), other_axes(gradient, [1])),
+        of_bias,
     ]

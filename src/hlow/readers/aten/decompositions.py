@@ -18,6 +18,7 @@ from hlow.readers.aten.compositions import COMPOSITIONS
 from hlow.readers.aten.corrections import CORRECTIONS
 from hlow.readers.aten.distributions import SEEDED
 from hlow.readers.aten.overflow import refusing_overflow
+from hlow.readers.aten.quantisation import quantisation_decompositions
 from hlow.readers.aten.resizing import RESIZING
 from hlow.readers.aten.sampling import SAMPLING
 from hlow.readers.aten.table import RULES
@@ -28,7 +29,10 @@ _BEYOND_CORE = """
     linalg_vector_norm addmv dist narrow_copy rrelu_with_noise_backward
 """
 _FOR_EACH = "abs add addcdiv addcmul div lerp maximum minimum mul neg pow reciprocal sign sqrt sub"
-_OUR_OWN = COMPOSITIONS | CORRECTIONS | RESIZING | SAMPLING | SEEDED
+
+
+def _our_own() -> dict[Any, Callable[..., Any]]:
+    return COMPOSITIONS | CORRECTIONS | RESIZING | SAMPLING | SEEDED | quantisation_decompositions()
 
 
 def _for_each(name: str, *arguments: Any, **keywords: Any) -> Any:
@@ -78,16 +82,16 @@ def decompositions(base: Any) -> dict[Any, Callable[..., Any]]:
         forms = getattr(aten, f"_foreach_{name}")
         table |= {getattr(forms, form): partial(_for_each, name) for form in forms if "out" not in form}
     without_rule = {op: function for op, function in table.items() if op.name() not in RULES}
-    return refusing_overflow(without_rule | _OUR_OWN)
+    return refusing_overflow(without_rule | _our_own())
 
 
 @contextmanager
 def overriding_torch() -> Iterator[None]:
     """torch applies some decompositions above autograd, whatever its table says. Meanwhile they are ours."""
-    composite = DispatchKey.CompositeImplicitAutograd
+    composite, ours = DispatchKey.CompositeImplicitAutograd, _our_own()
     originals = {
         (op, key): op.py_kernels.get(key)
-        for op in _OUR_OWN
+        for op in ours
         for key in (DispatchKey.Autograd, composite)
         if key in op.py_kernels or key == composite and op.has_kernel_for_dispatch_key(key)
     }
@@ -100,7 +104,7 @@ def overriding_torch() -> Iterator[None]:
                 del op.py_kernels[key]
             op._dispatch_cache.clear()
 
-    install({(op, key): _OUR_OWN[op] for op, key in originals})
+    install({(op, key): ours[op] for op, key in originals})
     # As an effect it would thread tokens through the graph. It becomes an assertion, which needs none.
     linalg_check = torch.ops.aten._linalg_check_errors.default
     effect = _get_effect(linalg_check)

@@ -60,8 +60,11 @@ def _batch_norm(
     call: OpCall, x: Term, weight: Term | None, bias: Term | None, mean: Term, variance: Term, *rates: float
 ) -> tuple[Term, None, None]:
     x, (_momentum, epsilon) = wide(x), rates
-    scale = apply(ops.RSQRT, variance.to(x.dtype) + epsilon)
+    # As eager computes it. A square root is exact, so for constant statistics only the last line is left.
+    scale = 1 / apply(ops.SQRT, variance.to(x.dtype) + epsilon)
     if weight:
         scale *= weight.to(x.dtype)
-    result = (x - along(mean.to(x.dtype), x.dims, [1])) * along(scale, x.dims, [1])
-    return result + along(bias.to(x.dtype), x.dims, [1]) if bias else result, None, None
+    offset = -mean.to(x.dtype) * scale
+    if bias:
+        offset += bias.to(x.dtype)
+    return x * along(scale, x.dims, [1]) + along(offset, x.dims, [1]), None, None

@@ -19,12 +19,17 @@ from hlow.hlo.dtypes import DType
 from hlow.hlo.formulas.expression import Term, widened
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import ArrayShape
+from hlow.readers.aten.dequantised import Dequantised
+from hlow.readers.aten.precision import Precision
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Scope(Protocol):
     """The computation that an op is lowered into."""
+
+    precision: Precision
+    dequantised: dict[Node, Dequantised]
 
     def require(self, holds: Term, complaint: str) -> None: ...
     def assume(self, size: int) -> None: ...

@@ -18,7 +18,9 @@ from hlow.hlo.ir import Computation, Metadata, Module, Node, post_order
 from hlow.hlo.shapes import ArrayShape, argsort
 from hlow.hlo.sizes import NeedsFixedSize
 from hlow.readers.aten.arrays import Number, cast, filled, fitted, is_run_time, literal, permute, reduce
+from hlow.readers.aten.dequantised import Dequantised
 from hlow.readers.aten.numbers import as_array, calculate, type_of
+from hlow.readers.aten.precision import Precision
 from hlow.readers.aten.symbols import SYMBOLIC, Symbols, subgraph
 from hlow.readers.aten.table import RULES, OpCall
 from hlow.readers.aten.types import FROM_TORCH, to_array
@@ -118,6 +120,8 @@ class Translation:
         self._assumed: set[int] = set()
         self._place = ""  # of the op that is being lowered
         self.checks: list[Node] = []
+        self.precision = Precision.current()
+        self.dequantised: dict[Node, Dequantised] = {}
 
     @property
     def takes_seed(self) -> bool:

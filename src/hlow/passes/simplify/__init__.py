@@ -14,6 +14,7 @@ from hlow.passes.simplify import (  # noqa: F401 (importing registers their rule
     elementwise,
     indexing,
     reductions,
+    repeated_factors,
     slices,
     structure,
     views,

@@ -185,6 +185,33 @@ def test_a_reduction_in_short_form(name, formula, start):
     assert_identical(compiled(text, a, np.int8(start)), A.nearest(formula(A.values(a), 1)))
 
 
+def test_padding_pooling_and_sorting():
+    body = f"""%p = s.pad %a, %b, low = [1], high = [1], interior = [0] : ({B(10)}, {B()}) -> {B(12)}
+        %m = "s.reduce_window"(%p, %b) ({{ ^bb0(%x: {B()}, %y: {B()}):
+          %z = s.maximum %x, %y : {B()}
+          s.return %z : {B()}
+        }}) {{window_dimensions = array<i64: 2>, window_strides = array<i64: 2>}} : ({B(12)}, {B()}) -> {B(6)}
+        %r = "s.sort"(%m) ({{ ^bb0(%x: {B()}, %y: {B()}):
+          %z = s.compare LT, %x, %y : ({B()}, {B()}) -> <i1>
+          s.return %z : <i1>
+        }}) {{dimension = 0 : i64}} : ({B(6)}) -> {B(6)}"""
+    a = B.codes(10)
+    want = np.sort(np.pad(a, 1, constant_values=-128).reshape(6, 2).max(1))
+    assert_identical(compiled(function([B(10), B()], B(6), body), a, np.int8(-128)), want)
+
+
+def test_a_scatter_brings_inputs_and_updates_to_its_regions_quantisation():
+    body = f"""%r = "s.scatter"(%a, %b, %c) ({{ ^bb0(%x: {WIDE()}, %y: {WIDE()}):
+          %z = s.add %x, %y : {WIDE()}
+          s.return %z : {WIDE()}
+        }}) {{scatter_dimension_numbers = #s.scatter<inserted_window_dims = [0],
+          scatter_dims_to_operand_dims = [0], index_vector_dim = 1>}}
+        : ({A(3)}, <5xi32>, {A(5)}) -> {WIDE(3)}"""
+    a, places, updates = A.codes(3), np.int32([2, 0, 2, 2, 0]), A.codes(5, seed=1)
+    want = WIDE.nearest(A.values(a) + np.bincount(places, A.values(updates)))
+    assert_identical(compiled(function([A(3), "<5xi32>", A(5)], WIDE(3), body), a, places, updates), want)
+
+
 def test_loops_calls_tuples_and_captures():
     body = f"""%n = s.constant dense<0> : <i32>
         %w:2 = s.while(%i = %n, %x = %a) : <i32>, {B(5)}

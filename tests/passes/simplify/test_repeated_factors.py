@@ -18,8 +18,7 @@ CONVOLUTION = """
     z = s8[2] parameter(0)
     w = s8[3,{0},4] parameter(1)
     b = s8[2,7,6] broadcast(z), dimensions={{0}}
-    r = s32[2,7,4] convolution(b, w), window={{size=3 pad=1_1}}, dim_labels=b0f_0io->b0f,
-        feature_group_count={1}
+    r = s32[2,7,4] convolution(b, w), window={{size=3 pad=1_1}}, dim_labels=b0f_0io->b0f, {1}
 """
 
 
@@ -32,6 +31,7 @@ def test_only_a_dot_of_floats_stays(factors, total, dot):
 
 @pytest.mark.parametrize(("groups", "features"), [(1, 1), (2, 3)])
 def test_a_convolution_without_groups_keeps_one_input_feature(groups, features):
-    module = transformed([simplify], module_of(CONVOLUTION.format(6 // groups, groups)))
+    text = CONVOLUTION.format(6 // groups, f"feature_group_count={groups}")
+    module = transformed([simplify], module_of(text))
     (convolution,) = nodes_of(module, ops.CONVOLUTION)
     assert convolution.operands[1].dims == (3, features, 4)

@@ -38,7 +38,7 @@ def sum_before_multiplying(node: Node) -> Node | None:
             is_repeated = repeated.op is ops.BROADCAST and axis not in repeated.attrs["dimensions"]
             if is_repeated and not isinstance(length, Size) and length > 1:
                 once = build.broadcast(
-                    *repeated.operands, _one_along(repeated, axis), repeated.attrs["dimensions"]
+                    repeated.operands[0], _one_along(repeated, axis), repeated.attrs["dimensions"]
                 )
                 sums = build.reduce(ops.ADD, build.convert(other, node.dtype), 0, [other_axis])
                 sums = build.reshape(sums, _one_along(other, other_axis))

@@ -78,6 +78,41 @@ def test_torchaos_own_ops():
     check(function, torch.randn(8, 32), scales(8, 2), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_fake_quantisation_and_its_gradient(dtype):
+    off = torch.tensor(0)
+
+    def function(x, scale, zero):
+        return [
+            torch.fake_quantize_per_tensor_affine(x, 0.01, 3, -128, 127),
+            torch.fake_quantize_per_tensor_affine(x, scale[0], zero[0], -128, 127),
+            *aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams(
+                x, scale[0], zero[0], off, -99, 99
+            ),
+            torch.fake_quantize_per_channel_affine(x, scale, zero, 1, -128, 127),
+            torch.fake_quantize_per_channel_affine(x, scale, zero + 0.3, 1, -128, 127),
+        ]
+
+    check(function, torch.randn(8, 32).to(dtype).requires_grad_(), scales(32), codes(32).int() // 2)
+
+
+def test_products_of_8_bit_tensors():
+    from torchao.kernel.intmm import int_matmul
+
+    def function(x, y, rows, columns, a, b):
+        one, whole = rows[0, 0], F.ScalingType.TensorWise
+        return [
+            torch._scaled_mm(x, y.t(), rows, columns, out_dtype=torch.float32),
+            torch._scaled_mm(x, y.t(), one, one, scale_result=one, out_dtype=x.dtype).float(),
+            F.scaled_mm(x, y.t(), one, whole, one, whole, output_dtype=torch.float32),
+            torch._int_mm(a.view(torch.uint8), b),
+            int_matmul(a, b),
+        ]
+
+    x, y = (torch.randn(count, 32).to(torch.float8_e4m3fn) for count in (16, 48))
+    check(function, x, y, scales(16, 1), scales(1, 48), codes(16, 32), codes(32, 48))
+
+
 def dequantised(x, kind, axis=None):
     """With zero points of their own, by tensor or along an axis."""
     if axis is None:

@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import ScalingType
 
 from hlow.readers.aten.corrections import require
 
 aten = torch.ops.aten
 
 COMPOSITIONS: dict[Any, Callable[..., Any]] = {}
+_UNBLOCKED = {ScalingType.TensorWise.value, ScalingType.RowWise.value}
 
 
 def _composes(*ops: Any) -> Callable[[Callable[..., Any]], None]:
@@ -122,18 +124,31 @@ def _sum_of_products(bias: Tensor, x: Tensor, y: Tensor, **factors: Any) -> Tens
     return torch.addmm(bias, x.transpose(0, 1).flatten(1), y.flatten(0, 1), **factors)
 
 
+def _scaled(x: Tensor, y: Tensor, x_scale: Tensor, y_scale: Tensor, bias: Tensor | None) -> Tensor:
+    """The product of 8-bit floats, with one scale for each matrix, or for each row of x and column of y."""
+    for scale, each in (x_scale, (x.shape[0], 1)), (y_scale, (1, y.shape[1])):
+        fits = scale.numel() == 1 or scale.shape == each
+        torch._check(fits, lambda found=scale.shape, each=each: f"scales must be one or {each}, not {found}")
+    product = x.float() @ y.float() * (x_scale.reshape(-1, 1) * y_scale.reshape(1, -1))
+    return product if bias is None else product + bias
+
+
 @_composes(aten._scaled_mm.default)
-def _scaled_product(
-    x: Tensor, y: Tensor, x_scale: Tensor, y_scale: Tensor, *options: Any, **keywords: Any
-) -> Any:
-    """The product of 8-bit floats, with one scale for each matrix."""
-    given = dict(zip(("bias", "scale_result", "out_dtype"), options)) | keywords
-    if x_scale.numel() != 1 or y_scale.numel() != 1 or given.get("scale_result") is not None:
+def _scaled_product(x: Tensor, y: Tensor, x_scale: Tensor, y_scale: Tensor, *rest: Any, **named: Any) -> Any:
+    given = dict(zip(("bias", "scale_result", "out_dtype"), rest)) | named
+    product, dtype = _scaled(x, y, x_scale, y_scale, given.get("bias")), given.get("out_dtype") or x.dtype
+    if dtype.itemsize == 1 and given.get("scale_result") is not None:
+        product = product / given["scale_result"].reshape(())
+    return product.to(dtype)
+
+
+@_composes(aten._scaled_mm_v2.default)
+def _scaled_product_by_recipe(x: Tensor, y: Tensor, *rest: Any, **named: Any) -> Any:
+    x_scales, x_recipes, _, y_scales, y_recipes, _, bias, dtype = rest[:8]
+    axes = rest[8] if rest[8:] else named.get("contraction_dim")
+    if axes or len(x_scales) != 1 or len(y_scales) != 1 or not _UNBLOCKED.issuperset(x_recipes + y_recipes):
         return NotImplemented
-    product = x.float() @ y.float() * (x_scale.reshape(()) * y_scale.reshape(()))
-    return (product if given.get("bias") is None else product + given["bias"]).to(
-        given.get("out_dtype") or x.dtype
-    )
+    return _scaled(x, y, x_scales[0], y_scales[0], bias).to(dtype or x.dtype)
 
 
 @_composes(*(getattr(aten, f"replication_pad{rank}d_backward").default for rank in (1, 2, 3)))
@@ -143,29 +158,6 @@ def _replication_gradient(gradient: Tensor, x: Tensor, amounts: Sequence[int]) -
         zeros = gradient.new_zeros([*gradient.shape[:axis], *x.shape[axis:]])
         gradient = aten.index_put(zeros, [*[None] * axis, places], gradient, True)
     return gradient
-
-
-def _fake_quantised(x: Tensor, scale: Tensor, zero: Any, low: int, high: int) -> Any:
-    """The nearest value on the grid, and whether x was within it."""
-    if x.dtype is not torch.float32:
-        return NotImplemented
-    require((zero >= low) & (zero <= high), "fake_quantize: the zero point lies outside the range")
-    steps = (x * scale.reciprocal()).round() + zero
-    clamped = torch.where(steps > low, steps.clamp(max=high), low)
-    return (clamped - zero) * scale, steps == clamped
-
-
-@_composes(aten.fake_quantize_per_tensor_affine_cachemask.default)
-def _fake_quantised_whole(x: Tensor, scale: float, zero: int, low: int, high: int) -> Any:
-    return _fake_quantised(x, x.new_full([], scale), x.new_full([], zero), low, high)
-
-
-@_composes(aten.fake_quantize_per_channel_affine_cachemask.default)
-def _fake_quantised_by_channel(x: Tensor, scale: Tensor, zero: Tensor, axis: int, low: int, high: int) -> Any:
-    if zero.dtype is not torch.int32 or scale.dtype is not torch.float32:
-        return NotImplemented
-    along = [x.shape[axis], *[1] * (x.ndim - 1 - axis)]
-    return _fake_quantised(x, scale.view(along), zero.view(along), low, high)
 
 
 @_composes(aten.round.decimals)

@@ -11,7 +11,7 @@ import torch
 from hlow.errors import HlowError
 from hlow.hlo.dtypes import F32, U8
 from hlow.hlo.formulas.expression import Term, concatenate, iota
-from hlow.readers.aten.arrays import along, contract, permute, reshape
+from hlow.readers.aten.arrays import along, contract, move_axis, permute, reshape
 from hlow.readers.aten.table import OpCall, rule
 
 _GROUP_SIZES = (32, 64, 128, 256)
@@ -81,16 +81,17 @@ def _pack(call: OpCall, codes: Term, _inner_tiles: int) -> Term:
 
 
 def _decoded(packed: Term, scales_and_offsets: Term, panels: _Panels) -> Term:
-    """The weights of these panels, as [depth, columns]."""
+    """The weights of these panels, as [depth, columns]. They are decoded in the order that they lie in."""
     groups, depth = scales_and_offsets.dims[0], 2 * packed.dims[1]
-    dims = (groups, depth // groups, panels.count, *panels.columns)
+    dims = (panels.count, groups, depth // groups, *panels.columns)
     half, byte = (3, 4) if panels.in_halves else (4, 3)
-    stored = reshape(packed.sliced(0, panels.start, panels.end), [panels.count, *dims[:2], dims[byte]])
-    codes = along(permute(stored, [1, 2, 0, 3]), dims, [0, 1, 2, byte]) >> iota(dims, half, U8) * 4 & 15
-    own = scales_and_offsets.sliced(1, panels.start, panels.end)
-    scale, offset = (along(reshape(own.at(2, n), [groups, *dims[2:]]), dims, [0, 2, 3, 4]) for n in (0, 1))
-    weights = (codes.to(F32) - _MIDDLE_CODE) * scale.to(F32) + offset.to(F32)
-    return reshape(weights, [depth, panels.end - panels.start])
+    stored = reshape(packed.sliced(0, panels.start, panels.end), [*dims[:3], dims[byte]])
+    codes = (along(stored, dims, [0, 1, 2, byte]) >> (iota(dims, half, U8) * 4)) & 15
+
+    own = reshape(scales_and_offsets.sliced(1, panels.start, panels.end), [groups, dims[0], *dims[3:], 2])
+    scale, offset = (along(move_axis(own.at(4, n), 1, 0), dims, [0, 1, 3, 4]).to(F32) for n in (0, 1))
+    weights = (codes.to(F32) - _MIDDLE_CODE) * scale + offset
+    return reshape(move_axis(weights, 0, 2), [depth, panels.end - panels.start])
 
 
 @rule("_weight_int4pack_mm_for_cpu")

@@ -32,6 +32,11 @@ def _formula(names: str, arity: int, formula: Callable[..., Term]) -> None:
     rule(names)(lambda call, *args: formula(*promoted(call, *args[:arity]), *args[arity:]))
 
 
+def _exact(names: str, formula: Callable[..., Term]) -> None:
+    """As `_formula`, for one whose result needs no rounding. So a narrow float stays in its type."""
+    rule(names)(lambda call, *args: formula(*(filled(x, call.dims, call.dtype) for x in args)))
+
+
 def _plain(op: Op) -> Callable[..., Term]:
     return lambda *args: apply(op, *args[: op.arity])
 
@@ -108,8 +113,6 @@ _UNARY = {
 _BINARY = {
     "mul.Tensor mul.Scalar": ops.MULTIPLY,
     "div.Tensor div.Scalar": ops.DIVIDE,
-    "maximum": ops.MAXIMUM,
-    "minimum": ops.MINIMUM,
     "atan2": ops.ATAN2,
     "bitwise_and.Tensor bitwise_and.Scalar": ops.AND,
     "bitwise_or.Tensor bitwise_or.Scalar": ops.OR,
@@ -143,7 +146,9 @@ _formula("add.Tensor add.Scalar", 2, lambda x, y, alpha: x + _scaled(y, alpha))
 _formula("sub.Tensor sub.Scalar", 2, lambda x, y, alpha: x - _scaled(y, alpha))
 _formula("copysign.Tensor copysign.Scalar", 2, lambda x, y: copy_sign(abs(x), y))
 _formula("pow.Tensor_Tensor pow.Scalar", 2, _power)
-_formula("relu", 1, _relu)
+_exact("relu", _relu)
+_exact("maximum", _plain(ops.MAXIMUM))
+_exact("minimum", _plain(ops.MINIMUM))
 _formula("leaky_relu", 1, lambda x, slope: where(x > 0, x, x * slope))
 _formula("fmax", 2, lambda x, y: where(x.differs(x) | (y > x), y, x))
 _formula("fmin", 2, lambda x, y: where(x.differs(x) | (y < x), y, x))
@@ -196,10 +201,11 @@ def _polygamma(call: OpCall, order: int, x: Term) -> Term:
 
 @rule("clamp clamp.Tensor hardtanh")
 def _clamp(call: OpCall, x: Term, low: Operand | None, high: Operand | None) -> Term:
-    (x,) = promoted(call, x)
+    """Rounding keeps order, so it may as well be the bounds that are rounded."""
+    x = filled(x, call.dims, call.dtype)
     for op, bound in (ops.MAXIMUM, low), (ops.MINIMUM, high):
         if bound is not None:
-            x = apply(op, x, *promoted(call, bound))
+            x = apply(op, x, filled(cast(bound, call.wide), call.dims, call.dtype))
     return x
 
 

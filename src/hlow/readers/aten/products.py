@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from hlow.hlo import ops
 from hlow.hlo.dtypes import F64, S32
 from hlow.hlo.formulas.expression import Term
@@ -44,6 +46,12 @@ def _matrix_product(call: OpCall, x: Term, y: Term) -> Term:
 
 rule("mv dot")(lambda call, x, y: contract(x, y, -1, 0))
 rule("_int_mm")(lambda call, x, y: contract(_unflattened(x, 1).to(call.dtype), y.to(call.dtype), -1, 0))
+
+
+@rule("higher_order::out_dtype", unless=lambda op, *_: op is not torch.ops.aten.mm.default)
+def _product_of_type(call: OpCall, _op: Any, _dtype: Any, x: Term, y: Term) -> Term:
+    dtype = x.dtype if x.dtype.is_float and call.dtype.is_integer else call.dtype
+    return contract(_unflattened(x, 1).to(dtype), y.to(dtype), -1, 0)
 
 
 @rule("addmm")

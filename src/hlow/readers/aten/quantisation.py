@@ -255,6 +255,34 @@ def _choose_asymmetric_for_tokens(x: Tensor, _dtype: torch.dtype) -> tuple[Tenso
 _composes("convert_element_type.no_fuse")(lambda x, dtype: x.to(dtype, copy=True))
 
 
+def _fake_quantised(x: Tensor, scale: Tensor, zero: Tensor, low: int, high: int) -> tuple[Tensor, Tensor]:
+    """The nearest value on the grid, and whether x was within it."""
+    _check_scale(scale)
+    require((zero >= low) & (zero <= high), "fake_quantize: the zero point lies outside the range")
+    steps = x.to(torch.promote_types(x.dtype, torch.float32)) * scale.float().reciprocal()
+    steps = ((steps + zero).round() if zero.is_floating_point() else steps.round() + zero).float()
+    clamped = torch.where(steps > low, steps.clamp(max=high), low)
+    return ((clamped - zero) * scale.float()).to(x.dtype), steps == clamped
+
+
+@_composes("fake_quantize_per_tensor_affine_cachemask", "aten")
+def _fake_quantise(x: Tensor, scale: float, zero: int, low: int, high: int) -> Any:
+    numbers = x.new_full([], scale, dtype=torch.float32), x.new_full([], zero, dtype=torch.int32)
+    return _fake_quantised(x, *numbers, low, high)
+
+
+@_composes("_fake_quantize_per_tensor_affine_cachemask_tensor_qparams", "aten")
+def _fake_quantise_by_tensors(x: Tensor, scale: Tensor, zero: Tensor, is_on: Tensor, *codes: int) -> Any:
+    is_off = is_on.reshape([]) == 0
+    nearest, is_inside = _fake_quantised(x, *_shaped([], "tensor", scale, zero.int()), *codes)
+    return torch.where(is_off, x, nearest), is_inside | is_off
+
+
+@_composes("fake_quantize_per_channel_affine_cachemask", "aten")
+def _fake_quantise_channels(x: Tensor, scale: Tensor, zero: Tensor, axis: int, *codes: int) -> Any:
+    return _fake_quantised(x, *_by_channel(x, axis, scale, zero), *codes)
+
+
 @_composes("dequantize_affine", "torchao")
 def _dequantise_blocks(
     codes: Tensor,

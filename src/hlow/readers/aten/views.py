@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from hlow.hlo import build, dtypes
 from hlow.hlo.attributes import Padding
 from hlow.hlo.formulas.expression import Term, concatenate, iota, where
@@ -43,7 +45,9 @@ def _squeeze(call: OpCall, x: Term, dims: Sequence[int] | int | None = None) -> 
 
 def _changes_width(x: Any, dtype: Any) -> bool:
     old = x.meta["val"].dtype
-    return bool(old.itemsize != dtype.itemsize or dtype.itemsize == 1 or old.is_complex or dtype.is_complex)
+    return bool(
+        old.itemsize != dtype.itemsize or torch.bool in (old, dtype) or old.is_complex or dtype.is_complex
+    )
 
 
 @rule("view.dtype", unless=_changes_width)

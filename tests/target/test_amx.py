@@ -17,6 +17,7 @@ import hlow
 from hlow.backends.cpu.standalone.library import library_files
 from hlow.backends.interface import Export, Options
 from hlow.kernel.render import llvm
+from hlow.nests.ir import Load
 from hlow.passes.pipeline import run_passes
 from hlow.schedule.simd.register_tiles import Reading
 from hlow.target import amx_state, cpu
@@ -100,6 +101,15 @@ def test_a_right_factor_is_packed_in_whole_vectors(machine, dtype):
     x = array(256, 256, dtype=dtype)
     (chosen,) = matmuls(dot, x, x, machine=machine)
     assert chosen.right.copy.loops.lanes == 16
+
+
+@pytest.mark.parametrize("machine", [SAPPHIRE_RAPIDS, ZEN_5], ids=["amx", "vectors"])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.int8, np.float32])
+def test_weights_whose_columns_leave_a_narrow_panel_are_still_stored_in_words(machine, dtype):
+    w = np.random.default_rng(0).integers(-9, 9, (1000, 256)).astype(dtype)
+    (chosen,) = matmuls(lambda x: dot(x, w.T), array(128, 256, dtype=dtype), machine=machine)
+    assert isinstance(chosen.matmul.right, Load)
+    assert (chosen.right.column_step, chosen.right.depth_step) == (1, 1000)
 
 
 def test_llvm_keeps_the_order_of_the_tile_instructions():
@@ -203,3 +213,11 @@ def test_the_model_rounds_and_flushes(left, right, expected):
     model.amx_tilestored64(0, ctypes.c_void_p(total.ctypes.data), ctypes.c_int64(4))
     model.amx_tilerelease()
     assert total[0] == expected and amx.take_fault() is None
+
+
+@pytest.mark.parametrize("chip", ["znver4", "sapphirerapids"])
+def test_a_named_chip_with_units_runs_where_the_host_has_them(chip):
+    if not cpu.X86_CHIPS[chip] <= cpu.host().features:
+        pytest.skip(f"needs {chip}")
+    x = np.random.default_rng(0).integers(-128, 128, (64, 64), np.int8)
+    np.testing.assert_array_equal(hlow.compile(PRODUCT, f"cpu:{chip}")(x), x.astype(int) @ x.astype(int))

@@ -1,6 +1,7 @@
 """Kernels for AMX, on its model and on the host's own unit if it has one. Most run between guard pages."""
 
 from dataclasses import replace
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -177,6 +178,15 @@ def check_random_contraction(machine, seed):
 @pytest.mark.parametrize("seed", range(12))
 def test_random_contractions(machine, seed):
     check_random_contraction(machine, seed)
+
+
+@pytest.mark.parametrize("left, right", PAIRS)
+def test_a_nest_that_takes_no_tiles_multiplies_their_words_in_vectors(left, right):
+    rng = np.random.default_rng(0)
+    x, w = factor(rng, (20, 70), left), factor(rng, (70, 40), right)
+    with amx.modelled() as machine, mock.patch("hlow.schedule.simd.launches.tile_product", return_value=None):
+        np.testing.assert_array_equal(guarded(widened(jnp.dot), machine, x, w), exact("mk,kn->mn", x, w))
+    assert amx.counter("products").value == 0
 
 
 def test_even_tiles_are_shaped_once_for_many_panels_and_no_product_is_wasted():

@@ -30,8 +30,12 @@ def _stored(x: Node, order: list[int]) -> Node:
     return build.transpose(build.pack(x, order), argsort(order))
 
 
-def _in_panels(node: Node, weights: Node, unit: MatrixUnit, machine: Machine) -> Node | None:
-    """The right factor, stored as [columns / width][depth / parts][width][parts]."""
+def _in_panels(node: Node, weights: Node, unit: MatrixUnit, machine: Machine, is_shared: bool) -> Node | None:
+    """The right factor, stored as [columns / width][depth / parts][width][parts].
+
+    Columns that do not divide into panels make one wide panel. A kernel then only copies runs of words out
+    of it, and neither transposes nor interleaves them.
+    """
     matmul = as_matmul(node)
     free = node.dot_dims.rhs_free(weights.rank) if node.op is ops.DOT else (node.conv_dims.kernel_output,)
     if not matmul or len(free) != 1 or weights.array.size != matmul.depth * matmul.columns:
@@ -45,10 +49,14 @@ def _in_panels(node: Node, weights: Node, unit: MatrixUnit, machine: Machine) ->
     width = unit.panel_width(machine, matmul.rows, matmul.columns)
     if unit.parts > 1:
         width = min(width, matmul.columns)
-    if matmul.columns % width:
-        return None
     has_words = unit.parts > 1 and weights.dims[summed] % unit.parts == 0
     is_near = matmul.columns == width or weights.array.nbytes <= machine.l1_bytes // 2
+    if matmul.columns % width:
+        # A few rows, here or in another function, read the weights best as they came.
+        has_many_rows = not is_shared and (unit.tile_side or not has_few_rows(matmul.rows, matmul.depth))
+        if not has_many_rows or not has_words and column == weights.rank - 1:
+            return None
+        width = matmul.columns
     if is_near and not has_words:  # The kernel reads it where it lies.
         return None
 
@@ -85,7 +93,8 @@ def _with_many_rows(dot: Node) -> Node:
 def _arranged(node: Node, position: int, weights: Node, machine: Machine) -> Node | None:
     """What to read in place of the operand, whose values these weights have."""
     constant = rearranged_constant(weights)
-    if position and node.op is ops.DOT and constant and (weight := weight_of(constant)) and weight.is_shared:
+    is_shared = bool(constant and (weight := weight_of(constant)) and weight.is_shared)
+    if position and node.op is ops.DOT and is_shared:
         node = _with_many_rows(node)
     unit = unit_of(node, machine)
     taken = dtypes.BY_NAME[unit.right if position else unit.left]
@@ -94,7 +103,7 @@ def _arranged(node: Node, position: int, weights: Node, machine: Machine) -> Nod
     widens = weights.dtype is not taken and weights.array.size * taken.itemsize <= most_bytes
     if widens:
         weights = build.convert(weights, taken)
-    arranged = _in_panels(node, weights, unit, machine) if position else None
+    arranged = _in_panels(node, weights, unit, machine, is_shared) if position else None
     arranged = arranged or _by_columns(node, position, weights)
     if widens:
         return arranged or build.pack(weights, range(weights.rank))

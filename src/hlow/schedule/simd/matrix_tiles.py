@@ -68,13 +68,13 @@ class _Chooser(TileChooser):
         steps = ceil_div(run, side)
         words = run // steps if run % steps == 0 and not matmul.depths[-1].variable.is_limited else side
         block_bytes = (volume(matmul.rows) + self.width) * run * self.word_bytes
+        shares_lines = math.prod(taps) > 1 or abs(strips.left_step) < run  # as a filter's taps do
         result = matmul.reduction.arrays[0]
         return MatrixTiles(
             **vars(replace(common, tiles=(RegisterTile(2 * strips.height, self.width),))),
             strips=strips,
             words=words,
-            # The taps of a filter read the same lines again.
-            streams_left=math.prod(taps) == 1 and block_bytes > machine.l1_bytes,
+            streams_left=not shares_lines and block_bytes > machine.l1_bytes,
             prefetches_result=result not in self.loops.strides and result.shape.nbytes > machine.l2_bytes / 2,
         )
 
@@ -118,6 +118,11 @@ class _Chooser(TileChooser):
     def _right_reading(self) -> Reading:
         reading = super()._right_reading()
         return Reading.PACKED_BY_COPY if reading is Reading.PACKED_BY_FIRST_TILE else reading
+
+    def _least_prefetched_bytes(self) -> int:
+        """A model's other layers push even small weights out of the cache, and tiles would wait for them."""
+        is_in_scratch = self.source and self.source.array.memory in self.loops.strides
+        return super()._least_prefetched_bytes() if is_in_scratch else self.machine.l1_bytes
 
     def _strips(self, left: Index) -> Strips:
         rows, reduction = self.matmul.rows, self.matmul.reduction

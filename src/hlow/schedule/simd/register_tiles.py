@@ -286,9 +286,12 @@ class TileChooser:
         # A flip is taken out with the sums of the panel's columns, which are needed before the first tile.
         return Reading.PACKED_BY_COPY if self.matmul.unit.flips_left else Reading.PACKED_BY_FIRST_TILE
 
+    def _least_prefetched_bytes(self) -> int:
+        return self.machine.l2_bytes // 2
+
     def _prefetch(self, blocks: list[Axis], order: SumOrder) -> Upcoming | None:
         matmul = self.matmul
-        is_large = self.source and self.source.array.shape.nbytes > self.machine.l2_bytes // 2
+        is_large = self.source and self.source.array.shape.nbytes > self._least_prefetched_bytes()
         if not (is_large and self.depth_step and self.column_step):
             return None
         # One register tile would ask for a whole panel in a burst. Hardware follows packed panels by itself.

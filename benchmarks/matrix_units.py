@@ -96,6 +96,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=ROUNDS, help="0 only checks the results")
     options = parser.parse_args()
     stop_returning_pages()
+    if hasattr(jax.config, "jax_embedded_constants_max_bytes"):  # Or a newer JAX makes constants arguments.
+        jax.config.update("jax_embedded_constants_max_bytes", 2**30)
     print(f"{backend_for(options.target).machine.chip}, {os.cpu_count()} threads, jax {jax.__version__}")
     print(f"{'':29}{'unit':13}{'hlow, GOP/s':>12}{'XLA, GOP/s':>11}{'ratio':>7}")
     rows = []

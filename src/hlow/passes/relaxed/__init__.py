@@ -9,11 +9,11 @@ from hlow.hlo import dtypes
 from hlow.hlo.ir import Module, Node
 from hlow.hlo.rewrite import rewrite_module
 from hlow.passes.layout.matmuls import as_matmul
-from hlow.passes.relaxed import bf16_products, uses
+from hlow.passes.relaxed import bf16_products, rounded_activations, uses, winograd
 from hlow.passes.relaxed.offers import product_cycles
 from hlow.target.machine import Machine
 
-_REWRITES = (bf16_products.offer,)
+_REWRITES = (bf16_products.offer, rounded_activations.offer, winograd.offer)
 _LEAST_GAIN = 1.2  # The costs are rough, and accuracy is not given up for less.
 
 

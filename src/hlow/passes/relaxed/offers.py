@@ -17,6 +17,7 @@ from hlow.target.machine import Machine
 from hlow.target.matrix_units import MULTIPLY_ADD, MatrixUnit
 
 _MULTIPROCESSOR_LANES = 64  # With two instructions a cycle, these make the 128 multiply-adds of a recent GPU.
+_MEMORY_BYTES_A_CYCLE = 8  # for one core, from beyond its own caches
 
 
 class Offer(NamedTuple):
@@ -40,6 +41,10 @@ def product_cycles(contraction: Node, machine: Machine) -> float:
 def map_cycles(elements: int, instructions: float, machine: Machine) -> float:
     """Of so many vector instructions, loads and stores among them, on each of these 32-bit elements."""
     return elements * instructions / _products_per_cycle(MULTIPLY_ADD[dtypes.F32.name], machine)
+
+
+def memory_cycles(nbytes: int) -> float:
+    return nbytes / _MEMORY_BYTES_A_CYCLE
 
 
 def stand_in(x: Node, dtype: DType) -> Node:

@@ -18,6 +18,7 @@ from hlow.hlo.weights import Weight
 class Limits(TypedDict, total=False):
     """What an op of a padded module may be told, just before fusion, of how much of it is real."""
 
+    has_varying_edges: bool  # of a convolution, from padding on: its image ends before its bounds
     live_elements: int  # Its memory ends after so many.
     live_rows: int  # of a sort or a top-k
     loop_limits: Dims  # where each of its loops may stop

@@ -167,7 +167,9 @@ def _with_algorithm(written: Written) -> Node | None:
 def _ragged_dot(written: Written) -> Node:
     (lhs, rhs, sizes), attrs = written.arrays(3), written.attrs
     dtype = written.array.dtype
-    return special_arrays.ragged_dot(lhs, rhs, sizes, attrs["dims"], attrs["ragged"], attrs["group"], dtype)
+    return special_arrays.ragged_dot(
+        lhs, rhs, sizes, attrs["dims"], attrs["ragged"], attrs["group"], dtype, attrs["precision"]
+    )
 
 
 @_rule("scaled-dot")

@@ -136,6 +136,7 @@ def ragged_dot(
     lhs_ragged: Sequence[int],
     rhs_group: Sequence[int],
     dtype: DType,
+    precision: tuple[str, str],
 ) -> Node:
     """A dot in which `sizes` splits the one ragged dimension of lhs into groups.
 
@@ -146,7 +147,7 @@ def ragged_dot(
     require(len(lhs_ragged) == 1, "it must have one ragged dimension")
     check_axes(lhs_ragged, lhs.rank)
     (ragged,) = lhs_ragged
-    whole = build.dot(lhs, rhs, dims, dtype)
+    whole = build.dot(lhs, rhs, dims, dtype).with_attrs(precision=precision)
     free, rhs_free = dims.lhs_free(lhs.rank), dims.rhs_free(rhs.rank)
     require(len(rhs_group) == (ragged in free), "rhs has a group dimension only if the ragged one is free")
     if ragged in dims.lhs_batch:
@@ -174,4 +175,4 @@ def ragged_dot(
     grouped = DotDims(left, right, (0, *left_batch), (0, *right_batch))
     return build.dot(
         by_group(lhs, order), by_group(rhs, dims.rhs_batch + dims.rhs_contracting), grouped, dtype
-    )
+    ).with_attrs(precision=precision)

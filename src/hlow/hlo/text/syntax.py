@@ -182,6 +182,7 @@ FIELDS: dict[str, list[Spelling]] = {
         *_dot("ragged_dot_dimension_numbers.dot_dimension_numbers"),
         Spelling("lhs_ragged_dims", "ragged", INTS, "ragged_dot_dimension_numbers.lhs_ragged_dimensions"),
         Spelling("rhs_group_dims", "group", INTS, "ragged_dot_dimension_numbers.rhs_group_dimensions", ()),
+        _PRECISION,
     ],
     "scaled-dot": [*_dot("dot_dimension_numbers"), _PRECISION],
     "scan": [

@@ -38,7 +38,10 @@ def _in_panels(node: Node, weights: Node, unit: MatrixUnit, machine: Machine, is
     """
     matmul = as_matmul(node)
     free = node.dot_dims.rhs_free(weights.rank) if node.op is ops.DOT else (node.conv_dims.kernel_output,)
-    if not matmul or len(free) != 1 or weights.array.size != matmul.depth * matmul.columns:
+    if not matmul or len(free) != 1:
+        return None
+    is_constant_batch = node.op is ops.DOT and rearranged_constant(weights)  # Its axes go with the depth's.
+    if weights.array.size != matmul.depth * matmul.columns and not is_constant_batch:
         return None
     (column,) = free
     summed = node.dot_dims.rhs_contracting[-1] if node.op is ops.DOT else node.conv_dims.kernel_input

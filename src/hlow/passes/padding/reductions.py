@@ -124,7 +124,8 @@ def _as_dots(node: Node) -> Node:
             start = index * w.stride
             stop = start + (w.size - 1) * w.dilation + 1
             covered = build.slice_along(covered, axis, start, stop, w.dilation)
-        parts.append(Term(build.dot(covered, kernel, DotDims((1, *space), (0, *space)), node.dtype)))
+        product = build.dot(covered, kernel, DotDims((1, *space), (0, *space)), node.dtype)
+        parts.append(Term(product.with_attrs(precision=node.attrs["precision"])))
     result = stack(parts, -1).reshaped((*parts[0].dims, *places))
     return build.transpose(result.node, argsort(result_axes))
 
@@ -142,4 +143,5 @@ def convolution(p: Padder, node: Node, _: Node, kernel: Node) -> Node:
     image, windows = _windowed(p, given, build.constant(0, given.dtype), windows)
     image = _zeroed(p, image, dims.input_feature, features)
     kernel = _zeroed(p, kernel, dims.kernel_input, features)
-    return p.same(node, image, kernel, window=tuple(windows.values()))
+    edges_vary = bool(varying_axes([given.dims[axis] for axis in dims.input_spatial]))
+    return p.same(node, image, kernel, window=tuple(windows.values()), has_varying_edges=edges_vary)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 from hlow.hlo import build, ops
+from hlow.hlo.attributes import precision_of
 from hlow.hlo.formulas import special, special_arrays
 from hlow.hlo.ir import Computation, Node
 from hlow.hlo.shapes import ArrayShape, Shape
@@ -97,7 +98,8 @@ def _ragged_dot(site: OpSite) -> Node:
     dims = array_ops.dot_dims(numbers.record("dot_dimension_numbers") or numbers)
     ragged = numbers.integers("lhs_ragged_dimensions")
     group = numbers.integers("rhs_group_dimensions", default=())
-    return special_arrays.ragged_dot(lhs, rhs, sizes, dims, ragged, group, site.result.dtype)
+    precision = precision_of(site.attrs.items_of("precision_config", "precision"))
+    return special_arrays.ragged_dot(lhs, rhs, sizes, dims, ragged, group, site.result.dtype, precision)
 
 
 def _step_shape(x: Node, declared: Shape, axis: int) -> Shape:

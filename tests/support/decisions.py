@@ -11,7 +11,8 @@ import hlow
 from hlow.backends.cpu.build import lower
 from hlow.hlo import ops
 from hlow.kernel.printer import Listing
-from hlow.passes.pipeline import run_passes
+from hlow.passes.pipeline import run_passes, standard_passes
+from hlow.passes.relaxed import uses
 from hlow.plan.thunks import Copy, Run, walk
 from hlow.schedule.simd.register_tiles import Reading, RegisterTiles
 from hlow.target.cpu import X86_CHIPS
@@ -31,10 +32,12 @@ def array(*dims, dtype=np.float32):
 
 
 class Decisions:
-    def __init__(self, function, *arguments, machine, donated=()):
+    def __init__(self, function, *arguments, machine, donated=(), relaxed=False):
         self.machine, self._donated = machine, donated
         text = function if isinstance(function, str) else jax.jit(function).lower(*arguments).as_text()
-        self.module = run_passes(hlow.parse(text), machine, verify=True)
+        with uses.listening() as found:
+            self.module = run_passes(hlow.parse(text), machine, table=standard_passes(relaxed), verify=True)
+        self.relaxations = [use.rewrite for use in found]
 
     @cached_property
     def _lowered(self):

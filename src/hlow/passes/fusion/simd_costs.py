@@ -28,6 +28,7 @@ _MOST_FAN_OUT = 4  # times what they read, that siblings may write before one mo
 _SWELLING = 2  # times its factors, from which a matmul's result is best kept in tiles
 _STENCIL_TRAFFIC = 2.5  # times its own size: what a value that a stencil recomputes may be made from
 _NOTICEABLE = 1 / 8  # of a matmul's time
+_ONE_PANEL = 64  # columns, at most
 _MOST_OVERLAP = 1 / 4  # of an image, that neighbouring tiles may both pad
 
 
@@ -78,6 +79,16 @@ def _swells(stage: Stage) -> bool:
     return stage.node.array.nbytes >= _nbytes(stage.node.operands) * _SWELLING
 
 
+def _rounds_left_factor(node: Node, stage: Stage, axes: Axes) -> bool:
+    """Whether it rounds to a narrow float what the matmul reads again for each tap, or each few panels."""
+    is_rounding = (
+        node.op is ops.CONVERT and node.dtype.is_float and node.dtype.bits < node.operands[0].dtype.bits
+    )
+    if not is_rounding or not stage.matmul or not set(axes).isdisjoint(stage.matmul.column_axes):
+        return False
+    return stage.node.op is ops.CONVOLUTION or stage.matmul.columns > _ONE_PANEL
+
+
 def _axes_for_readers(stage: Stage) -> set[int]:
     """The batch. What reads such a result tile by tile will want to share these axes."""
     batch = range(len(stage.node.dot_dims.lhs_batch))
@@ -124,6 +135,8 @@ class SimdCosts(CostModel):
             uses = {key: use for key, use in uses.items() if not self._decodes(key[0], node)}
             if not uses:
                 return None
+        if any(_rounds_left_factor(node, *key) for key in uses):
+            return "every tile of the matmul would round it again"
         if len(uses) == 1 and any(
             stage.matmul and self._pads_by_tiles(stage.node, node) for stage, _ in uses
         ):

@@ -21,7 +21,7 @@ from hlow.passes.widening import widens_exactly
 from hlow.target.machine import Machine
 
 _BF16, _F32 = dtypes.BF16, dtypes.F32
-_ROUNDING = 8  # instructions: a load, a store, and rounding to even in integers
+_ROUNDING = 12  # instructions: a load, rounding to even in integers, making words, and a store
 _ADDING = 4  # for each further product: its sums are stored, loaded and added
 
 

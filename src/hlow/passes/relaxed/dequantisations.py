@@ -152,7 +152,7 @@ def _of_arithmetic(x: Node, depth: int) -> Dequantisation | None:
     """A broadcast is not looked through. That tells codes from the integers in a scale or a zero point."""
     op, operands = x.op, x.operands
     if op is ops.CONCATENATE:
-        parts = [part for each in operands if (part := dequantisation_of(each, depth // 2))]
+        parts = [part for each in operands if (part := dequantisation_of(each, depth - 3))]  # It branches.
         return _concatenated(parts, x.attrs["dimension"]) if len(parts) == len(operands) else None
     if op is ops.CONVERT:
         is_rounding = x.dtype.is_integer and not operands[0].dtype.is_integer
@@ -172,7 +172,7 @@ def _of_arithmetic(x: Node, depth: int) -> Dequantisation | None:
 
 def dequantisation_of(x: Node, depth: int = _DEPTH) -> Dequantisation | None:
     """It ignores the rounding of floats of 16 bits or more."""
-    if not depth:
+    if depth <= 0:
         return None
     if x.dtype.is_integer:
         return _of_integers(x, depth)

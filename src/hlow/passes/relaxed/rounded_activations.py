@@ -16,6 +16,7 @@ from hlow.hlo import build, dtypes, ops
 from hlow.hlo.attributes import Dims, DotDims
 from hlow.hlo.formulas.expression import Term, apply
 from hlow.hlo.ir import Node
+from hlow.hlo.iteration import VIEWS, is_pointwise
 from hlow.hlo.shapes import argsort
 from hlow.passes.fold import rearranged_constant
 from hlow.passes.layout.matmuls import unit_of
@@ -28,6 +29,7 @@ _DEEPEST = (2**31 - 1) // (128 * 255)  # A longer sum could overflow.
 # With fewer, f32 multiply-adds keep up with the memory that brings the codes.
 _FEWEST_ROWS = 8
 _ROUNDING = 16  # instructions for each activation: its share of a maximum, a division, and narrowing
+_UNPACKING = 12  # more than in f32, for each code that must be worked out and then put into a word
 _SCALING = 10  # for each group's sum: it is stored, loaded, converted, scaled twice and added
 
 
@@ -100,7 +102,10 @@ def _partial_sums(left: Node, right: Node, sides: list[_Axes]) -> Node:
 def _in_integers(x: Node, x_axes: _Axes, weights: Dequantisation, axes: _Axes) -> Node:
     """[batch][x's free axes][the weights']"""
     codes, step = _rounded(x, x_axes)
-    sums = Term(_partial_sums(codes, weights.codes, [x_axes, axes])).to(dtypes.F32)
+    # Stored apart, they cannot draw the matmul into their fusion before the scales are ready. The partial
+    # sums would then have to be stored instead.
+    stored = build.pack(codes, range(codes.rank)) if axes.groups else codes
+    sums = Term(_partial_sums(stored, weights.codes, [x_axes, axes])).to(dtypes.F32)
     batch, shared = range(len(axes.batch)), range(len(axes.batch + axes.groups))
     groups = tuple(shared[len(batch) :])
     if weights.scale:
@@ -124,6 +129,12 @@ def _with_weights_first(x: Node, x_axes: _Axes, weights: Dequantisation, axes: _
     return build.transpose(product, argsort(order))
 
 
+def _is_stored(codes: Node) -> bool:
+    while codes.op in VIEWS:
+        codes = codes.operands[0]
+    return not is_pointwise(codes)
+
+
 def offer(node: Node, machine: Machine) -> Offer | None:
     if node.op is not ops.DOT or "high" in node.attrs["precision"]:
         return None
@@ -144,6 +155,8 @@ def offer(node: Node, machine: Machine) -> Offer | None:
         return None
     cycles = product_cycles(sums, machine) + map_cycles(x.array.size, _ROUNDING, machine)
     cycles += map_cycles(sums.array.size, _SCALING + bool(weights.offset), machine)
+    if not _is_stored(weights.codes):
+        cycles += map_cycles(weights.codes.array.size, _UNPACKING, machine)
     how = f"in groups of {math.prod(runs)}" if axes.groups else "by row"
     make = partial(_in_integers if side else _with_weights_first, x, x_axes, weights, axes)
     return Offer(f"activations rounded to int8 {how}, for integer weights", cycles, make)

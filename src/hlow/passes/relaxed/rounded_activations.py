@@ -1,6 +1,6 @@
 """Rounds what multiplies integer weights to 8 bits, so that the products run on an integer unit.
 
-    dot(x, codes * scale + offset) -> sum over groups of dot(q, codes) * scale * step + sum(q) * step * offset
+    dot(x, codes * scale + offset) -> sum over groups of (dot(q, codes) * scale + sum(q) * offset) * step
 
 where x is about q * step. A group is a run of the depth that shares a scale, and perhaps all of it. Each of
 x's rows has a step for each group.
@@ -21,7 +21,7 @@ from hlow.hlo.shapes import argsort
 from hlow.passes.fold import rearranged_constant
 from hlow.passes.layout.matmuls import unit_of
 from hlow.passes.relaxed.dequantisations import Dequantisation, dequantisation_of
-from hlow.passes.relaxed.offers import Offer, map_cycles, product_cycles, stand_in
+from hlow.passes.relaxed.offers import Offer, map_cycles, memory_cycles, product_cycles, stand_in
 from hlow.target.machine import Machine
 
 _LARGEST_CODE = 127
@@ -31,6 +31,8 @@ _FEWEST_ROWS = 8
 _ROUNDING = 16  # instructions for each activation: its share of a maximum, a division, and narrowing
 _UNPACKING = 12  # more than in f32, for each code that must be worked out and then put into a word
 _SCALING = 10  # for each group's sum: it is stored, loaded, converted, scaled twice and added
+_OFFSETTING = 2
+_TILE_BYTES = 24 * 64 * 4  # of one group's sums, in the smallest tile that repays reading its factors
 
 
 class _Axes(NamedTuple):
@@ -106,20 +108,22 @@ def _in_integers(x: Node, x_axes: _Axes, weights: Dequantisation, axes: _Axes) -
     # sums would then have to be stored instead.
     stored = build.pack(codes, range(codes.rank)) if axes.groups else codes
     sums = Term(_partial_sums(stored, weights.codes, [x_axes, axes])).to(dtypes.F32)
-    batch, shared = range(len(axes.batch)), range(len(axes.batch + axes.groups))
-    groups = tuple(shared[len(batch) :])
-    if weights.scale:
+    shared = range(len(axes.batch + axes.groups))
+
+    def for_rows(value: Node) -> Term:
+        return Term(build.broadcast(value, sums.dims, range(value.rank)))
+
+    def for_columns(value: Node) -> Term:
         columns = range(len(x_axes.kept), sums.node.rank)
-        sums *= Term(build.broadcast(axes.of_each_group(weights.scale), sums.dims, [*shared, *columns]))
-    sums *= Term(build.broadcast(step, sums.dims, range(step.rank)))
-    total = build.reduce(ops.ADD, sums.node, 0, groups) if groups else sums.node
-    if not weights.offset:
-        return total
-    # The sums are of what was rounded, so that a large zero point cancels as it does in the weights.
-    counts = build.reduce(ops.ADD, build.convert(codes, dtypes.S32), 0, sorted(x_axes.summed))
-    amounts = Term(x_axes.ordered(counts)).to(dtypes.F32) * Term(step)
-    dims = DotDims(groups, groups, tuple(batch), tuple(batch))
-    return build.make(ops.ADD, total, build.dot(amounts.node, axes.of_each_group(weights.offset), dims))
+        return Term(build.broadcast(axes.of_each_group(value), sums.dims, [*shared, *columns]))
+
+    terms = sums * for_columns(weights.scale) if weights.scale else sums
+    if weights.offset:
+        # The sums are of what was rounded, so that a large zero point cancels as it does in the weights.
+        totals = build.reduce(ops.ADD, build.convert(codes, dtypes.S32), 0, sorted(x_axes.summed))
+        terms += for_rows(x_axes.ordered(build.convert(totals, dtypes.F32))) * for_columns(weights.offset)
+    terms *= for_rows(step)
+    return build.reduce(ops.ADD, terms.node, 0, shared[len(axes.batch) :]) if axes.groups else terms.node
 
 
 def _with_weights_first(x: Node, x_axes: _Axes, weights: Dequantisation, axes: _Axes) -> Node:
@@ -154,7 +158,9 @@ def offer(node: Node, machine: Machine) -> Offer | None:
     if unit_of(sums, machine).left == dtypes.S32.name:
         return None
     cycles = product_cycles(sums, machine) + map_cycles(x.array.size, _ROUNDING, machine)
-    cycles += map_cycles(sums.array.size, _SCALING + bool(weights.offset), machine)
+    cycles += map_cycles(sums.array.size, _SCALING + _OFFSETTING * bool(weights.offset), machine)
+    if axes.size(axes.groups) * _TILE_BYTES > machine.l2_bytes:
+        cycles += memory_cycles(2 * sums.array.nbytes)
     if not _is_stored(weights.codes):
         cycles += map_cycles(weights.codes.array.size, _UNPACKING, machine)
     how = f"in groups of {math.prod(runs)}" if axes.groups else "by row"

@@ -17,7 +17,7 @@ WIDENED_BYTES = 1 << 16  # So little stays in the cache even when wide, and is t
 _MOST_NODES = 96
 _MOST_COST = 24  # instructions for each vector of the factor
 _COSTLIEST_OP = 4  # a division, or a look-up
-_MOST_BYTES = 0.6  # of the wide factor's, that it may be made from
+_MOST_BYTES = 0.7  # of the wide factor's, that it may be made from
 _SHIFTS = (ops.SHIFT_LEFT, ops.SHIFT_RIGHT_LOGICAL, ops.SHIFT_RIGHT_ARITHMETIC)
 
 

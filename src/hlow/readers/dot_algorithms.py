@@ -53,7 +53,7 @@ _BY_NAME = {
 }
 
 
-def hlo_attrs(opcode: str, given: str | int | None) -> dict[str, Algorithm]:
+def hlo_attrs(opcode: str, given: str | int | None) -> dict[str, Any]:
     """What to add to an instruction's attributes, for the name in its text or the number in its proto."""
     if opcode not in ("dot", "convolution") or given in (None, 0, "unset"):
         return {}
@@ -98,8 +98,10 @@ def _rounded(x: Node, name: str) -> Node:
     if x.dtype.is_narrow_float:
         return x
     wide = x if x.dtype.is_float else build.convert(x, dtypes.F32)
-    bits = {"exponent_bits": _TF32_EXPONENT_BITS, "mantissa_bits": _TF32_MANTISSA_BITS}
-    return build.convert(build.instruction("reduce-precision", wide, **bits), dtypes.F32)
+    rounded = build.make(
+        ops.REDUCE_PRECISION, wide, exponent_bits=_TF32_EXPONENT_BITS, mantissa_bits=_TF32_MANTISSA_BITS
+    )
+    return build.convert(rounded, dtypes.F32)
 
 
 def honouring(contraction: Node, algorithm: Algorithm) -> Node:

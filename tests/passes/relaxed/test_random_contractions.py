@@ -3,14 +3,14 @@
 import jax
 import numpy as np
 import pytest
-from support.decisions import ZEN_5
+from support.decisions import ZEN_5, Decisions
 from support.oracle import assert_close
 from support.random_contractions import random_convolution, random_einsum, random_use, whole
 
 from hlow.passes import relaxed as relaxing
 from hlow.passes.relaxed import bf16_products, rounded_activations, winograd
 
-SEEDS = 4
+CASES = 3
 
 
 def with_integer_weights(rng):
@@ -41,13 +41,15 @@ def test_against_xla(relaxed, monkeypatch, rewrite, make, tolerance):
     monkeypatch.setattr(relaxing, "_REWRITES", [rewrite.offer])
     monkeypatch.setattr(relaxing, "_LEAST_GAIN", 0)
     used = 0
-    for seed in range(SEEDS):
+    for seed in range(100):
         rng = np.random.default_rng(seed)
         product, shapes = make(rng)
         function, arguments = product, [whole(rng, shape, np.float32) for shape in shapes]
         if rewrite is bf16_products and rng.random() < 0.5:  # Its small whole numbers stay exact.
             function, arguments = random_use(rng, product, *arguments)
-        got, rewrites = relaxed(function, *arguments, machine=ZEN_5)
-        assert_close(got, jax.jit(function)(*arguments), tolerance)
-        used += bool(rewrites)
-    assert used
+        if Decisions(function, *arguments, machine=ZEN_5, relaxed=True).relaxations:
+            got, _ = relaxed(function, *arguments, machine=ZEN_5)
+            assert_close(got, jax.jit(function)(*arguments), tolerance)
+            if (used := used + 1) == CASES:
+                break
+    assert used == CASES

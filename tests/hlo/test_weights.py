@@ -37,6 +37,20 @@ def test_any_chain_of_views_and_layouts_agrees_with_numpy(dtype):
         assert np.array_equal(np.asarray(original), values)
 
 
+@pytest.mark.parametrize("dtype, bits", [(ml_dtypes.int4, 4), (ml_dtypes.uint2, 2)])
+def test_narrow_elements_share_bytes_in_runs_in_whatever_order_is_asked_for(dtype, bits):
+    codes = np.random.default_rng(0).integers(1 << bits, size=(67, 71), dtype=np.uint8)
+    weight = snapshot(codes.view(dtype))
+    assert weight == snapshot((codes | 0xF0).view(dtype))  # Bits above the value tell no two apart.
+    for view, expected in (weight, codes), (weight.transpose((1, 0)), codes.T):
+        data, run = view.store.laid_out(view.order), 16 * 8 // bits
+        assert data.size == 16 * (codes.size // run + 1) and data.ctypes.data % 64 == 0
+        place = np.arange(codes.size)
+        fields = data[place // run * 16 + place % 16] >> place % run // 16 * bits
+        assert np.array_equal(fields % (1 << bits), expected.ravel())
+        assert view.laid_out().tobytes() == expected.tobytes() and np.array_equal(weight, codes.view(dtype))
+
+
 def test_a_snapshot_ignores_later_changes_and_cannot_be_changed():
     weight = snapshot(values := numbers(2))
     values += 1

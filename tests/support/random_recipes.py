@@ -329,9 +329,9 @@ def _work_limit(s, x):
 
 
 _NARROWER = {
-    dtypes.F32: [dtypes.BF16, dtypes.F16, dtypes.S8],
+    dtypes.F32: [dtypes.BF16, dtypes.F16, dtypes.S8, dtypes.S4, dtypes.U2, dtypes.F4E2M1FN],
     dtypes.F64: [dtypes.F32, dtypes.U8],
-    dtypes.S32: [dtypes.S8, dtypes.U8, dtypes.S16],
+    dtypes.S32: [dtypes.S8, dtypes.U8, dtypes.S16, dtypes.S4, dtypes.U4],
 }
 
 

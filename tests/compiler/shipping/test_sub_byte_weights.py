@@ -14,6 +14,7 @@ from support.shipping_tools import need
 import hlow
 from hlow.backends import container
 from hlow.compiler import pipeline
+from hlow.compiler.executable import program_of
 from hlow.hlo import dtypes, ops
 from hlow.hlo.rewrite import bind_parameters
 from hlow.readers.source import Source
@@ -187,3 +188,53 @@ def test_stacked_layers_in_a_loop_stay_narrow():
     for w in stack.astype(np.float32):
         expected = np.sign(expected @ w)
     np.testing.assert_array_equal(hlow.compile(module)(x), expected)
+
+
+@pytest.mark.parametrize("target", ["cpu", GPU])
+@pytest.mark.parametrize("tokens", [1, 24])
+def test_no_run_stores_an_unpacked_weight(target, tokens):
+    m = Tied(dtypes.S4, 4099, 1031)
+    assert program_of(hlow.compile(m.source(tokens), target)).runner.temp_bytes < true_bytes(m.table)
+
+
+def test_weights_from_a_file_are_baked_in_at_that_size(cli):
+    m = Tied(dtypes.S4, 2048, 512, seed=4)
+    Path("tied.hlo").write_text(m.source(1).content)
+    np.savez("weights.npz", table=m.table)
+    assert cli("compile tied.hlo --weights weights.npz -o m.hlow")[0] == 0
+    assert 1 < Path("m.hlow").stat().st_size / true_bytes(m.table) < 1.25
+    m.check(hlow.load("m.hlow"), 1)
+
+
+VIEWS = [
+    lambda xp, w: w,
+    lambda xp, w: w.T,
+    lambda xp, w: w[3:, ::-1],
+    lambda xp, w: w.reshape(w.shape[::-1]),
+    lambda xp, w: xp.concatenate([w, w[:7]]),
+]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_seeded_products_with_any_view_of_a_weight(seed):
+    generator = np.random.default_rng(seed)
+    dtype, target = TYPES[seed % len(TYPES)], GPU if seed % 4 == 0 else "cpu"
+    weight = codes(dtype, *generator.choice([72, 96, 101, 128, 256], 2), seed=seed)
+    first, second = generator.choice(VIEWS, 2)
+    factor, total = [(np.float32, np.float32), (jnp.bfloat16, np.float32), (np.int8, np.int32)][
+        generator.integers(3 if dtype.is_integer else 2)
+    ]
+    matrix = second(np, first(np, weight)).astype(np.float64)
+    x = generator.integers(-3, 4, (generator.choice([1, 3, 40]), len(matrix))).astype(factor)
+
+    def products(w, x):
+        w = second(jnp, first(jnp, w)).astype(factor)
+        layout = "NWC", "WIO", "NWC"
+        convolved = jax.lax.conv_general_dilated(
+            x[None], w[None], (1,), "VALID", dimension_numbers=layout, preferred_element_type=total
+        )
+        return jnp.dot(x, w, preferred_element_type=total), convolved[0]
+
+    module = bind_parameters(hlow.parse(jax.jit(products).lower(weight, x).as_text()), {0: weight})
+    for found in hlow.compile(module, target)(x):
+        np.testing.assert_array_equal(found, x.astype(np.float64) @ matrix)

@@ -49,7 +49,7 @@ def decode(data: Array, dtype: DType, size: int) -> Array:
 
 
 def _shifts(dtype: DType) -> Array:
-    return np.arange(0, 8, dtype.bits, np.uint8)[:, None]
+    return np.arange(0, 8, dtype.bits, dtype=np.uint8)[:, None]
 
 
 def _mask(dtype: DType) -> np.uint8:

@@ -14,7 +14,7 @@ from hlow.hlo import build, ops
 from hlow.hlo.ir import Module, Node, post_order
 from hlow.hlo.rewrite import rewrite_module, weight_of
 from hlow.hlo.weights import snapshot
-from hlow.passes.fold import is_exact, is_literal, rearranged_constant
+from hlow.passes.fold import Array, is_exact, is_literal, rearranged_constant
 from hlow.reference import evaluate_node
 
 _STEPS = {*ops.MAYBE_ELEMENTWISE, ops.BROADCAST, ops.RESHAPE, ops.TRANSPOSE, ops.SLICE, ops.REVERSE}
@@ -45,7 +45,8 @@ def _shrinks_constants(node: Node) -> bool:
 
 
 def _computed(node: Node) -> Node:
-    steps, values = list(post_order([node])), {}
+    steps = list(post_order([node]))
+    values: dict[Node, Array] = {}
     for step in steps:
         operands = [values[x] for x in step.operands]
         values[step] = np.asarray(step.value if step.op is ops.CONSTANT else evaluate_node(step, operands))

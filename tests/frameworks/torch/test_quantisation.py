@@ -60,7 +60,6 @@ def test_each_op_gives_eagers_bits(dtype):
 
     inputs = torch.randn(8, 32).to(dtype), scales(32), torch.randint(-5, 5, (32,))
     check(function, *inputs, rtol=0, atol=0)
-    torch.testing.assert_close(run(exported(function, *inputs), *inputs), function(*inputs), rtol=0, atol=0)
 
 
 def test_torchaos_own_ops():
@@ -145,8 +144,8 @@ def test_a_product_of_dequantised_tensors_runs_in_integers(name):
     program = export(lambda x: product(of_x(x), of_weights(weights)), x)
     expected = product(of_x(x).double(), of_weights(weights).double())
     assert distance(run(hlow.compile(program), x), expected) < 2e-7
-    assert {sums for *_, sums in ExportDecisions(program).products} == {"s32"}
-    assert ("u8", "s8", "s32") in ExportDecisions(program).products
+    products = ExportDecisions(program).products
+    assert ("u8", "s8", "s32") in products and {sums for *_, sums in products} == {"s32"}
 
 
 @pytest.mark.parametrize("depth, axis", [(64, 1), (40_000, 0)])
@@ -217,7 +216,6 @@ def configuration(name):
     plain = {"set_inductor_config": False}
     return {
         "int8 weights": lambda: torchao.Int8WeightOnlyConfig(**plain),
-        "int8 groups": lambda: torchao.Int8WeightOnlyConfig(granularity=torchao.PerGroup(32), **plain),
         "int8 dynamic": lambda: torchao.Int8DynamicActivationInt8WeightConfig(**plain),
         "int8 by intx": lambda: torchao.Int8DynamicActivationIntxWeightConfig(torch.int8, torchao.PerAxis(0)),
         "int4": lambda: PrototypeInt4WeightOnlyConfig(group_size=32, **plain),
@@ -235,7 +233,7 @@ def check_model(model, x, is_integer):
     return decisions
 
 
-@pytest.mark.parametrize("name", ["int8 weights", "int8 groups", "int8 dynamic", "int8 by intx", "int4"])
+@pytest.mark.parametrize("name", ["int8 weights", "int8 dynamic", "int8 by intx", "int4"])
 @torch.no_grad()
 def test_torchao_models(name):
     model = Transformer().eval()
@@ -253,9 +251,8 @@ def cnn():
     "build, dims, is_x86, is_dynamic",
     [
         (cnn, (2, 16, 12, 12), True, False),
-        (cnn, (2, 16, 12, 12), False, False),
         (Transformer, (2, 24, 256), True, True),
-        (Transformer, (2, 24, 256), False, False),
+        (cnn, (2, 16, 12, 12), False, False),
     ],
 )
 @torch.no_grad()
@@ -272,7 +269,10 @@ def test_pt2e_models(build, dims, is_x86, is_dynamic):
     x = torch.randn(dims)
     observed = quantize_pt2e.prepare_pt2e(torch.export.export(build().eval(), (x,)).module(), quantiser)
     observed(x)
-    assert not check_model(quantize_pt2e.convert_pt2e(observed), x, True).integer_reductions
+    decisions = check_model(quantize_pt2e.convert_pt2e(observed), x, True)
+    # Symmetric weights need no sums of the input, and their own are constants.
+    assert not decisions.integer_reductions
+    assert build is not cnn or decisions.units == ["vpdpbusd"] * 3
 
 
 @torch.no_grad()

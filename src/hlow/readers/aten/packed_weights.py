@@ -25,17 +25,17 @@ def _int8_product(call: OpCall, x: Term, codes: Term, scales: Term) -> Term:
 
 
 class _Panels(NamedTuple):
-    """`count` panels of `width` columns, each stored as bytes [depth][width / 2]."""
+    """Panels of `width` columns, each stored as bytes [depth][width / 2]."""
 
     start: int  # the first column
-    count: int
+    number: int  # of panels
     width: int
     # Whether a byte's two codes are half a panel apart. If not they are neighbours. The first is the low one.
     in_halves: bool
 
     @property
     def end(self) -> int:
-        return self.start + self.count * self.width
+        return self.start + self.number * self.width
 
     @property
     def columns(self) -> tuple[int, int]:
@@ -73,7 +73,7 @@ def _pack(call: OpCall, codes: Term, _inner_tiles: int) -> Term:
     parts = []
     for panels in _panels(columns):
         part = reshape(
-            codes.to(U8).sliced(0, panels.start, panels.end), [panels.count, *panels.columns, depth]
+            codes.to(U8).sliced(0, panels.start, panels.end), [panels.number, *panels.columns, depth]
         )
         low, high = (part.at(1 if panels.in_halves else 2, half) for half in (0, 1))
         parts.append(reshape(permute(low | high << 4, [0, 2, 1]), [panels.end - panels.start, depth // 2]))
@@ -83,7 +83,7 @@ def _pack(call: OpCall, codes: Term, _inner_tiles: int) -> Term:
 def _decoded(packed: Term, scales_and_offsets: Term, panels: _Panels) -> Term:
     """The weights of these panels, as [depth, columns]. They are decoded in the order that they lie in."""
     groups, depth = scales_and_offsets.dims[0], 2 * packed.dims[1]
-    dims = (panels.count, groups, depth // groups, *panels.columns)
+    dims = (panels.number, groups, depth // groups, *panels.columns)
     half, byte = (3, 4) if panels.in_halves else (4, 3)
     stored = reshape(packed.sliced(0, panels.start, panels.end), [*dims[:3], dims[byte]])
     codes = (along(stored, dims, [0, 1, 2, byte]) >> (iota(dims, half, U8) * 4)) & 15

@@ -159,10 +159,11 @@ def _quantise(x: Tensor, scale: Any, zero: Any, low: Any, high: Any, dtype: torc
 
 @_composes("dequantize_per_tensor dequantize_per_tensor.tensor dequantize_per_tensor.tensor2")
 def _dequantise_whole(codes: Tensor, scale: Any, zero: Any, *rest: Any, out_dtype: Any = None) -> Tensor:
+    _low, _high, stated = rest
     scale, zero = _shaped([], "tensor", scale, zero)
     if isinstance(scale, Tensor) and scale.dtype is torch.float64 and out_dtype is not torch.float64:
         scale = scale.float()
-    return _checked_dequantised(codes, scale, zero, rest[2], out_dtype)
+    return _checked_dequantised(codes, scale, zero, stated, out_dtype)
 
 
 @_composes("quantize_per_channel")
@@ -175,7 +176,9 @@ def _quantise_channels(x: Tensor, scale: Tensor, zero: Tensor, axis: int, *targe
 def _dequantise_channels(
     codes: Tensor, scale: Tensor, zero: Tensor | None, axis: int, *rest: Any, out_dtype: Any = None
 ) -> Tensor:
-    return _checked_dequantised(codes, *_by_channel(codes, axis, scale, zero), rest[2], out_dtype)
+    _low, _high, stated = rest
+    scale, zero = _by_channel(codes, axis, scale, zero)
+    return _checked_dequantised(codes, scale, zero, stated, out_dtype)
 
 
 @_composes("quantize_per_token")
@@ -187,7 +190,7 @@ def _quantise_tokens(x: Tensor, scale: Tensor, zero: Tensor, *target: Any) -> Te
 @_composes("dequantize_per_token")
 def _dequantise_tokens(codes: Tensor, scale: Tensor, zero: Tensor, *rest: Any) -> Tensor:
     scale, zero = _shaped([*codes.shape[:-1], 1], "token", scale, zero)
-    return _checked_dequantised(codes, scale, zero, codes.dtype, rest[3])
+    return _checked_dequantised(codes, scale, zero, codes.dtype, rest[-1])
 
 
 @_composes("quantize_per_channel_group")
@@ -202,7 +205,8 @@ def _quantise_groups(
 @_composes("dequantize_per_channel_group")
 def _dequantise_groups(codes: Tensor, scale: Tensor, zero: Tensor | None, *rest: Any) -> Tensor:
     *_, size, dtype = rest
-    return _checked_dequantised(*_by_group(codes, size, scale, zero), codes.dtype, dtype).view(codes.shape)
+    groups, scale, zero = _by_group(codes, size, scale, zero)
+    return _checked_dequantised(groups, scale, zero, codes.dtype, dtype).view(codes.shape)
 
 
 def _extremes(x: Tensor, *axis: Any) -> tuple[Tensor, Tensor]:

@@ -141,10 +141,20 @@ class SimdCosts(CostModel):
             stage.matmul and self._pads_by_tiles(stage.node, node) for stage, _ in uses
         ):
             return None
+        if self._narrows_a_factor(node, uses):
+            return "it is narrower than what it is made from, and a matmul can then read it where it lies"
         is_in_halo = any(stage.matmul and use.is_padded for (stage, _), use in uses.items())
         if is_in_halo and node.op not in (ops.RESHAPE, ops.SLICE):
             return "a convolution pads each tile of it by copying whole rows"
         return cost_model.reason_on_any_machine(node, cone, uses, self._storing_cost(node, cone, uses))
+
+    def _narrows_a_factor(self, node: Node, uses: Uses) -> bool:
+        """Streamed weights aside, which are rounded as they are packed."""
+        if node.op is not ops.CONVERT or node.dtype.itemsize >= node.operands[0].dtype.itemsize:
+            return False
+        return any(
+            stage.matmul and use.allowance == cost_model.CONVERSION_COST for (stage, _), use in uses.items()
+        )
 
     def _storing_cost(self, node: Node, cone: Cone, uses: Uses) -> float:
         """A stencil reads a value in shifted places, so no tile can keep it: it would go through memory."""

@@ -99,6 +99,13 @@ def _mean_step(address: Index, variable: Var) -> float:
     return abs(sum(factor * _mean_step(atom.dividend, variable) / atom.divisor for atom, factor in quotients))
 
 
+def _cut_rows_of_gemv(nest: Nest) -> Var | None:
+    """The variable along the rows of a GEMV's matrix, if tiles take whole ones."""
+    is_gemv = not nest.is_matmul and any(each.product for each in nest.reductions)
+    has_whole_rows = nest.tiled and nest.reduced.isdisjoint(nest.tiled)
+    return nest.kept[-1] if is_gemv and has_whole_rows and nest.kept[-1] in nest.tiled else None
+
+
 class Tiler:
     def __init__(
         self,
@@ -151,19 +158,14 @@ class Tiler:
         forms, extents = index_forms(nest), self.whole.extents
         for axis, variable in enumerate(nest.tiled):
             self._align(axis, *split_factors(forms, variable))
-        is_gemv = not nest.is_matmul and any(each.product for each in nest.reductions)
-        has_whole_rows = (
-            is_gemv and nest.reduced.isdisjoint(nest.tiled) and nest.tiled and nest.kept[-1] in nest.tiled
-        )
-        if (
-            has_whole_rows and nest.kept[-1].extent >= _SHORTEST_RUN
-        ):  # Its sums are stored a vector at a time.
-            self._align(nest.tiled.index(nest.kept[-1]), WIDEST_VECTOR)
+        rows = _cut_rows_of_gemv(nest)
+        if rows and rows.extent >= _SHORTEST_RUN:  # Their sums are stored a vector at a time.
+            self._align(nest.tiled.index(rows), WIDEST_VECTOR)
         for array, indices in nest.writes() + nest.reads():
             address, itemsize = array.address(indices), array.shape.dtype.itemsize
             size = min(volume(address.variables), array.shape.size)
             along = [axis for axis, variable in enumerate(nest.tiled) if variable in address.variables]
-            is_read_once = has_whole_rows and nest.kept[-1] in address.variables and size > volume(nest.kept)
+            is_read_once = rows in address.variables and size > volume(nest.kept)
             self.touched[array] = 0 if is_read_once else size * itemsize, along
             is_dominant = 4 * size >= max(each.size for each in self.nests)
             is_far = not nest.is_matmul and size * itemsize > self.machine.l2_bytes

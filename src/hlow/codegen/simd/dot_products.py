@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from hlow.codegen.indices import Environment, run_time
-from hlow.codegen.simd.matmul import _pack as pack
+from hlow.codegen.simd.packing import pack
 from hlow.codegen.simd.points import Place, Point, Site
 from hlow.codegen.simd.spans import Span, blocks, nested_blocks
 from hlow.codegen.simd.transpose import exchange

@@ -4,21 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 
 from hlow.codegen.indices import Environment
-from hlow.codegen.simd.loops import emit_loops
 from hlow.codegen.simd.microkernel import Arguments, PanelFetch, Unpacked, Variant, microkernel
+from hlow.codegen.simd.packing import pack
 from hlow.codegen.simd.panel_prefetch import next_panel
 from hlow.codegen.simd.points import Place, Point, Site
 from hlow.codegen.simd.spans import Span, blocks, nested_blocks
 from hlow.codegen.simd.walker import Walker
 from hlow.kernel.ir import BOOL, I64, POINTER, Value
-from hlow.nests import index as ix
 from hlow.nests.index import Index
 from hlow.nests.ir import Load
 from hlow.schedule.simd.axes import Axis
-from hlow.schedule.simd.packing import BlockCopy
 from hlow.schedule.simd.register_tiles import Reading, RegisterTiles
 from hlow.target.matrix_units import MAX_ROWS
 
@@ -27,18 +24,6 @@ def _terms(index: Index, axes: Sequence[Axis]) -> Index:
     """The part of an address that moves along these axes."""
     variables = {axis.variable for axis in axes}
     return Index({atom: factor for atom, factor in index.terms.items() if atom.variables & variables})
-
-
-def _pack(site: Site, copy: BlockCopy, start: Value, block: Sequence[Span], outer: Environment) -> None:
-    """Leaves in `site.pointers` the target's pointer that the axes' variables count from."""
-    site = replace(site, spans={span.variable: span for span in block})
-    if copy.staging and copy.staged_at is not None:
-        _pack(site, copy.staging, site.b.scratch(copy.staged_at), block, outer)
-        site = replace(site, since=site.b.mark())
-    address = copy.target.address(tuple(ix.of(axis.variable) for axis in copy.axes))
-    site.pointers[copy.target] = start
-    site.pointers[copy.target] = site.locate(copy.target, address * -1, block, {})
-    emit_loops(site, copy.loops, outer)
 
 
 class MatmulEmitter:
@@ -89,7 +74,7 @@ class MatmulEmitter:
         left, right = schedule.left, schedule.right
         *groups, run = depths
         if left.copy and left.packed_at is not None:
-            _pack(site, left.copy, b.scratch(left.packed_at), self.rows + depths, environment)
+            pack(site, left.copy, b.scratch(left.packed_at), self.rows + depths, environment)
         untabled = left.address - _terms(left.address, self.rows + groups)
         left_start = site.locate(left.array, untabled, depths, environment)
         group_count = self._fill_table(self.groups, groups, left.address)
@@ -152,7 +137,7 @@ class MatmulEmitter:
             return self._next_panel(), Unpacked(source, right.depth_step)
         panel = self._next_panel()
         with nullcontext() if self.is_stale is None else b.if_(self.is_stale):
-            _pack(site, right.copy, panel, block, environment)
+            pack(site, right.copy, panel, block, environment)
         return panel, Unpacked(null, 0)
 
     def _next_panel(self) -> Value:

@@ -137,7 +137,7 @@ class _Programs:
         self._by_types: dict[Any, CompiledFunction] = {}
         self._untraceable: set[Any] = set()  # the keys of `_by_types` that need a program for each size
         self._routes: dict[Any, dict[Any, Route]] = {}  # by JAX's settings, then by a call's key
-        # The last call's settings, key and route. Comparing is far cheaper than hashing a type for each array.
+        # The last call's settings, key and route. Comparing is far cheaper than hashing each array's type.
         self.latest: tuple[Any, Any, Any] = None, None, None
         self._static_places: dict[Any, list[Any]] = {}  # by a call's count and keywords
 

@@ -8,6 +8,7 @@ from hlow.hlo import dtypes, ops
 from hlow.hlo.dtypes import DType
 from hlow.hlo.ir import Node
 from hlow.hlo.iteration import CONTRACTIONS, Matmul, iteration, matmul_of
+from hlow.passes.decoding import decoder_of
 from hlow.target.machine import Machine
 from hlow.target.matrix_units import MATRIX_UNITS, MULTIPLY_ADD, MatrixUnit, has_few_rows
 
@@ -66,6 +67,9 @@ def _fills_tiles(unit: MatrixUnit, node: Node, matmul: Matmul, machine: Machine)
 
 
 def _suits(unit: MatrixUnit, node: Node, matmul: Matmul, machine: Machine) -> bool:
+    # Decoding leaves floats wide in registers, and a few rows do not repay packing them into words again.
+    if unit.is_float and unit.parts > 1 and matmul.rows < _TILE_ROWS and decoder_of(node, node.operands[1]):
+        return False
     if unit.tile_side:
         return _fills_tiles(unit, node, matmul, machine)
     if unit.parts == 1:

@@ -13,6 +13,7 @@ from hlow.hlo.iteration import CONTRACTIONS
 from hlow.hlo.rewrite import rewrite_module, weight_of
 from hlow.hlo.shapes import ArrayShape, argsort
 from hlow.hlo.sub_byte import is_sub_byte
+from hlow.passes.decoding import WIDENED_BYTES
 from hlow.passes.fold import rearranged_constant
 from hlow.passes.layout.matmuls import as_matmul, unit_of
 from hlow.passes.simplify.barriers import held_by_barrier
@@ -22,7 +23,6 @@ from hlow.target.matrix_units import MatrixUnit, has_few_rows
 
 _SHORT_ROW = 64
 _MANY_ROWS = 256  # more than any rule takes for few
-_WIDENED_BYTES = 1 << 16  # So little stays in the cache even when wide, and then no call has to widen it.
 
 
 def _stored(x: Node, order: list[int]) -> Node:
@@ -102,7 +102,7 @@ def _arranged(node: Node, position: int, weights: Node, machine: Machine) -> Nod
     unit = unit_of(node, machine)
     taken = dtypes.BY_NAME[unit.right if position else unit.left]
     # A weight of 2 or 4 bits keeps its true size, since whoever chose that type is short of room.
-    most_bytes = 0 if constant and weight_of(constant) and is_sub_byte(weights.dtype) else _WIDENED_BYTES
+    most_bytes = 0 if constant and weight_of(constant) and is_sub_byte(weights.dtype) else WIDENED_BYTES
     widens = weights.dtype is not taken and weights.array.size * taken.itemsize <= most_bytes
     if widens:
         weights = build.convert(weights, taken)

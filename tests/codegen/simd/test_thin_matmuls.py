@@ -83,3 +83,19 @@ def test_bytes_keep_their_signs_with_and_without_vnni(rows, types, target):
     x, w = (operand(rng, (count, 602), dtype, True) for count, dtype in zip((rows, 37), types))
     lowered = jax.jit(lambda x, w: x.astype(np.int32) @ w.astype(np.int32).T).lower(x, w)
     assert_identical(hlow.compile(lowered, target)(x, w), x.astype(np.int32) @ w.astype(np.int32).T)
+
+
+@pytest.mark.parametrize("target", CPU_TARGETS)
+def test_a_right_factor_that_ignores_the_columns_stays_on_the_right(target):
+    rng = np.random.default_rng(0)
+    p, q, k = whole(rng, (16,), np.float32), whole(rng, (4, 129), np.float32), np.float32([2, -3])
+
+    def convolved(p, q, k):
+        image, taps = jnp.einsum("f,xb->fxb", p, q), jnp.broadcast_to(k[:, None, None], (2, 5, 16))
+        return jax.lax.conv_general_dilated(
+            image, taps, (1,), "VALID", dimension_numbers=("CWN", "WOI", "NCW")
+        )
+
+    image = np.einsum("f,xb->bx", p, q)
+    want = np.broadcast_to((k[0] * image[:, :-1] + k[1] * image[:, 1:])[:, None], (129, 5, 3))
+    assert_identical(hlow.compile(jax.jit(convolved).lower(p, q, k), target)(p, q, k) + 0, want + 0)

@@ -33,7 +33,7 @@ def tile_product(nest: Nest, loops: Loops, machine: Machine) -> TileProduct | No
     if not (parallel := [axis for axis in loops.axes if axis.role == "parallel"]):
         return None
     column = parallel[-1]
-    if product.unit.parts == 1 and column.variable not in loops.variables_of(right):  # as in matrix @ vector
+    if not nest.is_matmul and column.variable not in loops.variables_of(right):  # as in matrix @ vector
         left, right = right, left
     is_minor = loops.address(reduction.arrays[0], reduction.indices).stride(column.variable) == 1
     if not is_minor or column.variable in loops.variables_of(left):

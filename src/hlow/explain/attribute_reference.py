@@ -103,7 +103,7 @@ _MEANINGS = {
     "parameter_replication": "whether every replica gets the same value for this parameter",
     "control-predecessors": "instructions that must run first, though their values are not used",
     "frontend_attributes": "notes that the framework left for the compiler",
-    "operand_precision": "how precisely each operand must be multiplied; only relaxed numerics use fewer bits",
+    "operand_precision": "how precisely each operand must be multiplied; only relaxed numerics drop bits",
     "result_accuracy": "how accurate the function is asked to be",
     "is_composite": "marks a call that stands for one op of a framework",
     "origin": "the value that this was before optimisation",

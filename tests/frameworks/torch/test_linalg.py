@@ -112,3 +112,10 @@ def test_a_program_that_was_already_decomposed():
     np.testing.assert_allclose(executable(np.eye(2, dtype=np.float32) * 2), np.eye(2) / 2)
     with pytest.raises(hlow.HlowError, match="singular"):
         executable(np.ones((2, 2), np.float32))
+
+
+def test_relaxed_numerics_leave_the_products_inside_an_algorithm_alone():
+    a = torch.randn(96, 96, generator=torch.Generator().manual_seed(0)) / 4
+    got = torch.compile(torch.linalg.matrix_exp, backend="hlow", options={"relaxed": True})(a)
+    wanted = torch.linalg.matrix_exp(a.double())
+    assert (got - wanted).norm() < 1e-5 * wanted.norm()

@@ -24,7 +24,8 @@ def adjoint(a: Term) -> Term:
 
 
 def product(a: Term, b: Term) -> Term:
-    return contract(a, b, -1, -2, len(a.dims) - 2)
+    """A step of an algorithm that relies on every bit, so relaxed numerics must leave it alone."""
+    return Term(contract(a, b, -1, -2, len(a.dims) - 2).node.with_attrs(precision=("highest", "highest")))
 
 
 def batched(a: Term, batch: Dims) -> Term:

@@ -59,6 +59,7 @@ class Launch(NamedTuple):
     # Where sizes vary, the two above are for the bounds. This then takes what `function` does, and gives the
     # real number of tasks, negated unless they are worth threads.
     counter: Function | None = None
+    streams: int | None = None  # an operand that the tasks read from its start to its end
 
     @property
     def parallel(self) -> bool:
@@ -168,9 +169,11 @@ class Task(LaunchBuilder):
         self.kernel.scratch_bytes = max(self.kernel.scratch_bytes, offset + nbytes)
         return self.offset(self.memo, MEMO_BYTES + offset)
 
-    def launch(self, tasks: int = 1, cycles: float = 0, counter: Function | None = None) -> None:
+    def launch(
+        self, tasks: int = 1, cycles: float = 0, counter: Function | None = None, streams: int | None = None
+    ) -> None:
         """Adds the finished function to the kernel. `cycles` estimates the work of all tasks together."""
-        self.kernel.launches.append(Launch(self.function, tasks, cycles, counter))
+        self.kernel.launches.append(Launch(self.function, tasks, cycles, counter, streams))
 
     @contextmanager
     def launch_each(self, tasks: Tasks) -> Iterator[Value]:

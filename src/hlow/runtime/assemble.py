@@ -56,6 +56,7 @@ class Assembler:
         self._scratch_bytes = 0
         self._cycles = 0
         self._is_parallel = False
+        self._last_shared: _Row | None = None  # the latest launch that other threads may work on
         starts = []
         for thunks in (plan.thunks, *plan.routines):
             starts.append(len(self._steps))
@@ -109,7 +110,15 @@ class Assembler:
             self._is_parallel |= launch.cycles >= PARALLEL_CYCLES
             opcode = Opcode.COUNTED
         self._is_parallel |= launch.parallel
-        self._add(opcode, [self._static(launch.function.name), *recipes], count=launch.tasks)
+        step = self._add(opcode, [self._static(launch.function.name), *recipes], count=launch.tasks)
+        if opcode is not Opcode.SERIAL:
+            self._last_shared = step
+
+    def _announce(self, matrix: Buffer) -> None:
+        """Has the threads that finish the last launch fetch this for the next. Nothing may be writing it."""
+        if self._last_shared is not None and (matrix.kind == "argument" or matrix.data is not None):
+            self._last_shared.target = len(self._recipes)
+            self._recipes += [self._recipe(matrix), (_NULL, matrix.nbytes)]
 
     def _sequence(self, thunks: Sequence[Thunk]) -> None:
         for thunk in thunks:
@@ -142,6 +151,8 @@ class Assembler:
             f"{node.name or node.op.name} {node.shape}", costs.flops(node), nbytes, costs.sources(node)
         )
         for launch in kernel.launches:
+            if launch.streams is not None and (launch.parallel or launch.counter):
+                self._announce(run.operands[launch.streams])
             self._launch(launch, recipes, info)
             info = info._replace(flops=0, nbytes=0)
 

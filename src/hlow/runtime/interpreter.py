@@ -30,7 +30,7 @@ class TableHeader(Struct):
 
 class Opcode(IntEnum):
     SERIAL = 0  # runs `count` tasks; the pointer is the function, and its buffers follow it
-    PARALLEL = 1  # the same
+    PARALLEL = 1  # the same; unless it is 0, `target` is the recipe of an `Upcoming`
     COUNTED = 2  # the same, but the pointer before that one is the `counter` of the `Launch`
     BRANCH = 3  # goes to `target` if the byte at the pointer is zero
     JUMP = 4  # goes to `target`; `count` is the rough cycles since the last time here
@@ -44,6 +44,13 @@ class TableStep(Struct):
     pointer = Field(I64)  # the number of its recipe
     target = Field(I64)  # the number of a step
     count = Field(I64)
+
+
+class Upcoming(Struct):
+    """The matrix that the next parallel launch streams. Its fields are among the pointers."""
+
+    start = Field(POINTER)
+    nbytes = Field(I64)
 
 
 class Base(IntEnum):
@@ -88,15 +95,17 @@ def _make_pointers(b: Builder, header: TableHeader, bases: list[Value], workspac
 
 
 def _launch(
-    b: Builder, opcode: Value, slot: Value, count: Value, scratch: Value, step: Value, context: RunContext
+    b: Builder, step: TableStep, pointers: Value, scratch: Value, scratch_step: Value, context: RunContext
 ) -> None:
+    opcode, count, slot = step.opcode, step.count, b.offset(pointers, step.pointer, POINTER)
     function, buffers = b.load(POINTER, slot), b.offset(slot, 1, POINTER)
     signed = b.variable(b.select(opcode.eq(Opcode.PARALLEL), count, -count))
     with b.if_(opcode.eq(Opcode.COUNTED)):
         signed.set(b.call_pointer(b.load(POINTER, slot, -1), I64, buffers, count, scratch))
     tasks, threads, is_done = b.op("smax", signed.get(), -signed.get()), context.threads, b.variable(0, I32)
     with b.if_((signed.get() > 0) & (threads > 1)):
-        job = function, buffers, tasks, scratch, step
+        upcoming = b.select(step.target.ne(0), b.offset(pointers, step.target, POINTER), 0)
+        job = function, buffers, tasks, scratch, scratch_step, upcoming
         is_done.set(b.call_pointer(context.parallel_for, I32, context.pool, threads, *job))
     with b.if_(is_done.get().eq(0)):
         clear_memo(b, scratch)
@@ -121,7 +130,7 @@ def interpreter(unit: Unit) -> Function:
         opcode, slot = step.opcode, b.offset(pointers, step.pointer, POINTER)
         position.set(here + 1)
         with b.if_(opcode <= Opcode.COUNTED):
-            _launch(b, opcode, slot, step.count, scratch, scratch_step, context)
+            _launch(b, step, pointers, scratch, scratch_step, context)
             with b.if_(after_step.ne(0), unlikely=True):
                 b.call_pointer(after_step, VOID, lent, here)
         with b.else_():

@@ -1,7 +1,8 @@
 """The thread pool. A caller opens a job, works on it itself, and waits only for the workers that joined.
 
 Each thread owns a run of tasks and takes them from the front; when it has none left it takes from the back of
-the others'. So a worker that is asleep or descheduled delays nobody.
+the others'. So a worker that is asleep or descheduled delays nobody. One that waits fetches its part of the
+next launch's weights, or memory would stand idle between launches.
 """
 
 from __future__ import annotations
@@ -14,8 +15,8 @@ from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, I64, POINTER, VOID, Function, Unit, Value
 from hlow.kernel.render import llvm
 from hlow.kernel.structs import Field, Inline, Struct
-from hlow.runtime.interpreter import RunContext
-from hlow.target.machine import Machine
+from hlow.runtime.interpreter import RunContext, Upcoming
+from hlow.target.machine import LINE_BYTES, Machine
 
 MAX_THREADS = 256
 
@@ -27,6 +28,8 @@ _CLAIMS_FOR_EACH_THREAD = 64
 _JOB, _OPEN = 1 << 32, 1 << 31
 _SPINS_BEFORE_SLEEP = 1 << 14  # about half a millisecond
 _SPINS_BEFORE_YIELD = 1 << 9
+_LINES_A_SPIN = 8  # about as long as a pause takes
+_MOST_FETCHED_BYTES = 1 << 18  # It must stay in the second cache.
 
 
 class ThreadPool(Struct):
@@ -39,6 +42,7 @@ class ThreadPool(Struct):
     scratch = Field(POINTER)
     scratch_step = Field(I64)
     threads = Field(I64)
+    upcoming = Field(POINTER)  # or null
     is_taken = Inline(I64, word=16)
     started = Field(I64)
     has_sleepers = Inline(I64, word=32)
@@ -51,11 +55,37 @@ class ThreadPool(Struct):
         return self.b.offset(self.claims, thread * _CLAIM_WORDS, I64)
 
 
-def _spin(b: Builder, count: Value) -> None:
-    if b.machine.triple.startswith("x86"):
-        b.call_intrinsic("llvm.x86.sse2.pause", VOID)
-    with b.if_((count & _SPINS_BEFORE_YIELD - 1).eq(_SPINS_BEFORE_YIELD - 1)):
-        b.call_c("sched_yield", I32)
+class _Waiting:
+    """What one thread does while it waits."""
+
+    def __init__(self, b: Builder) -> None:
+        self.b, self.spins = b, b.variable(0)
+        self._next, self._left = b.variable(0, POINTER), b.variable(0)
+
+    def prepare(self, pool: ThreadPool, thread: Value) -> None:
+        """While the thread is inside a job. It will own about this part of the next one's tasks."""
+        b, threads = self.b, pool.threads
+        self._left.set(0)
+        with b.if_(pool.upcoming.ne(0) & (thread < threads)):
+            matrix = Upcoming(b, pool.upcoming)
+            share = b.op("udiv", matrix.nbytes, threads)
+            self._next.set(b.offset(matrix.start, share * thread))
+            self._left.set(b.op("smin", share, _MOST_FETCHED_BYTES))
+
+    def spin(self) -> None:
+        b = self.b
+        with b.if_(self._left.get() > 0):
+            start = self._next.get()
+            for line in range(_LINES_A_SPIN):
+                b.prefetch(b.offset(start, line * LINE_BYTES), cache_level=2)
+            self._next.set(b.offset(start, _LINES_A_SPIN * LINE_BYTES))
+            self._left.set(self._left.get() - _LINES_A_SPIN * LINE_BYTES)
+        with b.else_():
+            self.spins.set(count := self.spins.get() + 1)
+            if b.machine.triple.startswith("x86"):
+                b.call_intrinsic("llvm.x86.sse2.pause", VOID)
+            with b.if_((count & _SPINS_BEFORE_YIELD - 1).eq(_SPINS_BEFORE_YIELD - 1)):
+                b.call_c("sched_yield", I32)
 
 
 def _work(unit: Unit) -> Function:
@@ -84,7 +114,7 @@ def _worker(unit: Unit, work: Function) -> Function:
     b = Builder(unit, "worker", [POINTER], POINTER)
     pool, one = ThreadPool(b, b.parameters[0]), b.constant(1)
     thread = b.atomic("add", pool.numbered, one) + 1
-    seen, spins = b.variable(0), b.variable(0)
+    seen, waiting = b.variable(0), _Waiting(b)
 
     def has_news() -> Value:
         return (b.atomic_load(I64, pool.state) >> 32).ne(seen.get())
@@ -92,9 +122,8 @@ def _worker(unit: Unit, work: Function) -> Function:
     with b.forever():
         with b.forever():
             b.leave_if(has_news())
-            spins.set(spins.get() + 1)
-            _spin(b, spins.get())
-            with b.if_(spins.get() > _SPINS_BEFORE_SLEEP):
+            waiting.spin()
+            with b.if_(waiting.spins.get() > _SPINS_BEFORE_SLEEP):
                 b.call_c("pthread_mutex_lock", I32, pool.mutex)
                 b.atomic("xchg", pool.has_sleepers, one)
                 with b.if_(~has_news()):
@@ -102,9 +131,10 @@ def _worker(unit: Unit, work: Function) -> Function:
                 b.call_c("pthread_mutex_unlock", I32, pool.mutex)
         state = b.atomic("add", pool.state, one)
         seen.set(state >> 32)
-        spins.set(0)
+        waiting.spins.set(0)
         with b.if_((state & _OPEN).ne(0)):
             b.call(work, pool.base, thread)
+            waiting.prepare(pool, thread)
         b.atomic("sub", pool.state, one)
     return b.function
 
@@ -122,10 +152,10 @@ def _start_workers(b: Builder, pool: ThreadPool, worker: Function, threads: Valu
 
 
 def parallel_for(unit: Unit) -> Function:
-    """f(pool, threads, function, buffers, tasks, scratch, its step), which is false if the pool was busy."""
+    """f(pool, threads, function, buffers, tasks, scratch, its step, upcoming): false if the pool was busy."""
     work = _work(unit)
-    b = Builder(unit, "parallel_for", [POINTER, I64, POINTER, POINTER, I64, POINTER, I64], I32)
-    base, threads, function, buffers, tasks, scratch, scratch_step = b.parameters
+    b = Builder(unit, "parallel_for", [POINTER, I64, POINTER, POINTER, I64, POINTER, I64, POINTER], I32)
+    base, threads, function, buffers, tasks, scratch, scratch_step, upcoming = b.parameters
     pool, zero = ThreadPool(b, base), b.constant(0)
     b.return_if(b.atomic("xchg", pool.is_taken, b.constant(1)).ne(0), 0)
     _start_workers(b, pool, _worker(unit, work), threads)
@@ -133,6 +163,7 @@ def parallel_for(unit: Unit) -> Function:
     with b.loop(0, threads) as thread:
         b.store(zero, pool.claim(thread))
     pool.function, pool.buffers, pool.tasks = function, buffers, tasks
+    pool.upcoming = upcoming
     pool.scratch, pool.scratch_step, pool.threads = scratch, scratch_step, threads
     b.atomic("add", pool.state, b.constant(_JOB + _OPEN))
     with b.if_(b.atomic_load(I64, pool.has_sleepers).ne(0)):
@@ -141,12 +172,12 @@ def parallel_for(unit: Unit) -> Function:
         b.call_c("pthread_mutex_unlock", I32, pool.mutex)
         b.call_c("pthread_cond_broadcast", I32, pool.condition)
     b.call(work, base, 0)
-    state, spins = b.variable(b.atomic("sub", pool.state, b.constant(_OPEN))), b.variable(0)
+    state, waiting = b.variable(b.atomic("sub", pool.state, b.constant(_OPEN))), _Waiting(b)
+    waiting.prepare(pool, zero)
     with b.forever():
         workers_inside = state.get() & _OPEN - 1
         b.leave_if(workers_inside.eq(0))
-        spins.set(spins.get() + 1)
-        _spin(b, spins.get())
+        waiting.spin()
         state.set(b.atomic_load(I64, pool.state))
     b.atomic("xchg", pool.is_taken, zero)
     b.return_(1)

@@ -32,7 +32,8 @@ def emit(kernel: CpuKernel, schedule: TiledFusion) -> None:
 class _LaunchEmitter:
     def __init__(self, task: Task, fusion: TiledFusion, launch: TiledLaunch) -> None:
         self.b, self.nests, self.tiling = task, launch.nests, launch.tiles_that_run
-        self.launch = launch
+        self.launch, operands = launch, fusion.nests.operands
+        self.streamed_operand = operands.index(launch.streams) if launch.streams in operands else None
         shares = [array for each in fusion.launches[0].nests for array in each.shares.values()]
         self.in_buffers = fusion.nests.operands + fusion.nests.results + shares
         # Of the tile, along each shared axis.
@@ -63,7 +64,7 @@ class _LaunchEmitter:
                 self._tile(number > first)
         live = self.launch.live
         counter = b.counter(tiling.task_count, live.spare_cycles) if live and tiling.task_count != 1 else None
-        b.launch(self.launch.tiling.task_count, tiling.cycles, counter)
+        b.launch(self.launch.tiling.task_count, tiling.cycles, counter, self.streamed_operand)
 
     def _part(self, axis: int) -> Span:
         b, size = self.b, self.tiling.sizes[axis]

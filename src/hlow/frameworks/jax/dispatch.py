@@ -60,6 +60,11 @@ class Selection(NamedTuple):
         found = [n % len(args) for n in self.numbers if -len(args) <= n < len(args)]
         return [*found, *(name for name in self.names if name in kwargs)]
 
+    def values(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        return [
+            kwargs[place] if isinstance(place, str) else args[place] for place in self.places(args, kwargs)
+        ]
+
 
 def _set_of(kind: type, values: Any, option: str) -> frozenset[Any]:
     if values is None:
@@ -95,7 +100,7 @@ def jitted(
 ) -> Callable[..., Any]:
     """A plain function: the call of any other object would leave references that donation cannot count."""
     programs, has_static = _Programs(function, static, donated, axes, options), any(static)
-    ndarray = np.ndarray
+    ndarray, donates = np.ndarray, any(donated)
 
     @functools.wraps(function, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -118,7 +123,8 @@ def jitted(
         settings, last_parts, route = programs.latest
         if settings != trace_settings() or parts != last_parts:
             route = programs.find(parts, leaves)
-        return route.program.run(leaves, route, given)
+        # The search for what holds a donated array seldom needs more than the donated arguments.
+        return route.program.run(leaves, route, (donated.values(args, kwargs), given) if donates else ())
 
     return call
 
@@ -225,6 +231,5 @@ class _Programs:
         donated = []
         if self._donated.numbers or self._donated.names:
             args, kwargs = tree.unflatten(range(len(leaf_types)))
-            places = self._donated.places(args, kwargs)
-            donated = jax.tree.leaves([(kwargs if isinstance(p, str) else args)[p] for p in set(places)])
+            donated = sorted(set(jax.tree.leaves(self._donated.values(args, kwargs))))
         return CompiledFunction(on_leaves, leaf_types, donated, **self._options)

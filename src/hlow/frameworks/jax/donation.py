@@ -50,7 +50,12 @@ def reusable(result: Any) -> Any:
     """A result in the form that a later call may overwrite."""
     if type(result) is DeviceArray:
         result.is_reusable = True
-    elif type(result) is np.ndarray and result.nbytes >= REUSED_BYTES and result.flags.carray:
+    elif type(result) is np.ndarray and result.nbytes >= REUSED_BYTES:
+        if type(twin := result.base) is np.ndarray and type(twin.base) is _Memory:  # from `memory_of`
+            is_same = twin.shape == result.shape and twin.dtype is result.dtype
+            return twin if is_same else np.ndarray(result.shape, result.dtype, twin.base)
+        if not result.flags.carray:
+            return result
         memory = _Memory.from_address(result.ctypes.data)
         memory.owner = result
         return np.ndarray(result.shape, result.dtype, memory)
@@ -62,13 +67,15 @@ def may_be_reused(leaf: Any) -> bool:
     return type(leaf) is DeviceArray or type(leaf) is np.ndarray and leaf.nbytes >= REUSED_BYTES
 
 
-def reused(leaves: list[Any], donated: Sequence[int], given: Any, caller: FrameType | None) -> set[int]:
-    """The donated leaves that nothing can see once deleted. `given` is the tree that the leaves came in."""
+def reused(
+    leaves: list[Any], donated: Sequence[int], trees: Sequence[Any], caller: FrameType | None
+) -> set[int]:
+    """The donated leaves that nothing can see once deleted. The leaves came in the `trees`."""
 
     def unviewed(numbers: list[int]) -> set[int]:
         on_host = [n for n in numbers if type(leaves[n]) is np.ndarray]
         on_device = {n for n in numbers if type(leaves[n]) is DeviceArray and not leaves[n].owner.is_lent}
-        return on_device | plainly_held(leaves, on_host, given, caller) if on_host else on_device
+        return on_device | plainly_held(leaves, on_host, trees, caller) if on_host else on_device
 
     return overwritable(leaves, donated, _is_own_result, _identities(leaves, donated), unviewed)
 
@@ -87,7 +94,7 @@ def _identities(leaves: list[Any], donated: Sequence[int]) -> Iterator[Extent]:
 
 def memory_of(array: Any) -> Any:
     """What the executable gets for an overwritable array. Results made from it outlive the deletion."""
-    return array if type(array) is DeviceArray else np.ndarray(array.shape, array.dtype, array.base.owner)
+    return array if type(array) is DeviceArray else np.ndarray(array.shape, array.dtype, array.base)
 
 
 def delete(array: Any) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import gc
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -19,12 +19,12 @@ _MEMBERS_A_LEAF = 16
 _SIZED = (tuple, list, dict)
 
 
-def plainly_held(leaves: list[Any], candidates: list[int], given: Any, caller: FrameType | None) -> set[int]:
-    """Those of the candidates whose every reference is found. `given` is the tree that has these leaves."""
+def plainly_held(
+    leaves: list[Any], candidates: list[int], trees: Sequence[Any], caller: FrameType | None
+) -> set[int]:
+    """Those of the candidates whose every reference is found. The `trees` have these leaves."""
     unexplained = {id(leaves[n]): sys.getrefcount(leaves[n]) - 1 for n in candidates}
-    for references in _HolderSearch(_MOST_MEMBERS + _MEMBERS_A_LEAF * len(leaves)).run(
-        [leaves, given], caller
-    ):
+    for references in _HolderSearch(_MOST_MEMBERS + _MEMBERS_A_LEAF * len(leaves)).run(leaves, trees, caller):
         for key in filter(unexplained.__contains__, map(id, references)):
             unexplained[key] -= 1
         if not any(unexplained.values()):
@@ -40,8 +40,11 @@ class _HolderSearch:
         self._seen: set[int] = set()
         self._cells: set[str] = set()  # Frames share a closure's variables.
 
-    def run(self, roots: list[Any], frame: FrameType | None) -> Iterator[list[Any]]:
-        yield from self._within(roots)
+    def run(self, leaves: list[Any], trees: Sequence[Any], frame: FrameType | None) -> Iterator[list[Any]]:
+        self._seen.add(id(leaves))
+        yield leaves
+        for tree in trees:
+            yield from self._within([tree])
         for _ in range(_CALLERS):
             if frame is None:
                 return

@@ -16,6 +16,7 @@ from hlow.compiler import arguments, entry
 from hlow.compiler.executable import program_of
 from hlow.errors import HlowError
 from hlow.frameworks.jax import donation, internals, interrupts
+from hlow.frameworks.jax.views import FEWEST_ARRAYS, SteadyViews
 
 jax = internals.checked_jax()
 JaxArray: Any = internals.array_type()
@@ -144,6 +145,7 @@ class Route(NamedTuple):
     program: CompiledFunction
     unready: list[int]  # those that need converting
     reusable: list[int]  # the donated ones that a call might overwrite
+    views: SteadyViews | None
 
 
 class CompiledFunction:
@@ -169,6 +171,7 @@ class CompiledFunction:
         self._unwrappers = {n: f for n, leaf in enumerate(types) if (f := _to_stored(leaf.dtype))}
         self._tree_of = _tree_maker(result_tree, [leaf.dtype for leaf in results])
         self._dtypes = [None if n in self._unwrappers else leaf.dtype for n, leaf in enumerate(types)]
+        self._views = functools.cache(SteadyViews)  # The routes of different sizes share them.
 
     def route(self, leaves: list[Any]) -> Route:
         def is_ready(leaf: Any, dtype: Any) -> bool:
@@ -182,21 +185,29 @@ class CompiledFunction:
         unready = [
             n for n, pair in enumerate(zip(leaves, self._dtypes)) if n in copied or not is_ready(*pair)
         ]
-        return Route(self, unready, [n for n in self._donated if donation.may_be_reused(leaves[n])])
+        viewable = [
+            n
+            for n, (leaf, dtype) in enumerate(zip(leaves, self._dtypes))
+            if type(leaf) is JaxArray and dtype is not None and leaf.dtype == dtype and n not in copied
+        ]
+        views = self._views(tuple(viewable), tuple(unready)) if len(viewable) >= FEWEST_ARRAYS else None
+        return Route(self, unready, [n for n in self._donated if donation.may_be_reused(leaves[n])], views)
 
-    def run(self, leaves: list[Any], route: Route, given: Any) -> Any:
+    def run(self, leaves: list[Any], route: Route, trees: Sequence[Any]) -> Any:
         if _debug_nans.value or _debug_infs.value:
             return self._run_debugging(leaves)
         if self._donated:
             reused = route.reusable and donation.reused(
-                leaves, route.reusable, given, sys._getframe(1).f_back
+                leaves, route.reusable, trees, sys._getframe(1).f_back
             )
-            arrays = self._arrays(leaves, route.unready, reused)
+            arrays = self._arrays(leaves, route.unready, reused, route.views)
             if reused:
                 return interrupts.held_back(self._run_donating, (arrays, [leaves[n] for n in reused]))
             # It overwrites only copies, so an interrupt would lose nothing.
             return self._run_donating((arrays, []))
-        return self._tree_of(self._results(self._arrays(leaves, route.unready) if route.unready else leaves))
+        if route.unready or route.views:
+            leaves = self._arrays(leaves, route.unready, views=route.views)
+        return self._tree_of(self._results(leaves))
 
     def _results(self, arrays: list[Any]) -> Sequence[Any]:
         if self._image is None:
@@ -209,9 +220,15 @@ class CompiledFunction:
             raise _UnreadableArgument(error) from None
         return self._program.run_checked(on_host)
 
-    def _arrays(self, leaves: list[Any], unready: Sequence[int], reused: Collection[int] = ()) -> list[Any]:
+    def _arrays(
+        self,
+        leaves: list[Any],
+        unready: Sequence[int],
+        reused: Collection[int] = (),
+        views: SteadyViews | None = None,
+    ) -> list[Any]:
         """The executable's arguments. Those that are donated but not reused are copies."""
-        arrays = leaves.copy()
+        arrays, unready = views.swapped(leaves) if views else (leaves.copy(), unready)
         for n, unwrap in self._unwrappers.items():
             arrays[n] = unwrap(arrays[n])
         try:

@@ -18,7 +18,7 @@ from hlow.schedule.simd.axes import Axis, Loops, full_volume, volume
 from hlow.schedule.simd.packing import BlockCopy, schedule_packing
 from hlow.schedule.simd.products import TileProduct, main_load
 from hlow.schedule.simd.scratch import Scratch
-from hlow.schedule.simd.streams import StagedScale, Stream, staged_scales, streams_of
+from hlow.schedule.simd.streams import StagedScale, Stream, far_load, staged_scales, streams_of
 from hlow.schedule.simd.walks import Walk, choose_walk, uncut_walk
 from hlow.target.machine import Machine
 from hlow.target.matrix_units import has_few_columns, has_few_rows
@@ -111,21 +111,16 @@ def _vectors(
     streamed, lanes = main_load(wide), matmul.unit.lanes(machine)
     if not streamed or not (vector := _vector_axis(matmul, streamed, loops)):
         return None
-    if not matmul.rows:
-        is_slow_in_loops = _is_decoded(wide) or _is_far(streamed, machine)
-        if not is_slow_in_loops or not _SHORTEST_GEMV <= volume(matmul.depths) / lanes <= LONGEST_CHAIN**2:
-            return None
+    # Vector loops take one row of plain weights at a time, which memory likes best.
+    is_of_fit_depth = _SHORTEST_GEMV <= volume(matmul.depths) / lanes <= LONGEST_CHAIN**2
+    if not matmul.rows and not (_is_decoded(wide) and is_of_fit_depth):
+        return None
     thin_address = loops.plain_address(main_load(thin))
     if vector is matmul.depths[-1] and not (thin_address and thin_address.stride(vector.variable) == 1):
         return None
     if not _is_decoded(wide):
         return (vector, lanes) if vector.size >= 2 * lanes else None
     return next(((vector, count) for count in (lanes, lanes // 2) if vector.size >= count), None)
-
-
-def _is_far(load: Load | None, machine: Machine) -> bool:
-    """A model has many such matrices, so each has left the second cache by its next turn."""
-    return load is not None and load.array.shape.nbytes > machine.l2_bytes // 32
 
 
 def as_dot_products(
@@ -178,7 +173,7 @@ def _with_streams(schedule: DotProducts, loops: Loops, machine: Machine) -> DotP
         factor, rows = matmul.left, matmul.rows[-1].block(schedule.tile_rows)
     else:
         factor, rows = matmul.right, matmul.column.block(schedule.tile_columns)
-    if not schedule.looped or not _is_far(main_load(factor), machine):
+    if not schedule.looped or not far_load(factor, machine):
         return schedule
     trip = schedule.looped[-1].block(schedule.lanes if schedule.looped[-1] is schedule.vector else 1)
     return replace(schedule, streams=tuple(streams_of(factor, rows, trip, loops, schedule.reads_rows_whole)))

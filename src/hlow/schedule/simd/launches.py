@@ -9,18 +9,19 @@ from dataclasses import dataclass, field
 from hlow.hlo.shapes import ArrayShape, row_major_strides
 from hlow.nests import index as ix
 from hlow.nests.index import Index
-from hlow.nests.ir import Array, Indices, Nest, variables_of
+from hlow.nests.ir import Array, Indices, Load, Nest, variables_of
 from hlow.nests.products import product_of
 from hlow.schedule.simd.axes import Loops
 from hlow.schedule.simd.dot_products import DotProducts, as_dot_products
 from hlow.schedule.simd.halos import Halo, halo_box, schedule_halo
 from hlow.schedule.simd.live_tiles import LiveTiles, live_tiles
-from hlow.schedule.simd.loops import LoopStrategy, schedule_loops
+from hlow.schedule.simd.loops import LoopStrategy, VectorLoops, schedule_loops
 from hlow.schedule.simd.matrix_tiles import as_matrix_tiles
 from hlow.schedule.simd.products import tile_product
 from hlow.schedule.simd.register_tiles import RegisterTiles, SumOrder, as_register_tiles, room_to_keep
 from hlow.schedule.simd.scratch import Scratch
-from hlow.schedule.simd.tiling import Tiling, nest_cycles
+from hlow.schedule.simd.streams import AHEAD_BYTES, far_load
+from hlow.schedule.simd.tiling import Tiling, mean_step, nest_cycles
 from hlow.target.machine import LINE_BYTES, Machine
 
 _STACK_BYTES = 64  # an array this small goes on the stack, from where LLVM can promote it to registers
@@ -73,6 +74,7 @@ class TiledLaunch:
     scratch_bytes: int  # for each thread
     nests: tuple[ScheduledNest, ...]
     live: LiveTiles | None = None  # if some loop stops at a run-time size
+    streams: Array | None = field(default=None, compare=False)  # Idle threads fetch their parts beforehand.
 
     @property
     def tiles_that_run(self) -> Tiling:
@@ -95,7 +97,25 @@ def schedule_launch(
     chooser = _Chooser(nests, inner, tiling, machine)
     orders = like.orders if like else [None] * len(nests)
     scheduled = tuple(chooser.nest(number, order) for number, order in enumerate(orders))
-    return TiledLaunch(tiling, chooser.scratch.nbytes, scheduled, live_tiles(nests, tiling, machine))
+    live, streams = live_tiles(nests, tiling, machine), _streamed(nests, tiling, machine)
+    return TiledLaunch(tiling, chooser.scratch.nbytes, scheduled, live, streams)
+
+
+def _large_factor(nest: Nest, machine: Machine) -> Load | None:
+    product = nest.reductions[0].product if nest.reductions else None
+    loads = filter(None, (far_load(factor, machine) for factor in (product.args if product else ())))
+    return max(loads, key=lambda load: load.array.shape.nbytes, default=None)
+
+
+def _streamed(nests: Sequence[Nest], tiling: Tiling, machine: Machine) -> Array | None:
+    """The first matrix that the tiles, in their order, read from its start to its end."""
+    outermost = next((axis for axis in tiling.order if tiling.tiles(axis) > 1), None)
+    for nest in nests:
+        if outermost is not None and (load := _large_factor(nest, machine)):
+            step = mean_step(load.array.address(load.indices), nest.tiled[outermost])
+            if math.isclose(step * tiling.extents[outermost], load.array.shape.size):
+                return load.array.memory
+    return None
 
 
 def _shares(total: Array, chunks: int) -> Array:
@@ -139,7 +159,6 @@ class _Chooser:
             chunks = min(tiling.most_chunks, tiling.summed_tiles) if varies else tiling.chunks
             shares = {total: _shares(total, chunks) for total in totals}
         keeps = [self._keep(nest, x, at) for x, at in nest.writes() if x in self.inner and x not in shares]
-        prefetches = self._prefetches(number) if nest is self.prefetcher else ()
 
         halo = None
         if nest.halo:
@@ -148,6 +167,9 @@ class _Chooser:
         loops = Loops(nest, tile, self.strides)
         moves = self._right_moves_along(nest) if nest.is_matmul else ()
         strategy = self._strategy(nest, loops, moves, like)
+        prefetches: tuple[Prefetch, ...] = ()
+        if isinstance(strategy, VectorLoops):  # The others fetch for themselves.
+            prefetches = self._matrix_prefetch(nest) or self._prefetches(number)
 
         self.live += keeps
         spent = [each for each in self.live if self.last_use.get(each.array, 0) <= number]
@@ -191,9 +213,27 @@ class _Chooser:
         nbytes = math.prod(dims) * array.shape.dtype.itemsize
         return ArrayTile(array, cut_by, dims, None if nbytes <= _STACK_BYTES else self.scratch.take(nbytes))
 
+    def _matrix_prefetch(self, nest: Nest) -> tuple[Prefetch, ...]:
+        """For a GEMV in vector loops: further along its rows, or in the next tile if it sums down columns."""
+        load = None if nest.is_matmul else _large_factor(nest, self.machine)
+        if not load or load.array in self.inner or self.tiling.count == 1:
+            return ()
+        address, itemsize = load.array.address(load.indices), load.dtype.itemsize
+        if address == _position(nest, _extents(nest)):
+            return (Prefetch(load.array, address, AHEAD_BYTES // itemsize),)
+        outermost = self.tiling.order[0]
+        if outermost not in self.tiling.summed:
+            return ()
+        ahead = int(self.tiling.sizes[outermost] * mean_step(address, nest.tiled[outermost]))
+        return (
+            (Prefetch(load.array, address, ahead),) if ahead * itemsize <= self.machine.l2_bytes // 2 else ()
+        )
+
     def _prefetches(self, number: int) -> tuple[Prefetch, ...]:
         """The busiest nest fetches what the others will need, or they would wait for memory by turns."""
         busiest, tiling = self.nests[number], self.tiling
+        if busiest is not self.prefetcher:
+            return ()
         extents, limits = _extents(busiest), [variable.limit for variable in busiest.variables]
         first_use: dict[Array, tuple[int, list[int]]] = {}
         for n, nest in enumerate(self.nests):

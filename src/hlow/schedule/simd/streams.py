@@ -1,4 +1,4 @@
-"""How dot products read their large factor: what is fetched ahead, and which scales are widened ahead."""
+"""How a GEMV reads its large factor: what is fetched ahead, and which scales are widened ahead."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ from hlow.nests.index import Index
 from hlow.nests.ir import Apply, Array, Expr, Load, reachable
 from hlow.schedule.simd.axes import Axis, Loops
 from hlow.schedule.simd.packing import BlockCopy, schedule_packing
+from hlow.schedule.simd.products import main_load
 from hlow.schedule.simd.scratch import Scratch
 from hlow.target.machine import Machine
 
-_AHEAD_BYTES = 4096  # What memory delivers to one core while it answers a request, and as much again.
+AHEAD_BYTES = 4096  # What memory delivers to one core while it answers a request, and as much again.
+_MATRICES_IN_CACHE = 32
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,12 @@ class StagedScale:
     at: int  # in scratch
 
 
+def far_load(factor: Expr, machine: Machine) -> Load | None:
+    """A model has many matrices, so even a small one has left the second cache by its next turn."""
+    load = main_load(factor)
+    return load if load and load.array.shape.nbytes > machine.l2_bytes // _MATRICES_IN_CACHE else None
+
+
 def streams_of(factor: Expr, rows: Axis, trip: Axis, loops: Loops, reads_rows_whole: bool) -> list[Stream]:
     """The axes are the factor's rows in a register tile, and the depth that one trip of the loop takes."""
     loads = {expr.array: expr for expr in reachable([factor]) if isinstance(expr, Load)}
@@ -56,7 +64,7 @@ def streams_of(factor: Expr, rows: Axis, trip: Axis, loops: Loops, reads_rows_wh
         if pitch and step:
             row_length = max((address.stride(axis.variable) or 0) * axis.size for axis in depths)
             is_dense = reads_rows_whole and row_length == pitch
-            ahead = max(rows.size * pitch, _AHEAD_BYTES // itemsize * is_dense)
+            ahead = max(rows.size * pitch, AHEAD_BYTES // itemsize * is_dense)
             streams.append(Stream(array, address, ahead, step * trip.size * itemsize, is_dense))
     return streams
 

@@ -91,12 +91,12 @@ def nest_cycles(nest: Nest, machine: Machine) -> float:
     return vectors * (work(nest.expressions) + 3)
 
 
-def _mean_step(address: Index, variable: Var) -> float:
+def mean_step(address: Index, variable: Var) -> float:
     """It is below one along codes that share a byte, and zero if data decide it."""
     if variable in address.terms:
         return abs(address.terms[variable])
     quotients = [(atom, factor) for atom, factor in address.terms.items() if isinstance(atom, Quotient)]
-    return abs(sum(factor * _mean_step(atom.dividend, variable) / atom.divisor for atom, factor in quotients))
+    return abs(sum(factor * mean_step(atom.dividend, variable) / atom.divisor for atom, factor in quotients))
 
 
 def _cut_rows_of_gemv(nest: Nest) -> Var | None:
@@ -170,7 +170,7 @@ class Tiler:
             is_dominant = 4 * size >= max(each.size for each in self.nests)
             is_far = not nest.is_matmul and size * itemsize > self.machine.l2_bytes
             for axis in along:
-                step = _mean_step(address, nest.tiled[axis]) or array.shape.size
+                step = mean_step(address, nest.tiled[axis]) or array.shape.size
                 if size > self.largest[axis]:
                     self.largest[axis], self.steps[axis] = size, step
                 if step <= 1 and is_dominant:  # Vectors will run along it.

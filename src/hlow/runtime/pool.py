@@ -26,7 +26,7 @@ _FROM_THE_BACK = 1 << 32  # A claim counts those made at the front below this, a
 _CLAIMS_FOR_EACH_THREAD = 64
 # The state is a job's number, whether it is open, and how many workers are inside.
 _JOB, _OPEN = 1 << 32, 1 << 31
-_SPINS_BEFORE_SLEEP = 1 << 14  # about half a millisecond
+_SPINS_BEFORE_SLEEP = 1 << 16  # a millisecond or two, which outlasts the Python between a model's steps
 _SPINS_BEFORE_YIELD = 1 << 9
 _LINES_A_SPIN = 8  # about as long as a pause takes
 _MOST_FETCHED_BYTES = 1 << 18  # It must stay in the second cache.

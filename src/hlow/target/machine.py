@@ -49,6 +49,11 @@ class Machine:
         return "znver" not in self.chip
 
     @property
+    def has_wide_second_cache(self) -> bool:
+        """It gives a line on every cycle, so even a low register tile never waits for its panel."""
+        return self.chip == "znver5"
+
+    @property
     def has_fma(self) -> bool:
         return self.has("fma") or not self.triple.startswith(("x86", "wasm", "hexagon", "portable"))
 

@@ -79,6 +79,7 @@ class MatrixUnit:
 
         def cost(rows: int) -> float:
             loading = 0.2 * (rows + vectors) + 0.3 * vectors  # Most of it hides behind the arithmetic.
+            loading *= 0.5 if machine.has_wide_second_cache else 1
             tiles = sum(math.ceil(count / rows) for count in row_counts)
             return (max(rows * vectors, _CHAINS) + loading) * tiles
 

@@ -35,8 +35,23 @@ def next_panel(
     if right.prefetch is None:
         return PanelFetch(b.constant(0, POINTER), 0, 0, 0)
     load = main_load(matmul.right)
-    assert load and right.depth_step and right.column_step
+    assert load
     address, itemsize = site.loops.address_of(load), load.dtype.itemsize
+
+    def paced(start: Value, step_bytes: int, run_bytes: int, runs: int) -> PanelFetch:
+        pace = math.ceil(runs * math.ceil(run_bytes / LINE_BYTES) * PACE_UNIT / steps)
+        hurried: Value | int = pace
+        if any(axis.variable.is_limited for axis in matmul.rows):  # Fewer rows leave less time.
+            hurried = b.op("udiv", pace * volume(matmul.rows), b.op("smax", row_count, _FEWEST_PACED_ROWS))
+        only_if_stale = hurried if is_stale is None else b.select(is_stale, b.coerce(hurried, I64), 0)
+        return PanelFetch(start, step_bytes, run_bytes, only_if_stale)
+
+    if right.prefetch is Upcoming.CODES_OF_NEXT_PANEL:
+        pitch = address.terms[panel.variable] * itemsize
+        start = b.offset(site.start_of(load, block, outer), width * pitch)
+        return paced(start, pitch, math.ceil(pitch * volume(depths) / volume(matmul.depths)), width)
+
+    assert right.depth_step and right.column_step
     rows_in_a_word = len(matmul.right.args) if isinstance(matmul.right, Packed) else 1
     rows = volume(depths) * rows_in_a_word
     row_bytes = right.depth_step // rows_in_a_word * itemsize
@@ -51,18 +66,10 @@ def next_panel(
 
     distance = _distance(site, schedule, address, depths, panel)
     start = b.offset(site.start_of(load, block, outer), distance * itemsize)
-    if right.column_step == 1:
-        step_bytes, run_bytes, runs = row_bytes, width * itemsize, rows
-        # A run that starts within a line shares that line with the current panel.
-        start = b.offset(start, min(run_bytes, LINE_BYTES) - 1)
-    else:
-        step_bytes, run_bytes, runs = right.column_step * itemsize, rows * itemsize, width
-    pace = math.ceil(runs * math.ceil(run_bytes / LINE_BYTES) * PACE_UNIT / steps)
-    hurried: Value | int = pace
-    if any(axis.variable.is_limited for axis in matmul.rows):  # Fewer rows leave less time.
-        hurried = b.op("udiv", pace * volume(matmul.rows), b.op("smax", row_count, _FEWEST_PACED_ROWS))
-    only_if_stale = hurried if is_stale is None else b.select(is_stale, b.coerce(hurried, I64), 0)
-    return PanelFetch(start, step_bytes, run_bytes, only_if_stale)
+    if right.column_step != 1:
+        return paced(start, right.column_step * itemsize, rows * itemsize, width)
+    # A run that starts within a line shares that line with the current panel.
+    return paced(b.offset(start, min(width * itemsize, LINE_BYTES) - 1), row_bytes, width * itemsize, rows)
 
 
 def _distance(

@@ -30,7 +30,7 @@ def _transposed(b: Builder, rows: list[Value]) -> list[Value]:
     return rows
 
 
-def _build(unit: Unit, type: Type, run: int) -> Function:
+def _build(unit: Unit, type: Type, run: int, fetches_source: bool) -> Function:
     """`rows` and `columns` are the source's. Its columns come in runs, which have a step of their own."""
     b = Builder(unit, f"transpose{type}", [POINTER, I64, POINTER, I64, I64, I64, I64])
     source, source_step, target, target_step, step_in_run, rows, columns = b.parameters
@@ -56,11 +56,13 @@ def _build(unit: Unit, type: Type, run: int) -> Function:
         here, lines = b.offset(source, row * source_step + column, type), []
         for _ in range(size):
             lines.append(b.load(type, here))
-            b.prefetch(b.offset(here, source_step * band, type))
+            if fetches_source:
+                b.prefetch(b.offset(here, source_step * band, type))
             here = b.offset(here, source_step, type)
         there = b.offset(target, row_of(column) + row, type)
         for number, line in enumerate(_transposed(b, lines), 1):
             b.store(line, there)
+            b.prefetch(b.offset(there, target_step * size, type))  # Stores that miss would wait in turn.
             if run == 1:
                 there = b.offset(there, target_step, type)
             else:
@@ -75,7 +77,7 @@ def emit_transpose(site: Site, schedule: BlockTranspose, outer: Environment) -> 
     rows, *columns = block = site.along([schedule.rows, *schedule.columns])
     element, run = formats.storage_type(load.dtype), volume(columns[:-1])
     type = (Type("float", element.bits) if element.bits in (32, 64) else element).times(schedule.side)
-    function = b.shared_function(_build, type, run)
+    function = b.shared_function(_build, type, run, schedule.fetches_source)
     for environment in Walker(b).scalar(site.along(schedule.outer), outer):
         b.call(
             function,

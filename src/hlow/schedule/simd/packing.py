@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from hlow.hlo.shapes import ArrayShape
+from hlow.hlo.shapes import ArrayShape, ceil_div
 from hlow.nests import index as ix
 from hlow.nests.ir import Array, Expr, Load, Nest, Store
 from hlow.schedule.simd.axes import Axis, Loops
@@ -16,6 +16,8 @@ from hlow.schedule.simd.transposes import SHORTEST_SIDE
 from hlow.schedule.simd.vectors import SHORT_STEP
 from hlow.target.machine import Machine
 
+_STAGED_SHARE = 1 / 6  # of the first cache
+
 
 @dataclass(frozen=True)
 class BlockCopy:
@@ -25,6 +27,7 @@ class BlockCopy:
     axes: tuple[Axis, ...]
     loops: LoopStrategy
     # A factor that takes computing, and lies the other way in memory, is first computed as it lies.
+    # That goes a piece at a time, and the axes are then those of one piece.
     staging: BlockCopy | None = None
     staged_at: int | None = None  # in scratch
 
@@ -50,7 +53,23 @@ def schedule_packing(
 
     if not (along := _crosswise_axis(factor, loops, axes)):
         return copy(factor, target, axes)
-    order = [*(axis for axis in axes if axis is not along), along]
+    *others, last = axes
+    order = _piece([last, *(axis for axis in others if axis is not along), along], factor, machine)
     staged = Array("staged", ArrayShape(factor.dtype, tuple(axis.size for axis in order)))
-    turning = copy(Load(staged, tuple(ix.of(axis.variable) for axis in order), tests=()), target, axes)
+    by_variable = {axis.variable: axis for axis in order}
+    from_staged = Load(staged, tuple(ix.of(axis.variable) for axis in order), tests=())
+    turning = copy(from_staged, target, [by_variable[axis.variable] for axis in axes])
     return replace(turning, staging=copy(factor, staged, order), staged_at=scratch.brief(staged.shape.nbytes))
+
+
+def _piece(axes: Sequence[Axis], factor: Expr, machine: Machine) -> list[Axis]:
+    """As much as stays in the first cache between its two copies: the rows of one transpose, or part of them."""
+    first, *others = axes
+    side = max(machine.lanes(factor.dtype.itemsize), SHORTEST_SIDE)
+    room, piece = int(_STAGED_SHARE * machine.l1_bytes) // (side * factor.dtype.itemsize), []
+    for axis in reversed(others):
+        grain = 1 if piece else side
+        even = ceil_div(axis.size, ceil_div(axis.size, max(room, 1)) * grain) * grain
+        piece.append(axis.block(even))
+        room //= axis.size
+    return [first.block(side), *reversed(piece)]

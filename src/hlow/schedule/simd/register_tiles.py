@@ -21,6 +21,7 @@ from hlow.schedule.simd.axes import Axis, Loops, full_volume, volume
 from hlow.schedule.simd.packing import BlockCopy, schedule_packing
 from hlow.schedule.simd.products import TileProduct, main_load
 from hlow.schedule.simd.scratch import Scratch
+from hlow.schedule.simd.streams import far_load
 from hlow.schedule.simd.transposes import SHORTEST_SIDE
 from hlow.target.machine import LINE_BYTES, Machine
 from hlow.target.matrix_units import MAX_ROWS, MOST_KEPT_WHOLE_BYTES, most_kept_bytes
@@ -68,6 +69,7 @@ class Upcoming(Enum):
     NEXT_OUTER_COLUMN = auto()
     NEXT_PANEL_THEN_NEXT_BLOCK = auto()
     NEXT_PANEL = auto()
+    CODES_OF_NEXT_PANEL = auto()  # which share bytes, so that the depth has no even step
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,8 @@ class TileChooser:
         self.source = main_load(matmul.right)
         address = loops.plain_address(self.source)
         self.column_step = address.stride(matmul.column.variable) if address else None
+        any_address = self.source and loops.address_of(self.source)
+        self.column_pitch = any_address.stride(matmul.column.variable) if any_address else None
         self.stored_depths = self._in_stored_order(address) if address else matmul.depths
         self.depth_step = self._even_depth_step(address) if address else None
         step_bytes = abs(self.depth_step or 0) * (self.source or matmul.right).dtype.itemsize
@@ -199,7 +203,8 @@ class TileChooser:
         # Blocks are shallow so that what was just packed is still in the first cache. With nothing to pack,
         # deeper ones save passes over the result.
         packs_once = self.can_keep_right and self._left_in_place(BLOCK_DEPTH) is not None
-        is_deep = packs_once or self.right_reading is Reading.IN_PLACE
+        is_transposed = (self.column_pitch or 0) > self.width  # It is then read best in long runs.
+        is_deep = packs_once or is_transposed or self.right_reading is Reading.IN_PLACE
         return SumOrder(depths, 2 * BLOCK_DEPTH if is_deep else BLOCK_DEPTH, flushes_subnormals=flushes)
 
     def _depth_blocks(self, room: int) -> tuple[int, ...]:
@@ -292,6 +297,8 @@ class TileChooser:
     def _prefetch(self, blocks: list[Axis], order: SumOrder) -> Upcoming | None:
         matmul = self.matmul
         is_large = self.source and self.source.array.shape.nbytes > self._least_prefetched_bytes()
+        if not self.depth_step and (self.column_pitch or 0) > 1 and far_load(matmul.right, self.machine):
+            return Upcoming.CODES_OF_NEXT_PANEL
         if not (is_large and self.depth_step and self.column_step):
             return None
         # One register tile would ask for a whole panel in a burst. Hardware follows packed panels by itself.

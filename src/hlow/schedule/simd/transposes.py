@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from hlow.nests.index import Index
-from hlow.nests.ir import Nest, Store
+from hlow.nests.ir import Load, Nest, Store
 from hlow.schedule.simd.axes import Axis, Loops, volume
 from hlow.target.machine import Machine
 
@@ -21,6 +21,7 @@ class BlockTranspose:
     rows: Axis  # adjacent in the target
     columns: tuple[Axis, ...]  # adjacent in the source, innermost first: a long one, after any short ones
     side: int  # of a block
+    fetches_source: bool
 
     order = None  # It sums nothing.
 
@@ -57,4 +58,5 @@ def as_block_transpose(
     fitting = 1 << min(rows.size, volume(columns)).bit_length() - 1
     side = min(machine.lanes(store.value.dtype.itemsize), _LONGEST_SIDE, fitting)
     outer = tuple(axis for axis in axes if axis not in (rows, *columns))
-    return BlockTranspose(store, outer, rows, tuple(columns), side)
+    is_far = isinstance(store.value, Load) and store.value.array.shape.nbytes > machine.l1_bytes
+    return BlockTranspose(store, outer, rows, tuple(columns), side, is_far)

@@ -15,6 +15,7 @@ from hlow.target.gpu import Gpu
 from hlow.target.machine import Machine
 
 MAX_ROWS = 8  # of a register tile; each row's address takes a general register
+_FEW_PANELS = 16
 _CHAINS = 8  # independent sums that keep two pipes with a latency of four cycles busy
 
 
@@ -65,7 +66,9 @@ class MatrixUnit:
         needed = math.ceil(columns / lanes)
         # Three vectors where the usual number would leave a last panel that is mostly empty.
         if machine.vector_registers >= 32:
-            vectors = 3 if needed in (5, 6, 9) else 4
+            # Or a few panels that are odd in number, one of which two cores would both have to pack.
+            evens_out = needed < _FEW_PANELS * 4 and needed % 8 == 4 and needed % 6 == 0
+            vectors = 3 if needed in (5, 6, 9) or evens_out else 4
         elif rows <= 2:  # Their few sums leave registers to spare.
             vectors = 4
         else:

@@ -19,6 +19,9 @@ from hlow.backends.gpu.arrays import DELETED_MESSAGE, DeviceArray
 from hlow.backends.gpu.memory import Allocation
 from hlow.errors import HlowError
 from hlow.frameworks.jax.holders import plainly_held
+from hlow.hlo.dtypes import from_numpy
+from hlow.hlo.shapes import ArrayShape
+from hlow.runtime.memory import large_array
 
 REUSED_BYTES = 1 << 15  # A smaller array is copied as fast as it is checked and deleted.
 
@@ -95,6 +98,15 @@ def _identities(leaves: list[Any], donated: Sequence[int]) -> Iterator[Extent]:
 def memory_of(array: Any) -> Any:
     """What the executable gets for an overwritable array. Results made from it outlive the deletion."""
     return array if type(array) is DeviceArray else np.ndarray(array.shape, array.dtype, array.base)
+
+
+def copy_of(array: Any) -> Any:
+    """Of one that may not be overwritten. Later calls will work in it, so it starts on a cache line."""
+    if type(array) is DeviceArray or array.nbytes < REUSED_BYTES:
+        return array.copy()
+    copy = large_array(ArrayShape(from_numpy(array.dtype), array.shape))
+    copy[...] = array
+    return copy
 
 
 def delete(array: Any) -> None:

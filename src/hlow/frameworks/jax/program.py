@@ -240,7 +240,7 @@ class CompiledFunction:
             raise _UnreadableArgument(error) from None
         for n in self._donated:
             is_in_place = n in reused and arrays[n] is leaves[n]
-            arrays[n] = donation.memory_of(arrays[n]) if is_in_place else arrays[n].copy()
+            arrays[n] = donation.memory_of(arrays[n]) if is_in_place else donation.copy_of(arrays[n])
         return arrays
 
     def _run_donating(self, call: tuple[list[Any], list[Any]]) -> Any:

@@ -13,7 +13,7 @@ from hlow.hlo.shapes import leaves
 from hlow.passes.decoding import decoders_in
 from hlow.passes.fusion import cost_model
 from hlow.passes.fusion.cost_model import LARGE_BYTES, Axes, Cone, CostModel, Group, Stage, Trial, Use, Uses
-from hlow.passes.layout.matmuls import unit_of
+from hlow.passes.layout.matmuls import packed_panels, unit_of
 from hlow.target.machine import LINE_BYTES, NOMINAL_CORES, Machine
 from hlow.target.matrix_units import MOST_KEPT_WHOLE_BYTES, most_kept_bytes
 
@@ -22,6 +22,7 @@ _ENOUGH_TILES = 2 * NOMINAL_CORES
 _LONG_RUN = 1024  # elements in a row that memory delivers at full speed
 _DEEP = 64  # times its result's side; such a matmul is also cut along its depth
 _LAUNCH_ELEMENTS = 4_000  # a launch takes as long as packing this many
+_TURNING_COST = 3  # times that of reading an element in place, to transpose it into a panel
 _MEMORY_BYTES_A_CYCLE = 8  # for one core, from beyond its own caches
 _PIPES = 2  # vector instructions in a cycle
 _MOST_FAN_OUT = 4  # times what they read, that siblings may write before one more is not worth its memory
@@ -32,12 +33,19 @@ _ONE_PANEL = 64  # columns, at most
 _MOST_OVERLAP = 1 / 4  # of an image, that neighbouring tiles may both pad
 
 
+def _turns_right_factor(node: Node) -> bool:
+    right = node.operands[1]
+    has_depth_last = node.op is ops.DOT and right.rank - 1 in node.dot_dims.rhs_contracting
+    return has_depth_last and not packed_panels(right)
+
+
 def _repeated_elements(stage: Stage, axes: Iterable[int]) -> int:
     """How much of a matmul's operands every core must take in, if only these axes can be cut."""
     matmul, sizes = stage.matmul, stage.loops.sizes
     if not matmul:
         return 0
-    options = dict.fromkeys(matmul.row_axes, matmul.columns) | dict.fromkeys(matmul.column_axes, matmul.rows)
+    columns = matmul.columns * (_TURNING_COST if _turns_right_factor(stage.node) else 1)
+    options = dict.fromkeys(matmul.row_axes, columns) | dict.fromkeys(matmul.column_axes, matmul.rows)
     return matmul.depth * min((options.get(axis, 0) for axis in axes if sizes[axis] > 1), default=0)
 
 

@@ -29,12 +29,12 @@ def as_matmul(node: Node) -> Matmul | None:
     matmul = matmul_of(node)
     is_long = matmul.depth >= _LONG_SUM and node.attrs.get("feature_group_count", 1) == 1
     min_columns = FEWEST_COLUMNS if is_long else _MIN_COLUMNS
-    min_rows = 1 if node.op is ops.DOT and _panels(node.operands[1]) else _MIN_ROWS
+    min_rows = 1 if node.op is ops.DOT and packed_panels(node.operands[1]) else _MIN_ROWS
     is_thin = matmul.rows < min_rows or matmul.columns < min_columns or matmul.depth < _MIN_DEPTH
     return None if is_thin or matmul.rows * matmul.columns * matmul.depth < _MIN_PRODUCTS else matmul
 
 
-def _panels(x: Node) -> Node | None:
+def packed_panels(x: Node) -> Node | None:
     """Its memory, if that is as `weights.py` packs it. Only register tiles walk that in order."""
     while x.op is ops.CONVERT:
         x = x.operands[0]
@@ -56,7 +56,7 @@ def _holds(name: str, factor: DType) -> bool:
 
 def _fills_tiles(unit: MatrixUnit, node: Node, matmul: Matmul, machine: Machine) -> bool:
     # Weights that are shared with a product of many rows lie in this unit's panels, which it streams best.
-    panels, width = _panels(node.operands[1]), unit.panel_width(machine, matmul.rows, matmul.columns)
+    panels, width = packed_panels(node.operands[1]), unit.panel_width(machine, matmul.rows, matmul.columns)
     is_packed = panels is not None and panels.dims[-2:] == (width, unit.parts)
     return (
         (is_packed or matmul.rows >= _TILE_ROWS)

@@ -92,6 +92,8 @@ def _is_own_result(array: Any) -> bool:
 def _identities(leaves: list[Any], donated: Sequence[int]) -> Iterator[Extent]:
     """A result without views overlaps only itself, so its identity serves for its address."""
     wanted = {id(leaves[n]) for n in donated}
+    if sum(map(wanted.__contains__, map(id, leaves))) == len(wanted):  # as nearly always
+        return
     yield from [(identity, 1, n) for n, identity in enumerate(map(id, leaves)) if identity in wanted]
 
 

@@ -8,6 +8,7 @@
 from __future__ import annotations
 
 from hlow.hlo import build, dtypes, ops
+from hlow.hlo.attributes import Padding
 from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.iteration import CONTRACTIONS
 from hlow.hlo.rewrite import rewrite_module, weight_of
@@ -75,6 +76,21 @@ def _in_panels(node: Node, weights: Node, unit: MatrixUnit, machine: Machine, is
     return build.reshape(_stored(build.reshape(weights, sizes), order), weights.dims)
 
 
+def _in_whole_words(node: Node, machine: Machine) -> Node | None:
+    """Gives a padded image of three colours a fourth, of zeros. Its words can then be read where they lie."""
+    (image, kernel), dims = node.operands, node.conv_dims
+    if node.op is not ops.CONVOLUTION or image.op is not ops.PAD or node.attrs["feature_group_count"] > 1:
+        return None
+    if not (missing := -kernel.dims[dims.kernel_input] % unit_of(node, machine).parts):
+        return None
+
+    def padded(x: Node, features: int) -> Node:
+        edges = [Padding(high=missing * (axis == features)) for axis in range(x.rank)]
+        return build.pad(x, build.constant(0, x.dtype), edges)
+
+    return node.with_operands([padded(image, dims.input_feature), padded(kernel, dims.kernel_input)])
+
+
 def _by_columns(node: Node, position: int, matrix: Node) -> Node | None:
     """Short rows times a vector: each would need its lanes added up, and columns do not."""
     if node.op is not ops.DOT or matrix.rank != 2 or node.operands[1 - position].rank != 1:
@@ -139,6 +155,8 @@ def arrange_weights(module: Module, machine: Machine) -> Module:
     def rule(node: Node) -> Node | None:
         if node.op not in CONTRACTIONS:
             return None
+        if fixed(node.operands[1]) and (wider := _in_whole_words(node, machine)):
+            return wider
         operands = [_past_barrier(x, unchanging) for x in node.operands]
         unheld = node.with_operands(operands)
         for position, x in enumerate(unheld.operands):

@@ -119,11 +119,6 @@ class _Chooser(TileChooser):
         reading = super()._right_reading()
         return Reading.PACKED_BY_COPY if reading is Reading.PACKED_BY_FIRST_TILE else reading
 
-    def _least_prefetched_bytes(self) -> int:
-        """A model's other layers push even small weights out of the cache, and tiles would wait for them."""
-        is_in_scratch = self.source and self.source.array.memory in self.loops.strides
-        return super()._least_prefetched_bytes() if is_in_scratch else self.machine.l1_bytes
-
     def _strips(self, left: Index) -> Strips:
         rows, reduction = self.matmul.rows, self.matmul.reduction
         addresses = left, self.loops.address(reduction.arrays[0], reduction.indices)

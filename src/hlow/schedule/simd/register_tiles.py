@@ -292,7 +292,10 @@ class TileChooser:
         return Reading.PACKED_BY_COPY if self.matmul.unit.flips_left else Reading.PACKED_BY_FIRST_TILE
 
     def _least_prefetched_bytes(self) -> int:
-        return self.machine.l2_bytes // 2
+        """A model's other layers push even small weights out of the cache. Many rows leave time to fetch."""
+        is_in_scratch = self.source and self.source.array.memory in self.loops.strides
+        is_worth_it = self.all_rows > STREAMED_ROWS or self.matmul.unit.tile_side
+        return self.machine.l1_bytes if is_worth_it and not is_in_scratch else self.machine.l2_bytes // 2
 
     def _prefetch(self, blocks: list[Axis], order: SumOrder) -> Upcoming | None:
         matmul = self.matmul

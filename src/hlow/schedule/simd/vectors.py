@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from hlow.hlo.combiners import plain_ops
 from hlow.hlo.dtypes import PRED
-from hlow.nests.ir import Choose, Expr, Load, Nest, work
+from hlow.nests.ir import Apply, Choose, Expr, Load, Nest, work
 from hlow.schedule.simd.axes import Axis, Loops, volume
 from hlow.target.machine import Machine
 
 SHORT_STEP = 4  # Lanes this far apart come from whole vectors and shuffles; others are gathered.
 _LIGHT_WORK, _MODERATE_WORK = 16, 64
+_ROUNDING_WORK = 5  # to a narrow float, each instruction waiting for the last
 _TRIP_WORK = 2  # to count and to branch
 _PREFIX_WORK, _ADDING_LANES_WORK = 10, 6  # in shuffles and additions across the lanes
 _STORE_COST = 1.5  # times that of a load with the same step
@@ -108,6 +109,7 @@ def choose_vectors(nest: Nest, loops: Loops, axes: Sequence[Axis], machine: Mach
     chain = volume(axis for axis in axes if axis.role == "reduced")
     work = body_work(nest)
     arithmetic = work - sum(isinstance(expr, Load | Choose) for expr in expressions)
+    arithmetic += _ROUNDING_WORK * sum(isinstance(x, Apply) and x.dtype.is_narrow_float for x in expressions)
     types = [array.shape.dtype for array, _ in nest.writes()] + [e.dtype for e in _varying(nest)]
     widest = max(4 if dtype.is_narrow_float else dtype.itemsize for dtype in types)  # in registers
     is_plain = work <= _LIGHT_WORK and not any(isinstance(expr, Choose) or expr.tests for expr in expressions)

@@ -160,3 +160,14 @@ def words_inputs_first(rng, n, k):
 
     zeros = rng.integers(0, 16, (k // 128, 1, n), np.uint8)
     return (_codes(rng, np.int32, k // 8, n), zeros, _scales(rng, k // 128, 1, n)), decode
+
+
+@stored_as
+def nibbles_across_outputs(rng, n, k):
+    """As AWQ, and torch's packed int4: a byte holds the codes of two outputs."""
+
+    def decode(xp, q, s):
+        codes = xp.concatenate([q & 15, q >> 4], -1)[:, :n].reshape(-1, 64, n)
+        return ((_wide(codes) - 8) * _wide(s)).reshape(k, n).T
+
+    return (_codes(rng, np.uint8, k, -(-n // 2)), _scales(rng, k // 64, 1, n)), decode

@@ -54,7 +54,7 @@ def _integer_to_float(b: Builder, x: Value, source: DType, result: DType) -> Val
     if x.type.bits < 32:
         x, signed = b.resize(x, I32, signed), True
     how = "sitofp" if signed else "uitofp"
-    if not result.is_narrow_float:
+    if not result.is_narrow_float or source.bits <= 8 and result.bits == 16:  # Those hold every byte.
         return b.cast(how, x, formats.compute_type(result))
     wide = F64 if source.bits == 64 else F32
     if source.bits >= 32:

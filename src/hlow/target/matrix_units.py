@@ -152,6 +152,7 @@ MOST_KEPT_WHOLE_BYTES = 4 << 20  # of a packed factor, in a fusion whose tiles c
 # Vectors along the depth must add up their lanes, at the cost of this many more steps of the sum.
 _ADDING_STEPS = 64
 _FEW_ROWS, _DEPTH_FOR_A_ROW = 32, 5
+MOST_JAMMED_ROWS = 6  # whose sums vector loops hold together, a few vectors of each
 
 
 def has_few_rows(rows: int, depth: int) -> bool:

@@ -98,6 +98,21 @@ def test_two_matrices_times_one_vector_share_a_launch_and_keep_their_rows_whole(
     assert len(found.launches) == 2 and not any(run.schedule.workspaces for run in found.runs)
 
 
+@pytest.mark.parametrize("name", ["s8_inputs_first", "words_inputs_first"])
+def test_a_few_rows_share_each_decoded_vector(name):
+    function, arguments, _ = layer(name, (4,), 1024, 1024)
+    product = Decisions(function, *arguments, machine=AVX512).strategies[0]
+    assert [axis.size for axis in product.jammed] == [4]
+
+
+@pytest.mark.parametrize("name", ["nibbles_in_halves", "bf16", "s8_inputs_first"])
+def test_a_launch_names_the_matrix_for_idle_threads_to_fetch(name):
+    function, arguments, _ = layer(name, (1,), 1024, 1024)
+    found = Decisions(function, *arguments, machine=AVX512)
+    (run,) = found.runs
+    assert run.operands[found.launches[0].streams].nbytes == arguments[1].nbytes
+
+
 STEPS = [
     lambda xp, x, n: x >> n,
     lambda xp, x, n: x << n,

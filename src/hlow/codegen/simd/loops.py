@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -10,7 +11,7 @@ from hlow.codegen.simd.element_scatter import emit_element_scatter
 from hlow.codegen.simd.points import Place, Point, Site
 from hlow.codegen.simd.spans import Span, blocks
 from hlow.codegen.simd.transpose import emit_transpose, exchange
-from hlow.codegen.simd.walker import Walker
+from hlow.codegen.simd.walker import Walker, every_point
 from hlow.kernel.builder import Variable, get_all, set_all
 from hlow.kernel.ir import I8, Value
 from hlow.kernel.matrix_instructions import multiply_add
@@ -24,7 +25,7 @@ from hlow.schedule.simd.loops import LoopStrategy, VectorLoops
 from hlow.schedule.simd.transposes import BlockTranspose
 from hlow.target.machine import LINE_BYTES
 
-Totals = list[list[Variable]]  # for each reduction, one for each of its values
+Totals = list[list[Variable]]  # for each jammed point and reduction, one for each of its values
 Before = Sequence[Value] | None  # a running total up to the start of a block, unless there are no blocks
 
 
@@ -45,6 +46,8 @@ class _LoopEmitter:
         self.nest, self.lanes, self.registers = schedule.nest, schedule.lanes, schedule.registers
         self.inner = site.along(schedule.inner)
         self.walker = Walker(self.b, schedule.walk)
+        self.jammed = every_point(schedule.jammed)
+        self.reductions = [*self.nest.reductions] * len(self.jammed)
 
     def emit(self, outer: Environment) -> None:
         rows = self.schedule.rows
@@ -94,8 +97,7 @@ class _LoopEmitter:
     def _start(self, place: Place) -> Totals:
         b, point = self.b, Point(self.site, place)
         return [
-            [b.variable(b.splat(point.value(e), place.lanes)) for e in r.initial]
-            for r in self.nest.reductions
+            [b.variable(b.splat(point.value(e), place.lanes)) for e in r.initial] for r in self.reductions
         ]
 
     def _combine(self, reduction: Reduction, first: Sequence[Value], second: Sequence[Value]) -> list[Value]:
@@ -106,13 +108,21 @@ class _LoopEmitter:
         return self._combine(self.nest.reductions[0], before, values) if before else values
 
     def _absorb(self, totals: Totals, others: Totals) -> None:
-        for reduction, ours, theirs in zip(self.nest.reductions, totals, others):
+        for reduction, ours, theirs in zip(self.reductions, totals, others):
             set_all(ours, self._combine(reduction, get_all(ours), get_all(theirs)))
 
-    def _step(self, place: Place, totals: Totals, mask: Value | None = None, before: Before = None) -> None:
+    def _step(
+        self,
+        place: Place,
+        totals: Totals,
+        mask: Value | None = None,
+        before: Before = None,
+        prefetches: bool = True,
+    ) -> None:
         """One evaluation of the body. All loads come before all stores, as results may overwrite operands."""
         b, point = self.b, Point(self.site, place)
-        point.prefetch()
+        if prefetches:
+            point.prefetch()
         values = [point.value(store.value) for store in self.nest.stores]
         for reduction, variables in zip(self.nest.reductions, totals):
             if term := reduction.product:
@@ -154,16 +164,18 @@ class _LoopEmitter:
 
     def _along(self, start: Place) -> None:
         """Each lane has a total of its own."""
-        totals = self._start(start)
+        totals, count = self._start(start), len(self.nest.reductions)
         for place, own, axes, before in self._in_blocks(start, totals, self.inner):
             if self.schedule.turns > 1:
                 self._in_turns(place, own, axes)
             else:
                 for inner in self.walker.scalar(axes, {}, self.registers):
-                    self._step(place.at(inner), own, before=before)
-        for reduction, values in zip(self.nest.reductions, [*map(get_all, totals)]):
+                    for number, jam in enumerate(self.jammed):
+                        self._step(place.at(inner).at(jam), own[number * count :], None, before, not number)
+        ends = itertools.product(self.jammed, self.nest.reductions)
+        for (jam, reduction), values in zip(ends, [*map(get_all, totals)]):
             if not reduction.is_running:
-                self._write(Point(self.site, start), reduction, values)
+                self._write(Point(self.site, start.at(jam)), reduction, values)
 
     def _in_turns(self, place: Place, totals: Totals, axes: list[Span]) -> None:
         sets = [totals, *(self._start(place) for _ in range(self.schedule.turns - 1))]

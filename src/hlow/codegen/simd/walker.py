@@ -13,12 +13,18 @@ from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I64, Value
 from hlow.nests import index as ix
 from hlow.nests.index import Index
-from hlow.schedule.simd.axes import volume
+from hlow.schedule.simd.axes import Axis, volume
 from hlow.schedule.simd.walks import Walk
 
 _PLAIN = Walk()
 # A small array stays in registers from one trip of a loop to the next only if all its indices are constants.
 _UNROLLED_VECTORS = 4
+
+
+def every_point(axes: Sequence[Axis]) -> list[Environment]:
+    """Of whole axes, unrolled."""
+    points = itertools.product(*(range(axis.size) for axis in axes))
+    return [{axis.variable: ix.constant(n) for axis, n in zip(axes, point)} for point in points]
 
 
 class Walker:

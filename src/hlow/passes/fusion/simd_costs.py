@@ -8,12 +8,12 @@ from collections.abc import Iterable
 from hlow.hlo import ops
 from hlow.hlo.combiners import can_reorder
 from hlow.hlo.ir import Node
-from hlow.hlo.iteration import pads_its_input
+from hlow.hlo.iteration import matmul_of, pads_its_input
 from hlow.hlo.shapes import leaves
 from hlow.passes.decoding import decoders_in
 from hlow.passes.fusion import cost_model
 from hlow.passes.fusion.cost_model import LARGE_BYTES, Axes, Cone, CostModel, Group, Stage, Trial, Use, Uses
-from hlow.passes.layout.matmuls import packed_panels, unit_of
+from hlow.passes.layout.matmuls import decodes_for_few_rows, packed_panels, unit_of
 from hlow.target.machine import LINE_BYTES, NOMINAL_CORES, Machine
 from hlow.target.matrix_units import MOST_KEPT_WHOLE_BYTES, most_kept_bytes
 
@@ -203,6 +203,8 @@ class SimdCosts(CostModel):
             and not stage.is_wide_gemv
         ):
             whole = set(loops.serial)
+            if decodes_for_few_rows(node):  # Each tile of rows would decode the weights again.
+                whole.update(matmul_of(node).row_axes)
         return [axis for axis, size in enumerate(loops.sizes) if size > 1 and axis not in whole]
 
     def reason_to_keep_apart(self, trial: Trial) -> str | None:

@@ -10,7 +10,7 @@ from hlow.hlo.ir import Node
 from hlow.hlo.iteration import CONTRACTIONS, Matmul, iteration, matmul_of
 from hlow.passes.decoding import decoder_of
 from hlow.target.machine import Machine
-from hlow.target.matrix_units import MATRIX_UNITS, MULTIPLY_ADD, MatrixUnit, has_few_rows
+from hlow.target.matrix_units import MATRIX_UNITS, MOST_JAMMED_ROWS, MULTIPLY_ADD, MatrixUnit, has_few_rows
 
 # The least that pays for register tiles. A long, ungrouped sum pays with a column fewer.
 _MIN_ROWS, _MIN_COLUMNS, _MIN_DEPTH, _MIN_PRODUCTS = 2, 4, 6, 1024
@@ -31,7 +31,16 @@ def as_matmul(node: Node) -> Matmul | None:
     min_columns = FEWEST_COLUMNS if is_long else _MIN_COLUMNS
     min_rows = 1 if node.op is ops.DOT and packed_panels(node.operands[1]) else _MIN_ROWS
     is_thin = matmul.rows < min_rows or matmul.columns < min_columns or matmul.depth < _MIN_DEPTH
-    return None if is_thin or matmul.rows * matmul.columns * matmul.depth < _MIN_PRODUCTS else matmul
+    is_small = matmul.rows * matmul.columns * matmul.depth < _MIN_PRODUCTS
+    return None if is_thin or is_small or decodes_for_few_rows(node) else matmul
+
+
+def decodes_for_few_rows(node: Node) -> bool:
+    """Whether vectors along the columns had better decode a weight for all rows at once than pack it."""
+    if node.op is not ops.DOT or node.dot_dims.lhs_batch or matmul_of(node).rows > MOST_JAMMED_ROWS:
+        return False
+    right = node.operands[1]
+    return right.rank - 1 not in node.dot_dims.rhs_contracting and bool(decoder_of(node, right))
 
 
 def packed_panels(x: Node) -> Node | None:

@@ -16,9 +16,9 @@ from hlow.nests.ir import Array, Expr, Load, reachable, work
 from hlow.schedule.chains import LONGEST_CHAIN
 from hlow.schedule.simd.axes import Axis, Loops, full_volume, volume
 from hlow.schedule.simd.packing import BlockCopy, schedule_packing
-from hlow.schedule.simd.products import TileProduct, main_load
+from hlow.schedule.simd.products import TileProduct, far_load, main_load
 from hlow.schedule.simd.scratch import Scratch
-from hlow.schedule.simd.streams import StagedScale, Stream, far_load, staged_scales, streams_of
+from hlow.schedule.simd.streams import StagedScale, Stream, staged_scales, streams_of
 from hlow.schedule.simd.walks import Walk, choose_walk, uncut_walk
 from hlow.target.machine import Machine
 from hlow.target.matrix_units import has_few_columns, has_few_rows

@@ -17,10 +17,10 @@ from hlow.schedule.simd.halos import Halo, halo_box, schedule_halo
 from hlow.schedule.simd.live_tiles import LiveTiles, live_tiles
 from hlow.schedule.simd.loops import LoopStrategy, VectorLoops, schedule_loops
 from hlow.schedule.simd.matrix_tiles import as_matrix_tiles
-from hlow.schedule.simd.products import tile_product
+from hlow.schedule.simd.products import far_load, tile_product
 from hlow.schedule.simd.register_tiles import RegisterTiles, SumOrder, as_register_tiles, room_to_keep
 from hlow.schedule.simd.scratch import Scratch
-from hlow.schedule.simd.streams import AHEAD_BYTES, far_load
+from hlow.schedule.simd.streams import AHEAD_BYTES
 from hlow.schedule.simd.tiling import Tiling, mean_step, nest_cycles
 from hlow.target.machine import LINE_BYTES, Machine
 

@@ -10,6 +10,7 @@ from hlow.nests.ir import Nest
 from hlow.schedule.chains import LONGEST_CHAIN, block_steps, needs_blocks
 from hlow.schedule.simd.axes import Axis, Loops, full_volume, volume
 from hlow.schedule.simd.indexed import ElementScatter, PickedRows, as_element_scatter, picked_rows
+from hlow.schedule.simd.products import far_load
 from hlow.schedule.simd.transposes import BlockTranspose, as_block_transpose
 from hlow.schedule.simd.vectors import Vectors, body_work, choose_vectors
 from hlow.schedule.simd.walks import Walk, choose_walk
@@ -38,6 +39,8 @@ class VectorLoops:
     components: Axis | None  # of each lane's result, which are stored side by side
     blocks: tuple[Axis, ...]  # A long sum is taken in blocks of blocks, outermost first.
     turns: int = 1  # sets of totals that take turns along the innermost axis
+    # Unroll and jam: axes whose points take each step together, as they decode the same weights.
+    jammed: tuple[Axis, ...] = ()
     walk: Walk
     prefetches: tuple[PickedRows, ...]
     trips: int = field(compare=False)  # of the loops within a row
@@ -68,12 +71,16 @@ def schedule_loops(nest: Nest, loops: Loops, axes: Sequence[Axis], machine: Mach
     inner = [axis for axis in axes if axis.role == "reduced" or nest.is_running and axis.role == "serial"]
     inner.sort(key=lambda axis: axis is vector)
     outer = [axis for axis in axes if axis not in inner and axis is not vector and axis is not components]
+    jammed = _jammed(nest, loops, outer, vector, machine)
+    outer = [axis for axis in outer if axis not in jammed]
+    while registers > 1 and registers * volume(jammed) > machine.vector_registers // 2:
+        registers //= 2
     trips = math.ceil(volume(axes) / volume(outer) / lanes)
     prefetches = picked_rows(nest.expressions, loops, outer, vector, machine) if vector else ()
     has_short_sums = vector is not None and vector.role == "reduced" and trips <= _SHORT_ROW
     has_many_rows = full_volume(outer) >= _MANY_ROWS and outer[-1].size >= lanes
     rows = outer.pop() if has_short_sums and has_many_rows else None
-    most_turns = 1 if vector in inner else _most_turns(nest, work, registers)
+    most_turns = 1 if vector in inner or jammed else _most_turns(nest, work, registers)
     blocks, turns = _blocks(nest, inner, vectors, most_turns)
     return VectorLoops(
         nest=nest,
@@ -86,10 +93,26 @@ def schedule_loops(nest: Nest, loops: Loops, axes: Sequence[Axis], machine: Mach
         components=components,
         blocks=blocks,
         turns=turns,
+        jammed=jammed,
         walk=walk,
         prefetches=prefetches,
         trips=trips,
     )
+
+
+def _jammed(
+    nest: Nest, loops: Loops, outer: Sequence[Axis], vector: Axis | None, machine: Machine
+) -> tuple[Axis, ...]:
+    """In a product with computed weights: the fields of their bytes, then the rows, while registers last."""
+    product = nest.reductions[0].product if nest.reductions and vector and vector.role == "parallel" else None
+    if not product or not (weights := product.args[1]).args or not (load := far_load(weights, machine)):
+        return ()
+    moving, jammed = loops.address_of(load).variables, []
+    for axis in reversed(outer):
+        can_unroll = axis.is_whole and axis.variable not in moving
+        if can_unroll and volume([*jammed, axis]) <= machine.vector_registers // 2:
+            jammed.append(axis)
+    return tuple(jammed)
 
 
 def _most_turns(nest: Nest, work: int, registers: int) -> int:

@@ -63,7 +63,7 @@ def schedule_packing(
 
 
 def _piece(axes: Sequence[Axis], factor: Expr, machine: Machine) -> list[Axis]:
-    """As much as stays in the first cache between its two copies: the rows of one transpose, or part of them."""
+    """What stays in the first cache between its two copies: the rows of one transpose, or part of them."""
     first, *others = axes
     side = max(machine.lanes(factor.dtype.itemsize), SHORTEST_SIDE)
     room, piece = int(_STAGED_SHARE * machine.l1_bytes) // (side * factor.dtype.itemsize), []

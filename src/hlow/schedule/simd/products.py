@@ -12,6 +12,8 @@ from hlow.schedule.simd.axes import Axis, Loops
 from hlow.target.machine import Machine, allows_unaligned
 from hlow.target.matrix_units import MatrixUnit
 
+_MATRICES_IN_CACHE = 32
+
 
 @dataclass(frozen=True)
 class TileProduct:
@@ -51,6 +53,12 @@ def main_load(factor: Expr) -> Load | None:
     """The load from the largest array. Any others are scales, or the later parts of a word."""
     loads = [expr for expr in reachable([factor]) if isinstance(expr, Load)]
     return max(loads, key=lambda load: load.array.shape.nbytes, default=None)
+
+
+def far_load(factor: Expr, machine: Machine) -> Load | None:
+    """A model has many matrices, so even a small one has left the second cache by its next turn."""
+    load = main_load(factor)
+    return load if load and load.array.shape.nbytes > machine.l2_bytes // _MATRICES_IN_CACHE else None
 
 
 def _as_one_load(factor: Expr, loops: Loops, machine: Machine) -> Expr:

@@ -19,9 +19,8 @@ from hlow.nests.index import Index
 from hlow.nests.ir import Apply, Array, Load, Nest
 from hlow.schedule.simd.axes import Axis, Loops, full_volume, volume
 from hlow.schedule.simd.packing import BlockCopy, schedule_packing
-from hlow.schedule.simd.products import TileProduct, main_load
+from hlow.schedule.simd.products import TileProduct, far_load, main_load
 from hlow.schedule.simd.scratch import Scratch
-from hlow.schedule.simd.streams import far_load
 from hlow.schedule.simd.transposes import SHORTEST_SIDE
 from hlow.target.machine import LINE_BYTES, Machine
 from hlow.target.matrix_units import MAX_ROWS, MOST_KEPT_WHOLE_BYTES, most_kept_bytes

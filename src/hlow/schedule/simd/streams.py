@@ -12,12 +12,10 @@ from hlow.nests.index import Index
 from hlow.nests.ir import Apply, Array, Expr, Load, reachable
 from hlow.schedule.simd.axes import Axis, Loops
 from hlow.schedule.simd.packing import BlockCopy, schedule_packing
-from hlow.schedule.simd.products import main_load
 from hlow.schedule.simd.scratch import Scratch
 from hlow.target.machine import Machine
 
 AHEAD_BYTES = 4096  # What memory delivers to one core while it answers a request, and as much again.
-_MATRICES_IN_CACHE = 32
 
 
 @dataclass(frozen=True)
@@ -45,12 +43,6 @@ class StagedScale:
     staged: Load = field(compare=False)
     copy: BlockCopy
     at: int  # in scratch
-
-
-def far_load(factor: Expr, machine: Machine) -> Load | None:
-    """A model has many matrices, so even a small one has left the second cache by its next turn."""
-    load = main_load(factor)
-    return load if load and load.array.shape.nbytes > machine.l2_bytes // _MATRICES_IN_CACHE else None
 
 
 def streams_of(factor: Expr, rows: Axis, trip: Axis, loops: Loops, reads_rows_whole: bool) -> list[Stream]:

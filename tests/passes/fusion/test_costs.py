@@ -42,8 +42,10 @@ def masked(x, w):
     ],
 )
 def test_a_large_factor_of_few_rows_is_computed_as_it_is_packed(function, machine, rows, side, is_stored):
-    found = stored(function, array(rows, side), array(side, side, dtype=np.int8), machine=machine)
+    found = stored(function, array(rows, side), array(side, side, dtype=np.int32), machine=machine)
     assert (found != ["dot"]) is is_stored
+    narrow = stored(function, array(rows, side), array(side, side, dtype=np.int8), machine=machine)
+    assert narrow == ["dot"]
 
 
 @pytest.mark.parametrize("rows", [3, 40])

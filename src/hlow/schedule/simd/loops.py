@@ -107,7 +107,8 @@ def _jammed(
     product = nest.reductions[0].product if nest.reductions and vector and vector.role == "parallel" else None
     if not product or not (weights := product.args[1]).args or not (load := far_load(weights, machine)):
         return ()
-    moving, jammed = loops.address_of(load).variables, []
+    moving = loops.address_of(load).variables
+    jammed: list[Axis] = []
     for axis in reversed(outer):
         can_unroll = axis.is_whole and axis.variable not in moving
         if can_unroll and volume([*jammed, axis]) <= machine.vector_registers // 2:

@@ -66,7 +66,8 @@ def _piece(axes: Sequence[Axis], factor: Expr, machine: Machine) -> list[Axis]:
     """What stays in the first cache between its two copies: the rows of one transpose, or part of them."""
     first, *others = axes
     side = max(machine.lanes(factor.dtype.itemsize), SHORTEST_SIDE)
-    room, piece = int(_STAGED_SHARE * machine.l1_bytes) // (side * factor.dtype.itemsize), []
+    room = int(_STAGED_SHARE * machine.l1_bytes) // (side * factor.dtype.itemsize)
+    piece: list[Axis] = []
     for axis in reversed(others):
         grain = 1 if piece else side
         even = ceil_div(axis.size, ceil_div(axis.size, max(room, 1)) * grain) * grain

@@ -22,6 +22,7 @@ _TASKS_FOR_EACH_CORE = 16
 _CHUNKS_FOR_EACH_CORE = 8
 _UNEVEN_TILES_FOR_EACH_CORE = 8
 _SHARE_CYCLES_FOR_A_BYTE = 3  # of work for each byte of partial results, so that those stay a small part
+_READ_FOR_A_SHARED_BYTE = 16
 _SUMMED_ROWS = 8
 _LONG_ROW = 256  # elements; each such row is a stream of its own, and a prefetcher follows only a few
 _SHORTEST_RUN = 128
@@ -99,11 +100,14 @@ def mean_step(address: Index, variable: Var) -> float:
     return abs(sum(factor * mean_step(atom.dividend, variable) / atom.divisor for atom, factor in quotients))
 
 
+def _is_gemv(nest: Nest) -> bool:
+    return not nest.is_matmul and any(each.product for each in nest.reductions)
+
+
 def _cut_rows_of_gemv(nest: Nest) -> Var | None:
     """The variable along the rows of a GEMV's matrix, if tiles take whole ones."""
-    is_gemv = not nest.is_matmul and any(each.product for each in nest.reductions)
     has_whole_rows = nest.tiled and nest.reduced.isdisjoint(nest.tiled)
-    return nest.kept[-1] if is_gemv and has_whole_rows and nest.kept[-1] in nest.tiled else None
+    return nest.kept[-1] if _is_gemv(nest) and has_whole_rows and nest.kept[-1] in nest.tiled else None
 
 
 class Tiler:
@@ -217,6 +221,13 @@ class Tiler:
         summed = tuple(axis for axis in reduced if self._sums(axis) == sums)
         share_bytes = sum(x.shape.nbytes for nest in sums for each in nest.reductions for x in each.arrays)
         affordable = tiling.cycles / (_SHARE_CYCLES_FOR_A_BYTE * share_bytes)
+        if any(
+            map(_is_gemv, sums)
+        ):  # Narrow weights take far more work for a byte, and memory sets the pace.
+            read_bytes = sum(nbytes for nbytes, _ in self.touched.values())
+            affordable = min(
+                affordable, max(read_bytes / (_READ_FOR_A_SHARED_BYTE * share_bytes), self.cores)
+            )
         chunks = int(min(affordable, _CHUNKS_FOR_EACH_CORE * self.cores))
         if chunks <= 1:
             return tiling, parallel

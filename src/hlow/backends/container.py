@@ -1,7 +1,8 @@
 """An artifact's file: a version, a checksum, JSON, blobs that start on cache lines, and then the weights.
 
 The checksum covers all but the weights, which are a `WeightsFile` with a checksum of its own. Large weights
-are mapped, and checked whenever they are used. Version 1 had no weights, and no `_END`.
+are mapped, and checked whenever they are used. Version 1 had no weights, and no `_END`. Version 2
+gave a whole byte to each element of 2 or 4 bits.
 """
 
 from __future__ import annotations
@@ -22,10 +23,10 @@ from hlow.backends.weights_file import WEIGHTS_SUFFIX, WeightsFile
 from hlow.errors import HlowError
 from hlow.finalisers import Finalised
 from hlow.hlo import dtypes
-from hlow.hlo.sub_byte import stored_bytes
-from hlow.hlo.weight_store import ALIGNMENT, Lease, Store, aligned_bytes, as_data
+from hlow.hlo.sub_byte import is_sub_byte, stored_bytes
+from hlow.hlo.weight_store import ALIGNMENT, Lease, Store, aligned_bytes, as_data, stored_copy
 
-VERSION = 2
+VERSION = 3
 MAGIC = b"\x89HLOW\r\n\x1a"
 MAPPED_FROM_BYTES = 1 << 24  # Fewer weights are read and checked within some ten milliseconds.
 _PREFIX = struct.Struct("<8sIIQ")  # magic, version, CRC-32 of what follows the checksum, length of the JSON
@@ -94,6 +95,7 @@ class _Front(NamedTuple):
     table: dict[str, Any] | None  # of the weights
     data: Array
     blobs_start: int
+    version: int
 
 
 def _read_front(file: io.BufferedReader) -> _Front:
@@ -112,20 +114,20 @@ def _read_front(file: io.BufferedReader) -> _Front:
     if data.size < max(end, len(start)) or zlib.crc32(data[_CHECKED_FROM:].data) != checksum:
         raise _damaged(path)
     header, entries, *table = json.loads(data[text_start : text_start + length].tobytes())
-    return _Front(header, entries, table[0] if table else None, data, text_start + length)
+    return _Front(header, entries, table[0] if table else None, data, text_start + length, version)
 
 
 def read(file: io.BufferedReader, may_map: bool = False) -> Artifact:
     """With `may_map`, whoever uses a weight must first call its store's `check`."""
-    header, entries, table, data, position = _read_front(file)
+    header, entries, table, data, position, version = _read_front(file)
     weights = []
     if table and not table["file"]:
-        weights = _read_weights(file, data.size, table, may_map)
+        weights = _read_weights(file, data.size, table, version, may_map)
     elif os.fstat(file.fileno()).st_size != data.size:
         raise _damaged(file.name)
     elif table:
         with open(_find_beside(file.name, table), "rb") as beside:
-            weights = _read_weights(beside, 0, table, may_map)
+            weights = _read_weights(beside, 0, table, version, may_map)
     blobs = []
     for entry in entries:
         if isinstance(entry, dict):
@@ -175,7 +177,9 @@ def _has_header(file: io.BufferedReader, start: int, table: dict[str, Any]) -> b
     return bool(zlib.crc32(_read_bytes(file, start, length).data) == checksum)
 
 
-def _read_weights(file: io.BufferedReader, start: int, table: dict[str, Any], may_map: bool) -> list[Array]:
+def _read_weights(
+    file: io.BufferedReader, start: int, table: dict[str, Any], version: int, may_map: bool
+) -> list[Array]:
     nbytes = table["nbytes"]
     if os.fstat(file.fileno()).st_size != start + nbytes or not _has_header(file, start, table):
         raise _damaged(file.name)
@@ -192,7 +196,10 @@ def _read_weights(file: io.BufferedReader, start: int, table: dict[str, Any], ma
     blobs = []
     for type_name, size, loops, offset in table["arrays"]:
         dtype, order = dtypes.BY_NAME[type_name], tuple(map(tuple, loops))
-        array = as_data(data[offset : offset + stored_bytes(dtype, size)], dtype)
+        if version == 2 and is_sub_byte(dtype):
+            array = stored_copy(data[offset : offset + size], dtype)
+        else:
+            array = as_data(data[offset : offset + stored_bytes(dtype, size)], dtype)
         # To look for an equal store would be to read the weights.
         store = Store(array, dtype, order, check) if is_mapped else Store.holding(array, dtype, order)
         blobs.append(as_blob(store.unchecked(order)))

@@ -57,11 +57,11 @@ class Store:
         """The store of these elements. A new one has a copy of them."""
         dtype, order = dtypes.from_numpy(array.dtype), orders.original(array.size)
         if is_sub_byte(dtype):
-            return Store.holding(_stored_copy(array, dtype), dtype, order)
+            return Store.holding(stored_copy(array, dtype), dtype, order)
         flat = array.reshape(-1)
         with _lock:
             key, store = _find(flat, dtype, order)
-            return store or _STORES.put(key, Store(_stored_copy(flat, dtype), dtype, order))
+            return store or _STORES.put(key, Store(stored_copy(flat, dtype), dtype, order))
 
     @staticmethod
     def holding(data: Array, dtype: DType, order: Order) -> Store:
@@ -101,7 +101,7 @@ class Store:
                 self._unfinished = orders.InPlace(self._latest[0], order)
                 self._finish()
             elif order != self.order:
-                self._latest = _stored_copy(self.read(order), self.dtype), order
+                self._latest = stored_copy(self.read(order), self.dtype), order
             return self._lease().array()
 
     def _can_rearrange_in_place(self, order: Order) -> bool:
@@ -166,7 +166,7 @@ def as_data(raw: Array, dtype: DType) -> Array:
     return raw if is_sub_byte(dtype) else raw.view(dtype.numpy)
 
 
-def _stored_copy(array: Array, dtype: DType) -> Array:
+def stored_copy(array: Array, dtype: DType) -> Array:
     data = as_data(aligned_bytes(sub_byte.stored_bytes(dtype, array.size)), dtype)
     if is_sub_byte(dtype):
         sub_byte.encode(array, dtype, data)

@@ -12,6 +12,7 @@ from hlow.backends import registry
 from hlow.backends.interface import Options
 from hlow.compiler import pipeline
 from hlow.hlo import dtypes
+from hlow.toolchain.tools import for_gpu
 
 
 def ptx(text):
@@ -75,6 +76,37 @@ def test_integer_ops_on_the_bits_of_a_nan(op, mask):
     found, _ = hlow.compile(text, CUDA)(bits.view(np.float32))
     np.testing.assert_array_equal(found, getattr(np, f"bitwise_{op}")(bits, np.uint32(mask)))
     assert not re.search(r"(abs|neg)\.f32", ptx(text))
+
+
+@pytest.mark.parametrize("op", ["and", "xor", "or"])
+@pytest.mark.parametrize(("bits", "size"), [(32, 255), (32, 1 << 20), (64, 256)])
+def test_a_mask_between_two_bitcasts(op, bits, size):
+    floats, integers, mask = f"f{bits}[{size}]", f"u{bits}[{size}]", 2 ** (bits - 1) - (op == "and")
+    text = module(
+        f"""x = {floats} parameter(0) b = {integers} bitcast-convert(x) {filled("k", f"u{bits}", mask, size)}
+        m = {integers} {op}(b, k) f = {floats} bitcast-convert(m) p = {floats} multiply(x, f)
+        ROOT t = ({floats}, {floats}) tuple(f, p)"""
+    )
+    assert not re.search(r"(abs|neg)\.f", ptx(text))
+    if size <= 256:
+        given = encodings(f"f{bits}", size)
+        found, _ = hlow.compile(text, CUDA)(given.view(f"float{bits}"))
+        expected = getattr(np, f"bitwise_{op}")(given, given.dtype.type(mask))
+        np.testing.assert_array_equal(np.asarray(found).view(given.dtype), expected)
+
+
+def test_a_mask_of_a_vector_in_a_users_bitcode():
+    text = """target triple = "nvptx64-nvidia-cuda"
+    define ptx_kernel void @f(ptr %p, <2 x float> %x) noimplicitfloat {
+      %bits = bitcast <2 x float> %x to <2 x i32>
+      %1 = and <2 x i32> %bits, splat (i32 2147483647)
+      %size = bitcast <2 x i32> %1 to <2 x float>
+      %product = fmul <2 x float> %size, %x
+      store <2 x float> %product, ptr %p
+      ret void
+    }"""
+    code = for_gpu(registry.find("cuda:sm_90").machine, text, "assembly").decode()
+    assert "and.b32" in code and "abs.f32" not in code
 
 
 LESS = "compare(a, b), direction=LT, type=TOTALORDER"

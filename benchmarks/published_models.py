@@ -149,17 +149,18 @@ def in_int8(model, inputs):
 class Format(NamedTuple):
     narrow: Callable  # the model and its inputs, for hlow and eager torch
     peers: Callable
-    allowed_error: float  # against float32; relative, in the 2-norm
 
 
-F32 = Format(lambda model, inputs: (model, inputs), f32_peers, 1e-4)  # A peer that used bf16 would fail.
-BF16 = Format(in_bf16, bf16_peers, 0.25)  # ResNet's features of a random image move by a tenth.
-INT8 = Format(in_int8, int8_peers, 0.5)  # BERT's activations have outliers, which one scale serves badly.
+F32 = Format(lambda model, inputs: (model, inputs), f32_peers)
+BF16 = Format(in_bf16, bf16_peers)
+INT8 = Format(in_int8, int8_peers)
 
-RACES = {name: (build, F32) for name, build in MODELS.items()} | {
-    "bert_base_bf16": (MODELS["bert_base"], BF16),
-    "resnet50_bf16": (MODELS["resnet50"], BF16),
-    "bert_base_int8": (MODELS["bert_base"], INT8),
+# The number is the error allowed against float32: relative, in the 2-norm. At 1e-4 a peer that used bf16
+# would fail. The others are under twice what eager torch shows in that format: 0.013, 0.084 and 0.11.
+RACES = {name: (build, F32, 1e-4) for name, build in MODELS.items()} | {
+    "bert_base_bf16": (MODELS["bert_base"], BF16, 0.02),
+    "resnet50_bf16": (MODELS["resnet50"], BF16, 0.15),  # Its features of a random image are sensitive.
+    "bert_base_int8": (MODELS["bert_base"], INT8, 0.16),  # One scale serves its outliers badly.
 }
 
 
@@ -176,7 +177,7 @@ def errors(calls, expected, allowed):
 
 
 @torch.no_grad()
-def measure(build, number_format, rounds, onnx_path):
+def measure(build, number_format, allowed_error, rounds, onnx_path):
     torch.manual_seed(0)
     model, named = build()
     model, inputs = FirstOutput(model, list(named)).eval(), tuple(named.values())
@@ -193,7 +194,7 @@ def measure(build, number_format, rounds, onnx_path):
     row = {"compile": time.perf_counter() - start}
 
     calls = {"hlow": lambda: executable(*arrays), **peers, "eager": lambda: to_array(model(*inputs))}
-    row["errors"] = errors(calls, expected, number_format.allowed_error)
+    row["errors"] = errors(calls, expected, allowed_error)
     if times := take_turns(calls, rounds, ROUND_SECONDS, REST_SECONDS):
         fastest_peer = min(seconds for contender, seconds in times.items() if contender != "hlow")
         row |= {"seconds": times, "ratio": fastest_peer / times["hlow"]}

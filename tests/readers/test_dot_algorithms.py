@@ -148,3 +148,38 @@ def test_an_unknown_name_or_number_is_refused():
         hlow.parse(hlo("dot_f9"))
     with pytest.raises(hlow.HlowError, match="%d in main: unknown algorithm 99"):
         hlow.parse(proto("dot_bf16_bf16_f32_x9").replace(b"\x00\x00\x10\x0d", b"\x00\x00\x10\x63"))
+
+
+GROUPS = np.int32([2, 3])
+# The instruction, and its result from the rounded factors.
+LARGER_OPS = {
+    "ragged rows": (
+        """g = f32[2,40,7] broadcast(y), dimensions={1,2}
+        ROOT d = f32[5,7] ragged-dot(x, g, sizes), lhs_contracting_dims={1}, rhs_contracting_dims={1},
+        lhs_ragged_dims={0}, rhs_group_dims={0}""",
+        lambda x, y: x @ y,
+    ),
+    "ragged sum": (
+        """ROOT d = f32[2,5,7] ragged-dot(x, y, sizes), lhs_contracting_dims={1}, rhs_contracting_dims={0},
+        lhs_ragged_dims={1}""",
+        lambda x, y: np.stack([x[:, :2] @ y[:2], x[:, 2:5] @ y[2:5]]),
+    ),
+    "scaled": (
+        """s = f32[1,2] constant({{2, 2}}) none = f32[] constant(1)
+        ROOT d = f32[5,7] scaled-dot(x, y, s, none), lhs_contracting_dims={1}, rhs_contracting_dims={0}""",
+        lambda x, y: 2 * x @ y,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LARGER_OPS)
+def test_ragged_and_scaled_dots_have_algorithms_too(name):
+    instruction, expected = LARGER_OPS[name]
+    text = f"""HloModule m
+    ENTRY main {{
+      x = f32[5,40] parameter(0) y = f32[40,7] parameter(1) sizes = s32[2] parameter(2)
+      {instruction}, algorithm=dot_bf16_bf16_f32
+    }}"""
+    np.testing.assert_allclose(hlow.compile(text)(X, Y, GROUPS), expected(BF16(X), BF16(Y)), atol=1e-5)
+    with pytest.raises(hlow.HlowError, match="unknown algorithm"):
+        hlow.parse(text.replace("dot_bf16", "dot_f9"))

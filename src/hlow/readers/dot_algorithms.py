@@ -17,6 +17,7 @@ from hlow.hlo.ir import Node
 from hlow.hlo.shapes import ArrayShape
 from hlow.hlo.verifier import check_node
 
+_TAKE_ALGORITHMS = ("dot", "convolution", "ragged-dot", "scaled-dot")
 _TF32, _ANY_F8 = "tf32", "any f8"
 _TF32_EXPONENT_BITS, _TF32_MANTISSA_BITS = 8, 10
 _FLOATS = {name for name, dtype in dtypes.BY_NAME.items() if dtype.is_float}
@@ -55,7 +56,7 @@ _BY_NAME = {
 
 def hlo_attrs(opcode: str, given: str | int | None) -> dict[str, Any]:
     """What to add to an instruction's attributes, for the name in its text or the number in its proto."""
-    if opcode not in ("dot", "convolution") or given in (None, 0, "unset"):
+    if opcode not in _TAKE_ALGORITHMS or given in (None, 0, "unset"):
         return {}
     name = dict(enumerate(_BY_NAME, 1)).get(given, "") if isinstance(given, int) else str(given).lower()
     require(name in _BY_NAME, f"unknown algorithm {str(given)[:60]}; hlow knows {', '.join(_BY_NAME)}")
@@ -119,6 +120,13 @@ def honouring(contraction: Node, algorithm: Algorithm) -> Node:
     if total is result:
         return Node(contraction.op, contraction.shape, factors, attrs)
     return build.convert(Node(contraction.op, ArrayShape(total, contraction.dims), factors, attrs), result)
+
+
+def as_asked(attrs: Mapping[str, Any], dot: Node) -> Node:
+    """A dot inside a larger op, with the precision or the algorithm among that op's attributes."""
+    if "algorithm" in attrs:
+        return honouring(dot, attrs["algorithm"])
+    return dot.with_attrs(precision=attrs["precision"])
 
 
 def spelt_out(node: Node) -> Node:

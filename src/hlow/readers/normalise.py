@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from hlow.hlo import build, dtypes, ops, sizes
@@ -168,14 +169,22 @@ def _ragged_dot(written: Written) -> Node:
     (lhs, rhs, sizes), attrs = written.arrays(3), written.attrs
     dtype = written.array.dtype
     return special_arrays.ragged_dot(
-        lhs, rhs, sizes, attrs["dims"], attrs["ragged"], attrs["group"], dtype, attrs["precision"]
+        lhs,
+        rhs,
+        sizes,
+        attrs["dims"],
+        attrs["ragged"],
+        attrs["group"],
+        dtype,
+        partial(dot_algorithms.as_asked, attrs),
     )
 
 
 @_rule("scaled-dot")
 def _scaled_dot(written: Written) -> Node:
     attrs = written.attrs
-    return block_scales.scaled_dot(written.arrays(4), attrs["dims"], attrs["precision"], written.array.dtype)
+    dot = block_scales.scaled_dot(written.arrays(4), attrs["dims"], written.array.dtype)
+    return dot_algorithms.as_asked(attrs, dot)
 
 
 @_rule("scan")

@@ -9,7 +9,6 @@ from hlow.hlo.attributes import DotDims
 from hlow.hlo.dtypes import DType
 from hlow.hlo.inference.arrays import require
 from hlow.hlo.ir import Node
-from hlow.hlo.shapes import ArrayShape
 
 
 def over_blocks(table: Node, dims: Sequence[int]) -> Node:
@@ -49,7 +48,7 @@ def _scaled(x: Node, scales: Node, side: str) -> Node:
     )
 
 
-def scaled_dot(operands: Sequence[Node], dims: DotDims, precision: tuple[str, str], dtype: DType) -> Node:
+def scaled_dot(operands: Sequence[Node], dims: DotDims, dtype: DType) -> Node:
     lhs, rhs, lhs_scales, rhs_scales = operands
     lhs, rhs = _scaled(lhs, lhs_scales, "left"), _scaled(rhs, rhs_scales, "right")
-    return build.make(ops.DOT, lhs, rhs, shape=ArrayShape(dtype), dims=dims, precision=precision)
+    return build.dot(lhs, rhs, dims, dtype)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.attributes import DotDims
@@ -136,18 +136,20 @@ def ragged_dot(
     lhs_ragged: Sequence[int],
     rhs_group: Sequence[int],
     dtype: DType,
-    precision: tuple[str, str],
+    as_asked: Callable[[Node], Node],
 ) -> Node:
     """A dot in which `sizes` splits the one ragged dimension of lhs into groups.
 
     Free:        [b,m,k], [g,b,k,n], [b,g] -> [b,m,n], each group of rows with its own rhs.
     Contracting: [b,m,k], [b,k,n], [b,g] -> [g,b,m,n], one sum for each group.
     Batch:       the plain dot.
+
+    `as_asked` gives a dot the precision or the algorithm of this op.
     """
     require(len(lhs_ragged) == 1, "it must have one ragged dimension")
     check_axes(lhs_ragged, lhs.rank)
     (ragged,) = lhs_ragged
-    whole = build.dot(lhs, rhs, dims, dtype).with_attrs(precision=precision)
+    whole = as_asked(build.dot(lhs, rhs, dims, dtype))
     free, rhs_free = dims.lhs_free(lhs.rank), dims.rhs_free(rhs.rank)
     require(len(rhs_group) == (ragged in free), "rhs has a group dimension only if the ragged one is free")
     if ragged in dims.lhs_batch:
@@ -173,6 +175,5 @@ def ragged_dot(
 
     left, right, left_batch, right_batch = (tuple(d + 1 for d in axes) for axes in dims)
     grouped = DotDims(left, right, (0, *left_batch), (0, *right_batch))
-    return build.dot(
-        by_group(lhs, order), by_group(rhs, dims.rhs_batch + dims.rhs_contracting), grouped, dtype
-    ).with_attrs(precision=precision)
+    factors = by_group(lhs, order), by_group(rhs, dims.rhs_batch + dims.rhs_contracting)
+    return as_asked(build.dot(*factors, grouped, dtype))

@@ -99,7 +99,8 @@ def _ragged_dot(site: OpSite) -> Node:
     ragged = numbers.integers("lhs_ragged_dimensions")
     group = numbers.integers("rhs_group_dimensions", default=())
     precision = precision_of(site.attrs.items_of("precision_config", "precision"))
-    return special_arrays.ragged_dot(lhs, rhs, sizes, dims, ragged, group, site.result.dtype, precision)
+    as_asked = partial(Node.with_attrs, precision=precision)
+    return special_arrays.ragged_dot(lhs, rhs, sizes, dims, ragged, group, site.result.dtype, as_asked)
 
 
 def _step_shape(x: Node, declared: Shape, axis: int) -> Shape:

@@ -103,6 +103,7 @@ def test_products_of_8_bit_tensors():
         return [
             torch._scaled_mm(x, y.t(), rows, columns, out_dtype=torch.float32),
             torch._scaled_mm(x, y.t(), one, one, scale_result=one, out_dtype=x.dtype).float(),
+            torch._scaled_mm(x, y.t(), one * 50, one * 50, scale_result=one * 10).float(),
             F.scaled_mm(x, y.t(), one, whole, one, whole, output_dtype=torch.float32),
             torch._int_mm(a.view(torch.uint8), b),
             int_matmul(a, b),
@@ -184,6 +185,57 @@ def test_malformed_scales_and_zero_points(function, complaint):
     x = torch.ones(16, 32)
     with pytest.raises(hlow.HlowError, match=complaint):
         run(exported(function, x), x)
+
+
+def as_floats(x):
+    return x.to(torch.float8_e4m3fn)
+
+
+def blocks(x, scale):
+    return torchao.quant_primitives.dequantize_affine(x.char(), (1, 32), scale, None, torch.int8)
+
+
+# For x of 16 x 32 and 16 scales: the op, then a scale that it takes, and one that it refuses.
+WITH_SCALES = {
+    "int8": (lambda x, s: aten._weight_int8pack_mm(x, x.char(), s), -2.0, np.nan),
+    "int4": (
+        lambda x, s: aten._weight_int4pack_mm_for_cpu(
+            x, x[:, :16].byte(), 32, s.view(1, 16, 1).repeat(1, 1, 2)
+        ),
+        0.0,
+        np.inf,
+    ),
+    "scaled_mm": (
+        lambda x, s: torch._scaled_mm(as_floats(x), as_floats(x).t(), s[:, None], s[None], out_dtype=x.dtype),
+        0.0,
+        -1.0,
+    ),
+    "floats": (
+        lambda x, s: torch.ops.torchao.dequantize_affine_float8_non_decomposed(as_floats(x), s[:, None]),
+        0.0,
+        np.inf,
+    ),
+    "blocks": (blocks, 2.0, np.nan),
+}
+
+
+@pytest.mark.parametrize("name", WITH_SCALES)
+def test_the_scales_of_each_format(name):
+    function, *values = WITH_SCALES[name]
+    x = torch.ones(16, 32)
+    good, bad = (torch.tensor([1.0] * 15 + [value]) for value in values)
+    executable = exported(function, x, good)
+    torch.testing.assert_close(run(executable, x, good), function(x, good))
+    with pytest.raises(hlow.HlowError, match="scale.* must"):
+        run(executable, x, bad)
+    with pytest.raises(hlow.HlowError, match="scale.* must"):
+        run(exported(lambda x: function(x, bad), x), x)
+
+
+def test_a_computed_scale_carries_the_nan_of_its_data():
+    x = torch.ones(16, 32)
+    x[3, 5] = np.nan
+    check(lambda x: blocks(torch.ones_like(x), x.amax(1)), x)
 
 
 @pytest.mark.parametrize("columns, dtype", [(128, torch.bfloat16), (112, torch.float32), (16, torch.float16)])

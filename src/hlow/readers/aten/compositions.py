@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import ScalingType
 
 from hlow.readers.aten.corrections import require
+from hlow.readers.aten.scales import require_of_floats
 
 aten = torch.ops.aten
 
@@ -129,6 +130,7 @@ def _scaled(x: Tensor, y: Tensor, x_scale: Tensor, y_scale: Tensor, bias: Tensor
     for scale, each in (x_scale, (x.shape[0], 1)), (y_scale, (1, y.shape[1])):
         fits = scale.numel() == 1 or scale.shape == each
         torch._check(fits, lambda found=scale.shape, each=each: f"scales must be one or {each}, not {found}")
+        require_of_floats(scale)
     product = x.float() @ y.float() * (x_scale.reshape(-1, 1) * y_scale.reshape(1, -1))
     return product if bias is None else product + bias
 
@@ -136,10 +138,12 @@ def _scaled(x: Tensor, y: Tensor, x_scale: Tensor, y_scale: Tensor, bias: Tensor
 @_composes(aten._scaled_mm.default)
 def _scaled_product(x: Tensor, y: Tensor, x_scale: Tensor, y_scale: Tensor, *rest: Any, **named: Any) -> Any:
     given = dict(zip(("bias", "scale_result", "out_dtype"), rest)) | named
-    product, dtype = _scaled(x, y, x_scale, y_scale, given.get("bias")), given.get("out_dtype") or x.dtype
-    if dtype.itemsize == 1 and given.get("scale_result") is not None:
+    product, dtype = _scaled(x, y, x_scale, y_scale, given.get("bias")), given.get("out_dtype")
+    # Eager scales the result only if the call names an 8-bit type for it.
+    if dtype and dtype.itemsize == 1 and given.get("scale_result") is not None:
+        require_of_floats(given["scale_result"])
         product = product / given["scale_result"].reshape(())
-    return product.to(dtype)
+    return product.to(dtype or x.dtype)
 
 
 @_composes(aten._scaled_mm_v2.default)

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from hlow.errors import HlowError
+from hlow.hlo import ops
 from hlow.hlo.dtypes import F32, U8
-from hlow.hlo.formulas.expression import Term, concatenate, iota
+from hlow.hlo.formulas.expression import Term, apply, concatenate, iota
 from hlow.readers.aten.arrays import along, contract, move_axis, permute, reshape
 from hlow.readers.aten.table import OpCall, rule
 
@@ -18,8 +19,14 @@ _GROUP_SIZES = (32, 64, 128, 256)
 _MIDDLE_CODE = 8
 
 
+def _require_finite(call: OpCall, scales: Term) -> None:
+    """Some formats give a group a negative scale, or 0 if it is all zeros."""
+    call.scope.require(apply(ops.IS_FINITE, scales), "the scales and zero points of weights must be finite")
+
+
 @rule("_weight_int8pack_mm")
 def _int8_product(call: OpCall, x: Term, codes: Term, scales: Term) -> Term:
+    _require_finite(call, scales)
     sums = contract(x, codes.to(x.dtype), 1, 1)
     return sums * along(scales.to(sums.dtype), sums.dims, [1])
 
@@ -105,5 +112,6 @@ def _int4_product(call: OpCall, x: Term, packed: Term, group_size: int, scales_a
     if scales_and_offsets.dims != wanted or scales_and_offsets.dtype is not x.dtype:
         found = scales_and_offsets.node.shape
         raise HlowError(f"the scales and zero points must be {x.dtype}{list(wanted)}, not {found}")
+    _require_finite(call, scales_and_offsets)
     weights = (_decoded(packed, scales_and_offsets, panels) for panels in _panels(columns))
     return concatenate((contract(x.to(F32), each, 1, 0) for each in weights), 1)

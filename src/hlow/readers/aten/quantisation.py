@@ -18,6 +18,7 @@ from hlow.hlo.formulas.expression import Term
 from hlow.readers.aten.arrays import expand, reshape, wide
 from hlow.readers.aten.corrections import require
 from hlow.readers.aten.dequantised import Dequantised
+from hlow.readers.aten.scales import require_finite_if_given, require_of_floats, require_positive
 from hlow.readers.aten.table import OpCall, rule
 
 _BY_NAME: dict[str, Callable[..., Any]] = {}
@@ -63,15 +64,6 @@ def _lower_dequantise(call: OpCall, codes: Term, scale: Term, zero: Term, _dtype
 def _bounds(dtype: torch.dtype) -> tuple[float, float]:
     limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
     return limits.min, limits.max
-
-
-def _check_scale(scale: Any) -> None:
-    complaint = "a quantisation's scale must be positive and finite"
-    if isinstance(scale, Tensor):
-        torch._check(scale.is_floating_point(), lambda: f"a scale must be a float, not {scale.dtype}")
-        require((scale > 0) & (scale < math.inf), complaint)
-    else:
-        torch._check(0 < scale < math.inf, lambda: f"{complaint}, not {scale}")
 
 
 def _check_zero(zero: Any, dtype: torch.dtype) -> None:
@@ -131,12 +123,12 @@ def _dequantised(codes: Tensor, scale: Any, zero: Any, dtype: torch.dtype) -> Te
 
 def _checked_dequantised(codes: Tensor, scale: Any, zero: Any, stated: Any, dtype: Any) -> Tensor:
     torch._check(codes.dtype is stated, lambda: f"the codes are {codes.dtype}, not {stated}")
-    _check_scale(scale)
+    require_positive(scale)
     return _dequantised(codes, scale, zero, dtype or torch.float32)
 
 
 def _codes(steps: Tensor, scale: Any, zero: Any, low: Any, high: Any, dtype: torch.dtype) -> Tensor:
-    _check_scale(scale)
+    require_positive(scale)
     _check_zero(zero, dtype)
     _check_range(low, high, dtype)
     return steps.clamp(low, high).to(dtype)
@@ -261,7 +253,7 @@ _composes("convert_element_type.no_fuse")(lambda x, dtype: x.to(dtype, copy=True
 
 def _fake_quantised(x: Tensor, scale: Tensor, zero: Tensor, low: int, high: int) -> tuple[Tensor, Tensor]:
     """The nearest value on the grid, and whether x was within it."""
-    _check_scale(scale)
+    require_positive(scale)
     require((zero >= low) & (zero <= high), "fake_quantize: the zero point lies outside the range")
     steps = x.to(torch.promote_types(x.dtype, torch.float32)) * scale.float().reciprocal()
     steps = ((steps + zero).round() if zero.is_floating_point() else steps.round() + zero).float()
@@ -298,7 +290,6 @@ def _dequantise_blocks(
     quant_max: Any = None,
     output_dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """torchao lets a NaN in its input reach the result through the scale, so that is not refused."""
     torch._check(len(block) == codes.ndim, lambda: f"blocks of {block} do not fit {list(codes.shape)}")
     split: list[int] = []
     counts: list[int] = []
@@ -308,6 +299,7 @@ def _dequantise_blocks(
         counts += [size // length, 1]
     scale, zero = _shaped(counts, "block", scale, zero)
     require(~(scale <= 0), "a quantisation's scale must be positive")
+    require_finite_if_given(scale)
     if zero is not None and zero.is_floating_point():  # torchao rounds the difference too.
         steps = codes.reshape(split).to(output_dtype) - zero.to(output_dtype)
         return (steps * scale).to(output_dtype).reshape(codes.shape)
@@ -325,7 +317,8 @@ def _dequantise_floats(codes: Tensor, scale: Tensor, output_dtype: torch.dtype =
 
 
 def _for_each_element(scale: Tensor, x: Tensor) -> Tensor:
-    """Scales of blocks, repeated as far as it takes for them to broadcast."""
+    """Scales of blocks of 8-bit floats, repeated as far as it takes for them to broadcast."""
+    require_of_floats(scale)
     if scale.numel() == 1:
         return scale
     fits = scale.ndim == x.ndim and all(size % count == 0 for size, count in zip(x.shape, scale.shape))

@@ -23,6 +23,9 @@ _FLAGS = (
     ("hexagon-loop-resched", False),
     ("hexagon-vector-combine", False),  # Its search for fixed-point idioms mixes up types.
     ("hexagon-masked-vmem", False),  # Its masked load reads the lanes that are off.
+    # These work out afresh which registers are live, and may miss a pair of vectors. It is then never set.
+    ("rdf-opt", False),
+    ("disable-hexagon-amodeopt", True),
     # Right on the chip, but qemu 7.2 can give such a load the value from before the store in its packet.
     ("slot1-store-slot0-load", False),
 )

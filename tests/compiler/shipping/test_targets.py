@@ -102,6 +102,17 @@ def test_hexagon_steers_round_faults_of_llvm_and_qemu(seed, every_type):
     case.check(hlow.compile(case.module, "hexagon")(*case.arguments))
 
 
+def test_hexagon_clears_every_register_of_a_wide_sum():
+    """Partial sums are added in four registers, in which the matmul has just left its own."""
+    need_target("hexagon")
+    dimensions = "lhs_batch_dims={0}, rhs_batch_dims={0}, lhs_contracting_dims={2}, rhs_contracting_dims={2}"
+    text = program(
+        {"a": "s8[2,7,5184]", "b": "s8[2,17,5184]"}, f"ROOT d = s32[2,7,17] dot(a, b), {dimensions}"
+    )
+    a, b = small_integers((2, 7, 5184), "s8"), small_integers((2, 17, 5184), "s8")
+    np.testing.assert_array_equal(hlow.compile(text, "hexagon")(a, b), a.astype(np.int64) @ b.swapaxes(1, 2))
+
+
 def test_bytes_on_the_stack_are_aligned_for_the_floats_that_they_hold():
     """Hexagon drops the low bits of a misaligned offset. This program has a window sum beside s16 locals."""
     need_target("hexagon")

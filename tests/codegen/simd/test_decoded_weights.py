@@ -1,14 +1,19 @@
 """Quantised weights, however they are spelled: right, decoded inside their matmul, and never stored wide."""
 
+from contextlib import nullcontext
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
+from support import amx
 from support.cpu_targets import CPU_TARGETS, MACHINES
 from support.decisions import AVX2, AVX512, Decisions
 from support.guard_pages import run_guarded
 from support.oracle import assert_identical
+from support.random_decodings import random_product
 from support.weight_formats import FORMATS
 
 import hlow
@@ -85,6 +90,34 @@ def test_codes_of_four_bits_are_looked_up_in_a_register(name):
     found = Decisions(function, *arguments, machine=AVX512)
     assert [type(each) for each in found.strategies] == [DotProducts]
     assert "permvar" in found.code and "gather" not in found.code
+
+
+def test_vectors_follow_codes_that_take_no_more_room_than_their_scales():
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((1, 1024), np.float32)
+    codes, scales = rng.integers(0, 256, (256, 8, 16), np.uint8), rng.random((256, 64, 1)).astype(np.float16)
+
+    def decode(xp, codes, scales):
+        bits = xp.stack([codes >> n & 1 for n in range(8)], -2).reshape(256, 64, 16)
+        return (bits.astype(np.float32) * scales.astype(np.float32)).reshape(256, 1024)
+
+    def function(x, *stored):
+        return x @ decode(jnp, *stored).T
+
+    (product,) = Decisions(function, x, codes, scales, machine=AVX512).strategies
+    assert product.vector is product.matmul.depths[-1] and product.lanes == 16
+    assert_close(hlow.jit(function)(x, codes, scales), x, decode(np, codes, scales))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_formats_in_random_products(seed):
+    rng = np.random.default_rng(seed)
+    function, x, stored = random_product(rng)
+    with jax.enable_x64():
+        module = hlow.parse(jax.jit(partial(function, jnp), keep_unused=True).lower(x, *stored))
+    with amx.modelled() if seed % 5 == 4 else nullcontext(MACHINES[seed % 5]) as machine:
+        (got,) = run_guarded(module, machine, [x, *stored], at_end=rng.random() < 0.7)
+    np.testing.assert_array_equal(got, function(np, x, *stored))
 
 
 def test_two_matrices_times_one_vector_share_a_launch_and_keep_their_rows_whole():

@@ -52,7 +52,8 @@ def tile_product(nest: Nest, loops: Loops, machine: Machine) -> TileProduct | No
 def main_load(factor: Expr) -> Load | None:
     """The load from the largest array. Any others are scales, or the later parts of a word."""
     loads = [expr for expr in reachable([factor]) if isinstance(expr, Load)]
-    return max(loads, key=lambda load: load.array.shape.nbytes, default=None)
+    # Codes of one or two bits may take no more room than their scales, but have more elements.
+    return max(loads, key=lambda load: (load.array.shape.nbytes, load.array.shape.size), default=None)
 
 
 def far_load(factor: Expr, machine: Machine) -> Load | None:

@@ -188,6 +188,7 @@ class SimdCosts(CostModel):
     def tileable_axes(self, stage: Stage) -> list[int]:
         loops, node = stage.loops, stage.node
         whole = {*loops.serial, *loops.reduced}
+        is_sum = bool(loops.reduced) and node.op in (ops.REDUCE, ops.DOT)
         if node.op is ops.SCATTER:
             numbers = node.indexing_dims
             window = zip(numbers.operand_window(node.operands[0].rank), numbers.window)
@@ -196,12 +197,7 @@ class SimdCosts(CostModel):
             wants_split_k = stage.matmul.depth >= max(_DEEP * node.array.size**0.5, 4096)
             if wants_split_k:
                 whole.remove(next(axis for axis in loops.reduced if loops.sizes[axis] > 1))
-        elif (
-            loops.reduced
-            and node.op in (ops.REDUCE, ops.DOT)
-            and can_reorder(node)
-            and not stage.is_wide_gemv
-        ):
+        elif is_sum and can_reorder(node) and not stage.is_wide_gemv:
             whole = set(loops.serial)
             if decodes_for_few_rows(node):  # Each tile of rows would decode the weights again.
                 whole.update(matmul_of(node).row_axes)

@@ -221,13 +221,11 @@ class Tiler:
         summed = tuple(axis for axis in reduced if self._sums(axis) == sums)
         share_bytes = sum(x.shape.nbytes for nest in sums for each in nest.reductions for x in each.arrays)
         affordable = tiling.cycles / (_SHARE_CYCLES_FOR_A_BYTE * share_bytes)
-        if any(
-            map(_is_gemv, sums)
-        ):  # Narrow weights take far more work for a byte, and memory sets the pace.
+        if any(map(_is_gemv, sums)):
+            # Narrow weights take far more work for a byte, and memory sets the pace.
             read_bytes = sum(nbytes for nbytes, _ in self.touched.values())
-            affordable = min(
-                affordable, max(read_bytes / (_READ_FOR_A_SHARED_BYTE * share_bytes), self.cores)
-            )
+            affordable_in_memory = max(read_bytes / (_READ_FOR_A_SHARED_BYTE * share_bytes), self.cores)
+            affordable = min(affordable, affordable_in_memory)
         chunks = int(min(affordable, _CHUNKS_FOR_EACH_CORE * self.cores))
         if chunks <= 1:
             return tiling, parallel

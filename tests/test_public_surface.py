@@ -42,7 +42,9 @@ INTERNAL = {
     backends.Backend: "follows_sizes",
     backends.Device: "is_pooled launch_within",
     backends.Gpu: "has_fma",
-    backends.Machine: "description has has_cheap_masks has_fma has_slow_subnormals lanes",
+    backends.Machine: (
+        "description has has_cheap_masks has_fma has_slow_subnormals has_wide_second_cache lanes"
+    ),
     backends.Runner: "reads_unaligned run_unchecked sized",
     backends.Signature: "describe",
     backends.Simulator: "launch_within",

@@ -48,7 +48,8 @@ def test_a_failure_leaves_the_stages_before_it(monkeypatch):
     def fail(module):
         raise hlow.HlowError("no")
 
-    monkeypatch.setattr("hlow.compiler.lowering.PASSES", [*pipeline.PASSES[:-1], pipeline.Pass("bad", fail)])
+    table = [*pipeline.PASSES[:-1], pipeline.Pass("bad", fail)]
+    monkeypatch.setattr("hlow.compiler.lowering.standard_passes", lambda relaxed: table)
     with pytest.raises(hlow.HlowError, match="in pass 'bad'"):
         hlow.compile(SMALL, dump="d")
     assert dumped() == ["input.hlo", "simplify.hlo"]

@@ -29,7 +29,8 @@ def files(_clean_folder):
 
 def plant_pass(monkeypatch, rule):
     planted = Pass("planted", lambda module: rewrite_module(module, rule))
-    monkeypatch.setattr("hlow.compiler.lowering.PASSES", [*PASSES[:5], planted, *PASSES[5:]])
+    table = [*PASSES[:5], planted, *PASSES[5:]]
+    monkeypatch.setattr("hlow.compiler.lowering.standard_passes", lambda relaxed: table)
 
 
 def exp_to_sine(node):

@@ -218,6 +218,6 @@ def test_the_model_rounds_and_flushes(left, right, expected):
 @pytest.mark.parametrize("chip", ["znver4", "sapphirerapids"])
 def test_a_named_chip_with_units_runs_where_the_host_has_them(chip):
     if not cpu.X86_CHIPS[chip] <= cpu.host().features:
-        pytest.skip(f"needs {chip}")
+        pytest.skip(f"needs the x86 chip {chip}")
     x = np.random.default_rng(0).integers(-128, 128, (64, 64), np.int8)
     np.testing.assert_array_equal(hlow.compile(PRODUCT, f"cpu:{chip}")(x), x.astype(int) @ x.astype(int))

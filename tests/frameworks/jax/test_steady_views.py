@@ -1,6 +1,7 @@
 """Calls of `hlow.jit` with many jax Arrays, whose views are kept from call to call."""
 
 import gc
+import sys
 import weakref
 
 import jax
@@ -15,8 +16,8 @@ from hlow.frameworks.jax import views
 SIZE = 1 << 14  # Large enough to be overwritten when donated.
 
 
-def weights(dtype=np.float32):
-    return [jnp.full(4, n, dtype) for n in range(12)]
+def weights(dtype=np.float32, count=36):
+    return [jnp.full(4, n % 6, dtype) for n in range(count)]
 
 
 def total(weights, x):
@@ -43,6 +44,20 @@ def test_steady_arrays_are_asked_for_their_memory_once(monkeypatch):
     assert len(steady) == len(arrays)
 
 
+def test_a_steady_call_runs_no_python_function_for_each_array():
+    def python_calls(arrays):
+        function, events = hlow.jit(total), []
+        for _ in range(3):
+            function(arrays, np.float32(0))
+        gc.collect()  # JAX has a Python hook on collections.
+        sys.setprofile(lambda frame, event, argument: events.append(event))
+        function(arrays, np.float32(0))
+        sys.setprofile(None)
+        return events.count("call")
+
+    assert python_calls(weights(jnp.bfloat16, 36)) == python_calls(weights(jnp.bfloat16, 72)) < 12
+
+
 @pytest.mark.parametrize("calls", [1, 4])
 def test_a_deleted_array_is_refused_and_nothing_donated_is_lost(calls):
     function, arrays, x = hlow.jit(total, donate_argnums=1), weights(), np.zeros(SIZE, np.float32)
@@ -51,7 +66,7 @@ def test_a_deleted_array_is_refused_and_nothing_donated_is_lost(calls):
     arrays[3].delete()
     with pytest.raises(hlow.HlowError, match="deleted"):
         function(arrays, x)
-    assert_array_equal(x, np.full(SIZE, calls * 4 * 66))
+    assert_array_equal(x, np.full(SIZE, calls * 4 * 90))
 
 
 def test_kept_views_go_like_spare_memory():

@@ -15,7 +15,7 @@ import numpy as np
 
 from hlow.runtime.recycling import WATCHED_BYTES, Recycler
 
-FEWEST_ARRAYS = 8  # that repay looking for them
+FEWEST_ARRAYS = 32  # Fewer stay in the cache from call to call, and JAX then lends each quickly.
 
 
 class _Kept(NamedTuple):

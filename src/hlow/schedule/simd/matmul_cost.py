@@ -80,7 +80,9 @@ class MatmulCost:
             rereading = for_a_vector * (1 / rows + 1 / reuse)
 
         # From here on, these are cycles for each of the unit's instructions.
-        heights = {2 * self.unit.tile_side: 1.0} if self.unit.tile_side else _SLOWDOWNS
+        heights = dict.fromkeys(_SLOWDOWNS, 1.0) if machine.has_wide_second_cache else _SLOWDOWNS
+        if self.unit.tile_side:
+            heights = {2 * self.unit.tile_side: 1.0}
         cost = _rows_computed(all_rows, rows, heights) / self.unit.per_cycle / all_rows
         cost += self.right_cost / reuse + rereading + self.left_cost / columns
         if self.is_right_far:

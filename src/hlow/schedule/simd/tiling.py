@@ -294,7 +294,9 @@ class Tiler:
             axis = tiled.index(rows[-1])
             self.least[axis] = max(self.least[axis], 2 * USUAL_TILE_ROWS)
             if self.multiple[axis] <= WIDEST_VECTOR:  # Or a tile would have to be three panels high.
-                self._align(axis, 2 * main.unit.tile_side or USUAL_TILE_ROWS)
+                # Where register tiles of 4 rows are as quick as those of 6, nearly any even number suits one.
+                height = 2 if self.machine.has_wide_second_cache else USUAL_TILE_ROWS
+                self._align(axis, 2 * main.unit.tile_side or height)
         other_cycles = sum(nest_cycles(nest, self.machine) for nest in self.nests if not nest.is_matmul) / 2
 
         def trial(cuts: list[int]) -> _Trial:

@@ -41,6 +41,11 @@ class Beside(NamedTuple):
     file: BinaryIO
 
 
+def _seed(version: int) -> int:
+    """Of the checksum, so that a damaged version cannot pass for an older one with another layout."""
+    return version if version >= 3 else 0
+
+
 def write(file: BinaryIO, artifact: Artifact, beside: Beside | None = None) -> None:
     """A blob is a weight if a `Store` laid it out. Each is written once, however many blobs it is."""
     leases: dict[Lease, int] = {}  # the number of each
@@ -66,7 +71,7 @@ def write(file: BinaryIO, artifact: Artifact, beside: Beside | None = None) -> N
         parts += [bytes(-end % ALIGNMENT), blob.data]
         end += -end % ALIGNMENT + blob.size
     parts.insert(0, _END.pack(end))
-    checksum = zlib.crc32(_PREFIX.pack(MAGIC, VERSION, 0, len(text))[_CHECKED_FROM:])
+    checksum = zlib.crc32(_PREFIX.pack(MAGIC, VERSION, 0, len(text))[_CHECKED_FROM:], _seed(VERSION))
     for part in parts:
         checksum = zlib.crc32(part, checksum)
     file.writelines([_PREFIX.pack(MAGIC, VERSION, checksum, len(text)), *parts])
@@ -111,7 +116,7 @@ def _read_front(file: io.BufferedReader) -> _Front:
     else:
         text_start, end = _PREFIX.size + _END.size, int.from_bytes(start[_PREFIX.size :], "little")
     data = _read_bytes(file, 0, min(end, size))
-    if data.size < max(end, len(start)) or zlib.crc32(data[_CHECKED_FROM:].data) != checksum:
+    if data.size < max(end, len(start)) or zlib.crc32(data[_CHECKED_FROM:].data, _seed(version)) != checksum:
         raise _damaged(path)
     header, entries, *table = json.loads(data[text_start : text_start + length].tobytes())
     return _Front(header, entries, table[0] if table else None, data, text_start + length, version)

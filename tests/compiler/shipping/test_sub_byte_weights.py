@@ -240,11 +240,12 @@ def test_seeded_products_with_any_view_of_a_weight(seed):
         np.testing.assert_array_equal(found, x.astype(np.float64) @ matrix)
 
 
-def test_a_file_of_version_2_has_a_byte_for_each_element(tmp_path):
-    """The fixture was saved from x @ weights by a hlow of that version. Never write it again."""
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_stored_file_keeps_its_weights(version, tmp_path):
+    """Each fixture was saved from x @ weights by a hlow of that version. Never write one again."""
     weights = np.random.default_rng(0).integers(-8, 8, (64, 96))
     x = np.arange(64, dtype=np.float32)
-    loaded = hlow.load(Path(__file__).with_name("version-2-s4.hlow"))
+    loaded = hlow.load(Path(__file__).with_name(f"version-{version}-s4.hlow"))
     loaded.save(tmp_path / "again.hlow")
     for executable in loaded, hlow.load(tmp_path / "again.hlow"):
         np.testing.assert_array_equal(executable(x), x @ weights)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import os
 from pathlib import Path
 
 import llvmlite.binding as llvm
 
 from hlow.errors import HlowError
-from hlow.target import amx_state
-from hlow.target.machine import Machine
+from hlow.target import amx_state, topology
+from hlow.target.machine import MOST_CORES, Machine
 
 _V1 = frozenset({"sse", "sse2"})
 _V2 = _V1 | {"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"}
@@ -41,6 +40,16 @@ def _cache_bytes(level: int, default: int) -> int:
     return default
 
 
+@functools.cache
+def _cores() -> topology.Topology:
+    """The machine's and not the process's, so that affinity makes no new entry in the cache."""
+    found = topology.of_host()
+    cores = min(max(found.cores, 2), MOST_CORES)
+    # Of more hardware threads than a pool can use, those left out are the siblings.
+    siblings = max(found.smt_siblings - max(found.cores - cores, 0), 0)
+    return found._replace(cores=cores, smt_siblings=siblings)
+
+
 def _describe(chip: str, features: frozenset[str], l1: int, l2: int) -> Machine:
     triple = llvm.get_process_triple()
     if features >= _V4:
@@ -49,9 +58,7 @@ def _describe(chip: str, features: frozenset[str], l1: int, l2: int) -> Machine:
         width, registers = 32 if "avx2" in features else 16, 16
     else:
         width, registers = 16, 32
-    # The machine's cores and not the process's, so that affinity makes no new entry in the cache.
-    cores = min(max(os.cpu_count() or 1, 2), 64)
-    return Machine(triple, chip, features, width, registers, l1, l2, cores)
+    return Machine(triple, chip, features, width, registers, l1, l2, **_cores()._asdict())
 
 
 @functools.cache

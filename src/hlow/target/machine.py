@@ -8,6 +8,8 @@ from dataclasses import dataclass, fields
 # machine. Each gets several tasks, so many more cores than this stay busy.
 NOMINAL_CORES = 8
 
+MOST_CORES = 256  # that work is cut up for, and that a pool has threads for
+
 # Waking another thread does not pay for less work than this, in rough cycles.
 PARALLEL_CYCLES = 12_000
 
@@ -23,13 +25,36 @@ class Machine:
     vector_registers: int
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
-    cores: int = 8  # what work is cut up for, where that changes no result
+    cores: int = 8  # what work is cut up for, where that changes no result; each hardware thread counts
     integer_vector_bytes: int = 0  # of a wider unit that has only integers of up to 32 bits
+    # How the cores are arranged. Like their number, this may decide no result.
+    smt_siblings: int = (
+        0  # those of `cores` that are a physical core's second hardware thread, or a later one
+    )
+    slow_cores: int = 0  # the efficiency cores of a chip that has several kinds
+    numa_nodes: int = 1
+    shared_caches: int = 1  # of the last level, each for some of the cores
+    shared_cache_bytes: int = 0  # of one of those; zero if there is none, or it is unknown
 
     def description(self) -> str:
         """The same text for equal machines, in any process."""
         values = (getattr(self, field.name) for field in fields(self))
         return repr([sorted(x) if isinstance(x, frozenset) else x for x in values])
+
+    def arrangement(self) -> str:
+        """Its cores, in words."""
+        physical = self.cores - self.smt_siblings
+        parts = [f"{physical} core{'s' * (physical > 1)}"]
+        if self.slow_cores:
+            parts[0] += f" ({physical - self.slow_cores} fast, {self.slow_cores} slow)"
+        if self.smt_siblings:
+            parts.append(f"{self.cores} hardware threads")
+        if self.shared_cache_bytes:
+            several = f"{self.shared_caches} x " * (self.shared_caches > 1)
+            parts.append(f"{several}{self.shared_cache_bytes / 2**20:g} MiB of shared cache")
+        if self.numa_nodes > 1:
+            parts.append(f"{self.numa_nodes} NUMA nodes")
+        return ", ".join(parts)
 
     def lanes(self, itemsize: int, is_integer: bool = False) -> int:
         if is_integer and itemsize <= 4 and self.integer_vector_bytes:

@@ -23,7 +23,8 @@ class CpuBackend(LibraryBackend):
     @classmethod
     def survey(cls, kind: str) -> Iterator[Availability]:
         host = cpu.host()
-        yield Availability(kind, True, f"this machine: {host.chip}, {8 * host.vector_bytes}-bit vectors")
+        words = f"{host.chip}, {8 * host.vector_bytes}-bit vectors, {host.arrangement()}"
+        yield Availability(kind, True, f"this machine: {words}")
         if older := [chip for chip, features in cpu.X86_CHIPS.items() if features <= host.features]:
             yield Availability(f"{kind}:CHIP", True, f"held to one of {', '.join(older)}")
 

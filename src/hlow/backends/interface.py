@@ -74,6 +74,8 @@ class Options:
     may_share: Callable[[Node, int, int], bool] | None = None  # the back end's method, for the planner
     # Internal, for a library's state: result -> the donated argument whose memory it must take.
     pinned: Mapping[int, int] | None = None
+    # progress("kernel 40 of 120") tells a waiting user how far `compile` is. Call it on the compiling thread.
+    progress: Callable[[str], None] = lambda doing: None
 
 
 class Export(NamedTuple):

@@ -116,7 +116,8 @@ def bind_parameters(module: Module, values: Mapping[int, Any]) -> Module:
 
 
 def _snapshot(value: Any, dtype: DType) -> Node:
-    typed = value if isinstance(value, Weight) else np.asarray(value, dtype.numpy)
+    is_typed = isinstance(value, Weight) and value.store.dtype is dtype
+    typed = value if is_typed else np.asarray(value, dtype.numpy)
     return build.constant(snapshot(typed), dtype)
 
 

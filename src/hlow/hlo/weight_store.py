@@ -47,6 +47,7 @@ class Store:
     ) -> None:
         """`data` is flat and aligned, and from now on the store's. `check` raises if its file is damaged."""
         self.dtype, self.size, self.check = dtype, math.prod(orders.counts(order)), check
+        self.digest: bytes | None = None  # `digests.py` keeps it here, as the elements never change
         self._latest = data, order
         self._unfinished: orders.InPlace | None = None
         # Data is only ever read through these. Those of earlier orders last while some program reads them.

@@ -126,6 +126,8 @@ class Lowering:
     def _before_fusion(self, given: Module) -> tuple[Module, list[Node]]:
         """The module so far, and what the back end does not take of it."""
         module = self._run(given, self._early)
+        if self._takes_everything():
+            return module, []
         plain = to_plain(module) if self._expands else module
         if not (refused := self._refused(plain)):
             return module, []
@@ -134,6 +136,10 @@ class Lowering:
             module = rewrite_module(module, lambda node: _stand_in(node) if node.op in stand_ins else None)
             refused = self._refused(module)
         return module, refused
+
+    def _takes_everything(self) -> bool:
+        asks_by_lists = getattr(self.backend.supports, "__func__", None) is Backend.supports
+        return asks_by_lists and self.backend.ops is None and self.backend.types is None
 
     def _refused(self, module: Module) -> list[Node]:
         nodes = (node for computation in module.computations for node in computation.nodes)

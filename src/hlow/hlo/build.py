@@ -185,7 +185,13 @@ def tuple_(elements: Iterable[Node]) -> Node:
 
 def arrays_of(x: Node) -> list[Node]:
     """The leaves of a value, depth first."""
-    return [leaf for part in elements(x) for leaf in arrays_of(part)] if x.is_tuple else [x]
+    arrays = []
+    for part in elements(x):
+        if part.is_tuple:
+            arrays += arrays_of(part)
+        else:
+            arrays.append(part)
+    return arrays
 
 
 def nested(arrays: Iterator[Node], shape: Shape) -> Node:
@@ -201,8 +207,11 @@ def element(x: Node, index: int) -> Node:
 
 def elements(x: Node) -> list[Node]:
     """The elements of a tuple, or the array itself."""
+    if x.op is ops.TUPLE:
+        return list(x.operands)
     if isinstance(x.shape, TupleShape):
-        return [element(x, index) for index in range(len(x.shape.elements))]
+        shapes = enumerate(x.shape.elements)
+        return [Node(ops.GET_TUPLE_ELEMENT, shape, (x,), {"index": index}) for index, shape in shapes]
     return [x]
 
 

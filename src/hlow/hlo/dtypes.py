@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import ml_dtypes
@@ -25,34 +26,34 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
-    @property
+    @cached_property
     def itemsize(self) -> int:
         return self.numpy.itemsize
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.kind == "float"
 
-    @property
+    @cached_property
     def is_complex(self) -> bool:
         return self.kind == "complex"
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         return self.kind in ("signed", "unsigned")
 
-    @property
+    @cached_property
     def is_narrow_float(self) -> bool:
         return self.kind == "float" and self.bits < 32
 
-    @property
+    @cached_property
     def bounds(self) -> tuple[Any, Any]:
         """The least and the greatest value of a real type. For floats they are the infinities."""
         if self.kind == "signed":
             return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
         return (-np.inf, np.inf) if self.is_float else (0, (1 << self.bits) - 1)
 
-    @property
+    @cached_property
     def real(self) -> DType:
         """The type of one part of a complex number; any other type is its own."""
         return BY_NAME[f"f{self.bits // 2}"] if self.is_complex else self

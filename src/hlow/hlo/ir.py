@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, TypedDict, Unpack, cast
+from typing import Any, ClassVar, NamedTuple, TypedDict, TypeVar, Unpack, cast
 
 import numpy as np
 
 from hlow.hlo.attributes import ConvDims, Dims, DotDims, IndexingDims, Padding, WindowDim
 from hlow.hlo.dtypes import DType
-from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
+from hlow.hlo.shapes import ArrayShape, Shape
 from hlow.hlo.weights import Weight
+
+T = TypeVar("T")
 
 
 class Limits(TypedDict, total=False):
@@ -80,6 +82,9 @@ class Attrs(Limits, total=False):
     window: tuple[WindowDim, ...]
 
 
+_CALLING = {"body", "branches", "called_computations", "condition", "scatter", "select", "to_apply"}
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Op:
     """One row of the op table."""
@@ -93,6 +98,13 @@ class Op:
     traits: frozenset[str] = frozenset()
     # The kinds of element type that an elementwise op takes; empty means all.
     kinds: tuple[str, ...] = ()
+    attribute_names: tuple[str, ...] = field(init=False)
+    callee_names: tuple[str, ...] = field(init=False)  # the attributes that hold computations
+
+    def __post_init__(self) -> None:
+        names = (*self.required, *self.defaults)
+        object.__setattr__(self, "attribute_names", names)
+        object.__setattr__(self, "callee_names", tuple(name for name in names if name in _CALLING))
 
     def __repr__(self) -> str:
         return self.name
@@ -108,9 +120,15 @@ class Metadata(NamedTuple):
 
 
 class Node:
-    """An instruction. Its name is only a hint: the printer makes names unique."""
+    """An instruction. Its name is only a hint: the printer makes names unique.
 
-    __slots__ = ("op", "shape", "operands", "attrs", "name", "metadata")
+    Only an array has `array`, `dtype`, `dims` and `rank`. They are stored, since every pass reads them.
+    """
+
+    __slots__ = (
+        *("op", "shape", "operands", "attrs", "name", "metadata"),
+        *("is_tuple", "array", "dtype", "dims", "rank"),
+    )
 
     def __init__(
         self,
@@ -127,30 +145,17 @@ class Node:
         self.attrs: Attrs = attrs  # type: ignore[assignment]  # Readers find their names in text.
         self.name = name
         self.metadata = metadata
+        if isinstance(shape, ArrayShape):
+            self.is_tuple = False
+            self.array: ArrayShape = shape
+            self.dtype: DType = shape.dtype
+            self.dims: tuple[int, ...] = shape.dims
+            self.rank = len(shape.dims)
+        else:
+            self.is_tuple = True
 
     def __repr__(self) -> str:
         return f"{self.name or '_'} = {self.shape} {self.op.name}"
-
-    @property
-    def array(self) -> ArrayShape:
-        assert isinstance(self.shape, ArrayShape), self
-        return self.shape
-
-    @property
-    def dtype(self) -> DType:
-        return self.array.dtype
-
-    @property
-    def dims(self) -> tuple[int, ...]:
-        return self.array.dims
-
-    @property
-    def rank(self) -> int:
-        return len(self.array.dims)
-
-    @property
-    def is_tuple(self) -> bool:
-        return isinstance(self.shape, TupleShape)
 
     @property
     def dot_dims(self) -> DotDims:
@@ -172,23 +177,24 @@ class Node:
 
     @property
     def called(self) -> tuple[Computation, ...]:
-        if "calls" not in self.op.traits:
-            return ()
-        found: list[Computation] = []
-        for value in map(self.attrs.get, (*self.op.required, *self.op.defaults)):
+        found: tuple[Computation, ...] = ()
+        for name in self.op.callee_names:
+            value = self.attrs.get(name)
             if isinstance(value, Computation):
-                found.append(value)
-            elif isinstance(value, tuple) and value and isinstance(value[0], Computation):
-                found.extend(value)
-        return tuple(found)
+                found += (value,)
+            elif isinstance(value, tuple):
+                found += value
+        return found
 
     @property
     def has_effect(self) -> bool:
         """Whether the node must run, once and in order, even if nothing reads it."""
-        traits = self.op.traits
-        if "calls" in traits:
-            return bool(self.attrs.get("has_side_effect")) or any(c.effects for c in self.called)
-        return "effect" in traits
+        if not self.op.callee_names:
+            return "effect" in self.op.traits
+        for callee in self.called:
+            if callee.effects:
+                return True
+        return bool(self.attrs.get("has_side_effect"))
 
     def with_operands(self, operands: Sequence[Node]) -> Node:
         return Node(self.op, self.shape, tuple(operands), self.attrs, self.name, self.metadata)
@@ -205,17 +211,20 @@ def post_order(roots: Iterable[Node], seen: set[Node] | None = None) -> list[Nod
         if root in seen:
             continue
         seen.add(root)
-        stack = [(root, iter(root.operands))]
-        while stack:
-            node, pending = stack[-1]
+        node, pending = root, iter(root.operands)
+        stack = []
+        while True:
             for operand in pending:
                 if operand not in seen:
                     seen.add(operand)
-                    stack.append((operand, iter(operand.operands)))
+                    stack.append((node, pending))
+                    node, pending = operand, iter(operand.operands)
                     break
             else:
                 order.append(node)
-                stack.pop()
+                if not stack:
+                    break
+                node, pending = stack.pop()
     return order
 
 
@@ -230,23 +239,37 @@ class Computation:
         self.parameters = tuple(parameters)
         self.root = root
         self.nodes = post_order([*parameters, *keep, root])
-        self.effects = tuple(node for node in self.nodes if node.has_effect)
+        # Most passes are about a few ops, and leave a computation alone if it has none of them.
+        self.ops = {node.op for node in self.nodes}
+        active = self.nodes_of({op for op in self.ops if op.callee_names or "effect" in op.traits})
+        self.callees = [callee for node in active for callee in node.called]
+        self.effects = tuple([node for node in active if node.has_effect])
+        # What passes have worked out about it, under keys of their own. Nothing can make that stale.
+        self.facts: dict[Hashable, Any] = {}
 
     def __repr__(self) -> str:
         return f"<computation {self.name}>"
 
-    @cached_property
-    def callees(self) -> list[Computation]:
-        """Kept, since every pass asks, and most leave most computations as they are."""
-        return [callee for node in self.nodes if "calls" in node.op.traits for callee in node.called]
+    def nodes_of(self, ops: Collection[Op]) -> list[Node]:
+        present = self.ops.intersection(ops)
+        return [node for node in self.nodes if node.op in present] if present else []
+
+    def fact(self, work_out: Callable[[Computation], T]) -> T:
+        """`work_out(self)`, which is called only once."""
+        if work_out not in self.facts:
+            self.facts[work_out] = work_out(self)
+        found: T = self.facts[work_out]
+        return found
 
     @cached_property
     def users(self) -> dict[Node, list[Node]]:
         """Each node's distinct users, in order."""
         users: dict[Node, list[Node]] = {node: [] for node in self.nodes}
         for node in self.nodes:
-            for operand in dict.fromkeys(node.operands):
-                users[operand].append(node)
+            for operand in node.operands:
+                known = users[operand]
+                if not known or known[-1] is not node:
+                    known.append(node)
         return users
 
 
@@ -313,6 +336,15 @@ class Module:
         return [node for computation in self.computations for node in computation.nodes]
 
     @cached_property
+    def ops(self) -> set[Op]:
+        return set().union(*[computation.ops for computation in self.computations])
+
+    def nodes_of(self, ops: Collection[Op]) -> list[Node]:
+        if self.ops.isdisjoint(ops):
+            return []
+        return [node for computation in self.computations for node in computation.nodes_of(ops)]
+
+    @cached_property
     def computations(self) -> list[Computation]:
         """Every computation, callees first and the entry last."""
         order: dict[Computation, None] = {}
@@ -324,5 +356,6 @@ class Module:
                 order[stack.pop()] = None
                 continue
             entered.add(computation)
-            stack.extend(callee for callee in reversed(computation.callees) if callee not in entered)
+            if computation.callees:
+                stack += [callee for callee in reversed(computation.callees) if callee not in entered]
         return list(order)

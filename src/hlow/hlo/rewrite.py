@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from hlow.hlo import build, ops
 from hlow.hlo.dtypes import DType
-from hlow.hlo.ir import Computation, Module, Node, post_order
+from hlow.hlo.ir import Computation, Module, Node, Op, post_order
 from hlow.hlo.weights import Weight, is_weight, snapshot
 
+T = TypeVar("T")
 Rule = Callable[[Node], Node | None]
 
 
@@ -24,47 +25,73 @@ class Code(NamedTuple):
     effects: tuple[Node, ...] = ()
 
 
-def rewrite_nodes(computation: Computation, rule: Rule) -> Computation:
+def rewrite_nodes(computation: Computation, rule: Rule, only: Collection[Op] | None = None) -> Computation:
     """Offer each node, with its operands already rewritten, to `rule`, which returns an equal value or None.
 
     Nodes that the rule makes take the metadata of the node they replace, and are not offered again.
     Returns the same computation if nothing changed; otherwise dead nodes are dropped.
+    With `only`, the rule is offered just the nodes of those ops.
     """
-    new: dict[Node, Node] = {}
-    known: set[Node] = set()
+    offered = computation.ops if only is None else computation.ops.intersection(only)
+    for node in computation.nodes if offered else ():
+        if node.op in offered and (result := rule(node)) and result is not node:
+            return _rewritten_from(computation, node, result, rule, offered)
+    return computation
+
+
+def _rewritten_from(
+    computation: Computation, first: Node, replacement: Node, rule: Rule, offered: set[Op]
+) -> Computation:
+    """Goes on from the first node that the rule replaces."""
+    start = computation.nodes.index(first)
+    earlier = computation.nodes[:start]
+    known = set(earlier)
+    new = dict(zip(earlier, earlier))
     labelled: dict[Node, Node] = {}
-    effects: list[Node] = []
-    changed = False
-    for old in computation.nodes:
-        node = old
-        if changed:
-            operands = tuple([new[operand] for operand in old.operands])
-            if operands != old.operands:
-                node = old.with_operands(operands)
+    effects = [node for node in computation.effects if node in known]
+    with_effects = set(computation.effects)
+    for old in computation.nodes[start:]:
+        node = moved(old, new)
         known.add(node)
-        result = rule(node) or node
-        made = [node]
-        if result is not node:
-            changed = True
+        result = replacement if old is first else node.op in offered and rule(node)
+        if result and result is not node:
             made = []
             for fresh in post_order([result], known):
                 labelled[fresh] = successor(fresh, old, labelled, takes_name=fresh is result)
                 made.append(labelled[fresh])
             known.update(made)
-            result = labelled.get(result, result)
-        if computation.effects and old.has_effect:
-            effects += [fresh for fresh in made if fresh.has_effect]
-        new[old] = result
-    if not changed:
-        return computation
+            node = labelled.get(result, result)
+            if old in with_effects:
+                effects += [fresh for fresh in made if fresh.has_effect]
+        elif old in with_effects and node.has_effect:
+            effects.append(node)
+        new[old] = node
     return Computation(
         computation.name, [new[p] for p in computation.parameters], new[computation.root], effects
     )
 
 
+def images(nodes: tuple[Node, ...], new: Mapping[Node, T]) -> tuple[T, ...]:
+    """What `new` has for each node. Every pass asks this of operands, so the usual counts take no loop."""
+    count = len(nodes)
+    if count == 1:
+        return (new[nodes[0]],)
+    if count == 2:
+        return new[nodes[0]], new[nodes[1]]
+    return tuple(map(new.__getitem__, nodes)) if count else ()
+
+
+def moved(node: Node, new: Mapping[Node, Node]) -> Node:
+    """The node on what `new` has for its operands. It is itself if they are the same."""
+    operands = images(node.operands, new)
+    if operands == node.operands:
+        return node
+    return Node(node.op, node.shape, operands, node.attrs, node.name, node.metadata)
+
+
 def successor(fresh: Node, old: Node, copies: Mapping[Node, Node], takes_name: bool) -> Node:
     """The fresh node on the copies of its operands, with the old one's metadata unless it has its own."""
-    operands = tuple([copies.get(operand, operand) for operand in fresh.operands])
+    operands = tuple(map(copies.get, fresh.operands, fresh.operands))
     name = fresh.name or (old.name if takes_name else "")
     metadata = fresh.metadata or old.metadata
     if (operands, name, metadata) == (fresh.operands, fresh.name, fresh.metadata):
@@ -74,29 +101,43 @@ def successor(fresh: Node, old: Node, copies: Mapping[Node, Node], takes_name: b
 
 def relinked(node: Node, done: Mapping[Computation, Computation]) -> Node:
     """The node, calling `done[callee]` in place of each callee. It is itself if none of them changes."""
-    if "calls" not in node.op.traits or all(done[callee] is callee for callee in node.called):
-        return node
     changes: Any = {}
-    for key, value in node.attrs.items():
-        if isinstance(value, Computation):
-            changes[key] = done[value]
-        elif isinstance(value, tuple) and value and isinstance(value[0], Computation):
-            changes[key] = tuple(done[callee] for callee in value)
-    return node.with_attrs(**changes)
+    for name in node.op.callee_names:
+        value = node.attrs.get(name)
+        if isinstance(value, Computation) and done[value] is not value:
+            changes[name] = done[value]
+        elif isinstance(value, tuple) and (callees := tuple([done[callee] for callee in value])) != value:
+            changes[name] = callees
+    return node.with_attrs(**changes) if changes else node
+
+
+def relinked_computation(computation: Computation, done: Mapping[Computation, Computation]) -> Computation:
+    for callee in computation.callees:
+        if done[callee] is not callee:
+            calling = [op for op in computation.ops if op.callee_names]
+            return rewrite_nodes(computation, partial(relinked, done=done), calling)
+    return computation
 
 
 def rewrite_computations(module: Module, transform: Callable[[Computation], Computation]) -> Module:
     """Apply `transform` to every computation, callees first."""
     done: dict[Computation, Computation] = {}
-    relink = partial(relinked, done=done)
-    for computation in module.computations:
-        stale = any(done[callee] is not callee for callee in computation.callees)
-        done[computation] = transform(rewrite_nodes(computation, relink) if stale else computation)
+    is_changed = False
+    for old in module.computations:
+        done[old] = transform(relinked_computation(old, done) if is_changed else old)
+        is_changed = is_changed or done[old] is not old
     return module if done[module.entry] is module.entry else replace(module, entry=done[module.entry])
 
 
 def rewrite_module(module: Module, rule: Rule) -> Module:
     return rewrite_computations(module, lambda computation: rewrite_nodes(computation, rule))
+
+
+def rewrite_ops(module: Module, only: Collection[Op], rule: Rule) -> Module:
+    """`rewrite_module`, for a rule that is about these ops alone."""
+    if module.ops.isdisjoint(only):
+        return module
+    return rewrite_computations(module, lambda computation: rewrite_nodes(computation, rule, only))
 
 
 def bind_parameters(module: Module, values: Mapping[int, Any]) -> Module:
@@ -125,12 +166,12 @@ def with_weights(module: Module, are_shared: bool = False) -> Module:
     """The module with a `Weight` as the value of each large constant."""
 
     def rule(node: Node) -> Node | None:
-        if node.op is not ops.CONSTANT or (value := node.attrs["value"]) is None:
+        if (value := node.attrs["value"]) is None:
             return None
         is_new = are_shared and not value.is_shared if isinstance(value, Weight) else is_weight(value)
         return node.with_attrs(value=snapshot(value, are_shared)) if is_new else None
 
-    return rewrite_module(module, rule)
+    return rewrite_ops(module, [ops.CONSTANT], rule)
 
 
 def with_arrays(module: Module) -> Module:
@@ -141,7 +182,7 @@ def with_arrays(module: Module) -> Module:
         weight = weight_of(node)
         return node.with_attrs(value=laid_out(weight)) if weight else None
 
-    return rewrite_module(module, rule)
+    return rewrite_ops(module, [ops.CONSTANT], rule)
 
 
 def weight_of(node: Node) -> Weight | None:
@@ -151,12 +192,16 @@ def weight_of(node: Node) -> Weight | None:
 
 def copy_nodes(roots: Iterable[Node], copies: dict[Node, Node]) -> None:
     """Add to `copies` a copy of all that the roots reach, stopping at what it already holds."""
-    for node in post_order(roots, set(copies)):
-        operands = [copies[operand] for operand in node.operands]
+    _copy_in_order(post_order(roots, set(copies)), copies)
+
+
+def _copy_in_order(nodes: Iterable[Node], copies: dict[Node, Node]) -> None:
+    for node in nodes:
+        operands = images(node.operands, copies)
         if node.op is ops.GET_TUPLE_ELEMENT and operands[0].op is ops.TUPLE:
             copies[node] = operands[0].operands[node.attrs["index"]]
         else:
-            copies[node] = node.with_operands(operands)
+            copies[node] = Node(node.op, node.shape, operands, node.attrs, node.name, node.metadata)
 
 
 def copy_code(code: Code, copies: dict[Node, Node]) -> Code:
@@ -166,5 +211,6 @@ def copy_code(code: Code, copies: dict[Node, Node]) -> Code:
 
 def inlined(computation: Computation, arguments: Sequence[Node]) -> Code:
     """A copy of the computation's nodes, on these arguments."""
-    code = Code(computation.root, computation.effects)
-    return copy_code(code, dict(zip(computation.parameters, arguments)))
+    copies = dict(zip(computation.parameters, arguments))
+    _copy_in_order(computation.nodes[len(copies) :], copies)
+    return Code(copies[computation.root], images(computation.effects, copies))

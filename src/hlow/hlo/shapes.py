@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from hlow.hlo.dtypes import DType
 
 
-@dataclass(frozen=True, slots=True)
+# Like nodes, shapes never change. They are not frozen only because that triples the time to make one.
+@dataclass(unsafe_hash=True, slots=True)
 class ArrayShape:
     dtype: DType
     dims: tuple[int, ...] = ()
@@ -37,10 +38,10 @@ class ArrayShape:
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return math.prod(self.dims) * self.dtype.itemsize
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class TupleShape:
     elements: tuple[Shape, ...]
 

@@ -32,7 +32,7 @@ class Interface(NamedTuple):
 
 def is_symbolic(module: Module) -> bool:
     """Any size comes from a parameter's shape, or from `set-dimension-size`."""
-    return bool(argument_symbols(module)) or any(node.op in _SIZE_OPS for node in module.nodes)
+    return bool(argument_symbols(module)) or not module.ops.isdisjoint(_SIZE_OPS)
 
 
 def symbols_of(shapes: Sequence[Shape]) -> list[Symbol]:

@@ -21,6 +21,8 @@ from hlow.hlo.layouts import JOINED
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape, subshape
 from hlow.hlo.sizes import Size
 
+_OF_PADDED_MODULES = (ops.MASK, ops.SPLIT_ROWS, ops.MERGE_ROWS, ops.FUSION)
+
 
 def verify(module: Module) -> None:
     for computation in module.computations:
@@ -37,8 +39,7 @@ def check_module(module: Module) -> None:
     depths: dict[Computation, int] = {}
     for computation in module.computations:
         _check_parameters(computation)
-        callees = [depths[callee] for node in computation.nodes for callee in node.called]
-        depths[computation] = 1 + max(callees, default=0)
+        depths[computation] = 1 + max([0, *map(depths.__getitem__, computation.callees)])
         if depths[computation] > limits.MAX_CALL_DEPTH:
             raise HlowError(f"calls in {computation.name} nest more than {limits.MAX_CALL_DEPTH} deep")
     _check_aliases(module)
@@ -59,7 +60,7 @@ def infer_shape(op: Op, nodes: Sequence[Node], attrs: Attrs, declared: Shape | N
     operands = [operand.shape for operand in nodes]
     if op.arity is not None and len(operands) != op.arity:
         raise ShapeError(f"{op} takes {op.arity} operand{'s' * (op.arity != 1)}, not {len(operands)}")
-    for name in (*op.required, *op.defaults):
+    for name in op.attribute_names:
         if name not in attrs:
             raise ShapeError(f"{op} needs the attribute {name}")
     if ops.TUPLES not in op.traits:
@@ -116,7 +117,7 @@ def _check_tiles(shape: ArrayShape) -> None:
 
 
 def _check_parameters(computation: Computation) -> None:
-    numbers = [node.attrs["number"] for node in computation.nodes if node.op is ops.PARAMETER]
+    numbers = [node.attrs["number"] for node in computation.nodes_of([ops.PARAMETER])]
     listed = all(node.op is ops.PARAMETER for node in computation.parameters)
     if not listed or numbers != list(range(len(computation.parameters))):
         raise HlowError(f"the parameters of {computation.name} must be numbered from 0, once each")
@@ -147,20 +148,19 @@ def _same_size(a: Shape, b: Shape) -> bool:
 
 def check_runnable(module: Module) -> None:
     """Refuse a module that can be printed and optimised but not run, naming all that stops it."""
-    nodes = module.nodes
     problems = []
-    if opaque := [node for node in nodes if ops.OPAQUE in node.op.traits]:
+    if opaque := module.nodes_of([op for op in module.ops if ops.OPAQUE in op.traits]):
         problems.append(f"hlow cannot run these ops: {_list_by_op(opaque)}")
         if any(node.op.name in COLLECTIVES + DEVICE_NUMBERS for node in opaque):
             count = module.devices.count
             problems[-1] += (
                 f". Collectives need {count} MPI ranks: use `mpiexec -n {count} hlow run`, or comm="
             )
-    if not module.varying and any(map(_needs_real_sizes, nodes)):
+    if not module.varying and any(map(_needs_real_sizes, module.nodes_of(_OF_PADDED_MODULES))):
         problems.append(
             "this dump is of a program padded to its bounds: compile the program that it came from"
         )
-    if elided := [node for node in nodes if node.op is ops.CONSTANT and node.attrs["value"] is None]:
+    if elided := [node for node in module.nodes_of([ops.CONSTANT]) if node.attrs["value"] is None]:
         problems.append(
             f"the dump left out the values of {_list_by_op(elided)}. Dump it again with "
             "--xla_dump_large_constants in XLA_FLAGS, or print it with print_large_constants=True. "
@@ -171,8 +171,7 @@ def check_runnable(module: Module) -> None:
 
 
 def _needs_real_sizes(node: Node) -> bool:
-    is_limited = node.op is ops.FUSION and '"sizes": ["(' in node.attrs["backend_config"]
-    return is_limited or node.op in (ops.MASK, ops.SPLIT_ROWS, ops.MERGE_ROWS)
+    return node.op is not ops.FUSION or '"sizes": ["(' in node.attrs["backend_config"]
 
 
 def _list_by_op(nodes: Iterable[Node]) -> str:

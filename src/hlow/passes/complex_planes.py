@@ -167,8 +167,8 @@ def _in_shape(x: Node, shape: Shape) -> Node:
 
 
 def split_complex_arrays(module: Module) -> Module:
-    moved = [x for x in module.nodes if _moves(x) or x.op is ops.GET_TUPLE_ELEMENT]
-    if not (moved := [x for x in moved if not x.is_tuple and x.dtype.is_complex]):
+    arrays = [x for x in module.nodes if not x.is_tuple and x.dtype.kind == "complex"]
+    if not (moved := [x for x in arrays if _moves(x) or x.op is ops.GET_TUPLE_ELEMENT]):
         return module
     families = _Families(module)
     if not any(map(families.is_split, moved)):

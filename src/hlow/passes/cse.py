@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Hashable
-from functools import cache
 from operator import itemgetter
 
 from hlow.hlo import build, ops
-from hlow.hlo.ir import Attrs, Computation, Module, Node, Op
-from hlow.hlo.rewrite import Rule, rewrite_computations
+from hlow.hlo.ir import Computation, Module, Node
+from hlow.hlo.rewrite import Rule, images, rewrite_computations
 from hlow.hlo.shapes import leaves
 from hlow.hlo.weights import Weight
-from hlow.passes.fold import splat_value
+from hlow.passes.fold import SPLATS, splat_value
 
 # Larger constants are equal only if they are the same array.
 _COMPARED_BYTES = 4096
 # How deeply rewrites may set off others. Unbounded, each slice could sink through a whole chain of nodes.
 _CASCADE = 32
+_ATTRIBUTES = {op: itemgetter(*op.attribute_names) for op in ops.BY_NAME.values() if op.attribute_names}
+_COMMUTATIVE = {op for op in ops.BY_NAME.values() if ops.COMMUTATIVE in op.traits}
 
 
 def cse(module: Module) -> Module:
@@ -26,12 +28,15 @@ def cse(module: Module) -> Module:
 def unify_computations(module: Module, transform: Callable[[Computation], Computation]) -> Module:
     """Transform every computation, callees first. Those of equal structure become one."""
     known: dict[Hashable, Computation] = {}
+    outlines = Counter(map(_outline, module.computations))
     remaining = len(module.computations)
 
     def transform_once(computation: Computation) -> Computation:
         nonlocal remaining
         remaining -= 1
         if not remaining or _reads_layouts(computation):
+            return transform(computation)
+        if outlines[_outline(computation)] < 2:
             return transform(computation)
         key = structure(computation)
         if key not in known:
@@ -40,6 +45,11 @@ def unify_computations(module: Module, transform: Callable[[Computation], Comput
         return known[key]
 
     return rewrite_computations(module, transform_once)
+
+
+def _outline(computation: Computation) -> Hashable:
+    """No transformation changes it, so computations that differ in it need never be compared."""
+    return tuple([parameter.shape for parameter in computation.parameters]), computation.root.shape
 
 
 def settle(computation: Computation, rule: Rule) -> Computation:
@@ -63,20 +73,19 @@ def settle(computation: Computation, rule: Rule) -> Computation:
                 key, replacement = replacements.pop(node)
                 settled[node] = by_key[key] = settled[replacement]
                 continue
-            try:
-                operands = tuple([settled[operand] for operand in node.operands])
-            except KeyError:
-                stack.append(node)
-                stack += [operand for operand in node.operands if operand not in settled]
+            # The operands of an original stand before it, but a rule may make several nodes at once.
+            if node is not original and (waiting := [x for x in node.operands if x not in settled]):
+                stack += node, *waiting
                 continue
+            operands = images(node.operands, settled)
             key = node if node in effects else cse_key(node, operands)
             current = by_key.get(key)
             if current is None:
-                if ops.COMMUTATIVE in node.op.traits:
+                if node.op in _COMMUTATIVE and operands[0].op in SPLATS:
                     operands = _constant_last(*operands)
-                current = node if operands == node.operands else node.with_operands(operands)
-                if original.metadata and not current.metadata:
-                    current = build.labelled(current, current.name, original.metadata)
+                current, metadata = node, node.metadata or original.metadata
+                if operands != node.operands or metadata is not node.metadata:
+                    current = Node(node.op, node.shape, operands, node.attrs, node.name, metadata)
                 # Entered before the rule runs, so that rules which undo each other stop here.
                 by_key[key] = current
                 result = None if node in effects or len(replacements) > _CASCADE else rule(current)
@@ -87,7 +96,7 @@ def settle(computation: Computation, rule: Rule) -> Computation:
                     stack += node, result
                     continue
             settled[node] = settled[current] = current
-    root, kept = settled[computation.root], tuple(settled[node] for node in computation.effects)
+    root, kept = settled[computation.root], images(computation.effects, settled)
     if root is computation.root and kept == computation.effects:
         return computation
     return Computation(computation.name, computation.parameters, root, kept)
@@ -101,13 +110,7 @@ def _constant_last(x: Node, y: Node) -> tuple[Node, Node]:
 
 def _reads_layouts(computation: Computation) -> bool:
     """A bitcast tells apart values that are otherwise equal, so nothing moves until it is expanded."""
-    return any(node.op is ops.BITCAST for node in computation.nodes)
-
-
-@cache
-def _attribute_getter(op: Op) -> Callable[[Attrs], Hashable]:
-    names = (*op.required, *op.defaults)
-    return itemgetter(*names) if names else lambda attrs: None
+    return ops.BITCAST in computation.ops
 
 
 def cse_key(node: Node, operands: tuple[Hashable, ...]) -> Hashable:
@@ -120,19 +123,23 @@ def cse_key(node: Node, operands: tuple[Hashable, ...]) -> Hashable:
         if isinstance(value, Weight):
             return value
         return node.dtype, value.shape, value.tobytes() if value.nbytes <= _COMPARED_BYTES else id(value)
-    if ops.COMMUTATIVE in op.traits and not node.dtype.is_complex:
+    if op in _COMMUTATIVE and not node.dtype.is_complex:
         return op, frozenset(operands)
-    attributes = _attribute_getter(op)(node.attrs)
+    attributes = _ATTRIBUTES[op](node.attrs) if op.attribute_names else None
     if op is ops.CUSTOM_CALL:
         attributes = attributes, tuple(leaf.layout for leaf in leaves(node.shape))
-    if op is ops.BITCAST:
+    elif op is ops.BITCAST:
         attributes = tuple((each.array.layout, each.array.tiles) for each in (node, *node.operands))
-    return op, operands, attributes, node.shape
+    if node.is_tuple:
+        return op, operands, attributes, node.shape
+    return op, operands, attributes, node.dtype, node.dims  # These are quicker to hash than a shape.
 
 
 def structure(computation: Computation) -> Hashable:
+    return computation.fact(_structure)
+
+
+def _structure(computation: Computation) -> Hashable:
     places = {node: place for place, node in enumerate(computation.nodes)}
-    keys = [
-        cse_key(node, tuple([places[operand] for operand in node.operands])) for node in computation.nodes
-    ]
+    keys = [cse_key(node, images(node.operands, places)) for node in computation.nodes]
     return tuple(keys), places[computation.root]

@@ -11,7 +11,7 @@ import numpy as np
 from hlow.hlo import build, ops
 from hlow.hlo.ir import Module, Node
 from hlow.hlo.iteration import CONTRACTIONS, is_pointwise, rough_cost
-from hlow.hlo.rewrite import rewrite_module
+from hlow.hlo.rewrite import rewrite_ops
 
 WIDENED_BYTES = 1 << 16  # So little stays in the cache even when wide, and is then best decoded once.
 _MOST_NODES = 96
@@ -62,7 +62,7 @@ def count_shifts(module: Module) -> Module:
     """x >> broadcast([0, 4, 8]) -> x >> 4 * iota, so that each copy of an unrolled loop knows its amount."""
 
     def rule(node: Node) -> Node | None:
-        if node.op not in _SHIFTS or (spread := node.operands[1]).op is not ops.BROADCAST:
+        if (spread := node.operands[1]).op is not ops.BROADCAST:
             return None
         amounts = spread.operands[0]
         values = amounts.attrs["value"] if amounts.op is ops.CONSTANT else None
@@ -76,4 +76,4 @@ def count_shifts(module: Module) -> Module:
         counted = build.make(ops.ADD, build.make(ops.MULTIPLY, places, step), first)
         return node.with_operands([node.operands[0], counted])
 
-    return rewrite_module(module, rule)
+    return rewrite_ops(module, _SHIFTS, rule)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from hlow.hlo import build, dtypes, ops, orders
 from hlow.hlo.ir import Module, Node
-from hlow.hlo.rewrite import rewrite_module, weight_of, with_arrays
+from hlow.hlo.rewrite import rewrite_ops, weight_of, with_arrays
 from hlow.hlo.weight_store import Store
 from hlow.hlo.weights import LEAST_BYTES, Weight, snapshot
 from hlow.passes.unpacking import unpack_where_read
@@ -28,7 +28,8 @@ _LOOK_UPS = {ops.DYNAMIC_SLICE, ops.GATHER}  # They read a little of their first
 # Sums of floats are left alone: compiled code may order them differently.
 _SUMS = {ops.REDUCE, ops.DOT}
 _FIELD_OPS = {ops.AND, ops.SHIFT_LEFT, ops.SHIFT_RIGHT_LOGICAL, ops.SHIFT_RIGHT_ARITHMETIC}
-_SOURCES = {ops.CONSTANT, ops.BROADCAST, ops.IOTA}
+SPLATS = frozenset({ops.CONSTANT, ops.BROADCAST})  # the ops that may have a `splat_value`
+LITERALS = SPLATS | {ops.IOTA}
 FOLDABLE = frozenset({*ops.MAYBE_ELEMENTWISE, *_REARRANGING, *_INDEXING, *_SUMS})
 
 
@@ -39,7 +40,9 @@ def splat_value(node: Node) -> Array | None:
     if node.op is not ops.CONSTANT:
         return None
     value = node.attrs["value"]
-    return value.reshape(()) if isinstance(value, np.ndarray) and value.size == 1 else None
+    if not isinstance(value, np.ndarray) or value.size != 1:
+        return None
+    return value.reshape(()) if node.rank else value
 
 
 def is_literal(node: Node) -> bool:
@@ -58,19 +61,19 @@ def rearranged_constant(node: Node) -> Node | None:
 def fold(node: Node) -> Node | None:
     """op(constants) -> constant"""
     for operand in node.operands:
-        if operand.op not in _SOURCES or not is_literal(operand):
+        if operand.op not in LITERALS or not is_literal(operand):
             return None
-    if node.is_tuple or not is_exact(node) or _decodes_a_weight(node):
+    if node.is_tuple or not is_exact(node):
         return None
-    stored = sum(operand.array.size for operand in node.operands if operand.op is ops.CONSTANT)
-    largest = max(each.array.size for each in (node, *node.operands))
+    stored = sum([operand.array.size for operand in node.operands if operand.op is ops.CONSTANT])
+    largest = max([each.array.size for each in (node, *node.operands)])
     is_view = node.op in (ops.RESHAPE, ops.SLICE)
     limit = (
         GROWTH_LIMIT
         if node.op in _SUMS
         else max(GROWTH_LIMIT, stored if is_view else min(stored, SIZE_LIMIT))
     )
-    return _evaluated(node) if largest <= limit else None
+    return _evaluated(node) if largest <= limit and not _decodes_a_weight(node) else None
 
 
 def fold_rearrangements(module: Module) -> Module:
@@ -80,14 +83,17 @@ def fold_rearrangements(module: Module) -> Module:
         if node.op is ops.PACK and rearranged_constant(node.operands[0]):
             # What is left moves nothing. It keeps the views that read it from being folded too.
             return build.pack(_evaluated(node), range(node.rank))
-        if node.op not in _REARRANGING or not all(
-            x.op is ops.CONSTANT and is_literal(x) for x in node.operands
-        ):
+        if node.op is ops.PACK or node.operands[0].op is not ops.CONSTANT:
+            return None
+        if not all(x.op is ops.CONSTANT and is_literal(x) for x in node.operands):
             return None
         stored = sum(operand.array.size for operand in node.operands)
         return _evaluated(node) if node.array.size <= 2 * stored + SIZE_LIMIT else None
 
-    return with_arrays(unpack_where_read(_gather_from_other_layouts(rewrite_module(module, rule))))
+    module = rewrite_ops(module, (ops.PACK, *_REARRANGING), rule)
+    if not any(map(weight_of, module.nodes_of([ops.CONSTANT]))):
+        return module
+    return with_arrays(unpack_where_read(_gather_from_other_layouts(module)))
 
 
 def _gather_from_other_layouts(module: Module) -> Module:
@@ -99,7 +105,7 @@ def _gather_from_other_layouts(module: Module) -> Module:
                 wanted.setdefault(weight.store, []).append(weight.order)
 
     def rule(node: Node) -> Node | None:
-        if node.op not in _LOOK_UPS or not (table := weight_of(node.operands[0])):
+        if not (table := weight_of(node.operands[0])):
             return None
         others = wanted.get(table.store, [table.order])
         if table.order in others or table.order != orders.original(table.size):
@@ -109,7 +115,7 @@ def _gather_from_other_layouts(module: Module) -> Module:
         restored = build.transpose(build.pack(stored, range(stored.rank)), orders.by_falling_step(order))
         return node.with_operands([build.reshape(restored, table.shape), *node.operands[1:]])
 
-    return rewrite_module(module, rule) if wanted else module
+    return rewrite_ops(module, _LOOK_UPS, rule)
 
 
 def _decodes_a_weight(node: Node) -> bool:

@@ -14,13 +14,13 @@ from hlow.hlo.formulas.expression import Term, stack, where
 from hlow.hlo.ir import Computation, Implicit, Module, Node
 from hlow.hlo.shapes import ArrayShape
 from hlow.passes.carry import carry_state
-from hlow.passes.expand.rng import draws, draws_from
+from hlow.passes.expand.rng import DRAWING, draws_from
 
 
 def make_explicit(module: Module) -> tuple[Module, Implicit]:
-    nodes = module.nodes
-    takes_seed = any(map(draws, nodes))
-    complaints = tuple(dict.fromkeys(node.attrs["backend_config"] for node in nodes if is_check(node)))
+    takes_seed = not module.ops.isdisjoint(DRAWING)
+    checks = filter(is_check, module.nodes_of([ops.CUSTOM_CALL]))
+    complaints = tuple(dict.fromkeys(node.attrs["backend_config"] for node in checks))
     if takes_seed:
         module = _taking_seed(module)
     if complaints:

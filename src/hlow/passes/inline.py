@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from hlow.hlo import ops
 from hlow.hlo.ir import Computation, Metadata, Module, Node
-from hlow.hlo.rewrite import relinked
+from hlow.hlo.rewrite import images, relinked
 
 # Inlining may take a module to this many nodes, and may always add a quarter as many.
 SIZE_LIMIT = 40_000
@@ -19,9 +19,10 @@ _CALLS = (ops.CALL, ops.FUSION)
 
 def inline_calls(module: Module) -> Module:
     """Equal calls merge, effects keep their order, and a fusion that stays becomes a call."""
-    callers = {c: [node for node in c.nodes if "calls" in node.op.traits] for c in module.computations}
-    if not any(node.op in _CALLS for nodes in callers.values() for node in nodes):
+    if module.ops.isdisjoint(_CALLS):
         return module
+    calling = [op for op in module.ops if op.callee_names]
+    callers = {computation: computation.nodes_of(calling) for computation in module.computations}
     inlined, standalone = _choose(module, callers)
     done: dict[Computation, Computation] = {}
     for computation in module.computations:
@@ -77,7 +78,7 @@ class _Flattener:
         copies = dict(zip(body.parameters, arguments))
         for node in body.nodes[len(arguments) :]:
             op, metadata = node.op, node.metadata or of_call
-            operands = tuple([copies[operand] for operand in node.operands])
+            operands = images(node.operands, copies)
             if op in _CALLS and (callee := node.attrs["to_apply"]) in self._inlined:
                 if callee.effects or (callee, operands) not in self._results:
                     self._results[callee, operands] = self._copy(callee, operands, metadata)
@@ -85,7 +86,7 @@ class _Flattener:
             elif op is ops.GET_TUPLE_ELEMENT and operands[0].op is ops.TUPLE:
                 copies[node] = operands[0].operands[node.attrs["index"]]
             else:
-                attrs = relinked(node, self._done).attrs if "calls" in op.traits else node.attrs
+                attrs = relinked(node, self._done).attrs if op.callee_names else node.attrs
                 if op is ops.FUSION:
                     op, attrs = ops.CALL, {"to_apply": attrs["to_apply"]}
                 copies[node] = copy = Node(op, node.shape, operands, attrs, node.name, metadata)

@@ -14,6 +14,8 @@ from hlow.passes.widening import Widener, absorb_conversions, is_mixed
 # Gets a node of a fusion's body, and the stages before it. It changes only what the node itself reads.
 _FusedRule = Callable[[Node, Collection[Node]], Node | None]
 
+_CHANGED = (ops.FUSION, ops.PACK, *CONTRACTIONS)
+
 
 def to_plain(module: Module) -> Module:
     widen = Widener()
@@ -50,18 +52,18 @@ def _narrow_in_body(node: Node, stages: Collection[Node]) -> Node | None:
 
 
 def _rewrite(module: Module, rule: Rule, fused_rule: _FusedRule) -> Module:
-    bodies = {node.attrs["to_apply"] for node in module.nodes if node.op is ops.FUSION}
+    bodies = {node.attrs["to_apply"] for node in module.nodes_of([ops.FUSION])}
 
     def anywhere(node: Node) -> Node | None:
         return _in_body(node, fused_rule) if node.op is ops.FUSION else rule(node)
 
-    return rewrite_computations(module, lambda c: c if c in bodies else rewrite_nodes(c, anywhere))
+    return rewrite_computations(module, lambda c: c if c in bodies else rewrite_nodes(c, anywhere, _CHANGED))
 
 
 def _in_body(fusion: Node, rule: _FusedRule) -> Node | None:
     body = fusion.attrs["to_apply"]
     has_stages = '"stages"' in fusion.attrs["backend_config"]  # A back end may make fusions of its own.
-    if not has_stages or not any(node.op in CONTRACTIONS for node in body.nodes):
+    if not has_stages or body.ops.isdisjoint(CONTRACTIONS):
         return None
     config = FusionConfig.of(fusion)
     new: dict[Node, Node] = {}

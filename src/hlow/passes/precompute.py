@@ -12,7 +12,7 @@ import numpy as np
 
 from hlow.hlo import build, ops
 from hlow.hlo.ir import Module, Node, post_order
-from hlow.hlo.rewrite import rewrite_module, weight_of
+from hlow.hlo.rewrite import rewrite_ops, weight_of
 from hlow.hlo.weights import snapshot
 from hlow.passes.fold import Array, is_exact, is_literal, rearranged_constant
 from hlow.reference import evaluate_node
@@ -55,4 +55,7 @@ def _computed(node: Node) -> Node:
 
 
 def precompute(module: Module) -> Module:
-    return rewrite_module(module, lambda node: _computed(node) if _shrinks_constants(node) else None)
+    def rule(node: Node) -> Node | None:
+        return _computed(node) if _shrinks_constants(node) else None
+
+    return rewrite_ops(module, (ops.CONVERT, ops.REDUCE), rule)

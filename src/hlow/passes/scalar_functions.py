@@ -19,6 +19,10 @@ _TRANSPARENT = (*_REARRANGING, ops.COPY, ops.OPT_BARRIER)
 
 
 def is_straight(computation: Computation) -> bool:
+    return computation.fact(_is_straight)
+
+
+def _is_straight(computation: Computation) -> bool:
     return all(
         (ops.is_elementwise(node) or node.op in _PLUMBING) and (node.is_tuple or not node.dims)
         for node in computation.nodes

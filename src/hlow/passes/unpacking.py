@@ -23,7 +23,7 @@ def unpack_where_read(module: Module) -> Module:
         weight = _sub_byte_weight(node)
         return _elements(weight) if weight else None
 
-    if not any(map(_sub_byte_weight, module.nodes)):
+    if not any(map(_sub_byte_weight, module.nodes_of([ops.CONSTANT]))):
         return module
     return rewrite_module(rewrite_module(module, _without_pack), unpacked)
 

@@ -30,7 +30,7 @@ def require(condition: object, problem: str) -> None:
 
 
 def check_axes(axes: Sequence[int], rank: int, what: str = "dimensions") -> None:
-    if len(set(axes)) != len(axes) or not all(0 <= axis < rank for axis in axes):
+    if len(axes) and (len(set(axes)) != len(axes) or min(axes) < 0 or max(axes) >= rank):
         raise ShapeError(f"{what} {list(axes)} must be distinct and below the rank, {rank}")
 
 
@@ -56,8 +56,8 @@ def check_signature(callee: Computation, parameters: Sequence[Shape], result: Sh
 
 
 def as_array(shape: Shape | None) -> ArrayShape:
-    require(shape is not None, "the result must be an array whose shape is written before the op")
     if not isinstance(shape, ArrayShape) or shape.dtype is dtypes.TOKEN:
+        require(shape is not None, "the result must be an array whose shape is written before the op")
         raise ShapeError(f"the result must be an array, not {shape}")
     return shape
 
@@ -86,7 +86,7 @@ def first(operands: Sequence[Shape], attrs: Attrs, given: Shape | None) -> Shape
 
 def same(operands: Arrays, attrs: Attrs, given: Shape | None) -> ArrayShape:
     for other in operands[1:]:
-        if other != operands[0]:
+        if other is not operands[0] and other != operands[0]:
             raise ShapeError(f"operands {operands[0]} and {other} differ")
     return operands[0]
 
@@ -153,8 +153,8 @@ def set_dimension_size(operands: Arrays, attrs: Attrs, given: ArrayShape) -> Sha
 
 
 def broadcast(operands: Arrays, attrs: Attrs, given: ArrayShape) -> Shape:
-    check_axes(attrs["dimensions"], as_array(given).rank)
-    if tuple(given.dims[d] for d in attrs["dimensions"]) != operands[0].dims:
+    check_axes(attrs["dimensions"], len(as_array(given).dims))
+    if tuple([given.dims[d] for d in attrs["dimensions"]]) != operands[0].dims:
         raise ShapeError(
             f"{operands[0]} does not lie along dimensions {list(attrs['dimensions'])} of {given}"
         )
@@ -182,7 +182,7 @@ def merge_rows(operands: Arrays, attrs: Attrs, given: Shape | None) -> Shape:
 def transpose(operands: Arrays, attrs: Attrs, given: Shape | None) -> Shape:
     (x,) = operands
     require(sorted(attrs["dimensions"]) == list(range(x.rank)), "dimensions must be a permutation")
-    return ArrayShape(x.dtype, tuple(x.dims[d] for d in attrs["dimensions"]))
+    return ArrayShape(x.dtype, tuple([x.dims[d] for d in attrs["dimensions"]]))
 
 
 def reverse(operands: Arrays, attrs: Attrs, given: Shape | None) -> Shape:

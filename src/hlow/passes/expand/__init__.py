@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hlow.hlo import ops
 from hlow.hlo.ir import Module, Node, Op
-from hlow.hlo.rewrite import Rule, rewrite_module
+from hlow.hlo.rewrite import Rule, rewrite_module, rewrite_ops
 from hlow.passes import scalar_functions
 from hlow.passes.expand import (
     batch_norm,
@@ -51,11 +51,10 @@ _RULES: dict[Op, Rule] = {
 
 
 def expand(module: Module) -> Module:
-    present = {node.op for node in module.nodes}
+    present = module.ops
     if ops.BITCAST in present:
         module = rewrite_module(module, bitcasts.resolve_layouts)
     if ops.RNG in present:
         module = expand_rng(module)
-    if ops.CALL in present or ops.FUSION in present:
-        module = rewrite_module(module, calls_to_conditionals())
+    module = rewrite_ops(module, (ops.CALL, ops.FUSION), calls_to_conditionals())
     return Expander(_RULES).run(module)

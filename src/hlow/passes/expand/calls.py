@@ -16,12 +16,10 @@ def _taking_tuple(callee: Computation) -> Computation:
 
 
 def calls_to_conditionals() -> Rule:
-    """A rule for one module."""
+    """A rule for the calls and fusions of one module."""
     branch_for = functools.cache(_taking_tuple)
 
-    def rule(node: Node) -> Node | None:
-        if node.op is not ops.CALL and node.op is not ops.FUSION:
-            return None
+    def rule(node: Node) -> Node:
         operands = build.constant(0, dtypes.S32), build.tuple_(node.operands)
         return build.make(ops.CONDITIONAL, *operands, branches=(branch_for(node.attrs["to_apply"]),))
 

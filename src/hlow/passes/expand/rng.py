@@ -49,8 +49,11 @@ def _draw(node: Node, key: Term) -> Node:
     return (a.to(wide) + b.to(wide) * radius * apply(ops.COSINE, turns * math.tau)).to(dtype).node
 
 
+DRAWING = (ops.RNG, ops.RNG_GET_AND_UPDATE_STATE)
+
+
 def draws(node: Node) -> bool:
-    return node.op is ops.RNG or node.op is ops.RNG_GET_AND_UPDATE_STATE
+    return node.op in DRAWING
 
 
 def _step(node: Node, state: Node) -> tuple[Node, Node]:

@@ -37,17 +37,17 @@ class Expander:
 
     def _computation(self, computation: Computation) -> Computation:
         if computation not in self._expanded:
-            result = rewrite_nodes(computation, self._node)
+            offered = [op for op in computation.ops if op in self._rules or op.callee_names]
+            result = rewrite_nodes(computation, self._node, offered)
             self._expanded[computation] = self._expanded[result] = result
         return self._expanded[computation]
 
     def _node(self, node: Node) -> Node | None:
-        self._finished.update((node, *node.operands))
         rule = self._rules.get(node.op)
-        if rule is None and ops.CALLS not in node.op.traits:
-            return None
         try:
             replacement = rule(node) if rule else None
+            if replacement is None and not node.op.callee_names:
+                return None
             if replacement is None and node.op in COMBINING:
                 return relinked(node, {c: straighten(self._computation(c)) for c in node.called})
         except HlowError as error:
@@ -59,6 +59,7 @@ class Expander:
         return self._finish(replacement, node)
 
     def _finish(self, replacement: Node, old: Node) -> Node:
+        post_order([old], self._finished)  # All that it reads has been expanded already.
         new: dict[Node, Node] = {}
         for fresh in post_order([replacement], self._finished):
             node = successor(fresh, old, new, takes_name=fresh is replacement)

@@ -61,6 +61,12 @@ class AllTrips:
     def _is_given(self, node: Node) -> bool:
         return is_literal(node) or node in self.loop.initial and self.loop.is_invariant(node)
 
+    def _outside(self, given: Node) -> Node:
+        """A literal is copied, since other loops may have the same body."""
+        if given in self.loop.initial:
+            return self.loop.initial[given]
+        return given.with_operands([self._outside(x) for x in given.operands])
+
     def _takes_rows_backwards(self, node: Node) -> bool | None:
         return runs_backwards(self.loop, node.operands[0], node, node.operands[1], self.trips)
 
@@ -88,7 +94,7 @@ class AllTrips:
     def _stack(self, node: Node) -> Node:
         loop, dims, own_axes = self.loop, (self.count, *node.dims), range(1, node.rank + 1)
         if self._is_given(node):
-            return build.broadcast(loop.initial.get(node, node), dims, own_axes)
+            return build.broadcast(self._outside(node), dims, own_axes)
         if node in loop.initial:
             start, step = build.broadcast(loop.initial[node], dims, own_axes), loop.step(node)
             skipped = build.broadcast(build.convert(self.first, node.dtype), dims, ())
@@ -102,7 +108,7 @@ class AllTrips:
         return build.reshape(operands[0], dims) if node.op is ops.RESHAPE else applied_to(node, operands)
 
     def _slices(self, node: Node) -> Node:
-        source = self.loop.initial.get(node.operands[0], node.operands[0])
+        source = self._outside(node.operands[0])
         if (is_reversed := self._takes_rows_backwards(node)) is not None:
             last = build.constant(self.trips - self.count, dtypes.S64)
             start = build.make(ops.SUBTRACT, last, self.first) if is_reversed else self.first

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 
 from hlow.hlo import ops
 from hlow.hlo.ir import Computation, Module, Node, Op
-from hlow.hlo.rewrite import Code, rewrite_computations
+from hlow.hlo.rewrite import Code, moved, rewrite_computations
 from hlow.hlo.shapes import TupleShape
 
 
@@ -38,20 +38,19 @@ def rewrite_control(
     """
 
     def transform(computation: Computation) -> Computation:
-        if not any(node.op in targets for node in computation.nodes):
+        if computation.ops.isdisjoint(targets):
             return computation
         new: dict[Node, Node] = {}
         effects: list[Node] = []
         changed = False
         for old in computation.nodes:
-            operands = tuple([new[operand] for operand in old.operands])
-            node = old if operands == old.operands else old.with_operands(operands)
+            node = moved(old, new)
             code = rule(node, elements_read(computation, old)) if old.op in targets else None
             if code:
                 node, changed = code.value, True
                 effects += code.effects
-            elif node.op is ops.GET_TUPLE_ELEMENT and operands[0].op is ops.TUPLE:
-                node = operands[0].operands[node.attrs["index"]]
+            elif node.op is ops.GET_TUPLE_ELEMENT and node.operands[0].op is ops.TUPLE:
+                node = node.operands[0].operands[node.attrs["index"]]
             elif computation.effects and node.has_effect:
                 effects.append(node)
             new[old] = node
@@ -59,4 +58,4 @@ def rewrite_control(
             return computation
         return Computation(computation.name, computation.parameters, new[computation.root], effects)
 
-    return rewrite_computations(module, transform)
+    return module if module.ops.isdisjoint(targets) else rewrite_computations(module, transform)

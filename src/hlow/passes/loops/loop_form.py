@@ -2,15 +2,36 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from hlow.hlo import build, ops
 from hlow.hlo.attributes import COMPARISONS
 from hlow.hlo.ir import Computation, Node, post_order
 from hlow.hlo.rewrite import Code, copy_code, copy_nodes, inlined
-from hlow.hlo.shapes import ArrayShape, TupleShape, leaves
+from hlow.hlo.shapes import TupleShape, leaves
 from hlow.passes.loops.control import elements_read
 from hlow.passes.simplify.arithmetic import number
 
 _MIRRORED = {"LT": "GT", "LE": "GE", "GT": "LT", "GE": "LE", "NE": "NE"}
+
+
+class _Trip(NamedTuple):
+    variables: list[Node]
+    test: Code
+    results: list[Node]
+    effects: tuple[Node, ...]
+
+
+def _opened(node: Node) -> _Trip:
+    """Most passes open every loop and change few, so the body keeps this."""
+    condition, body = node.attrs["condition"], node.attrs["body"]
+    if (key := (_Trip, condition)) not in body.facts:
+        variables = [build.parameter(place, shape) for place, shape in enumerate(leaves(node.shape))]
+        state = build.nested(iter(variables), node.shape)
+        result, effects = inlined(body, [state])
+        body.facts[key] = _Trip(variables, inlined(condition, [state]), build.arrays_of(result), effects)
+    trip: _Trip = body.facts[key]
+    return trip
 
 
 class OpenLoop:
@@ -18,12 +39,9 @@ class OpenLoop:
 
     def __init__(self, node: Node) -> None:
         self.node = node
-        self.variables = [build.parameter(place, shape) for place, shape in enumerate(leaves(node.shape))]
-        self.initial = dict(zip(self.variables, _flatten(node.operands[0])))
-        state = build.nested(iter(self.variables), node.shape)
-        self.test = inlined(node.attrs["condition"], [state])
-        result, self.body_effects = inlined(node.attrs["body"], [state])
-        self.updates = dict(zip(self.variables, _flatten(result)))
+        self.variables, self.test, results, self.body_effects = _opened(node)
+        self.initial = dict(zip(self.variables, build.arrays_of(node.operands[0])))
+        self.updates = dict(zip(self.variables, results))
         # What `close` puts in place of a node of the test or the body, written in the variables.
         self.substitutes: dict[Node, Node] = {}
 
@@ -161,12 +179,6 @@ class OpenLoop:
         copies.update({old: copies[new] for old, new in self.substitutes.items()})
         root, effects = copy_code(code, copies)
         return Computation(name, [state], root, effects)
-
-
-def _flatten(value: Node) -> list[Node]:
-    if isinstance(value.shape, ArrayShape):
-        return [value]
-    return [leaf for element in build.elements(value) for leaf in _flatten(element)]
 
 
 def _is_flat(node: Node) -> bool:

@@ -37,7 +37,7 @@ _FREE = (ops.PARAMETER, ops.CONSTANT, ops.BROADCAST, ops.IOTA, ops.RESHAPE)
 
 
 def simplify_loops(module: Module) -> Module:
-    budget = _Budget(_GROWTH * len(module.nodes) + _ALLOWANCE)
+    budget = _Budget(_GROWTH * sum(len(each.nodes) for each in module.computations) + _ALLOWANCE)
 
     def rule(node: Node, read: set[int] | None) -> Code | None:
         return (

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from weakref import WeakSet
-
 from hlow.hlo.ir import Computation, Module, Node
-from hlow.hlo.shapes import ArrayShape
 from hlow.passes.cse import settle, unify_computations
-from hlow.passes.fold import FOLDABLE, fold
+from hlow.passes.fold import FOLDABLE, LITERALS, fold
 from hlow.passes.simplify import (  # noqa: F401 (importing registers their rules)
     arithmetic,
     barriers,
@@ -20,28 +17,30 @@ from hlow.passes.simplify import (  # noqa: F401 (importing registers their rule
     views,
 )
 from hlow.passes.simplify.empty import without_empty_arrays
-from hlow.passes.simplify.registry import RULES
+from hlow.passes.simplify.registry import rewrite, rules_for
 
-# Computations never change, so one that has been simplified need not be swept again.
-_SIMPLIFIED: WeakSet[Computation] = WeakSet()
+rewrite(*FOLDABLE, first=LITERALS, last=LITERALS)(fold)  # It comes after every other rule.
+
+_SIMPLIFIED = "simplified"  # a fact about a computation, which then need not be swept again
 
 
 def simplify(module: Module) -> Module:
-    return module if module.entry in _SIMPLIFIED else unify_computations(module, _simplify_computation)
+    return module if _SIMPLIFIED in module.entry.facts else unify_computations(module, _simplify_computation)
 
 
 def _simplify_computation(computation: Computation) -> Computation:
-    if computation not in _SIMPLIFIED:
+    if _SIMPLIFIED not in computation.facts:
         computation = settle(computation, _apply_rules)
-        _SIMPLIFIED.add(computation)
+        computation.facts[_SIMPLIFIED] = True
     return computation
 
 
 def _apply_rules(node: Node) -> Node | None:
-    for each in (node, *node.operands):
-        if isinstance(each.shape, ArrayShape) and 0 in each.shape.dims:
+    operands = node.operands
+    for each in (node, *operands):
+        if not each.is_tuple and 0 in each.dims:
             return without_empty_arrays(node)
-    for rule in RULES[node.op]:
+    for rule in rules_for(node.op, operands[0].op, operands[-1].op) if operands else rules_for(node.op):
         if result := rule(node):
             return result
-    return fold(node) if node.op in FOLDABLE else None
+    return None

@@ -11,7 +11,7 @@ from hlow.hlo import build, dtypes, ops
 from hlow.hlo.combiners import plain_ops
 from hlow.hlo.dtypes import DType
 from hlow.hlo.ir import Node
-from hlow.passes.fold import splat_value
+from hlow.passes.fold import SPLATS, splat_value
 from hlow.passes.simplify.elementwise import applied_to
 from hlow.passes.simplify.ranges import compare_ranges, value_range
 from hlow.passes.simplify.registry import rewrite
@@ -42,7 +42,7 @@ def _is_negative(zero: float) -> bool:
     return math.copysign(1, zero) < 0
 
 
-@rewrite(ops.ADD, ops.SUBTRACT)
+@rewrite(ops.ADD, ops.SUBTRACT, last=SPLATS)
 def add_zero(node: Node) -> Node | None:
     """x + -0 -> x and x - 0 -> x. x + 0 turns -0 into 0, so it goes only where x cannot be -0."""
     x, y = node.operands
@@ -77,13 +77,13 @@ def add_negation(node: Node) -> Node | None:
     return build.make(ops.SUBTRACT if node.op is ops.ADD else ops.ADD, x, y.operands[0])
 
 
-@rewrite(ops.MULTIPLY, ops.DIVIDE)
+@rewrite(ops.MULTIPLY, ops.DIVIDE, last=SPLATS)
 def multiply_by_one(node: Node) -> Node | None:
     """x * 1 -> x and x / 1 -> x, except on complex numbers, where infinity times 1 has a NaN part."""
     return node.operands[0] if number(node.operands[1]) == 1 else None
 
 
-@rewrite(ops.DIVIDE)
+@rewrite(ops.DIVIDE, last=SPLATS)
 def divide_by_power_of_two(node: Node) -> Node | None:
     """x / 2^k -> x * 2^-k, where 2^-k is a normal number: both round the same real value."""
     x, y = node.operands
@@ -96,7 +96,7 @@ def divide_by_power_of_two(node: Node) -> Node | None:
     return build.make(ops.MULTIPLY, x, build.full_like(x, 1 / divisor))
 
 
-@rewrite(ops.DIVIDE, ops.REMAINDER)
+@rewrite(ops.DIVIDE, ops.REMAINDER, last=SPLATS)
 def unsigned_by_power_of_two(node: Node) -> Node | None:
     """x / 2^k -> x >> k, and x % 2^k -> x & (2^k - 1), on unsigned integers"""
     x, y = node.operands
@@ -108,7 +108,7 @@ def unsigned_by_power_of_two(node: Node) -> Node | None:
     return build.make(ops.SHIFT_RIGHT_LOGICAL, x, build.full_like(x, divisor.bit_length() - 1))
 
 
-@rewrite(ops.MAXIMUM, ops.MINIMUM)
+@rewrite(ops.MAXIMUM, ops.MINIMUM, last=SPLATS)
 def extreme_bound(node: Node) -> Node | None:
     """max(x, lowest) -> x, and min(x, highest) -> x"""
     x, y = node.operands
@@ -130,7 +130,7 @@ def equal_operands(node: Node) -> Node | None:
     return x
 
 
-@rewrite(ops.MULTIPLY, ops.AND, ops.OR, ops.XOR, *_SHIFTS)
+@rewrite(ops.MULTIPLY, ops.AND, ops.OR, ops.XOR, *_SHIFTS, last=SPLATS)
 def integer_zeros_and_ones(node: Node) -> Node | None:
     """x * 0 -> 0, x & 0 -> 0, x & ~0 -> x, x | 0 -> x, x | ~0 -> ~0, x ^ 0 -> x and x << 0 -> x"""
     x, y = node.operands
@@ -142,7 +142,7 @@ def integer_zeros_and_ones(node: Node) -> Node | None:
     return None
 
 
-@rewrite(ops.ADD, ops.MULTIPLY)
+@rewrite(ops.ADD, ops.MULTIPLY, first=(ops.ADD, ops.MULTIPLY), last=SPLATS)
 def gather_integer_constants(node: Node) -> Node | None:
     """(x + a) + b -> x + (a + b) on integers, which wrap around. Likewise for products."""
     inner, b = node.operands
@@ -152,7 +152,7 @@ def gather_integer_constants(node: Node) -> Node | None:
     return None if number(a) is None else build.make(node.op, x, build.make(node.op, a, b))
 
 
-@rewrite(ops.SHIFT_RIGHT_LOGICAL)
+@rewrite(ops.SHIFT_RIGHT_LOGICAL, last=SPLATS)
 def shift_out_every_bit(node: Node) -> Node | None:
     """x >> k -> 0, where 0 <= x < 2^k"""
     x, y = node.operands
@@ -163,7 +163,7 @@ def shift_out_every_bit(node: Node) -> Node | None:
     return build.full_like(x, 0) if low >= 0 and high.bit_length() <= count else None
 
 
-@rewrite(ops.NEGATE, ops.NOT)
+@rewrite(ops.NEGATE, ops.NOT, first=(ops.NEGATE, ops.NOT))
 def double_negation(node: Node) -> Node | None:
     """-(-x) -> x, and ~(~x) -> x"""
     (x,) = node.operands
@@ -181,7 +181,7 @@ def decide_comparison(node: Node) -> Node | None:
     return None if answer is None else build.full_like(node, answer)
 
 
-@rewrite(ops.COMPARE)
+@rewrite(ops.COMPARE, last=SPLATS)
 def compare_with_truth(node: Node) -> Node | None:
     """p != false -> p, p == false -> ~p, and likewise for true"""
     (p, truth), direction = node.operands, node.attrs["direction"]

@@ -8,7 +8,10 @@ from hlow.hlo import build, ops
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import ArrayShape, argsort
 from hlow.passes.simplify.registry import rewrite
-from hlow.passes.simplify.views import as_spread, reshaped_spread, restrict, spread_axes
+from hlow.passes.simplify.views import SPREADS, as_spread, reshaped_spread, restrict, spread_axes
+
+_TRANSPOSABLE = (ops.TRANSPOSE, ops.BROADCAST, ops.IOTA)
+_RESHAPABLE = (ops.RESHAPE, ops.BROADCAST)
 
 
 def applied_to(node: Node, operands: Sequence[Node]) -> Node:
@@ -17,7 +20,7 @@ def applied_to(node: Node, operands: Sequence[Node]) -> Node:
     return Node(node.op, shape, tuple(operands), node.attrs, node.name, node.metadata)
 
 
-@rewrite(*ops.MAYBE_ELEMENTWISE)
+@rewrite(*ops.MAYBE_ELEMENTWISE, first=SPREADS, last=SPREADS)
 def broadcast_last(node: Node) -> Node | None:
     """op(broadcast(x), broadcast(y)) -> broadcast(op(x, y)), along the axes that all operands repeat on."""
     varying: set[int] = set()
@@ -35,7 +38,7 @@ def broadcast_last(node: Node) -> Node | None:
     return build.broadcast(applied_to(node, operands), node.dims, axes)
 
 
-@rewrite(*ops.MAYBE_ELEMENTWISE)
+@rewrite(*ops.MAYBE_ELEMENTWISE, first=_TRANSPOSABLE, last=_TRANSPOSABLE)
 def transpose_last(node: Node) -> Node | None:
     """op(transpose(x), transpose(y), broadcast(z)) -> transpose(op(x, y, broadcast(z)))"""
     permutation = None
@@ -62,7 +65,7 @@ def _undoes(permutation: Sequence[int], node: Node) -> bool:
     return node.op is ops.TRANSPOSE and argsort(permutation) == node.attrs["dimensions"]
 
 
-@rewrite(*ops.MAYBE_ELEMENTWISE)
+@rewrite(*ops.MAYBE_ELEMENTWISE, first=_RESHAPABLE, last=_RESHAPABLE)
 def reshape_last(node: Node) -> Node | None:
     """op(reshape(x), reshape(y), broadcast(z)) -> reshape(op(x, y, broadcast(z)))"""
     dims = None

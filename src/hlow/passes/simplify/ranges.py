@@ -18,6 +18,8 @@ _SUBSETS = {ops.BROADCAST, ops.RESHAPE, ops.TRANSPOSE, ops.REVERSE, ops.SLICE, o
 def compare_ranges(direction: str, left: Range, right: Range) -> bool | None:
     """The answer of a comparison, if it is the same for all numbers in the two ranges."""
     (least, most), (low, high) = left, right
+    if least < high and most > low:
+        return None
     orders = {"LT": least < high, "EQ": least <= high and low <= most, "GT": most > low}
     answers = {order in _ACCEPTED[direction] for order, possible in orders.items() if possible}
     return answers.pop() if len(answers) == 1 else None

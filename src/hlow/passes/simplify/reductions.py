@@ -10,7 +10,7 @@ from hlow.hlo.iteration import dot_axes
 from hlow.hlo.shapes import argsort
 from hlow.passes.scalar_functions import map_over
 from hlow.passes.simplify.registry import rewrite
-from hlow.passes.simplify.views import as_spread, restrict, spread_axes
+from hlow.passes.simplify.views import SPREADS, as_spread, restrict, spread_axes
 from hlow.passes.widening import absorb_conversions, is_mixed
 
 rewrite(ops.DOT, ops.CONVOLUTION)(absorb_conversions)
@@ -36,11 +36,11 @@ def reduce_one_element(node: Node) -> Node | None:
     return build.one_or_tuple(results) if results else None
 
 
-@rewrite(ops.REDUCE)
+@rewrite(ops.REDUCE, first=[ops.TRANSPOSE])
 def reduce_of_transpose(node: Node) -> Node | None:
     """reduce(transpose(x)) -> transpose(reduce(x))"""
     x, axes = node.operands[0], sorted(node.attrs["dimensions"])
-    if x.op is not ops.TRANSPOSE or node.is_tuple:
+    if node.is_tuple:
         return None
     permutation = x.attrs["dimensions"]
     reduced = [permutation[axis] for axis in axes]
@@ -53,7 +53,7 @@ def reduce_of_transpose(node: Node) -> Node | None:
     return build.transpose(_reduce_like(node, x.operands[0], sorted(reduced)), argsort(argsort(kept)))
 
 
-@rewrite(ops.REDUCE)
+@rewrite(ops.REDUCE, first=SPREADS)
 def reduce_of_broadcast(node: Node) -> Node | None:
     """reduce(broadcast(x)) -> broadcast(reduce(x)), along the axes that it keeps and those of size 1"""
     x, reduced = node.operands[0], node.attrs["dimensions"]
@@ -69,11 +69,11 @@ def reduce_of_broadcast(node: Node) -> Node | None:
     return build.broadcast(result, node.dims, [place for place, axis in enumerate(kept) if axis in axes])
 
 
-@rewrite(ops.REDUCE)
+@rewrite(ops.REDUCE, first=[ops.BROADCAST])
 def extreme_of_one_value(node: Node) -> Node | None:
     """reduce(broadcast(c), initial) -> op(initial, c), where op(c, c) is c"""
     x, found = node.operands[0], None if node.is_tuple else plain_ops(node.attrs["to_apply"])
-    if not found or found[0] in IDENTITY or x.op is not ops.BROADCAST or x.operands[0].rank:
+    if not found or found[0] in IDENTITY or x.operands[0].rank:
         return None
     return build.broadcast(build.make(found[0], node.operands[1], x.operands[0]), node.dims, ())
 

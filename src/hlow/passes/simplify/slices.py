@@ -12,7 +12,7 @@ from hlow.hlo.ir import Node
 from hlow.hlo.shapes import argsort
 from hlow.passes.fold import GROWTH_LIMIT, splat_value
 from hlow.passes.simplify.registry import rewrite
-from hlow.passes.simplify.views import as_spread
+from hlow.passes.simplify.views import SPREADS, as_spread
 
 # Finding a part takes time in proportion to their number, once for every slice.
 _MOST_PARTS = 256
@@ -45,7 +45,7 @@ def merge_slices(node: Node) -> Node | None:
     return take(x.operands[0], [inner[outer.start : outer.stop : outer.step] for inner, outer in pairs])
 
 
-@rewrite(ops.SLICE)
+@rewrite(ops.SLICE, first=(ops.TRANSPOSE, *SPREADS))
 def slice_first(node: Node) -> Node | None:
     """slice(broadcast(x)) -> broadcast(slice(x)), and slice(transpose(x)) -> transpose(slice(x))"""
     (x,), ranges = node.operands, taken(node)
@@ -62,23 +62,21 @@ def slice_first(node: Node) -> Node | None:
     )
 
 
-@rewrite(ops.SLICE)
+@rewrite(ops.SLICE, first=[ops.RESHAPE])
 def slice_of_squeeze(node: Node) -> Node | None:
     """slice(reshape(x)) -> reshape(slice(x)), where the reshape only drops dimensions of size 1"""
     (squeezed,) = node.operands
-    if squeezed.op is not ops.RESHAPE:
-        return None
     (x,), ranges = squeezed.operands, iter(taken(node))
     if squeezed.dims != tuple(size for size in x.dims if size != 1):
         return None
     return build.reshape(take(x, [range(1) if size == 1 else next(ranges) for size in x.dims]), node.dims)
 
 
-@rewrite(ops.SLICE)
+@rewrite(ops.SLICE, first=[ops.CONCATENATE])
 def slice_of_concatenate(node: Node) -> Node | None:
     """slice(concatenate(..., x, ...)) -> slice(x), where it lies within x"""
     (x,) = node.operands
-    if x.op is not ops.CONCATENATE or len(x.operands) > _MOST_PARTS:
+    if len(x.operands) > _MOST_PARTS:
         return None
     axis, ranges = x.attrs["dimension"], taken(node)
     offsets = [0, *accumulate(part.dims[axis] for part in x.operands)]
@@ -89,12 +87,10 @@ def slice_of_concatenate(node: Node) -> Node | None:
     return take(x.operands[place], ranges)
 
 
-@rewrite(ops.SLICE)
+@rewrite(ops.SLICE, first=[ops.PAD])
 def slice_of_pad(node: Node) -> Node | None:
     """slice(pad(x, fill)) -> slice(x) where it takes no padding, and broadcast(fill) where only that"""
     (padded,) = node.operands
-    if padded.op is not ops.PAD:
-        return None
     x, fill = padded.operands
     inside = []
     for indices, padding, size in zip(taken(node), padded.attrs["padding"], x.dims):
@@ -108,12 +104,10 @@ def slice_of_pad(node: Node) -> Node | None:
     return take(x, inside) if len(inside) == x.rank else None
 
 
-@rewrite(ops.SLICE)
+@rewrite(ops.SLICE, first=[ops.DYNAMIC_UPDATE_SLICE])
 def slice_of_update(node: Node) -> Node | None:
     """slice(update(x, u, constants)) -> slice(u) where it lies within u, and slice(x) where it misses u"""
     (updated,) = node.operands
-    if updated.op is not ops.DYNAMIC_UPDATE_SLICE:
-        return None
     x, update, *starts = updated.operands
     inside = []
     for indices, start, size, whole in zip(taken(node), map(splat_value, starts), update.dims, x.dims):

@@ -17,6 +17,8 @@ from hlow.hlo.iteration import reshape_groups
 from hlow.hlo.shapes import argsort
 from hlow.passes.simplify.registry import rewrite
 
+SPREADS = (ops.BROADCAST, ops.IOTA, ops.RESHAPE, ops.CONSTANT)  # the ops that may be a `Spread`
+
 
 class Spread(NamedTuple):
     """An array seen as a smaller `source` that lies along `axes` and repeats along all others."""
@@ -33,7 +35,7 @@ def spread_axes(node: Node) -> Dims | None:
     if op is ops.IOTA:
         return (node.attrs["dimension"],) if node.rank > 1 else None
     if (op is ops.RESHAPE or op is ops.CONSTANT) and 1 in node.dims:
-        return tuple(axis for axis, size in enumerate(node.dims) if size != 1)
+        return tuple([axis for axis, size in enumerate(node.dims) if size != 1])
     return None
 
 
@@ -41,7 +43,9 @@ def as_spread(node: Node) -> Spread | None:
     axes = spread_axes(node)
     if axes is None:
         return None
-    dims = tuple(node.dims[axis] for axis in axes)
+    if node.op is ops.BROADCAST:
+        return Spread(node.operands[0], axes)
+    dims = tuple([node.dims[axis] for axis in axes])
     if node.op is ops.IOTA:
         return Spread(build.iota(dims, 0, node.dtype), axes)
     if node.op is ops.CONSTANT:
@@ -78,10 +82,10 @@ def order_broadcast(node: Node) -> Node | None:
     (x,), axes = node.operands, node.attrs["dimensions"]
     if len(axes) > 1 and list(axes) != sorted(axes):
         return build.broadcast(build.transpose(x, argsort(axes)), node.dims, sorted(axes))
-    return build.reshape(x, node.dims) if x.array.size == node.array.size else None
+    return build.reshape(x, node.dims) if math.prod(x.dims) == math.prod(node.dims) else None
 
 
-@rewrite(ops.BROADCAST)
+@rewrite(ops.BROADCAST, first=SPREADS)
 def merge_broadcasts(node: Node) -> Node | None:
     """broadcast(broadcast(x)) -> broadcast(x), and broadcast(iota) -> iota"""
     (x,), axes = node.operands, node.attrs["dimensions"]
@@ -129,7 +133,7 @@ def pack_of_transpose(node: Node) -> Node | None:
     return build.pack(x.operands[0], [x.attrs["dimensions"][axis] for axis in node.attrs["dimensions"]])
 
 
-@rewrite(ops.TRANSPOSE)
+@rewrite(ops.TRANSPOSE, first=SPREADS)
 def transpose_of_broadcast(node: Node) -> Node | None:
     """transpose(broadcast(x)) -> broadcast(x)"""
     spread = as_spread(node.operands[0])

@@ -16,7 +16,7 @@ from dataclasses import replace
 from hlow.hlo import build, ops
 from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.iteration import is_pointwise
-from hlow.hlo.rewrite import relinked
+from hlow.hlo.rewrite import moved, relinked
 from hlow.hlo.shapes import leaves
 from hlow.passes.loops.dce import dce_throughout
 from hlow.passes.simplify import simplify
@@ -27,6 +27,8 @@ from hlow.passes.sparse.places import Place, are_apart, place_of
 from hlow.passes.sparse.recognition import SMALLEST, SparseArrays, is_candidate, place_in_state, starts_a_term
 from hlow.passes.sparse.selects import select_in_place
 from hlow.passes.sparse.terms import Patch, Term
+
+_STARTS = (ops.SELECT, *CHOOSING, ops.PAD, ops.DYNAMIC_UPDATE_SLICE, ops.SCATTER)  # of any work
 
 
 def _plus_zero(x: Node) -> Node:
@@ -47,7 +49,7 @@ class _Rewriter:
         self._sparse = SparseArrays()
         self._risky_places: dict[Node, list[Place]] = {}
         self._done: dict[Computation, Computation] = {}
-        loops = [node for node in module.nodes if node.op is ops.WHILE]
+        loops = module.nodes_of([ops.WHILE])
         # Settling would run a loop's test once more, so it is only for loops without effects.
         self._bodies = {x.attrs["body"] for x in loops} - {x.attrs["body"] for x in loops if x.has_effect}
         for computation in module.computations:
@@ -57,14 +59,15 @@ class _Rewriter:
     def _rewrite(self, computation: Computation) -> Computation:
         self._computation, new, effects = computation, self._new, []
         for old in computation.nodes:
-            operands = tuple([new[operand] for operand in old.operands])
-            node = relinked(old if operands == old.operands else old.with_operands(operands), self._done)
-            if old.op is ops.WHILE:
-                node = self._loop(old, node)
-            elif old.op is ops.CONDITIONAL:
-                node = self._sparse.widened_conditional(old, node)
-            new[old] = node if node.shape == old.shape else _without_further_results(node, old)
-            if old.has_effect:
+            node = moved(old, new)
+            if old.op.callee_names:
+                node = relinked(node, self._done)
+            new[old] = node
+            if old.op is ops.WHILE or old.op is ops.CONDITIONAL:
+                widen = self._loop if old.op is ops.WHILE else self._sparse.widened_conditional
+                node = widen(old, node)
+                new[old] = node if node.shape == old.shape else _without_further_results(node, old)
+            if computation.effects and old.has_effect:
                 effects.append(node)
             if not old.is_tuple and old.array.size >= SMALLEST:
                 self._sparse.learn(old, node)
@@ -152,7 +155,7 @@ def _has_work(node: Node) -> bool:
 
 
 def update_in_place(module: Module) -> Module:
-    if not any(map(_has_work, module.nodes)):
+    if not any(map(_has_work, module.nodes_of(_STARTS))):
         return module
     rewriter = _Rewriter(module)
     if wanted := rewriter.unsettled:

@@ -29,6 +29,8 @@ _LAST_OF_A_RUN = 0xFFFF
 
 
 def size_of(node: Node) -> int:
+    if not node.is_tuple:
+        return node.array.size
     return max((leaf.size for leaf in leaves(node.shape)), default=0)
 
 

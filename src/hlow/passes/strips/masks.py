@@ -12,7 +12,7 @@ from collections.abc import Callable
 from hlow.hlo import build, ops
 from hlow.hlo.ir import Module, Node
 from hlow.hlo.iteration import is_pointwise, rough_cost
-from hlow.hlo.rewrite import copy_nodes, rewrite_module
+from hlow.hlo.rewrite import copy_nodes, rewrite_ops
 from hlow.passes.simplify import simplify
 from hlow.passes.strips.families import swells
 from hlow.passes.strips.limits import Limits
@@ -47,14 +47,16 @@ def mask_sources(value: Node, limits: Limits) -> list[Node] | None:
 
 
 def remake_after_barriers(module: Module, limits: Limits) -> Module:
-    if not any(swells(node, limits) for each in module.computations for node in each.nodes):
+    if ops.OPT_BARRIER not in module.ops:
         return module
-    result = rewrite_module(module, lambda node: _after_barrier(node, limits))
+    if not any(swells(node, limits) for node in module.nodes_of([ops.DOT])):
+        return module
+    result = rewrite_ops(module, [ops.OPT_BARRIER], lambda node: _after_barrier(node, limits))
     return module if result is module else simplify(result)
 
 
 def _after_barrier(node: Node, limits: Limits) -> Node | None:
-    if node.op is not ops.OPT_BARRIER or node.operands[0].op is not ops.TUPLE:
+    if node.operands[0].op is not ops.TUPLE:
         return None
     values = node.operands[0].operands
     masks = {x: sources for x in values if (sources := mask_sources(x, limits)) is not None}

@@ -59,7 +59,7 @@ def strip_mine_within(module: Module, limits: Limits, fused: Fuser) -> Module:
 
 
 def _mine(computation: Computation, limits: Limits, fused: Fuser) -> Computation:
-    shrunk = (node.operands for node in computation.nodes if node.op in SHRINKING)
+    shrunk = (node.operands for node in computation.nodes_of(SHRINKING))
     if not any(size_of(x) >= limits.huge for operands in shrunk for x in operands):
         return computation
 

@@ -35,6 +35,8 @@ class _Recipe(NamedTuple):
 
 
 def recompute_in_loops(module: Module, limits: Limits) -> Module:
+    if ops.WHILE not in module.ops:
+        return module
     result = rewrite_computations(module, lambda computation: _recompute(computation, limits))
     if result is module:
         return module
@@ -43,14 +45,14 @@ def recompute_in_loops(module: Module, limits: Limits) -> Module:
 
 
 def _is_candidate(node: Node, limits: Limits) -> bool:
-    if node.op is not ops.WHILE or node.has_effect or node.operands[0].op is not ops.TUPLE:
+    if node.has_effect or node.operands[0].op is not ops.TUPLE:
         return False
     is_flat = not any(x.is_tuple for x in node.operands[0].operands)
-    return is_flat and any(swells(each, limits) for each in node.attrs["body"].nodes)
+    return is_flat and any(swells(each, limits) for each in node.attrs["body"].nodes_of([ops.DOT]))
 
 
 def _recompute(computation: Computation, limits: Limits) -> Computation:
-    loops = {node for node in computation.nodes if _is_candidate(node, limits)}
+    loops = {node for node in computation.nodes_of([ops.WHILE]) if _is_candidate(node, limits)}
     if not loops:
         return computation
     new: dict[Node, Node] = {}

@@ -72,7 +72,7 @@ class Quantisation:
         return is_precise and bool(is_normal.all()) and (self.low, self.high) == self.storage.bounds
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class QuantisedShape(ArrayShape):
     """A type as parsed, whose `dtype` is the storage's. No node has one."""
 

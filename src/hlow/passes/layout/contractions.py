@@ -7,7 +7,7 @@ from hlow.hlo.attributes import ConvDims, Dims, Padding, WindowDim
 from hlow.hlo.combiners import IDENTITY, is_neutral, plain_ops
 from hlow.hlo.ir import Module, Node, Op
 from hlow.hlo.iteration import dot_axes, is_pointwise, iteration
-from hlow.hlo.rewrite import Rule, rewrite_module
+from hlow.hlo.rewrite import Rule, rewrite_ops
 from hlow.hlo.shapes import argsort
 from hlow.passes.layout.dilated_inputs import in_phases
 from hlow.passes.layout.dot_transposes import absorb_transposes
@@ -140,6 +140,4 @@ _RULES: dict[Op, Rule] = {
 
 
 def canonicalise_contractions(module: Module) -> Module:
-    return rewrite_module(
-        absorb_transposes(module), lambda node: (rule := _RULES.get(node.op)) and rule(node)
-    )
+    return rewrite_ops(absorb_transposes(module), _RULES, lambda node: _RULES[node.op](node))

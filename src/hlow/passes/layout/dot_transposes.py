@@ -12,6 +12,7 @@ from hlow.hlo.rewrite import rewrite_computations, rewrite_nodes
 
 _SHORT_RUN = 4
 _LONG_RUN = 16
+_ENDS = (ops.DOT, ops.TRANSPOSE)
 
 
 def rewrite_dots(module: Module, rule: Callable[[Node, Dims], Node | None]) -> Module:
@@ -21,9 +22,12 @@ def rewrite_dots(module: Module, rule: Callable[[Node, Dims], Node | None]) -> M
     """
 
     def in_one(computation: Computation) -> Computation:
-        users = {node: computation.users[node] for node in computation.nodes if node.op is ops.DOT}
-        ends = {own[0] if [x.op for x in own] == [ops.TRANSPOSE] else dot for dot, own in users.items()}
-        originals = iter(computation.nodes)  # Nodes are offered in order, each in the place of its original.
+        ends = set(computation.nodes_of([ops.DOT]))
+        for transpose in computation.nodes_of([ops.TRANSPOSE]) if ends else ():
+            if (dot := transpose.operands[0]).op is ops.DOT and computation.users[dot] == [transpose]:
+                ends ^= {dot, transpose}
+        # Nodes are offered in order, each in the place of its original.
+        originals = iter(computation.nodes_of(_ENDS) if ends else ())
 
         def at_end(node: Node) -> Node | None:
             if next(originals) not in ends:
@@ -32,9 +36,9 @@ def rewrite_dots(module: Module, rule: Callable[[Node, Dims], Node | None]) -> M
                 return rule(node, tuple(range(node.rank)))
             return rule(node.operands[0], node.attrs["dimensions"])
 
-        return rewrite_nodes(computation, at_end) if ends else computation
+        return rewrite_nodes(computation, at_end, _ENDS) if ends else computation
 
-    return rewrite_computations(module, in_one)
+    return rewrite_computations(module, in_one) if ops.DOT in module.ops else module
 
 
 def absorb_transposes(module: Module) -> Module:

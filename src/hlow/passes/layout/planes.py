@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from hlow.hlo import build, ops
 from hlow.hlo.ir import Module, Node
-from hlow.hlo.rewrite import rewrite_module
+from hlow.hlo.rewrite import rewrite_ops
 from hlow.passes.layout.matmuls import unit_of
 from hlow.target.machine import Machine
 from hlow.target.matrix_units import has_few_columns
@@ -29,9 +29,10 @@ def _is_quicker_in_planes(node: Node) -> bool:
         return False
     *_, points, components = node.dims
     is_mostly_adding = components < _ADDING_STEPS
+    if not is_mostly_adding or points <= components:
+        return False
     sources = [x.operands[0] if x.op is ops.BROADCAST else x for x in node.operands]
-    is_repaid = all(_is_cheap_to_transpose(x, node.array.size) for x in sources)
-    return is_mostly_adding and points > components and is_repaid
+    return all(_is_cheap_to_transpose(x, node.array.size) for x in sources)
 
 
 def _as_planes(spread: Node) -> Node:
@@ -71,9 +72,9 @@ def use_planes(module: Module, machine: Machine) -> Module:
         (operand.shape, operand.attrs["dimensions"])
         for computation in module.computations
         for node in computation.nodes
-        if _is_quicker_in_planes(node) and not _is_stored_whole(node, computation.users)
         for operand in node.operands
-        if operand.op is ops.BROADCAST
+        if operand.op is ops.BROADCAST and operand.rank > 1
+        if _is_quicker_in_planes(node) and not _is_stored_whole(node, computation.users)
     }
 
     def rule(node: Node) -> Node | None:
@@ -82,4 +83,4 @@ def use_planes(module: Module, machine: Machine) -> Module:
         is_chosen = node.op is ops.BROADCAST and (node.shape, node.attrs["dimensions"]) in spreads
         return _as_planes(node) if is_chosen else None
 
-    return rewrite_module(module, rule)
+    return rewrite_ops(module, (ops.DOT, ops.BROADCAST) if spreads else (ops.DOT,), rule)

@@ -7,7 +7,7 @@ from hlow.hlo.attributes import IndexingDims, Padding
 from hlow.hlo.combiners import plain_ops
 from hlow.hlo.formulas.expression import Term
 from hlow.hlo.ir import Module, Node, Op
-from hlow.hlo.rewrite import rewrite_module
+from hlow.hlo.rewrite import rewrite_ops
 from hlow.hlo.shapes import ceil_div
 from hlow.hlo.sizes import greatest
 from hlow.passes.fold import splat_value
@@ -91,13 +91,11 @@ def _privatised(node: Node, machine: Machine) -> Node | None:
 
 def privatise_scatters(module: Module, machine: Machine) -> Module:
     def rule(node: Node) -> Node | None:
-        is_long = (
-            node.op is ops.SCATTER and not node.is_tuple and node.operands[2].array.size >= _LEAST_UPDATES
-        )
+        is_long = not node.is_tuple and node.operands[2].array.size >= _LEAST_UPDATES
         if not is_long:
             return None
         # Runs along any other padded axis would be mostly padding.
         is_plain = not module.varying or _varying_count(node.operands[1]) is not None
         return _privatised(node, machine) if is_plain else None
 
-    return rewrite_module(module, rule)
+    return rewrite_ops(module, [ops.SCATTER], rule)

@@ -11,7 +11,7 @@ from hlow.hlo import build, dtypes, ops
 from hlow.hlo.attributes import Padding
 from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.iteration import CONTRACTIONS
-from hlow.hlo.rewrite import rewrite_module, weight_of
+from hlow.hlo.rewrite import rewrite_ops, weight_of
 from hlow.hlo.shapes import ArrayShape, argsort
 from hlow.hlo.sub_byte import is_sub_byte
 from hlow.passes.decoding import WIDENED_BYTES
@@ -142,7 +142,7 @@ def _past_barrier(x: Node, unchanging: set[Node]) -> Node:
 
 
 def arrange_weights(module: Module, machine: Machine) -> Module:
-    loops = [node for node in module.nodes if node.op is ops.WHILE]
+    loops = module.nodes_of([ops.WHILE])
     unchanging = {node for loop in loops for node in _unchanging(loop.attrs["body"])}
 
     def fixed(x: Node) -> Node | None:
@@ -153,8 +153,6 @@ def arrange_weights(module: Module, machine: Machine) -> Module:
         return x if x in unchanging or rearranged_constant(x) else None
 
     def rule(node: Node) -> Node | None:
-        if node.op not in CONTRACTIONS:
-            return None
         if fixed(node.operands[1]) and (wider := _in_whole_words(node, machine)):
             return wider
         operands = [_past_barrier(x, unchanging) for x in node.operands]
@@ -164,4 +162,4 @@ def arrange_weights(module: Module, machine: Machine) -> Module:
                 operands[position] = _arranged(unheld, position, weights, machine) or x
         return None if tuple(operands) == unheld.operands else node.with_operands(operands)
 
-    return rewrite_module(module, rule)
+    return rewrite_ops(module, CONTRACTIONS, rule)

@@ -33,14 +33,14 @@ def emit_loops(site: Site, schedule: LoopStrategy, outer: Environment, resume: V
     """`resume`, if given, is true when the reductions' arrays already hold totals to add to."""
     match schedule:
         case VectorLoops():
-            _LoopEmitter(site, schedule, resume).emit(outer)
+            LoopEmitter(site, schedule, resume).emit(outer)
         case BlockTranspose():
             emit_transpose(site, schedule, outer)
         case ElementScatter():
             emit_element_scatter(site, schedule, outer)
 
 
-class _LoopEmitter:
+class LoopEmitter:
     def __init__(self, site: Site, schedule: VectorLoops, resume: Value | None) -> None:
         self.site, self.b, self.schedule, self.resume = site, site.b, schedule, resume
         self.nest, self.lanes, self.registers = schedule.nest, schedule.lanes, schedule.registers

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.lax import linalg
-from support.decisions import AVX2, AVX512, Decisions, array
+from support.decisions import AVX2, AVX512, MANY_CORES, Decisions, array
 
 import hlow
 from hlow.codegen.generator import Generator
@@ -13,7 +13,7 @@ from hlow.hlo import ops
 from hlow.schedule.base import Workspace
 from hlow.schedule.scheduler import decide
 from hlow.schedule.simd.library.calls import CustomCall
-from hlow.schedule.simd.library.fft import Fold, Move, Sweep, Weigh
+from hlow.schedule.simd.library.fft import Fold, Move, Rearrange, Sweep, Weigh
 from hlow.schedule.simd.library.lapack import Cholesky, LapackCall, SmallLu, Threads, TriangularSolve
 from hlow.schedule.simd.library.sort import MergeSort, RadixSort, SortingNetwork, Tournament
 
@@ -103,6 +103,30 @@ def test_a_prime_length_becomes_a_convolution():
     assert sweep.bluestein_length == 36
     steps = schedule_of(jnp.fft.fft, array(4099, dtype=np.complex64)).steps
     assert list(map(type, steps)) == [Weigh, Sweep, Sweep, Weigh, Sweep, Sweep, Weigh]
+
+
+@pytest.mark.parametrize(
+    ("function", "dims"),
+    [
+        (jnp.fft.fft, (1 << 22,)),
+        (jnp.fft.fft, (3_000_000,)),
+        (jnp.fft.fft, (1_000_003,)),
+        (jnp.fft.fft, (8 * 125_003,)),
+        (jnp.fft.fft2, (2048, 2048)),
+        (jnp.fft.fft2, (1 << 20, 4)),
+        (jnp.fft.fft2, (4, 1 << 20)),
+        (jnp.fft.fftn, (128, 128, 128)),
+    ],
+)
+def test_every_step_of_a_large_fft_has_tasks_for_64_cores(function, dims):
+    x = array(*dims, dtype=np.complex64)
+    few, many = (Decisions(function, x, machine=each).runs[0].schedule for each in (AVX512, MANY_CORES))
+    assert few == many and min(step.tasks.count for step in many.steps) >= 64
+
+
+def test_few_long_columns_are_transformed_as_rows():
+    steps = schedule_of(jnp.fft.fft2, array(1 << 17, 4, dtype=np.complex64)).steps
+    assert list(map(type, steps)) == [Sweep, Rearrange, Sweep, Sweep, Rearrange]
 
 
 def solve(a, b):

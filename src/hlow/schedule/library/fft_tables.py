@@ -65,10 +65,15 @@ def convolution_length(length: int, multiple: int = 1) -> int:
 
 def bluestein(length: int, padded: int, inverse: bool = False) -> tuple[Array, Array]:
     """(chirp, spectrum): with unscaled transforms, DFT(x) = chirp * IDFT(DFT(chirp * x) * spectrum)."""
-    chirp = roots(np.arange(length, dtype=np.int64) ** 2 % (2 * length), 2 * length, inverse)
+    half = roots(np.arange(length // 2 + 1, dtype=np.int64) ** 2 % (2 * length), 2 * length, inverse)
+    # (length - k)² and k² differ by an odd multiple of the length if that is odd, and else by an even one.
+    mirrored = half[(length - 1) // 2 : 0 : -1]
+    chirp = np.concatenate([half, -mirrored if length % 2 else mirrored])
+    # Fresh memory costs more than the arithmetic, so the rest is done in place.
     response = np.zeros(padded, np.complex128)
-    response[:length], response[padded - length + 1 :] = chirp.conj(), chirp[:0:-1].conj()
-    return chirp, np.fft.fft(response) / padded
+    np.conjugate(chirp, out=response[:length])
+    np.conjugate(chirp[:0:-1], out=response[padded - length + 1 :])
+    return chirp, np.fft.fft(response, norm="forward", out=response)
 
 
 def fold_twiddles(half: int, count: int, inverse: bool) -> Array:

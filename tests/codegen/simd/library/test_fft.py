@@ -1,8 +1,11 @@
 """FFTs against NumPy in float64."""
 
+from dataclasses import replace
+from unittest import mock
+
 import numpy as np
 import pytest
-from support.cpu_targets import CPU_TARGETS
+from support.cpu_targets import CPU_TARGETS, MACHINES, compile_for
 from support.gpu_targets import CUDA, OPENCL, ROCM, UNCHECKED
 
 import hlow
@@ -25,15 +28,18 @@ def signal(kind, dims, bits=32):
     return (rng.standard_normal(dims) + 1j * rng.standard_normal(dims)).astype(f"c{bits // 4}")
 
 
-def compile_fft(kind, x, lengths, target="cpu"):
+def module(kind, x, lengths):
     shape = ArrayShape(dtypes.from_numpy(x.dtype), x.shape)
     main = build.computation("main", [shape], lambda x: build.make(ops.FFT, x, kind=kind, lengths=lengths))
-    return hlow.compile(Module("test", main), target)
+    return Module("test", main)
 
 
 def check(kind, batch, lengths, bits=32, target="cpu"):
     x = signal(kind, batch + lengths, bits)
-    got = np.asarray(compile_fft(kind, x, lengths, target)(x))
+    assert_accurate(np.asarray(hlow.compile(module(kind, x, lengths), target)(x)), kind, x, lengths)
+
+
+def assert_accurate(got, kind, x, lengths):
     want = KINDS[kind](x.astype(np.result_type(x, np.float64)), lengths, range(-len(lengths), 0))
     assert got.shape == want.shape
     assert np.abs(got - want).max() <= 6 * np.finfo(got.dtype).eps * np.abs(want).max()
@@ -78,10 +84,31 @@ def test_an_image_that_threads_share(kind, target):
     check(kind, (), (128, 256), target=target)
 
 
+@pytest.mark.parametrize(
+    ("kind", "batch", "lengths", "bits"),
+    [
+        pytest.param("FFT", (), (1 << 16,), 32, id="a power of two"),
+        pytest.param("IFFT", (), (8 * 4099,), 32, id="a large prime factor"),
+        pytest.param("RFFT", (), (32, 32, 48), 64, id="three dimensions"),
+        pytest.param("IFFT", (2,), (8192, 3), 64, id="long columns"),
+        pytest.param("IRFFT", (), (2053, 6), 32, id="long prime columns"),
+        pytest.param("RFFT", (), (8192, 2, 3), 32, id="long columns of a volume"),
+    ],
+)
+def test_bits_are_the_same_on_any_number_of_cores(kind, batch, lengths, bits):
+    x = signal(kind, batch + lengths, bits)
+    # With small panels, these lines count as long ones.
+    with mock.patch("hlow.schedule.simd.library.fft._LARGEST_PANEL_BYTES", 1 << 16):
+        machines = [replace(MACHINES[1], cores=cores) for cores in (2, 16, 64)]
+        first, *others = (np.asarray(compile_for(each, module(kind, x, lengths))(x)) for each in machines)
+    assert_accurate(first, kind, x, lengths)
+    assert all(other.tobytes() == first.tobytes() for other in others)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_line_of_nan_or_huge_values_leaves_its_neighbours_alone(kind):
     x = signal(kind, (5, 32))
-    transform = compile_fft(kind, x, (32,))
+    transform = hlow.compile(module(kind, x, (32,)))
     spoiled = x * np.array([1, np.nan, 1, 1e30, 1], np.float32)[:, None]
     np.testing.assert_array_equal(transform(spoiled)[::2], transform(x)[::2])
 

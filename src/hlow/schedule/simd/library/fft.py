@@ -19,6 +19,9 @@ _LARGEST_PANEL_BYTES = 1 << 20
 # Below these, a line folded into a matrix has too few rows or columns to fill the lanes.
 _SHORTEST_LONG_LINE, _LEAST_HEIGHT = 256, 8
 _CHUNK_REALS = 8192
+# Fewer panels than this leave cores idle. It decides bits, so it may not follow the number of cores.
+_FEW_PANELS = 64
+_LEAST_REARRANGED = 64  # elements of each line in a piece: a few lines of the cache
 
 
 class Lines(NamedTuple):
@@ -109,9 +112,24 @@ class Weigh(VectorPass):
 
 
 @dataclass(frozen=True)
+class Rearrange:
+    """Copies outer * lines complex lines to another layout. A piece is a chunk of each of `lines` lines."""
+
+    source: Lines
+    target: Lines
+    length: int
+    lines: int
+    tasks: Tasks
+    chunk_length: int
+
+
+Step = Sweep | Fold | Weigh | Rearrange
+
+
+@dataclass(frozen=True)
 class FourierTransform(Schedule):
     lanes: int
-    steps: tuple[Sweep | Fold | Weigh, ...]
+    steps: tuple[Step, ...]
 
 
 def schedule(node: Node, machine: Machine) -> Schedule:
@@ -149,10 +167,12 @@ class _Steps:
     def __init__(self, machine: Machine, real_bytes: int) -> None:
         self.machine, self.real_bytes = machine, real_bytes
         self.lanes = machine.lanes(real_bytes)
-        self.steps: list[Sweep | Fold | Weigh] = []
+        self.steps: list[Step] = []
         self.workspaces: list[Workspace] = []
 
     def temporary(self, name: str, lines: int, length: int) -> Lines:
+        if any(each.name == name for each in self.workspaces):
+            name = f"{name} {len(self.workspaces)}"
         self.workspaces.append(Workspace(name, 2 * lines * length * self.real_bytes))
         return Lines(self.workspaces[-1], 2 * length)
 
@@ -167,7 +187,11 @@ class _Steps:
         for axis in reversed(range(1, len(dims) - 1)):
             length, rows = dims[axis], math.prod(dims[axis + 1 : -1])
             before, after = (_columns_of(lines, length, rows) for lines in (source, target))
-            self.sweep(Transforms(before, after, length, rows * dims[-1], math.prod(dims[:axis]), inverse))
+            work = Transforms(before, after, length, rows * dims[-1], math.prod(dims[:axis]), inverse)
+            if self._is_too_long_to_sweep(length, work.lines * work.outer):
+                self._long_columns(work)
+            else:
+                self.sweep(work)
             source = target
 
     def sweep(self, work: Transforms) -> None:
@@ -175,17 +199,22 @@ class _Steps:
         if outer_fills_more_lanes and not work.twisted:
             source, target = work.source.swapped(), work.target.swapped()
             work = replace(work, source=source, target=target, lines=work.outer, outer=work.lines)
-        length, lanes = work.complex_length, self.lanes
-        while lanes > 1 and not self._panel_fits(length, lanes):
-            lanes //= 2
-        slots = _panel_slots(length)
+        length = work.complex_length
+        lanes, slots = self._panel_lanes(length), _panel_slots(length)
         tasks = Tasks.sharing(work.outer * ceil_div(work.lines, lanes), 3 * slots * slots.bit_length())
         padded = None if fft_tables.is_smooth(length) else fft_tables.convolution_length(length)
         radices = tuple(fft_tables.radices(padded or length, self.machine.vector_registers))
         self.steps.append(Sweep(work, tasks, lanes, slots, radices, padded, *_moves(work, lanes)))
 
-    def _panel_fits(self, length: int, lanes: int) -> bool:
-        return 2 * _panel_slots(length) * lanes * self.real_bytes <= _LARGEST_PANEL_BYTES
+    def _panel_lanes(self, length: int) -> int:
+        lanes = self.lanes
+        while lanes > 1 and 2 * _panel_slots(length) * lanes * self.real_bytes > _LARGEST_PANEL_BYTES:
+            lanes //= 2
+        return lanes
+
+    def _is_too_long_to_sweep(self, length: int, lines: int) -> bool:
+        """Whether there would be few panels, of one lane each. More passes over memory then cost less."""
+        return self._panel_lanes(length) == 1 < self.lanes and lines < _FEW_PANELS
 
     def is_long(self, rows: Transforms) -> bool:
         """Whether contiguous lines are better folded into matrices, which gives the lanes more to do."""
@@ -193,7 +222,7 @@ class _Steps:
         if rows.complex_length < _SHORTEST_LONG_LINE or is_odd_and_real:
             return False
         leaves_lanes_idle = 2 * rows.lines <= self.lanes
-        return leaves_lanes_idle or not self._panel_fits(rows.complex_length, self.lanes)
+        return leaves_lanes_idle or self._panel_lanes(rows.complex_length) < self.lanes
 
     def _long_rows(self, rows: Transforms) -> None:
         """The source and the target must be apart."""
@@ -206,10 +235,31 @@ class _Steps:
             else:
                 self._long_rows(replace(halved, target=pairs, scale=rows.scale / 2))
                 self._fold(replace(halved, source=pairs))
-        elif fft_tables.four_step_height(rows.length) >= _LEAST_HEIGHT:
-            self._four_step(rows)
-        else:
+            return
+        height = fft_tables.four_step_height(rows.length)
+        width = rows.length // height
+        # A large prime factor makes each row a convolution, where one of the whole line divides better.
+        has_large_factor = not fft_tables.is_smooth(width)
+        is_lopsided = has_large_factor and self._is_too_long_to_sweep(width, rows.lines * height)
+        if height < _LEAST_HEIGHT or is_lopsided:
             self._bluestein(rows)
+        else:
+            self._four_step(rows)
+
+    def _long_columns(self, work: Transforms) -> None:
+        """Makes them rows, and then columns again."""
+        lines = work.outer * work.lines
+        before, after = (self.temporary(name, lines, work.length) for name in ("columns", "their spectra"))
+
+        def rearrange(source: Lines, target: Lines) -> None:
+            chunk = max(_CHUNK_REALS // (2 * work.lines), _LEAST_REARRANGED)
+            tasks = Tasks.sharing(work.outer * ceil_div(work.length, chunk), 2 * chunk * work.lines)
+            self.steps.append(Rearrange(source, target, work.length, work.lines, tasks, chunk))
+
+        outer_stride = work.lines * before.line_stride
+        rearrange(work.source, before._replace(outer_stride=outer_stride))
+        self._long_rows(Transforms(before, after, work.length, lines, inverse=work.inverse))
+        rearrange(after._replace(outer_stride=outer_stride), work.target)
 
     def _four_step(self, work: Transforms) -> None:
         """Sees a line as a matrix: transforms its columns, twists and transposes, and does so again."""

@@ -7,6 +7,7 @@ import numpy as np
 from hlow.codegen.kernels import Table, Task
 from hlow.kernel.ir import Type, Value
 from hlow.schedule.base import Workspace
+from hlow.schedule.library import fft_tables
 from hlow.schedule.library.fft_tables import Array
 from hlow.schedule.simd.library.fft import Lines
 
@@ -15,14 +16,24 @@ class Arrays:
     def __init__(self, real: Type) -> None:
         self.real = real
         self._tables: dict[bytes, Table] = {}
+        self._bluesteins: dict[tuple[int, int, bool], list[Table]] = {}
 
     def table(self, b: Task, numbers: Array) -> Value:
-        """Integers become i32, and other numbers take the precision of the transform."""
-        types = {"i": "i4", "f": f"f{self.real.nbytes}", "c": f"c{2 * self.real.nbytes}"}
-        data = np.ascontiguousarray(numbers, types[numbers.dtype.kind])
+        data = self._stored(numbers)
         return b.resource(self._tables.setdefault(data.tobytes(), Table(data)))
 
-    def address(self, b: Task, lines: Lines, line: Value, outer: Value | int = 0) -> Value:
+    def bluestein(self, length: int, padded: int, inverse: bool) -> list[Table]:
+        """The chirp and its spectrum. Those of a long line are too large to tell apart by their bytes."""
+        if (key := (length, padded, inverse)) not in self._bluesteins:
+            self._bluesteins[key] = [Table(self._stored(x)) for x in fft_tables.bluestein(*key)]
+        return self._bluesteins[key]
+
+    def _stored(self, numbers: Array) -> Array:
+        """Integers become i32, and other numbers take the precision of the transform."""
+        types = {"i": "i4", "f": f"f{self.real.nbytes}", "c": f"c{2 * self.real.nbytes}"}
+        return np.ascontiguousarray(numbers, types[numbers.dtype.kind])
+
+    def address(self, b: Task, lines: Lines, line: Value | int, outer: Value | int = 0) -> Value:
         if isinstance(lines.buffer, Workspace):
             base = b.resource(lines.buffer)
         else:

@@ -1,6 +1,6 @@
 """Arithmetic on a panel: a line of complex numbers in each lane, stored as slots of two vectors, real first.
 
-The functions take their sizes at run time, so all the transforms of a program share them.
+The functions take their sizes at run time, so all transforms share them.
 """
 
 from __future__ import annotations
@@ -60,6 +60,25 @@ def twist(unit: Unit, vector: Type) -> Function:
         slot = _slot(b, order, k)
         factor = _load(b, vector, by_lane, k).times(_load(b, vector.scalar, common, k))
         _store(b, _load(b, vector, panel, slot).times(factor), panel, slot)
+    return b.function
+
+
+def clear(unit: Unit, vector: Type) -> Function:
+    """Zeroes a range of the panel's vectors."""
+    b = Builder(unit, "fft_clear", [POINTER, I64, I64, I64])
+    panel, first, stop, step = b.parameters
+    with b.loop(first, stop, step) as place:
+        b.store(b.constant(0, vector), panel, place * vector.lanes)
+    return b.function
+
+
+def mirror(unit: Unit, vector: Type) -> Function:
+    """Completes the spectrum of an odd number of reals: panel[length - k] = conjugate(panel[k])"""
+    b = Builder(unit, "fft_mirror", [POINTER, I64])
+    panel, length = b.parameters
+    with b.loop(1, (length >> 1) + 1) as k:
+        x = _load(b, vector, panel, k)
+        _store(b, ComplexValue(x.real, -x.imag), panel, length - k)
     return b.function
 
 

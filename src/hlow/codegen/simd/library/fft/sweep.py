@@ -60,8 +60,10 @@ class _Panel:
         return self.b.offset(self.panel, place * self.vector.nbytes)
 
     def _clear(self, first_place: int, stop: int, step: int = 1) -> None:
-        with self.b.loop(first_place, stop, step) as place:
-            self.b.store(self.b.constant(0, self.vector), self._place(place))
+        if stop - first_place <= step:
+            self.b.store(self.b.constant(0, self.vector), self._place(first_place))
+        else:
+            self._call(butterflies.clear, (), self.panel, first_place, stop, step)
 
     def _passes(self, panel: Value, length: int) -> Array:
         block = length
@@ -109,12 +111,10 @@ class _Panel:
         return _places(order)
 
     def _to_reals(self) -> Array:
-        b, length, half = self.b, self.work.length, self.work.length // 2
+        length, half = self.work.length, self.work.length // 2
         self._clear(1, 2)  # the first frequency is taken to be real, and so is the last of an even length
         if length % 2:
-            with b.loop(2, length + 1, 2) as place:
-                b.store(b.load(self.vector, self._place(place)), self._place(2 * length - place))
-                b.store(-b.load(self.vector, self._place(place + 1)), self._place(2 * length + 1 - place))
+            self._call(butterflies.mirror, (), self.panel, length)
             return 2 * self._transform(length)
         self._clear(length + 1, length + 2)
         self._fold(np.arange(half + 1))

@@ -11,14 +11,12 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from hlow.codegen.kernels import Task
+from hlow.codegen.simd.library.strided_copy import strided_copy
 from hlow.hlo.dtypes import DType
 from hlow.kernel.builder import Builder
 from hlow.kernel.formats import storage_type
 from hlow.kernel.ir import I64, POINTER, Function, Type, Unit, Value
 from hlow.schedule.simd.library.lapack import SolvePanel
-
-# Columns that are a power of two apart share a cache set, so a copy takes no more at once than its ways.
-_COPIED_ROWS, _COPIED_COLUMNS = 64, 8
 
 
 class View(NamedTuple):
@@ -61,7 +59,7 @@ class Substitution(SolvePanel):
         b.call(function, panel, *triangle, first, last, how)
 
     def copy(self, b: Task, target: View, source: View, rows: Value | int, columns: Value | int) -> None:
-        b.call(b.shared_function(_strided_copy, self.element), *target, *source, rows, columns)
+        b.call(b.shared_function(strided_copy, self.element), *target, *source, rows, columns)
 
     def clear(self, b: Builder, panel: Value, order: Value | int) -> None:
         """Unused lanes must hold no subnormal leftovers, which are slow."""
@@ -119,17 +117,3 @@ class Substitution(SolvePanel):
         self._store_row(b, [rest / pivot.get() for rest in rests], panel, row)
         with b.if_(is_root):
             b.store(pivot.get(), corner)
-
-
-def _strided_copy(unit: Unit, element: Type) -> Function:
-    b = Builder(unit, "strided_copy", [POINTER, I64, I64, POINTER, I64, I64, I64, I64])
-    target, target_row, target_column, source, source_row, source_column, rows, columns = b.parameters
-    with (
-        b.loop(0, rows, _COPIED_ROWS) as top,
-        b.loop(0, columns, _COPIED_COLUMNS) as left,
-        b.loop(top, b.op("smin", top + _COPIED_ROWS, rows)) as row,
-    ):
-        to, origin = b.offset(target, row * target_row, element), b.offset(source, row * source_row, element)
-        with b.loop(left, b.op("smin", left + _COPIED_COLUMNS, columns)) as column:
-            b.store(b.load(element, origin, column * source_column), to, column * target_column)
-    return b.function

@@ -42,7 +42,7 @@ def test_a_second_process_needs_no_parser_pass_or_code_generation(folder):
 import sys, hlow, numpy
 if sys.argv[1:]:
     from hlow.toolchain import native
-    del native.to_object
+    del native.request
 print(hlow.compile({PROGRAM!r})(numpy.ones(3, "f4")).tolist())
 stages = "hlow.passes", "hlow.readers.hlo", "hlow.nests", "hlow.schedule.simd", "hlow.codegen.simd"
 print(any(name.startswith(stages) for name in sys.modules))

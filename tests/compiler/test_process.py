@@ -120,12 +120,12 @@ def test_ctrl_c_is_not_lost_in_a_finaliser_during_a_compile():
             def __del__(self):
                 signal.raise_signal(signal.SIGINT)
 
-        def to_object(*arguments, original=native.to_object):
+        def request(*arguments, original=native.request):
             Interrupted()
             return original(*arguments)
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        native.to_object = to_object
+        native.request = request
         try:
             hlow.compile(SQUARE)
         except KeyboardInterrupt:

@@ -11,6 +11,7 @@ from unittest import mock
 
 import pytest
 
+from hlow.backends.cpu import linkage
 from hlow.target import cpu
 from hlow.toolchain import native
 from support.shipping_tools import tool
@@ -52,10 +53,10 @@ def modelled():
         pytest.skip("needs x86-64")
     counter("products").value = counter("configurations").value = 0
 
-    def to_object(text, machine, original=native.to_object):
-        return original(_INTRINSIC.sub("@amx_", text), machine)
+    def request(text, *rest, original=native.request):
+        return original(_INTRINSIC.sub("@amx_", text), *rest)
 
-    with mock.patch.object(native, "to_object", to_object):
+    with mock.patch.object(native, "request", request), mock.patch.dict(linkage._SHARED, clear=True):
         yield with_amx(cpu.host())
     assert take_fault() is None
     assert counter("threads_holding_tiles").value == 0

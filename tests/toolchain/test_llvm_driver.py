@@ -5,7 +5,8 @@ import pytest
 
 from hlow.errors import HlowError
 from hlow.target import cpu
-from hlow.toolchain import llvm_driver, native, tools
+from hlow.toolchain import llvm_driver, native
+from hlow.toolchain.workers import in_worker
 
 SUM = """
 define i64 @sum(ptr %data, i64 %count) {
@@ -30,7 +31,7 @@ end:
 @pytest.mark.parametrize("output", ["object", "assembly", "text"])
 def test_a_worker_gives_what_this_process_gives(output):
     request = native.request(SUM, cpu.host(), output)
-    assert tools.in_worker(request, "cpu") == llvm_driver.run(request)
+    assert in_worker(request, "cpu") == llvm_driver.run(request)
 
 
 def test_a_request_that_fails_leaves_no_flag_set():
@@ -38,12 +39,12 @@ def test_a_request_that_fails_leaves_no_flag_set():
     plain = lean._replace(flags=())
     with pytest.raises(RuntimeError):
         llvm_driver.run(lean._replace(text="no IR"))
-    assert llvm_driver.run(plain) == tools.in_worker(plain, "cpu") != llvm_driver.run(lean)
+    assert llvm_driver.run(plain) == in_worker(plain, "cpu") != llvm_driver.run(lean)
 
 
 def test_a_worker_that_fails_names_the_target():
     with pytest.raises(HlowError, match="cannot make code for mychip: LLVM IR parsing error"):
-        tools.in_worker(native.request("no IR", cpu.host(), "object"), "mychip")
+        in_worker(native.request("no IR", cpu.host(), "object"), "mychip")
 
 
 def test_a_worker_imports_nothing_of_hlow():

@@ -58,6 +58,16 @@ def as_called(signature: Signature, implicit: Implicit) -> Signature:
     )
 
 
+class Store:
+    """Keeps artifacts for later processes, or like this one keeps nothing."""
+
+    def find(self, key: str) -> Artifact | None:
+        return None
+
+    def keep(self, key: str, artifact: Artifact) -> None:
+        pass
+
+
 @dataclass(frozen=True)
 class Options:
     """What the user asked for, and what the compiler lends a back end."""
@@ -71,6 +81,7 @@ class Options:
     observe: Observer = lambda stage, make: None
     # cached(key, build) is what `build` gives, or gave for that key in an earlier process.
     cached: Callable[[str, Callable[[], Artifact]], Artifact] = lambda key, build: build()
+    store: Store = Store()  # Internal: the two halves of `cached`, for what is built in the background.
     may_share: Callable[[Node, int, int], bool] | None = None  # the back end's method, for the planner
     # Internal, for a library's state: result -> the donated argument whose memory it must take.
     pinned: Mapping[int, int] | None = None

@@ -12,8 +12,10 @@ from hlow.target.machine import Machine
 
 
 class Generator(Generic[LaunchT]):
-    def __init__(self, machine: Machine) -> None:
-        self.unit, self.schedules = Unit(machine), Schedules(machine)
+    def __init__(
+        self, machine: Machine, unit: Unit | None = None, schedules: Schedules | None = None
+    ) -> None:
+        self.unit, self.schedules = unit or Unit(machine), schedules or Schedules(machine)
         self._kernels: dict[int, Kernel[LaunchT]] = {}
 
     def kernel(self, node: Node) -> Kernel[LaunchT]:

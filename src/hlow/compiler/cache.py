@@ -18,6 +18,7 @@ import numpy as np
 
 from hlow.backends import container
 from hlow.backends.artifact import Artifact
+from hlow.backends.interface import Store
 from hlow.compiler.files import remove_abandoned, replacing
 from hlow.errors import HlowError
 
@@ -64,19 +65,41 @@ def _key(options: object, content: str | bytes) -> str:
 
 def fetch(options: object, content: str | bytes, build: Callable[[], Artifact]) -> Artifact:
     """What `build` gives, or gave before. The `repr` of `options` is part of the key."""
-    if (folder := directory()) is None or not _is_usable(folder):
+    if (path := _entry_path(options, content)) is None:
         return build()
-    key = _key(options, content)
-    path = os.path.join(folder, f"{key}.hlow-cache")
-    if found := _read(path, key):
+    if found := _read(path):
         return found
-    built = build()
-    if sum(blob.size for blob in built.blobs) <= LIMIT_BYTES // 2:
+    _write(path, built := build())
+    return built
+
+
+class DiskStore(Store):
+    def find(self, key: str) -> Artifact | None:
+        path = _entry_path("store", key)
+        return None if path is None else _read(path)
+
+    def keep(self, key: str, artifact: Artifact) -> None:
+        if path := _entry_path("store", key):
+            _write(path, artifact)
+
+
+def _entry_path(options: object, content: str | bytes) -> str | None:
+    if (folder := directory()) is None or not _is_usable(folder):
+        return None
+    return os.path.join(folder, f"{_key(options, content)}.hlow-cache")
+
+
+def _key_at(path: str) -> str:
+    return os.path.basename(path).removesuffix(".hlow-cache")
+
+
+def _write(path: str, artifact: Artifact) -> None:
+    if sum(blob.size for blob in artifact.blobs) <= LIMIT_BYTES // 2:
         with suppress(OSError):
             with replacing(path, is_private=True) as file:
-                container.write(file, Artifact({"key": key, "header": built.header}, built.blobs))
-            _note_written(folder, os.path.getsize(path))
-    return built
+                header = {"key": _key_at(path), "header": artifact.header}
+                container.write(file, Artifact(header, artifact.blobs))
+            _note_written(os.path.dirname(path), os.path.getsize(path))
 
 
 def _others_can_write(status: os.stat_result) -> bool:
@@ -99,7 +122,7 @@ def _is_usable(folder: str) -> bool:
     return not is_shared
 
 
-def _read(path: str, key: str) -> Artifact | None:
+def _read(path: str) -> Artifact | None:
     """An entry holds its key, since a checksum cannot tell that a whole file is under the wrong name."""
     try:
         with open(path, "rb") as file:
@@ -111,7 +134,7 @@ def _read(path: str, key: str) -> Artifact | None:
         return None
     with suppress(OSError):
         os.utime(path)
-    return Artifact(header["header"], blobs) if header.get("key") == key else None
+    return Artifact(header["header"], blobs) if header.get("key") == _key_at(path) else None
 
 
 _bytes_until_trim: dict[str, int] = {}

@@ -66,7 +66,14 @@ def options_for(
         observe = Dumper(dumps)
     observe = request.checked(observe)
     count = thread_count(threads)
-    return Options(threads=count, tune=bool(tune), relaxed=relaxed, observe=observe, cached=fetch)
+    return Options(
+        threads=count,
+        tune=bool(tune),
+        relaxed=relaxed,
+        observe=observe,
+        cached=fetch,
+        store=cache.DiskStore(),
+    )
 
 
 def identity(backend: Backend) -> str:

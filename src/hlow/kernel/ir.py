@@ -159,6 +159,7 @@ class Function:
     locals: list[Value] = field(default_factory=list)
     callees: dict[Function, None] = field(default_factory=dict)
     inline: bool = False
+    is_external: bool = False  # Another object file has its body.
     origin: Node | None = None  # the instruction whose kernel it is part of
 
     def named(self, symbol: str) -> Function:
@@ -191,7 +192,10 @@ class Unit:
         return f"{''.join(c if c.isascii() and c.isalnum() else '_' for c in hint[:40])}_{self._count}"
 
     def shared(self, key: Hashable, build: Callable[[], Function]) -> Function:
-        """The function for `key`, built on first use, so that kernels share it."""
+        """The function for `key`, built on first use, so that kernels share it.
+
+        Later programs may share it too, so the key and the machine must decide it wholly.
+        """
         if key not in self._shared:
             self._shared[key] = build()
         return self._shared[key]

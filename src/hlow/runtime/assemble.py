@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I64, POINTER, Function, Unit
 from hlow.passes.fusion.fuse import copying_fusion
 from hlow.plan.thunks import Buffer, Call, Conditional, Copy, Plan, Run, Thunk, While
-from hlow.runtime.image import Image, Static, StepInfo
+from hlow.runtime.image import Code, Image, Static, StepInfo
 from hlow.runtime.interpreter import POINTERS_OFFSET, Base, Opcode, TableHeader, TableStep
 from hlow.target.machine import PARALLEL_CYCLES
 
@@ -25,7 +25,12 @@ _Row = Any  # a `TableStep` in ctypes, whose target is set late where that step 
 _WORKSPACE, _ARENA, _NULL = map(Base.OWN.source, range(3))
 _COPY_TASK_BYTES = 1 << 16
 _STEP_CYCLES = 20
+_NO_CODE = Code([], {})
 _ALIGNMENT = 128  # so that no two threads' scratch shares a pair of cache lines
+
+
+def _own_name(function: Function) -> str:
+    return function.name
 
 
 def _round_up(nbytes: int) -> int:
@@ -44,8 +49,10 @@ def _copy_function(unit: Unit) -> Function:
 
 
 class Assembler:
-    def __init__(self, plan: Plan, generator: Generator[Launch]) -> None:
-        self.plan, self.generator = plan, generator
+    def __init__(
+        self, plan: Plan, generator: Generator[Launch], symbol_of: Callable[[Function], str] = _own_name
+    ) -> None:
+        self.plan, self.generator, self._symbol_of = plan, generator, symbol_of
         self.functions: dict[Function, None] = {}
         self._steps: list[_Row] = []
         self._recipes: list[_Recipe] = []
@@ -65,7 +72,7 @@ class Assembler:
         for call in self._calls:
             call.target = starts[1 + call.target]
 
-    def image(self, code: bytes) -> Image:
+    def image(self, code: Code = _NO_CODE) -> Image:
         arena = _round_up(POINTERS_OFFSET + 8 * len(self._recipes))
         header = TableHeader.words(
             recipes=TableHeader.SIZE + TableStep.SIZE * len(self._steps),
@@ -106,11 +113,13 @@ class Assembler:
         opcode = Opcode.PARALLEL if launch.parallel else Opcode.SERIAL
         if launch.counter:
             self.functions[launch.counter] = None
-            self._recipes.append(self._static(launch.counter.name))
+            self._recipes.append(self._static(self._symbol_of(launch.counter)))
             self._is_parallel |= launch.cycles >= PARALLEL_CYCLES
             opcode = Opcode.COUNTED
         self._is_parallel |= launch.parallel
-        step = self._add(opcode, [self._static(launch.function.name), *recipes], count=launch.tasks)
+        step = self._add(
+            opcode, [self._static(self._symbol_of(launch.function)), *recipes], count=launch.tasks
+        )
         if opcode is not Opcode.SERIAL:
             self._last_shared = step
 

@@ -24,9 +24,17 @@ class StepInfo(NamedTuple):
     sources: tuple[str, ...]
 
 
+class Code(NamedTuple):
+    """Object files."""
+
+    own: list[bytes]
+    # Each has one function, under this name, which any program may call. It calls only those before it.
+    shared: dict[str, bytes]
+
+
 @dataclass(eq=False)
 class Image:
-    code: bytes  # an object file
+    code: Code
     table: np.ndarray[Any, Any]  # its bytes, for `runtime.interpreter`
     statics: list[Static]
     arena_bytes: int
@@ -46,4 +54,4 @@ class Image:
         self.statics = [memory.aligned(x) if isinstance(x, np.ndarray) else x for x in self.statics]
 
 
-STORED_CLASSES = Image, StepInfo, External
+STORED_CLASSES = Image, Code, StepInfo, External

@@ -27,21 +27,21 @@ _new_pool()
 os.register_at_fork(after_in_child=_new_pool)
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return int(min(cores, limits.cpu_quota(), MAX_THREADS))
 
 
 def worth_starting(threads: int) -> int:
     """Each launch wakes every worker, so far more workers than cores would spend its time on switching."""
-    return min(threads, _MOST_THREADS_A_CORE * _usable_cores())
+    return min(threads, _MOST_THREADS_A_CORE * usable_cores())
 
 
 def thread_count(requested: int | None) -> int:
     name = "HLOW_THREADS" if requested is None else "threads"
     wanted = os.environ.get(name) if requested is None else requested
     if wanted is None or wanted == "":
-        return _usable_cores()
+        return usable_cores()
     if not str(wanted).strip().isdecimal() or not 1 <= int(wanted) <= MAX_THREADS:
         raise HlowError(f"{name} must be a whole number from 1 to {MAX_THREADS}, not {wanted!r}")
     return int(wanted)

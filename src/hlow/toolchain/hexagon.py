@@ -10,8 +10,8 @@ from hlow.kernel.ir import Function, Value
 from hlow.kernel.liveness import live_values
 from hlow.kernel.render.scalarise import scalarise
 from hlow.target.machine import Machine
-from hlow.toolchain import tools
 from hlow.toolchain.llvm_driver import LlvmRequest
+from hlow.toolchain.workers import in_worker
 
 _MOVES = {"load", "store", "get", "set", "splat", "shuffle", "extract", "insert", "select"}
 _ARITHMETIC = {"add", "sub", "mul", "and", "or", "xor", "shl", "lshr", "ashr", "smin", "smax", "umin", "umax"}
@@ -64,4 +64,4 @@ def legalised(functions: list[Function], machine: Machine) -> list[Function]:
 
 def run_llvm(request: LlvmRequest) -> bytes:
     """In a worker, since this part of LLVM aborts on some valid input."""
-    return tools.in_worker(request._replace(flags=request.flags + _FLAGS), request.processor.chip)
+    return in_worker(request._replace(flags=request.flags + _FLAGS), request.processor.chip)

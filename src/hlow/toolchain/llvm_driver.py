@@ -1,7 +1,6 @@
 """The one way to drive LLVM: `run` parses, links, optimises and emits as a `LlvmRequest` says.
 
-LLVM ends the process over what it cannot compile, so this file is also a program, which takes a request in
-JSON on standard input: see `tools.in_worker`. It imports nothing of hlow, so that it starts quickly.
+It imports nothing of hlow, so that a worker process (`llvm_worker.py`) starts quickly.
 """
 
 from __future__ import annotations
@@ -9,7 +8,6 @@ from __future__ import annotations
 import functools
 import json
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal, NamedTuple
@@ -148,11 +146,3 @@ def _repaired(module: llvm.ModuleRef, repairs: Sequence[Repair]) -> llvm.ModuleR
     for pattern, replacement in repairs:
         text = re.sub(pattern, replacement, text, flags=re.MULTILINE)
     return llvm.parse_assembly(text)
-
-
-if __name__ == "__main__":
-    processor, *rest = json.load(sys.stdin.buffer)
-    try:
-        sys.stdout.buffer.write(run(LlvmRequest(Processor(*processor), *rest)))
-    except (RuntimeError, OSError) as error:
-        sys.exit(str(error))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import llvmlite.binding as llvm
 
@@ -35,9 +35,13 @@ def processor(machine: Machine) -> Processor:
     )
 
 
-def request(text: str, machine: Machine, output: Output) -> LlvmRequest:
+def request(text: str, machine: Machine, output: Output, is_cold: bool = False) -> LlvmRequest:
     """Kernels arrive vectorised, hoisted and free of repeats, so they need only their locals in registers."""
-    return LlvmRequest(processor(machine), text, output, "locals", _LEAN_CODE_GENERATION)
+    # For other processors, level 0 is another code generator, which has not been tried.
+    level = 0 if is_cold and machine.triple.startswith("x86") else 2
+    return LlvmRequest(
+        processor(machine)._replace(level=level), text, output, "locals", _LEAN_CODE_GENERATION
+    )
 
 
 def to_object(text: str, machine: Machine) -> bytes:
@@ -63,8 +67,12 @@ def _jit() -> llvm.LLJIT:
 class Library(Finalised):
     """Loaded code, which stays mapped for as long as this object lives."""
 
-    def __init__(self, code: bytes, symbols: Iterable[str], imports: Mapping[str, int] | None = None) -> None:
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    def __init__(
+        self, code: bytes | Sequence[bytes], symbols: Iterable[str], imports: Mapping[str, int] | None = None
+    ) -> None:
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for each in [code] if isinstance(code, bytes) else code:
+            builder.add_object_img(each)
         for symbol, address in (imports or {}).items():
             builder.import_symbol(symbol, address)
         for symbol in symbols:

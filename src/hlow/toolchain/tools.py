@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import os
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,6 +14,7 @@ from hlow.errors import HlowError
 from hlow.target.gpu import Gpu
 from hlow.toolchain import nvptx
 from hlow.toolchain.llvm_driver import LlvmRequest, Output, Passes, Processor
+from hlow.toolchain.workers import cause_in, in_worker
 
 Piece = bytes | memoryview  # of a file, which may be too large to hold twice
 
@@ -28,21 +27,9 @@ def _run(title: str, command: Sequence[str], **options: Any) -> subprocess.Compl
     except OSError as error:
         raise HlowError(f"cannot run {command[0]}: {error.strerror}") from None
     if done.returncode:
-        lines = done.stderr.decode(errors="replace").strip().splitlines()
-        errors = [line for line in lines if "warning:" not in line] or lines
-        cause = " ".join(line.strip() for line in errors[:3])[:600] or f"status {done.returncode}"
+        cause = cause_in(done.stderr.decode(errors="replace")) or f"status {done.returncode}"
         raise HlowError(f"{title}: {cause}")
     return done
-
-
-def in_worker(request: LlvmRequest, target: str) -> bytes:
-    """`llvm_driver.run` in a process of its own, where LLVM may abort. `target` is for the error."""
-    return _run(
-        f"cannot make code for {target}",
-        [sys.executable, "-P", str(Path(__file__).with_name("llvm_driver.py"))],
-        input=json.dumps(request).encode(),
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-    ).stdout
 
 
 def for_gpu(gpu: Gpu, text: str, output: Output, libraries: Iterable[object] = ()) -> bytes:
@@ -50,7 +37,8 @@ def for_gpu(gpu: Gpu, text: str, output: Output, libraries: Iterable[object] = (
     processor = Processor(gpu.triple, gpu.chip, ",".join(f"+{name}" for name in sorted(gpu.features)))
     passes: Passes = "prune" if output == "text" else "standard"
     repairs = nvptx.REPAIRS if passes == "standard" and gpu.triple.startswith("nvptx") else ()
-    request = LlvmRequest(processor, text, output, passes, (), tuple(map(str, libraries)), repairs)
+    paths = tuple(os.path.abspath(str(path)) for path in libraries)  # A worker has another working folder.
+    request = LlvmRequest(processor, text, output, passes, (), paths, repairs)
     return in_worker(request, f"{gpu.kind}:{gpu.chip}")
 
 

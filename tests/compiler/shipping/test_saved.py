@@ -108,7 +108,7 @@ def test_loading_does_not_compile_and_saves_the_same_file(compilations):
 
 def test_a_fresh_process_without_a_cache_generates_no_code(compilations, monkeypatch):
     monkeypatch.setenv("HLOW_CACHE_DIR", "")
-    script = "import hlow.toolchain.native as native, hlow; del native.to_object; hlow.load('p.hlow')"
+    script = "import hlow.toolchain.native as native, hlow; del native.request; hlow.load('p.hlow')"
     subprocess.run([sys.executable, "-c", script], check=True)
 
 

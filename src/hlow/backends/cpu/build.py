@@ -2,22 +2,37 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection
 
+from hlow.backends.cpu.linkage import SeparateUnit
+from hlow.backends.cpu.objects import Objects
 from hlow.backends.interface import Options
 from hlow.codegen.generator import Generator
 from hlow.codegen.kernels import Launch
 from hlow.hlo.ir import Module
 from hlow.kernel.printer import Listing
 from hlow.kernel.render import llvm
+from hlow.plan.cold import cold_kernels
 from hlow.plan.planner import make_plan
+from hlow.plan.thunks import Plan
 from hlow.plan.whole_loops import mark_whole_loops
 from hlow.runtime.assemble import Assembler
 from hlow.runtime.image import Image
+from hlow.runtime.threads import usable_cores
+from hlow.schedule.scheduler import Schedules
 from hlow.target.machine import Machine
 from hlow.toolchain import native
+from hlow.toolchain.workers import Batch
 
 _DEFAULTS = Options()
+
+
+def _planned(module: Module, schedules: Schedules, donated: Collection[int], options: Options) -> Plan:
+    plan = make_plan(module, schedules.of, donated, options.may_share, options.pinned)
+    mark_whole_loops(plan)
+    options.observe("plan", lambda: plan)
+    return plan
 
 
 def lower(
@@ -27,23 +42,35 @@ def lower(
     options: Options = _DEFAULTS,
     generator: Generator[Launch] | None = None,
 ) -> Assembler:
-    """The start of every form of a CPU's program. Offers "plan", and "kernels" if it has any."""
+    """For a program that becomes one module. Offers "plan", and "kernels" if it has any."""
     generator = generator or Generator(machine)  # A library's functions share one, and so their kernels.
-    plan = make_plan(module, generator.schedules.of, donated, options.may_share, options.pinned)
-    mark_whole_loops(plan)
-    options.observe("plan", lambda: plan)
-    assembler = Assembler(plan, generator)
+    assembler = Assembler(_planned(module, generator.schedules, donated, options), generator)
     if assembler.functions:
         options.observe("kernels", lambda: Listing(assembler.functions))
     return assembler
 
 
 def build_image(module: Module, machine: Machine, options: Options = _DEFAULTS) -> Image:
-    assembler, observe = lower(module, machine, options.donated, options), options.observe
-    if not assembler.functions:
-        return assembler.image(b"")
-    text = llvm.render(list(assembler.functions), machine)
-    observe("llvm", lambda: text)
-    observe("llvm-optimised", lambda: native.to_optimised_text(text, machine))
-    observe("asm", lambda: native.to_assembly(text, machine))
-    return assembler.image(native.to_object(text, machine))
+    schedules = Schedules(machine)
+    plan = _planned(module, schedules, options.donated, options)
+    cold = cold_kernels(plan, machine)
+    with Batch(f"cpu:{machine.chip}", min(options.threads, usable_cores())) as batch:
+        unit = SeparateUnit(machine, Objects(batch, options))
+        assembler = Assembler(
+            plan, Generator(machine, unit, schedules), lambda each: unit.symbol(each, each.origin in cold)
+        )
+        image = assembler.image(unit.code())
+    if assembler.functions:
+        _offer_code(plan, schedules, options)
+    return image
+
+
+def _offer_code(plan: Plan, schedules: Schedules, options: Options) -> None:
+    """People read one module, whose functions are named after their instructions. It is made if they ask."""
+    machine = schedules.machine
+    functions = functools.cache(lambda: [*Assembler(plan, Generator(machine, None, schedules)).functions])
+    text = functools.cache(lambda: llvm.render(functions(), machine))
+    options.observe("kernels", lambda: Listing(functions()))
+    options.observe("llvm", text)
+    options.observe("llvm-optimised", lambda: native.to_optimised_text(text(), machine))
+    options.observe("asm", lambda: native.to_assembly(text(), machine))

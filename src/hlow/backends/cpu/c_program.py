@@ -53,7 +53,7 @@ class CProgram(NamedTuple):
     def of(module: Module, machine: Machine, options: Options) -> CProgram:
         """From a fused module. Offers the stages "plan", "kernels" and "c"."""
         assembler = lower(from_plain(module), machine, (), options)
-        image, unit = assembler.image(b""), assembler.generator.unit
+        image, unit = assembler.image(), assembler.generator.unit
         functions = {function.name: function for function in assembler.functions}
         b = Builder(unit, "run", [POINTER] * 4, I32)
         arguments, results, data, workspace = b.parameters

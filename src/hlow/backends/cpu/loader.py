@@ -19,7 +19,7 @@ from hlow.hlo.shapes import ArrayShape
 from hlow.kernel.ir import Unit
 from hlow.kernel.render import llvm
 from hlow.runtime import externals, memory, python_entry, threads
-from hlow.runtime.image import Image, Static
+from hlow.runtime.image import Code, Image, Static
 from hlow.runtime.interpreter import interpreter
 from hlow.runtime.pool import parallel_for
 from hlow.runtime.python_entry import ALIGNED, DENSE, STACK_BYTES, UNFIT_ARGUMENT
@@ -30,6 +30,7 @@ from hlow.toolchain import native
 _ENTRY = "hlow_enter"
 _Binder = Callable[[Array], Callable[..., int]]
 _loaded_runtime: list[_Binder] = []
+_SHARED_LIBRARIES: dict[bytes, native.Library] = {}
 RUNTIME_CODE: dict[str, bytes] = {}  # A .hlow file adds its own, so that loading one compiles nothing.
 
 
@@ -57,6 +58,16 @@ def _runtime(options: Options) -> _Binder:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # Workers run this code until the process ends.
         _loaded_runtime.append(python_entry.binder(library.address(_ENTRY)))
     return _loaded_runtime[0]
+
+
+def _shared_addresses(code: Code) -> dict[str, int]:
+    """Each is linked once, and stays. A process has few of them, but may have room for few mappings."""
+    addresses: dict[str, int] = {}
+    for name, object_file in code.shared.items():
+        if object_file not in _SHARED_LIBRARIES:
+            _SHARED_LIBRARIES.setdefault(object_file, native.Library(object_file, [name], addresses))
+        addresses[name] = _SHARED_LIBRARIES[object_file].address(name)
+    return addresses
 
 
 def _allocator(shape: ArrayShape) -> Callable[[], Array]:
@@ -90,8 +101,9 @@ class LoadedImage(Runner):
             (n, argument, _viewer(arguments[argument], results[n])) for n, argument in image.donations.items()
         ]
 
-        names = [static for static in image.statics if isinstance(static, str)]
-        self._library = native.Library(image.code, names) if names else None
+        self._shared = _shared_addresses(image.code)
+        names = [x for x in image.statics if isinstance(x, str) and x not in self._shared]
+        self._library = native.Library(image.code.own, names, self._shared) if names else None
         image.align_constants()
         self._statics = np.array([self._address(static) for static in image.statics], np.uint64)
         # Weights that are mapped from a file are often unaligned. Only other people's code could mind.
@@ -122,6 +134,8 @@ class LoadedImage(Runner):
         return twin
 
     def _address(self, static: Static) -> int:
+        if isinstance(static, str) and static in self._shared:
+            return self._shared[static]
         if isinstance(static, str):
             assert self._library
             return self._library.address(static)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -54,6 +55,7 @@ class LlvmRenderer:
         self.lines: list[str] = []
         self.declarations: dict[str, str] = {}
         self.tables: dict[bytes, str] = {}
+        self.table_stem = "table"
         self.count = 0
         self.label = ""
         self.exits: list[str] = []
@@ -76,12 +78,15 @@ class LlvmRenderer:
         if x.op == "vector":
             return "<" + ", ".join(f"{element} {_number(number, x.type)}" for number in x.detail) + ">"
         if x.op == "table":
-            return self.tables.setdefault(x.detail, f"@table{len(self.tables)}")
+            return self.table(x.detail)
         assert x.op == "address", x.op
         if isinstance(x.detail, Function):
             return f"@{x.detail.name}"
         self.declarations[x.detail] = f"declare void @{x.detail}()"
         return f"@{x.detail}"
+
+    def table(self, data: bytes) -> str:
+        return self.tables.setdefault(data, f"@{self.table_stem}{len(self.tables)}")
 
     def typed(self, x: Value) -> str:
         return f"{type_text(x.type)} {self.name(x)}"
@@ -129,6 +134,10 @@ class LlvmRenderer:
             f"define {linkage}{type_text(function.result)} @{function.name}({parameters}){inlining} #0 {{"
         )
         self.body(function)
+
+    def declare(self, function: Function) -> None:
+        types = ", ".join(type_text(parameter.type) for parameter in function.parameters)
+        self.declarations[function.name] = f"declare {type_text(function.result)} @{function.name}({types})"
 
     def body(self, function: Function) -> None:
         self.start("entry")
@@ -274,7 +283,7 @@ def _align(r: LlvmRenderer, type: Type) -> str:
 
 def _masked_load(r: LlvmRenderer, v: Value, address: Value, mask: Value, *since: Value) -> str:
     if v.type.lanes == 1:
-        zeros = r.tables.setdefault(bytes(16), f"@table{len(r.tables)}")
+        zeros = r.table(bytes(16))
         safe = r.temporary(f"select {r.typed(mask)}, {r.typed(address)}, ptr {zeros}")
         return f"load {type_text(v.type)}, ptr {safe}, {_align(r, v.type)}"
     fill = type_text(v.type), "zeroinitializer"
@@ -368,18 +377,38 @@ RULES: dict[str, Callable[..., str]] = {
 }
 
 
-def render(exported: Sequence[Function], machine: Machine, definitions: dict[str, str] | None = None) -> str:
-    """A module of these functions and all that they call. `definitions` has LLVM text for outside names."""
+class Definitions(NamedTuple):
+    """A part of a module."""
+
+    text: str
+    declarations: dict[str, str]  # of what it needs from outside, by name
+
+
+def define(exported: Sequence[Function], machine: Machine, table_stem: str = "table") -> Definitions:
+    """These functions and all that they call."""
     renderer = LlvmRenderer(machine)
+    renderer.table_stem = table_stem
     public = set(exported)
     for function in with_callees(exported):
-        renderer.function(function, function in public)
-    renderer.declarations |= definitions or {}
-    tables = renderer.table_definitions()
+        if function.is_external:
+            renderer.declare(function)
+        else:
+            renderer.function(function, function in public)
+    return Definitions("\n".join([*renderer.table_definitions(), *renderer.lines]), renderer.declarations)
+
+
+def module(parts: Sequence[Definitions], machine: Machine) -> str:
+    declarations = {name: line for part in parts for name, line in part.declarations.items()}
     width = machine.vector_bytes * 8
     trailer = [
         f'attributes #0 = {{ nounwind "no-builtins" "prefer-vector-width"="{width}" }}',
         UNLIKELY_WEIGHTS,
     ]
     header = f'target triple = "{machine.triple}"'
-    return "\n".join([header, *tables, *renderer.lines, *renderer.declarations.values(), *trailer])
+    return "\n".join([header, *(part.text for part in parts), *declarations.values(), *trailer])
+
+
+def render(exported: Sequence[Function], machine: Machine, definitions: dict[str, str] | None = None) -> str:
+    """A module of these functions and all that they call. `definitions` has LLVM text for outside names."""
+    text, declarations = define(exported, machine)
+    return module([Definitions(text, declarations | (definitions or {}))], machine)

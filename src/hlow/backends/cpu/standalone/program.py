@@ -68,7 +68,7 @@ class Standalone:
         pinned = pinned or {}
         options = replace(self._options, pinned=pinned)
         assembler = lower(module, self.machine, list(pinned.values()), options, self._generator)
-        image, signature = assembler.image(b""), Signature.of(module)
+        image, signature = assembler.image(), Signature.of(module)
         is_parallel = self.has_c_library and image.is_parallel
         workspace_bytes = data.ALIGNMENT + image.workspace_bytes(1) + self.overread_bytes
         self.workspace_bytes = max(self.workspace_bytes, workspace_bytes)

@@ -1,0 +1,279 @@
+"""Lasting processes that run LLVM beside the Python, several at once, and whose crash is only an error.
+
+Threads would not do: llvmlite lets one into LLVM at a time, and LLVM ends the process over what it cannot
+compile. Nothing here has a thread either. A `Batch` hands out work whenever it is called.
+"""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, NamedTuple, cast
+
+from hlow.errors import HlowError
+from hlow.toolchain import llvm_driver
+from hlow.toolchain.llvm_driver import LlvmRequest
+
+# LLVM compiles about this many lines in the time that a worker takes to start.
+_START_LINES = 3000
+# A worker that ends so was idle for too long, or was stopped from outside. It says nothing about its request.
+_BLAMELESS_ENDS = (0, -signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP)
+_MOST_ATTEMPTS = 3
+_KEPT_COMPLAINT_BYTES = 1 << 14
+
+
+def cause_in(complaints: str) -> str:
+    """The first few lines of what a program that failed has said, without its warnings."""
+    lines = complaints.strip().splitlines()
+    errors = [line for line in lines if "warning:" not in line] or lines
+    return " ".join(line.strip() for line in errors[:3])[:600]
+
+
+class _Worker:
+    def __init__(self) -> None:
+        paths = os.pathsep.join(map(os.path.abspath, filter(None, sys.path)))
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", str(Path(__file__).with_name("llvm_worker.py"))],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            bufsize=0,  # so that a forked child has nothing to flush
+            cwd="/",
+            env=os.environ | {"PYTHONPATH": paths},
+            start_new_session=True,  # Ctrl-C on the terminal is for the parent to act on.
+        )
+        pipes = self.process.stdin, self.process.stdout, self.process.stderr
+        self.requests, self.replies, self.complaints = (cast(IO[bytes], pipe) for pipe in pipes)
+        os.set_blocking(self.complaints.fileno(), False)
+        self.is_ready = False
+        self._said = b""
+
+    def send(self, request: LlvmRequest) -> None:
+        """If the worker has ended, `receive` will tell."""
+        self._said, unsent = b"", memoryview(json.dumps(request).encode() + b"\n")
+        with suppress(BrokenPipeError):
+            while unsent and self.process.poll() is None:
+                unsent = unsent[self.requests.write(unsent) :]
+
+    def receive(self) -> tuple[bytes, bytes] | None:
+        """The reply's word and its data, or None if the worker has ended."""
+        head = self.replies.readline()
+        if not head.endswith(b"\n"):
+            return None
+        word, length = head.split()
+        data = bytearray()
+        while len(data) < int(length):
+            if not (part := self.replies.read(int(length) - len(data))):
+                return None
+            data += part
+        return word, bytes(data)
+
+    def listen(self) -> str:
+        """What it has said about this request. A full pipe would hold it up."""
+        self._said += (self.complaints.read(1 << 16) or b"")[: _KEPT_COMPLAINT_BYTES - len(self._said)]
+        return self._said.decode(errors="replace")
+
+    def close(self) -> None:
+        for pipe in (self.requests, self.replies, self.complaints):
+            pipe.close()
+
+
+class _Pool:
+    """This process's workers. Each is either idle or lent to one batch."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self.all: set[_Worker] = set()
+        self._idle: list[_Worker] = []
+        # An application that embeds Python may have no interpreter to start.
+        self.can_start = bool(sys.executable) and not getattr(sys, "frozen", False)
+        self.unshared_lines = 0  # that were compiled here, and that a worker could have taken
+
+    def borrow(self) -> _Worker | None:
+        with self._lock:
+            self._idle.sort(key=lambda worker: worker.is_ready)
+            return self._idle.pop() if self._idle else None
+
+    def start(self) -> _Worker:
+        with self._lock:
+            self.all.add(worker := _Worker())
+            return worker
+
+    def give_back(self, worker: _Worker) -> None:
+        with self._lock:
+            self._idle.append(worker)
+
+    def end(self, worker: _Worker) -> None:
+        with self._lock:
+            self.all.discard(worker)
+            self.unshared_lines = 0
+            worker.close()
+        worker.process.kill()
+        worker.process.wait()
+
+    def end_idle(self) -> None:
+        while worker := self.borrow():
+            self.end(worker)
+
+    def in_child(self) -> None:
+        """The workers are the parent's, and must see their input end when the parent does."""
+        for worker in self.all:
+            worker.close()
+            worker.process.returncode = 0
+        self.all, self._idle, self.unshared_lines = set(), [], 0
+        self._lock = threading.RLock()
+
+
+POOL = _Pool()
+atexit.register(POOL.end_idle)
+os.register_at_fork(after_in_child=POOL.in_child)
+
+
+class _Job(NamedTuple):
+    request: LlvmRequest
+    finish: Callable[[bytes], None]
+    lines: int
+    needs_worker: bool  # It may crash LLVM.
+    attempts: int = 0
+
+
+class Batch:
+    """One thread's requests, for use in a `with` block, at whose end all are done. `target` is for errors.
+
+    Workers start once LLVM has had more work to share than a start takes. Until one is ready, or if there is
+    only one core to use, requests run in this process.
+    """
+
+    def __init__(self, target: str, cores: int = 1) -> None:
+        self._target, self._most_workers = target, cores if cores > 1 else 0
+        self._waiting: list[_Job] = []
+        self._workers: dict[_Worker, _Job | None] = {}  # One with no job is starting, or was just borrowed.
+
+    def add(self, request: LlvmRequest, finish: Callable[[bytes], None], needs_worker: bool = False) -> None:
+        """`finish` gets the result, during this call or a later one."""
+        self._waiting.append(_Job(request, finish, request.text.count("\n"), needs_worker))
+        self._waiting.sort(key=lambda job: job.lines)  # The longest go first, so that all end together.
+        self.attend()
+
+    def attend(self) -> None:
+        """Takes what is finished, and hands out what waits. It never waits itself."""
+        self._collect(wait=False)
+        self._hand_out()
+
+    def __enter__(self) -> Batch:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        is_orderly = False
+        try:
+            if kind is None:
+                self.drain()
+                is_orderly = True
+        finally:
+            for worker, job in self._workers.items():
+                # After an error or a Ctrl-C, one may be in the middle of a request or of a reply.
+                if job or not (is_orderly or worker.is_ready):
+                    POOL.end(worker)
+                else:
+                    POOL.give_back(worker)
+
+    def drain(self) -> None:
+        is_first = True
+        while self._waiting or any(self._workers.values()):
+            self.attend()
+            if any(self._workers.values()) or self._waiting and self._waiting[-1].needs_worker:
+                self._collect(wait=True)
+            elif self._waiting:
+                job = self._waiting.pop()
+                POOL.unshared_lines += 0 if is_first else job.lines
+                is_first = False
+                job.finish(llvm_driver.run(job.request))
+
+    def _hand_out(self) -> None:
+        while self._waiting:
+            free = [worker for worker, job in self._workers.items() if worker.is_ready and job is None]
+            if free:
+                job = self._workers[free[0]] = self._waiting.pop()
+                free[0].send(job.request)
+            elif worker := self._another_worker():
+                self._workers[worker] = None
+            else:
+                return
+
+    def _another_worker(self) -> _Worker | None:
+        is_needed = not self._workers and self._waiting[-1].needs_worker
+        if not is_needed and len(self._workers) >= self._most_workers:
+            return None
+        if worker := POOL.borrow():
+            return worker
+        shareable = POOL.unshared_lines + sum(job.lines for job in self._waiting[:-1])
+        # The first does what this process would have done, and each other must repay its start.
+        worthwhile = 1 + shareable // _START_LINES if shareable >= _START_LINES else 0
+        if not (is_needed or POOL.can_start and len(POOL.all) < min(worthwhile, self._most_workers)):
+            return None
+        try:
+            return POOL.start()
+        except OSError as error:
+            if is_needed:
+                raise HlowError(f"cannot run {sys.executable}: {error.strerror}") from None
+            POOL.can_start = False
+            return None
+
+    def _collect(self, wait: bool) -> None:
+        watched = [worker for worker, job in self._workers.items() if job or not worker.is_ready]
+        poll = select.poll()  # `select` itself fails in a process with over a thousand files open.
+        for worker in watched:
+            poll.register(worker.replies, select.POLLIN)
+            poll.register(worker.complaints, select.POLLIN)
+        readable = dict(poll.poll(None if wait else 0)) if watched else {}
+        for worker in watched:
+            if worker.replies.fileno() in readable:
+                self._take_reply(worker)
+            elif worker.complaints.fileno() in readable:
+                worker.listen()
+
+    def _take_reply(self, worker: _Worker) -> None:
+        if (reply := worker.receive()) is None:
+            return self._bury(worker)
+        job, self._workers[worker] = self._workers[worker], None
+        worker.is_ready = True
+        word, data = reply
+        if word == b"failed":
+            raise HlowError(f"cannot make code for {self._target}: {cause_in(data.decode())}")
+        if job:
+            self._hand_out()  # First, as finishing may write a file.
+            job.finish(data)
+
+    def _bury(self, worker: _Worker) -> None:
+        status, said = worker.process.wait(), worker.listen()
+        job = self._workers.pop(worker)
+        POOL.end(worker)
+        if job is None and status not in _BLAMELESS_ENDS[1:]:
+            POOL.can_start = False
+        if job is None and self._waiting and self._waiting[-1].needs_worker:
+            job = self._waiting.pop()
+        if job is None:
+            return
+        if status in _BLAMELESS_ENDS and job.attempts + 1 < _MOST_ATTEMPTS:
+            self._waiting.append(job._replace(needs_worker=True, attempts=job.attempts + 1))
+            return
+        ending = signal.strsignal(-status) if status < 0 else f"status {status}"
+        cause = cause_in(said) or f"LLVM's process ended: {ending}"
+        raise HlowError(f"cannot make code for {self._target}: {cause}")
+
+
+def in_worker(request: LlvmRequest, target: str) -> bytes:
+    """`llvm_driver.run`, for a request on which LLVM may abort."""
+    results: list[bytes] = []
+    with Batch(target) as batch:
+        batch.add(request, results.append, needs_worker=True)
+    return results[0]

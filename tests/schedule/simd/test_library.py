@@ -1,5 +1,8 @@
 """Which algorithm a sort, an FFT or a factorisation gets on a described CPU. Nothing here runs."""
 
+import re
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -50,7 +53,22 @@ def test_long_rows_get_a_radix_sort_and_threads_share_a_few(dims, chunks):
     assert bool(schedule.workspaces) == (chunks > 1)
 
 
-def test_a_comparator_without_keys_gets_a_merge_sort():
+@pytest.mark.parametrize(
+    ("dims", "cores", "chunks"),
+    [
+        ((1 << 22,), 16, 64),
+        ((1 << 22,), 64, 256),
+        ((700_000,), 16, 32),
+        ((8, 100_000), 16, 6),
+        ((32, 100_000), 16, 1),
+    ],
+)
+def test_a_radix_sort_has_whole_rounds_of_chunks_for_the_cores(dims, cores, chunks):
+    assert schedule_of(jnp.sort, array(*dims), machine=replace(AVX2, cores=cores)).chunks == chunks
+
+
+@pytest.mark.parametrize(("dims", "tasks"), [("3,50", 1), ("1,1000000", 245), ("100,10000", 100)])
+def test_a_comparator_without_keys_gets_one_merge_sort_on_any_cores(dims, tasks):
     program = """HloModule m
     by_difference {
       x = s32[] parameter(0)
@@ -60,10 +78,35 @@ def test_a_comparator_without_keys_gets_a_merge_sort():
       ROOT less = pred[] compare(difference, zero), direction=LT
     }
     ENTRY main {
-      x = s32[3,50] parameter(0)
-      ROOT sorted = s32[3,50] sort(x), dimensions={1}, to_apply=by_difference
+      x = s32[DIMS] parameter(0)
+      ROOT sorted = s32[DIMS] sort(x), dimensions={1}, to_apply=by_difference
     }"""
-    assert isinstance(checked(hlow.parse(program)), MergeSort)
+    few, many = (checked(hlow.parse(program.replace("DIMS", dims)), each) for each in (AVX2, MANY_CORES))
+    assert isinstance(many, MergeSort) and few == many and many.tasks.count >= tasks
+    assert many.level_tasks is None or many.level_tasks.count == tasks
+
+
+@pytest.mark.parametrize(("machine", "kind"), [(AVX512, Tournament), (MANY_CORES, RadixSort)])
+def test_many_cores_sort_a_row_rather_than_play_many_serial_rounds(machine, kind):
+    assert isinstance(schedule_of(lambda x: jax.lax.top_k(x, 50_000), array(1 << 20), machine=machine), kind)
+
+
+@pytest.mark.parametrize(
+    ("function", "lengths"),
+    [
+        (jnp.sort, (2000, 100_000)),
+        (lambda x: jax.lax.top_k(x, x.shape[1] // 1000), (20_000, 50_000)),
+        (jnp.fft.rfft, (1003, 1005)),
+    ],
+)
+def test_another_length_shares_all_but_a_short_function(function, lengths):
+    def functions(length):
+        code = Decisions(function, array(64, length), machine=AVX512).code
+        return set(re.split(r"function @\w+", re.sub(r"call @\w+", "call", code)))
+
+    first, second = map(functions, lengths)
+    (new,) = second - first
+    assert new.count("\n") < 70
 
 
 @pytest.mark.parametrize(

@@ -146,11 +146,12 @@ def test_a_comparator_without_keys_sorts_stably(dims, axis):
     assert_permuted(sort(by_difference, arrays, axis), arrays, order, axis)
 
 
+def erratic(x, y):
+    return build.compare("GT", build.make(ops.MULTIPLY, x, y), build.make(ops.XOR, x, y))
+
+
 @pytest.mark.parametrize("target", ["cpu", CUDA])
 def test_an_inconsistent_comparator_gives_a_permutation(target):
-    def erratic(x, y):
-        return build.compare("GT", build.make(ops.MULTIPLY, x, y), build.make(ops.XOR, x, y))
-
     x = sample((3, 777), "s32")
     np.testing.assert_array_equal(np.sort(sort(erratic, [x], 1, target)[0]), np.sort(x))
 
@@ -208,6 +209,53 @@ def test_top_k_of_sorted_constant_and_extreme_rows():
     lowest = np.full_like(ascending, np.iinfo(np.int32).min)
     few_above_lowest = np.where(ascending % 4090 < 5, ascending, lowest)
     check_top_k(np.stack([ascending, ascending[::-1], ascending * 0, lowest, few_above_lowest]), 150)
+
+
+def on_any_number_of_cores(body, arrays):
+    """The results, which must have the same bits on each."""
+    module = Module("test", build.computation("main", map(shape_of, arrays), body))
+    outcomes = [compile_for(replace(MACHINES[0], cores=cores), module)(*arrays) for cores in (2, 16, 64)]
+    first, *others = ([np.asarray(x) for x in (xs if isinstance(xs, tuple) else [xs])] for xs in outcomes)
+    assert all(x.tobytes() == y.tobytes() for other in others for x, y in zip(first, other))
+    return first
+
+
+def sort_on_any_number_of_cores(rule, arrays, axis):
+    precedes = comparator(rule, [shape_of(x).dtype for x in arrays])
+    return on_any_number_of_cores(
+        lambda *xs: build.make(ops.SORT, *xs, dimension=axis, to_apply=precedes), arrays
+    )
+
+
+@pytest.mark.parametrize(("dims", "axis", "name"), [((600_001,), 0, "f32"), ((50_001, 5), 0, "f64")])
+def test_cores_share_a_radix_sort(dims, axis, name):
+    x = sample(dims, name)
+    arrays = [x, np.arange(x.size, dtype=np.int32).reshape(dims)]
+    results = sort_on_any_number_of_cores(like_jax, arrays, axis)
+    assert_permuted(results, arrays, np.argsort(x, axis, kind="stable"), axis)
+
+
+@pytest.mark.parametrize(("dims", "axis"), [((4096,), 0), ((32_769,), 0), ((3, 10_001), 1), ((7000, 2), 0)])
+@pytest.mark.parametrize("trend", [0, 1, -1])
+def test_cores_share_a_merge_sort(dims, axis, trend):
+    keys = np.random.default_rng(0).integers(-9, 9, dims) + trend * np.indices(dims)[axis]
+    arrays = [keys.astype(np.int32), sample(dims, "f32")]
+    order = np.argsort(keys, axis, kind="stable")
+    assert_permuted(sort_on_any_number_of_cores(by_difference, arrays, axis), arrays, order, axis)
+
+
+def test_cores_that_share_an_inconsistent_comparator_give_one_permutation():
+    x = sample((2, 20_011), "s32")
+    np.testing.assert_array_equal(np.sort(sort_on_any_number_of_cores(erratic, [x], 1)[0]), np.sort(x))
+
+
+@pytest.mark.parametrize(("dims", "k"), [((5, 140_001), 30), ((300_001,), 20_000)])
+def test_cores_share_a_top_k(dims, k):
+    x = sample(dims, "f32")
+    values, positions = on_any_number_of_cores(lambda x: build.make(ops.TOPK, x, k=k, largest=True), [x])
+    order = np.argsort(-ranks(x), kind="stable")[..., :k]
+    np.testing.assert_array_equal(positions, order)
+    assert_permuted([values], [x], order, -1)
 
 
 # The grid kernels. A tile holds 4096 items of one word, and fewer of several.

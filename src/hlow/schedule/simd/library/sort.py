@@ -26,10 +26,14 @@ _WIDEST_FILL, _LONGEST_RADIX_ROW = 16, 2**32 - 1
 # The counts of up to 2**11 digits stay in L1.
 _DIGIT_BITS = range(6, 12)
 
-# With fewer rows than this, threads share each row in chunks.
-_FEW_ROWS = 4
-_SHORTEST_RADIX_CHUNK, _MOST_RADIX_CHUNKS = 16_384, 16
+# A radix sort's chunk should fill a cache line for each digit, or threads write to the same lines.
+_SHORTEST_RADIX_CHUNK = 16_384
+_RADIX_CHUNKS_PER_CORE, _LEAST_RADIX_CHUNKS = 4, 16  # of a row that is long enough
+COUNTS_PER_LINE = 16
+_LINE_CYCLES = 20  # to take a line from another core's cache, with several in flight
 _CHUNK_LEAVES = 1024
+# Chunks decide what an inconsistent comparator gives, so a merge sort has the same for any number of cores.
+_FEW_MERGED_ROWS, _MOST_MERGE_CHUNKS, _SHORTEST_MERGE_CHUNK = 32, 256, 2048
 
 # A tournament finds a key among a leaf's elements or a node's children as a bit of one word.
 _MASK_BITS = 64
@@ -39,6 +43,13 @@ _MASK_BITS = 64
 class MergeSort(SelfContained):
     rows: Rows
     tasks: Tasks  # a piece is a row
+    # If threads share each row, a piece is a chunk of 2**chunk_bits, and each longer merge is a launch.
+    chunk_bits: int | None = None
+    level_tasks: Tasks | None = None
+
+    @property
+    def position_bytes(self) -> int:
+        return 4 if self.rows.length < 2**31 else 8
 
 
 @dataclass(frozen=True)
@@ -57,8 +68,9 @@ class RadixSort(SelfContained):
     tasks: Tasks  # a piece is a row
     lanes: int
     digit_bits: int
-    # If threads share each row, a piece is a chunk, and a pass is a launch to count and one to distribute.
+    # If threads share each row, a piece is a chunk, and a pass has launches to count, sum and distribute.
     chunks: int = 1
+    sum_tasks: Tasks | None = None  # a piece is a cache line of each chunk's counts
     write_tasks: Tasks | None = None
 
 
@@ -109,13 +121,35 @@ def _algorithm(
     if rows.orders and rows.length <= _LONGEST_NETWORK:
         candidates.append(_network(rows, machine))
     if not candidates:
-        levels = rows.length.bit_length()
-        return MergeSort(rows, Tasks.sharing(rows.count, _MERGE_CYCLES * rows.length * levels))
+        return _merge_sort(rows)
 
+    # The order of keys is the same however it is found, so the rest may follow the number of cores.
     best = min(candidates, key=lambda candidate: candidate.tasks.cycles)
-    if rows.count >= _FEW_ROWS or rows.live != rows.count or isinstance(best, SortingNetwork):
+    has_few_rows = rows.count < 2 * max(machine.cores, 2) and rows.live == rows.count
+    if not has_few_rows or isinstance(best, SortingNetwork):
         return best
-    return _chunked_radix_sort(best) if isinstance(best, RadixSort) else _chunked_tournament(best)
+    if isinstance(best, RadixSort):
+        return _chunked_radix_sort(best, machine.cores)
+    for other in candidates:
+        if isinstance(other, RadixSort):
+            # A row's rounds are serial. A radix sort divides, but memory holds it to about half the cores.
+            radix = _chunked_radix_sort(other, machine.cores)
+            radix_cycles = other.tasks.cycles / min(machine.cores / 2, radix.tasks.count)
+            if radix.chunks > 1 and radix_cycles < rows.kept * _ROUND_CYCLES:
+                return radix
+    return _chunked_tournament(best)
+
+
+def _merge_sort(rows: Rows) -> MergeSort:
+    whole = MergeSort(rows, Tasks.sharing(rows.count, _MERGE_CYCLES * rows.length * rows.length.bit_length()))
+    least_chunk = max(ceil_div(rows.count * rows.length, _MOST_MERGE_CHUNKS), _SHORTEST_MERGE_CHUNK)
+    chunk_bits = (least_chunk - 1).bit_length()
+    if rows.count >= _FEW_MERGED_ROWS or rows.live != rows.count or rows.length < 2 << chunk_bits:
+        return whole
+    pieces, elements = rows.count * ceil_div(rows.length, 1 << chunk_bits), rows.count * rows.length
+    tasks, level_tasks = (Tasks(pieces, _MERGE_CYCLES * elements * levels) for levels in (chunk_bits, 1))
+    positions = Workspace("positions", 2 * elements * whole.position_bytes)
+    return MergeSort(rows, tasks, chunk_bits, level_tasks, workspaces=(positions,))
 
 
 def _network(rows: Rows, machine: Machine) -> SortingNetwork:
@@ -149,18 +183,25 @@ def _radix_sort(rows: Rows, machine: Machine) -> RadixSort:
     return RadixSort(rows, Tasks.sharing(rows.count, row_cycles(digit_bits)), lanes, digit_bits)
 
 
-def _chunked_radix_sort(whole: RadixSort) -> RadixSort:
+def _chunked_radix_sort(whole: RadixSort, cores: int) -> RadixSort:
     rows = whole.rows
-    chunks = min(rows.length // _SHORTEST_RADIX_CHUNK, _MOST_RADIX_CHUNKS)
+    wanted = max(ceil_div(_RADIX_CHUNKS_PER_CORE * cores, rows.count), _LEAST_RADIX_CHUNKS)
+    chunks = min(rows.length // _SHORTEST_RADIX_CHUNK, wanted)
+    if rows.count * chunks > cores:  # A last round of tasks that leaves cores idle would cost a whole one.
+        chunks = rows.count * chunks // cores * cores // rows.count
     if chunks <= 1:
         return whole
-    pieces = rows.count * chunks
-    tasks = Tasks(pieces, rows.count * rows.length * _PASS_CYCLES)
-    write_tasks = Tasks(pieces, rows.count * rows.kept * _PASS_CYCLES)
+    pieces, buckets = rows.count * chunks, 1 << whole.digit_bits
     items = Workspace("items", 8 * rows.count * rows.length)
-    counts = Workspace("counts", pieces * (4 << whole.digit_bits))
-    workspaces = items, Workspace("spare items", items.nbytes), counts
-    return replace(whole, tasks=tasks, chunks=chunks, write_tasks=write_tasks, workspaces=workspaces)
+    counts = Workspace("counts", 4 * rows.count * (chunks + 1) * buckets)  # of each chunk, and their sums
+    return replace(
+        whole,
+        tasks=Tasks(pieces, rows.count * rows.length * _PASS_CYCLES),
+        chunks=chunks,
+        sum_tasks=Tasks.sharing(rows.count * buckets // COUNTS_PER_LINE, chunks * _LINE_CYCLES),
+        write_tasks=Tasks(pieces, rows.count * rows.kept * _PASS_CYCLES),
+        workspaces=(items, Workspace("spare items", items.nbytes), counts),
+    )
 
 
 def _tournament(rows: Rows, machine: Machine) -> Tournament:

@@ -11,8 +11,10 @@ from hlow.schedule.simd.library.sort import MergeSort, RadixSort, SortingNetwork
 def emit(kernel: CpuKernel, schedule: MergeSort | SortingNetwork | RadixSort | Tournament) -> None:
     rows = RowAccess(node=kernel.node, **vars(schedule.rows))
     match schedule:
-        case MergeSort():
+        case MergeSort(chunk_bits=None):
             merge.emit(Task(kernel, "sort_merge"), rows, schedule)
+        case MergeSort():
+            merge.emit_chunked(kernel, rows, schedule)
         case SortingNetwork():
             network.emit(Task(kernel, "sort_network"), rows, schedule)
         case RadixSort(chunks=1):
@@ -20,6 +22,6 @@ def emit(kernel: CpuKernel, schedule: MergeSort | SortingNetwork | RadixSort | T
         case RadixSort():
             radix.emit_chunked(kernel, rows, schedule)
         case Tournament():
-            tournament.emit(kernel, rows, schedule)
+            tournament.emit(kernel, schedule)
         case _:
             raise AssertionError(f"no emitter for {schedule}")

@@ -14,7 +14,7 @@ from hlow.codegen.library.rows import RowAccess, pack
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, I64, POINTER, Function, Unit, Value
 from hlow.schedule.base import Tasks, Workspace
-from hlow.schedule.simd.library.sort import RadixSort, radix_word_bits
+from hlow.schedule.simd.library.sort import COUNTS_PER_LINE, RadixSort, radix_word_bits
 
 _POSITION_MASK = 2**32 - 1
 _BATCH = 4
@@ -64,8 +64,8 @@ def _count(b: Builder, batches: Iterator[list[Value]], shift: Value, counts: Val
             _advance(b, counts, _digit(item, shift, buckets))
 
 
-def _accumulate(b: Builder, counts: Value, buckets: int) -> None:
-    """Replaces each count with the sum of those before it."""
+def _accumulate(b: Builder, counts: Value, buckets: int, target: Value, extras: Value | None = None) -> None:
+    """For each count, stores the sum of those before it and its extra."""
     lanes = b.machine.lanes(4)
     zeros = b.constant(0, I32.times(lanes))
     carry = b.variable(zeros)
@@ -74,7 +74,8 @@ def _accumulate(b: Builder, counts: Value, buckets: int) -> None:
         for power in range(lanes.bit_length() - 1):
             sums += b.shuffle(zeros, sums, range(lanes - (1 << power), 2 * lanes - (1 << power)))
         before = carry.get()
-        b.store(sums - own + before, counts, bucket)
+        first = before if extras is None else before + b.load(zeros.type, extras, bucket)
+        b.store(sums - own + first, target, bucket)
         carry.set(before + b.shuffle(sums, sums, [lanes - 1] * lanes))
 
 
@@ -98,7 +99,7 @@ def _sort_function(unit: Unit, digit_bits: int, has_tail: bool) -> Function:
         # A digit that all items share needs no pass.
         like_first = b.load(I32, counts, _digit(b.load(I64, source), shift, buckets))
         with b.if_(b.cast("zext", like_first, I64) < length):
-            _accumulate(b, counts, buckets)
+            _accumulate(b, counts, buckets, counts)
             _distribute(b, _batches(b, source, length, has_tail), shift, counts, buckets, target)
             filled.set(target)
             spare.set(source)
@@ -129,22 +130,24 @@ def _count_function(unit: Unit, buckets: int) -> Function:
     return b.function
 
 
-def _distribute_function(unit: Unit, buckets: int, chunks: int) -> Function:
+def _sum_function(unit: Unit) -> Function:
+    """Replaces a cache line of each chunk's counts with the sums for earlier chunks. The totals follow."""
+    b = Builder(unit, "radix_sum", [POINTER, I64, I64])
+    counts, buckets, chunks = b.parameters
+    total = b.variable(0, I32.times(COUNTS_PER_LINE))
+    with b.loop(0, chunks * buckets, buckets) as at:
+        own, before = b.load(total.type, counts, at), total.get()
+        b.store(before, counts, at)
+        total.set(before + own)
+    b.store(total.get(), counts, chunks * buckets)
+    return b.function
+
+
+def _distribute_function(unit: Unit, buckets: int) -> Function:
     """Moves a chunk's items behind all smaller digits, and the same digits of earlier chunks."""
-    b = Builder(unit, "radix_distribute", [POINTER, I64, I64, POINTER, I64, POINTER, POINTER])
-    items, length, shift, counts, chunk, cursors, target = b.parameters
-    vector = I32.times(b.machine.lanes(4))
-
-    def add_counts(initial_is_zero: bool, stop: Value | int) -> None:
-        with b.loop(0, buckets, vector.lanes) as bucket:
-            total = b.variable(0 if initial_is_zero else b.load(vector, cursors, bucket), vector)
-            with b.loop(0, stop) as other:
-                total.set(total.get() + b.load(vector, counts, other * buckets + bucket))
-            b.store(total.get(), cursors, bucket)
-
-    add_counts(True, chunks)
-    _accumulate(b, cursors, buckets)
-    add_counts(False, chunk)
+    b = Builder(unit, "radix_distribute", [POINTER, I64, I64, POINTER, POINTER, POINTER, POINTER])
+    items, length, shift, totals, earlier, cursors, target = b.parameters
+    _accumulate(b, totals, buckets, cursors, earlier)
     _distribute(b, _batches(b, items, length, has_tail=True), shift, cursors, buckets, target)
     return b.function
 
@@ -165,23 +168,32 @@ def emit_chunked(kernel: CpuKernel, rows: RowAccess, schedule: RadixSort) -> Non
     def items_of(b: Task, workspace: Workspace, row: Value) -> Value:
         return b.offset(b.resource(workspace), row * rows.length, I64)
 
+    def counts_of(b: Task, row: Value, chunk: Value | int) -> Value:
+        return b.offset(b.resource(counts), (row * (chunks + 1) + chunk) * buckets, I32)
+
+    assert schedule.sum_tasks and schedule.write_tasks
+    b = Task(kernel, "sort_sum")
+    with b.launch_each(schedule.sum_tasks) as piece:
+        row, line = divide(piece, buckets // COUNTS_PER_LINE)
+        first = b.offset(counts_of(b, row, 0), line * COUNTS_PER_LINE, I32)
+        b.call(b.shared_function(_sum_function), first, buckets, chunks)
+    summing = kernel.launches.pop()  # the same for every pass
+
     for word, bits in enumerate(radix_word_bits(rows)):
         for shift in range(32, 32 + bits, digit_bits):
             with each_chunk("sort_count", rows.length, schedule.tasks) as (b, row, chunk, start, stop):
                 items = items_of(b, filled, row)
                 if shift == 32:
                     _fill(b, rows, row, word, items, start, stop, schedule.lanes)
-                own_counts = b.offset(b.resource(counts), b.number * buckets, I32)
-                count = b.shared_function(_count_function, buckets)
-                b.call(count, b.offset(items, start, I64), stop - start, shift, own_counts)
+                own = b.offset(items, start, I64), stop - start, shift
+                b.call(b.shared_function(_count_function, buckets), *own, counts_of(b, row, chunk))
+            kernel.launches.append(summing)
             with each_chunk("sort_distribute", rows.length, schedule.tasks) as (b, row, chunk, start, stop):
-                source, target = b.offset(items_of(b, filled, row), start, I64), items_of(b, spare, row)
-                row_counts = b.offset(b.resource(counts), row * (chunks * buckets), I32)
-                cursors = b.scratch(0, 4 * buckets)
-                distribute = b.shared_function(_distribute_function, buckets, chunks)
-                b.call(distribute, source, stop - start, shift, row_counts, chunk, cursors, target)
+                own = b.offset(items_of(b, filled, row), start, I64), stop - start, shift
+                sums = counts_of(b, row, chunks), counts_of(b, row, chunk)
+                cursors, target = b.scratch(0, 4 * buckets), items_of(b, spare, row)
+                b.call(b.shared_function(_distribute_function, buckets), *own, *sums, cursors, target)
             filled, spare = spare, filled
-    assert schedule.write_tasks
     each_write = each_chunk("sort_write", rows.kept, schedule.write_tasks)
     with each_write as (b, row, chunk, start, stop), b.loop(start, stop) as rank:
         rows.write(b, row, rank, b.load(I64, items_of(b, filled, row), rank) & _POSITION_MASK)

@@ -312,6 +312,11 @@ def _scatter(r: LlvmRenderer, v: Value, pointer: Value, indices: Value, mask: Va
     return r.intrinsic(name, VOID, r.pair(x), _addresses(r, x.type, pointer, indices), r.pair(mask))
 
 
+def _compare_exchange(r: LlvmRenderer, v: Value, *operands: Value) -> str:
+    both = r.temporary(f"cmpxchg {', '.join(map(r.typed, operands))} seq_cst seq_cst")
+    return f"extractvalue {{{type_text(v.type)}, i1}} {both}, 0"
+
+
 def _leave(r: LlvmRenderer, v: Value, condition: Value) -> str:
     r.label = r.fresh()
     return f"br {r.typed(condition)}, label %{r.exits[-1]}, label %{r.label}\n{r.label}:"
@@ -370,6 +375,7 @@ RULES: dict[str, Callable[..., str]] = {
     "atomic_load": lambda r, v, p: (
         f"load atomic {type_text(v.type)}, {r.typed(p)} seq_cst, align {v.type.nbytes}"
     ),
+    "compare_exchange": _compare_exchange,
     "leave": _leave,
     "return": _return,
     "call": lambda r, v, *args: _call(r, v, f"@{v.detail.name}", args),

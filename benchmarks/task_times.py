@@ -15,7 +15,7 @@ from hlow.kernel.render import llvm
 from hlow.kernel.structs import Field, Struct
 from hlow.nests.index import volume
 from hlow.plan.thunks import Run
-from hlow.runtime.interpreter import Base, Opcode, Recipe, TableHeader, TableStep
+from hlow.runtime.interpreter import Base, Recipe, TableHeader, TableStep
 from hlow.target import cpu
 from hlow.toolchain import native
 
@@ -184,5 +184,5 @@ def _launching_steps(image, cores):
     for number in image.steps:
         step = TableStep.at(start + TableHeader.SIZE + number * TableStep.SIZE)
         recipe = Recipe.at(start + TableHeader.at(start).recipes + step.pointer * Recipe.SIZE)
-        width = min(cores, step.count) if step.opcode == Opcode.PARALLEL else 1
+        width = min(cores, step.width)
         yield number, recipe.source // len(Base), step.count, width

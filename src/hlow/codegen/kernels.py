@@ -17,7 +17,9 @@ from hlow.hlo.shapes import ceil_div, leaves
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, I64, POINTER, VOID, Function, Type, Unit, Value
 from hlow.schedule.base import MEMO_BYTES, Schedule, Tasks, Workspace
-from hlow.target.machine import PARALLEL_CYCLES
+from hlow.target.machine import MOST_CORES, PARALLEL_CYCLES
+
+THREAD_BITS = MOST_CORES.bit_length()
 
 
 def clear_memo(b: Builder, scratch: Value) -> None:
@@ -57,7 +59,7 @@ class Launch(NamedTuple):
     tasks: int = 1
     cycles: float = 0  # a rough estimate, for all tasks together
     # Where sizes vary, the two above are for the bounds. This then takes what `function` does, and gives the
-    # real number of tasks, negated unless they are worth threads.
+    # real number of tasks, and in the low `THREAD_BITS` the most threads that they pay for.
     counter: Function | None = None
     streams: int | None = None  # an operand that the tasks read from its start to its end
 
@@ -192,11 +194,11 @@ class Task(LaunchBuilder):
             return self.launch(tasks.count, tasks.cycles)
         # There are several tasks only where each is worth a thread.
         live_tasks = ceil_div(tasks.live_pieces, tasks.pieces_per_task)
-        self.launch(tasks.count, tasks.cycles, self.counter(live_tasks, spare_cycles=0))
+        self.launch(tasks.count, tasks.cycles, self.counter(live_tasks, threads=MOST_CORES))
 
-    def counter(self, tasks: int, spare_cycles: int) -> Function:
-        """A launch's `counter`, from two `Size`s. It is worth threads unless the second is negative."""
+    def counter(self, tasks: int, threads: int) -> Function:
+        """A launch's `counter`, from two `Size`s."""
         b = Task(self.kernel, "count", I64)
-        count, spare = (b.coerce(b.size(x), I64) for x in (tasks, spare_cycles))
-        b.return_(b.select((count > 1) & (spare >= 0), count, -count))
+        count, paid = (b.coerce(b.size(x), I64) for x in (tasks, threads))
+        b.return_((count << THREAD_BITS) + b.clamp_index(paid, 1, MOST_CORES, True))
         return b.function

@@ -17,7 +17,8 @@ from hlow.passes.fusion.fuse import copying_fusion
 from hlow.plan.thunks import Buffer, Call, Conditional, Copy, Plan, Run, Thunk, While
 from hlow.runtime.image import Code, Image, Static, StepInfo
 from hlow.runtime.interpreter import POINTERS_OFFSET, Base, Opcode, TableHeader, TableStep
-from hlow.target.machine import PARALLEL_CYCLES
+from hlow.target.machine import MOST_CORES
+from hlow.target.widths import launch_width
 
 _Recipe = tuple[int, int]  # the fields of an `interpreter.Recipe`
 _Row = Any  # a `TableStep` in ctypes, whose target is set late where that step is still to come
@@ -110,24 +111,28 @@ class Assembler:
         self.functions[launch.function] = None
         self._infos[len(self._steps)] = info
         self._cycles += int(launch.cycles)
-        opcode = Opcode.PARALLEL if launch.parallel else Opcode.SERIAL
+        width = self._width(launch)
+        opcode = Opcode.PARALLEL if width > 1 else Opcode.SERIAL
         if launch.counter:
             self.functions[launch.counter] = None
             self._recipes.append(self._static(self._symbol_of(launch.counter)))
-            self._is_parallel |= launch.cycles >= PARALLEL_CYCLES
             opcode = Opcode.COUNTED
-        self._is_parallel |= launch.parallel
-        step = self._add(
-            opcode, [self._static(self._symbol_of(launch.function)), *recipes], count=launch.tasks
-        )
-        if opcode is not Opcode.SERIAL:
+        self._is_parallel |= width > 1
+        recipes = [self._static(self._symbol_of(launch.function)), *recipes]
+        step = self._add(opcode, recipes, count=launch.tasks, width=width)
+        if width > 1:
             self._last_shared = step
 
-    def _announce(self, matrix: Buffer) -> None:
+    def _width(self, launch: Launch) -> int:
+        """Where sizes vary, there may be more tasks than at the bounds, since they are evened out."""
+        tasks = MOST_CORES if launch.counter else launch.tasks
+        return launch_width(self.generator.unit.machine, launch.cycles, tasks)
+
+    def _announce(self, matrix: Buffer, width: int) -> None:
         """Has the threads that finish the last launch fetch this for the next. Nothing may be writing it."""
         if self._last_shared is not None and (matrix.kind == "argument" or matrix.data is not None):
             self._last_shared.target = len(self._recipes)
-            self._recipes += [self._recipe(matrix), (_NULL, matrix.nbytes)]
+            self._recipes += [self._recipe(matrix), (_NULL, matrix.nbytes), (_NULL, width)]
 
     def _sequence(self, thunks: Sequence[Thunk]) -> None:
         for thunk in thunks:
@@ -160,8 +165,8 @@ class Assembler:
             f"{node.name or node.op.name} {node.shape}", costs.flops(node), nbytes, costs.sources(node)
         )
         for launch in kernel.launches:
-            if launch.streams is not None and (launch.parallel or launch.counter):
-                self._announce(run.operands[launch.streams])
+            if launch.streams is not None and (width := self._width(launch)) > 1:
+                self._announce(run.operands[launch.streams], width)
             self._launch(launch, recipes, info)
             info = info._replace(flops=0, nbytes=0)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from enum import IntEnum
 
-from hlow.codegen.kernels import clear_memo
+from hlow.codegen.kernels import THREAD_BITS, clear_memo
 from hlow.codegen.stopwatch import RunRecord, Stopwatch
 from hlow.hlo.limits import MAX_CALL_DEPTH
 from hlow.kernel import float_mode
@@ -44,6 +44,7 @@ class TableStep(Struct):
     pointer = Field(I64)  # the number of its recipe
     target = Field(I64)  # the number of a step
     count = Field(I64)
+    width = Field(I64)  # the most threads that a launch pays for
 
 
 class Upcoming(Struct):
@@ -51,6 +52,7 @@ class Upcoming(Struct):
 
     start = Field(POINTER)
     nbytes = Field(I64)
+    width = Field(I64)
 
 
 class Base(IntEnum):
@@ -75,6 +77,7 @@ class RunContext(Struct):
     threads = Field(I64)
     pool = Field(POINTER)
     parallel_for = Field(POINTER)  # as in `pool`
+    team = Field(I64)  # the pool's, that this run had last and so tries first
     is_cancelled = Field(POINTER)  # i32 f(context), asked every few milliseconds of a loop
     after_step = Field(POINTER)  # void f(context, step)
 
@@ -99,14 +102,16 @@ def _launch(
 ) -> None:
     opcode, count, slot = step.opcode, step.count, b.offset(pointers, step.pointer, POINTER)
     function, buffers = b.load(POINTER, slot), b.offset(slot, 1, POINTER)
-    signed = b.variable(b.select(opcode.eq(Opcode.PARALLEL), count, -count))
+    live, paid, is_done = b.variable(count), b.variable(step.width), b.variable(0, I32)
     with b.if_(opcode.eq(Opcode.COUNTED)):
-        signed.set(b.call_pointer(b.load(POINTER, slot, -1), I64, buffers, count, scratch))
-    tasks, threads, is_done = b.op("smax", signed.get(), -signed.get()), context.threads, b.variable(0, I32)
-    with b.if_((signed.get() > 0) & (threads > 1)):
+        counts = b.call_pointer(b.load(POINTER, slot, -1), I64, buffers, count, scratch)
+        live.set(counts >> THREAD_BITS)
+        paid.set(b.op("smin", paid.get(), b.op("smin", counts & (1 << THREAD_BITS) - 1, live.get())))
+    tasks, width = live.get(), b.op("smin", paid.get(), context.threads)
+    with b.if_(width > 1):
         upcoming = b.select(step.target.ne(0), b.offset(pointers, step.target, POINTER), 0)
         job = function, buffers, tasks, scratch, scratch_step, upcoming
-        is_done.set(b.call_pointer(context.parallel_for, I32, context.pool, threads, *job))
+        is_done.set(b.call_pointer(context.parallel_for, I32, context.base, width, *job))
     with b.if_(is_done.get().eq(0)):
         clear_memo(b, scratch)
         with b.loop(0, tasks) as task:

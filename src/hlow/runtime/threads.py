@@ -33,7 +33,7 @@ def usable_cores() -> int:
 
 
 def worth_starting(threads: int) -> int:
-    """Each launch wakes every worker, so far more workers than cores would spend its time on switching."""
+    """With far more workers than cores, a wide launch would spend its time on switching."""
     return min(threads, _MOST_THREADS_A_CORE * usable_cores())
 
 

@@ -63,7 +63,7 @@ class _LaunchEmitter:
                 self.coordinates |= self._unravel(number, tiling.summed, tiling.tiles)
                 self._tile(number > first)
         live = self.launch.live
-        counter = b.counter(tiling.task_count, live.spare_cycles) if live and tiling.task_count != 1 else None
+        counter = b.counter(tiling.task_count, live.threads) if live and tiling.task_count != 1 else None
         b.launch(self.launch.tiling.task_count, tiling.cycles, counter, self.streamed_operand)
 
     def _part(self, axis: int) -> Span:

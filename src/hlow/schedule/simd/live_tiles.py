@@ -16,6 +16,7 @@ from hlow.nests.ir import Nest
 from hlow.nests.products import Roles
 from hlow.schedule.simd.tiling import USUAL_TILE_ROWS, WIDEST_VECTOR, Tiling, nest_cycles
 from hlow.target.machine import PARALLEL_CYCLES, Machine
+from hlow.target.widths import LEAST_SHARE_CYCLES
 
 _LOOP_TASKS_FOR_EACH_CORE = 4  # A matmul gets one, as each further tile reads the right factor again.
 _SHORTEST_RUN = 256  # elements; shorter tiles of a vector's own axis are not worth claiming
@@ -27,7 +28,7 @@ class LiveTiles:
     """Each number is a `Size`."""
 
     tiling: Tiling = field(compare=False)
-    spare_cycles: int = field(compare=False)  # It is worth threads unless this is negative.
+    threads: int = field(compare=False)  # the most that its work pays for
     sizes: str
 
 
@@ -94,4 +95,4 @@ def live_tiles(nests: Sequence[Nest], tiling: Tiling, machine: Machine) -> LiveT
         for nest in nests
     )
     spelt = ", ".join(f"{extent} by {size}" for extent, size in zip(live.extents, live.sizes))
-    return LiveTiles(live, cycles - _CYCLE_FRACTIONS * PARALLEL_CYCLES, spelt)
+    return LiveTiles(live, cycles // (_CYCLE_FRACTIONS * LEAST_SHARE_CYCLES), spelt)

@@ -25,7 +25,7 @@ from hlow.kernel.ir import I32, I64, POINTER, Function, Value
 from hlow.kernel.render import llvm
 from hlow.runtime.image import Static
 from hlow.runtime.interpreter import RunContext, interpreter
-from hlow.runtime.pool import lend_shared_pool
+from hlow.runtime.shared_pool import lend_shared_pool
 from hlow.target.machine import Machine
 from hlow.toolchain import hexagon, libm, llvm_driver, native
 from hlow.toolchain.linking import is_small

@@ -19,6 +19,7 @@ from hlow.schedule.simd.library.calls import CustomCall
 from hlow.schedule.simd.library.fft import Fold, Move, Rearrange, Sweep, Weigh
 from hlow.schedule.simd.library.lapack import Cholesky, LapackCall, SmallLu, Threads, TriangularSolve
 from hlow.schedule.simd.library.sort import MergeSort, RadixSort, SortingNetwork, Tournament
+from hlow.target.widths import launch_width
 
 
 def checked(module, machine=AVX2):
@@ -195,6 +196,20 @@ def test_real_matrices_of_moderate_size_need_no_lapack(function, arguments, kind
 def test_threads_share_a_large_cholesky_in_place(order, is_pipelined):
     schedule = schedule_of(linalg.cholesky, array(order, order))
     assert schedule.is_pipelined == is_pipelined and schedule.updates == {0: 0}
+
+
+@pytest.mark.parametrize(("cores", "vectors"), [(2, 3), (16, 2), (64, 2)])
+def test_many_cores_get_narrower_panels_and_are_told_the_work(cores, vectors):
+    machine, a = replace(AVX512, cores=cores), array(1000, 1000)
+    factor = schedule_of(linalg.cholesky, a, machine=machine)
+    solution = schedule_of(solve, a, array(1000, 500), machine=machine)
+    for schedule in (factor, solution):
+        assert schedule.panel.vectors == vectors and schedule.tasks.cycles > 1000**3 / 6 / 32
+
+
+def test_a_batch_of_lapack_calls_is_worth_many_threads():
+    tasks = schedule_of(jnp.linalg.eigh, array(1000, 20, 20), machine=MANY_CORES).tasks
+    assert launch_width(MANY_CORES, tasks.cycles, tasks.count) == tasks.count > 16
 
 
 def test_one_vector_against_a_large_transposed_triangle_goes_to_trsv():

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import jax.scipy.linalg as jsl
 import numpy as np
 import pytest
 from jax.lax import linalg as lax_linalg
+from support.cpu_targets import MACHINES, compile_for
 from support.gpu_targets import CUDA, OPENCL, ROCM
 
 import hlow
@@ -108,6 +110,21 @@ def test_upper_cholesky_keeps_the_other_triangle_and_tells_where_it_failed(name,
     factor, info = map(np.asarray, hlow.compile(text, device)(a))
     assert info.tolist() == [0, n - 3]
     assert_close(factor[0], np.linalg.cholesky(a[0], upper=True) + np.tril(a[0], -1))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_factor_and_its_solutions_have_the_same_bits_on_any_number_of_cores(dtype):
+    def factor_and_solve(a, b):
+        lower = lax_linalg.cholesky(a, symmetrize_input=False)
+        return lower, jsl.solve_triangular(lower, b, lower=True)
+
+    a, b = positive_definite(dtype, 411, 411), random(dtype, 411, 101)
+    text = jax.jit(factor_and_solve).lower(a, b).as_text()
+    first, *others = (compile_for(replace(MACHINES[0], cores=n), text)(a, b) for n in (2, 16, 64))
+    lower = np.linalg.cholesky(a.astype(np.float64))
+    for number, want in enumerate([lower, np.linalg.solve(lower, b)]):
+        assert_close(np.asarray(first[number]), want)
+        assert all(np.array_equal(first[number], other[number]) for other in others)
 
 
 def test_a_large_system_is_solved_through_its_cholesky_factor():

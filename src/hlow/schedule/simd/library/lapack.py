@@ -17,6 +17,10 @@ from hlow.target.machine import PARALLEL_CYCLES, Machine
 _LARGEST_OWN_TRIANGLE_BYTES = 16 << 20
 # Below this much work, threads that share one factorisation spend their time waiting for each other.
 _SHARED_CHOLESKY_CYCLES = 100_000
+# A Cholesky panel's last steps wait for the panel before it, so only about one in this many runs at a time.
+_PANELS_FOR_EACH_CORE = 6
+# Up to this many, the widest panels are quickest however few they are.
+_FEW_CORES = 4
 # Up to this order, calling LAPACK would take longer than the work.
 _LARGEST_OWN_LU = 32
 
@@ -111,6 +115,11 @@ def _panel(problem: Problem, machine: Machine, wanted_width: int) -> SolvePanel:
     return SolvePanel(lanes, vectors, tile_rows=8 if machine.vector_registers >= 32 else 4)
 
 
+def _for_cores(panel: SolvePanel, cores: int, has_enough: bool) -> SolvePanel:
+    """Narrower panels are more, and each sum keeps its order. One vector would wait for its loads."""
+    return panel if has_enough or cores <= _FEW_CORES else replace(panel, vectors=min(panel.vectors, 2))
+
+
 def _solve(problem: Problem, machine: Machine) -> Schedule:
     facts = problem.facts
     is_left = facts.side == "L"
@@ -120,6 +129,11 @@ def _solve(problem: Problem, machine: Machine) -> Schedule:
     if vectors == 1 and strides_across_rows and outgrows_l2:
         return _call(problem)  # BLAS's trsv reads the triangle along its rows.
     panel = _panel(problem, machine, vectors)
+
+    def rounds_of_vectors(count: int) -> int:
+        return count * ceil_div(problem.batch * ceil_div(vectors, count * panel.lanes), machine.cores)
+
+    panel = _for_cores(panel, machine.cores, rounds_of_vectors(panel.vectors) <= rounds_of_vectors(2))
     pieces = problem.batch * ceil_div(vectors, panel.width)
     return TriangularSolve(problem, Tasks(pieces, pieces * panel.cycles(facts.k)), panel, updates={0: 1})
 
@@ -133,7 +147,8 @@ def _cholesky(problem: Problem, machine: Machine) -> Cholesky:
         return Cholesky(problem, Tasks(batch, batch * item_cycles), panel, updates={0: 0})
     # The count of tasks that have begun, then each item's count of finished rows.
     counters = Workspace("counters", 8 * (1 + batch))
-    tasks = Tasks(batch * panels, PARALLEL_CYCLES)
+    panel = _for_cores(panel, machine.cores, batch * panels >= _PANELS_FOR_EACH_CORE * machine.cores)
+    tasks = Tasks(batch * ceil_div(order, panel.width), batch * item_cycles)
     return Cholesky(problem, tasks, panel, is_pipelined=True, updates={0: 0}, workspaces=(counters,))
 
 
@@ -156,7 +171,7 @@ def _call(problem: Problem) -> LapackCall:
 
     threads = _threads(problem)
     if threads is Threads.OURS:
-        tasks = Tasks(min(problem.batch, _MOST_CALLERS), PARALLEL_CYCLES)
+        tasks = Tasks(min(problem.batch, _MOST_CALLERS), problem.batch * _item_cycles(problem))
         workspaces: tuple[Workspace, ...] = (Workspace("thread count", 4),)
     else:
         tasks = Tasks(1, 0)
@@ -177,12 +192,16 @@ def _is_private(problem: Problem, name: str) -> bool:
     return not problem.routine.row_major
 
 
-def _threads(problem: Problem) -> Threads:
+def _item_cycles(problem: Problem) -> float:
     facts = problem.facts
     products = facts.m * facts.n * (4 if problem.dtype.is_complex else 1)
     depth = facts.k if "a" in problem.arrays else 0
     iterations = 20 if problem.routine.not_finite else 1  # Only the routines that iterate have it.
-    item_cycles = _CALL_CYCLES + iterations * products * (10 + depth / 8)
+    return _CALL_CYCLES + iterations * products * (10 + depth / 8)
+
+
+def _threads(problem: Problem) -> Threads:
+    item_cycles = _item_cycles(problem)
     if item_cycles >= _LARGE_ITEM_CYCLES:
         return Threads.OPENBLAS
     is_worth_sharing = problem.batch > 1 and problem.batch * item_cycles >= 4 * PARALLEL_CYCLES

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
-from hlow.codegen.kernels import Task
 from hlow.codegen.simd.library.strided_copy import strided_copy
 from hlow.hlo.dtypes import DType
 from hlow.kernel.builder import Builder
@@ -58,8 +57,9 @@ class Substitution(SolvePanel):
         function = b.unit.shared(self, lambda: self._substitution(b.unit))
         b.call(function, panel, *triangle, first, last, how)
 
-    def copy(self, b: Task, target: View, source: View, rows: Value | int, columns: Value | int) -> None:
-        b.call(b.shared_function(strided_copy, self.element), *target, *source, rows, columns)
+    def copy(self, b: Builder, target: View, source: View, rows: Value | int, columns: Value | int) -> None:
+        function = b.unit.shared((strided_copy, self.element), lambda: strided_copy(b.unit, self.element))
+        b.call(function, *target, *source, rows, columns)
 
     def clear(self, b: Builder, panel: Value, order: Value | int) -> None:
         """Unused lanes must hold no subnormal leftovers, which are slow."""

@@ -5,10 +5,13 @@ They need no SciPy, wake none of OpenBLAS's spinning threads, and give the same 
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from hlow.codegen.kernels import CpuKernel, Task
 from hlow.codegen.simd.library.lapack.substitution import Diagonal, Substitution, View
 from hlow.hlo.shapes import ceil_div
-from hlow.kernel.ir import I32, I64, Value
+from hlow.kernel.builder import Builder
+from hlow.kernel.ir import I32, I64, POINTER, Function, Unit, Value
 from hlow.schedule.library.lapack import Problem
 from hlow.schedule.simd.library.lapack import Cholesky, TriangularSolve
 
@@ -69,48 +72,61 @@ def emit_cholesky(kernel: CpuKernel, schedule: Cholesky) -> None:
 def _factor_rows(
     task: Task, problem: Problem, panel: Substitution, item: Value, top: Value, finished: Value | None
 ) -> None:
+    order = problem.facts.n
+    a = task.offset(task.result(0), item * order * order, panel.element)
+    lower = View(a, order, 1) if problem.facts.uplo == "L" else View(a, 1, order)
+    packed, info = task.scratch(0, panel.nbytes(order)), task.offset(task.result(1), item, I32)
+    function = task.shared_function(_factor_function, panel, finished is not None)
+    task.call(function, *lower, order, top, packed, info, 0 if finished is None else finished)
+
+
+def _factor_function(unit: Unit, panel: Substitution, is_pipelined: bool) -> Function:
     """One panel's rows of L: each solves L @ x = a's row up to the diagonal block, which is factored last."""
-    order, element = problem.facts.n, panel.element
-    row_stride, column_stride = (order, 1) if problem.facts.uplo == "L" else (1, order)
-    a = task.offset(task.result(0), item * order * order, element)
-    lower = View(a, row_stride, column_stride)
-    rows = View(task.offset(a, top * row_stride, element), column_stride, row_stride)
-    packed = View(task.scratch(0, panel.nbytes(order)), panel.width, 1)
-    bottom = task.op("smin", top + panel.width, order)
-    if order % panel.width:
-        with task.if_(bottom.eq(order)):
-            panel.clear(task, packed.start, order)
-    panel.copy(task, packed, rows, bottom, bottom - top)
+    b = Builder(unit, "factor_rows", [POINTER, I64, I64, I64, I64, POINTER, POINTER, POINTER])
+    a, row_stride, column_stride, order, top, packed, info, finished = b.parameters
+    element, bottom = panel.element, b.op("smin", top + panel.width, order)
 
-    if finished is None:
-        panel.substitute(task, packed.start, lower, 0, top, Diagonal.GIVEN)
+    def columns_from(first: Value | int) -> tuple[View, View]:
+        """In the matrix and in the panel, where they are rows."""
+        in_matrix = b.offset(a, top * row_stride + column_stride * first, element)
+        in_panel = b.offset(packed, first * panel.width, element)
+        return View(in_matrix, column_stride, row_stride), View(in_panel, panel.width, 1)
+
+    def solve_columns(first: Value | int, last: Value) -> None:
+        panel.substitute(b, packed, View(a, row_stride, column_stride), first, last, Diagonal.GIVEN)
+        panel.copy(b, *columns_from(first), last - first, bottom - top)
+
+    with b.if_(bottom - top < panel.width):
+        panel.clear(b, packed, order)
+    in_matrix, in_panel = columns_from(0)
+    panel.copy(b, in_panel, in_matrix, bottom, bottom - top)
+    if is_pipelined:
+        _as_rows_finish(b, finished, top, solve_columns)
     else:
-        _substitute_as_rows_finish(task, panel, packed.start, lower, top, finished)
-    own_rows = View(task.offset(packed.start, 0 - top, element), 1, panel.width)
-    panel.substitute(task, packed.start, own_rows, top, bottom, Diagonal.ROOT)
+        solve_columns(0, top)
+    own_rows = View(b.offset(packed, 0 - top, element), 1, panel.width)
+    panel.substitute(b, packed, own_rows, top, bottom, Diagonal.ROOT)
 
-    panel.copy(task, rows, packed, top, bottom - top)
-    info = task.offset(task.result(1), item, I32)
-    failure = task.variable(task.select(top.eq(0), 0, task.load(I32, info)))
-    with task.loop(top, bottom) as row:
-        with task.loop(top, row + 1) as column:
-            value = task.load(element, own_rows.start, row + column * panel.width)
-            task.store(value, a, row * row_stride + column * column_stride)
-        is_first = task.load(element, a, row * (order + 1)).eq(0) & failure.get().eq(0)
-        failure.set(task.select(is_first, task.resize(row + 1, I32, True), failure.get()))
-    task.store(failure.get(), info)
-    if finished is not None:
-        task.atomic("xchg", finished, bottom)
+    failure = b.variable(b.select(top.eq(0), 0, b.load(I32, info)))
+    with b.loop(top, bottom) as row:
+        with b.loop(top, row + 1) as column:
+            value = b.load(element, own_rows.start, row + column * panel.width)
+            b.store(value, a, row * row_stride + column * column_stride)
+        is_first = b.load(element, a, row * (order + 1)).eq(0) & failure.get().eq(0)
+        failure.set(b.select(is_first, b.resize(row + 1, I32, True), failure.get()))
+    b.store(failure.get(), info)
+    if is_pipelined:
+        b.atomic("xchg", finished, bottom)
+    return b.function
 
 
-def _substitute_as_rows_finish(
-    task: Task, panel: Substitution, packed: Value, lower: View, top: Value, finished: Value
-) -> None:
-    done = task.variable(0)
-    with task.forever():
-        task.leave_if(done.get().eq(top))
-        ready = task.atomic_load(I64, finished)
-        with task.if_(ready.eq(done.get())):
-            task.call_pointer(task.address_of("sched_yield"), I32)
-        panel.substitute(task, packed, lower, done.get(), ready, Diagonal.GIVEN)
+def _as_rows_finish(b: Builder, finished: Value, top: Value, use: Callable[[Value, Value], None]) -> None:
+    """Uses each range of the rows above `top` at once, so that little is left when the last arrives."""
+    done = b.variable(0)
+    with b.forever():
+        b.leave_if(done.get().eq(top))
+        ready = b.atomic_load(I64, finished)
+        with b.if_(ready.eq(done.get())):
+            b.call_pointer(b.address_of("sched_yield"), I32)
+        use(done.get(), ready)
         done.set(ready)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from hlow.nests.ir import Nest
 from hlow.schedule.chains import LONGEST_CHAIN, block_steps, needs_blocks
@@ -20,6 +21,14 @@ _SHORT_ROW = 16  # vectors; adding up the lanes of each such row by itself would
 _MANY_ROWS = 64
 # A body this light waits on its totals, unless this many registers of them take turns along so long an axis.
 _LIGHT_WORK, _CHAINS, _LONG_AXIS = 8, 8, 16
+
+
+class LoopOrder(NamedTuple):
+    loops: tuple[tuple[int, ...], ...]
+    sharing: tuple[int, int] | None  # the lanes and registers that share a total
+    adds_rows_together: bool
+    blocks: tuple[int, ...]
+    turns: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,15 +59,19 @@ class VectorLoops:
         """All that decides the bits of its totals."""
         if not any(value.dtype.is_float for each in self.nest.reductions for value in each.initial):
             return None
-        sharing = (self.lanes, self.registers, self.rows is None) if self.vector in self.inner else None
+        sharing = (self.lanes, self.registers) if self.vector in self.inner else None
         loops = tuple((axis.size, *self.walk.cuts.get(axis, ())) for axis in self.inner)
-        return loops, sharing, tuple(block.size for block in self.blocks), self.turns
+        blocks = tuple(block.size for block in self.blocks)
+        return LoopOrder(loops, sharing, self.rows is not None, blocks, self.turns)
 
 
 LoopStrategy = VectorLoops | BlockTranspose | ElementScatter
 
 
-def schedule_loops(nest: Nest, loops: Loops, axes: Sequence[Axis], machine: Machine) -> LoopStrategy:
+def schedule_loops(
+    nest: Nest, loops: Loops, axes: Sequence[Axis], machine: Machine, like: Hashable = None
+) -> LoopStrategy:
+    """`like` may be the order of other tiles of the nest, which it then tries to keep."""
     if transpose := as_block_transpose(nest, loops, axes, machine):
         return transpose
     vectors, work = choose_vectors(nest, loops, axes, machine), body_work(nest)
@@ -79,6 +92,8 @@ def schedule_loops(nest: Nest, loops: Loops, axes: Sequence[Axis], machine: Mach
     prefetches = picked_rows(nest.expressions, loops, outer, vector, machine) if vector else ()
     has_short_sums = vector is not None and vector.role == "reduced" and trips <= _SHORT_ROW
     has_many_rows = full_volume(outer) >= _MANY_ROWS and outer[-1].size >= lanes
+    if isinstance(like, LoopOrder) and outer:
+        has_many_rows = like.adds_rows_together
     rows = outer.pop() if has_short_sums and has_many_rows else None
     most_turns = 1 if vector in inner or jammed else _most_turns(nest, work, registers)
     blocks, turns = _blocks(nest, inner, vectors, most_turns)

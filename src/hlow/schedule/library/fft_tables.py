@@ -7,19 +7,25 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 Array = np.ndarray[Any, Any]
 
 # Lengths with a larger prime factor go through Bluestein's convolution.
 _ODD_RADICES = (3, 5, 7, 11, 13)
+# Fresh memory costs more than arithmetic, so long tables are made in blocks whose temporaries are reused.
+_BLOCK = 4096
 
 
 def roots(powers: Array, length: int, inverse: bool = False) -> Array:
     """exp(-2 pi i powers / length), or the conjugate. Whole quarter turns are exact."""
-    quarters, rest = np.divmod(4 * powers + length // 2, length)
-    quarter_turns = np.array([1, -1j, -1, 1j])[quarters % 4]
-    turned = np.exp((rest - length // 2) * (-0.5j * np.pi / length)) * quarter_turns
-    return turned.conj() if inverse else turned
+    flat, turned = powers.ravel(), np.empty(powers.size, np.complex128)
+    for start in range(0, powers.size, _BLOCK):
+        block = slice(start, start + _BLOCK)
+        quarters, rest = np.divmod(4 * flat[block] + length // 2, length)
+        quarter_turns = np.array([1, -1j, -1, 1j])[quarters & 3]
+        turned[block] = np.exp((rest - length // 2) * (-0.5j * np.pi / length)) * quarter_turns
+    return (np.conjugate(turned, out=turned) if inverse else turned).reshape(powers.shape)
 
 
 def radices(length: int, registers: int) -> list[int]:
@@ -63,17 +69,43 @@ def convolution_length(length: int, multiple: int = 1) -> int:
     return min(odd * max(1 << (too_short // odd).bit_length(), multiple) for odd in (1, 3, 5, 9, 15, 25))
 
 
-def bluestein(length: int, padded: int, inverse: bool = False) -> tuple[Array, Array]:
+def bluestein(
+    length: int, padded: int, inverse: bool = False, dtype: DTypeLike = np.complex128
+) -> tuple[Array, Array]:
     """(chirp, spectrum): with unscaled transforms, DFT(x) = chirp * IDFT(DFT(chirp * x) * spectrum)."""
-    half = roots(np.arange(length // 2 + 1, dtype=np.int64) ** 2 % (2 * length), 2 * length, inverse)
+    middle = length // 2 + 1
+    response = np.zeros(padded // 2 + 1, np.complex128)  # the first half of it
+    response[:middle] = roots(np.arange(middle, dtype=np.int64) ** 2 % (2 * length), 2 * length, not inverse)
     # (length - k)² and k² differ by an odd multiple of the length if that is odd, and else by an even one.
-    mirrored = half[(length - 1) // 2 : 0 : -1]
-    chirp = np.concatenate([half, -mirrored if length % 2 else mirrored])
-    # Fresh memory costs more than the arithmetic, so the rest is done in place.
-    response = np.zeros(padded, np.complex128)
-    np.conjugate(chirp, out=response[:length])
-    np.conjugate(chirp[:0:-1], out=response[padded - length + 1 :])
-    return chirp, np.fft.fft(response, norm="forward", out=response)
+    np.multiply(response[length - middle : 0 : -1], (-1) ** length, out=response[middle:length])
+    chirp, spectrum = np.conjugate(response[:length], out=np.empty(length, dtype)), np.empty(padded, dtype)
+    _transform_symmetric(response, spectrum, 1 / padded)
+    return chirp, spectrum
+
+
+def _transform_symmetric(half: Array, spectrum: Array, scale: float) -> None:
+    """Fills in the scaled DFT of a signal with x[-n] = x[n], whose first half it spoils.
+
+    The spectrum is symmetric too. So a split-radix step needs only one of its two quarter-length transforms,
+    and its half-length one is symmetric again.
+    """
+    length = len(spectrum)
+    if length % 4 or length <= _BLOCK:
+        spectrum[:] = np.fft.fft(np.concatenate([half, half[(length - 1) // 2 : 0 : -1]])) * scale
+        return
+    quarter = length // 4
+    low, high = half[: quarter + 1], half[: quarter - 1 : -1]
+    odd = np.empty(quarter, np.complex128)
+    fine = roots(np.arange(min(_BLOCK, quarter)), length)
+    for start, coarse in zip(range(0, quarter, _BLOCK), roots(np.arange(0, quarter, _BLOCK), length)):
+        n = slice(start, min(start + _BLOCK, quarter))
+        folded = low[n] - high[n] + 1j * (low[::-1][n] - high[::-1][n])
+        odd[n] = folded * (fine[: len(folded)] * coarse)
+    np.multiply(np.fft.fft(odd, out=odd), scale, out=spectrum[1::4])
+    spectrum[3::4] = spectrum[-3::-4]
+    low[:-1] += high[:-1]
+    low[-1] *= 2
+    _transform_symmetric(low, spectrum[::2], scale)
 
 
 def fold_twiddles(half: int, count: int, inverse: bool) -> Array:

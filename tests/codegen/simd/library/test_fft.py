@@ -14,6 +14,7 @@ from hlow.codegen.kernels import Workspace
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.ir import Module
 from hlow.hlo.shapes import ArrayShape
+from hlow.schedule.library import fft_tables
 from hlow.target import cpu
 
 KINDS = {"FFT": np.fft.fftn, "IFFT": np.fft.ifftn, "RFFT": np.fft.rfftn, "IRFFT": np.fft.irfftn}
@@ -111,6 +112,19 @@ def test_a_line_of_nan_or_huge_values_leaves_its_neighbours_alone(kind):
     transform = hlow.compile(module(kind, x, (32,)))
     spoiled = x * np.array([1, np.nan, 1, 1e30, 1], np.float32)[:, None]
     np.testing.assert_array_equal(transform(spoiled)[::2], transform(x)[::2])
+
+
+@pytest.mark.parametrize("length", [1, 2, 17, 2050, 4099, 11_003, 70_001])
+@pytest.mark.parametrize("inverse", [False, True])
+def test_bluesteins_tables_are_accurate(length, inverse):
+    padded = fft_tables.convolution_length(length)
+    turns = (np.arange(length) ** 2 % (2 * length)).astype(np.longdouble) / length
+    chirp = np.exp((1j if inverse else -1j) * np.arccos(np.longdouble(-1)) * turns)
+    response = np.concatenate([chirp, np.zeros(padded - 2 * length + 1), chirp[:0:-1]]).conj()
+    for got, want in zip(
+        fft_tables.bluestein(length, padded, inverse), [chirp, np.fft.fft(response) / padded]
+    ):
+        assert np.abs(got - want).max() <= 6 * np.finfo(np.float64).eps * np.abs(want).max()
 
 
 def test_real_inverse_needs_no_copy_of_its_spectrum():

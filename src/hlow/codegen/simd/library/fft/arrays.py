@@ -15,23 +15,20 @@ from hlow.schedule.simd.library.fft import Lines
 class Arrays:
     def __init__(self, real: Type) -> None:
         self.real = real
+        # Integers become i32, and other numbers take the precision of the transform.
+        self._types = {"i": "i4", "f": f"f{real.nbytes}", "c": f"c{2 * real.nbytes}"}
         self._tables: dict[bytes, Table] = {}
         self._bluesteins: dict[tuple[int, int, bool], list[Table]] = {}
 
     def table(self, b: Task, numbers: Array) -> Value:
-        data = self._stored(numbers)
+        data = np.ascontiguousarray(numbers, self._types[numbers.dtype.kind])
         return b.resource(self._tables.setdefault(data.tobytes(), Table(data)))
 
     def bluestein(self, length: int, padded: int, inverse: bool) -> list[Table]:
         """The chirp and its spectrum. Those of a long line are too large to tell apart by their bytes."""
         if (key := (length, padded, inverse)) not in self._bluesteins:
-            self._bluesteins[key] = [Table(self._stored(x)) for x in fft_tables.bluestein(*key)]
+            self._bluesteins[key] = list(map(Table, fft_tables.bluestein(*key, self._types["c"])))
         return self._bluesteins[key]
-
-    def _stored(self, numbers: Array) -> Array:
-        """Integers become i32, and other numbers take the precision of the transform."""
-        types = {"i": "i4", "f": f"f{self.real.nbytes}", "c": f"c{2 * self.real.nbytes}"}
-        return np.ascontiguousarray(numbers, types[numbers.dtype.kind])
 
     def address(self, b: Task, lines: Lines, line: Value | int, outer: Value | int = 0) -> Value:
         if isinstance(lines.buffer, Workspace):

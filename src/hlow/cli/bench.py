@@ -75,7 +75,7 @@ def bench(
     relaxed = is_relaxed(program, relaxed)
     for name in ("hlow.backends.cpu.build", "hlow.codegen.simd.fusion", "hlow.passes.pipeline"):
         importlib.import_module(name)  # Importing is not compiling.
-    with progress("Compiling"), asking({"fresh": "yes"}):
+    with progress("compiling"), asking({"fresh": "yes"}):
         start = time.perf_counter()
         executable = compile(source, target, relaxed=relaxed, bounds=bounds)
         compile_seconds = time.perf_counter() - start
@@ -84,7 +84,7 @@ def bench(
     bare = profile.bare_call(loaded, arguments)
     # Made-up inputs need not pass the program's checks, and take as long if they fail.
     skips_checks = not inputs and isinstance(loaded.runner, WithImplicit)
-    with progress("Timing"):
+    with progress("timing"):
         times = _times(bare.run if bare and skips_checks else lambda: executable(*arguments))
     median = duration(statistics.median(times))
     rows = [
@@ -96,7 +96,7 @@ def bench(
         print_table([("target", target), *rows[1:]])
         return
     print_table([*rows, ("scratch", f"{executable.memory.temp_bytes:,} bytes")])
-    with progress("Profiling"):
+    with progress("profiling"):
         if not (kernels := profile.measure(bare, min(len(times), _MOST_PROFILES))):
             return
         peaks, table = profile.report(kernels, top, target, threads)

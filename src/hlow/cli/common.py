@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -102,20 +102,11 @@ def is_relaxed(program: str, asked: bool | None) -> bool:
     return pipeline.chosen_relaxed(asked)
 
 
-@contextmanager
-def progress(activity: str) -> Iterator[None]:
-    """A spinner and a clock on standard error, if that is a terminal."""
-    if not sys.stderr.isatty():
-        yield
-        return
-    from rich.console import Console
-    from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
+def progress(activity: str) -> AbstractContextManager[None]:
+    """A line on standard error, if that is a terminal and this takes long."""
+    from hlow.compiler.progress import shown
 
-    columns = SpinnerColumn(), activity, TimeElapsedColumn()
-    console = Console(stderr=True)
-    with Progress(*columns, console=console, transient=True, refresh_per_second=4) as display:
-        display.add_task(activity, total=None)
-        yield
+    return shown(activity)
 
 
 def print_table(rows: Sequence[Sequence[str]], numbers: int = 0) -> None:

@@ -104,7 +104,7 @@ def compile_command(
     source = load_program(program, shapes, graph_outputs)
     if function is not None or weights or emit is not None:
         source = chosen(source, function)
-    with progress("Compiling"):
+    with progress("compiling"):
         whole = programs.declared(source, backend, settings, saved_bounds(program) | bounds, options.relaxed)
         whole = _with_weights(whole, weights)
         programs.check_bounds(whole, bounds)

@@ -47,7 +47,7 @@ def examine(
 
 def _explain_nan(case: Case) -> bool:
     """Whether the reference evaluator makes one too."""
-    with progress("Looking for the NaN"):
+    with progress("looking for the NaN"):
         lines = nans.find_nan(case)
     print_lines(lines or ["the reference evaluator makes no NaN, so the compiled code differs from it"])
     return bool(lines)
@@ -55,20 +55,20 @@ def _explain_nan(case: Case) -> bool:
 
 def _differs(case: Case, values: Sequence[Array], target: str | None, relaxed: bool) -> bool:
     """Relaxed results are meant to differ, so the strict test goes to the program without that option."""
-    with progress("Running the reference evaluator"):
+    with progress("running the reference evaluator"):
         expected = results.as_tuple(compile(case.module, "reference")(*case.arrays))
     too_far: list[str] = []
     if relaxed:
         distances, too_far = results.relaxed_distances(case.module, values, expected)
         print_lines(distances)
-        with progress("Running without --relaxed"):
+        with progress("running without --relaxed"):
             values = results.as_tuple(compile(case.module, target, relaxed=False)(*case.arrays))
     differences = results.differences(case.module, values, expected)
     passed = f"check passed: {'without --relaxed, ' * relaxed}the results agree with the reference evaluator"
     print_lines(differences or too_far or [passed])
     if differences:
         try:
-            with progress("Looking for the cause"):
+            with progress("looking for the cause"):
                 lines = wrong_numbers.diagnose(case, backend_for(target))
         except HlowError as error:
             lines = [f"the search for the cause stopped: {error}"]

@@ -193,7 +193,7 @@ def _program(
     if notes:
         print_lines(notes, err=True)
         inputs = None
-    with progress("Compiling"):
+    with progress("compiling"):
         if html is not None:
             from hlow.explain.page import program_page, traced
 

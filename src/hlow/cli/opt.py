@@ -30,7 +30,7 @@ def opt(program: str, passes: str | None, target: str, relaxed: bool | None, fun
         raise click.BadParameter(f"the {backend.target} target runs no passes", param_hint="--target")
     names = None if passes is None else passes.replace(",", " ").split()
     source = chosen(load_program(program), function)
-    with progress("Optimising"):
+    with progress("optimising"):
         module = parse(source) if names == [] else first_variant(parse(source), backend)
         text = str(run_passes(module, backend.machine, table=table, names=names, verify=True))
     click.echo(text.rstrip("\n").encode(errors="backslashreplace"))

@@ -57,7 +57,7 @@ def reduce(
     module = parse(load_program(program))
     arguments = arrays.arguments_for(Signature.of(module), inputs)
     case = Case.seeded(module := arrays.with_sizes_of(module, arguments), arguments, seed)
-    with quietly(), progress("Reducing"):
+    with quietly(), progress("reducing"):
         trial = trials.external(command, timeout) if command else trials.built_in(target, nan, timeout)
         if not (failure := trial(case)):
             raise HlowError(f"{program} does not fail, so there is nothing to reduce")

@@ -93,7 +93,7 @@ def run(
     relaxed = is_relaxed(program, relaxed)
     if stored and relaxed != stored.relaxed:
         raise click.UsageError("a .hlow file has its own numerics: `hlow compile` writes one with others")
-    with progress("Compiling"):
+    with progress("compiling"):
         if stored and not world:
             executable = load_saved(stored, target)
             if named := executable.functions:
@@ -105,7 +105,7 @@ def run(
     # Even a fresh seed is chosen here, since a diagnosis must draw the same numbers.
     seed = secrets.randbits(64) if seed is None else (seed + int(rank)) % 2**64
     implicit.seed(seed)
-    with progress("Running"):
+    with progress("running"):
         values = results.as_tuple(executable(*arguments))
     if world and output and has_one_output and (output := output_of_rank(world, output, values)):
         outputs.check_output(output, program, inputs_of_all)  # The name may be a new one.

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from hlow.backends.interface import Runner, Signature
-from hlow.compiler import collector, forks
 from hlow.compiler.executable import LoadedProgram
 from hlow.compiler.varying.variants import KEPT_VARIANTS, Recompilations
+from hlow.compiler.working import compiling
 from hlow.errors import HlowError
 from hlow.readers.record import EachSize, Source
 
@@ -24,7 +24,7 @@ class _EachSizeRunner(Runner):
 
     def _compiled(self, shapes: tuple[tuple[int, ...], ...]) -> LoadedProgram:
         content: EachSize = self._source.content
-        with forks.held_back(), collector.paused():
+        with compiling():
             exact = content.for_shapes(shapes)
             program = self._load(exact._replace(shares_weights=True))
         self.temp_bytes = max(self.temp_bytes, program.runner.temp_bytes)

@@ -8,10 +8,11 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from hlow.compiler import collector, forks, pipeline, programs
+from hlow.compiler import forks, pipeline, programs
 from hlow.compiler.compiled import Program
 from hlow.compiler.dump import request
 from hlow.compiler.executable import Executable
+from hlow.compiler.working import compiling
 from hlow.errors import HlowError
 from hlow.readers import parse
 from hlow.readers.functions import load_any
@@ -55,7 +56,7 @@ def compile(
         if isinstance(source := load_any(source), Source) and source.state:
             raise HlowError("a program with state cannot run on several ranks")
         source = distributed.for_ranks(parse(source), comm)
-    with forks.held_back(), request.asking({"dump": dump}), collector.paused(), mpi.using(comm):
+    with compiling(), request.asking({"dump": dump}), mpi.using(comm):
         backend = pipeline.backend_for(target, **settings)
         options = pipeline.options_for(backend, threads, tune, pipeline.chosen_relaxed(relaxed))
         donate = _donation(donate)
@@ -83,7 +84,7 @@ def load_saved(saved: Saved, target: str | None, threads: int | None = None) -> 
     target, settings = saved.target_and_settings(target)
     backend = pipeline.backend_for(target, **settings)
     options = pipeline.options_for(backend, threads, relaxed=saved.relaxed)
-    with collector.paused():
+    with compiling():
         return programs.executable(programs.built(saved.program(backend, settings), options), options, _save)
 
 

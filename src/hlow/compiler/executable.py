@@ -10,9 +10,9 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, NoReturn
 
 from hlow.backends.interface import Runner, Signature
-from hlow.compiler import forks
 from hlow.compiler.arguments import prepare
 from hlow.compiler.state import State, check_alike
+from hlow.compiler.working import compiling
 from hlow.errors import HlowError
 from hlow.hlo import sizes
 from hlow.hlo.shapes import ArrayShape
@@ -97,7 +97,7 @@ class Executable:
         """
         if self._save is None:
             raise HlowError("a program that runs on several ranks cannot be saved")
-        with forks.held_back():
+        with compiling():
             self._save(path, separate_weights)
 
     def __call__(self, *arguments: Any) -> Any:

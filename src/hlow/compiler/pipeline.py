@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -13,15 +12,17 @@ import numpy as np
 from hlow.backends import registry
 from hlow.backends.artifact import Artifact, pack, unpack
 from hlow.backends.interface import Backend, Options, Runner, as_called
-from hlow.compiler import cache
+from hlow.compiler import cache, lent_weights, progress
 from hlow.compiler.compiled import COMPILED_CLASSES, Compiled, Outline
 from hlow.compiler.dump import request
 from hlow.compiler.executable import LoadedProgram
 from hlow.compiler.implicit import WithImplicit
 from hlow.compiler.mapped import CheckingWeights, checks_of
 from hlow.errors import HlowError
+from hlow.hlo.digests import Digest, UnknownValue, digest_of
 from hlow.hlo.ir import Module
 from hlow.hlo.shapes import leaf_paths
+from hlow.hlo.weights import snapshot
 from hlow.readers import parse
 from hlow.readers.source import Source
 from hlow.runtime.threads import thread_count
@@ -29,8 +30,6 @@ from hlow.target import cpu
 
 Donation = Literal[True] | list[int]
 _Record = TypeVar("_Record")
-
-_CACHED_CONSTANT_BYTES = 1 << 26  # more would take as long to hash and load as to compile
 
 
 def chosen_target(target: str | None) -> str:
@@ -64,15 +63,14 @@ def options_for(
         from hlow.compiler.dump.writer import Dumper
 
         observe = Dumper(dumps)
-    observe = request.checked(observe)
-    count = thread_count(threads)
     return Options(
-        threads=count,
+        threads=thread_count(threads),
         tune=bool(tune),
         relaxed=relaxed,
-        observe=observe,
+        observe=progress.reporting(request.checked(observe)),
         cached=fetch,
         store=cache.DiskStore(),
+        progress=progress.report,
     )
 
 
@@ -88,30 +86,53 @@ def backend_digests(backend: Backend) -> list[str]:
     return [cache.source_digest(name) for name in sorted(names - {"hlow"})]
 
 
+def with_own_weights(source: Source | Module) -> Source | Module:
+    """The source with its large constants as they are now, so that its key stays true of what is compiled."""
+    if isinstance(source, Module):
+        from hlow.hlo.rewrite import with_weights
+
+        return with_weights(source)
+    # Those of the saved form are weights already, or bytes that nobody else holds.
+    return (
+        source
+        if source.form == "saved"
+        else source._replace(constants=tuple(map(snapshot, source.constants)))
+    )
+
+
 def cached(
     source: object, backend: Backend, options: Options, key: object, make: Callable[[], _Record]
 ) -> _Record:
     """What `make` gives, or gave for this source and key in an earlier process."""
-    if (
-        not isinstance(source, Source)
-        or cache.directory() is None
-        or not backend.storable
-        or request.bypasses_cache()
-        or sum(constant.nbytes for constant in source.constants) > _CACHED_CONSTANT_BYTES
-    ):
+    if cache.directory() is None or not backend.storable or request.bypasses_cache():
         return make()
-    digests = [hashlib.sha256(np.ascontiguousarray(x).tobytes()).hexdigest() for x in source.constants]
+    try:
+        digest, stores = _digest(source, options.threads)
+    except UnknownValue:
+        return make()
     whole_key = (
         identity(backend),
         cpu.host().description(),
-        source.form,
         key,
-        source.shares_weights,
         options.tune and options.threads,
         options.relaxed,
-        digests,
+        digest,
     )
-    return unpack(cache.fetch(whole_key, source.content, lambda: pack(make())), COMPILED_CLASSES)
+    made: list[_Record] = []
+
+    def make_entry() -> Artifact:
+        made.append(make())
+        return lent_weights.without_weights(pack(made[0]), stores)
+
+    entry = cache.fetch(whole_key, source.content if isinstance(source, Source) else b"", make_entry)
+    return made[0] if made else unpack(lent_weights.with_weights(entry, stores), COMPILED_CLASSES)
+
+
+def _digest(source: object, threads: int) -> Digest:
+    """Of a module, or of all but the content of a source that is yet to be parsed."""
+    if isinstance(source, Source):
+        return digest_of((source.form, source.constants, len(source.state), source.shares_weights), threads)
+    return digest_of(source, threads)
 
 
 def cached_or_built(
@@ -175,6 +196,7 @@ def runnable(source: object) -> Module:
     from hlow.hlo.symbolic import is_symbolic
     from hlow.hlo.verifier import check_runnable
 
+    progress.report("reading the program")
     module = parse(source)
     check_runnable(module)
     warn_if_unsharded(module)

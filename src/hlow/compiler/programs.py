@@ -86,10 +86,10 @@ def _built(function: Function, program: Program, options: Options, donate: pipel
     if _is_for_each_size(function):
         return function._replace(donated=() if donate is True else tuple(donate))
     if not function.compiled and not function.outline:
-        source, state_count = function.source, len(function.state)
-        assert isinstance(source, Source | Module)
+        assert isinstance(function.source, Source | Module)
+        source, state_count = pipeline.with_own_weights(function.source), len(function.state)
         made = pipeline.cached_or_built(source, program.backend, options, donate, state_count, program.bounds)
-        function = function._replace(donated=_by_user(made.donated, state_count))
+        function = function._replace(source=source, donated=_by_user(made.donated, state_count))
         if isinstance(made, Compiled):
             return function._replace(compiled=made)
         function = function._replace(outline=made, variants={})

@@ -118,12 +118,12 @@ def test_a_saved_file_has_that_size_and_serves_other_targets(dtype, words, width
         assert 1 < Path("again.hlow.safetensors").stat().st_size / true_bytes(m.table) < 1.01
 
 
-def test_the_disk_cache_has_that_size(tmp_path, monkeypatch):
+def test_the_disk_cache_needs_no_copy(tmp_path, monkeypatch):
     monkeypatch.setenv("HLOW_CACHE_DIR", str(tmp_path / "cache"))
     m = Tied(dtypes.U4, 2048, 512, seed=3)
     hlow.compile(m.source(24))
     largest = max(entry.stat().st_size for entry in (tmp_path / "cache").iterdir())
-    assert 1 < largest / true_bytes(m.table) < 1.25
+    assert largest / true_bytes(m.table) < 0.25
     gc.collect()
     monkeypatch.setattr(pipeline, "runnable", None)
     m.check(hlow.compile(m.source(24)), 24)

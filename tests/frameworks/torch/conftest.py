@@ -17,9 +17,9 @@ def programs(monkeypatch):
     """The text of each program that is compiled."""
     texts = []
 
-    def compile(text, **options):
-        texts.append(text)
-        return hlow.compile(text, **options)
+    def compile(module, **options):
+        texts.append(str(module))
+        return hlow.compile(module, **options)
 
     monkeypatch.setattr("hlow.frameworks.torch.segment.compile", compile)
     return texts

@@ -174,7 +174,7 @@ def test_the_disk_cache_serves_a_second_compilation(tmp_path, monkeypatch):
     monkeypatch.setenv("HLOW_CACHE_DIR", str(tmp_path))
     check(function, random(3))
     torch.compiler.reset()
-    monkeypatch.delattr("hlow.compiler.pipeline.build")
+    monkeypatch.delattr("hlow.compiler.lowering.Lowering")
     check(function, random(3))
 
 

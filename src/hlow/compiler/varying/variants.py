@@ -10,11 +10,12 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 from hlow.backends.interface import Options
-from hlow.compiler import collector, forks, pipeline
+from hlow.compiler import pipeline
 from hlow.compiler.compiled import Function, Program, Variant
 from hlow.compiler.executable import LoadedProgram
 from hlow.compiler.varying.bounds import bounded, follows_sizes
 from hlow.compiler.varying.ladder import Ranges
+from hlow.compiler.working import compiling
 from hlow.errors import HlowError, RecompilationWarning
 from hlow.hlo.ir import Module
 from hlow.hlo.sizes import NeedsFixedSize, Symbol
@@ -72,7 +73,7 @@ class Variants:
 
     def loaded(self, values: Mapping[Symbol, int]) -> tuple[Interface, LoadedProgram]:
         """The variant for these sizes."""
-        with forks.held_back(), self._lock, collector.paused():
+        with compiling(), self._lock:
             ladder = self.outline.ladder
             try:
                 variant = self._variant(ranges := ladder.ranges(values, self._fixed))
@@ -108,7 +109,7 @@ class Variants:
                 oldest = next(iter(self.built))
                 del self.built[oldest]
                 self._loaded.pop(oldest, None)
-            key = ranges, self.outline.donated
+            key = ranges, self.outline.donated, sorted(self._bounds.items())
             build = partial(self._build, ranges)
             self.built[ranges] = pipeline.cached(self._source, self.backend, self.options, key, build)
             if self._fixed:

@@ -16,6 +16,7 @@ from torch import fx
 from hlow.compiler.entry import compile
 from hlow.compiler.executable import program_of
 from hlow.compiler.varying.variants import Recompilations
+from hlow.compiler.working import compiling
 from hlow.errors import HlowError
 from hlow.frameworks.torch.layouts import Layout, array_maker, is_row_major
 from hlow.frameworks.torch.sources import SymbolSource, roles, symbol_sources
@@ -89,7 +90,7 @@ class _Version:
             and orders[result] == symbols.order(old)
             and not symbols_of([symbols.shape(old)])  # Such an argument has no room for a padded result.
         }
-        self._texts = list(map(str, self._modules(translation, results, segment.symbol_values(values))))
+        self._translated = self._modules(translation, results, segment.symbol_values(values))
 
     def _modules(
         self, translation: Translation, results: Sequence[Term], known: Sequence[int]
@@ -131,9 +132,9 @@ class _Version:
 
     def compiled(self) -> _Version:
         """A step of its own, since only a failure to translate is a reason to try fixed sizes."""
-        options, (*checks, main) = self._segment.options, self._texts
-        del self._texts
-        self._checks = [program_of(compile(text, **options)) for text in checks]
+        options, (*checks, main) = self._segment.options, self._translated
+        del self._translated
+        self._checks = [program_of(compile(module, **options)) for module in checks]
         updated = set(self._updates.values())
         places = [place for place, _ in self._arguments]
         donated = [places.index(place) for place in sorted(updated)]
@@ -235,18 +236,20 @@ class Segment:
         firsts: dict[Hashable, int] = {}
         stand_ins = [firsts.setdefault(self._roles[x], place) for place, x in enumerate(symbols)]
         merged = {symbol: symbols[place] for symbol, place in zip(symbols, stand_ins)}
-        try:
-            version = _Version(self, values, merged, fixed=False)
-        except HlowError as error:  # One that is not about sizes comes again with fixed ones.
-            self._obstacle = str(error)
-            return None
-        self._general[precision] = version.compiled(), stand_ins
+        with compiling():
+            try:
+                version = _Version(self, values, merged, fixed=False)
+            except HlowError as error:  # One that is not about sizes comes again with fixed ones.
+                self._obstacle = str(error)
+                return None
+            self._general[precision] = version.compiled(), stand_ins
         return version
 
     def _for_these_sizes(self, values: Sequence[Any], known: Sequence[int], cause: str) -> _Version:
         numbers = map(values.__getitem__, self._numbers)
         kept: list[_Version] = self._fixed(Precision.current(), *known, *numbers)
         if not kept:
-            kept.append(_Version(self, values, dict(zip(self.sources, known)), fixed=True).compiled())
+            with compiling():
+                kept.append(_Version(self, values, dict(zip(self.sources, known)), fixed=True).compiled())
             self._recompilations.note("a graph of torch's", f"of {cause}")
         return kept[0]

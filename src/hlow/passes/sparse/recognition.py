@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from hlow.hlo import build, dtypes, ops
+from hlow.hlo.attributes import Padding
 from hlow.hlo.combiners import keeps_the_update, plain_ops
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import leaves
@@ -38,14 +39,25 @@ def is_candidate(node: Node) -> bool:
 def starts_a_term(node: Node) -> bool:
     if node.op is ops.PAD:
         is_small = _PAD_SHARE * node.operands[0].array.size <= node.array.size >= _SMALLEST_PADDED
-        return is_small and _only_surrounds(node) and is_candidate(node)
+        if not (is_small and _adds_zeros(node) and is_candidate(node)):
+            return False
+        return _PAD_SHARE * _window_of(node).array.size <= node.array.size
     is_update = node.op in (ops.DYNAMIC_UPDATE_SLICE, ops.SCATTER) and is_candidate(node)
     return is_update and number(node.operands[0]) == 0
 
 
+def _adds_zeros(pad: Node) -> bool:
+    return number(pad.operands[1]) == 0 and all(min(edge) >= 0 for edge in pad.attrs["padding"])
+
+
 def _only_surrounds(pad: Node) -> bool:
-    edges = pad.attrs["padding"]
-    return number(pad.operands[1]) == 0 and all(min(edge) == edge.interior == 0 for edge in edges)
+    return _adds_zeros(pad) and not any(edge.interior for edge in pad.attrs["padding"])
+
+
+def _window_of(pad: Node) -> Node:
+    """What lies within its edges. The gradient of a strided slice has zeros in there too."""
+    x, fill = pad.operands
+    return build.pad(x, fill, [Padding(0, 0, edge.interior) for edge in pad.attrs["padding"]])
 
 
 def place_in_state(node: Node) -> int | None:
@@ -121,7 +133,8 @@ class SparseArrays:
             return None
         if old.op is ops.PAD:
             starts = tuple(build.constant(edge.low, dtypes.S64) for edge in old.attrs["padding"])
-            return Patch(Window(starts, old.operands[0].dims), node.operands[0])
+            values = _window_of(node)
+            return Patch(Window(starts, values.dims), values)
         place = place_of(node)
         if not place or old.op is ops.DYNAMIC_UPDATE_SLICE:
             return place and Patch(place, node.operands[1])

@@ -123,6 +123,12 @@ class _Rewriter:
         if x.dims == old.dims:
             self._risky_places[old] = [patch.place]
         total = build.make(ops.ADD, patch.place.read(x), patch.values)
+        if risky and not own:
+            # Straight after the last write, settling would merge with it, and leave `x` a copy to be read.
+            settled = build.reshape(patch.place.write(x, total), old.dims)
+            for place in risky:
+                settled = place.write(settled, _plus_zero(place.read(build.reshape(x, old.dims))))
+            settled = build.reshape(settled, sparse.dims)
         return build.reshape(patch.place.write(settled, total), old.dims)
 
     def _plain_window(self, old: Node) -> Patch | None:

@@ -34,20 +34,35 @@ class Elements:
 
     def __init__(self, arrays: dict[Node, list[Array]]) -> None:
         self.arrays = arrays
-        self.known: dict[tuple[Node, Indices], Expr] = {}
+        # By place, and then by node: a chain of elementwise ops then hashes its indices only once.
+        self._known: dict[Indices, dict[Node, Expr]] = {}
 
     def at(self, node: Node, indices: Sequence[Index]) -> Expr:
-        key = node, tuple([index if size != 1 else ZERO for index, size in zip(indices, node.dims)])
-        expr = self.known.get(key)
+        place = tuple([index if size != 1 else ZERO for index, size in zip(indices, node.dims)])
+        return self._at(node, place, self._known.setdefault(place, {}))
+
+    def _at(self, node: Node, place: Indices, known: dict[Node, Expr]) -> Expr:
+        expr = known.get(node)
         if expr is None:
             arrays = self.arrays.get(node)
-            expr = self.known[key] = Load(arrays[0], key[1]) if arrays else self.compute(*key)
+            expr = known[node] = Load(arrays[0], place) if arrays else self._compute(node, place, known)
         return expr
 
-    def compute(self, node: Node, indices: Indices) -> Expr:
+    def remember(self, node: Node, place: Indices, value: Expr) -> None:
+        """A node that has an array need then not be loaded from there."""
+        self._known.setdefault(place, {})[node] = value
+
+    def compute(self, node: Node, place: Indices) -> Expr:
+        """Even if it has an array. The index along a dimension of size 1 must be zero."""
+        return self._compute(node, place, self._known.setdefault(place, {}))
+
+    def _compute(self, node: Node, place: Indices, known: dict[Node, Expr]) -> Expr:
         if rule := _RULES.get(node.op):
-            return rule(self, node, indices)
-        expr = _apply(node, [self.at(operand, indices) for operand in node.operands])
+            return rule(self, node, place)
+        dims = node.dims
+        expr = _apply(
+            node, [self._at(x, place, known) if x.dims == dims else self.at(x, place) for x in node.operands]
+        )
         expr.origin = node
         return expr
 

@@ -29,12 +29,13 @@ class Var(Atom):
         self.limit = limit if limit is not None and self.is_limited else extent
         self.low, self.high = 0, extent - 1
         self.variables = frozenset({self})
+        self.index = Index({self: 1})
 
     def __repr__(self) -> str:
         return self.name
 
 
-@dataclass(unsafe_hash=True)
+@dataclass
 class Quotient(Atom):
     dividend: Index
     divisor: int
@@ -42,6 +43,10 @@ class Quotient(Atom):
     def __post_init__(self) -> None:
         self.low, self.high = self.dividend.low // self.divisor, self.dividend.high // self.divisor
         self.variables = self.dividend.variables
+        self._hash = hash((self.dividend, self.divisor))
+
+    def __hash__(self) -> int:
+        return self._hash
 
 
 @dataclass(unsafe_hash=True)
@@ -70,17 +75,24 @@ class Scaled(Atom):
 
 
 class Index:
-    __slots__ = ("terms", "offset", "low", "high", "_hash")
+    __slots__ = ("terms", "offset", "low", "high", "_hash", "_variables")
 
     def __init__(self, terms: dict[Atom, int], offset: int = 0, known: tuple[int, int] | None = None) -> None:
         """`known` has bounds that hold, though the terms may not show them."""
         self.terms, self.offset = terms, offset
         low = high = offset
         for atom, factor in terms.items():
-            low += factor * (atom.low if factor > 0 else atom.high)
-            high += factor * (atom.high if factor > 0 else atom.low)
-        self.low, self.high = (max(low, known[0]), min(high, known[1])) if known else (low, high)
-        self._hash = 0
+            if factor > 0:
+                low += factor * atom.low
+                high += factor * atom.high
+            else:
+                low += factor * atom.high
+                high += factor * atom.low
+        if known:
+            low = known[0] if known[0] > low else low
+            high = known[1] if known[1] < high else high
+        self.low, self.high, self._hash = low, high, 0
+        self._variables: frozenset[Var] | None = None
 
     def __repr__(self) -> str:
         return self.text(str)
@@ -100,7 +112,7 @@ class Index:
         return " + ".join(terms).replace("+ -", "- ")
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Index) and self.offset == other.offset and self.terms == other.terms
+        return type(other) is Index and self.offset == other.offset and self.terms == other.terms
 
     def __hash__(self) -> int:
         if not self._hash:
@@ -115,12 +127,16 @@ class Index:
 
     @property
     def variables(self) -> frozenset[Var]:
-        return frozenset().union(*(atom.variables for atom in self.terms))
+        if self._variables is None:
+            self._variables = frozenset().union(*[atom.variables for atom in self.terms])
+        return self._variables
 
     def __add__(self, other: Index | int) -> Index:
-        if isinstance(other, int):
-            return Index(self.terms, self.offset + other, (self.low + other, self.high + other))
-        return combine((self, other), (1, 1))
+        if not isinstance(other, int):
+            return combine((self, other), (1, 1))
+        return (
+            Index(self.terms, self.offset + other, (self.low + other, self.high + other)) if other else self
+        )
 
     def __sub__(self, other: Index | int) -> Index:
         return self + -other if isinstance(other, int) else combine((self, other), (1, -1))
@@ -158,13 +174,13 @@ class Index:
 
     def map_atoms(self, replace: Callable[[Atom], Index]) -> Index:
         """Replaces every atom but those that hold others, which are worked out again."""
-
-        def mapped(atom: Atom) -> Index:
-            if isinstance(atom, Quotient):
-                return atom.dividend.map_atoms(replace) // atom.divisor
-            return mapped(atom.atom).times(atom.size) if isinstance(atom, Scaled) else replace(atom)
-
-        return combine([mapped(atom) for atom in self.terms], self.terms.values(), self.offset)
+        if not self.terms:
+            return constant(self.offset)
+        mapped = [
+            _worked_out_again(atom, replace) if type(atom) in _COMPOUND else replace(atom)
+            for atom in self.terms
+        ]
+        return combine(mapped, self.terms.values(), self.offset)
 
     def times(self, size: int) -> Index:
         """By an int or a `Size`."""
@@ -175,6 +191,17 @@ class Index:
 
     def substitute(self, values: Mapping[Atom, Index]) -> Index:
         return self.map_atoms(lambda atom: values.get(atom) or of(atom))
+
+
+_COMPOUND = (Quotient, Scaled)
+
+
+def _worked_out_again(atom: Atom, replace: Callable[[Atom], Index]) -> Index:
+    if isinstance(atom, Quotient):
+        return atom.dividend.map_atoms(replace) // atom.divisor
+    return (
+        _worked_out_again(atom.atom, replace).times(atom.size) if isinstance(atom, Scaled) else replace(atom)
+    )
 
 
 def _quotient(dividend: Index, divisor: int) -> Index:
@@ -200,7 +227,7 @@ ZERO = constant(0)
 
 
 def of(atom: Atom) -> Index:
-    return Index({atom: 1})
+    return atom.index if type(atom) is Var else Index({atom: 1})
 
 
 def combine(indices: Iterable[Index], factors: Iterable[int], offset: int = 0) -> Index:
@@ -208,13 +235,19 @@ def combine(indices: Iterable[Index], factors: Iterable[int], offset: int = 0) -
     low = high = offset
     for index, factor in zip(indices, factors):
         offset += index.offset * factor
-        low += factor * (index.low if factor > 0 else index.high)
-        high += factor * (index.high if factor > 0 else index.low)
+        if factor > 0:
+            low += factor * index.low
+            high += factor * index.high
+        else:
+            low += factor * index.high
+            high += factor * index.low
         for atom, inner in index.terms.items():
-            if total := terms.get(atom, 0) + inner * factor:
-                terms[atom] = total
-            else:
-                terms.pop(atom, None)
+            if atom in terms:
+                terms[atom] += inner * factor
+                if not terms[atom]:
+                    del terms[atom]
+            elif factor and inner:
+                terms[atom] = inner * factor
     return Index(terms, offset, (low, high))
 
 
@@ -236,7 +269,7 @@ def unravel(position: Index, sizes: Sequence[int]) -> list[Index]:
 
 
 def volume(variables: Iterable[Var]) -> int:
-    return math.prod(variable.extent for variable in variables)
+    return math.prod([variable.extent for variable in variables])
 
 
 def reach(index: Index) -> int:

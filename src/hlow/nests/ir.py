@@ -85,8 +85,13 @@ class Load(Expr):
     def __init__(self, array: Array, indices: Indices, tests: Tests | None = None) -> None:
         """`tests` stand in for those of the bounds."""
         self.array, self.indices, self.dtype, self.origin = array, indices, array.shape.dtype, array.origin
-        bounds = (test for index, size in zip(indices, array.shape.dims) for test in inside(index, size))
-        self.tests = open_tests(bounds) + array.end_tests(indices) if tests is None else tests
+        if tests is None:
+            tests = ()
+            for index, size in zip(indices, array.shape.dims):
+                if index.low < 0 or index.high >= size:
+                    tests += open_tests(inside(index, size))
+            tests += array.end_tests(indices)
+        self.tests = tests
 
 
 class Apply(Expr):
@@ -136,13 +141,15 @@ def inside(index: Index, size: int) -> list[Index]:
 
 
 def open_tests(tests: Iterable[Index]) -> Tests:
-    return tuple(test for test in tests if test.low < 0)
+    return tuple([test for test in tests if test.low < 0])
 
 
 def _data_in(indices: Iterable[Index]) -> list[Expr]:
     found = []
     for index in indices:
         for atom in index.terms:
+            if type(atom) is Var:
+                continue
             if isinstance(atom, Clamped):
                 found.append(atom.value)
             elif isinstance(atom, Quotient):
@@ -152,14 +159,18 @@ def _data_in(indices: Iterable[Index]) -> list[Expr]:
     return found
 
 
-def reachable(roots: Iterable[Expr], indices: Iterable[Index] = ()) -> list[Expr]:
-    """Every expression that these roots and indices need."""
+def reachable(
+    roots: Iterable[Expr], indices: Iterable[Index] = (), known: Container[Expr] = ()
+) -> list[Expr]:
+    """Every expression that these roots and indices need, where the search stops at what is `known`."""
     found = list(dict.fromkeys([*roots, *_data_in(indices)]))
     seen = set(found)
     for expr in found:
-        data = [] if isinstance(expr, Apply) else _data_in(expr.indices + expr.tests)
-        for child in (*expr.args, *data):
-            if child not in seen:
+        children = expr.args
+        if type(expr) is not Apply:
+            children = (*children, *_data_in(expr.indices + expr.tests))
+        for child in children:
+            if child not in seen and child not in known:
                 seen.add(child)
                 found.append(child)
     return found
@@ -224,7 +235,7 @@ class Nest:
         """The variables that it does not reduce."""
         return [variable for variable in self.variables if variable not in self.reduced]
 
-    @property
+    @cached_property
     def size(self) -> int:
         return volume(self.variables)
 
@@ -239,9 +250,13 @@ class Nest:
 
     @cached_property
     def expressions(self) -> Sequence[Expr]:
+        return self.expressions_beyond(())
+
+    def expressions_beyond(self, known: Container[Expr]) -> list[Expr]:
         roots = [store.value for store in self.stores]
         roots += [expr for reduction in self.reductions for expr in (*reduction.values, *reduction.initial)]
-        return reachable(roots, [index for store in self.stores for index in store.indices + store.tests])
+        indices = [index for store in self.stores for index in store.indices + store.tests]
+        return reachable(roots, indices, known)
 
     def writes(self) -> list[tuple[Array, Indices]]:
         found = [(store.array, store.indices) for store in self.stores]

@@ -33,6 +33,12 @@ class Step:
     # Result -> the operand that it is best computed on top of.
     updates: dict[int, int] = field(default_factory=dict)
     follows: list[Step] = field(default_factory=list)  # besides the makers of its operands
+    places: dict[FlowValue, list[int]] = field(init=False)  # of each value among the operands
+
+    def __post_init__(self) -> None:
+        self.places = {}
+        for place, value in enumerate(self.operands):
+            self.places.setdefault(value, []).append(place)
 
     @property
     def parts(self) -> list[Part | None]:
@@ -69,7 +75,8 @@ class Flow:
         self._barriers: list[Step] = []
         behind: dict[Node, list[Step]] = {}
         for node in computation.nodes:
-            barriers = list(dict.fromkeys(each for x in node.operands for each in behind.get(x, ())))
+            through = [each for x in node.operands for each in behind.get(x, ())] if behind else []
+            barriers = list(dict.fromkeys(through))
             if node.op is ops.OPT_BARRIER:
                 makers = [value.maker for value in values[node.operands[0]] if value.maker]
                 self._barriers.append(Step(node, [], follows=barriers + makers))
@@ -102,7 +109,7 @@ class Flow:
                             step.updates[n] = n
                 elif node.op is not ops.CONDITIONAL:
                     step.updates = dict(schedule_of(node).updates)
-                for value in dict.fromkeys(step.operands):
+                for value in step.places:
                     value.readers.append(step)
                 self.steps.append(step)
         self.inputs = [value for parameter in computation.parameters for value in values[parameter]]

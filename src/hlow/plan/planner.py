@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
@@ -11,7 +12,7 @@ import numpy as np
 
 from hlow.hlo import ops
 from hlow.hlo.ir import Computation, Module, Node
-from hlow.hlo.shapes import leaves
+from hlow.hlo.shapes import ArrayShape, leaves
 from hlow.hlo.sizes import least
 from hlow.plan.arena import assign_offsets
 from hlow.plan.flow import Flow, FlowValue, Step
@@ -161,7 +162,7 @@ class _Scope:
                 if new in self.wanted and not self.wanted[new].is_short and last_reader[old] is step:
                     self.wanted.setdefault(old, self.wanted[new])
         for step in order:
-            for value in dict.fromkeys(step.operands):
+            for value in step.places:
                 self.unread[value] = self.unread.get(value, len(value.readers)) - 1
             _RULES.get(step.node.op, _Scope.run)(self, step)
         self.thunks += _copies(zip(map(self.buffer, flow.results), targets), zip(targets, parts))
@@ -170,13 +171,18 @@ class _Scope:
         """Result -> an operand that could be made in the result's memory, and so take none of the arena."""
         if step.node.op in _RULES:
             return {}
-        return {
-            result: operand
-            for result, operands in self.planner.reusable(step.node).items()
-            for operand in operands
-            if (old := step.operands[operand]).maker and last_reader[old] is step and not old.is_result
-            if old.shape.nbytes == step.results[result].shape.nbytes >= _LARGE_BYTES
+        dying = {
+            operand: old.shape.nbytes
+            for operand, old in enumerate(step.operands)
+            if old.maker and last_reader[old] is step and not old.is_result
+            if old.shape.nbytes >= _LARGE_BYTES
         }
+        best = {}
+        for result, operands in self.planner.reusable(step.node).items() if dying else ():
+            nbytes = step.results[result].shape.nbytes
+            if (operand := next((n for n in reversed(operands) if dying.get(n) == nbytes), None)) is not None:
+                best[result] = operand
+        return best
 
     def buffer(self, value: FlowValue) -> Buffer:
         if value not in self.buffers:
@@ -195,7 +201,7 @@ class _Scope:
         step: Step,
         result: int,
         shareable: Callable[[FlowValue], bool],
-        choices: Sequence[FlowValue] = (),
+        choices: Iterable[Buffer] = (),
     ) -> Buffer:
         """Finds a buffer for a result. `shareable` tells whether it may lie on top of one of the operands."""
         value = step.results[result]
@@ -204,15 +210,12 @@ class _Scope:
             old = self.tenant.get(buffer)
             if old is None or old.maker is step:
                 return old is None
-            return self.is_spent(old) and (old not in step.operands or shareable(old))
+            return self.is_spent(old) and (old not in step.places or shareable(old))
 
         options = [self.wanted[value]] if value in self.wanted else []
-        options += [
-            self.buffer(old) for old in choices if self.is_spent(old) and self.buffer(old) not in self.targets
-        ]
         if result in step.updates and self.is_spent(old := step.operands[step.updates[result]]):
             options.insert(0, self.buffer(old))
-        buffer = next(filter(is_free, options), None) or Buffer(value.shape.nbytes)
+        buffer = next(filter(is_free, itertools.chain(options, choices)), None) or Buffer(value.shape.nbytes)
         self.buffers[value], self.tenant[buffer] = buffer, value
         return buffer
 
@@ -220,15 +223,20 @@ class _Scope:
         schedule, reusable = self.planner.schedule_of(step.node), self.planner.reusable(step.node)
 
         def may_share(result: int, old: FlowValue) -> bool:
-            places = [n for n, operand in enumerate(step.operands) if operand is old]
+            places = step.places[old]
             if result in step.updates and places != [step.updates[result]]:
                 return False
-            return set(places) <= set(reusable.get(result, ()))
+            return all(n in reusable.get(result, ()) for n in places)
 
         operands, results = [self.buffer(value) for value in step.operands], []
+        spare = {
+            n: old.shape.nbytes
+            for n, old in enumerate(step.operands)
+            if self.is_spent(old) and operands[n] not in self.targets
+        }
         for result, value in enumerate(step.results):
-            allowed = (step.operands[n] for n in reusable.get(result, ()))
-            choices = [old for old in allowed if old.shape.nbytes == value.shape.nbytes]
+            nbytes, allowed = value.shape.nbytes, reusable.get(result, ()) if spare else ()
+            choices = (operands[n] for n in allowed if spare.get(n) == nbytes)
             results.append(self.place(step, result, partial(may_share, result), choices))
         if moves := [(operands[operand], results[result]) for result, operand in step.updates.items()]:
             self.thunks += _copies(moves, zip(results, step.parts))
@@ -236,10 +244,10 @@ class _Scope:
         self.thunks.append(Run(step.node, operands, results, workspaces, schedule))
 
     def loop(self, step: Step) -> None:
-        initial, uses = [self.buffer(value) for value in step.operands], Counter(step.operands)
+        initial = [self.buffer(value) for value in step.operands]
 
         def starts_only(place: int, old: FlowValue) -> bool:
-            return uses[old] == 1 and old is step.operands[place]
+            return step.places[old] == [place]
 
         state = list(initial)
         for n in step.updates:
@@ -278,16 +286,22 @@ _RULES = {ops.WHILE: _Scope.loop, ops.CONDITIONAL: _Scope.conditional}
 
 def _pair_donations(flow: Flow, donated: Collection[int], pinned: Mapping[int, int]) -> dict[int, int]:
     """Result -> the donated argument whose memory it takes: the one it updates, or else one of its size."""
-    spare = {flow.inputs[n]: n for n in sorted(donated) if n not in pinned.values()}
+    spare = {flow.inputs[n]: n for n in sorted(set(donated).difference(pinned.values()))}
     pairs = dict(pinned)
+    origins: dict[FlowValue, FlowValue] = {}
+    for step in flow.steps if spare else ():
+        for result, operand in step.updates.items():
+            origins[step.results[result]] = origins.get(step.operands[operand], step.operands[operand])
     for result, value in enumerate(flow.results):
-        while value.maker and (n := value.maker.results.index(value)) in value.maker.updates:
-            value = value.maker.operands[value.maker.updates[n]]
+        value = origins.get(value, value)
         if value in spare and result not in pairs:
             pairs[result] = spare.pop(value)
+    by_shape: dict[ArrayShape, list[int]] = {}
+    for value, n in reversed(spare.items()):
+        by_shape.setdefault(value.shape, []).append(n)
     for result, value in enumerate(flow.results):
-        if result not in pairs and (match := next((v for v in spare if v.shape == value.shape), None)):
-            pairs[result] = spare.pop(match)
+        if result not in pairs and by_shape.get(value.shape):
+            pairs[result] = by_shape[value.shape].pop()
     return pairs
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import cached_property
 from typing import NamedTuple
 
 from hlow.hlo import ops
@@ -53,15 +54,17 @@ class Stage:
         self.reads: list[tuple[Node, Axes]] = []
         self.frontier: set[Node] = set()  # what it would read, if it recomputed no more than it does so far
         self.cost = 1 + rough_cost(node)
+        self.code = 0  # instructions to compile, where `cost` counts those that one element runs
+        self.part_count = 0  # of its concatenations
 
     @property
     def inputs(self) -> list[Node]:
         """What must be in memory before it runs."""
         return [*(node for node, _ in self.reads), *self.targets]
 
-    @property
+    @cached_property
     def work(self) -> int:
-        """Its instructions, if each took one element."""
+        """Its instructions, if each took one element. Not to be asked until all that it reads is known."""
         return self.size * (1 if self.matmul else self.cost + len(self.reads))
 
 
@@ -74,6 +77,7 @@ class Use(NamedTuple):
     # Where the stage only copies the value, as into a panel: the most that one op on the way may cost.
     allowance: float = math.inf
     is_padded: bool = False  # on the way
+    parts: int = 0  # a bit for each part of a concatenation that needs it, and may get a loop of its own
 
     def or_worse(self, other: Use) -> Use:
         return Use(
@@ -82,6 +86,7 @@ class Use(NamedTuple):
             self.nesting.or_worse(other.nesting),
             min(self.allowance, other.allowance),
             self.is_padded or other.is_padded,
+            self.parts | other.parts,
         )
 
 
@@ -107,6 +112,8 @@ class Trial(NamedTuple):
     changed: Group  # the shared axes of the stage, and of every member whose axes would change
     loaded: Collection[Node]  # what the members read
     is_chain: bool  # whether the stage reads what they make
+    total_work: int  # of the members
+    most_work: int  # of one member
 
 
 class CostModel(ABC):
@@ -154,35 +161,50 @@ def _cost_in_a_copy(node: Node) -> float:
     return rough_cost(node) if ops.is_elementwise(node) else _RECOMPUTATION
 
 
-def reason_on_any_machine(node: Node, cone: Cone, uses: Uses, storing_cost: float = 0) -> str | None:
+def reason_on_any_machine(
+    node: Node, cone: Cone, uses: Uses, storing_cost: Callable[[Node, Cone, Uses], float] | None = None
+) -> str | None:
     """To store a value, where instructions and loads cost about the same.
 
     `storing_cost` is in instructions too, for a value that would have to go out to memory and back.
     """
-    size = node.array.size
+    op, repeats = node.op, False
     for (stage, _), use in uses.items():
-        if _cost_in_a_copy(node) > use.allowance:
+        repeats |= use.repeats
+        if use.allowance < math.inf and _cost_in_a_copy(node) > use.allowance:
             copy = "the packing of a matmul's operand" if stage.matmul else "a transpose in blocks"
             return f"it would slow {copy} by more than storing it costs"
-    is_repeated = any(use.repeats and not stage.matmul for (stage, _), use in uses.items())
-    if is_repeated and moves_minor_axis(node, shortest=2):
-        return "each of its elements would be gathered across rows several times"
-    if moves_minor_axis(node):
-        is_read = any(stage.node.op not in CONTRACTIONS and 2 * stage.size >= size for stage, _ in uses)
-        return "a transpose of the last dimension is quicker in blocks" if is_read else None
-    if _pads_minor_axis(node) and any(stage.size >= 8 * size for stage, _ in uses):
+    if op in VIEWS:
+        return _reason_for_a_view(node, uses)
+    if _pads_minor_axis(node) and any(stage.size >= 8 * node.array.size for stage, _ in uses):
         return "every tap of a window would test its bounds lane by lane"
-    if node.op in VIEWS:
-        is_everywhere = len(uses) > _MAX_COPIES and node.op is not ops.BROADCAST
-        return "it is read in too many places" if is_everywhere else None
-    copies = sum(use.copies for use in uses.values())
-    if node.op is ops.REDUCE and copies * node.operands[0].array.size > _MAX_COPIES * size:
-        return "the unrolled reduction would make too much code"
-    # One number is worked out before the loops, so it may cost more.
-    may_repeat = cone.cost <= _RECOMPUTATION if size == 1 else cone.cost <= _CHEAP_IN_A_LOOP and cone.is_cheap
-    if any(use.repeats for use in uses.values()) and not may_repeat:
+    if op is ops.REDUCE:
+        copies = sum(use.copies for use in uses.values())
+        if copies * node.operands[0].array.size > _MAX_COPIES * node.array.size:
+            return "the unrolled reduction would make too much code"
+    if repeats and not _may_repeat(node, cone):
         return "each element is read several times, and is not cheap enough to compute that often"
-    affordable = max(_RECOMPUTATION * cone.is_cheap, storing_cost)
-    if len(uses) > 1 and not (affordable and cone.cost * (len(uses) - 1) <= affordable):
-        return "it is read in several places, and is not cheap enough to compute in each"
+    if len(uses) > 1:
+        storing = storing_cost(node, cone, uses) if storing_cost else 0
+        affordable = max(_RECOMPUTATION * cone.is_cheap, storing)
+        if not affordable or cone.cost * (len(uses) - 1) > affordable:
+            return "it is read in several places, and is not cheap enough to compute in each"
     return None
+
+
+def _may_repeat(node: Node, cone: Cone) -> bool:
+    if node.array.size == 1:  # One number is worked out before the loops, so it may cost more.
+        return cone.cost <= _RECOMPUTATION
+    return cone.cost <= _CHEAP_IN_A_LOOP and cone.is_cheap
+
+
+def _reason_for_a_view(node: Node, uses: Uses) -> str | None:
+    if moves_minor_axis(node, shortest=2):
+        if any(use.repeats and not stage.matmul for (stage, _), use in uses.items()):
+            return "each of its elements would be gathered across rows several times"
+        if moves_minor_axis(node):
+            size = node.array.size
+            is_read = any(stage.node.op not in CONTRACTIONS and 2 * stage.size >= size for stage, _ in uses)
+            return "a transpose of the last dimension is quicker in blocks" if is_read else None
+    is_everywhere = len(uses) > _MAX_COPIES and node.op is not ops.BROADCAST
+    return "it is read in too many places" if is_everywhere else None

@@ -17,10 +17,13 @@ from hlow.passes.fusion.cost_model import Cone, CostModel, Group, Trial, Uses
 from hlow.passes.fusion.grouping import group_stages
 from hlow.passes.fusion.in_place import memory_of
 from hlow.passes.fusion.limits import limit_loops
+from hlow.passes.fusion.long_concatenations import write_in_runs
+from hlow.passes.fusion.sharing import share_kernels
 from hlow.passes.fusion.short_arrays import guard_short_arrays, partial_copy
 from hlow.passes.fusion.simd_costs import SimdCosts
 from hlow.passes.fusion.simt_costs import SimtCosts
 from hlow.passes.fusion.stages import Stages, is_scalar_constant
+from hlow.passes.fusion.sums_of_pads import join_pads
 from hlow.target.gpu import Gpu
 from hlow.target.machine import Machine
 
@@ -131,13 +134,11 @@ def copying_fusion(shape: ArrayShape, needed: Dims) -> Node:
 
 def _transpose_first(node: Node) -> Node | None:
     """pack(x) -> pack(transpose(x)), so that the moving can be fused with what makes x."""
-    if node.op is not ops.PACK:
-        return None
     return build.pack(build.transpose(node.operands[0], node.attrs["dimensions"]), range(node.rank))
 
 
 def fuse(module: Module, machine: Machine) -> Module:
-    return _fuse_module(module, SimdCosts(machine), machine)
+    return _fuse_module(module, SimdCosts(machine), machine, shortens=not module.varying)
 
 
 def fuse_for_grid(module: Module, gpu: Gpu) -> Module:
@@ -157,19 +158,26 @@ def fuse_only_views(module: Module, machine: Machine) -> Module:
     return _fuse_module(module, _NothingPays(machine), machine)
 
 
-def _fuse_module(module: Module, costs: CostModel, machine: Machine) -> Module:
-    """Fuses the entry and what its control flow runs. Combiners stay as they are."""
+def _fuse_module(module: Module, costs: CostModel, machine: Machine, shortens: bool = False) -> Module:
+    """Fuses the entry and what its control flow runs. Combiners stay as they are.
+
+    With `shortens`, what a long Python loop unrolled gets little code. That takes cheap launches, and
+    static sizes.
+    """
 
     def fuse_callees(node: Node) -> Node | None:
-        is_control = node.op in (ops.WHILE, ops.CONDITIONAL)
-        return relinked(node, {callee: visit(callee) for callee in node.called}) if is_control else None
+        return relinked(node, {callee: visit(callee) for callee in node.called})
 
     @functools.cache
     def visit(computation: Computation) -> Computation:
-        ready = rewrite_nodes(computation, _transpose_first)
+        ready = rewrite_nodes(computation, _transpose_first, only=(ops.PACK,))
         if module.varying:
             ready = limit_loops(ready, machine)
             ready = guard_short_arrays(ready, module.varying) if computation is module.entry else ready
-        return rewrite_nodes(_fuse(ready, costs), fuse_callees)
+        if shortens:
+            fused = share_kernels(_fuse(write_in_runs(join_pads(ready)), costs), computation is module.entry)
+        else:
+            fused = _fuse(ready, costs)
+        return rewrite_nodes(fused, fuse_callees, only=(ops.WHILE, ops.CONDITIONAL))
 
     return replace(module, entry=visit(module.entry))

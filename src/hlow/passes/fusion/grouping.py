@@ -6,7 +6,7 @@ One group is open at a time, and takes in stages whose inputs are ready, so grou
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from hlow.hlo.ir import Computation, Node
 from hlow.hlo.shapes import leaves
@@ -15,9 +15,38 @@ from hlow.passes.fusion.in_place import memory_of
 from hlow.passes.fusion.stages import Stages, is_large_temporary
 from hlow.passes.fusion.unfused import Refusals
 
-_MAX_GROUP_COST = 1200  # roughly, in instructions; LLVM is slow on long functions
+# LLVM's time grows faster than a function's length. So a group ends at a number of loops and loads, or else
+# at a good place between two numbers of instructions.
+_MAX_GROUP_COST = 1200
+_ENOUGH_CODE, _MOST_CODE = 2400, 4000
 _MAX_SIBLINGS = 24  # stages that are tried for sharing no more than an input
 _TINY = 16  # elements
+
+
+class _Length:
+    """Says when a group is long enough. It ends where few values are live, and a repeated stretch always at
+    the same step, so that the groups are equal and share a kernel.
+
+    What follows is not known yet, so it takes the first place that is as good as the best one lately.
+    """
+
+    def __init__(self) -> None:
+        self._cost = self._code = 0
+        self._best: tuple[int, str, int] | None = None
+        self._has_ended = False
+
+    def has_room_for(self, stage: Stage) -> bool:
+        return not self._has_ended and self._cost <= _MAX_GROUP_COST and self._code + stage.code <= _MOST_CODE
+
+    def add(self, stage: Stage, count_live: Callable[[], int]) -> None:
+        self._cost += min(stage.cost, 8) + len(stage.reads)
+        self._code += stage.code + len(stage.reads)
+        if 2 * self._code >= _ENOUGH_CODE:
+            place = count_live(), stage.node.op.name, stage.code
+            if self._code < _ENOUGH_CODE:
+                self._best = min(self._best or place, place)
+            else:
+                self._has_ended = place <= (self._best or place)
 
 
 class _OpenGroup:
@@ -28,13 +57,14 @@ class _OpenGroup:
         self.members: Group = {}
         self.by_node: dict[Node, Stage] = {}
         self.readers: dict[Node, tuple[Stage, Axes]] = {}
-        self.cost = 0
+        self._total_work = self._most_work = 0
         self._record(seed, tuple(costs.tileable_axes(seed)))
 
     def _record(self, stage: Stage, axes: Axes) -> None:
         self.members[stage] = axes
         self.by_node[stage.node] = stage
-        self.cost += min(stage.cost, 8) + len(stage.reads)
+        self._total_work += stage.work
+        self._most_work = max(self._most_work, stage.work)
         for node, read in stage.reads:
             self.readers.setdefault(node, (stage, read))
 
@@ -66,7 +96,8 @@ class _OpenGroup:
     def _shared_axes(self, stage: Stage) -> dict[int, int]:
         """Each of the group's axes that would stay shared, by its number, with the stage's axis along it."""
         seed, seed_axes = next(iter(self.members.items()))
-        if stage.targets or seed.targets:  # Where an update in place writes is not known from its loops.
+        # Where an update in place writes is not known from its loops.
+        if not seed_axes or stage.targets or seed.targets:
             return {}
         links, tileable = self._links(stage), self._costs.tileable_axes(stage)
         along = [{link[n] for link in links} for n in range(len(seed_axes))]
@@ -78,15 +109,14 @@ class _OpenGroup:
         """Takes the stage in, or says why not."""
         if any(target in self.by_node for target in stage.targets):
             return "an update in place must start from an array that is in memory"
-        if self.cost > _MAX_GROUP_COST:
-            return "the fusion has reached its largest size"
         shared = self._shared_axes(stage)
         changed: Group = {}
         if len(shared) < len(next(iter(self.members.values()))) or stage.matmul:
             changed = {member: tuple(axes[n] for n in shared) for member, axes in self.members.items()}
         changed[stage] = tuple(shared.values())
         is_chain = any(node in self.by_node for node, _ in stage.reads)
-        reason = self._costs.reason_to_keep_apart(Trial(stage, self.members, changed, self.readers, is_chain))
+        trial = Trial(stage, self.members, changed, self.readers, is_chain, self._total_work, self._most_work)
+        reason = self._costs.reason_to_keep_apart(trial)
         if not reason:
             self.members.update(changed)
             self._record(stage, changed[stage])
@@ -102,7 +132,8 @@ class _ReadyList:
     """Which of the stages, and of the nodes that stay outside them, have all their inputs."""
 
     def __init__(self, computation: Computation, found: Stages) -> None:
-        stages = self._stages = found.stages
+        stages = self.stages = found.stages
+        self.has_many_results = computation.root.is_tuple
         nodes = [node for node in computation.nodes if node in stages or node in found.exposed]
         self.position = {node: n for n, node in enumerate(nodes)}
         self.needs: dict[Node, list[Node]] = {}
@@ -116,6 +147,7 @@ class _ReadyList:
                 self.followers[earlier].append(node)
             self._depth[node] = max((self._depth[earlier] for earlier in needs), default=0) + (node in stages)
         self.waiting = {node: len(needs) for node, needs in self.needs.items()}
+        self.unread = {node: len(followers) for node, followers in self.followers.items()}
         self.done: set[Node] = set()
         self._queue: list[tuple[bool, int, int, Node]] = []
         self._held_back: list[Node] = []
@@ -129,7 +161,7 @@ class _ReadyList:
         released = [node for node in candidates if not self.waiting[node]]
         for node in released:
             # Shallow work goes first, so that the side inputs of a chain are ready when its group is open.
-            heapq.heappush(self._queue, (node in self._stages, self._depth[node], self.position[node], node))
+            heapq.heappush(self._queue, (node in self.stages, self._depth[node], self.position[node], node))
         return released
 
     def __iter__(self) -> Iterator[Node]:
@@ -145,19 +177,21 @@ class _ReadyList:
 
     def _take_held_back(self) -> list[Node]:
         """The updates whose targets have been read by now. If there is none, the first goes, with a copy."""
-        taken = [node for node in self._held_back if not self.would_spoil(node)] or self._held_back[:1]
+        taken = dict.fromkeys([x for x in self._held_back if not self.would_spoil(x)] or self._held_back[:1])
         self._held_back = [node for node in self._held_back if node not in taken]
-        return taken
+        return list(taken)
 
     def would_spoil(self, node: Node) -> bool:
         """Whether it is an update whose target has still to be read. Going first, it would need a copy."""
-        targets = self._stages[node].targets if node in self._stages else ()
+        targets = self.stages[node].targets if node in self.stages else ()
         readers = (reader for target in targets for reader in self._readers.get(memory_of(target), ()))
         return any(reader is not node and reader not in self.done for reader in readers)
 
     def finish(self, node: Node) -> list[Node]:
         """Gives the nodes that were waiting only for this one."""
         self.done.add(node)
+        for earlier in self.needs[node]:
+            self.unread[earlier] -= 1
         for follower in self.followers[node]:
             self.waiting[follower] -= 1
         return self._release(self.followers[node])
@@ -168,44 +202,59 @@ class _ReadyList:
         for read, _ in stage.reads:
             if len(self.followers[read]) <= _MAX_SIBLINGS:
                 nearby += self.followers[read]
-        return [node for node in nearby if node in self._stages and not self.waiting[node]]
+        return [node for node in nearby if node in self.stages and not self.waiting[node]]
 
     def tiny_stages(self) -> list[Node]:
         """Those that are ready, unless there is much to search."""
         if len(self._queue) > _MAX_SIBLINGS:
             return []
-        return [node for *_, node in self._queue if node in self._stages and _can_wait(self._stages[node])]
+        return [node for *_, node in self._queue if node in self.stages and _can_wait(self.stages[node])]
+
+
+def _grow_group(seed: Stage, ready: _ReadyList, costs: CostModel, refusals: Refusals | None) -> Group:
+    group, length = _OpenGroup(seed, costs), _Length()
+
+    def count_live() -> int:
+        return sum(ready.unread[node] > 0 for node in group.by_node)
+
+    def reason_to_leave_out(stage: Stage) -> str | None:
+        if ready.would_spoil(stage.node):
+            return "its target has still to be read"
+        return group.add(stage) if length.has_room_for(stage) else "the fusion has reached its largest size"
+
+    fresh = ready.finish_stage(seed)
+    length.add(seed, count_live)
+    if ready.has_many_results and _can_wait(seed):
+        fresh += ready.tiny_stages()  # Unrelated ones share a launch too, as in a loop's body.
+    candidates: list[tuple[bool, int, Node]] = []
+    while fresh or candidates:
+        for node in fresh:
+            heapq.heappush(candidates, (bool(ready.stages[node].targets), ready.position[node], node))
+        node, fresh = heapq.heappop(candidates)[-1], []
+        if node in ready.done:
+            continue
+        stage = ready.stages[node]
+        if not (reason := reason_to_leave_out(stage)):
+            fresh = ready.finish_stage(stage)
+            length.add(stage, count_live)
+        elif refusals is not None:
+            refusals[node, seed.node] = reason
+    if refusals is not None:
+        for late in (x for member in group.by_node for x in ready.followers[member] if ready.waiting[x]):
+            refusals[late, seed.node] = next(x for x in ready.needs[late] if x not in ready.done)
+    return group.members
 
 
 def group_stages(
     computation: Computation, found: Stages, costs: CostModel, refusals: Refusals | None = None
 ) -> list[Group | Node]:
     """The groups, and the nodes that stay outside them, in an order in which they can run."""
-    stages, ready = found.stages, _ReadyList(computation, found)
+    ready = _ReadyList(computation, found)
     order: list[Group | Node] = []
     for seed in ready:
-        if seed not in stages:
+        if seed in found.stages:
+            order.append(_grow_group(found.stages[seed], ready, costs, refusals))
+        else:
             order.append(seed)
             ready.finish(seed)
-            continue
-        group = _OpenGroup(stages[seed], costs)
-        fresh = ready.finish_stage(stages[seed])
-        if computation.root.is_tuple and _can_wait(stages[seed]):
-            fresh += ready.tiny_stages()  # Unrelated ones share a launch too, as in a loop's body.
-        candidates: list[tuple[bool, int, Node]] = []
-        while fresh or candidates:
-            for node in fresh:
-                heapq.heappush(candidates, (bool(stages[node].targets), ready.position[node], node))
-            node, fresh = heapq.heappop(candidates)[-1], []
-            if node in ready.done:
-                continue
-            reason = "its target has still to be read" if ready.would_spoil(node) else group.add(stages[node])
-            if not reason:
-                fresh = ready.finish_stage(stages[node])
-            elif refusals is not None:
-                refusals[node, seed] = reason
-        if refusals is not None:
-            for late in (x for member in group.by_node for x in ready.followers[member] if ready.waiting[x]):
-                refusals[late, seed] = next(x for x in ready.needs[late] if x not in ready.done)
-        order.append(group.members)
     return order

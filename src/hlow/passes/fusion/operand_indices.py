@@ -22,28 +22,26 @@ class Nesting(NamedTuple):
     terms: int = 1  # how often an index repeats a loop's variable, once it is written out
     factor: int = 1  # the most that an index multiplies a variable by
 
-    def through(self, node: Node) -> Nesting:
-        """At the operands of the node."""
-        step = _step(node)
+    def through(self, step: Nesting) -> Nesting:
+        """At the operands of a node that adds this much."""
         return Nesting(self.depth + step.depth, self.terms * step.terms, self.factor * step.factor)
 
     def or_worse(self, other: Nesting) -> Nesting:
         return Nesting(*map(max, self, other))
 
-    def has_room_for(self, node: Node) -> bool:
+    def has_room_for(self, step: Nesting) -> bool:
         """One node alone does no harm, however large. It is chains that compound."""
-        step = _step(node)
         return not (
             self.depth > _MAX_DEPTH
-            or (min(self.terms, step.terms) > 1 and self.terms * step.terms > _MAX_TERMS)
-            or (min(self.factor, step.factor) > 1 and self.factor * step.factor > _MAX_FACTOR)
+            or (step.terms > 1 and self.terms > 1 and self.terms * step.terms > _MAX_TERMS)
+            or (step.factor > 1 and self.factor > 1 and self.factor * step.factor > _MAX_FACTOR)
         )
 
 
 _PLAIN = Nesting(depth=1)
 
 
-def _step(node: Node) -> Nesting:
+def added_nesting(node: Node) -> Nesting:
     op = node.op
     if op is ops.RESHAPE:
         # Each group's indices are multiplied into one, which is then divided up again.

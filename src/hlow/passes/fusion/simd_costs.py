@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable
 
 from hlow.hlo import ops
 from hlow.hlo.combiners import can_reorder
 from hlow.hlo.ir import Node
-from hlow.hlo.iteration import matmul_of, pads_its_input
+from hlow.hlo.iteration import CONTRACTIONS, matmul_of, pads_its_input
 from hlow.hlo.shapes import leaves
 from hlow.passes.decoding import decoders_in
 from hlow.passes.fusion import cost_model
@@ -108,10 +109,12 @@ class SimdCosts(CostModel):
         self.machine = machine
         # The pipes are fed by a cache that gives one line a cycle. Elements count as 32 bits.
         self._elements_a_cycle = min(_PIPES * machine.lanes(4), LINE_BYTES // 4)
+        self._small_work = _SMALL_CYCLES * self._elements_a_cycle
         self._decoders: dict[Stage, set[Node]] = {}
-
-    def _cycles(self, stage: Stage) -> float:
-        return stage.work / self._elements_a_cycle
+        self._reason_in_tiles = functools.cache(
+            self._find_reason_in_tiles
+        )  # Each matmul asks of all members.
+        self._tileable: dict[Stage, list[int]] = {}
 
     def use_of_factor(self, matmul: Stage, factor: Node, use: Use) -> Use:
         """Every tile copies its part of a factor into panels: only what is nearly free may happen there."""
@@ -139,6 +142,12 @@ class SimdCosts(CostModel):
         return node in self._decoders[stage]
 
     def reason_to_store(self, node: Node, cone: Cone, uses: Uses) -> str | None:
+        for stage, _ in uses:
+            if stage.node.op in CONTRACTIONS:
+                return self._reason_beside_a_contraction(node, cone, uses)
+        return cost_model.reason_on_any_machine(node, cone, uses, self._storing_cost)
+
+    def _reason_beside_a_contraction(self, node: Node, cone: Cone, uses: Uses) -> str | None:
         if any(self._decodes(stage, node) for stage, _ in uses):
             uses = {key: use for key, use in uses.items() if not self._decodes(key[0], node)}
             if not uses:
@@ -154,7 +163,7 @@ class SimdCosts(CostModel):
         is_in_halo = any(stage.matmul and use.is_padded for (stage, _), use in uses.items())
         if is_in_halo and node.op not in (ops.RESHAPE, ops.SLICE):
             return "a convolution pads each tile of it by copying whole rows"
-        return cost_model.reason_on_any_machine(node, cone, uses, self._storing_cost(node, cone, uses))
+        return cost_model.reason_on_any_machine(node, cone, uses, self._storing_cost)
 
     def _narrows_a_factor(self, node: Node, uses: Uses) -> bool:
         """Streamed weights aside, which are rounded as they are packed."""
@@ -166,10 +175,9 @@ class SimdCosts(CostModel):
 
     def _storing_cost(self, node: Node, cone: Cone, uses: Uses) -> float:
         """A stencil reads a value in shifted places, so no tile can keep it: it would go through memory."""
-        is_stencil = len({stage for stage, _ in uses}) == 1
         leaves_cache = node.array.nbytes >= 2 * LARGE_BYTES
-        reads_as_little = _nbytes(cone.sources) <= _STENCIL_TRAFFIC * node.array.nbytes
-        if not (is_stencil and leaves_cache and reads_as_little):
+        is_stencil = leaves_cache and len({stage for stage, _ in uses}) == 1
+        if not is_stencil or _nbytes(cone.sources) > _STENCIL_TRAFFIC * node.array.nbytes:
             return 0
         cycles = 2 * self.machine.vector_bytes / _MEMORY_BYTES_A_CYCLE  # for each vector, out and back
         return _PIPES * cycles
@@ -186,6 +194,11 @@ class SimdCosts(CostModel):
         return leaves_cache and copies_whole_lines and overlaps_little
 
     def tileable_axes(self, stage: Stage) -> list[int]:
+        if stage not in self._tileable:
+            self._tileable[stage] = self._find_tileable_axes(stage)
+        return self._tileable[stage]
+
+    def _find_tileable_axes(self, stage: Stage) -> list[int]:
         loops, node = stage.loops, stage.node
         whole = {*loops.serial, *loops.reduced}
         is_sum = bool(loops.reduced) and node.op in (ops.REDUCE, ops.DOT)
@@ -206,8 +219,8 @@ class SimdCosts(CostModel):
     def reason_to_keep_apart(self, trial: Trial) -> str | None:
         stage, axes = trial.stage, trial.changed[trial.stage]
         loses_axes = len(axes) < len(self.tileable_axes(stage))
-        preparation = sum(map(self._cycles, trial.members)) if loses_axes else math.inf
-        if self._cycles(stage) > max(_SMALL_CYCLES, cost_model.FAR_MORE_WORK * preparation):
+        preparation = trial.total_work if loses_axes else math.inf
+        if stage.work > max(self._small_work, cost_model.FAR_MORE_WORK * preparation):
             return "the reader does far more work, and a little preparation must not set its tiles"
         if not trial.is_chain and _fans_out(trial):
             return "it only shares an input, and would be one more large array that waits to be read"
@@ -216,15 +229,15 @@ class SimdCosts(CostModel):
         if axes:
             reasons = (self._reason_in_tiles(*member, trial.is_chain) for member in trial.changed.items())
             return next(filter(None, reasons), None) or self._reason_in_packing(trial.changed)
-        if all(self._cycles(member) <= _SMALL_CYCLES for member in (stage, *trial.members)):
+        if max(stage.work, trial.most_work) <= self._small_work:
             return None
         if stage.targets or next(iter(trial.members)).targets:
             return "a large update in place shares its loops with nothing"
         return "they have no outer loop in common, and are too large for one tile"
 
-    def _reason_in_tiles(self, stage: Stage, axes: Axes, is_chain: bool) -> str | None:
+    def _find_reason_in_tiles(self, stage: Stage, axes: Axes, is_chain: bool) -> str | None:
         """Why the stage would run badly if it could be cut along only these axes."""
-        cycles, everything = self._cycles(stage), self.tileable_axes(stage)
+        cycles, everything = stage.work / self._elements_a_cycle, self.tileable_axes(stage)
         if cycles <= _SMALL_CYCLES or len(axes) == len(everything):
             return None
         repeated = _repeated_elements(stage, axes) - _repeated_elements(stage, everything)
@@ -245,9 +258,11 @@ class SimdCosts(CostModel):
 
     def _reason_in_packing(self, changed: Group) -> str | None:
         """More may be kept where that saves storing something far larger."""
+        packed = [_unshared_packing(stage, axes) for stage, axes in changed.items() if stage.matmul]
+        if not packed:
+            return None
         largest = max(leaf.nbytes for stage in changed for leaf in leaves(stage.node.shape))
         room = max(most_kept_bytes(self.machine), min(largest / 8, 2 * MOST_KEPT_WHOLE_BYTES))
-        packed = [_unshared_packing(*member) for member in changed.items()]
         if sum(packed) > room or max(packed) > MOST_KEPT_WHOLE_BYTES:
             return "every tile would need a matmul's whole operand, which is too large to keep"
         return None

@@ -14,8 +14,10 @@ class RunRecord(Struct):
     cycles_left = Field(I64)
     is_cancelled = Field(POINTER)  # null, or i32 f(context)
     context = Field(POINTER)
+    threads = Field(I64)  # that the run may use; a kernel may do less spare work for fewer
 
-    def start(self, is_cancelled: Value, context: Value) -> None:
+    def start(self, is_cancelled: Value, context: Value, threads: Value) -> None:
+        self.threads = self.b.op("smax", threads, 1)
         self.status = 0
         self.cycles_left = _CYCLES_BETWEEN_POLLS
         self.is_cancelled = is_cancelled

@@ -128,7 +128,7 @@ def interpreter(unit: Unit) -> Function:
     after_step = context.after_step
     stack, depth = b.local(I64, 2 * MAX_CALL_DEPTH), b.variable(0)
     position = b.variable(0)
-    record.start(context.is_cancelled, lent)
+    record.start(context.is_cancelled, lent, context.threads)
     with float_mode.standard(b), b.forever():
         here = position.get()
         step = TableStep(b, header.steps, here)

@@ -68,8 +68,10 @@ def test_a_radix_sort_has_whole_rounds_of_chunks_for_the_cores(dims, cores, chun
     assert schedule_of(jnp.sort, array(*dims), machine=replace(AVX2, cores=cores)).chunks == chunks
 
 
-@pytest.mark.parametrize(("dims", "tasks"), [("3,50", 1), ("1,1000000", 245), ("100,10000", 100)])
-def test_a_comparator_without_keys_gets_one_merge_sort_on_any_cores(dims, tasks):
+@pytest.mark.parametrize(
+    ("dims", "tasks"), [("3,50", 1), ("1,1000000", 245), ("8,100000", 200), ("100,10000", 100)]
+)
+def test_a_comparator_without_keys_gets_a_merge_sort_with_the_same_chunks_on_any_cores(dims, tasks):
     program = """HloModule m
     by_difference {
       x = s32[] parameter(0)
@@ -83,7 +85,7 @@ def test_a_comparator_without_keys_gets_one_merge_sort_on_any_cores(dims, tasks)
       ROOT sorted = s32[DIMS] sort(x), dimensions={1}, to_apply=by_difference
     }"""
     few, many = (checked(hlow.parse(program.replace("DIMS", dims)), each) for each in (AVX2, MANY_CORES))
-    assert isinstance(many, MergeSort) and few == many and many.tasks.count >= tasks
+    assert isinstance(many, MergeSort) and few.chunk_bits == many.chunk_bits and many.tasks.count >= tasks
     assert many.level_tasks is None or many.level_tasks.count == tasks
 
 

@@ -235,7 +235,7 @@ def test_cores_share_a_radix_sort(dims, axis, name):
     assert_permuted(results, arrays, np.argsort(x, axis, kind="stable"), axis)
 
 
-@pytest.mark.parametrize(("dims", "axis"), [((4096,), 0), ((32_769,), 0), ((3, 10_001), 1), ((7000, 2), 0)])
+@pytest.mark.parametrize(("dims", "axis"), [((4096,), 0), ((32_769,), 0), ((5, 10_001), 1), ((7000, 2), 0)])
 @pytest.mark.parametrize("trend", [0, 1, -1])
 def test_cores_share_a_merge_sort(dims, axis, trend):
     keys = np.random.default_rng(0).integers(-9, 9, dims) + trend * np.indices(dims)[axis]

@@ -33,7 +33,7 @@ COUNTS_PER_LINE = 16
 _LINE_CYCLES = 20  # to take a line from another core's cache, with several in flight
 _CHUNK_LEAVES = 1024
 # Chunks decide what an inconsistent comparator gives, so a merge sort has the same for any number of cores.
-_FEW_MERGED_ROWS, _MOST_MERGE_CHUNKS, _SHORTEST_MERGE_CHUNK = 32, 256, 2048
+_FEW_MERGED_ROWS, _MOST_MERGE_CHUNKS, _SHORTEST_MERGE_CHUNK = 64, 256, 2048
 
 # A tournament finds a key among a leaf's elements or a node's children as a bit of one word.
 _MASK_BITS = 64
@@ -43,7 +43,8 @@ _MASK_BITS = 64
 class MergeSort(SelfContained):
     rows: Rows
     tasks: Tasks  # a piece is a row
-    # If threads share each row, a piece is a chunk of 2**chunk_bits, and each longer merge is a launch.
+    # Few long rows are sorted in chunks of 2**chunk_bits, and then merged a chunk at a time. If threads share
+    # each row, a piece is a chunk, and each level of those merges is a launch.
     chunk_bits: int | None = None
     level_tasks: Tasks | None = None
 
@@ -121,7 +122,7 @@ def _algorithm(
     if rows.orders and rows.length <= _LONGEST_NETWORK:
         candidates.append(_network(rows, machine))
     if not candidates:
-        return _merge_sort(rows)
+        return _merge_sort(rows, machine.cores)
 
     # The order of keys is the same however it is found, so the rest may follow the number of cores.
     best = min(candidates, key=lambda candidate: candidate.tasks.cycles)
@@ -140,15 +141,17 @@ def _algorithm(
     return _chunked_tournament(best)
 
 
-def _merge_sort(rows: Rows) -> MergeSort:
+def _merge_sort(rows: Rows, cores: int) -> MergeSort:
     whole = MergeSort(rows, Tasks.sharing(rows.count, _MERGE_CYCLES * rows.length * rows.length.bit_length()))
     least_chunk = max(ceil_div(rows.count * rows.length, _MOST_MERGE_CHUNKS), _SHORTEST_MERGE_CHUNK)
     chunk_bits = (least_chunk - 1).bit_length()
     if rows.count >= _FEW_MERGED_ROWS or rows.live != rows.count or rows.length < 2 << chunk_bits:
         return whole
     pieces, elements = rows.count * ceil_div(rows.length, 1 << chunk_bits), rows.count * rows.length
-    tasks, level_tasks = (Tasks(pieces, _MERGE_CYCLES * elements * levels) for levels in (chunk_bits, 1))
     positions = Workspace("positions", 2 * elements * whole.position_bytes)
+    if rows.count == cores or rows.count >= 2 * cores:  # A row then stays in one core's cache.
+        return replace(whole, chunk_bits=chunk_bits, workspaces=(positions,))
+    tasks, level_tasks = (Tasks(pieces, _MERGE_CYCLES * elements * levels) for levels in (chunk_bits, 1))
     return MergeSort(rows, tasks, chunk_bits, level_tasks, workspaces=(positions,))
 
 

@@ -9,7 +9,7 @@ from hlow.codegen.kernels import CpuKernel, Task
 from hlow.codegen.library.rows import RowAccess
 from hlow.hlo.shapes import ceil_div
 from hlow.kernel.builder import get_all, set_all
-from hlow.kernel.ir import I64, Type, Value
+from hlow.kernel.ir import I64, Function, Type, Value
 from hlow.schedule.simd.library.sort import MergeSort
 
 
@@ -110,42 +110,46 @@ def emit(b: Task, rows: RowAccess, schedule: MergeSort) -> None:
 
 
 def emit_chunked(kernel: CpuKernel, rows: RowAccess, schedule: MergeSort) -> None:
-    chunk_bits, level_tasks, length = schedule.chunk_bits, schedule.level_tasks, rows.length
-    assert chunk_bits and level_tasks
-    levels = (length - 1).bit_length()
+    chunk_bits, length = schedule.chunk_bits, rows.length
+    assert chunk_bits
+    levels, chunks = (length - 1).bit_length(), ceil_div(length, 1 << chunk_bits)
+    pieces = rows.count * chunks
 
-    def chunk_of(b: Task, piece: Value) -> tuple[_Merger, Value, Value]:
-        row, chunk = divide(piece, ceil_div(length, 1 << chunk_bits))
-        start = chunk << chunk_bits
-        return _Merger(b, rows, row, schedule), start, b.op("smin", start + (1 << chunk_bits), length)
-
-    def after(merger: _Merger, level: Value | int) -> Value:
+    def after(level: Value | int) -> Value:
         """The row's list that holds runs of 2**level."""
-        b = merger.b
-        return b.offset(
-            b.resource(*schedule.workspaces), (merger.row * 2 + (level & 1)) * length, merger.type
-        )
+        return b.offset(b.resource(*schedule.workspaces), (row * 2 + (level & 1)) * length, merger.type)
 
-    b = Task(kernel, "sort_chunks")
-    with b.launch_each(schedule.tasks) as piece:
-        merger, start, stop = chunk_of(b, piece)
-        merger.sort(after(merger, 0), after(merger, 1), start, stop, chunk_bits)
+    # One function does any stage of any chunk, so that launches differ only in the numbers that they give it.
+    b = Task(kernel, "sort_stage")
+    stage, piece = divide(b.number, pieces)
+    row, chunk = divide(piece, chunks)
+    merger, start, run_bits = _Merger(b, rows, row, schedule), chunk << chunk_bits, stage + (chunk_bits - 1)
+    stop, stages = b.op("smin", start + (1 << chunk_bits), length), levels - chunk_bits + 2
+    with b.if_(stage.eq(0)):
+        merger.sort(after(0), after(1), start, stop, chunk_bits)
+    with b.if_(stage.eq(stages - 1)):
+        merger.write(after(levels), start, stop)
+    with b.if_((stage > 0) & (stage < stages - 1)):
+        run = b.constant(1) << run_bits
+        first = start & (run * -2)
+        middle, last = b.op("smin", first + run, length), b.op("smin", first + run * 2, length)
+        share = merger.share(after(run_bits), _Runs(first, middle, middle, last), start, chunk_bits, run_bits)
+        merger.merge(after(run_bits), share, after(run_bits + 1), start, stop)
+    _launch_stages(kernel, schedule, b.function, stages, chunks)
 
-    # All levels share this code, and tell it apart by the number that they call it with.
-    any_level = b = Task(kernel, "sort_merge_runs")
-    run_bits, piece = divide(b.number, level_tasks.pieces)
-    merger, start, stop = chunk_of(b, piece)
-    run, source = b.constant(1) << run_bits, after(merger, run_bits)
-    first = start & (run * -2)
-    middle, last = b.op("smin", first + run, length), b.op("smin", first + run * 2, length)
-    share = merger.share(source, _Runs(first, middle, middle, last), start, chunk_bits, run_bits)
-    merger.merge(source, share, after(merger, run_bits + 1), start, stop)
-    for level in range(chunk_bits, levels):
-        b = Task(kernel, "sort_level")
-        with b.launch_each(level_tasks) as piece:
-            b.call(any_level.function, b.parameters[0], piece + level * level_tasks.pieces, b.memo)
 
-    b = Task(kernel, "sort_write")
-    with b.launch_each(level_tasks) as piece:
-        merger, start, stop = chunk_of(b, piece)
-        merger.write(after(merger, levels), start, stop)
+def _launch_stages(
+    kernel: CpuKernel, schedule: MergeSort, function: Function, stages: int, chunks: int
+) -> None:
+    def run(b: Task, stage: Value | int, piece: Value) -> None:
+        b.call(function, b.parameters[0], piece + stage * (schedule.rows.count * chunks), b.memo)
+
+    if schedule.level_tasks is None:
+        b = Task(kernel, "sort_merge")
+        with b.launch_each(schedule.tasks) as row, b.loop(0, stages) as stage, b.loop(0, chunks) as chunk:
+            run(b, stage, row * chunks + chunk)
+        return
+    for number in range(stages):
+        b = Task(kernel, "sort_merge")
+        with b.launch_each(schedule.level_tasks if number else schedule.tasks) as piece:
+            run(b, number, piece)

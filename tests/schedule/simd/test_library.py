@@ -89,9 +89,12 @@ def test_a_comparator_without_keys_gets_a_merge_sort_with_the_same_chunks_on_any
     assert many.level_tasks is None or many.level_tasks.count == tasks
 
 
-@pytest.mark.parametrize(("machine", "kind"), [(AVX512, Tournament), (MANY_CORES, RadixSort)])
-def test_many_cores_sort_a_row_rather_than_play_many_serial_rounds(machine, kind):
-    assert isinstance(schedule_of(lambda x: jax.lax.top_k(x, 50_000), array(1 << 20), machine=machine), kind)
+@pytest.mark.parametrize(
+    ("cores", "k", "selects"), [(2, 20_000, False), (16, 100, False), (16, 20_000, True)]
+)
+def test_many_cores_select_by_radix_rather_than_play_many_serial_rounds(cores, k, selects):
+    schedule = schedule_of(lambda x: jax.lax.top_k(x, k), array(1 << 20), machine=replace(AVX2, cores=cores))
+    assert schedule.selects if selects else isinstance(schedule, Tournament)
 
 
 @pytest.mark.parametrize(

@@ -249,9 +249,19 @@ def test_cores_that_share_an_inconsistent_comparator_give_one_permutation():
     np.testing.assert_array_equal(np.sort(sort_on_any_number_of_cores(erratic, [x], 1)[0]), np.sort(x))
 
 
-@pytest.mark.parametrize(("dims", "k"), [((5, 140_001), 30), ((300_001,), 20_000)])
-def test_cores_share_a_top_k(dims, k):
-    x = sample(dims, "f32")
+@pytest.mark.parametrize(
+    ("dims", "name", "k"),
+    [
+        ((5, 140_001), "f32", 30),
+        ((300_001,), "f32", 5000),
+        ((3, 70_001), "bf16", 3000),
+        ((100_000,), "s8", 4000),
+        ((100_000,), "f64", 20_000),
+        ((100_000,), "one digit", 4000),
+    ],
+)
+def test_cores_share_a_top_k(dims, name, k):
+    x = sample(dims, "u32") % 999 if name == "one digit" else sample(dims, name)
     values, positions = on_any_number_of_cores(lambda x: build.make(ops.TOPK, x, k=k, largest=True), [x])
     order = np.argsort(-ranks(x), kind="stable")[..., :k]
     np.testing.assert_array_equal(positions, order)

@@ -15,6 +15,7 @@ _MERGE_CYCLES = 25  # to place one element at one level
 _PASS_CYCLES = 5  # for each element, in one pass of a radix sort
 _SCAN_CYCLES = 0.25  # for each element of a tournament
 _ROUND_CYCLES = 130  # for each that it keeps
+_FAR_ROUND_CYCLES = 600  # if other cores scanned the row, so that each round waits for its leaf
 
 # A network's table of exchanges grows as n log² n.
 _LONGEST_NETWORK = 1024
@@ -32,6 +33,8 @@ _RADIX_CHUNKS_PER_CORE, _LEAST_RADIX_CHUNKS = 4, 16  # of a row that is long eno
 COUNTS_PER_LINE = 16
 _LINE_CYCLES = 20  # to take a line from another core's cache, with several in flight
 _CHUNK_LEAVES = 1024
+# Up to this many, a tournament is the safer choice: keys that share their first digit slow a radix select.
+_FEW_CORES = 4
 # Chunks decide what an inconsistent comparator gives, so a merge sort has the same for any number of cores.
 _FEW_MERGED_ROWS, _MOST_MERGE_CHUNKS, _SHORTEST_MERGE_CHUNK = 64, 256, 2048
 
@@ -73,6 +76,7 @@ class RadixSort(SelfContained):
     chunks: int = 1
     sum_tasks: Tasks | None = None  # a piece is a cache line of each chunk's counts
     write_tasks: Tasks | None = None
+    selects: bool = False  # whether a first pass drops what its leading digit puts beyond the kept elements
 
 
 @dataclass(frozen=True)
@@ -131,13 +135,14 @@ def _algorithm(
         return best
     if isinstance(best, RadixSort):
         return _chunked_radix_sort(best, machine.cores)
-    for other in candidates:
-        if isinstance(other, RadixSort):
-            # A row's rounds are serial. A radix sort divides, but memory holds it to about half the cores.
-            radix = _chunked_radix_sort(other, machine.cores)
-            radix_cycles = other.tasks.cycles / min(machine.cores / 2, radix.tasks.count)
-            if radix.chunks > 1 and radix_cycles < rows.kept * _ROUND_CYCLES:
-                return radix
+    radix_sorts = [each for each in candidates if isinstance(each, RadixSort)]
+    if radix_sorts and machine.cores > _FEW_CORES:
+        # A row's rounds are serial. A radix select does more work, but all of it divides.
+        select = _radix_select(radix_sorts[0], machine.cores)
+        passes = 1 if select.selects else ceil_div(rows.key_bits, select.digit_bits)
+        threads = min(machine.cores, select.tasks.count)
+        if select.chunks > 1 and passes * select.tasks.cycles / threads < rows.kept * _FAR_ROUND_CYCLES:
+            return select
     return _chunked_tournament(best)
 
 
@@ -205,6 +210,15 @@ def _chunked_radix_sort(whole: RadixSort, cores: int) -> RadixSort:
         write_tasks=Tasks(pieces, rows.count * rows.kept * _PASS_CYCLES),
         workspaces=(items, Workspace("spare items", items.nbytes), counts),
     )
+
+
+def _radix_select(whole: RadixSort, cores: int) -> RadixSort:
+    chunked = _chunked_radix_sort(whole, cores)
+    # Longer keys are fetched again for each word, which needs chunks of a known length.
+    if not whole.digit_bits < whole.rows.key_bits <= 32:
+        return chunked
+    lengths = Workspace("selected lengths", 8 * whole.rows.count)
+    return replace(chunked, selects=True, workspaces=(*chunked.workspaces, lengths))
 
 
 def _tournament(rows: Rows, machine: Machine) -> Tournament:

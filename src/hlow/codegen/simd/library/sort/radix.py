@@ -6,14 +6,13 @@ An item is 64 bits: a position in the low half, and in the high half one 32-bit 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 from hlow.codegen.indices import divide
 from hlow.codegen.kernels import CpuKernel, Task
 from hlow.codegen.library.rows import RowAccess, pack
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, I64, POINTER, Function, Unit, Value
-from hlow.schedule.base import Tasks, Workspace
+from hlow.schedule.base import Workspace
 from hlow.schedule.simd.library.sort import COUNTS_PER_LINE, RadixSort, radix_word_bits
 
 _POSITION_MASK = 2**32 - 1
@@ -152,48 +151,97 @@ def _distribute_function(unit: Unit, buckets: int) -> Function:
     return b.function
 
 
+def _select_function(unit: Unit, buckets: int) -> Function:
+    """Distributes only the fewest first digits that have `kept` items, and returns how many they have."""
+    b = Builder(unit, "radix_select", [POINTER, I64, I64, POINTER, POINTER, POINTER, POINTER, I64], I64)
+    items, length, shift, totals, earlier, cursors, target, kept = b.parameters
+    _accumulate(b, totals, buckets, cursors, earlier)
+    digits, selected = b.variable(0), b.variable(0)
+    with b.forever():
+        selected.set(selected.get() + b.cast("zext", b.load(I32, totals, digits.get()), I64))
+        digits.set(digits.get() + 1)
+        b.leave_if(selected.get() >= kept)
+    with b.loop(0, length) as at:
+        item = b.load(I64, items, at)
+        digit = _digit(item, shift, buckets)
+        with b.if_(digit < digits.get(), unlikely=True):
+            b.store(item, target, _advance(b, cursors, digit))
+    b.return_(selected.get())
+    return b.function
+
+
+class _Chunk(Task):
+    """The task for one chunk of a row."""
+
+    def __init__(self, kernel: CpuKernel, name: str, schedule: RadixSort) -> None:
+        super().__init__(kernel, name)
+        self.schedule = schedule
+        self.row, self.chunk = divide(self.number, schedule.chunks)
+
+    def bounds(self, length: Value | int) -> tuple[Value, Value]:
+        start, stop = (self.op("udiv", (self.chunk + n) * length, self.schedule.chunks) for n in (0, 1))
+        return start, stop
+
+    def items(self, workspace: Workspace, first: Value | int = 0) -> Value:
+        return self.offset(self.resource(workspace), self.row * self.schedule.rows.length + first, I64)
+
+    def selected_length(self) -> Value:
+        """Where the row's lies."""
+        return self.offset(self.resource(self.schedule.workspaces[3]), self.row, I64)
+
+
+def _counts(b: Task, schedule: RadixSort, row: Value, chunk: Value | int) -> Value:
+    """The row's totals follow its last chunk's."""
+    first = (row * (schedule.chunks + 1) + chunk) << schedule.digit_bits
+    return b.offset(b.resource(schedule.workspaces[2]), first, I32)
+
+
 def emit_chunked(kernel: CpuKernel, rows: RowAccess, schedule: RadixSort) -> None:
-    chunks, digit_bits = schedule.chunks, schedule.digit_bits
-    buckets = 1 << digit_bits
-    filled, spare, counts = schedule.workspaces
-
-    @contextmanager
-    def each_chunk(name: str, length: int, tasks: Tasks) -> Iterator[tuple[Task, Value, Value, Value, Value]]:
-        """Yields the task, its row, its chunk of that row, and where that starts and stops."""
-        b = Task(kernel, name)
-        row, chunk = divide(b.number, chunks)
-        yield b, row, chunk, b.op("udiv", chunk * length, chunks), b.op("udiv", (chunk + 1) * length, chunks)
-        b.launch(tasks.count, tasks.cycles)
-
-    def items_of(b: Task, workspace: Workspace, row: Value) -> Value:
-        return b.offset(b.resource(workspace), row * rows.length, I64)
-
-    def counts_of(b: Task, row: Value, chunk: Value | int) -> Value:
-        return b.offset(b.resource(counts), (row * (chunks + 1) + chunk) * buckets, I32)
-
     assert schedule.sum_tasks and schedule.write_tasks
-    b = Task(kernel, "sort_sum")
-    with b.launch_each(schedule.sum_tasks) as piece:
+    chunks, digit_bits, tasks = schedule.chunks, schedule.digit_bits, schedule.tasks
+    buckets, (filled, spare) = 1 << digit_bits, schedule.workspaces[:2]
+
+    summer = Task(kernel, "sort_sum")
+    with summer.launch_each(schedule.sum_tasks) as piece:
         row, line = divide(piece, buckets // COUNTS_PER_LINE)
-        first = b.offset(counts_of(b, row, 0), line * COUNTS_PER_LINE, I32)
-        b.call(b.shared_function(_sum_function), first, buckets, chunks)
+        first = summer.offset(_counts(summer, schedule, row, 0), line * COUNTS_PER_LINE, I32)
+        summer.call(summer.shared_function(_sum_function), first, buckets, chunks)
     summing = kernel.launches.pop()  # the same for every pass
 
-    for word, bits in enumerate(radix_word_bits(rows)):
-        for shift in range(32, 32 + bits, digit_bits):
-            with each_chunk("sort_count", rows.length, schedule.tasks) as (b, row, chunk, start, stop):
-                items = items_of(b, filled, row)
-                if shift == 32:
-                    _fill(b, rows, row, word, items, start, stop, schedule.lanes)
-                own = b.offset(items, start, I64), stop - start, shift
-                b.call(b.shared_function(_count_function, buckets), *own, counts_of(b, row, chunk))
-            kernel.launches.append(summing)
-            with each_chunk("sort_distribute", rows.length, schedule.tasks) as (b, row, chunk, start, stop):
-                own = b.offset(items_of(b, filled, row), start, I64), stop - start, shift
-                sums = counts_of(b, row, chunks), counts_of(b, row, chunk)
-                cursors, target = b.scratch(0, 4 * buckets), items_of(b, spare, row)
-                b.call(b.shared_function(_distribute_function, buckets), *own, *sums, cursors, target)
-            filled, spare = spare, filled
-    each_write = each_chunk("sort_write", rows.kept, schedule.write_tasks)
-    with each_write as (b, row, chunk, start, stop), b.loop(start, stop) as rank:
-        rows.write(b, row, rank, b.load(I64, items_of(b, filled, row), rank) & _POSITION_MASK)
+    words = enumerate(radix_word_bits(rows))
+    passes = [(word, shift) for word, bits in words for shift in range(32, 32 + bits, digit_bits)]
+    if schedule.selects:
+        passes.insert(0, (0, 32 + rows.key_bits - digit_bits))
+
+    def bounds(b: _Chunk, number: int) -> tuple[Value, Value]:
+        return b.bounds(b.load(I64, b.selected_length()) if schedule.selects and number else rows.length)
+
+    for number, (word, shift) in enumerate(passes):
+        b = _Chunk(kernel, "sort_count", schedule)
+        start, stop = bounds(b, number)
+        if number == 0 or word != passes[number - 1][0]:
+            _fill(b, rows, b.row, word, b.items(filled), start, stop, schedule.lanes)
+        count = b.shared_function(_count_function, buckets)
+        b.call(count, b.items(filled, start), stop - start, shift, _counts(b, schedule, b.row, b.chunk))
+        b.launch(tasks.count, tasks.cycles)
+
+        kernel.launches.append(summing)
+
+        b = _Chunk(kernel, "sort_distribute", schedule)
+        start, stop = bounds(b, number)
+        sums = [_counts(b, schedule, b.row, chunk) for chunk in (chunks, b.chunk)]
+        arguments: list[Value | int] = [b.items(filled, start), stop - start, shift, *sums]
+        arguments += [b.scratch(0, 4 * buckets), b.items(spare)]
+        if schedule.selects and number == 0:
+            selected = b.call(b.shared_function(_select_function, buckets), *arguments, rows.kept)
+            with b.if_(b.chunk.eq(0)):
+                b.store(selected, b.selected_length())
+        else:
+            b.call(b.shared_function(_distribute_function, buckets), *arguments)
+        b.launch(tasks.count, tasks.cycles)
+        filled, spare = spare, filled
+
+    b = _Chunk(kernel, "sort_write", schedule)
+    with b.loop(*b.bounds(rows.kept)) as rank:
+        rows.write(b, b.row, rank, b.load(I64, b.items(filled), rank) & _POSITION_MASK)
+    b.launch(schedule.write_tasks.count, schedule.write_tasks.cycles)

@@ -1,7 +1,6 @@
 """Predicts a program's time on many cores from the times of its tasks on one, and says what holds it back."""
 
 import heapq
-import math
 from collections import Counter
 from typing import NamedTuple
 
@@ -9,9 +8,7 @@ from typing import NamedTuple
 class Assumptions(NamedTuple):
     """What no run on a small machine can measure."""
 
-    launch_seconds: float = (
-        0.5e-6  # to wake and to join a launch's threads, for each doubling of their number
-    )
+    hertz: float = 3e9  # for the cycles that it takes to start a launch
     step_seconds: float = 1e-8  # in the interpreter
     cache_bytes: float = 4 * 2**20  # for each core: its second cache, and its share of the last
     bandwidth: float = 10e9  # of memory, in bytes a second for each core, when all of them ask at once
@@ -20,7 +17,7 @@ class Assumptions(NamedTuple):
         return (
             "Assumed:\n"
             "- Every core is as quick as this one, and a task goes to the first free thread.\n"
-            f"- A launch costs {self.launch_seconds * 1e6:g} us for each doubling of its threads.\n"
+            f"- A launch costs the cycles of hlow/target/widths.py, at {self.hertz / 1e9:g} GHz.\n"
             f"- Each core brings {self.cache_bytes / 2**20:g} MiB of cache"
             f" and {self.bandwidth / 1e9:g} GB/s of memory bandwidth.\n"
             "- As much of a launch's data comes from memory as the caches lack of the program's.\n"
@@ -60,7 +57,7 @@ def predict(measured, cores, assumed):
         computing = finishing_time(launch.task_seconds.tolist(), launch.width)
         # The measured time already includes what one core waits for memory.
         moving = min(from_memory * launch.nbytes / (cores * assumed.bandwidth), work)
-        starting = assumed.step_seconds + assumed.launch_seconds * math.log2(launch.width)
+        starting = assumed.step_seconds + launch.starting_cycles / assumed.hertz
         total += launch.runs * (max(computing, moving) + starting)
         free += launch.runs * (computing + starting)
         losses[_why_uneven(launch, cores), launch.name] += launch.runs * (computing - work / cores)
@@ -75,7 +72,7 @@ def reasons(prediction, extra_seconds, least_share=0.05):
     for (cause, name), seconds in prediction.losses.most_common():
         if seconds > 0:
             by_cause.setdefault(cause, []).append((seconds, name))
-    found = [(extra_seconds, "more work than with large tiles, as in packing panels again")]
+    found = [(extra_seconds, "more work than on two cores, to pack or to read data again")]
     for cause, launches in by_cause.items():
         names = ", ".join(name[:48] for _, name in launches[:2])
         others = f" and {len(launches) - 2} more" if len(launches) > 2 else ""

@@ -1,12 +1,16 @@
 """Times every task of a program that is compiled for many cores, on one thread of this machine."""
 
+import ctypes
 import time
 from dataclasses import dataclass, replace
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
+from hlow.backends.artifact import unpack
 from hlow.backends.cpu.backend import CpuBackend
+from hlow.backends.cpu.loader import LoadedImage
 from hlow.codegen.kernels import clear_memo
 from hlow.compiler import pipeline
 from hlow.kernel.builder import Builder
@@ -15,8 +19,11 @@ from hlow.kernel.render import llvm
 from hlow.kernel.structs import Field, Struct
 from hlow.nests.index import volume
 from hlow.plan.thunks import Run
+from hlow.runtime import threads
+from hlow.runtime.image import STORED_CLASSES
 from hlow.runtime.interpreter import Base, Recipe, TableHeader, TableStep
 from hlow.target import cpu
+from hlow.target.widths import thread_cycles
 from hlow.toolchain import native
 
 # The clock of CPU time is deaf to other processes, but too slow to read around a short task. Those get the
@@ -29,6 +36,7 @@ class Launch:
     name: str
     runs: int  # in one call of the program
     width: int  # the threads that it is given
+    starting_cycles: int  # to wake and to join them, by the compiler's own estimate
     nbytes: int  # that it reads and writes
     task_seconds: np.ndarray
 
@@ -43,16 +51,17 @@ class Measured(NamedTuple):
 
 
 def backend_with(cores):
-    """This machine, had it so many cores."""
+    """This machine, had it so many cores, all alike and with one shared cache."""
+    plain = {"smt_siblings": 0, "slow_cores": 0, "numa_nodes": 1, "shared_caches": 1}
 
     class Described(CpuBackend):
-        machine = replace(cpu.host(), cores=cores)
+        machine = replace(cpu.host(), cores=cores, **plain)
 
     return Described(pipeline.backend_for("cpu").target)
 
 
 class _Tally(Struct):
-    """Of one task of one function."""
+    """Of one task of one launch."""
 
     nanoseconds = Field(I64)
     runs = Field(I64)
@@ -64,6 +73,11 @@ class _Probe(Struct):
     tallies = Field(POINTER)
     clock = Field(I64)
     longest = Field(I64)
+
+
+def _set_clock(probe, is_long):
+    probe.clock = time.CLOCK_THREAD_CPUTIME_ID if is_long else time.CLOCK_MONOTONIC
+    probe.longest = 1 << 62 if is_long else DESCHEDULED_NANOSECONDS
 
 
 def _now(b, clock):
@@ -93,7 +107,7 @@ def _stand_ins(probes):
     timed = _timed_task(unit)
     for probe in probes:
         b = Builder(unit, "stand_in", [POINTER, I64, POINTER])
-        b.call(timed, b.cast("inttoptr", b.constant(probe.ctypes.data), POINTER), *b.parameters)
+        b.call(timed, b.cast("inttoptr", b.constant(ctypes.addressof(probe)), POINTER), *b.parameters)
         functions.append(b.function)
     names = [function.name for function in functions]
     library = native.Library(native.to_object(llvm.render(functions, unit.machine), unit.machine), names)
@@ -113,6 +127,22 @@ def _touched_bytes(run):
     return sum(touched.values())
 
 
+def _on_one_thread(image):
+    """A copy whose launches have a width of one, and each its own last static for its function.
+
+    Also gives the number, the tasks and the true width of each step that launches.
+    """
+    table, statics, found = image.table.copy(), list(image.statics), []
+    start = table.ctypes.data
+    for number in image.steps:
+        step = TableStep.at(start + TableHeader.SIZE + number * TableStep.SIZE)
+        recipe = Recipe.at(start + TableHeader.at(start).recipes + step.pointer * Recipe.SIZE)
+        found.append((number, step.count, step.width))
+        statics.append(statics[recipe.source // len(Base)])
+        recipe.source, step.width = Base.STATIC.source(len(statics) - 1), 1
+    return replace(image, table=table, statics=statics), found
+
+
 class Timer:
     """Compiles a program for so many cores. Each `run` may lower the time that is known for a task."""
 
@@ -123,66 +153,45 @@ class Timer:
             if stage == "plan":
                 plans.append(make())
 
-        options = replace(pipeline.options_for(backend, threads=1), observe=observe)
-        compiled = pipeline.build(text, backend, options)
-        self._program, self._arguments = pipeline.loaded(compiled, backend, options), tuple(arguments)
-        runner, (plan,) = self._program.runner, plans
-        self.results = self._program.run_checked(self._arguments)
-        self._footprint = plan.arena_bytes + sum(x.nbytes for x in (*arguments, *self.results))
-        runs = (thunk for thunk in plan.all_thunks() if isinstance(thunk, Run))
-        touched = {f"{run.node.name or run.node.op.name} {run.node.shape}": run for run in runs}
+        options = replace(pipeline.options_for(backend, threads=cores), observe=observe)
+        compiled, (plan,) = pipeline.build(text, backend, options), plans
+        original = unpack(compiled.artifact, STORED_CLASSES)
+        image, steps = _on_one_thread(original)
+        with mock.patch.object(threads, "worth_starting", int):  # Kernels must believe that they have them.
+            self._runner = runner = LoadedImage(image, compiled.signature, options)
+        self._arguments = tuple(arguments)
+        self.results = runner.run(self._arguments)
         profile = np.minimum(*(runner.profile(self._arguments) for _ in range(2)))
+        runs = (thunk for thunk in plan.all_thunks() if isinstance(thunk, Run))
+        by_name = {f"{run.node.name or run.node.op.name} {run.node.shape}": run for run in runs}
 
-        self._launches = []  # each with the number of its function among the statics
-        self._tallies, probes = {}, {}
-        for number, function, tasks, width in _launching_steps(runner.image, cores):
-            (nanoseconds, count), info = profile[number], runner.image.steps[number]
+        launches, self._probes, self._tallies, places = [], [], [], []
+        for place, (number, tasks, width) in enumerate(steps, len(original.statics)):
+            (nanoseconds, count), (name, _, nbytes, _) = profile[number], image.steps[number]
             if not count or not tasks:
                 continue
-            nbytes = info.nbytes and (
-                _touched_bytes(touched[info.name]) if info.name in touched else info.nbytes
-            )
-            self._launches.append((function, Launch(info.name, count, width, nbytes, np.full(tasks, np.inf))))
-            if tasks > len(self._tallies.get(function, ())):
-                tallies = self._tallies[function] = np.zeros((tasks, _Tally.SIZE // 8), np.int64)
-                tallies[np.arange(width) * tasks // width, 2] = 1
-                is_long = nanoseconds > LONG_TASK_NANOSECONDS * count * tasks
-                probes[function] = np.array(
-                    _Probe.words(
-                        function=int(runner._statics[function]),
-                        tallies=tallies.ctypes.data,
-                        clock=time.CLOCK_THREAD_CPUTIME_ID if is_long else time.CLOCK_MONOTONIC,
-                        longest=1 << 62 if is_long else DESCHEDULED_NANOSECONDS,
-                    )
-                )
-        self._probes = probes
-        if probes:
-            self._library, runner._statics[list(probes)] = _stand_ins(probes.values())
+            width = min(width, cores)
+            nbytes = _touched_bytes(by_name[name]) if nbytes and name in by_name else nbytes
+            starting = sum(thread_cycles(backend.machine, thread) for thread in range(width))
+            launches.append(Launch(name, count, width, starting, nbytes, np.full(tasks, np.inf)))
+            self._tallies.append(tallies := np.zeros(tasks, [(field, np.int64) for field in _Tally.FIELDS]))
+            tallies["is_first"][np.arange(width) * tasks // width] = 1
+            probe = _Probe.ctype()(function=int(runner._statics[place]), tallies=tallies.ctypes.data)
+            _set_clock(probe, is_long=nanoseconds > LONG_TASK_NANOSECONDS * count * tasks)
+            self._probes.append(probe)
+            places.append(place)
+        if places:
+            self._library, runner._statics[places] = _stand_ins(self._probes)
+        footprint = plan.arena_bytes + sum(x.nbytes for x in (*arguments, *self.results))
+        self.measured = Measured(launches, footprint)  # It is complete after two runs.
 
     def run(self):
-        for tallies in self._tallies.values():
-            tallies[:, :2] = 0
-        self.results = self._program.run_checked(self._arguments)
-        for function, launch in self._launches:
-            nanoseconds, runs, _ = self._tallies[function][: len(launch.task_seconds)].T
-            seconds = np.where(runs > 0, 1e-9 * nanoseconds / np.maximum(runs, 1), np.inf)
+        for tallies in self._tallies:
+            tallies["nanoseconds"] = tallies["runs"] = 0
+        self.results = self._runner.run(self._arguments)
+        for launch, tallies, probe in zip(self.measured.launches, self._tallies, self._probes):
+            runs = tallies["runs"]
+            seconds = np.where(runs > 0, 1e-9 * tallies["nanoseconds"] / np.maximum(runs, 1), np.inf)
             launch.task_seconds = np.minimum(launch.task_seconds, seconds)
-        for function, tallies in self._tallies.items():
-            if not tallies[:, 1].all():  # Some task may really be that long.
-                probe = _Probe.at(self._probes[function].ctypes.data)
-                probe.clock, probe.longest = time.CLOCK_THREAD_CPUTIME_ID, 1 << 62
-
-    @property
-    def measured(self):
-        """After at least two runs."""
-        return Measured([launch for _, launch in self._launches], self._footprint)
-
-
-def _launching_steps(image, cores):
-    """For each: its number, that of its function among the statics, its tasks and its width."""
-    start = image.table.ctypes.data
-    for number in image.steps:
-        step = TableStep.at(start + TableHeader.SIZE + number * TableStep.SIZE)
-        recipe = Recipe.at(start + TableHeader.at(start).recipes + step.pointer * Recipe.SIZE)
-        width = min(cores, step.width)
-        yield number, recipe.source // len(Base), step.count, width
+            if np.isinf(launch.task_seconds).any():  # Some task may really be that long.
+                _set_clock(probe, is_long=True)

@@ -12,7 +12,7 @@ import pytest
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 model = SimpleNamespace(**runpy.run_path(BENCHMARKS / "speed_up.py"))
-FREE = model.Assumptions(launch_seconds=0, step_seconds=0, cache_bytes=0, bandwidth=1)
+FREE = model.Assumptions(hertz=1, step_seconds=0, cache_bytes=0, bandwidth=1)
 
 PROGRAMS = """
 import jax.numpy as jnp, numpy as np
@@ -20,9 +20,14 @@ PROGRAMS = {"tanh": ("maps", lambda rng: (jnp.tanh, (np.ones(1 << 20, np.float32
 """
 
 
-def launch(seconds, width, runs=1, nbytes=0):
+def launch(seconds, width, runs=1, nbytes=0, starting=0):
     return SimpleNamespace(
-        name="k", runs=runs, width=width, nbytes=nbytes, task_seconds=np.array(seconds, float)
+        name="k",
+        runs=runs,
+        width=width,
+        nbytes=nbytes,
+        starting_cycles=starting,
+        task_seconds=np.array(seconds, float),
     )
 
 
@@ -34,7 +39,7 @@ def launch(seconds, width, runs=1, nbytes=0):
         ([launch([1] * 5, 4)], FREE, 2, "uneven tasks"),
         ([launch([1] * 8, 2)], FREE, 4, "too little work"),
         ([launch([1] * 8, 4, nbytes=20)], FREE, 5, "memory bandwidth"),
-        ([launch([1] * 4, 4, runs=3)], FREE._replace(launch_seconds=1), 9, "starting and joining"),
+        ([launch([1] * 4, 4, runs=3, starting=2)], FREE, 9, "starting and joining"),
     ],
 )
 def test_the_time_on_four_cores_and_its_reason(launches, assumed, seconds, reason):

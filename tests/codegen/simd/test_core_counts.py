@@ -29,6 +29,11 @@ def segment_sum(x):
     return jax.ops.segment_sum(x, (abs(x) * 1e4).astype(int) % 50, 50)
 
 
+def layer_loss(x, positions, w, gain):
+    y = (x + positions) @ w
+    return jnp.tanh(y * jax.lax.rsqrt((y * y).mean(-1, keepdims=True)) * gain).sum()
+
+
 PROGRAMS = {
     "sum": (jnp.sum, (3_000_001,)),
     "column sums": (lambda x: x.sum(0), (20_000, 70)),
@@ -42,6 +47,7 @@ PROGRAMS = {
     "sums of a matmul": (lambda x, y: ((x @ y) ** 2).sum(1), (256, 700), (700, 1024)),
     "running sums": (lambda x: x.cumsum(1), (70, 5000)),
     "segment sum": (segment_sum, (200_000,)),
+    "layers' gradient": (jax.grad(layer_loss, (0, 1, 2, 3)), (8, 64, 128), (64, 128), (128, 256), (256,)),
 }
 
 
@@ -60,7 +66,7 @@ def assert_same_bits(machine, module, arguments, counts):
 @pytest.mark.parametrize("machine", MACHINES[1:3], ids=["wide", "narrow"])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_cores_change_no_bit(name, machine):
-    assert_same_bits(machine, *lowered(name), (2, 12, 64))
+    assert_same_bits(machine, *lowered(name), (2, 16, 192))
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -24,7 +24,7 @@ from hlow.schedule.scheduler import decide
 from hlow.schedule.simd.fusion import other_tile_sizes
 from hlow.schedule.simd.register_tiles import Reading
 
-INDICES = array(1 << 16, dtype=np.uint32)
+INDICES = array(1 << 11, dtype=np.uint32)  # too few for many cores to share
 STRATEGIES = {
     "register tiles": (jnp.matmul, array(256, 256), array(256, 256)),
     "dot products": (lambda x, w: x @ w.T, array(4, 2048), array(512, 2048)),

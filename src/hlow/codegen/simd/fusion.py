@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from hlow.codegen.kernels import CpuKernel, Task
+from hlow.codegen.kernels import CpuKernel, Status, Task
 from hlow.codegen.simd.dot_products import DotProductEmitter
 from hlow.codegen.simd.loops import emit_loops
 from hlow.codegen.simd.matmul import MatmulEmitter
 from hlow.codegen.simd.matrix_tiles import MatrixTileEmitter
+from hlow.codegen.simd.owned_scatter import emit_owned_scatter
 from hlow.codegen.simd.points import Site
+from hlow.codegen.simd.running_chunks import ChunkEmitter
 from hlow.codegen.simd.spans import Span, Spans, spans_of, whole_span
+from hlow.codegen.stopwatch import RunRecord
 from hlow.hlo.shapes import ArrayShape, row_major_strides
 from hlow.kernel import formats
 from hlow.kernel.ir import I64, Value
 from hlow.nests.ir import Array
+from hlow.schedule.simd.divisions import OwnedScatter, RunningChunk
 from hlow.schedule.simd.dot_products import DotProducts
 from hlow.schedule.simd.fusion import TiledFusion
 from hlow.schedule.simd.halos import Halo
@@ -24,7 +28,7 @@ from hlow.schedule.simd.register_tiles import RegisterTiles
 
 def emit(kernel: CpuKernel, schedule: TiledFusion) -> None:
     for number, launch in enumerate(schedule.launches):
-        task = Task(kernel, f"{kernel.node.name}_total" if number else kernel.node.name)
+        task = Task(kernel, f"{kernel.node.name}_{number + 1}" if number else kernel.node.name)
         _LaunchEmitter(task, schedule, launch).emit()
         kernel.scratch_bytes = max(kernel.scratch_bytes, launch.scratch_bytes)
 
@@ -34,8 +38,8 @@ class _LaunchEmitter:
         self.b, self.nests, self.tiling = task, launch.nests, launch.tiles_that_run
         self.launch, operands = launch, fusion.nests.operands
         self.streamed_operand = operands.index(launch.streams) if launch.streams in operands else None
-        shares = [array for each in fusion.launches[0].nests for array in each.shares.values()]
-        self.in_buffers = fusion.nests.operands + fusion.nests.results + shares
+        workspaces = [array for each in fusion.launches for array in each.workspaces]
+        self.in_buffers = fusion.nests.operands + fusion.nests.results + workspaces
         # Of the tile, along each shared axis.
         self.coordinates = self._unravel(task.number, self.tiling.order, self.tiling.tasks)
         self.chunk = self.coordinates[self.tiling.summed[0]] if self.tiling.summed else None
@@ -54,6 +58,8 @@ class _LaunchEmitter:
 
     def emit(self) -> None:
         b, tiling = self.b, self.tiling
+        if self.launch.needs_threads:
+            b.return_if(self._threads().eq(1))
         if self.chunk is None:
             self._tile(None)
         else:
@@ -65,6 +71,9 @@ class _LaunchEmitter:
         live = self.launch.live
         counter = b.counter(tiling.task_count, live.threads) if live and tiling.task_count != 1 else None
         b.launch(self.launch.tiling.task_count, tiling.cycles, counter, self.streamed_operand)
+
+    def _threads(self) -> Value:
+        return RunRecord(self.b, self.b.resource(Status())).threads
 
     def _part(self, axis: int) -> Span:
         b, size = self.b, self.tiling.sizes[axis]
@@ -100,6 +109,12 @@ class _LaunchEmitter:
                 emitter(site, strategy, is_stale).emit(resume)
             case DotProducts():
                 DotProductEmitter(site, strategy).emit(resume)
+            case RunningChunk():
+                ChunkEmitter(site, strategy, self.coordinates[self.tiling.order[-1]], self._threads()).emit(
+                    {}
+                )
+            case OwnedScatter():
+                emit_owned_scatter(site, strategy, self.coordinates[self.tiling.order[-1]], self._threads())
             case _:
                 emit_loops(site, strategy, {}, resume)
 

@@ -11,9 +11,9 @@ from hlow.schedule.simd.walks import Walk
 from hlow.target.machine import Machine
 
 _BATCH_REGISTERS, _LEAST_BATCHES = 4, 4
-_PICKS_AHEAD = 8  # about as many lines as a core can have on their way
+PICKS_AHEAD = 8  # about as many lines as a core can have on their way
 _LEAST_PICKS = 1024
-_MOST_BYTES = 512  # of a row; by then the hardware has taken over
+MOST_FETCHED_BYTES = 512  # of a row; by then the hardware has taken over
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def picked_rows(
         choosing = {v for atom in address.terms if isinstance(atom, Clamped) for v in atom.variables}
         picks = [axis for axis in outer if axis.variable in choosing]
         is_row = address.stride(along.variable) == 1 and address.variables <= known
-        if is_row and picks and picks[-1].size > 2 * _PICKS_AHEAD and full_volume(picks) >= _LEAST_PICKS:
-            nbytes = min(along.size * load.dtype.itemsize, _MOST_BYTES)
-            found.append(PickedRows(load, picks[-1], along, _PICKS_AHEAD, nbytes))
+        if is_row and picks and picks[-1].size > 2 * PICKS_AHEAD and full_volume(picks) >= _LEAST_PICKS:
+            nbytes = min(along.size * load.dtype.itemsize, MOST_FETCHED_BYTES)
+            found.append(PickedRows(load, picks[-1], along, PICKS_AHEAD, nbytes))
     return tuple(found)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from hlow.hlo.shapes import ArrayShape, row_major_strides
 from hlow.nests import index as ix
@@ -12,6 +12,7 @@ from hlow.nests.index import Index
 from hlow.nests.ir import Array, Indices, Load, Nest, variables_of
 from hlow.nests.products import product_of
 from hlow.schedule.simd.axes import Loops
+from hlow.schedule.simd.divisions import OwnedScatter, RunningChunk
 from hlow.schedule.simd.dot_products import DotProducts, as_dot_products
 from hlow.schedule.simd.halos import Halo, halo_box, schedule_halo
 from hlow.schedule.simd.live_tiles import LiveTiles, live_tiles
@@ -26,7 +27,7 @@ from hlow.target.machine import LINE_BYTES, Machine
 
 _STACK_BYTES = 64  # an array this small goes on the stack, from where LLVM can promote it to registers
 
-Strategy = LoopStrategy | DotProducts | RegisterTiles
+Strategy = LoopStrategy | DotProducts | RegisterTiles | RunningChunk | OwnedScatter
 
 
 @dataclass(frozen=True)
@@ -75,15 +76,26 @@ class TiledLaunch:
     nests: tuple[ScheduledNest, ...]
     live: LiveTiles | None = None  # if some loop stops at a run-time size
     streams: Array | None = field(default=None, compare=False)  # Idle threads fetch their parts beforehand.
+    fills: tuple[Array, ...] = field(default=(), compare=False)  # for a later launch, besides any shares
+    needs_threads: bool = False  # A run that has only one skips it.
 
     @property
     def tiles_that_run(self) -> Tiling:
         return self.live.tiling if self.live else self.tiling
 
     @property
+    def workspaces(self) -> list[Array]:
+        return [*self.fills, *(array for each in self.nests for array in each.shares.values())]
+
+    @property
     def orders(self) -> list[Hashable]:
         """For each nest, all that decides its bits."""
         return [each.strategy.order for each in self.nests]
+
+    def with_strategy(self, strategy: Strategy, *fills: Array) -> TiledLaunch:
+        """Another, for its one nest."""
+        (only,) = self.nests
+        return replace(self, nests=(replace(only, strategy=strategy, prefetches=()),), fills=fills)
 
 
 def schedule_launch(
@@ -91,11 +103,11 @@ def schedule_launch(
     inner: Collection[Array],
     tiling: Tiling,
     machine: Machine,
-    like: TiledLaunch | None = None,
+    like: Sequence[Hashable] = (),
 ) -> TiledLaunch:
-    """Only these nests use the `inner` arrays. With `like`, matmuls sum as they do in that launch."""
+    """Only these nests use the `inner` arrays. With `like`, sums try to keep those `orders`."""
     chooser = _Chooser(nests, inner, tiling, machine)
-    orders = like.orders if like else [None] * len(nests)
+    orders = like or [None] * len(nests)
     scheduled = tuple(chooser.nest(number, order) for number, order in enumerate(orders))
     live, streams = live_tiles(nests, tiling, machine), _streamed(nests, tiling, machine)
     return TiledLaunch(tiling, chooser.scratch.nbytes, scheduled, live, streams)
@@ -118,7 +130,7 @@ def _streamed(nests: Sequence[Nest], tiling: Tiling, machine: Machine) -> Array 
     return None
 
 
-def _shares(total: Array, chunks: int) -> Array:
+def shares_of(total: Array, chunks: int) -> Array:
     dtype = total.shape.dtype
     line = LINE_BYTES // dtype.itemsize  # Threads must not write to one cache line.
     step = -(-total.shape.size // line) * line
@@ -157,7 +169,7 @@ class _Chooser:
             # Fewer tiles may fall into more chunks.
             varies = any(nest.tiled[axis].is_limited for axis in tiling.summed)
             chunks = min(tiling.most_chunks, tiling.summed_tiles) if varies else tiling.chunks
-            shares = {total: _shares(total, chunks) for total in totals}
+            shares = {total: shares_of(total, chunks) for total in totals}
         keeps = [self._keep(nest, x, at) for x, at in nest.writes() if x in self.inner and x not in shares]
 
         halo = None
@@ -200,7 +212,7 @@ class _Chooser:
                 return as_matrix_tiles(matmul, loops, self.scratch, machine, room)
             if tiles := as_register_tiles(matmul, loops, self.scratch, machine, room, order):
                 return tiles
-        return schedule_loops(nest, loops, loops.axes, machine)
+        return schedule_loops(nest, loops, loops.axes, machine, like)
 
     def _right_moves_along(self, nest: Nest) -> tuple[int, ...]:
         moving = variables_of(product_of(nest).args[1]) | nest.reduced | {nest.kept[-1]}

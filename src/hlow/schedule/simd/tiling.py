@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from hlow.hlo.shapes import ceil_div
@@ -17,7 +18,7 @@ from hlow.schedule.simd.matmul_cost import MatmulCost
 from hlow.schedule.simd.register_tiles import BLOCK_DEPTH
 from hlow.target.machine import LINE_BYTES, PARALLEL_CYCLES, Machine
 
-_TASK_CYCLES = 4_000  # less work than this is not worth claiming
+TASK_CYCLES = 4_000  # less work than this is not worth claiming
 _TASKS_FOR_EACH_CORE = 16
 _CHUNKS_FOR_EACH_CORE = 8
 _UNEVEN_TILES_FOR_EACH_CORE = 8
@@ -77,6 +78,11 @@ class Tiling:
     def resized(self, axis: int, size: int) -> Tiling:
         return replace(self, sizes=(*self.sizes[:axis], size, *self.sizes[axis + 1 :]))
 
+    def with_axis(self, extent: int, size: int) -> Tiling:
+        """With one more, innermost."""
+        order = (*self.order, len(self.extents))
+        return replace(self, extents=(*self.extents, extent), sizes=(*self.sizes, size), order=order)
+
 
 class _Trial(NamedTuple):
     time: float
@@ -118,13 +124,15 @@ class Tiler:
         machine: Machine,
         cores: int,
         like: Tiling | None = None,
+        cycles: float | None = None,
     ) -> None:
         """The `inner` arrays exist one tile at a time. With `like`, sums are cut up as they are there."""
         self.nests, self.inner, self.machine, self.cores, self.like = nests, inner, machine, cores, like
         extents = tuple(variable.extent for variable in nests[0].tiled)
         self.axes = tuple(range(len(extents)))
         self.reduced = [axis for axis in self.axes if any(nest.tiled[axis] in nest.reduced for nest in nests)]
-        self.whole = Tiling(extents, extents, self.axes, sum(nest_cycles(nest, machine) for nest in nests))
+        cycles = cycles or sum(nest_cycles(nest, machine) for nest in nests)
+        self.whole = Tiling(extents, extents, self.axes, cycles)
         # For each axis: what a tile's size must be a multiple of, and the least that it may be.
         self.multiple, self.least = [1] * len(extents), [1] * len(extents)
         # For each axis: the elements of the largest array that it cuts, and its step in that.
@@ -205,56 +213,69 @@ class Tiler:
             tiling = tiling.resized(axis, new)
         return tiling
 
-    def _start(self, order: Sequence[int]) -> tuple[Tiling, list[int]]:
-        """One whole tile, and the axes that may be cut: of summed ones, those of the same sums (split-K)."""
+    def _start(self, order: Sequence[int]) -> Tiling:
+        """One whole tile. It says which summed axes may be cut (split-K): some that the same nests sum."""
         tiling, like = replace(self.whole, order=tuple(order)), self.like
-        parallel = [axis for axis in order if axis not in self.reduced]
         if like:
             for axis in like.summed:
                 tiling = tiling.resized(axis, like.sizes[axis])
-            return replace(tiling, summed=like.summed, most_chunks=like.most_chunks), parallel
+            return replace(tiling, summed=like.summed, most_chunks=like.most_chunks)
         reduced = [axis for axis in order if axis in self.reduced]
         if not reduced:
-            return tiling, parallel
+            return tiling
         longest = max(reduced, key=tiling.extents.__getitem__)
         sums = self._sums(next((x for x in reduced if tiling.extents[x] >= _CHUNKS_FOR_EACH_CORE), longest))
         summed = tuple(axis for axis in reduced if self._sums(axis) == sums)
+        if (chunks := self._affordable_chunks(sums, _CHUNKS_FOR_EACH_CORE * self.cores)) == 1:
+            return tiling
+        # Each tile loads and stores its share, so it must sum several rows in between.
+        rows_in_a_step = min(volume(nest.reduced) for nest in sums)
+        for axis in summed:
+            rows_in_a_step //= tiling.extents[axis]
+            least = _SUMMED_ROWS // rows_in_a_step
+            if self.matmuls:  # Beside those, even a share for each tile may be a small part of the work.
+                least = min(least, ceil_div(tiling.extents[axis], self._affordable_chunks(sums, math.inf)))
+            self.least[axis] = max(self.least[axis], least)
+        return replace(tiling, summed=summed, most_chunks=chunks)
+
+    def _affordable_chunks(self, sums: Sequence[Nest], most: float) -> int:
+        """A power of two."""
         share_bytes = sum(x.shape.nbytes for nest in sums for each in nest.reductions for x in each.arrays)
-        affordable = tiling.cycles / (_SHARE_CYCLES_FOR_A_BYTE * share_bytes)
+        affordable = self.whole.cycles / (_SHARE_CYCLES_FOR_A_BYTE * share_bytes)
         if any(map(_is_gemv, sums)):
             # Narrow weights take far more work for a byte, and memory sets the pace.
             read_bytes = sum(nbytes for nbytes, _ in self.touched.values())
             affordable_in_memory = max(read_bytes / (_READ_FOR_A_SHARED_BYTE * share_bytes), self.cores)
             affordable = min(affordable, affordable_in_memory)
-        chunks = int(min(affordable, _CHUNKS_FOR_EACH_CORE * self.cores))
-        if chunks <= 1:
-            return tiling, parallel
-        # Each tile loads and stores its share, so it must sum several rows in between.
-        rows_in_a_step = min(volume(nest.reduced) for nest in sums)
-        for axis in summed:
-            rows_in_a_step //= tiling.extents[axis]
-            self.least[axis] = max(self.least[axis], _SUMMED_ROWS // rows_in_a_step)
-        tiling = replace(tiling, summed=summed, most_chunks=1 << chunks.bit_length() - 1)
-        return tiling, [axis for axis in order if axis in parallel or axis in summed]
+        return 1 << max(int(min(affordable, most)), 1).bit_length() - 1
 
-    def _sums(self, axis: int) -> list[Nest]:
-        return [nest for nest in self.nests if nest.tiled[axis] in nest.reduced]
+    def _cuttable(self, tiling: Tiling) -> list[int]:
+        summed = () if self.like else tiling.summed
+        return [axis for axis in tiling.order if axis not in self.reduced or axis in summed]
+
+    def _sums(self, axis: int) -> tuple[Nest, ...]:
+        return tuple(nest for nest in self.nests if nest.tiled[axis] in nest.reduced)
 
     def _for_loops(self) -> Tiling:
         """Enough tiles for the cores, and small enough for the first cache if their data are used again."""
-        tiling, cuttable = self._start(sorted(self.axes, key=lambda axis: -self.steps[axis]))
+        tiling = self._start(sorted(self.axes, key=lambda axis: -self.steps[axis]))
+        cuttable = self._cuttable(tiling)
         is_revisited = len(self.nests) > 1 or bool(tiling.summed)
         room = self.machine.l1_bytes * (1 if is_revisited else 4)
-        tasks = min(_TASKS_FOR_EACH_CORE * self.cores, tiling.cycles / _TASK_CYCLES)
+        tasks = min(_TASKS_FOR_EACH_CORE * self.cores, tiling.cycles / TASK_CYCLES)
         tiling = self._shrunk(tiling, cuttable, max(tasks, self._footprint(tiling, self.touched) / room))
         for axis in () if self.like else tiling.summed:
             if self.steps[axis] >= _LONG_ROW:
                 tiling = self._shrunk(tiling, [axis], tiling.sizes[axis] / self.least[axis])
         return tiling
 
-    def _matmul_time(self, tiling: Tiling, other_cycles: float) -> float:
+    @cached_property
+    def _other_cycles(self) -> float:
+        return sum(nest_cycles(nest, self.machine) for nest in self.nests if not nest.is_matmul) / 2
+
+    def _matmul_time(self, tiling: Tiling) -> float:
         """In cycles. The constants were fitted to times on two cores."""
-        l2_bytes = self.machine.l2_bytes
+        l2_bytes, other_cycles = self.machine.l2_bytes, self._other_cycles
         sized = [(each, dict(zip(each.nest.tiled, tiling.sizes))) for each in self.matmuls]
         cycles = other_cycles + sum(each.cycles(sizes) for each, sizes in sized)
         if len(self.nests) > 1:  # The other nests slow down as their tiles outgrow the second cache.
@@ -276,13 +297,11 @@ class Tiler:
         return min(if_dealt_out, if_stolen) + straggling
 
     def _for_matmuls(self) -> Tiling:
-        """Halves the tile along whichever role gains most, and keeps the best size on the way down."""
         main = max(self.matmuls, key=lambda each: each.nest.size)
         batch, rows, columns, depth = main.roles
         tiled = main.nest.tiled
         roles = [[tiled.index(v) for v in role if v in tiled] for role in (batch, columns, rows)]
         roles[0] += [axis for axis in self.axes if tiled[axis] in depth]
-        whole, cuttable = self._start([axis for role in roles for axis in role])
         for each in self.matmuls:  # Panels and blocks of the depth must not straddle tiles.
             for axis, variable in enumerate(each.nest.tiled):
                 if variable in each.nest.reduced and variable.extent > BLOCK_DEPTH:
@@ -297,16 +316,21 @@ class Tiler:
                 # Where register tiles of 4 rows are as quick as those of 6, nearly any even number suits one.
                 height = 2 if self.machine.has_wide_second_cache else USUAL_TILE_ROWS
                 self._align(axis, 2 * main.unit.tile_side or height)
-        other_cycles = sum(nest_cycles(nest, self.machine) for nest in self.nests if not nest.is_matmul) / 2
+        whole = self._start([axis for role in roles for axis in role])
+        # However few the rows turn out to be, each core then has columns of its own.
+        return self._search(whole, roles, [1, self.cores if any(v.is_limited for v in rows) else 1, 1])
+
+    def _search(self, whole: Tiling, roles: Sequence[Sequence[int]], first_cuts: list[int]) -> Tiling:
+        """Halves the tile along whichever role gains most, and keeps the best size on the way down."""
+        cuttable = self._cuttable(whole)
 
         def trial(cuts: list[int]) -> _Trial:
             tiling = whole
             for role, count in zip(roles, cuts):
                 tiling = self._shrunk(tiling, [axis for axis in role if axis in cuttable], count)
-            return _Trial(self._matmul_time(tiling, other_cycles), tiling.sizes, cuts)
+            return _Trial(self._matmul_time(tiling), tiling.sizes, cuts)
 
-        # However few the rows turn out to be, each core then has columns of its own.
-        best = current = trial([1, self.cores if any(v.is_limited for v in rows) else 1, 1])
+        best = current = trial(first_cuts)
         # A few tiles divide unevenly among the cores, so a rise there says nothing about finer ones.
         few = _UNEVEN_TILES_FOR_EACH_CORE * self.cores
         while current.time < 1.02 * best.time or math.prod(current.cuts) < few:

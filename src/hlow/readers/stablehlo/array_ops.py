@@ -49,7 +49,7 @@ _GETTERS: dict[Any, Callable[..., Any]] = {
 def _as_in_hlo(op: Op, site: OpSite) -> Node:
     """Only a flag may be left out."""
     attrs: dict[str, Any] = {}
-    for name in (*op.required, *op.defaults):
+    for name in op.attribute_names:
         if _TYPES[name] is bool:
             attrs[name] = site.attrs.flag(name, default=bool(op.defaults.get(name)))
         else:

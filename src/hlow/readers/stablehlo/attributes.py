@@ -22,7 +22,14 @@ _MAX_LIST_LENGTH = 1 << 20
 SYMBOL = re.compile(rf"@([\w$.-]+|{STRING})")
 _NUMBER = re.compile(r"-?(?:(0x[0-9A-Fa-f]{1,32})|[0-9]{1,400}(\.[0-9]*(?:[eE][-+]?[0-9]+)?)?)")
 _SCALAR_TYPE = re.compile(r":\s*(?:[su]?i[0-9]+|index|(b?f[0-9]\w*))")
-_INTEGER_LIST = re.compile(r"(?:\[|array<i64: )(-?[0-9]{1,19}(?:, -?[0-9]{1,19})*)[]>]")
+_INTEGER = r"-?[0-9]{1,19}+"
+INTEGERS = rf"(?:{_INTEGER}(?:, {_INTEGER})*+)?"
+_INTEGER_LIST = re.compile(rf"(?:\[|array<i64: )(?=-?[0-9])({INTEGERS})[]>]")
+# The commonest entries, each as one token. Their values are a plain string, an integer, or a list of those.
+_PLAIN_ENTRY = re.compile(
+    rf'({WORD.pattern}) = (?:"([^"\\\n]*+)"|({_INTEGER})(?: : i[0-9]+)?|\[({INTEGERS})\])(?=[,}}>])'
+)
+_FLAT_DICTIONARY = re.compile(r"\{[^{}\n]{0,1000}+\}")
 _ARRAY_HEAD = re.compile(r"array\s*<\s*\w+")
 _COMPLEX = re.compile(r"<\s*:\s*\w+\s([^<>]*)>")
 _ENUM = re.compile(r"<\s*\w+\s+(\w+)\s*>")
@@ -45,9 +52,11 @@ class Attributes(dict[str, Any]):
     def _get(self, keys: tuple[str, ...], default: Any, kind: Any, what: str) -> Any:
         for key in keys:
             if key in self:
-                require(isinstance(self[key], kind), f"attribute '{key}' must be {what}")
+                if not isinstance(self[key], kind):
+                    raise ShapeError(f"attribute '{key}' must be {what}")
                 return self[key]
-        require(default is not None, f"attribute '{keys[0]}' is missing")
+        if default is None:
+            raise ShapeError(f"attribute '{keys[0]}' is missing")
         return default
 
     def integer(self, *keys: str, default: int | None = None) -> int:
@@ -64,7 +73,8 @@ class Attributes(dict[str, Any]):
 
     def choice(self, *keys: str, among: Sequence[str], default: str | None = None) -> str:
         value = self.string(*keys, default=default)
-        require(value in among, f"attribute '{keys[0]}' must be one of {', '.join(among)}")
+        if value not in among:
+            raise ShapeError(f"attribute '{keys[0]}' must be one of {', '.join(among)}")
         return value
 
     def record(self, *keys: str) -> Attributes:
@@ -97,10 +107,16 @@ def as_integers(value: Any, key: str) -> tuple[int, ...]:
         array = value.decode()
         value = None if array is None else np.broadcast_to(array, value.shape.dims).ravel().tolist()
     if isinstance(value, (list, tuple)):
+        if not value or ({*map(type, value)} == {int} and max(map(abs, value)) < 2**63):
+            return tuple(value)
         flat = tuple([item for row in value for item in (row if isinstance(row, list) else (row,))])
         if all(isinstance(item, Size) or (isinstance(item, int) and abs(item) < 2**63) for item in flat):
             return flat
     raise ShapeError(f"attribute '{key}' must be a list of integers")
+
+
+def integers_in(listed: str) -> list[int]:
+    return list(map(int, listed.split(","))) if listed else []
 
 
 class AttributeParser(MlirScanner):
@@ -108,24 +124,35 @@ class AttributeParser(MlirScanner):
         super().__init__(text, origin)
         self.aliases: dict[str, Any] = {}
         self.resources: dict[str, str] = {}
+        self._dictionaries: dict[str, Attributes] = {}  # by their text
 
     def symbol(self) -> Symbol:
         name = self.take(SYMBOL, "a name that starts with '@'")[1]
         return Symbol(unquote_mlir(name) if name.startswith('"') else name)
 
     def dictionary(self) -> Attributes:
+        """Those that are written alike are read once, so nobody may change one."""
         start = self.position
+        flat = _FLAT_DICTIONARY.match(self.text, start)
+        if flat and flat[0] in self._dictionaries:
+            self.advance(flat.end())
+            return self._dictionaries[flat[0]]
         found = Attributes(self.sequence("{", self._entry, "}"))
         found.text = self.text[start : self.end]
+        if flat and flat.end() == self.end:
+            self._dictionaries[found.text] = found
         return found
 
     def _entry(self) -> tuple[str, Any]:
+        if plain := self.match(_PLAIN_ENTRY):
+            key, string, integer, listed = plain.groups()
+            return key, int(integer) if integer else string if listed is None else integers_in(listed)
         return self.name(), self.attribute() if self.accept("=") else True
 
     def attribute(self) -> Any:
         """Any attribute. One that no op reads may come back as its text."""
         if simple := self.match(_INTEGER_LIST):
-            return list(map(int, simple[1].split(",")))
+            return integers_in(simple[1])
         match self.peek():
             case "[":
                 return self.sequence("[", self.attribute, "]")
@@ -183,8 +210,10 @@ class AttributeParser(MlirScanner):
         return Attributes(self.sequence("", self._entry, ">"))
 
     def dense(self) -> Dense:
-        form = self.take(WORD, "a literal")[0]
-        self.expect("<")
+        form = "dense"
+        if not self.accept("dense<"):
+            form = self.take(WORD, "a literal")[0]
+            self.expect("<")
         start, end = self.position, self.text.find(">", self.position)
         if end < 0:
             raise self.error("this literal is never closed")

@@ -11,7 +11,7 @@ from hlow.hlo import build, ops
 from hlow.hlo.inference.arrays import ShapeError, require
 from hlow.hlo.ir import Computation, Node
 from hlow.hlo.sizes import Size
-from hlow.readers.stablehlo.attributes import Attributes, Symbol
+from hlow.readers.stablehlo.attributes import Symbol
 from hlow.readers.stablehlo.open_sizes import ReadAgain, is_open
 from hlow.readers.stablehlo.translate import ModuleScope, OpSite, Scope
 
@@ -22,12 +22,13 @@ _JAX_EXPORTED = "_wrapped_jax_export_main"  # Its first arguments are the values
 def declared_parameters(context: ModuleScope, name: str) -> list[Node]:
     """Each has the user's name for it where that is its own, and otherwise the text's."""
     form = context.definitions[name].form
-    records, arguments = dict(enumerate(form.attrs.records("arg_attrs"))), form.regions[0].arguments
-    names = []
+    arguments = form.regions[0].arguments
+    records, names = form.attrs.records("arg_attrs"), []
     for number, argument in enumerate(arguments):
-        metadata = context.locations.metadata(argument.location)
+        metadata = context.locations.metadata(argument.location) if argument.location else None
         located = metadata.op_name if metadata else ""
-        names.append(records.get(number, Attributes()).string("jax.arg_info", default=located))
+        record = records[number] if number < len(records) else None
+        names.append(record.string("jax.arg_info", default=located) if record else located)
     counts = Counter(names)
     return [
         build.parameter(number, a.shape, own if own and counts[own] == 1 else a.name[1:])

@@ -96,6 +96,8 @@ def _integers(words: list[str], dtype: DType) -> np.ndarray:
 
 def _floats(words: list[str], dtype: DType) -> np.ndarray:
     patterns = [index for index, word in enumerate(words) if word.startswith("0x")]
+    if len(patterns) == len(words):
+        return _integers(words, dtype)
     decimals = [0.0 if word.startswith("0x") else float(word) for word in words]
     with np.errstate(all="ignore"):
         values = np.array(decimals, np.float64).astype(dtype.numpy)

@@ -66,6 +66,13 @@ def _with_extra_results(
     return build.elements(site.shaped(op, shape, *operands, **attrs))[: len(shapes)]
 
 
+def _applying(site: OpSite, op: Op, shape: ArrayShape) -> Computation:
+    known = site.context.reducers
+    if (op, shape) not in known:
+        known[op, shape] = build.computation(op.name, [shape] * 2, lambda a, b: checked(op, shape, a, b))
+    return known[op, shape]
+
+
 def _reduction(site: OpSite, op: Op, **attrs: Any) -> Node | list[Node]:
     operands = site.arrays()
     count, odd = divmod(len(operands), 2)
@@ -76,7 +83,7 @@ def _reduction(site: OpSite, op: Op, **attrs: Any) -> Node | list[Node]:
         if applied is None or applied.arity != 2 or count != 1:
             raise ShapeError("it can apply only a binary elementwise op, to one input")
         types = [ArrayShape(site.result.dtype)]
-        reducer = build.computation(applied.name, types * 2, lambda a, b: checked(applied, types[0], a, b))
+        reducer = _applying(site, applied, types[0])
     else:
         reducer, types, captured = _combiner(site, site.regions(1)[0], count)
     inputs = _promoted(operands[:count], types) + _everywhere(captured, operands[0])

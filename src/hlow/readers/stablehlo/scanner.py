@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import TypeVar
 
 from hlow.errors import HlowError
@@ -28,7 +27,7 @@ ALIAS = re.compile(r"[#!][A-Za-z_][\w$.-]*")
 _SPACE = re.compile(r"\s*+(?://[^\n]*+\s*+)*+")
 _STRING = re.compile(STRING)
 _BRACKET = re.compile(STRING + r'|->|[][(){}<>"]')
-_PLAIN_TENSOR = re.compile(r"tensor<\w+(?:<\w+>)?>")
+PLAIN_TENSOR = re.compile(r"tensor<\w++(?:<\w++>)?>")
 _TENSOR_BODY = re.compile(
     r"\s*((?:(?:[0-9]{1,19}|\?)\s*x\s*)*+)"
     rf"(complex<\s*\w+\s*>|{QUANTISED_TYPE.pattern}|!?[\w.]+)\s*(,.*)?",
@@ -71,8 +70,8 @@ class MlirScanner:
         return error_at(self.text, self.origin, self.position if position is None else position, cause)
 
     def advance(self, end: int) -> None:
-        space = _SPACE.match(self.text, end)
-        self.end, self.position = end, space.end() if space else end
+        self.end = end
+        self.position = _SPACE.match(self.text, end).end()  # type: ignore[union-attr]  # It always matches.
 
     def peek(self) -> str:
         return self.text[self.position : self.position + 1]
@@ -108,22 +107,21 @@ class MlirScanner:
     def name(self) -> str:
         return self.string() if self.at('"') else self.take(WORD, "a name")[0]
 
-    @contextmanager
-    def nested(self) -> Iterator[None]:
+    def descend(self) -> None:
+        """The caller lowers `depth` again when it leaves."""
         self.depth += 1
         if self.depth > MAX_NESTING:
             raise self.error(f"the text nests more than {MAX_NESTING} levels deep")
-        yield
-        self.depth -= 1
 
     def sequence(self, opener: str, item: Callable[[], T], closer: str) -> list[T]:
         self.expect(opener)
         if self.accept(closer):
             return []
-        with self.nested():
-            items = [item()]
-            while self.accept(","):
-                items.append(item())
+        self.descend()
+        items = [item()]
+        while self.accept(","):
+            items.append(item())
+        self.depth -= 1
         self.expect(closer)
         return items
 
@@ -145,11 +143,8 @@ class MlirScanner:
 
     def type(self) -> Shape:
         start = self.position
-        if (plain := self.match(_PLAIN_TENSOR)) or self.accept("tensor"):
-            spelling = plain[0] if plain else f"tensor<{self.bracketed()}>"
-            if spelling not in self.types:
-                self.types[spelling] = self._tensor(spelling[len("tensor<") : -1], start)
-            return self.types[spelling]
+        if (plain := self.match(PLAIN_TENSOR)) or self.accept("tensor"):
+            return self.tensor(plain[0] if plain else f"tensor<{self.bracketed()}>", start)
         if self.accept("tuple"):
             return self._within_limits(TupleShape(tuple(self.sequence("<", self.type, ">"))), start)
         if scalar := self.match(_SCALAR):
@@ -163,6 +158,20 @@ class MlirScanner:
         if name not in self.types:
             raise self.error(f"type {name} is not supported", start)
         return self.types[name]
+
+    def tensor(self, spelling: str, start: int) -> Shape:
+        """The type that is spelt so, here."""
+        shape = self.types.get(spelling)
+        if shape is None:
+            shape = self.types[spelling] = self._tensor(spelling[len("tensor<") : -1], start)
+        return shape
+
+    def plain_tensors(self, start: int, end: int) -> list[Shape]:
+        """The types in a stretch of text that has only those and punctuation."""
+        try:
+            return list(map(self.types.__getitem__, PLAIN_TENSOR.findall(self.text, start, end)))
+        except KeyError:
+            return [self.tensor(x[0], x.start()) for x in PLAIN_TENSOR.finditer(self.text, start, end)]
 
     def types_or_type(self) -> list[Shape]:
         return self.sequence("(", self.type, ")") if self.at("(") else [self.type()]

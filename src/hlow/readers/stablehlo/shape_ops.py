@@ -10,7 +10,7 @@ import numpy as np
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.attributes import IndexingDims, Padding
-from hlow.hlo.inference.arrays import check_axes, require
+from hlow.hlo.inference.arrays import ShapeError, check_axes, require
 from hlow.hlo.ir import Node, Op
 from hlow.hlo.shapes import ArrayShape, argsort
 from hlow.hlo.sizes import Size, floor_divide, greatest, maximum, minimum
@@ -44,12 +44,16 @@ def _iota(site: OpSite) -> Node:
 
 def stretch(x: Node, dims: tuple[int, ...], dimensions: Sequence[int]) -> Node:
     """broadcast_in_dim: dimensions may also change order, and grow from size 1."""
-    require(len(dimensions) == x.rank, f"it needs one broadcast dimension for each dimension of {x.shape}")
+    if len(dimensions) != x.rank:
+        raise ShapeError(f"it needs one broadcast dimension for each dimension of {x.shape}")
     check_axes(dimensions, len(dims))
-    kept = [axis for axis, size in enumerate(x.dims) if size != 1 or dims[dimensions[axis]] == 1]
-    x = build.reshape(x, [x.dims[axis] for axis in kept])
-    targets = [dimensions[axis] for axis in kept]
-    x = build.transpose(x, argsort(targets))
+    targets = list(dimensions)
+    if 1 in x.dims:
+        kept = [axis for axis, size in enumerate(x.dims) if size != 1 or dims[dimensions[axis]] == 1]
+        x = build.reshape(x, [x.dims[axis] for axis in kept])
+        targets = [dimensions[axis] for axis in kept]
+    if targets != sorted(targets):
+        x = build.transpose(x, argsort(targets))
     if x.dims == dims:
         return x
     return checked(ops.BROADCAST, ArrayShape(x.dtype, dims), x, dimensions=tuple(sorted(targets)))

@@ -10,10 +10,10 @@ from hlow.errors import HlowError
 from hlow.hlo import dtypes
 from hlow.hlo.limits import MAX_TUPLE_LEAVES
 from hlow.hlo.shapes import ArrayShape
-from hlow.readers.stablehlo.attributes import AttributeParser, Attributes
+from hlow.readers.stablehlo.attributes import INTEGERS, AttributeParser, Attributes, integers_in
 from hlow.readers.stablehlo.literals import Dense
 from hlow.readers.stablehlo.quantised.types import QUANTISED_TYPE
-from hlow.readers.stablehlo.scanner import ALIAS, STRING, WORD
+from hlow.readers.stablehlo.scanner import ALIAS, PLAIN_TENSOR, STRING, WORD
 from hlow.readers.stablehlo.tree import Argument, Form, Operation, Region
 
 _VALUE = re.compile(r"(%[\w$.-]+(?:#[1-9][0-9]*)?)(?:#0)?")  # %x#0 is %x
@@ -35,6 +35,16 @@ _RESOURCE = re.compile(r'(?<![\w$.-])([\w$.-]++|"[^"\n]*+")\s*+:\s*+("0x[^"]*+")
 _BLOCK_ARGUMENTS = re.compile(r"\(\s*%[\w$.-]+\s*:|\(\s*\)\s*\{")
 # A short line that starts with a result, and after which another operation surely starts.
 _WHOLE_LINE = re.compile(r'(%[^\n]{1,4000}+)\n\s*+(?=[%"]|return|\w+\.)')
+# What printers write, in tokens as long as can be. Any other spelling is read a word at a time.
+_VALUES = re.compile(rf"{_VALUE.pattern}(?:, {_VALUE.pattern})*+")
+_ONE_RESULT = re.compile(r"(%[\w$.-]++) =")
+_BINDING = re.compile(rf"{_VALUE.pattern} = {_VALUE.pattern}")
+_LIST_ENTRY = re.compile(rf"(?:, )?(\w++) = \[({INTEGERS})\](?=,| :)")
+_PLAIN_ARGUMENT = re.compile(rf"(%[\w$.-]++): ({PLAIN_TENSOR.pattern})")
+_TENSORS = rf"{PLAIN_TENSOR.pattern}(?:, {PLAIN_TENSOR.pattern})*+"
+_PLAIN_SIGNATURE = re.compile(
+    rf": (?:(\((?:{_TENSORS})?\)) -> )?({_TENSORS}|\((?:{_TENSORS})?\))(?!\s*+(?:[,/-]|to\b))"
+)
 _ANY_OP = re.compile(
     r'^[ \t]*+(?:%[^=\n]*+=[ \t]*+"?([\w$.-]++)|"?([a-z]\w*+\.[\w$.]++)(?![ \t]*=|"[ \t]*=))', re.MULTILINE
 )
@@ -63,12 +73,18 @@ def _canonical(spelling: str) -> str:
     return name if dialect in ("stablehlo", "mhlo", "func") and name else _SYNONYMS.get(spelling, spelling)
 
 
+def _names(result: str, count: int) -> list[str]:
+    """Of the values that `%x:count` defines."""
+    return [result] + [f"{result}#{index}" for index in range(1, count)]
+
+
 class Parser(AttributeParser):
     def __init__(self, text: str, origin: str, supported: Container[str]) -> None:
         super().__init__(text, origin)
         self.locations: dict[str, str] = {}
         self._supported = supported
         self._forms: dict[tuple[str, ...], Form] = {}  # by the text around a line's values
+        self._op_names: dict[str, str] = {}  # of the ops so far, by their spelling
         self._pretty: dict[str, Callable[[Form], list[str]]] = {
             "module": self._module,
             "func": self._function,
@@ -141,46 +157,55 @@ class Parser(AttributeParser):
         if self.match(_LABEL):
             arguments = self._arguments() if self.at("(") else arguments
             self.expect(":")
-        operations = []
-        with self.nested():
-            while not self.accept("}"):
-                operations.append(self._line_or_operation())
+        operations: list[Operation] = []
+        self.descend()
+        while not self.accept("}"):
+            self._read_lines(operations)
+        self.depth -= 1
         return Region(arguments or [], operations)
 
-    def _line_or_operation(self) -> Operation:
-        """Parse each distinct line once: most differ from an earlier one only in values and location."""
-        start = self.position
-        whole = _WHOLE_LINE.match(self.text, start)
-        if not whole:
-            return self._operation()
-        line, location = whole[1], ""
-        if line.endswith(")") and (alias := _ALIAS_LOCATION.fullmatch(line, line.rfind("loc("))):
-            line, location = line[: alias.start()], alias[1]
-        pieces = _VALUE.split(line)
-        key, values = tuple(pieces[::2]), pieces[1::2]
-        form = self._forms.get(key)
-        if form:
-            self.position = whole.end()
-            return Operation(form, values[:1], values[1:], location, start)
+    def _read_lines(self, operations: list[Operation]) -> None:
+        """Parse each distinct line once: most differ from an earlier one only in values and location.
+
+        Stops after the first operation that is no such line.
+        """
+        text, start = self.text, self.position
+        while whole := _WHOLE_LINE.match(text, start):
+            line, location = whole[1], ""
+            if line[-1] == ")" and (alias := _ALIAS_LOCATION.fullmatch(line, line.rfind("loc("))):
+                line, location = line[: alias.start()], alias[1]
+            pieces = _VALUE.split(line)
+            key, values = tuple(pieces[::2]), pieces[1::2]
+            form = self._forms.get(key)
+            if not form:
+                break
+            results = values[:1] if len(form.result_types) == 1 else _names(values[0], len(form.result_types))
+            operations.append(Operation(form, results, values[1:], location, start))
+            start = whole.end()
+        self.position = start
         operation = self._operation()
+        operations.append(operation)
         if (
-            self.end == whole.end(1)
-            and len(operation.results) == 1
-            and operation.results + operation.operands == values
-            and operation.location == location
+            whole
+            and self.end == whole.end(1)
             and not operation.form.regions
+            and operation.results == _names(values[0], len(operation.results))
+            and operation.operands == values[1:]
+            and operation.location == location
         ):
             self._forms[key] = operation.form
-        return operation
 
     def _operation(self) -> Operation:
         start = self.position
-        results = self._results() if self.at("%") else []
+        results = self._results() if self.text.startswith("%", start) else []
         name_position = self.position
         generic, pretty = self.take(_OP_NAME, "an operation").groups()
-        form = Form(generic or pretty, _canonical(generic or pretty))
-        if not self._is_known(form.spelling):
-            raise self._unsupported(form.spelling, name_position)
+        spelling = generic or pretty
+        if spelling not in self._op_names:
+            if not self._is_known(spelling):
+                raise self._unsupported(spelling, name_position)
+            self._op_names[spelling] = _canonical(spelling)
+        form = Form(spelling, self._op_names[spelling])
         if generic:
             operands = self._generic(form)
         else:
@@ -210,10 +235,12 @@ class Parser(AttributeParser):
         return self.error(f"unsupported ops: {', '.join(listed)}", position)
 
     def _results(self) -> list[str]:
+        if one := self.match(_ONE_RESULT):
+            return [one[1]]
         names: list[str] = []
         while not names or self.accept(","):
             name, count = self.take(_RESULT, "a result").groups()
-            names += [name, *(f"{name}#{index}" for index in range(1, int(count or 1)))]
+            names += _names(name, int(count or 1))
             if len(names) > MAX_TUPLE_LEAVES:
                 raise self.error(f"an operation may have at most {MAX_TUPLE_LEAVES} results")
         self.expect("=")
@@ -223,9 +250,13 @@ class Parser(AttributeParser):
         return self.take(_VALUE, "a value")[1]
 
     def _argument(self) -> Argument:
-        name = self._value()
-        self.expect(":")
-        return Argument(name, self.type(), self._optional_dictionary(), self._location())
+        if plain := self.match(_PLAIN_ARGUMENT):
+            name, shape = plain[1], self.tensor(plain[2], plain.start(2))
+        else:
+            name = self._value()
+            self.expect(":")
+            shape = self.type()
+        return Argument(name, shape, self._optional_dictionary(), self._location())
 
     def _arguments(self) -> list[Argument]:
         return self.sequence("(", self._argument, ")")
@@ -238,6 +269,11 @@ class Parser(AttributeParser):
             form.attrs.update(self.dictionary())
 
     def _signature(self, form: Form) -> None:
+        if plain := self.match(_PLAIN_SIGNATURE):
+            if plain[1]:
+                form.operand_types = self.plain_tensors(*plain.span(1))
+            form.result_types = self.plain_tensors(*plain.span(2))
+            return
         self.expect(":")
         types = self.types_or_type()
         while self.accept(","):
@@ -268,7 +304,9 @@ class Parser(AttributeParser):
         bare = 0
         while (head := self.peek()) != ":":
             if head == "%":
-                operands.append(self._value())
+                operands += _VALUE.findall(self.take(_VALUES, "a value")[0])
+            elif entry := self.match(_LIST_ENTRY):
+                form.attrs[entry[1]] = integers_in(entry[2])
             elif head == "(" and _BLOCK_ARGUMENTS.match(self.text, self.position) and "sdy." in form.name:
                 form.regions.append(self._region(self._arguments()))
             elif head in ("(", ")", ","):
@@ -372,6 +410,8 @@ class Parser(AttributeParser):
 
     def _while(self, form: Form) -> list[str]:
         def binding() -> tuple[str, str]:
+            if plain := self.match(_BINDING):
+                return plain[1], plain[2]
             name = self._value()
             self.expect("=")
             return name, self._value()

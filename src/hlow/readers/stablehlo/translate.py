@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from hlow.errors import HlowError
 from hlow.hlo import build, ops
 from hlow.hlo.inference.arrays import ShapeError, require
-from hlow.hlo.ir import Computation, Devices, Node, Op, post_order
+from hlow.hlo.ir import Computation, Devices, Metadata, Node, Op, post_order
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
 from hlow.hlo.sizes import NeedsFixedSize
 from hlow.hlo.verifier import check_node, infer_shape
@@ -68,13 +68,14 @@ class OpSite:
         if given != count and (count is not None or not given):
             raise ShapeError(f"it takes {'one or more' if count is None else count} operands, not {given}")
         for operand in self.operands:
-            require(isinstance(operand.shape, ArrayShape), "its operands must be tensors")
-            require(operand.dtype.kind != "token", "its operands must be tensors")
+            if operand.is_tuple or operand.dtype.kind == "token":
+                raise ShapeError("its operands must be tensors")
         return self.operands
 
     def regions(self, count: int | None = None) -> list[Region]:
         given = len(self._regions)
-        require(given == count or (count is None and given), f"it cannot have {given} regions")
+        if given != count and (count is not None or not given):
+            raise ShapeError(f"it cannot have {given} regions")
         return self._regions
 
     def node(self, op: Op, *operands: Node, **attrs: Any) -> Node:
@@ -119,6 +120,14 @@ def handles(*names: str) -> Callable[[Handler], Handler]:
     return register
 
 
+class _Example(NamedTuple):
+    """What a form became, if that depends only on the shapes of its operands."""
+
+    shapes: list[Shape]
+    chain: list[Node]  # The first reads the operands, and each other one only the one before it.
+    is_unpacked: bool  # The results are the elements of the last.
+
+
 class ModuleScope:
     """What all the blocks of a module share."""
 
@@ -133,8 +142,8 @@ class ModuleScope:
         self.functions: dict[Hashable, Computation] = {}
         self.values = ShapeValues()
         self.sizing: Sizing | None = None  # None if every type is static
-        # For a form that became one plain node: that node, and its operands' shapes.
-        self.examples: dict[Form, tuple[Node, list[Shape]]] = {}
+        self.examples: dict[Form, _Example | None] = {}
+        self.reducers: dict[tuple[Op, Shape], Computation] = {}  # that only apply one op
 
     def allows(self, given: Sequence[Shape], declared: Sequence[Shape]) -> bool:
         return bool(self.sizing) and may_be(TupleShape(tuple(given)), TupleShape(tuple(declared)))
@@ -179,41 +188,53 @@ class Scope:
         require(operations and operations[-1].form.name == "return", "its body must end with a return")
         self.values.update(zip([argument.name for argument in region.arguments], arguments))
         self._placed.update(arguments)
-        for operation in operations:
-            try:
-                if operation is operations[-1]:
-                    return self._operands(operation)
+        operation = operations[-1]
+        try:
+            for operation in operations[:-1]:
                 if not self._repeat(operation):
                     self._translate(operation)
-            except (ShapeError, NeedsFixedSize) as problem:
-                raise self.context.blame(operation, problem) from None
-        raise AssertionError("the last operation returns")
+            operation = operations[-1]
+            return self._operands(operation)
+        except (ShapeError, NeedsFixedSize) as problem:
+            raise self.context.blame(operation, problem) from None
 
     def _operands(self, operation: Operation) -> list[Node]:
-        operands = [self.lookup(name) for name in operation.operands]
-        given, declared = [node.shape for node in operands], operation.form.operand_types
-        if declared is not None and given != declared and not self.context.allows(given, declared):
-            raise ShapeError(f"its operands are {listed(given)}, but its type says {listed(declared)}")
+        operands = list(map(self.lookup, operation.operands))
+        declared = operation.form.operand_types
+        if declared is not None:
+            given = [node.shape for node in operands]
+            if given != declared and not self.context.allows(given, declared):
+                raise ShapeError(f"its operands are {listed(given)}, but its type says {listed(declared)}")
         return operands
 
     def _repeat(self, operation: Operation) -> bool:
-        """Copy the node that the same form gave on operands of the same shapes: it needs no checks."""
-        example = self.context.examples.get(operation.form)
+        """Copy the nodes that the same form gave on operands of the same shapes: they need no checks."""
+        form, results, names, location, _ = operation
+        example = self.context.examples.get(form)
         if example is None:
             return False
-        model, shapes = example
-        operands = tuple([self.lookup(name) for name in operation.operands])
-        if [operand.shape for operand in operands] != shapes or operation.results[0] in self.values:
-            return False
-        node = Node(model.op, model.shape, operands, model.attrs)
-        if operation.location:
-            node.metadata = self.context.locations.metadata(operation.location)
-        self.values[operation.results[0]] = node
-        self._placed.add(node)
+        shapes, chain, is_unpacked = example
+        values = self.values
+        found = []
+        for name, shape in zip(names, shapes):
+            operand = values.get(name)
+            if operand is None or (operand.shape is not shape and operand.shape != shape):
+                return False
+            found.append(operand)
+        operands = tuple(found)
+        metadata = self.context.locations.metadata(location) if location else None
+        for model in chain:
+            node = Node(model.op, model.shape, operands, model.attrs, "", metadata)
+            operands = (node,)
+            self._placed.add(node)
+        if is_unpacked or results[0] in values:
+            self._define(results, build.elements(node) if is_unpacked else [node], [], metadata)
+        else:
+            values[results[0]] = node
         return True
 
     def _translate(self, operation: Operation) -> None:
-        form, operands = operation.form, self._operands(operation)
+        form, operands, context = operation.form, self._operands(operation), self.context
         require(form.name in HANDLERS, "it cannot stand here")
         site = OpSite(self, operation, operands)
         made = HANDLERS[form.name](site)
@@ -223,19 +244,41 @@ class Scope:
         else:
             results = made
         misfit = "it gives {given}, but its type says {declared}"
-        results = list(self.context.as_declared(results, form.result_types, misfit))
-        fresh = post_order(site.kept + results, self._placed)
-        metadata = self.context.locations.metadata(operation.location) if operation.location else None
+        results = list(context.as_declared(results, form.result_types, misfit))
+        metadata = context.locations.metadata(operation.location) if operation.location else None
+        effect_count = len(self.effects)
+        fresh = self._define(operation.results, results, site.kept, metadata)
+        # With open sizes, any but an elementwise op may depend on its operands' values too.
+        is_plain = not context.sizing or (len(fresh) == 1 and ops.ELEMENTWISE in fresh[0].op.traits)
+        if is_plain and operation.results and len(self.effects) == effect_count:
+            context.examples[form] = _example(operands, fresh, results)
+
+    def _define(
+        self, names: list[str], results: list[Node], kept: list[Node], metadata: Metadata | None
+    ) -> list[Node]:
+        """Returns the nodes that are new."""
+        fresh = post_order(kept + results, self._placed)
         for node in fresh:
             node.metadata = node.metadata or metadata
-        effects = [node for node in fresh if node.has_effect]
-        self.effects += effects
-        for name, node in zip(operation.results, results):
-            require(name not in self.values, f"{name} is defined twice")
+            if node.has_effect:
+                self.effects.append(node)
+        for name, node in zip(names, results):
+            if name in self.values:
+                raise ShapeError(f"{name} is defined twice")
             self.values[name] = node
-        is_plain = (
-            len(fresh) == 1 and fresh == results and not effects and list(fresh[0].operands) == operands
-        )
-        # With open sizes, any other op may depend on its operands' values too.
-        if is_plain and (not self.context.sizing or ops.ELEMENTWISE in fresh[0].op.traits):
-            self.context.examples[form] = fresh[0], [operand.shape for operand in operands]
+        return fresh
+
+
+def _example(operands: list[Node], fresh: list[Node], results: list[Node]) -> _Example | None:
+    is_unpacked = len(results) > 1
+    chain = fresh[: -len(results)] if is_unpacked else fresh
+    if not chain or fresh[-len(results) :] != results:
+        return None
+    if is_unpacked and (chain[-1].op is not ops.CALL or any(x.operands != (chain[-1],) for x in results)):
+        return None
+    read = tuple(operands)
+    for node in chain:
+        if node.operands != read:
+            return None
+        read = (node,)
+    return _Example([operand.shape for operand in operands], chain, is_unpacked)

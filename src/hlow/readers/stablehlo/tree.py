@@ -50,7 +50,9 @@ class Region:
         defined = {argument.name for argument in self.arguments}
         used: list[str] = []
         for operation in self.operations:
-            inner = [name for region in operation.form.regions for name in region.captures]
-            used += [name for name in operation.operands + inner if name not in defined]
+            if not defined.issuperset(operation.operands):
+                used += [name for name in operation.operands if name not in defined]
+            for region in operation.form.regions:
+                used += [name for name in region.captures if name not in defined]
             defined.update(operation.results)
         return list(dict.fromkeys(used))

@@ -217,6 +217,9 @@ def post_order(roots: Iterable[Node], seen: set[Node] | None = None) -> list[Nod
             for operand in pending:
                 if operand not in seen:
                     seen.add(operand)
+                    if not operand.operands:
+                        order.append(operand)
+                        continue
                     stack.append((node, pending))
                     node, pending = operand, iter(operand.operands)
                     break

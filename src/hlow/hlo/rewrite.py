@@ -100,23 +100,27 @@ def successor(fresh: Node, old: Node, copies: Mapping[Node, Node], takes_name: b
 
 
 def relinked(node: Node, done: Mapping[Computation, Computation]) -> Node:
-    """The node, calling `done[callee]` in place of each callee. It is itself if none of them changes."""
+    """The node, calling `done[callee]` in place of each one there. It is itself if none of them changes."""
     changes: Any = {}
     for name in node.op.callee_names:
         value = node.attrs.get(name)
-        if isinstance(value, Computation) and done[value] is not value:
+        if isinstance(value, Computation) and done.get(value, value) is not value:
             changes[name] = done[value]
-        elif isinstance(value, tuple) and (callees := tuple([done[callee] for callee in value])) != value:
+        elif isinstance(value, tuple) and (callees := tuple(map(done.get, value, value))) != value:
             changes[name] = callees
     return node.with_attrs(**changes) if changes else node
 
 
+def calls_any_changed(computation: Computation, done: Mapping[Computation, Computation]) -> bool:
+    callees = computation.callees
+    return bool(callees) and list(map(done.get, callees, callees)) != callees
+
+
 def relinked_computation(computation: Computation, done: Mapping[Computation, Computation]) -> Computation:
-    for callee in computation.callees:
-        if done[callee] is not callee:
-            calling = [op for op in computation.ops if op.callee_names]
-            return rewrite_nodes(computation, partial(relinked, done=done), calling)
-    return computation
+    if not calls_any_changed(computation, done):
+        return computation
+    calling = [op for op in computation.ops if op.callee_names]
+    return rewrite_nodes(computation, partial(relinked, done=done), calling)
 
 
 def rewrite_computations(module: Module, transform: Callable[[Computation], Computation]) -> Module:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 from operator import itemgetter
 
 from hlow.hlo import build, ops
 from hlow.hlo.ir import Computation, Module, Node
-from hlow.hlo.rewrite import Rule, images, rewrite_computations
+from hlow.hlo.rewrite import Rule, calls_any_changed, images, relinked, relinked_computation
 from hlow.hlo.shapes import leaves
 from hlow.hlo.weights import Weight
 from hlow.passes.fold import SPLATS, splat_value
@@ -21,30 +22,32 @@ _ATTRIBUTES = {op: itemgetter(*op.attribute_names) for op in ops.BY_NAME.values(
 _COMMUTATIVE = {op for op in ops.BY_NAME.values() if ops.COMMUTATIVE in op.traits}
 
 
+# Gives a computation of the same meaning, which calls the mapping's value in place of a callee that it has.
+Transform = Callable[[Computation, Mapping[Computation, Computation]], Computation]
+
+
 def cse(module: Module) -> Module:
-    return unify_computations(module, lambda computation: settle(computation, lambda node: None))
+    return unify_computations(module, lambda computation, done: settle(computation, done, lambda node: None))
 
 
-def unify_computations(module: Module, transform: Callable[[Computation], Computation]) -> Module:
+def unify_computations(module: Module, transform: Transform) -> Module:
     """Transform every computation, callees first. Those of equal structure become one."""
+    *callees, entry = module.computations
+    outlines = {computation: _outline(computation) for computation in callees}
+    counts = Counter(outlines.values())
     known: dict[Hashable, Computation] = {}
-    outlines = Counter(map(_outline, module.computations))
-    remaining = len(module.computations)
-
-    def transform_once(computation: Computation) -> Computation:
-        nonlocal remaining
-        remaining -= 1
-        if not remaining or _reads_layouts(computation):
-            return transform(computation)
-        if outlines[_outline(computation)] < 2:
-            return transform(computation)
-        key = structure(computation)
-        if key not in known:
-            result = transform(computation)
-            known[key] = result if result is computation else known.setdefault(structure(result), result)
-        return known[key]
-
-    return rewrite_computations(module, transform_once)
+    done: dict[Computation, Computation] = {}
+    for computation in callees:
+        if counts[outlines[computation]] == 1 or _reads_layouts(computation):
+            done[computation] = transform(computation, done)
+            continue
+        linked = relinked_computation(computation, done)
+        if (key := structure(linked)) not in known:
+            result = transform(linked, {})
+            known[key] = result if result is linked else known.setdefault(structure(result), result)
+        done[computation] = known[key]
+    result = transform(entry, done)
+    return module if result is entry else replace(module, entry=result)
 
 
 def _outline(computation: Computation) -> Hashable:
@@ -52,18 +55,23 @@ def _outline(computation: Computation) -> Hashable:
     return tuple([parameter.shape for parameter in computation.parameters]), computation.root.shape
 
 
-def settle(computation: Computation, rule: Rule) -> Computation:
+def settle(computation: Computation, done: Mapping[Computation, Computation], rule: Rule) -> Computation:
     """One sweep, after which no two nodes are equal and `rule` has nothing left to rewrite.
 
     The rule sees settled operands, and never a node with effects. What it makes is settled in turn.
+    On the way, each callee in `done` is replaced, which saves copying all the nodes for that alone.
     """
     if _reads_layouts(computation):
-        return computation
+        return relinked_computation(computation, done)
+    is_stale = calls_any_changed(computation, done)
     settled = {parameter: parameter for parameter in computation.parameters}
     by_key: dict[Hashable, Node] = {}
     replacements: dict[Node, tuple[Hashable, Node]] = {}
     effects = set(computation.effects)
-    for original in computation.nodes:
+    for written in computation.nodes:
+        original = relinked(written, done) if is_stale and written.op.callee_names else written
+        if original is not written and written in effects:
+            effects.add(original)
         stack = [original]
         while stack:
             node = stack.pop()
@@ -96,6 +104,8 @@ def settle(computation: Computation, rule: Rule) -> Computation:
                     stack += node, result
                     continue
             settled[node] = settled[current] = current
+        if original is not written:
+            settled[written] = settled[original]
     root, kept = settled[computation.root], images(computation.effects, settled)
     if root is computation.root and kept == computation.effects:
         return computation

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 
 from hlow.hlo import ops
 from hlow.hlo.ir import Computation, Module, Node, Op
-from hlow.hlo.rewrite import Code, moved, rewrite_computations
+from hlow.hlo.rewrite import Code, calls_any_changed, moved, relinked, relinked_computation
 from hlow.hlo.shapes import TupleShape
 
 
@@ -37,19 +38,24 @@ def rewrite_control(
     It may answer with a tuple that holds anything in the places that nobody reads.
     """
 
+    done: dict[Computation, Computation] = {}
+
     def transform(computation: Computation) -> Computation:
         if computation.ops.isdisjoint(targets):
-            return computation
+            return relinked_computation(computation, done)
         new: dict[Node, Node] = {}
         effects: list[Node] = []
-        changed = False
+        changed = is_stale = calls_any_changed(computation, done)
         for old in computation.nodes:
-            node = moved(old, new)
+            # Until something changes, there is nothing to copy.
+            node = moved(old, new) if changed else old
+            if is_stale and old.op.callee_names:
+                node = relinked(node, done)
             code = rule(node, elements_read(computation, old)) if old.op in targets else None
             if code:
                 node, changed = code.value, True
                 effects += code.effects
-            elif node.op is ops.GET_TUPLE_ELEMENT and node.operands[0].op is ops.TUPLE:
+            elif changed and node.op is ops.GET_TUPLE_ELEMENT and node.operands[0].op is ops.TUPLE:
                 node = node.operands[0].operands[node.attrs["index"]]
             elif computation.effects and node.has_effect:
                 effects.append(node)
@@ -58,4 +64,8 @@ def rewrite_control(
             return computation
         return Computation(computation.name, computation.parameters, new[computation.root], effects)
 
-    return module if module.ops.isdisjoint(targets) else rewrite_computations(module, transform)
+    if module.ops.isdisjoint(targets):
+        return module
+    for computation in module.computations:
+        done[computation] = transform(computation)
+    return module if done[module.entry] is module.entry else replace(module, entry=done[module.entry])

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from hlow.hlo.ir import Computation, Module, Node
+from hlow.hlo.rewrite import calls_any_changed
 from hlow.passes.cse import settle, unify_computations
 from hlow.passes.fold import FOLDABLE, LITERALS, fold
 from hlow.passes.simplify import (  # noqa: F401 (importing registers their rules)
@@ -28,9 +31,9 @@ def simplify(module: Module) -> Module:
     return module if _SIMPLIFIED in module.entry.facts else unify_computations(module, _simplify_computation)
 
 
-def _simplify_computation(computation: Computation) -> Computation:
-    if _SIMPLIFIED not in computation.facts:
-        computation = settle(computation, _apply_rules)
+def _simplify_computation(computation: Computation, done: Mapping[Computation, Computation]) -> Computation:
+    if _SIMPLIFIED not in computation.facts or calls_any_changed(computation, done):
+        computation = settle(computation, done, _apply_rules)
         computation.facts[_SIMPLIFIED] = True
     return computation
 

@@ -38,8 +38,10 @@ class Dense(NamedTuple):
         values = _from_words(body.translate(_SEPARATORS).split(), shape.dtype)
         if values.size == 1 and not body.startswith("["):
             return values.reshape(())
-        require(values.size == shape.size, f"the literal has {values.size} elements, but its type is {shape}")
-        require(not shape.size or _nests_like(body, shape.dims), f"the literal's brackets do not fit {shape}")
+        if values.size != shape.size:
+            raise ShapeError(f"the literal has {values.size} elements, but its type is {shape}")
+        if shape.size and not _nests_like(body, shape.dims):
+            raise ShapeError(f"the literal's brackets do not fit {shape}")
         return values.reshape(shape.dims)
 
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Container
-from typing import Any
+from collections.abc import Callable, Container, Hashable
+from typing import Any, cast
 
 from hlow.errors import HlowError
 from hlow.hlo import dtypes
 from hlow.hlo.limits import MAX_TUPLE_LEAVES
-from hlow.hlo.shapes import ArrayShape
+from hlow.hlo.shapes import ArrayShape, Shape
 from hlow.readers.stablehlo.attributes import INTEGERS, AttributeParser, Attributes, integers_in
 from hlow.readers.stablehlo.literals import Dense
 from hlow.readers.stablehlo.quantised.types import QUANTISED_TYPE
@@ -17,6 +17,8 @@ from hlow.readers.stablehlo.scanner import ALIAS, PLAIN_TENSOR, STRING, WORD
 from hlow.readers.stablehlo.tree import Argument, Form, Operation, Region
 
 _VALUE = re.compile(r"(%[\w$.-]+(?:#[1-9][0-9]*)?)(?:#0)?")  # %x#0 is %x
+_NAME = r"%[\w$.-]++(?:#(?:0|[1-9][0-9]*+))?+"
+_VALUES = re.compile(rf"{_NAME}(?:, {_NAME})*+")
 _RESULT = re.compile(r"(%[\w$.-]+)(?::([0-9]{1,5}))?")
 _OP_NAME = re.compile(r'"([\w$.-]+)"|([A-Za-z_][\w$.]*)')
 _KEY = re.compile(r"(\w+)\s*(?:=|:(?=\s*%))")
@@ -33,15 +35,22 @@ _ALIAS_DEFINITION = re.compile(rf"{ALIAS.pattern}\s*+=")
 _MORE_PROGRAM = re.compile(r'(?P<module>\bmodule(?:"\(|\s*+(?:[@{]|attributes\b)))|\bfunc\.func\b|\btensor<')
 _RESOURCE = re.compile(r'(?<![\w$.-])([\w$.-]++|"[^"\n]*+")\s*+:\s*+("0x[^"]*+")')
 _BLOCK_ARGUMENTS = re.compile(r"\(\s*%[\w$.-]+\s*:|\(\s*\)\s*\{")
-# A short line that starts with a result, and after which another operation surely starts.
-_WHOLE_LINE = re.compile(r'(%[^\n]{1,4000}+)\n\s*+(?=[%"]|return|\w+\.)')
+# A short line with its result, the text before its operands, those, and the text after them. Something else
+# surely starts on the next line. A reduction writes its initial value among its operands.
+_WHOLE_LINE = re.compile(
+    rf"(%[\w$.-]++)?+([^%\n]{{1,4000}}+)({_VALUES.pattern})?+(?: init: ({_NAME}))?+([^%\n]{{0,4000}}+)"
+    r'\n\s*+(?=[%"}]|return|\w+\.)'
+)
 # What printers write, in tokens as long as can be. Any other spelling is read a word at a time.
-_VALUES = re.compile(rf"{_VALUE.pattern}(?:, {_VALUE.pattern})*+")
+_TENSOR = PLAIN_TENSOR.pattern
 _ONE_RESULT = re.compile(r"(%[\w$.-]++) =")
+_BRACKETED_VALUES = re.compile(rf"\(({_VALUES.pattern})\)")
 _BINDING = re.compile(rf"{_VALUE.pattern} = {_VALUE.pattern}")
 _LIST_ENTRY = re.compile(rf"(?:, )?(\w++) = \[({INTEGERS})\](?=,| :)")
-_PLAIN_ARGUMENT = re.compile(rf"(%[\w$.-]++): ({PLAIN_TENSOR.pattern})")
-_TENSORS = rf"{PLAIN_TENSOR.pattern}(?:, {PLAIN_TENSOR.pattern})*+"
+_PLAIN_ARGUMENT = re.compile(rf"(%[\w$.-]++): ({_TENSOR})(?: {_ALIAS_LOCATION.pattern})?(?=[,)])")
+_PLAIN_RESULT = re.compile(rf"({_TENSOR})(?: \{{[A-Za-z_][\w$.]*+ = {STRING}\}})?+(?=[,)])")
+_PLAIN_LITERAL = re.compile(rf"dense<([\w.+-]++)> : ({_TENSOR})")
+_TENSORS = rf"{_TENSOR}(?:, {_TENSOR})*+"
 _PLAIN_SIGNATURE = re.compile(
     rf": (?:(\((?:{_TENSORS})?\)) -> )?({_TENSORS}|\((?:{_TENSORS})?\))(?!\s*+(?:[,/-]|to\b))"
 )
@@ -51,6 +60,7 @@ _ANY_OP = re.compile(
 
 RNG_STATE = "xla.rng_get_and_update_state"
 
+_NO_ATTRIBUTES = Attributes()
 _STRUCTURE = {"module", "func", "return", "sdy.mesh"}
 _SYNONYMS = {
     "builtin.module": "module",
@@ -74,8 +84,12 @@ def _canonical(spelling: str) -> str:
 
 
 def _names(result: str, count: int) -> list[str]:
-    """Of the values that `%x:count` defines."""
-    return [result] + [f"{result}#{index}" for index in range(1, count)]
+    """Of the values that `%x:count` defines, if there is one."""
+    return [result] + [f"{result}#{index}" for index in range(1, count)] if result else []
+
+
+def _names_in(listed: str) -> list[str]:
+    return listed.replace("#0", "").split(", ")
 
 
 class Parser(AttributeParser):
@@ -83,7 +97,7 @@ class Parser(AttributeParser):
         super().__init__(text, origin)
         self.locations: dict[str, str] = {}
         self._supported = supported
-        self._forms: dict[tuple[str, ...], Form] = {}  # by the text around a line's values
+        self._forms: dict[Hashable, Form] = {}  # by the text around a line's values
         self._op_names: dict[str, str] = {}  # of the ops so far, by their spelling
         self._pretty: dict[str, Callable[[Form], list[str]]] = {
             "module": self._module,
@@ -145,7 +159,7 @@ class Parser(AttributeParser):
         self.advance(end + len("#-}"))
 
     def _location(self) -> str:
-        if not self.at("loc("):
+        if not self.text.startswith("loc(", self.position):
             return ""
         if alias := self.match(_ALIAS_LOCATION):
             return alias[1]
@@ -171,26 +185,34 @@ class Parser(AttributeParser):
         """
         text, start = self.text, self.position
         while whole := _WHOLE_LINE.match(text, start):
-            line, location = whole[1], ""
-            if line[-1] == ")" and (alias := _ALIAS_LOCATION.fullmatch(line, line.rfind("loc("))):
-                line, location = line[: alias.start()], alias[1]
-            pieces = _VALUE.split(line)
-            key, values = tuple(pieces[::2]), pieces[1::2]
+            result, head, listed, initial, tail = whole.groups("")
+            operands = _names_in(listed) if listed else []
+            if initial:
+                operands.append(initial.removesuffix("#0"))
+            rest, location = tail if operands else head, ""
+            if rest[-1:] == ")" and (alias := _ALIAS_LOCATION.fullmatch(rest, rest.rfind("loc("))):
+                rest, location = rest[: alias.start()], alias[1]
+            key = (head if operands else ""), rest, len(operands), not result, not initial
             form = self._forms.get(key)
             if not form:
                 break
-            results = values[:1] if len(form.result_types) == 1 else _names(values[0], len(form.result_types))
-            operations.append(Operation(form, results, values[1:], location, start))
+            form.is_repeated = True
+            count = len(form.result_types)
+            results = [result] if count == 1 and result else _names(result, count)
+            operations.append(Operation(form, results, operands, location, start))
             start = whole.end()
+            if text[start] == "}":
+                self.position = start
+                return
         self.position = start
         operation = self._operation()
         operations.append(operation)
         if (
             whole
-            and self.end == whole.end(1)
+            and self.end == whole.end(5)
             and not operation.form.regions
-            and operation.results == _names(values[0], len(operation.results))
-            and operation.operands == values[1:]
+            and operation.results == _names(result, len(operation.form.result_types))
+            and operation.operands == operands
             and operation.location == location
         ):
             self._forms[key] = operation.form
@@ -251,18 +273,16 @@ class Parser(AttributeParser):
 
     def _argument(self) -> Argument:
         if plain := self.match(_PLAIN_ARGUMENT):
-            name, shape = plain[1], self.tensor(plain[2], plain.start(2))
-        else:
-            name = self._value()
-            self.expect(":")
-            shape = self.type()
-        return Argument(name, shape, self._optional_dictionary(), self._location())
+            return Argument(plain[1], self.tensor(plain[2], plain.start(2)), _NO_ATTRIBUTES, plain[3] or "")
+        name = self._value()
+        self.expect(":")
+        return Argument(name, self.type(), self._optional_dictionary(), self._location())
 
     def _arguments(self) -> list[Argument]:
         return self.sequence("(", self._argument, ")")
 
     def _optional_dictionary(self) -> Attributes:
-        return self.dictionary() if self.at("{") else Attributes()
+        return self.dictionary() if self.at("{") else _NO_ATTRIBUTES
 
     def _keyword_dictionary(self, form: Form) -> None:
         if self.accept("attributes"):
@@ -285,7 +305,8 @@ class Parser(AttributeParser):
         form.result_types = types
 
     def _generic(self, form: Form) -> list[str]:
-        operands = self.sequence("(", self._value, ")")
+        listed = self.match(_BRACKETED_VALUES)
+        operands = _names_in(listed[1]) if listed else self.sequence("(", self._value, ")")
         if self.accept("<"):
             form.attrs.update(self.dictionary())
             self.expect(">")
@@ -304,7 +325,7 @@ class Parser(AttributeParser):
         bare = 0
         while (head := self.peek()) != ":":
             if head == "%":
-                operands += _VALUE.findall(self.take(_VALUES, "a value")[0])
+                operands += _names_in(self.take(_VALUES, "a value")[0])
             elif entry := self.match(_LIST_ENTRY):
                 form.attrs[entry[1]] = integers_in(entry[2])
             elif head == "(" and _BLOCK_ARGUMENTS.match(self.text, self.position) and "sdy." in form.name:
@@ -356,16 +377,19 @@ class Parser(AttributeParser):
         arguments = self._arguments()
         results = []
         if self.accept("->"):
-            if self.at("("):
-                typed = self.sequence("(", lambda: (self.type(), self._optional_dictionary()), ")")
-                results = [shape for shape, _ in typed]
-            else:
-                results = [self.type()]
+            results = self.sequence("(", self._result_type, ")") if self.at("(") else [self.type()]
         self._keyword_dictionary(form)
         form.attrs["function_type"] = ([argument.shape for argument in arguments], results)
         form.attrs["arg_attrs"] = [argument.attrs for argument in arguments]
         form.regions = [self._region(arguments)]
         return []
+
+    def _result_type(self) -> Shape:
+        if plain := self.match(_PLAIN_RESULT):
+            return self.tensor(plain[1], plain.start())
+        shape = self.type()
+        self._optional_dictionary()
+        return shape
 
     def _return(self, form: Form) -> list[str]:
         self._optional_dictionary()
@@ -381,6 +405,10 @@ class Parser(AttributeParser):
         return []
 
     def _constant(self, form: Form) -> list[str]:
+        if plain := self.match(_PLAIN_LITERAL):
+            form.result_types = [self.tensor(plain[2], plain.start(2))]
+            form.attrs["value"] = Dense(cast(ArrayShape, form.result_types[0]), plain[1])
+            return []
         if self.at("("):
             return self._generic(form)
         self._optional_dictionary()
@@ -422,7 +450,7 @@ class Parser(AttributeParser):
         form.operand_types = form.result_types
         self._keyword_dictionary(form)
         state = [
-            Argument(name, shape, Attributes(), "") for (name, _), shape in zip(bindings, form.result_types)
+            Argument(name, shape, _NO_ATTRIBUTES, "") for (name, _), shape in zip(bindings, form.result_types)
         ]
         for keyword in ("cond", "do"):
             self.expect(keyword)

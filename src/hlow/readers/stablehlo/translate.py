@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from hlow.errors import HlowError
-from hlow.hlo import build, ops
+from hlow.hlo import build
 from hlow.hlo.inference.arrays import ShapeError, require
-from hlow.hlo.ir import Computation, Devices, Metadata, Node, Op, post_order
+from hlow.hlo.ir import Computation, Devices, Node, Op, post_order
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
 from hlow.hlo.sizes import NeedsFixedSize
 from hlow.hlo.verifier import check_node, infer_shape
 from hlow.readers.stablehlo.agreement import Sizing
 from hlow.readers.stablehlo.attributes import Attributes
+from hlow.readers.stablehlo.examples import Example, example_of
 from hlow.readers.stablehlo.locations import Locations
 from hlow.readers.stablehlo.open_sizes import may_be
 from hlow.readers.stablehlo.shape_values import ShapeValues
@@ -120,14 +121,6 @@ def handles(*names: str) -> Callable[[Handler], Handler]:
     return register
 
 
-class _Example(NamedTuple):
-    """What a form became, if that depends only on the shapes of its operands."""
-
-    shapes: list[Shape]
-    chain: list[Node]  # The first reads the operands, and each other one only the one before it.
-    is_unpacked: bool  # The results are the elements of the last.
-
-
 class ModuleScope:
     """What all the blocks of a module share."""
 
@@ -142,7 +135,7 @@ class ModuleScope:
         self.functions: dict[Hashable, Computation] = {}
         self.values = ShapeValues()
         self.sizing: Sizing | None = None  # None if every type is static
-        self.examples: dict[Form, _Example | None] = {}
+        self.examples: dict[Form, Example | None] = {}
         self.reducers: dict[tuple[Op, Shape], Computation] = {}  # that only apply one op
 
     def allows(self, given: Sequence[Shape], declared: Sequence[Shape]) -> bool:
@@ -213,24 +206,23 @@ class Scope:
         example = self.context.examples.get(form)
         if example is None:
             return False
-        shapes, chain, is_unpacked = example
-        values = self.values
-        found = []
+        shapes, steps, places = example
+        values, nodes = self.values, []
         for name, shape in zip(names, shapes):
             operand = values.get(name)
             if operand is None or (operand.shape is not shape and operand.shape != shape):
                 return False
-            found.append(operand)
-        operands = tuple(found)
+            nodes.append(operand)
         metadata = self.context.locations.metadata(location) if location else None
-        for model in chain:
+        for model, read in steps:
+            operands = tuple(nodes if read is None else map(nodes.__getitem__, read))
             node = Node(model.op, model.shape, operands, model.attrs, "", metadata)
-            operands = (node,)
+            nodes.append(node)
             self._placed.add(node)
-        if is_unpacked or results[0] in values:
-            self._define(results, build.elements(node) if is_unpacked else [node], [], metadata)
-        else:
-            values[results[0]] = node
+        for name, place in zip(results, places):
+            if name in values:
+                raise ShapeError(f"{name} is defined twice")
+            values[name] = nodes[place]
         return True
 
     def _translate(self, operation: Operation) -> None:
@@ -246,39 +238,15 @@ class Scope:
         misfit = "it gives {given}, but its type says {declared}"
         results = list(context.as_declared(results, form.result_types, misfit))
         metadata = context.locations.metadata(operation.location) if operation.location else None
-        effect_count = len(self.effects)
-        fresh = self._define(operation.results, results, site.kept, metadata)
-        # With open sizes, any but an elementwise op may depend on its operands' values too.
-        is_plain = not context.sizing or (len(fresh) == 1 and ops.ELEMENTWISE in fresh[0].op.traits)
-        if is_plain and operation.results and len(self.effects) == effect_count:
-            context.examples[form] = _example(operands, fresh, results)
-
-    def _define(
-        self, names: list[str], results: list[Node], kept: list[Node], metadata: Metadata | None
-    ) -> list[Node]:
-        """Returns the nodes that are new."""
-        fresh = post_order(kept + results, self._placed)
+        fresh, effects = post_order(site.kept + results, self._placed), []
         for node in fresh:
             node.metadata = node.metadata or metadata
             if node.has_effect:
-                self.effects.append(node)
-        for name, node in zip(names, results):
+                effects.append(node)
+        self.effects += effects
+        for name, node in zip(operation.results, results):
             if name in self.values:
                 raise ShapeError(f"{name} is defined twice")
             self.values[name] = node
-        return fresh
-
-
-def _example(operands: list[Node], fresh: list[Node], results: list[Node]) -> _Example | None:
-    is_unpacked = len(results) > 1
-    chain = fresh[: -len(results)] if is_unpacked else fresh
-    if not chain or fresh[-len(results) :] != results:
-        return None
-    if is_unpacked and (chain[-1].op is not ops.CALL or any(x.operands != (chain[-1],) for x in results)):
-        return None
-    read = tuple(operands)
-    for node in chain:
-        if node.operands != read:
-            return None
-        read = (node,)
-    return _Example([operand.shape for operand in operands], chain, is_unpacked)
+        if form.is_repeated and not effects:
+            context.examples[form] = example_of(form, operands, fresh, results, bool(context.sizing))

@@ -20,6 +20,7 @@ class Form:
     operand_types: list[Shape] | None = None  # the short forms leave them out
     result_types: list[Shape] = field(default_factory=list)
     regions: list[Region] = field(default_factory=list)
+    is_repeated: bool = False
 
 
 class Operation(NamedTuple):

@@ -13,7 +13,7 @@ from hlow.hlo import build, ops
 from hlow.hlo.combiners import keeps_the_update, overwriting, plain_ops
 from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.iteration import VIEWS
-from hlow.hlo.rewrite import relinked
+from hlow.hlo.rewrite import moved, relinked
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape, leaves
 from hlow.passes.disjoint_sets import DisjointSets
 
@@ -32,6 +32,11 @@ def _complex_paths(shape: Shape) -> Iterator[Path]:
         )
     elif shape.dtype.is_complex:
         yield ()
+
+
+def _touches_complex(node: Node) -> bool:
+    """A tuple may."""
+    return any(x.is_tuple or x.dtype.is_complex for x in (node, *node.operands))
 
 
 def _moves(node: Node) -> bool:
@@ -58,6 +63,8 @@ class _Families:
         controls = []
         for computation in module.computations:
             for node in computation.nodes:
+                if not node.op.callee_names and not _touches_complex(node):
+                    continue
                 if _moves(node) or node.op in _PASSING:
                     self._link(node)
                     controls += [node] * (node.op is ops.WHILE)
@@ -110,6 +117,10 @@ class _Splitter:
         new: dict[Node, Node] = {}
         parameters, effects = [], []
         for old in computation.nodes:
+            if old.op is not ops.PARAMETER and not old.op.callee_names and not _touches_complex(old):
+                new[old] = moved(old, new)
+                effects += [new[old]] * old.has_effect
+                continue
             shape = self._shape(old, old.shape)
             if old.op is ops.PARAMETER:
                 node = (
@@ -159,7 +170,7 @@ def _parts(x: Node) -> list[Node]:
 
 def _in_shape(x: Node, shape: Shape) -> Node:
     """Splits and joins complex arrays, as the shape asks."""
-    if x.shape == shape:
+    if x.shape is shape or x.shape == shape:
         return x
     if isinstance(shape, ArrayShape):
         return build.make(ops.COMPLEX, *build.elements(x))
@@ -168,10 +179,10 @@ def _in_shape(x: Node, shape: Shape) -> Node:
 
 def split_complex_arrays(module: Module) -> Module:
     arrays = [x for x in module.nodes if not x.is_tuple and x.dtype.kind == "complex"]
-    if not (moved := [x for x in arrays if _moves(x) or x.op is ops.GET_TUPLE_ELEMENT]):
+    if not (moves := [x for x in arrays if _moves(x) or x.op is ops.GET_TUPLE_ELEMENT]):
         return module
     families = _Families(module)
-    if not any(map(families.is_split, moved)):
+    if not any(map(families.is_split, moves)):
         return module
     splitter = _Splitter(families, module.entry)
     for computation in module.computations:

@@ -28,6 +28,7 @@ _LOOK_UPS = {ops.DYNAMIC_SLICE, ops.GATHER}  # They read a little of their first
 # Sums of floats are left alone: compiled code may order them differently.
 _SUMS = {ops.REDUCE, ops.DOT}
 _FIELD_OPS = {ops.AND, ops.SHIFT_LEFT, ops.SHIFT_RIGHT_LOGICAL, ops.SHIFT_RIGHT_ARITHMETIC}
+_DECODING = {*_FIELD_OPS, ops.GATHER, ops.CONVERT}
 SPLATS = frozenset({ops.CONSTANT, ops.BROADCAST})  # the ops that may have a `splat_value`
 LITERALS = SPLATS | {ops.IOTA}
 FOLDABLE = frozenset({*ops.MAYBE_ELEMENTWISE, *_REARRANGING, *_INDEXING, *_SUMS})
@@ -65,14 +66,16 @@ def fold(node: Node) -> Node | None:
             return None
     if node.is_tuple or not is_exact(node):
         return None
-    stored = sum([operand.array.size for operand in node.operands if operand.op is ops.CONSTANT])
-    largest = max([each.array.size for each in (node, *node.operands)])
-    is_view = node.op in (ops.RESHAPE, ops.SLICE)
-    limit = (
-        GROWTH_LIMIT
-        if node.op in _SUMS
-        else max(GROWTH_LIMIT, stored if is_view else min(stored, SIZE_LIMIT))
-    )
+    stored, largest = 0, node.array.size
+    for operand in node.operands:
+        size = operand.array.size
+        stored += size if operand.op is ops.CONSTANT else 0
+        largest = max(largest, size)
+    if node.op in _SUMS:
+        limit = GROWTH_LIMIT
+    else:
+        is_view = node.op is ops.RESHAPE or node.op is ops.SLICE
+        limit = max(GROWTH_LIMIT, stored if is_view else min(stored, SIZE_LIMIT))
     return _evaluated(node) if largest <= limit and not _decodes_a_weight(node) else None
 
 
@@ -120,13 +123,15 @@ def _gather_from_other_layouts(module: Module) -> Module:
 
 def _decodes_a_weight(node: Node) -> bool:
     """Whether it starts a dequantisation, whose result would take more room than the codes and scales do."""
+    if node.op not in _DECODING:
+        return False
     weights = [x for x in node.operands if x.op is ops.CONSTANT and x.array.nbytes >= LEAST_BYTES]
     if node.op in _FIELD_OPS:
         return any(x.dtype.is_integer for x in weights)
     if node.op is ops.GATHER:  # The codes may be places in a table.
         return node.operands[1] in weights and node.operands[1].dtype.bits < node.dtype.bits
     is_wider = (x.dtype is not dtypes.PRED and x.dtype.bits < min(node.dtype.bits, 32) for x in weights)
-    return node.op is ops.CONVERT and any(is_wider)
+    return any(is_wider)
 
 
 def is_exact(node: Node) -> bool:
@@ -147,9 +152,7 @@ def _evaluated(node: Node) -> Node:
 
 
 def _value(node: Node) -> Any:
-    if node.op is ops.CONSTANT:
-        return node.attrs["value"]
-    operands = [_value(operand) for operand in node.operands]
+    operands = [x.attrs["value"] if x.op is ops.CONSTANT else _value(x) for x in node.operands]
     if not (weights := [x for x in operands if isinstance(x, Weight)]):
         return evaluate_node(node, operands)
     if node.op is ops.RESHAPE:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import replace
 
 from hlow.hlo import ops
@@ -67,6 +68,7 @@ class _Flattener:
     def __init__(self, inlined: set[Computation], done: dict[Computation, Computation]) -> None:
         self._inlined, self._done = inlined, done
         self._results: dict[tuple[Computation, tuple[Node, ...]], Node] = {}
+        self._made: dict[Hashable, Node] = {}
         self._effects: list[Node] = []
 
     def flatten(self, computation: Computation) -> Computation:
@@ -85,11 +87,21 @@ class _Flattener:
                 copies[node] = self._results[callee, operands]
             elif op is ops.GET_TUPLE_ELEMENT and operands[0].op is ops.TUPLE:
                 copies[node] = operands[0].operands[node.attrs["index"]]
+            elif body.effects and node.has_effect:
+                copies[node] = self._new(node, operands, metadata)
+                self._effects.append(copies[node])
             else:
-                attrs = relinked(node, self._done).attrs if op.callee_names else node.attrs
-                if op is ops.FUSION:
-                    op, attrs = ops.CALL, {"to_apply": attrs["to_apply"]}
-                copies[node] = copy = Node(op, node.shape, operands, attrs, node.name, metadata)
-                if body.effects and copy.has_effect:
-                    self._effects.append(copy)
+                # Copies of one function repeat much, which every pass before `simplify` would carry along.
+                is_elided = op is ops.CONSTANT and node.attrs["value"] is None
+                is_apart = is_elided or op is ops.DOT  # Each dot may yet absorb a transpose of its own.
+                key = object() if is_apart else (op, id(node.attrs), id(node.shape), operands)
+                if (copy := self._made.get(key)) is None:
+                    copy = self._made[key] = self._new(node, operands, metadata)
+                copies[node] = copy
         return copies[body.root]
+
+    def _new(self, node: Node, operands: tuple[Node, ...], metadata: Metadata | None) -> Node:
+        op, attrs = node.op, relinked(node, self._done).attrs if node.op.callee_names else node.attrs
+        if op is ops.FUSION:
+            op, attrs = ops.CALL, {"to_apply": attrs["to_apply"]}
+        return Node(op, node.shape, operands, attrs, node.name, metadata)

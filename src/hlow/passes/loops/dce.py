@@ -14,10 +14,14 @@ from hlow.hlo.shapes import TupleShape
 from hlow.passes.loops.control import code_of, elements_read, is_shared_call, rewrite_control
 from hlow.passes.loops.loop_form import OpenLoop
 
+_MOST_ROUNDS = 16  # Each is a sweep of the module, so a long chain would take quadratic time.
+
 
 def dce_throughout(module: Module) -> Module:
-    """Each round frees one more level of a nest."""
-    while (trimmed := dce(module)) is not module:
+    """Each round frees one more level of a nest, or one more loop in a chain of them."""
+    for _ in range(_MOST_ROUNDS):
+        if (trimmed := dce(module)) is module:
+            break
         module = trimmed
     return module
 

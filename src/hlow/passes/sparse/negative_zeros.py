@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection
 
 import numpy as np
@@ -97,7 +98,35 @@ class NegativeZeros:
         body = loop.attrs["body"]
         state: Risk = tuple(False if (body, n) in self._settled else risk for n, risk in enumerate(start))
         while (after := _either(state, self._visit(body, [state]))) != state:
-            state = after
+            state = self._spread(body, after)
         state = _either(state, start)  # The first trips may be all, and settle nothing.
         self._visit(loop.attrs["condition"], [state])
         return state
+
+    def _spread(self, body: Computation, given: Risk) -> Risk:
+        """Follows risks from variable to variable. Visits to the whole body would take one step each."""
+        if body.root.op is not ops.TUPLE or not isinstance(given, tuple):
+            return given
+        risks, state = self._risks, list(given)
+        places: defaultdict[Node, list[int]] = defaultdict(list)
+        for n, result in enumerate(body.root.operands):
+            places[result].append(n)
+        readers: defaultdict[int, list[Node]] = defaultdict(list)
+        for user in body.users[body.parameters[0]]:
+            if user.op is ops.GET_TUPLE_ELEMENT:
+                readers[user.attrs["index"]].append(user)
+        pending = [result for result in places if risks[result] is True]
+        while pending:
+            node = pending.pop()
+            reached = []
+            for n in places[node]:
+                state[n] = True
+                reached += readers[n]
+            for user in body.users[node]:
+                if risks[user] is False and self._risk(user, [risks[x] for x in user.operands]):
+                    reached.append(user)
+            for each in reached:
+                if risks[each] is False:
+                    risks[each] = True
+                    pending.append(each)
+        return tuple(state)

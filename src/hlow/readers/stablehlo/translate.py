@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from hlow.errors import HlowError
-from hlow.hlo import build
+from hlow.hlo import build, ops
 from hlow.hlo.inference.arrays import ShapeError, require
 from hlow.hlo.ir import Computation, Devices, Node, Op, post_order
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
@@ -20,6 +20,9 @@ from hlow.readers.stablehlo.open_sizes import may_be
 from hlow.readers.stablehlo.shape_values import ShapeValues
 from hlow.readers.stablehlo.syntax import Parser
 from hlow.readers.stablehlo.tree import Form, Operation, Region
+
+# A third of JAX's lines spell the same constants and broadcasts again, which need no nodes of their own.
+_FILLERS = {ops.CONSTANT, ops.BROADCAST}
 
 
 def checked(op: Op, shape: Shape, *operands: Node, **attrs: Any) -> Node:
@@ -163,6 +166,7 @@ class Scope:
         self.effects: list[Node] = []
         self.shardings: dict[str, str] = {}  # of the values that annotations gave, in XLA's text
         self._placed = set(values.values())
+        self._fillers: dict[Hashable, Node] = {}
 
     def lookup(self, name: str) -> Node:
         node = self.values.get(name)
@@ -216,9 +220,14 @@ class Scope:
         metadata = self.context.locations.metadata(location) if location else None
         for model, read in steps:
             operands = tuple(nodes if read is None else map(nodes.__getitem__, read))
-            node = Node(model.op, model.shape, operands, model.attrs, "", metadata)
+            is_filler = model.op in _FILLERS and model.attrs.get("value", True) is not None
+            node = self._fillers.get((model, operands, location)) if is_filler else None
+            if node is None:
+                node = Node(model.op, model.shape, operands, model.attrs, "", metadata)
+                self._placed.add(node)
+                if is_filler:
+                    self._fillers[model, operands, location] = node
             nodes.append(node)
-            self._placed.add(node)
         for name, place in zip(results, places):
             if name in values:
                 raise ShapeError(f"{name} is defined twice")

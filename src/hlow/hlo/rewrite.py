@@ -14,6 +14,7 @@ from hlow.hlo.dtypes import DType
 from hlow.hlo.ir import Computation, Module, Node, Op, post_order
 from hlow.hlo.weights import Weight, is_weight, snapshot
 
+K = TypeVar("K")
 T = TypeVar("T")
 Rule = Callable[[Node], Node | None]
 
@@ -71,14 +72,14 @@ def _rewritten_from(
     )
 
 
-def images(nodes: tuple[Node, ...], new: Mapping[Node, T]) -> tuple[T, ...]:
-    """What `new` has for each node. Every pass asks this of operands, so the usual counts take no loop."""
-    count = len(nodes)
+def images(keys: Sequence[K], new: Mapping[K, T]) -> tuple[T, ...]:
+    """What `new` has for each key. Every pass asks this of operands, so the usual counts take no loop."""
+    count = len(keys)
     if count == 1:
-        return (new[nodes[0]],)
+        return (new[keys[0]],)
     if count == 2:
-        return new[nodes[0]], new[nodes[1]]
-    return tuple(map(new.__getitem__, nodes)) if count else ()
+        return new[keys[0]], new[keys[1]]
+    return tuple(map(new.__getitem__, keys)) if count else ()
 
 
 def moved(node: Node, new: Mapping[Node, Node]) -> Node:

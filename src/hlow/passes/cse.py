@@ -68,44 +68,42 @@ def settle(computation: Computation, done: Mapping[Computation, Computation], ru
     by_key: dict[Hashable, Node] = {}
     replacements: dict[Node, tuple[Hashable, Node]] = {}
     effects = set(computation.effects)
-    for written in computation.nodes:
-        original = relinked(written, done) if is_stale and written.op.callee_names else written
-        if original is not written and written in effects:
-            effects.add(original)
-        stack = [original]
-        while stack:
-            node = stack.pop()
-            if node in settled:
+    stack, origin = computation.nodes[::-1], None
+    while stack:
+        written = node = stack.pop()
+        if node in settled:
+            continue
+        if not replacements:  # It is one of the computation's own, whose operands stand before it.
+            origin = node.metadata
+            if is_stale and node.op.callee_names:
+                node = relinked(node, done)
+        elif node in replacements:
+            key, replacement = replacements.pop(node)
+            settled[node] = by_key[key] = settled[replacement]
+            continue
+        elif waiting := [operand for operand in node.operands if operand not in settled]:
+            stack += node, *waiting
+            continue
+        operands = images(node.operands, settled)
+        has_effect = written in effects
+        key = node if has_effect else cse_key(node, operands)
+        current = by_key.get(key)
+        if current is None:
+            if node.op in _COMMUTATIVE and operands[0].op in SPLATS:
+                operands = _constant_last(*operands)
+            current, metadata = node, node.metadata or origin
+            if operands != node.operands or metadata is not node.metadata:
+                current = Node(node.op, node.shape, operands, node.attrs, node.name, metadata)
+            # Entered before the rule runs, so that rules which undo each other stop here.
+            by_key[key] = current
+            result = None if has_effect or len(replacements) > _CASCADE else rule(current)
+            if result is not None:
+                if node.name and not result.name and result not in settled:
+                    result = build.labelled(result, node.name, result.metadata)
+                replacements[written] = key, result
+                stack += written, result
                 continue
-            if node in replacements:
-                key, replacement = replacements.pop(node)
-                settled[node] = by_key[key] = settled[replacement]
-                continue
-            # The operands of an original stand before it, but a rule may make several nodes at once.
-            if node is not original and (waiting := [x for x in node.operands if x not in settled]):
-                stack += node, *waiting
-                continue
-            operands = images(node.operands, settled)
-            key = node if node in effects else cse_key(node, operands)
-            current = by_key.get(key)
-            if current is None:
-                if node.op in _COMMUTATIVE and operands[0].op in SPLATS:
-                    operands = _constant_last(*operands)
-                current, metadata = node, node.metadata or original.metadata
-                if operands != node.operands or metadata is not node.metadata:
-                    current = Node(node.op, node.shape, operands, node.attrs, node.name, metadata)
-                # Entered before the rule runs, so that rules which undo each other stop here.
-                by_key[key] = current
-                result = None if node in effects or len(replacements) > _CASCADE else rule(current)
-                if result is not None:
-                    if node.name and not result.name and result not in settled:
-                        result = build.labelled(result, node.name, result.metadata)
-                    replacements[node] = key, result
-                    stack += node, result
-                    continue
-            settled[node] = settled[current] = current
-        if original is not written:
-            settled[written] = settled[original]
+        settled[written] = settled[current] = current
     root, kept = settled[computation.root], images(computation.effects, settled)
     if root is computation.root and kept == computation.effects:
         return computation

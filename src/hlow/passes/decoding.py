@@ -35,22 +35,27 @@ def decoder_of(contraction: Node, factor: Node) -> frozenset[Node]:
     size = factor.array.size
     if size * contraction.dtype.itemsize <= WIDENED_BYTES or not _is_cheap(factor):
         return frozenset()
-    nodes, nbytes = [factor], 0
+    nodes, own, nbytes = [factor], set(), 0
+    seen = {factor}
     for node in nodes:
         if len(nodes) > _MOST_NODES:
             return frozenset()
         if not _is_cheap(node):
             nbytes += node.array.nbytes
             continue
-        if _reads_part(node):
+        own.add(node)
+        if reads_part := _reads_part(node):
             nbytes += min(node.array.nbytes, node.operands[0].array.nbytes)
-        nodes += [x for x in dict.fromkeys(node.operands[_reads_part(node) :]) if x not in nodes]
-    own = frozenset(filter(_is_cheap, nodes))
-    cost = sum(rough_cost(node) * min(node.array.size / size, 1) for node in own)
+        for operand in node.operands[reads_part:]:
+            if operand not in seen:
+                seen.add(operand)
+                nodes.append(operand)
     # Under a bit for each element is no code, but something that repeats, such as a mask or an outer product.
-    is_decoded = size / 8 <= nbytes <= _MOST_BYTES * size * factor.dtype.itemsize
+    if not size / 8 <= nbytes <= _MOST_BYTES * size * factor.dtype.itemsize:
+        return frozenset()
+    cost = sum(rough_cost(node) * min(node.array.size / size, 1) for node in own)
     has_codes = any(x.dtype.is_integer or x.dtype.is_narrow_float for x in nodes if 32 * x.array.size >= size)
-    return own if is_decoded and has_codes and cost <= _MOST_COST else frozenset()
+    return frozenset(own if has_codes and cost <= _MOST_COST else ())
 
 
 def decoders_in(nodes: list[Node]) -> set[Node]:

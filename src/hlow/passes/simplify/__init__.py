@@ -40,8 +40,10 @@ def _simplify_computation(computation: Computation, done: Mapping[Computation, C
 
 def _apply_rules(node: Node) -> Node | None:
     operands = node.operands
-    for each in (node, *operands):
-        if not each.is_tuple and 0 in each.dims:
+    if not node.is_tuple and 0 in node.dims:
+        return without_empty_arrays(node)
+    for operand in operands:
+        if not operand.is_tuple and 0 in operand.dims:
             return without_empty_arrays(node)
     for rule in rules_for(node.op, operands[0].op, operands[-1].op) if operands else rules_for(node.op):
         if result := rule(node):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from hlow.hlo import ops
 from hlow.hlo.ir import Node
+from hlow.hlo.rewrite import images
 from hlow.hlo.shapes import Shape
 from hlow.readers.stablehlo.tree import Form
 
@@ -13,12 +15,28 @@ from hlow.readers.stablehlo.tree import Form
 _SPELT_OUT = ("broadcast_in_dim", "call", "chlo.", "clamp", "constant", "select")
 
 
-class Example(NamedTuple):
-    """A place counts through the operands, and then through the nodes that the steps have made."""
+# A third of JAX's lines spell the same constants and broadcasts again, which need no nodes of their own.
+_FILLERS = (ops.CONSTANT, ops.BROADCAST)
 
+
+class Step(NamedTuple):
+    """A place counts through the line's operands, and then through the nodes that earlier steps made."""
+
+    model: Node
+    places: tuple[int, ...]  # of its operands
+    is_filler: bool
+
+
+class Example(NamedTuple):
     shapes: list[Shape]  # of the operands
-    steps: list[tuple[Node, list[int] | None]]  # a node to copy, and its operands' places; None for all
-    results: list[int]
+    steps: list[Step]
+    results: list[int]  # places
+    is_plain: bool  # It is one node, on the line's operands, and no filler.
+
+
+def _step(model: Node, places: Iterable[int]) -> Step:
+    is_elided = model.op is ops.CONSTANT and model.attrs["value"] is None
+    return Step(model, tuple(places), model.op in _FILLERS and not is_elided)
 
 
 def example_of(
@@ -28,8 +46,10 @@ def example_of(
     shapes = [operand.shape for operand in operands]
     if len(fresh) == 1 and fresh == results and list(fresh[0].operands) == operands:
         # With open sizes, any other op may depend on its operands' values too.
-        is_plain = not has_open_sizes or ops.ELEMENTWISE in fresh[0].op.traits
-        return Example(shapes, [(fresh[0], None)], [len(operands)]) if is_plain else None
+        if has_open_sizes and ops.ELEMENTWISE not in fresh[0].op.traits:
+            return None
+        step = _step(fresh[0], range(len(operands)))
+        return Example(shapes, [step], [len(operands)], is_plain=not step.is_filler)
     if has_open_sizes or not form.name.startswith(_SPELT_OUT):
         return None
     places = {node: place for place, node in enumerate([*operands, *fresh])}
@@ -37,5 +57,5 @@ def example_of(
     # An operand that is given twice has no one place, and one that is not read may have lent its value.
     if len(places) < len(operands) + len(fresh) or reached != places.keys():
         return None
-    steps: list[tuple[Node, list[int] | None]] = [(x, [places[y] for y in x.operands]) for x in fresh]
-    return Example(shapes, steps, [places[node] for node in results])
+    steps = [_step(node, images(node.operands, places)) for node in fresh]
+    return Example(shapes, steps, [places[node] for node in results], is_plain=False)

@@ -99,21 +99,6 @@ class Parser(AttributeParser):
         self._supported = supported
         self._forms: dict[Hashable, Form] = {}  # by the text around a line's values
         self._op_names: dict[str, str] = {}  # of the ops so far, by their spelling
-        self._pretty: dict[str, Callable[[Form], list[str]]] = {
-            "module": self._module,
-            "func": self._function,
-            "return": self._return,
-            "constant": self._constant,
-            RNG_STATE: self._rng_state,
-            "reduce": self._reduce,
-            "while": self._while,
-            "sdy.mesh": self._mesh,
-            "shape.assuming": self._assuming,
-            "shape.assuming_all": self._witnesses,
-            **dict.fromkeys(
-                ("tensor.dim", "tensor.extract", "shape.cstr_broadcastable"), self._scalar_result
-            ),
-        }
 
     def file(self) -> list[Operation]:
         operations: list[Operation] = []
@@ -231,7 +216,7 @@ class Parser(AttributeParser):
         if generic:
             operands = self._generic(form)
         else:
-            operands = self._pretty.get(form.name, self._loose)(form)
+            operands = _PRETTY.get(form.name, Parser._loose)(self, form)
             if form.operand_types is None and results:  # a short form lists its results' types last
                 form.result_types = form.result_types[-len(results) :]
         if results and len(results) != len(form.result_types):
@@ -487,3 +472,19 @@ class Parser(AttributeParser):
         form.attrs["mesh"] = self.bracketed()
         self._optional_dictionary()
         return []
+
+
+# The ops whose pretty forms the loose one does not cover.
+_PRETTY: dict[str, Callable[[Parser, Form], list[str]]] = {
+    "module": Parser._module,
+    "func": Parser._function,
+    "return": Parser._return,
+    "constant": Parser._constant,
+    RNG_STATE: Parser._rng_state,
+    "reduce": Parser._reduce,
+    "while": Parser._while,
+    "sdy.mesh": Parser._mesh,
+    "shape.assuming": Parser._assuming,
+    "shape.assuming_all": Parser._witnesses,
+    **dict.fromkeys(("tensor.dim", "tensor.extract", "shape.cstr_broadcastable"), Parser._scalar_result),
+}

@@ -6,9 +6,10 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from hlow.errors import HlowError
-from hlow.hlo import build, ops
+from hlow.hlo import build
 from hlow.hlo.inference.arrays import ShapeError, require
 from hlow.hlo.ir import Computation, Devices, Node, Op, post_order
+from hlow.hlo.rewrite import images
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
 from hlow.hlo.sizes import NeedsFixedSize
 from hlow.hlo.verifier import check_node, infer_shape
@@ -20,9 +21,6 @@ from hlow.readers.stablehlo.open_sizes import may_be
 from hlow.readers.stablehlo.shape_values import ShapeValues
 from hlow.readers.stablehlo.syntax import Parser
 from hlow.readers.stablehlo.tree import Form, Operation, Region
-
-# A third of JAX's lines spell the same constants and broadcasts again, which need no nodes of their own.
-_FILLERS = {ops.CONSTANT, ops.BROADCAST}
 
 
 def checked(op: Op, shape: Shape, *operands: Node, **attrs: Any) -> Node:
@@ -210,29 +208,37 @@ class Scope:
         example = self.context.examples.get(form)
         if example is None:
             return False
-        shapes, steps, places = example
-        values, nodes = self.values, []
-        for name, shape in zip(names, shapes):
-            operand = values.get(name)
-            if operand is None or (operand.shape is not shape and operand.shape != shape):
+        values = self.values
+        try:
+            operands = images(names, values)
+        except KeyError:
+            return False
+        for operand, shape in zip(operands, example.shapes):
+            if operand.shape is not shape and operand.shape != shape:
                 return False
-            nodes.append(operand)
         metadata = self.context.locations.metadata(location) if location else None
-        for model, read in steps:
-            operands = tuple(nodes if read is None else map(nodes.__getitem__, read))
-            is_filler = model.op in _FILLERS and model.attrs.get("value", True) is not None
-            node = self._fillers.get((model, operands, location)) if is_filler else None
-            if node is None:
-                node = Node(model.op, model.shape, operands, model.attrs, "", metadata)
-                self._placed.add(node)
+        if example.is_plain and results and results[0] not in values:
+            model = example.steps[0].model
+            values[results[0]] = node = Node(model.op, model.shape, operands, model.attrs, "", metadata)
+            self._placed.add(node)
+            return True
+        nodes = list(operands)
+        for model, places, is_filler in example.steps:
+            read = images(places, nodes)  # type: ignore[arg-type]  # A list maps places too.
+            if not is_filler or (copy := self._fillers.get((model, read, location))) is None:
+                copy = Node(model.op, model.shape, read, model.attrs, "", metadata)
+                self._placed.add(copy)
                 if is_filler:
-                    self._fillers[model, operands, location] = node
-            nodes.append(node)
-        for name, place in zip(results, places):
-            if name in values:
-                raise ShapeError(f"{name} is defined twice")
-            values[name] = nodes[place]
+                    self._fillers[model, read, location] = copy
+            nodes.append(copy)
+        for name, place in zip(results, example.results):
+            self._define(name, nodes[place])
         return True
+
+    def _define(self, name: str, node: Node) -> None:
+        if name in self.values:
+            raise ShapeError(f"{name} is defined twice")
+        self.values[name] = node
 
     def _translate(self, operation: Operation) -> None:
         form, operands, context = operation.form, self._operands(operation), self.context
@@ -254,8 +260,6 @@ class Scope:
                 effects.append(node)
         self.effects += effects
         for name, node in zip(operation.results, results):
-            if name in self.values:
-                raise ShapeError(f"{name} is defined twice")
-            self.values[name] = node
+            self._define(name, node)
         if form.is_repeated and not effects:
             context.examples[form] = example_of(form, operands, fresh, results, bool(context.sizing))

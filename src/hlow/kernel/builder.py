@@ -84,6 +84,14 @@ class Builder:
         self.parameters = self.function.parameters
         self._known: dict[tuple[Any, ...], Value] = {}
         self.encodings: dict[tuple[Value, Any], Value] = {}  # what `formats` decoded each value from
+        self._blocks = [self._root]
+        unit.builders.append(self)
+
+    def discard(self) -> None:
+        """Cuts the links that run in circles. Neither this nor its function's body is of use after."""
+        for block in self._blocks:
+            del block.statements, block.floor
+        vars(self).clear()
 
     @property
     def needs_nan_bits(self) -> bool:
@@ -417,6 +425,7 @@ class Builder:
     def _nested(self, conditional: bool) -> Iterator[Block]:
         outer = self.block
         self.block = inner = Block(outer, conditional)
+        self._blocks.append(inner)
         yield inner
         inner.is_open = False
         self.block = outer

@@ -184,8 +184,14 @@ class Unit:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self.uses_amx = False  # which a process must ask its system for
+        self.builders: list[Any] = []  # the `Builder` of each function
         self._count = 0
         self._shared: dict[Hashable, Function] = {}
+
+    def discard(self) -> None:
+        """Frees its functions' bodies. Their cycles would cost the garbage collector far more to find."""
+        while self.builders:
+            self.builders.pop().discard()
 
     def unique_name(self, hint: str) -> str:
         self._count += 1

@@ -189,16 +189,23 @@ def _concatenate(elements: Elements, node: Node, indices: Indices) -> Expr:
     axis = node.attrs["dimension"]
     starts = [0, *itertools.accumulate(part.dims[axis] for part in node.operands)]
 
-    def among(first: int, last: int) -> Expr:
-        if first == last:
-            inner = (*indices[:axis], indices[axis] - starts[first], *indices[axis + 1 :])
-            return elements.at(node.operands[first], inner)
-        middle = (first + last + 1) // 2
-        return choose(
-            [indices[axis] - starts[middle]], lambda: among(middle, last), lambda: among(first, middle - 1)
+    def part(n: int) -> Expr:
+        return elements.at(
+            node.operands[n], (*indices[:axis], indices[axis] - starts[n], *indices[axis + 1 :])
         )
 
-    return among(0, len(node.operands) - 1)
+    return _among(part, indices[axis], starts, 0, len(node.operands) - 1)
+
+
+def _among(part: Callable[[int], Expr], index: Index, starts: list[int], first: int, last: int) -> Expr:
+    if first == last:
+        return part(first)
+    middle = (first + last + 1) // 2
+    return choose(
+        [index - starts[middle]],
+        lambda: _among(part, index, starts, middle, last),
+        lambda: _among(part, index, starts, first, middle - 1),
+    )
 
 
 def _dynamic_update_slice(elements: Elements, node: Node, indices: Indices) -> Expr:

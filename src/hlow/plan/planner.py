@@ -80,6 +80,12 @@ class _Planner:
             self._flows[computation] = Flow(computation, self.schedule_of, self.flow)
         return self._flows[computation]
 
+    def discard(self) -> None:
+        """Steps and their values point at each other, and would keep the whole module for the collector."""
+        for flow in self._flows.values():
+            for step in flow.steps:
+                vars(step).clear()
+
     def plan(
         self,
         computation: Computation,
@@ -331,4 +337,5 @@ def make_plan(
     plan = Plan(scope.thunks, results, planner.routines, sizes=varying and arguments[varying.sizes])
     assert not any(isinstance(x, Copy) and x.target.is_short for x in plan.thunks), "it would copy padding"
     plan.arena_bytes = assign_offsets(plan)
+    planner.discard()
     return plan

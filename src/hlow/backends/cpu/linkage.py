@@ -107,6 +107,7 @@ class SeparateUnit(Unit):
         for is_cold, parts in self._unsent.items():
             if parts:
                 self._send(parts, is_cold)
+        self.discard()  # while LLVM works
         made = self._objects.all()
         return Code(
             [made[key] for key in self._own], {name: made[key] for name, (_, key) in self._used.items()}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Callable
 from dataclasses import replace
 
 from hlow.hlo import build, ops
@@ -165,19 +165,29 @@ def _fuse_module(module: Module, costs: CostModel, machine: Machine, shortens: b
     static sizes.
     """
 
-    def fuse_callees(node: Node) -> Node | None:
-        return relinked(node, {callee: visit(callee) for callee in node.called})
-
-    @functools.cache
-    def visit(computation: Computation) -> Computation:
+    def fuse_own_nodes(computation: Computation) -> Computation:
         ready = rewrite_nodes(computation, _transpose_first, only=(ops.PACK,))
         if module.varying:
             ready = limit_loops(ready, machine)
             ready = guard_short_arrays(ready, module.varying) if computation is module.entry else ready
         if shortens:
-            fused = share_kernels(_fuse(write_in_runs(join_pads(ready)), costs), computation is module.entry)
-        else:
-            fused = _fuse(ready, costs)
-        return rewrite_nodes(fused, fuse_callees, only=(ops.WHILE, ops.CONDITIONAL))
+            return share_kernels(_fuse(write_in_runs(join_pads(ready)), costs), computation is module.entry)
+        return _fuse(ready, costs)
 
-    return replace(module, entry=visit(module.entry))
+    return replace(module, entry=_through_control(module.entry, fuse_own_nodes, {}))
+
+
+def _through_control(
+    computation: Computation,
+    change: Callable[[Computation], Computation],
+    done: dict[Computation, Computation],
+) -> Computation:
+    """Changes the computation, and then each that its loops and branches run."""
+
+    def with_changed_callees(node: Node) -> Node | None:
+        return relinked(node, {callee: _through_control(callee, change, done) for callee in node.called})
+
+    if computation not in done:
+        control = ops.WHILE, ops.CONDITIONAL
+        done[computation] = rewrite_nodes(change(computation), with_changed_callees, only=control)
+    return done[computation]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterable
 
@@ -111,9 +110,7 @@ class SimdCosts(CostModel):
         self._elements_a_cycle = min(_PIPES * machine.lanes(4), LINE_BYTES // 4)
         self._small_work = _SMALL_CYCLES * self._elements_a_cycle
         self._decoders: dict[Stage, set[Node]] = {}
-        self._reason_in_tiles = functools.cache(
-            self._find_reason_in_tiles
-        )  # Each matmul asks of all members.
+        self._reasons_in_tiles: dict[tuple[Stage, Axes, bool], str | None] = {}
         self._tileable: dict[Stage, list[int]] = {}
 
     def use_of_factor(self, matmul: Stage, factor: Node, use: Use) -> Use:
@@ -234,6 +231,12 @@ class SimdCosts(CostModel):
         if stage.targets or next(iter(trial.members)).targets:
             return "a large update in place shares its loops with nothing"
         return "they have no outer loop in common, and are too large for one tile"
+
+    def _reason_in_tiles(self, stage: Stage, axes: Axes, is_chain: bool) -> str | None:
+        """Remembered, as each matmul asks of all members."""
+        if (key := (stage, axes, is_chain)) not in self._reasons_in_tiles:
+            self._reasons_in_tiles[key] = self._find_reason_in_tiles(*key)
+        return self._reasons_in_tiles[key]
 
     def _find_reason_in_tiles(self, stage: Stage, axes: Axes, is_chain: bool) -> str | None:
         """Why the stage would run badly if it could be cut along only these axes."""

@@ -124,6 +124,7 @@ def _callees_first(parser: Parser, functions: dict[str, Operation], entry: str) 
         heights[name] = active.pop(name)
 
     visit(entry)
+    functions = {}  # `visit` names itself, and that cycle would keep every operation for the collector.
     return list(heights)
 
 

@@ -115,3 +115,26 @@ def test_the_two_zeros_and_differently_typed_conversions_stay_apart():
         r = (f32[], f32[], f32[], f16[]) tuple(a, b, c, d)
     """
     check([cse], text)
+
+
+def test_copies_of_a_function_share_what_they_repeat_but_not_dots_or_unknown_constants():
+    callee = """
+    scaled {
+      x = f32[2,2] parameter(0)
+      y = f32[2,2] parameter(1)
+      two = f32[] constant(2)
+      twos = f32[2,2] broadcast(two), dimensions={}
+      unknown = f32[2,2] constant({...})
+      square = f32[2,2] dot(x, x), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+      ROOT r = f32[2,2] clamp(twos, square, unknown)
+    }
+    """
+    entry = """
+        x = f32[2,2] parameter(0)
+        a = f32[2,2] call(x, x), to_apply=scaled
+        b = f32[2,2] call(x, a), to_apply=scaled
+        r = f32[2,2] add(a, b)
+    """
+    flat = inline_calls(module_of(entry, callee))
+    counts = [len(flat.nodes_of([op])) for op in (ops.BROADCAST, ops.DOT, ops.CONSTANT)]
+    assert counts == [1, 2, 3]

@@ -224,7 +224,7 @@ class Scope:
             return True
         nodes = list(operands)
         for model, places, is_filler in example.steps:
-            read = images(places, nodes)  # type: ignore[arg-type]  # A list maps places too.
+            read = tuple(map(nodes.__getitem__, places))
             if not is_filler or (copy := self._fillers.get((model, read, location))) is None:
                 copy = Node(model.op, model.shape, read, model.attrs, "", metadata)
                 self._placed.add(copy)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hlow.plan.thunks import Buffer, Conditional, Plan, Thunk, While, buffers_in, buffers_of
+from hlow.plan.thunks import Buffer, Conditional, Plan, Run, Thunk, While, buffers_in, buffers_of
 
 ALIGNMENT = 64
 
@@ -25,7 +25,8 @@ class Lifetimes:
                 self.first[buffer], self.last[buffer] = 0, self.now
 
     def touch(self, thunk: Thunk) -> None:
-        self.times[thunk] = self.now = self.now + 1
+        is_beside = isinstance(thunk, Run) and thunk.is_beside_previous
+        self.times[thunk] = self.now = self.now + (not is_beside)
         reads, writes = buffers_of(thunk)
         for buffer in reads + writes:
             self.first.setdefault(buffer, self.now)

@@ -317,8 +317,12 @@ def make_plan(
     donated: Collection[int] = (),
     may_share: MayShare | None = None,
     pinned: Mapping[int, int] | None = None,
+    rearrange: Callable[[Plan], None] = lambda plan: None,
 ) -> Plan:
-    """`donated` numbers the argument arrays that the program may overwrite. `pinned` is as in `Options`."""
+    """`donated` numbers the argument arrays that the program may overwrite. `pinned` is as in `Options`.
+
+    `rearrange` may change the order of the thunks before the arena is laid out.
+    """
     planner = _Planner(schedule_of, may_share)
     flow = planner.flow(module.entry)
     arguments = [Buffer(value.shape.nbytes, "argument", n) for n, value in enumerate(flow.inputs)]
@@ -336,6 +340,7 @@ def make_plan(
     scope = _Scope(planner, flow, arguments, [arguments[n] for n in donated], results)
     plan = Plan(scope.thunks, results, planner.routines, sizes=varying and arguments[varying.sizes])
     assert not any(isinstance(x, Copy) and x.target.is_short for x in plan.thunks), "it would copy padding"
+    rearrange(plan)
     plan.arena_bytes = assign_offsets(plan)
     planner.discard()
     return plan

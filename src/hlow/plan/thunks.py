@@ -33,6 +33,9 @@ class Buffer:
 MayShare = Callable[[Node, int, int], bool]
 
 
+BESIDE = ", beside the one before"
+
+
 @dataclass(eq=False)
 class Run:
     node: Node
@@ -40,10 +43,12 @@ class Run:
     results: list[Buffer]
     workspaces: list[Buffer]
     schedule: Schedule
+    is_beside_previous: bool = False  # It may run at the same time as the group of runs just before it.
 
     def __str__(self) -> str:
         name = self.node.name or self.node.op.name
-        return f"{', '.join(map(str, self.results))} = {name}({', '.join(map(str, self.operands))})"
+        text = f"{', '.join(map(str, self.results))} = {name}({', '.join(map(str, self.operands))})"
+        return text + BESIDE * self.is_beside_previous
 
 
 class Part(NamedTuple):
@@ -104,6 +109,17 @@ def walk(thunks: Sequence[Thunk]) -> Iterator[Thunk]:
             yield from walk(thunk.condition + thunk.body)
         elif isinstance(thunk, Conditional):
             yield from walk([inner for branch in thunk.branches for inner in branch])
+
+
+def grouped(thunks: Sequence[Thunk]) -> list[list[Any]]:
+    """Each list is runs that are side by side, or one thunk of any kind."""
+    groups: list[list[Any]] = []
+    for thunk in thunks:
+        if isinstance(thunk, Run) and thunk.is_beside_previous:
+            groups[-1].append(thunk)
+        else:
+            groups.append([thunk])
+    return groups
 
 
 def buffers_of(thunk: Thunk) -> tuple[list[Buffer], list[Buffer]]:

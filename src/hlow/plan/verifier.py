@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
-from hlow.plan.thunks import Buffer, Call, Conditional, Plan, Thunk, While, buffers_of
+from hlow.plan.thunks import Buffer, Call, Conditional, Plan, Thunk, While, buffers_of, grouped
 
 
 def _overlap(a: Buffer, b: Buffer) -> bool:
@@ -12,7 +13,17 @@ def _overlap(a: Buffer, b: Buffer) -> bool:
     return a.kind == b.kind == "temporary" and a is not b and share_bytes
 
 
+def _check_apart(group: Sequence[Thunk]) -> None:
+    for one, other in itertools.permutations(map(buffers_of, group), 2):
+        for written, touched in itertools.product(one[1], other[0] + other[1]):
+            assert written is not touched and not _overlap(written, touched), (
+                f"{written} is written beside a kernel that uses it"
+            )
+
+
 def _check(plan: Plan, thunks: Sequence[Thunk], intact: set[Buffer]) -> set[Buffer]:
+    for group in grouped(thunks):
+        _check_apart(group)
     for thunk in thunks:
         if isinstance(thunk, While):
             for _ in range(2):  # The second round sees what the first one spoiled.

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,9 +15,10 @@ from hlow.hlo import costs
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I64, POINTER, Function, Unit
 from hlow.passes.fusion.fuse import copying_fusion
-from hlow.plan.thunks import Buffer, Call, Conditional, Copy, Plan, Run, Thunk, While
+from hlow.plan.thunks import Buffer, Call, Conditional, Copy, Plan, Run, Thunk, While, grouped
 from hlow.runtime.image import Code, Image, Static, StepInfo
 from hlow.runtime.interpreter import POINTERS_OFFSET, Base, Opcode, TableHeader, TableStep
+from hlow.runtime.joint_launch import joint_launch
 from hlow.target.machine import MOST_CORES
 from hlow.target.widths import launch_width
 
@@ -28,6 +30,12 @@ _COPY_TASK_BYTES = 1 << 16
 _STEP_CYCLES = 20
 _NO_CODE = Code([], {})
 _ALIGNMENT = 128  # so that no two threads' scratch shares a pair of cache lines
+
+
+class _Prepared(NamedTuple):
+    launch: Launch
+    recipes: list[_Recipe]
+    info: StepInfo
 
 
 def _own_name(function: Function) -> str:
@@ -135,8 +143,10 @@ class Assembler:
             self._recipes += [self._recipe(matrix), (_NULL, matrix.nbytes), (_NULL, width)]
 
     def _sequence(self, thunks: Sequence[Thunk]) -> None:
-        for thunk in thunks:
+        for thunk, *beside in grouped(thunks):
             match thunk:
+                case Run() if beside:
+                    self._group([thunk, *beside])
                 case Run():
                     self._run(thunk)
                 case Copy():
@@ -148,7 +158,7 @@ class Assembler:
                 case Call():
                     self._calls.append(self._add(Opcode.CALL, target=thunk.routine))
 
-    def _run(self, run: Run) -> None:
+    def _prepared(self, run: Run) -> list[_Prepared]:
         kernel = self.generator.kernel(run.node)
         recipes = [self._recipe(buffer) for buffer in run.operands + run.results + run.workspaces]
         for resource in kernel.resources[len(run.workspaces) :]:
@@ -164,10 +174,34 @@ class Assembler:
         info = StepInfo(
             f"{node.name or node.op.name} {node.shape}", costs.flops(node), nbytes, costs.sources(node)
         )
-        for launch in kernel.launches:
+        later = info._replace(flops=0, nbytes=0)
+        return [_Prepared(launch, recipes, later if n else info) for n, launch in enumerate(kernel.launches)]
+
+    def _run(self, run: Run) -> None:
+        for launch, recipes, info in self._prepared(run):
             if launch.streams is not None and (width := self._width(launch)) > 1:
                 self._announce(run.operands[launch.streams], width)
             self._launch(launch, recipes, info)
+
+    def _group(self, runs: Sequence[Run]) -> None:
+        """The first launches of all the kernels become one, then their second launches, and so on."""
+        kernels, unit = [self._prepared(run) for run in runs], self.generator.unit
+        infos = [launches[0].info for launches in kernels if launches]
+        info = StepInfo(
+            f"{infos[0].name}, and {len(infos) - 1} beside it",
+            sum(each.flops for each in infos),
+            sum(each.nbytes for each in infos),
+            tuple(dict.fromkeys(line for each in infos for line in each.sources)),
+        )
+        for phase in itertools.zip_longest(*kernels):
+            recipes: list[_Recipe] = []
+            members = []
+            for launch, buffers, _ in filter(None, phase):
+                self.functions[launch.function] = None
+                members.append((launch, len(recipes)))
+                recipes += [self._static(self._symbol_of(launch.function)), *buffers]
+            launch, pieces = joint_launch(unit, members)
+            self._launch(launch, [self._static(pieces), *recipes], info)
             info = info._replace(flops=0, nbytes=0)
 
     def _copy(self, copy: Copy) -> None:

@@ -62,4 +62,6 @@ def _least_cycles(machine: Machine) -> list[float]:
 
 def launch_width(machine: Machine, cycles: float, tasks: int) -> int:
     """From 1 to `MOST_CORES`. A run uses this many threads, or all that it has if those are fewer."""
-    return max(min(1 + bisect.bisect_right(_least_cycles(machine), cycles), tasks), 1)
+    if cycles < PARALLEL_CYCLES or tasks < 2:
+        return 1
+    return min(1 + bisect.bisect_right(_least_cycles(machine), cycles), tasks)

@@ -15,6 +15,7 @@ from hlow.kernel.printer import Listing
 from hlow.kernel.render import llvm
 from hlow.plan.cold import cold_kernels
 from hlow.plan.planner import make_plan
+from hlow.plan.side_by_side import group_small_kernels
 from hlow.plan.thunks import Plan
 from hlow.plan.whole_loops import mark_whole_loops
 from hlow.runtime.assemble import Assembler
@@ -29,7 +30,8 @@ _DEFAULTS = Options()
 
 
 def _planned(module: Module, schedules: Schedules, donated: Collection[int], options: Options) -> Plan:
-    plan = make_plan(module, schedules.of, donated, options.may_share, options.pinned)
+    group = functools.partial(group_small_kernels, machine=schedules.machine)
+    plan = make_plan(module, schedules.of, donated, options.may_share, options.pinned, group)
     mark_whole_loops(plan)
     options.observe("plan", lambda: plan)
     return plan

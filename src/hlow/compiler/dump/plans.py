@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from hlow.nests.printer import print_nests
 from hlow.plan.arena import Lifetimes
-from hlow.plan.thunks import Buffer, Call, Conditional, Copy, Plan, Run, Thunk, While, buffers_of
+from hlow.plan.thunks import BESIDE, Buffer, Call, Conditional, Copy, Plan, Run, Thunk, While, buffers_of
 
 
 class ListedThunk(NamedTuple):
@@ -82,7 +82,8 @@ class PlanView:
                 yield ListedThunk(thunk, time, f"{indent}call routine {thunk.routine}")
             else:
                 read, written = (", ".join(map(str, buffers)) for buffers in buffers_of(thunk))
-                yield ListedThunk(thunk, time, f"{indent}{name_of(thunk)}({read}) -> {written}")
+                beside = BESIDE * (isinstance(thunk, Run) and thunk.is_beside_previous)
+                yield ListedThunk(thunk, time, f"{indent}{name_of(thunk)}({read}) -> {written}{beside}")
 
     def peak(self) -> tuple[ListedThunk | None, list[Tenancy]]:
         """The step at which the most of the arena is live, and what is, largest first."""

@@ -43,7 +43,8 @@ INTERNAL = {
     backends.Device: "is_pooled launch_within",
     backends.Gpu: "has_fma",
     backends.Machine: (
-        "description has has_cheap_masks has_fma has_slow_subnormals has_wide_second_cache lanes"
+        "description has has_cheap_masks has_fma has_free_masked_loads "
+        "has_slow_subnormals has_wide_second_cache lanes"
     ),
     backends.Runner: "reads_unaligned run_unchecked sized",
     backends.Signature: "describe",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -83,6 +84,7 @@ class Builder:
         ]
         self.parameters = self.function.parameters
         self._known: dict[tuple[Any, ...], Value] = {}
+        self.math_uses: Counter[tuple[object, Type]] = Counter()  # for `math.calls`
         self.encodings: dict[tuple[Value, Any], Value] = {}  # what `formats` decoded each value from
         self._blocks = [self._root]
         unit.builders.append(self)
@@ -269,7 +271,7 @@ class Builder:
         return self.pure("shuffle", x.type.times(len(lanes)), (x, y), tuple(lanes))
 
     def opaque(self, x: Value) -> Value:
-        """Hides a zero from LLVM, which would shuffle it in with `vexpand`. Zen 4 runs those one by one."""
+        """Hides a vector from LLVM. It would shuffle a zero in with `vexpand`, which Zen 4 runs slowly."""
         if x.type.nbytes < 32 or x.type.bits < 32 or not self.machine.has("avx512f"):
             return x
         floats = self.reinterpret(x, F32.times(x.type.nbytes // 4))

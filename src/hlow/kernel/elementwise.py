@@ -13,6 +13,7 @@ from hlow.kernel import conversions, formats, integers
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import F64, Value
 from hlow.kernel.math import exact, exponential, inverse, logarithm, powers, sigmoid, trigonometric
+from hlow.kernel.math.calls import inlined_or_called
 from hlow.kernel.math.floats import bits_of, two_sum
 
 Rule = Callable[..., Value]
@@ -35,7 +36,7 @@ def apply(b: Builder, op: Op, attrs: Attrs, source: DType, result: DType, args: 
         return conversions.from_float(b, _ARITHMETIC[op](b, *(b.cast("fpext", x, F64) for x in args)), result)
     if op in _ARITHMETIC:
         return formats.round_result(b, _ARITHMETIC[op](b, *args), result)
-    value = (_UNROUNDED.get(op) or _FUNCTIONS[op])(b, *args)
+    value = _UNROUNDED[op](b, *args) if op in _UNROUNDED else inlined_or_called(b, _FUNCTIONS[op], args)
     # Types of 8 bits and fewer may lack -0, or the next integer up.
     return value if op in _UNROUNDED and result.bits >= 16 else formats.round_to(b, value, result)
 

@@ -69,6 +69,11 @@ class Machine:
         return self.has("avx512f")
 
     @property
+    def has_free_masked_loads(self) -> bool:
+        """On Intel's cores one takes a turn on a port that also multiplies."""
+        return self.has_cheap_masks and "znver" in self.chip
+
+    @property
     def has_slow_subnormals(self) -> bool:
         """AMD's cores multiply them at full speed."""
         return "znver" not in self.chip

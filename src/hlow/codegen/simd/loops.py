@@ -9,11 +9,12 @@ from collections.abc import Iterator, Sequence
 from hlow.codegen.indices import Environment
 from hlow.codegen.simd.element_scatter import emit_element_scatter
 from hlow.codegen.simd.points import Place, Point, Site
+from hlow.codegen.simd.row_totals import RowTotals
 from hlow.codegen.simd.spans import Span, blocks
-from hlow.codegen.simd.transpose import emit_transpose, exchange
+from hlow.codegen.simd.transpose import emit_transpose
 from hlow.codegen.simd.walker import Walker, every_point
 from hlow.kernel.builder import Variable, get_all, set_all
-from hlow.kernel.ir import I8, Value
+from hlow.kernel.ir import Value
 from hlow.kernel.matrix_instructions import multiply_add
 from hlow.kernel.scalar import call_computation
 from hlow.nests import index as ix
@@ -205,29 +206,20 @@ class LoopEmitter:
     def _across_rows(self, rows: Span, environment: Environment) -> None:
         """As many rows as there are lanes at a time, so that each shuffle serves several of their totals."""
         b, lanes = self.b, self.lanes
-        pitch = max(b.machine.vector_bytes, b.machine.integer_vector_bytes)
         is_even = not rows.is_ragged and rows.size % lanes == 0 == rows.variable.extent % lanes
         with b.loop(rows.start, rows.stop, lanes) as first:
             count = lanes if is_even else b.op("smin", rows.stop - first, lanes)
             with b.loop(0, count) as n:
                 place = {**environment, rows.variable: rows.at(first + n)}
                 self._prefetch_picked_rows(place)
-                totals = self._across(place, lanes)
-                slots = [[b.local(I8, pitch * lanes) for _ in values] for values in totals]
-                for value, slot in zip(sum(totals, []), sum(slots, [])):
-                    b.store(value, b.offset(slot, n * pitch))
+                kept = []
+                for reduction, values in zip(self.nest.reductions, self._across(place, lanes)):
+                    kept.append(RowTotals(b, reduction.combiner, [x.type for x in values]))
+                    kept[-1].put(n, values)
             ramp = {**environment, rows.variable: rows.at(first, is_ramp=True)}
             point = Point(self.site, Place(ramp, lanes, None if is_even else b.first_lanes(count, lanes)))
-            for reduction, values, own in zip(self.nest.reductions, totals, slots):
-                level = [
-                    [b.load(x.type, b.offset(s, n * pitch)) for x, s in zip(values, own)]
-                    for n in range(lanes)
-                ]
-                while len(level) > 1:
-                    distance, pairs = lanes // len(level), zip(level[::2], level[1::2])
-                    halves = [zip(*(exchange(b, x, y, distance) for x, y in zip(*pair))) for pair in pairs]
-                    level = [self._combine(reduction, *each) for each in halves]
-                self._write(point, reduction, level[0])
+            for reduction, totals in zip(self.nest.reductions, kept):
+                self._write(point, reduction, totals.combined())
 
     def _running_across(self, environment: Environment) -> None:
         """A prefix within each vector in log(lanes) steps, then the carry from the vectors before it."""

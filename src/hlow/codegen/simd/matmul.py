@@ -7,23 +7,15 @@ from contextlib import nullcontext
 
 from hlow.codegen.indices import Environment
 from hlow.codegen.simd.microkernel import Arguments, PanelFetch, Unpacked, Variant, microkernel
+from hlow.codegen.simd.offset_tables import fill_table, terms_along
 from hlow.codegen.simd.packing import pack
 from hlow.codegen.simd.panel_prefetch import next_panel
-from hlow.codegen.simd.points import Place, Point, Site
+from hlow.codegen.simd.points import Site
 from hlow.codegen.simd.spans import Span, blocks, nested_blocks
 from hlow.codegen.simd.walker import Walker
 from hlow.kernel.ir import BOOL, I64, POINTER, Value
-from hlow.nests.index import Index
 from hlow.nests.ir import Load
-from hlow.schedule.simd.axes import Axis
 from hlow.schedule.simd.register_tiles import Reading, RegisterTiles
-from hlow.target.matrix_units import MAX_ROWS
-
-
-def _terms(index: Index, axes: Sequence[Axis]) -> Index:
-    """The part of an address that moves along these axes."""
-    variables = {axis.variable for axis in axes}
-    return Index({atom: factor for atom, factor in index.terms.items() if atom.variables & variables})
 
 
 class MatmulEmitter:
@@ -49,25 +41,8 @@ class MatmulEmitter:
 
     def _list_rows(self) -> Value:
         """Gives their number."""
-        self._fill_table(self.left_rows, self.rows, self.schedule.left.address, MAX_ROWS)
-        return self._fill_table(self.result_rows, self.rows, self.result_address, MAX_ROWS)
-
-    def _offset(self, address: Index, spans: Sequence[Span], environment: Environment) -> Value:
-        """The part of the address that moves along these spans."""
-        point = Point(self.site, Place(environment))
-        return point.integer(point.resolve(_terms(address, spans)))
-
-    def _fill_table(self, table: Value, spans: Sequence[Span], address: Index, padding: int = 0) -> Value:
-        """With the offset of each point, and then copies of the last. Gives the number of points."""
-        b = self.b
-        count, last = b.variable(0), b.variable(0)
-        for environment in Walker(b).scalar(spans, {}):
-            last.set(self._offset(address, spans, environment))
-            b.store(last.get(), table, count.get())
-            count.set(count.get() + 1)
-        if padding:
-            b.store(b.splat(last.get(), padding), table, count.get())
-        return count.get()
+        fill_table(self.site, self.left_rows, self.rows, self.schedule.left.address)
+        return fill_table(self.site, self.result_rows, self.rows, self.result_address)
 
     def _multiply_block(self, depths: list[Span], environment: Environment, adds: Value) -> None:
         b, site, schedule = self.b, self.site, self.schedule
@@ -75,14 +50,14 @@ class MatmulEmitter:
         *groups, run = depths
         if left.copy and left.packed_at is not None:
             pack(site, left.copy, b.scratch(left.packed_at), self.rows + depths, environment)
-        untabled = left.address - _terms(left.address, self.rows + groups)
+        untabled = left.address - terms_along(left.address, self.rows + groups)
         left_start = site.locate(left.array, untabled, depths, environment)
-        group_count = self._fill_table(self.groups, groups, left.address)
+        group_count = fill_table(site, self.groups, groups, left.address)
         in_place_step = right.depth_step if right.reading is Reading.IN_PLACE else None
 
         def one_panel(panel: Span, environment: Environment) -> None:
             right_start, unpacked = self._right_panel([*depths, panel], environment)
-            across = self.result_address - _terms(self.result_address, self.rows)
+            across = self.result_address - terms_along(self.result_address, self.rows)
             arguments = Arguments(
                 a=left_start,
                 b=right_start,
@@ -96,6 +71,8 @@ class MatmulEmitter:
                 a_step=left.address.terms.get(run.variable, 0),
                 b_step=schedule.width if in_place_step is None else in_place_step,
                 adds=adds,
+                columns=self._width(panel),
+                fetches_rows=int(left.prefetches),
             )
             prefetch = next_panel(
                 site, schedule, [*depths, panel], environment, self.is_stale, self.row_count
@@ -108,10 +85,13 @@ class MatmulEmitter:
 
     def _multiply_panel(self, panel: Span, given: Arguments, fetch: PanelFetch, unpacked: Unpacked) -> None:
         b, tiles = self.b, self.schedule.tiles
-        for tile in tiles:
-            with nullcontext() if len(tiles) == 1 else b.if_(self._width(panel).eq(tile.columns)):
-                multiply = b.shared_function(microkernel, Variant.of(self.schedule, tile))
-                b.call(multiply, *given, *fetch, *unpacked)
+        variants = [Variant.of(self.schedule, tile, b.machine) for tile in tiles]
+        if len(set(variants)) == 1:
+            b.call(b.shared_function(microkernel, variants[0]), *given, *fetch, *unpacked)
+            return
+        for tile, variant in zip(tiles, variants):
+            with b.if_(b.coerce(given.columns, I64).eq(tile.columns)):
+                b.call(b.shared_function(microkernel, variant), *given, *fetch, *unpacked)
 
     def _width(self, panel: Span) -> Value:
         """That of the narrowest register tile which covers the panel."""

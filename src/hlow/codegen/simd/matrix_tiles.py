@@ -7,6 +7,7 @@ import math
 from hlow.codegen.indices import Environment
 from hlow.codegen.simd.matmul import MatmulEmitter
 from hlow.codegen.simd.microkernel import Arguments, PanelFetch, Unpacked
+from hlow.codegen.simd.offset_tables import offset_at
 from hlow.codegen.simd.spans import Span
 from hlow.codegen.simd.tile_microkernel import Strip, TileArguments, TileVariant, tile_microkernel
 from hlow.codegen.simd.walker import Walker
@@ -40,8 +41,8 @@ class MatrixTileEmitter(MatmulEmitter):
         def add(start: Value | int, stop: Value, rows: Value | int) -> None:
             for outer in Walker(b).scalar(others, {}):
                 corner: Environment = {**outer, **{span.variable: span.first for span in run}}
-                left = self._offset(self.schedule.left.address, self.rows, corner)
-                result = self._offset(self.result_address, self.rows, corner)
+                left = offset_at(self.site, self.schedule.left.address, self.rows, corner)
+                result = offset_at(self.site, self.result_address, self.rows, corner)
                 with b.loop(start, stop, strips.height) as row:
                     for twin in range(2):
                         strip = Strip(b, self.strips, count.get() + twin)

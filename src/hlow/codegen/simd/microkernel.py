@@ -12,7 +12,7 @@ from hlow.kernel.builder import Builder, Variable, get_all, set_all
 from hlow.kernel.ir import BOOL, I64, POINTER, Function, Operand, Type, Unit, Value
 from hlow.kernel.matrix_instructions import in_rows, multiply_rows
 from hlow.schedule.simd.register_tiles import Reading, RegisterTile, RegisterTiles
-from hlow.target.machine import LINE_BYTES
+from hlow.target.machine import LINE_BYTES, Machine
 from hlow.target.matrix_units import MatrixUnit
 
 PACE_UNIT = 1 << 16
@@ -40,6 +40,8 @@ class Arguments(NamedTuple):
     a_step: Operand
     b_step: Operand
     adds: Operand
+    columns: Operand  # A variant that `masks` heeds this.
+    fetches_rows: Operand  # of the left factor, for the next tile. A variant that `fetches` heeds this.
 
 
 class PanelFetch(NamedTuple):
@@ -77,30 +79,37 @@ class Unpacked(NamedTuple):
 
 
 class Variant(NamedTuple):
-    """All that one microkernel's code depends on."""
+    """All that one microkernel's code depends on. Each takes LLVM some 10 ms, so they should be few."""
 
     unit: MatrixUnit
     lanes: int
     rows: int
     columns: int
+    masks: bool  # Its last vector may end anywhere.
     packs: bool  # It heeds `Unpacked`.
     fetches: bool  # It heeds `PanelFetch`.
-    fetches_rows: bool  # of the left factor, for the next tile
     flushes_subnormals: bool
     widens_from: dtypes.DType | None  # the type of b, if that is not the unit's
 
     @staticmethod
-    def of(schedule: RegisterTiles, tile: RegisterTile) -> Variant:
+    def of(schedule: RegisterTiles, tile: RegisterTile, machine: Machine) -> Variant:
         packs = schedule.right.reading is Reading.PACKED_BY_FIRST_TILE
-        fetches = schedule.right.prefetch is not None, schedule.left.prefetches
+        fetches = schedule.right.prefetch is not None or schedule.left.prefetches
         flushes = schedule.order.flushes_subnormals
         narrow = dtypes.BY_NAME[schedule.right.widened_from] if schedule.right.widened_from else None
-        return Variant(schedule.matmul.unit, schedule.lanes, *tile, packs, *fetches, flushes, narrow)
+        lanes = schedule.lanes
+        rounded = [(each.rows, each.columns + -each.columns % lanes) for each in (tile, *schedule.tiles)]
+        # Where a mask costs nothing, a full tile may as well use its ragged twin's code.
+        twins = [each for each, shape in zip(schedule.tiles, rounded[1:]) if shape == rounded[0]]
+        served = twins if machine.has_free_masked_loads else [tile]
+        masks = machine.has_cheap_masks and any(each.columns % lanes for each in served)
+        shape = rounded[0] if masks else tile
+        return Variant(schedule.matmul.unit, lanes, *shape, masks, packs, fetches, flushes, narrow)
 
 
 FETCH_PARAMETERS = [POINTER] + [I64] * 4
 _PARAMETERS = {
-    Arguments: [POINTER] * 6 + [I64] * 5 + [BOOL],
+    Arguments: [POINTER] * 6 + [I64] * 5 + [BOOL, I64, BOOL],
     PanelFetch: FETCH_PARAMETERS,
     Unpacked: [POINTER, I64],
 }
@@ -125,6 +134,9 @@ class _Microkernel:
             (n, b.first_lanes(tile.columns - n, lanes) if n + lanes > tile.columns else None)
             for n in range(0, tile.columns, lanes)
         ]
+        if tile.masks:
+            last = tile.columns - lanes
+            self.vectors[-1] = last, b.first_lanes(self.given.columns - last, lanes)
         self.initial = self._initial_sums()
         with (
             float_mode.flushing(b) if tile.flushes_subnormals else nullcontext(),
@@ -162,16 +174,15 @@ class _Microkernel:
     def _stretches(self, first: Value, along: Variable) -> Iterator[Value]:
         """Emits a loop over stretches of the depth, which fetches ahead before each. Yields its length."""
         b = self.b
-        if not (self.tile.fetches or self.tile.fetches_rows):
+        if not self.tile.fetches:
             yield self.given.depth
             return
         left = b.variable(self.given.depth)
         with b.forever():
             steps = b.op("smin", left.get(), _STEPS_BETWEEN_FETCHES)
             left.set(left.get() - steps)
-            if self.tile.fetches:
-                self.fetcher.advance(steps)
-            if self.tile.fetches_rows:
+            self.fetcher.advance(steps)
+            with b.if_(self.given.fetches_rows):
                 self._fetch_rows(first, along.get())
             yield steps
             b.leave_if(left.get().eq(0))

@@ -27,6 +27,9 @@ def _transposed(b: Builder, rows: list[Value]) -> list[Value]:
         for r in range(len(rows)):
             if not r & distance:
                 rows[r], rows[r + distance] = exchange(b, rows[r], rows[r + distance], distance)
+        if rows[0].type.lanes > 8 and distance > 1:
+            # LLVM searches back through chains of shuffles, and past two steps finds nothing for its time.
+            rows = [b.opaque(row) for row in rows]
     return rows
 
 

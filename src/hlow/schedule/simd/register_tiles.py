@@ -163,8 +163,8 @@ class TileChooser:
         blocks = [axis.block(size) for axis, size in zip(matmul.depths, sizes)]
         right = self._right_factor(sizes, blocks, order)
         left = self._left_factor(sizes, blocks, order)
-        row_table = 8 * (volume(matmul.rows) + MAX_ROWS)
-        tables = tuple(map(self.scratch.brief, (row_table, row_table, 8 * math.prod(sizes[:-1]))))
+        entries = volume(matmul.rows), volume(matmul.rows), math.prod(sizes[:-1])
+        tables = tuple(self.scratch.brief(8 * (count + MAX_ROWS)) for count in entries)
         lanes = matmul.unit.lanes(self.machine, matmul.column.size)
         is_depth_cut = math.prod(sizes) < volume(matmul.depths)
         if self.is_gemv_of_panels and right.reading is Reading.IN_PLACE and is_depth_cut:

@@ -93,7 +93,7 @@ def _matmuls_apart(main: TiledLaunch, found: Nests, machine: Machine) -> Sequenc
     stored = [*found.results, *handed_on]
     rest = replace(main.tiling, cycles=main.tiling.cycles - cycles)
     second = schedule_launch(late, _inner(late, stored), rest, machine, like=main.orders[count:])
-    first = _finest(early, _inner(early, stored), machine, main.orders[:count], None, tasks)
+    first = _finest(Tiler(early, _inner(early, stored), machine), main.orders[:count], None, tasks)
     if not first or first.tiling.task_count < 2 * tasks or second.orders != main.orders[count:]:
         return None
     return replace(first, fills=tuple(sorted(handed_on, key=str))), second
@@ -107,7 +107,7 @@ def _workspace(array: Array) -> Workspace:
 def other_tile_sizes(fusion: TiledFusion, machine: Machine) -> list[tuple[int, ...]]:
     """What tuning tries."""
     nests, tiling = fusion.nests.nests, fusion.tiling
-    return Tiler(nests, _inner(nests, fusion.nests.results), machine, machine.cores).neighbours(tiling)
+    return Tiler(nests, _inner(nests, fusion.nests.results), machine).neighbours(tiling)
 
 
 def _inner(nests: Sequence[Nest], results: Collection[Array]) -> set[Array]:
@@ -127,29 +127,25 @@ def _launch(
         main = [nest for nest in nests if nest.is_matmul] or nests
         shares_a_sum = any(nest.reduced.intersection(nest.tiled) for nest in main)
         fixed = NOMINAL_CORES if shares_a_sum else _FEWEST_CORES
-    tiling = Tiler(nests, inner, machine, fixed).choose()
+    tiler = Tiler(nests, inner, machine)
+    tiling = tiler.choose(fixed)
     if tuned:
         return schedule_launch(nests, inner, replace(tiling, sizes=tuple(tuned)), machine)
     coarse = schedule_launch(nests, inner, tiling, machine)
-    return _finest(nests, inner, machine, coarse.orders, tiling, fixed) or coarse
+    return _finest(tiler, coarse.orders, tiling, fixed) or coarse
 
 
 def _finest(
-    nests: Sequence[Nest],
-    inner: Collection[Array],
-    machine: Machine,
-    orders: list[Hashable],
-    coarse: Tiling | None,
-    too_few_cores: int,
+    tiler: Tiler, orders: list[Hashable], coarse: Tiling | None, too_few_cores: int
 ) -> TiledLaunch | None:
     """The launch for the most cores that keeps these orders, and the `coarse` tiles' cuts of sums."""
-    cores, refused = machine.cores, None
+    cores, refused = tiler.machine.cores, None
     while cores > too_few_cores:
-        finer = Tiler(nests, inner, machine, cores, coarse).choose()
+        finer = tiler.choose(cores, coarse)
         if coarse and finer.sizes == coarse.sizes:
             break
         if finer.sizes != refused:
-            fine = schedule_launch(nests, inner, finer, machine, like=orders)
+            fine = schedule_launch(tiler.nests, tiler.inner, finer, tiler.machine, like=orders)
             if fine.orders == orders:
                 return fine
         cores, refused = cores // 2, finer.sizes

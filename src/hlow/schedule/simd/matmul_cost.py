@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
-from hlow.nests.index import Var
+from hlow.nests.index import Var, volume
 from hlow.nests.ir import Array, Expr, Load, Nest, Packed
 from hlow.nests.products import Roles, product_of
 from hlow.schedule.simd.products import main_load
@@ -31,18 +32,19 @@ def _runs_along(factor: Expr, variables: Collection[Var]) -> bool:
     return any(terms.get(variable) in steps for variable in variables)
 
 
-def _rows_computed(all_rows: int, rows_in_a_tile: int, slowdowns: Mapping[int, float]) -> float:
+@functools.lru_cache(1024)
+def _rows_computed(all_rows: int, rows_in_a_tile: int, slowdowns: tuple[tuple[int, float], ...]) -> float:
     """With those that only fill up register tiles, at the height that wastes least."""
     whole, rest = divmod(all_rows, rows_in_a_tile)
     return min(
         (whole * math.ceil(rows_in_a_tile / height) + math.ceil(rest / height)) * height * slowdown
-        for height, slowdown in slowdowns.items()
+        for height, slowdown in slowdowns
     )
 
 
 class MatmulCost:
-    def __init__(self, nest: Nest, inner: Collection[Array], machine: Machine, cores: int) -> None:
-        self.nest, self.machine, self.cores = nest, machine, cores
+    def __init__(self, nest: Nest, inner: Collection[Array], machine: Machine) -> None:
+        self.nest, self.machine = nest, machine
         product = product_of(nest)
         left, right = product.args
         self.unit = product.unit
@@ -58,43 +60,50 @@ class MatmulCost:
         self.right_cost = _PACKED if _runs_along(right, [self.minor]) else _TRANSPOSED
         is_large = self.depth * self.minor.extent * self.word_bytes > 2 * machine.l2_bytes
         self.is_right_far = is_large and self.right_cost == _PACKED
+        self.points, self.room = nest.size, room_to_keep(nest, machine)
+        self.all_columns = volume(self.roles.batch + self.roles.columns)
+        slowdowns = dict.fromkeys(_SLOWDOWNS, 1.0) if machine.has_wide_second_cache else _SLOWDOWNS
+        self.heights = ((2 * self.unit.tile_side, 1.0),) if self.unit.tile_side else tuple(slowdowns.items())
+        # For the batch, rows, columns and minor axis: the part that is never cut, and the shared axes.
+        self.parts = [
+            (
+                volume(v for v in role if v not in nest.tiled),
+                [n for n, v in enumerate(nest.tiled) if v in role],
+            )
+            for role in (*self.roles[:3], [self.minor])
+        ]
 
-    def cycles(self, sizes: Mapping[Var, int]) -> float:
-        """For the whole matmul. Variables that `sizes` leaves out are not cut."""
-
-        def volume(variables: Sequence[Var]) -> int:
-            return math.prod([sizes.get(variable, variable.extent) for variable in variables])
-
-        machine, roles, all_rows = self.machine, self.roles, self.all_rows
-        batch, rows, columns = volume(roles.batch), volume(roles.rows), volume(roles.columns)
+    def cycles(self, sizes: Sequence[int], cores: int) -> float:
+        """For the whole matmul, in tiles of these sizes along the shared axes."""
+        machine, all_rows = self.machine, self.all_rows
+        batch, rows, columns, run = (
+            uncut * math.prod(map(sizes.__getitem__, axes)) for uncut, axes in self.parts
+        )
         block_depth = min(self.depth, BLOCK_DEPTH)
         fetched = _FAR_LINE if self.unit.tile_side else _FETCHED
 
         # A packed right factor serves one tile's rows or, if it is kept, all the rows that its core takes.
         reuse, rereading = rows, 0.0
         kept_bytes = batch * columns * self.depth * self.word_bytes
-        if rows < all_rows and kept_bytes <= room_to_keep(self.nest, machine):
-            right_tiles = math.prod(v.extent for v in roles.batch + roles.columns) / batch / columns
-            reuse = max(int(all_rows / max(self.cores / right_tiles, 1)), rows)
+        if rows < all_rows and kept_bytes <= self.room:
+            right_tiles = self.all_columns / batch / columns
+            reuse = max(int(all_rows / max(cores / right_tiles, 1)), rows)
             for_a_vector = _STREAMED if kept_bytes < machine.l2_bytes / 2 else fetched
             rereading = for_a_vector * (1 / rows + 1 / reuse)
 
         # From here on, these are cycles for each of the unit's instructions.
-        heights = dict.fromkeys(_SLOWDOWNS, 1.0) if machine.has_wide_second_cache else _SLOWDOWNS
-        if self.unit.tile_side:
-            heights = {2 * self.unit.tile_side: 1.0}
-        cost = _rows_computed(all_rows, rows, heights) / self.unit.per_cycle / all_rows
+        cost = _rows_computed(all_rows, rows, self.heights) / self.unit.per_cycle / all_rows
         cost += self.right_cost / reuse + rereading + self.left_cost / columns
         if self.is_right_far:
             page_cycles = _STREAMED_PAGE_CYCLES if all_rows <= STREAMED_ROWS else _PAGE_CYCLES
-            cost += page_cycles / (reuse * min(volume([self.minor]) / self.lanes, _PAGE_VECTORS))
+            cost += page_cycles / (reuse * min(run / self.lanes, _PAGE_VECTORS))
         cost += _CALL_CYCLES / (rows * block_depth * self.width / self.lanes)
         does_left_spill = rows * block_depth * self.word_bytes > 0.6 * machine.l2_bytes
         if does_left_spill:
             cost += _STREAMED / self.width
         if self.unit.tile_side:
             cost += self._traffic_of_tiles(batch, rows, columns, block_depth)
-        return cost * self.nest.size / self.lanes
+        return cost * self.points / self.lanes
 
     def _traffic_of_tiles(self, batch: int, rows: int, columns: int, block_depth: int) -> float:
         """What hides behind the arithmetic of vectors, and does not behind that of tiles."""

@@ -76,7 +76,7 @@ def _reading(nest: Nest, packing: Nest) -> Nest:
 def _launch(packing: Nest, machine: Machine) -> TiledLaunch:
     panels = packing.stores[0].array
     cycles = _SHARING_CYCLES / 2 * panels.shape.nbytes / machine.vector_bytes  # The readers bear the rest.
-    tiling = Tiler([packing], (), machine, machine.cores, cycles=cycles).choose()
+    tiling = Tiler([packing], (), machine, cycles).choose(machine.cores)
     return replace(schedule_launch([packing], (), tiling, machine), fills=(panels,))
 
 

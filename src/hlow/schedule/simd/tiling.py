@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+import operator
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from hlow.hlo.shapes import ceil_div
@@ -32,6 +33,8 @@ USUAL_TILE_ROWS = 6  # of a register tile
 _TILE_CYCLES = 400  # to claim a tile and set up its tables
 _CROWDING_COST = 0.05  # of the time, whenever a tile's data double beyond their room in the cache
 _TUNED_FACTORS = (2, 0.5, 4, 0.25)
+
+_Axes = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,11 @@ class Tiling:
         return math.prod(map(self.tasks, self.order))
 
     def resized(self, axis: int, size: int) -> Tiling:
-        return replace(self, sizes=(*self.sizes[:axis], size, *self.sizes[axis + 1 :]))
+        return self.with_sizes((*self.sizes[:axis], size, *self.sizes[axis + 1 :]))
+
+    def with_sizes(self, sizes: tuple[int, ...]) -> Tiling:
+        """The search calls it often, and `replace` is slow."""
+        return Tiling(self.extents, sizes, self.order, self.cycles, self.summed, self.most_chunks)
 
     def with_axis(self, extent: int, size: int) -> Tiling:
         """With one more, innermost."""
@@ -116,18 +123,20 @@ def _cut_rows_of_gemv(nest: Nest) -> Var | None:
     return nest.kept[-1] if _is_gemv(nest) and has_whole_rows and nest.kept[-1] in nest.tiled else None
 
 
+def _footprints(nbytes: Iterable[tuple[_Axes, int]], tiling: Tiling) -> list[float]:
+    """What is one tile's own, of arrays that these axes cut."""
+    parts = [*map(operator.truediv, tiling.sizes, tiling.extents)]
+    return [whole * math.prod(map(parts.__getitem__, along)) for along, whole in nbytes]
+
+
 class Tiler:
+    """It surveys the nests once, and can then choose for any number of cores."""
+
     def __init__(
-        self,
-        nests: Sequence[Nest],
-        inner: Collection[Array],
-        machine: Machine,
-        cores: int,
-        like: Tiling | None = None,
-        cycles: float | None = None,
+        self, nests: Sequence[Nest], inner: Collection[Array], machine: Machine, cycles: float | None = None
     ) -> None:
-        """The `inner` arrays exist one tile at a time. With `like`, sums are cut up as they are there."""
-        self.nests, self.inner, self.machine, self.cores, self.like = nests, inner, machine, cores, like
+        """The `inner` arrays exist one tile at a time. `cycles` stands in for the usual estimate."""
+        self.nests, self.inner, self.machine = nests, inner, machine
         extents = tuple(variable.extent for variable in nests[0].tiled)
         self.axes = tuple(range(len(extents)))
         self.reduced = [axis for axis in self.axes if any(nest.tiled[axis] in nest.reduced for nest in nests)]
@@ -137,24 +146,34 @@ class Tiler:
         self.multiple, self.least = [1] * len(extents), [1] * len(extents)
         # For each axis: the elements of the largest array that it cuts, and its step in that.
         self.largest, self.steps = [0] * len(extents), [0.0] * len(extents)
-        # For each array: the bytes that the fusion touches, and the axes that cut them.
-        self.touched: dict[Array, tuple[int, list[int]]] = {}
+        # For each array: the axes that cut it, and the bytes of it that the fusion touches.
+        self.touched: dict[Array, tuple[_Axes, int]] = {}
+        self.long_runs: set[int] = set()  # axes that vectors will run along
+        self.whole_lines: set[int] = set()  # axes along which threads must not share a cache line
         self.matmuls: list[MatmulCost] = []
         if extents and self.whole.cycles >= PARALLEL_CYCLES:
+            most_points = max(nest.size for nest in nests)
             for nest in nests:
-                self._survey(nest)
-            self.matmuls = [MatmulCost(nest, inner, machine, cores) for nest in nests if nest.is_matmul]
+                self._survey(nest, most_points)
+            self.matmuls = [MatmulCost(nest, inner, machine) for nest in nests if nest.is_matmul]
+        self._surveyed_multiple = self.multiple
 
-    def choose(self) -> Tiling:
+    def choose(self, cores: int, like: Tiling | None = None) -> Tiling:
+        """With `like`, sums are cut up as they are there."""
         if not self.touched:
             return self.whole
+        self.cores, self.like, extents = cores, like, self.whole.extents
+        # Rows stay whole if other axes give enough tasks.
+        runs = self.long_runs | {x for x in self.whole_lines if math.prod(extents) >= cores * extents[x]}
+        self.least = [_SHORTEST_RUN if axis in runs else 1 for axis in self.axes]
+        self.multiple = list(self._surveyed_multiple)
         tiling = self._for_matmuls() if self.matmuls else self._for_loops()
         cut = tuple(axis for axis in tiling.summed if tiling.tiles(axis) > 1)
         return replace(tiling, summed=cut, most_chunks=tiling.most_chunks if cut else 1)
 
     def neighbours(self, tiling: Tiling) -> list[tuple[int, ...]]:
         """Sizes that differ from these along one axis, which no nest sums."""
-        self.choose()  # A matmul's limits on sizes are found on the way.
+        self.choose(self.machine.cores)  # A matmul's limits on sizes are found on the way.
         found = [
             self._shrunk(tiling.resized(axis, extent), [axis], extent / (tiling.sizes[axis] * factor)).sizes
             for factor in _TUNED_FACTORS
@@ -166,8 +185,8 @@ class Tiler:
     def _align(self, axis: int, *multiples: int) -> None:
         self.multiple[axis] = math.lcm(self.multiple[axis], *multiples)
 
-    def _survey(self, nest: Nest) -> None:
-        forms, extents = index_forms(nest), self.whole.extents
+    def _survey(self, nest: Nest, most_points: int) -> None:
+        forms = index_forms(nest)
         for axis, variable in enumerate(nest.tiled):
             self._align(axis, *split_factors(forms, variable))
         rows = _cut_rows_of_gemv(nest)
@@ -176,29 +195,34 @@ class Tiler:
         for array, indices in nest.writes() + nest.reads():
             address, itemsize = array.address(indices), array.shape.dtype.itemsize
             size = min(volume(address.variables), array.shape.size)
-            along = [axis for axis, variable in enumerate(nest.tiled) if variable in address.variables]
+            along = tuple(axis for axis, variable in enumerate(nest.tiled) if variable in address.variables)
             is_read_once = rows in address.variables and size > volume(nest.kept)
-            self.touched[array] = 0 if is_read_once else size * itemsize, along
-            is_dominant = 4 * size >= max(each.size for each in self.nests)
+            self.touched[array] = along, 0 if is_read_once else size * itemsize
+            is_dominant = 4 * size >= most_points
             is_far = not nest.is_matmul and size * itemsize > self.machine.l2_bytes
             for axis in along:
                 step = mean_step(address, nest.tiled[axis]) or array.shape.size
                 if size > self.largest[axis]:
                     self.largest[axis], self.steps[axis] = size, step
-                if step <= 1 and is_dominant:  # Vectors will run along it.
+                if step <= 1 and is_dominant:
                     self._align(axis, WIDEST_VECTOR)
-                    self.least[axis] = _SHORTEST_RUN
+                    self.long_runs.add(axis)
                 elif step <= 1 and (array.is_updated or is_far):
-                    # Threads must not share a cache line. Rows stay whole if other axes give enough tasks.
                     self._align(axis, LINE_BYTES // itemsize)
-                    if math.prod(extents) >= self.cores * extents[axis]:
-                        self.least[axis] = _SHORTEST_RUN
+                    self.whole_lines.add(axis)
 
-    def _footprint(self, tiling: Tiling, arrays: Collection[Array]) -> float:
-        """The bytes of these arrays that are one tile's own."""
-        parts = [size / extent for size, extent in zip(tiling.sizes, tiling.extents)]
-        shares = [self.touched[array] for array in arrays]
-        return sum(nbytes * math.prod([parts[axis] for axis in along]) for nbytes, along in shares if along)
+    @cached_property
+    def _cut_bytes(self) -> Collection[tuple[_Axes, int]]:
+        """Of all the arrays that each set of axes cuts."""
+        totals: dict[_Axes, int] = {}
+        for along, nbytes in self.touched.values():
+            if along:
+                totals[along] = totals.get(along, 0) + nbytes
+        return totals.items()
+
+    @cached_property
+    def _handed_bytes(self) -> list[tuple[_Axes, int]]:
+        return [each for each in map(self.touched.__getitem__, self.inner) if each[0]]
 
     def _shrunk(self, tiling: Tiling, axes: Sequence[int], factor: float) -> Tiling:
         """With a tile about `factor` times smaller. An axis is cut only if those before can go no lower."""
@@ -244,7 +268,7 @@ class Tiler:
         affordable = self.whole.cycles / (_SHARE_CYCLES_FOR_A_BYTE * share_bytes)
         if any(map(_is_gemv, sums)):
             # Narrow weights take far more work for a byte, and memory sets the pace.
-            read_bytes = sum(nbytes for nbytes, _ in self.touched.values())
+            read_bytes = sum(nbytes for _, nbytes in self.touched.values())
             affordable_in_memory = max(read_bytes / (_READ_FOR_A_SHARED_BYTE * share_bytes), self.cores)
             affordable = min(affordable, affordable_in_memory)
         return 1 << max(int(min(affordable, most)), 1).bit_length() - 1
@@ -263,7 +287,7 @@ class Tiler:
         is_revisited = len(self.nests) > 1 or bool(tiling.summed)
         room = self.machine.l1_bytes * (1 if is_revisited else 4)
         tasks = min(_TASKS_FOR_EACH_CORE * self.cores, tiling.cycles / TASK_CYCLES)
-        tiling = self._shrunk(tiling, cuttable, max(tasks, self._footprint(tiling, self.touched) / room))
+        tiling = self._shrunk(tiling, cuttable, max(tasks, sum(_footprints(self._cut_bytes, tiling)) / room))
         for axis in () if self.like else tiling.summed:
             if self.steps[axis] >= _LONG_ROW:
                 tiling = self._shrunk(tiling, [axis], tiling.sizes[axis] / self.least[axis])
@@ -276,14 +300,14 @@ class Tiler:
     def _matmul_time(self, tiling: Tiling) -> float:
         """In cycles. The constants were fitted to times on two cores."""
         l2_bytes, other_cycles = self.machine.l2_bytes, self._other_cycles
-        sized = [(each, dict(zip(each.nest.tiled, tiling.sizes))) for each in self.matmuls]
-        cycles = other_cycles + sum(each.cycles(sizes) for each, sizes in sized)
+        cycles = other_cycles + sum(each.cycles(tiling.sizes, self.cores) for each in self.matmuls)
         if len(self.nests) > 1:  # The other nests slow down as their tiles outgrow the second cache.
-            cycles += other_cycles * min(self._footprint(tiling, self.touched) / l2_bytes / 4, 0.5)
+            cycles += other_cycles * min(sum(_footprints(self._cut_bytes, tiling)) / l2_bytes / 4, 0.5)
         time = cycles * self._slowest_share(tiling) + _TILE_CYCLES * tiling.count / self.cores
         # What one nest hands the next should leave half of that cache to the factors.
-        handed_on = sum(sorted(self._footprint(tiling, [array]) for array in self.inner)[-2:])
-        halo = max(halo_bytes(each.nest, sizes) for each, sizes in sized)
+        handed_on = sum(sorted(_footprints(self._handed_bytes, tiling))[-2:])
+        padding = (each.nest for each in self.matmuls if each.nest.halo)
+        halo = max((halo_bytes(nest, dict(zip(nest.tiled, tiling.sizes))) for nest in padding), default=0)
         crowding = max((handed_on + halo) / (l2_bytes / 2), 1)
         return time * (1 + _CROWDING_COST * math.log2(crowding))
 
@@ -324,21 +348,24 @@ class Tiler:
         """Halves the tile along whichever role gains most, and keeps the best size on the way down."""
         cuttable = self._cuttable(whole)
 
-        def trial(cuts: list[int]) -> _Trial:
-            tiling = whole
-            for role, count in zip(roles, cuts):
-                tiling = self._shrunk(tiling, [axis for axis in role if axis in cuttable], count)
-            return _Trial(self._matmul_time(tiling), tiling.sizes, cuts)
+        @cache
+        def cut(role: int, count: int) -> tuple[int, ...]:
+            return self._shrunk(whole, [axis for axis in roles[role] if axis in cuttable], count).sizes
 
-        best = current = trial(first_cuts)
+        def sizes_of(cuts: list[int]) -> tuple[int, ...]:
+            return tuple(map(min, *map(cut, range(3), cuts)))  # Each axis has one role.
+
+        def trial(sizes: tuple[int, ...], cuts: list[int]) -> _Trial:
+            return _Trial(self._matmul_time(whole.with_sizes(sizes)), sizes, cuts)
+
+        best = current = trial(sizes_of(first_cuts), first_cuts)
         # A few tiles divide unevenly among the cores, so a rise there says nothing about finer ones.
         few = _UNEVEN_TILES_FOR_EACH_CORE * self.cores
         while current.time < 1.02 * best.time or math.prod(current.cuts) < few:
-            finer = [
-                trial([n * 2 if r == role else n for r, n in enumerate(current.cuts)]) for role in range(3)
-            ]
-            if not (finer := [option for option in finer if option.sizes != current.sizes]):
+            halvings = [[n * 2 if r == role else n for r, n in enumerate(current.cuts)] for role in range(3)]
+            finer = [trial(sizes, cuts) for cuts in halvings if (sizes := sizes_of(cuts)) != current.sizes]
+            if not finer:
                 break
             current = min(finer)
             best = min(best, current)
-        return replace(whole, sizes=best.sizes)
+        return whole.with_sizes(best.sizes)

@@ -87,6 +87,7 @@ class Loops:
         # An axis that is not whole runs between multiples of the tile's bounds along one of the nest's own.
         self.follows = {variable: (variable, Fraction(1)) for variable in nest.variables}
         self._binding: dict[Atom, Index] = {variable: ix.of(variable) for variable in nest.variables}
+        self._is_changed = False  # by a split or a merge
         self._bound: dict[Index, Index] = {}
         self._addresses: dict[tuple[Array, Indices], Index] = {}
         self._forms = index_forms(nest, self.flatten)
@@ -98,6 +99,8 @@ class Loops:
         return ix.combine(indices, self.strides.get(array, array.strides))
 
     def bound(self, index: Index) -> Index:
+        if not self._is_changed:
+            return index
         if index not in self._bound:
             self._bound[index] = _rebind(index, self._binding)
         return self._bound[index]
@@ -124,6 +127,7 @@ class Loops:
         return ix.simplest_test(self.bound(index))
 
     def _substitute(self, values: Mapping[Atom, Index]) -> None:
+        self._is_changed = True
         self._binding = {variable: _rebind(index, values) for variable, index in self._binding.items()}
         self._forms = [_rebind(form, values) for form in self._forms]
 
@@ -132,9 +136,10 @@ class Loops:
         self.follows[new] = source, scale * ratio
 
     def _split(self) -> bool:
-        for position, axis in enumerate(self.axes):
+        dividing = [form for form in self._forms if not all(type(atom) is Var for atom in form.terms)]
+        for position, axis in enumerate(self.axes if dividing else ()):
             old = axis.variable
-            for factor in split_factors(self._forms, old):
+            for factor in split_factors(dividing, old):
                 if axis.size % factor == 0 and axis.role != "serial":
                     outer = Var(old.extent // factor, f"{old}a", old.limit // factor)
                     inner = Var(factor, f"{old}b")

@@ -10,7 +10,7 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from hlow.hlo.shapes import ceil_div
-from hlow.nests.forms import index_forms, split_factors
+from hlow.nests.forms import index_forms, quotients, split_factors
 from hlow.nests.index import Index, Quotient, Var, volume
 from hlow.nests.ir import Array, Nest, work
 from hlow.nests.products import product_of
@@ -186,7 +186,7 @@ class Tiler:
         self.multiple[axis] = math.lcm(self.multiple[axis], *multiples)
 
     def _survey(self, nest: Nest, most_points: int) -> None:
-        forms = index_forms(nest)
+        forms = [form for form in index_forms(nest) if quotients([form])]
         for axis, variable in enumerate(nest.tiled):
             self._align(axis, *split_factors(forms, variable))
         rows = _cut_rows_of_gemv(nest)

@@ -181,6 +181,28 @@ def test_sums_that_are_fused_with_a_matmul_leave_it_many_tasks(name):
     assert tiling.task_count >= 32
 
 
+@pytest.mark.parametrize(
+    "left, right",
+    [
+        ((768, 768), (768,)),
+        ((768,), (768, 768)),
+        ((8, 1 << 20), (1 << 20,)),
+        ((4, 4096), (4096, 4096)),
+        ((8192, 1024), (1024, 8)),
+        ((64, 100_000), (100_000, 64)),
+    ],
+    ids=str,
+)
+def test_thin_matmuls_have_tasks_for_many_cores(left, right):
+    found = Decisions(jnp.matmul, array(*left), array(*right), machine=replace(AVX512, cores=64))
+    assert max(found.launches, key=lambda launch: launch.cycles).tasks >= 48
+
+
+def test_a_few_rows_stay_together_while_there_are_columns_for_all_cores():
+    found = Decisions(jnp.matmul, array(16, 4096), array(4096, 1024), machine=replace(AVX512, cores=16))
+    assert found.runs[0].schedule.tiling.sizes == (16, 64)
+
+
 def overlapping(table, starts, updates):
     return lax.scatter_add(table, starts, updates, lax.ScatterDimensionNumbers((1,), (), (0,)))
 

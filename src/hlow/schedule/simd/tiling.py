@@ -16,7 +16,7 @@ from hlow.nests.ir import Array, Nest, work
 from hlow.nests.products import product_of
 from hlow.schedule.simd.halos import halo_bytes
 from hlow.schedule.simd.matmul_cost import MatmulCost
-from hlow.schedule.simd.register_tiles import BLOCK_DEPTH
+from hlow.schedule.simd.register_tiles import BLOCK_DEPTH, STREAMED_ROWS
 from hlow.target.machine import LINE_BYTES, PARALLEL_CYCLES, Machine
 
 TASK_CYCLES = 4_000  # less work than this is not worth claiming
@@ -340,6 +340,11 @@ class Tiler:
                 # Where register tiles of 4 rows are as quick as those of 6, nearly any even number suits one.
                 height = 2 if self.machine.has_wide_second_cache else USUAL_TILE_ROWS
                 self._align(axis, 2 * main.unit.tile_side or height)
+        # A few rows stream the right factor in shallow blocks, whose cost each tile of them bears.
+        is_streamed = main.is_right_far and main.all_rows <= STREAMED_ROWS
+        if self.like and is_streamed and main.all_columns >= self.cores * main.width and roles[1]:
+            for axis in roles[2]:
+                self.least[axis] = self.whole.extents[axis]
         whole = self._start([axis for role in roles for axis in role])
         # However few the rows turn out to be, each core then has columns of its own.
         return self._search(whole, roles, [1, self.cores if any(v.is_limited for v in rows) else 1, 1])

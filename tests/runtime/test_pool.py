@@ -119,3 +119,26 @@ def test_a_ninth_caller_is_left_to_run_alone():
             assert refused is None and all(calls)
         Caller(rig, 2).gather(2)
     """)
+
+
+def test_real_sizes_decide_how_many_workers_are_rung():
+    check("""
+        import dataclasses, hlow, jax
+        from hlow.backends.cpu.backend import CpuBackend
+        from support.pool_rig import mail
+        from hlow.runtime import threads
+        from hlow.target import cpu, topology
+
+        threads.worth_starting = lambda count: count
+        CpuBackend.machine = dataclasses.replace(cpu.host(), **topology.Topology(64)._asdict())
+        rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 256"), np.float32)
+        exported = jax.export.export(jax.jit(jax.numpy.tanh))(rows)
+        run, rung = hlow.compile(exported, threads=64, bounds={"n": 8192}), []
+        x = np.random.default_rng(0).random((8192, 256), np.float32)
+        run(x)
+        for count in 1, 100, 8192:
+            before = mail(threads.POOL_ADDRESS.value)
+            np.testing.assert_allclose(run(x[:count]), np.tanh(x[:count]), atol=1e-6)
+            rung.append(np.count_nonzero((mail(threads.POOL_ADDRESS.value) ^ before) >> 2))
+        assert rung[0] == 0 and 1 < rung[1] < 16 and rung[2] == 63, rung
+    """)

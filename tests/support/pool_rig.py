@@ -53,6 +53,12 @@ def _address(array):
     return array.ctypes.data
 
 
+def mail(pool):
+    """Each worker's word."""
+    first = pool + ThreadPool.mailboxes.offset
+    return np.array([Mailbox.at(first + n * Mailbox.SIZE).mail for n in range(MAX_THREADS)])
+
+
 class Rig:
     def __init__(self, imports=None):
         unit = Unit(cpu.host())
@@ -66,8 +72,7 @@ class Rig:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def mail(self):
-        first = self.pool + ThreadPool.mailboxes.offset
-        return np.array([Mailbox.at(first + n * Mailbox.SIZE).mail for n in range(MAX_THREADS)])
+        return mail(self.pool)
 
 
 class Caller:

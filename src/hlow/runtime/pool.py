@@ -1,9 +1,9 @@
 """The thread pool. A caller posts a job, works on it itself, and waits only for tasks that others have begun.
 
 A job's tasks are cut into one run for each thread of its width, and the caller has rank 0. A thread takes
-from the front of its own run, and then from the back of the others', nearest first. So a worker that is
-asleep, descheduled or busy elsewhere delays nobody. Ranks form a tree, and whoever first takes from a run
-rings the workers below it.
+from the front of its own run, and then from the back of the others', nearest first. So nobody waits for a
+worker that is asleep, descheduled or busy elsewhere. Ranks form a tree, and whoever first takes from a run,
+its owner or a thief, rings the workers below it.
 
 Each caller at once has a team, whose ranks start at a different worker. A worker serves the team in which its
 rank is lowest, and others while that one has nothing for it.

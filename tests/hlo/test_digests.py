@@ -68,7 +68,8 @@ def mutations(node, computation, random):
 
 
 def test_the_mutations_reach_all_that_a_node_and_a_computation_hold():
-    assert set(Node.__slots__) == {"op", "shape", "operands", "attrs", "name", "metadata"}
+    from_the_shape = {"is_tuple", "array", "dtype", "dims", "rank"}
+    assert set(Node.__slots__) - from_the_shape == {"op", "shape", "operands", "attrs", "name", "metadata"}
     held = set(vars(Computation("e", [], build.constant(1.0))))
     assert {"name", "parameters", "root", "nodes"} <= held
 

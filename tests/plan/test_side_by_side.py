@@ -195,3 +195,18 @@ def test_random_programs_with_every_possible_group(monkeypatch):
         together = compile_for(machine, module)(*arguments)
         assert_identical(together, without_groups(machine, module)(*arguments))
     assert len(groups) >= 3
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_thread_keeps_no_panels_from_another_member(threads):
+    def products(*factors):
+        return [x @ w.T for x, w in zip(factors[::2], factors[1::2])]
+
+    rng, machine = np.random.default_rng(0), replace(cpu.host(), cores=256)
+    arguments = [rng.random(dims, np.float32) for dims in [(600, 200), (48, 200)] * 3]
+    module = hlow.parse(jax.jit(products).lower(*arguments).as_text())
+    found = Decisions(str(module), machine=machine)
+    assert sizes_of_groups(found.plan.thunks) == [3]
+    assert all(each.right.panel_bytes and each.right.memo_slot is not None for each in found.strategies)
+    expected = products(*(each.astype(np.float64) for each in arguments))
+    np.testing.assert_allclose(compile_for(machine, module, threads=threads)(*arguments), expected, rtol=1e-5)

@@ -18,7 +18,7 @@ from hlow.passes.fusion.fuse import copying_fusion
 from hlow.plan.thunks import Buffer, Call, Conditional, Copy, Plan, Run, Thunk, While, grouped
 from hlow.runtime.image import Code, Image, Static, StepInfo
 from hlow.runtime.interpreter import POINTERS_OFFSET, Base, Opcode, TableHeader, TableStep
-from hlow.runtime.joint_launch import joint_launch
+from hlow.runtime.joint_launch import OWNER_BYTES, joint_launch
 from hlow.target.machine import MOST_CORES
 from hlow.target.widths import launch_width
 
@@ -193,6 +193,8 @@ class Assembler:
             sum(each.nbytes for each in infos),
             tuple(dict.fromkeys(line for each in infos for line in each.sources)),
         )
+        scratch_bytes = _round_up(max(self.generator.kernel(run.node).scratch_bytes for run in runs))
+        self._scratch_bytes = max(self._scratch_bytes, scratch_bytes + OWNER_BYTES)
         for phase in itertools.zip_longest(*kernels):
             recipes: list[_Recipe] = []
             members = []
@@ -200,8 +202,8 @@ class Assembler:
                 self.functions[launch.function] = None
                 members.append((launch, len(recipes)))
                 recipes += [self._static(self._symbol_of(launch.function)), *buffers]
-            launch, pieces = joint_launch(unit, members)
-            self._launch(launch, [self._static(pieces), *recipes], info)
+            launch, tasks = joint_launch(unit, members, scratch_bytes)
+            self._launch(launch, [self._static(tasks), *recipes], info)
             info = info._replace(flops=0, nbytes=0)
 
     def _copy(self, copy: Copy) -> None:

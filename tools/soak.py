@@ -141,6 +141,50 @@ def processes(share):
     return f"multiprocessing by {', '.join(methods)}, while a thread compiles"
 
 
+def long_program(number, count=120):
+    """Its many kernels are worth workers, and no other number's program has them."""
+    lines = [f"k = f32[] constant({number})"]
+    for n in range(count):
+        shape = f"f32[{70 + n}]"
+        lines += [f"x{n} = {shape} parameter({n})", f"k{n} = {shape} broadcast(k), dimensions={{}}"]
+        lines += [f"t{n} = {shape} tanh(x{n})", f"y{n} = {shape} add(t{n}, k{n})"]
+    run = hlow.compile("\n".join([*lines, f"ROOT all = tuple({', '.join(f'y{n}' for n in range(count))})"]))
+    results = run(*(np.full(70 + n, 20, np.float32) for n in range(count)))
+    assert all((y == number + 1).all() for y in results), "a wrong result"
+
+
+def workers(share):
+    """A compile may fail only if all its attempts at one kernel are killed, and then with a clear error."""
+    from hlow.runtime.threads import usable_cores
+    from hlow.toolchain.workers import POOL
+
+    count, random, killed, refused = max(int(100 * share), 4), np.random.default_rng(0), set(), []
+
+    def kill(_):
+        time.sleep(random.uniform(0.05, 0.6))
+        for worker in list(POOL.all)[:1]:
+            killed.add(worker.process.pid)
+            worker.process.kill()
+
+    def work(number):
+        try:
+            long_program(number)
+        except hlow.HlowError as error:
+            assert "Killed" in str(error), error
+            refused.append(number)
+        if number % 10 == 3:
+            assert (code := exit_code(start_child(lambda: long_program(-number)))) == 0, f"a child: {code}"
+
+    with meanwhile(kill), ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, range(count)))
+    long_program(count)
+    assert len(refused) <= count // 4 and len(POOL.all) <= os.cpu_count() + 2
+    assert killed or usable_cores() == 1
+    return (
+        f"{count} long compiles on 2 threads, {len(killed)} workers killed, {len(refused)} compiles refused"
+    )
+
+
 def idle(share):
     Program(0, threads=8).check()
     time.sleep(0.5)
@@ -255,17 +299,22 @@ def read_only(share):
 
 
 def damage(share):
+    from hlow.backends.cpu import objects
+
     compile_and_check(0, 8)
     entries, random = sorted(Path(os.environ["HLOW_CACHE_DIR"]).iterdir()), np.random.default_rng(0)
     compile_and_check(1, 8)
-    (entry,) = set(entries[0].parent.iterdir()) - set(entries)
-    whole = entry.read_bytes()
+    # The program's own entry, and that of its kernel.
+    wholes = {entry: entry.read_bytes() for entry in set(entries[0].parent.iterdir()) - set(entries)}
+    assert len(wholes) > 1
     for turn in range(count := int(500 * share)):
-        cut = random.integers(len(whole))
-        start, rest = whole[:cut], whole[cut:]
-        flipped = start + bytes([rest[0] ^ 1 << turn % 8]) + rest[1:]
-        swapped = entries[turn // 5 % len(entries)].read_bytes()
-        entry.write_bytes([start, start + bytes(len(rest)), flipped, whole + rest, swapped][turn % 5])
+        for entry, whole in wholes.items():
+            cut = random.integers(len(whole))
+            start, rest = whole[:cut], whole[cut:]
+            flipped = start + bytes([rest[0] ^ 1 << turn % 8]) + rest[1:]
+            swapped = entries[turn // 5 % len(entries)].read_bytes()
+            entry.write_bytes([start, start + bytes(len(rest)), flipped, whole + rest, swapped][turn % 5])
+        objects._RECENT.clear()
         compile_and_check(1, 8)
     return f"{count} entries cut short, zeroed, flipped, lengthened or swapped"
 
@@ -309,7 +358,7 @@ def sharing(share):
     return f"4 processes, {4 * count} compiles of 40 programs, one small cache"
 
 
-CONCURRENCY = (threads, fork, processes, idle, crowding)
+CONCURRENCY = (threads, fork, processes, workers, idle, crowding)
 MEMORY = (calls, cycles, held)
 DISK = (full_disk, read_only, damage, kills, sharing)
 CHECKS = {check.__name__: check for check in CONCURRENCY + MEMORY + DISK}

@@ -9,7 +9,9 @@ from support import ROOT
 SOAK = ROOT / "tools" / "soak.py"
 
 
-@pytest.mark.parametrize("check", ["fork", "calls", "cycles", "read_only", "damage", "kills", "sharing"])
+@pytest.mark.parametrize(
+    "check", ["fork", "workers", "calls", "cycles", "read_only", "damage", "kills", "sharing"]
+)
 def test_a_short_soak(check):
     done = subprocess.run([sys.executable, SOAK, check, "--share", "0.01"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

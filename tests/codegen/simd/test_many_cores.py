@@ -9,7 +9,9 @@ import pytest
 from jax import lax
 from support.cpu_targets import MACHINES, compile_for
 from support.decisions import AVX2, AVX512, SAPPHIRE_RAPIDS, Decisions, array
+from support.guard_pages import run_guarded
 from support.oracle import assert_identical
+from support.random_contractions import random_convolution, random_einsum, random_use
 
 import hlow
 from hlow.schedule.simd.divisions import OwnedScatter, RunningChunk
@@ -142,6 +144,38 @@ def test_a_run_with_fewer_threads_gives_the_same(name):
         run = compile_for(replace(MACHINES[0], cores=64), text, threads=threads)
         run(*(x[::-1].copy() for x in arguments))  # Its workspaces must not hold the right totals by chance.
         assert_identical(run(*arguments), expected)
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize(
+    "name", ["backwards", "columns", "maximum", "rows", "bags", "elements", "convolution"]
+)
+def test_nothing_outside_a_buffer_is_touched(name, at_end):
+    function, arguments = case(name)
+    module = hlow.parse(jax.jit(function).lower(*arguments).as_text())
+    found = run_guarded(module, replace(MACHINES[2], cores=64), arguments, at_end)
+    assert_identical(found, compile_for(MACHINES[2], module)(*arguments))
+
+
+def divide_at_any_size(monkeypatch):
+    for name in (
+        "fusion._LONG_TASK_CYCLES",
+        "shared_panels._LAUNCH_CYCLES",
+        "shared_panels._LEAST_GAIN",
+    ):
+        monkeypatch.setattr(f"hlow.schedule.simd.{name}", 0)
+    monkeypatch.setattr("hlow.schedule.simd.shared_panels._SHARING_CYCLES", 1)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_contractions_keep_their_bits(seed, monkeypatch):
+    divide_at_any_size(monkeypatch)
+    rng, machine = np.random.default_rng(seed), MACHINES[seed % len(MACHINES)]
+    product, shapes = (random_einsum, random_convolution)[seed % 3 == 0](rng)
+    function, arguments = random_use(rng, product, *(normal(*dims)(rng) for dims in shapes))
+    text = jax.jit(function).lower(*arguments).as_text()
+    few, many = (compile_for(replace(machine, cores=n), text)(*arguments) for n in (2, 64))
+    assert_identical(many, few)
 
 
 def test_the_error_of_a_divided_scan_hardly_grows():

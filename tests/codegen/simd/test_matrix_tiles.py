@@ -151,7 +151,7 @@ def test_rows_columns_and_depth_that_vary(machine, sizes):
     assert machine is cpu.host() or amx.counter("products").value
 
 
-@pytest.mark.parametrize("rows, depth, columns", [(200, 1400, 330), (24, 20000, 24)])
+@pytest.mark.parametrize("rows, depth, columns", [(200, 1400, 330), (24, 20000, 24), (600, 4096, 64)])
 def test_bits_depend_on_neither_threads_nor_cores(machine, rows, depth, columns):
     rng = np.random.default_rng(0)
     x, w = (rng.normal(size=shape).astype(jnp.bfloat16) for shape in ((rows, depth), (depth, columns)))

@@ -154,15 +154,16 @@ def long_program(number, count=120):
 
 
 def workers(share):
-    """A compile may fail only if all its attempts at one kernel are killed, and then with a clear error."""
-    from hlow.runtime.threads import usable_cores
-    from hlow.toolchain.workers import POOL
+    """Workers are killed as they compile. A compile may fail only if that strikes one kernel three times."""
+    from hlow.backends.cpu import build
+    from hlow.toolchain.workers import POOL, _Worker
 
-    count, random, killed, refused = max(int(100 * share), 4), np.random.default_rng(0), set(), []
+    count, requests, killed, refused = max(int(100 * share), 6), itertools.count(), set(), []
 
-    def kill(_):
-        time.sleep(random.uniform(0.05, 0.6))
-        for worker in list(POOL.all)[:1]:
+    def send(worker, request, original=_Worker.send):
+        original(worker, request)
+        if (number := next(requests)) % 11 == 3:
+            time.sleep(number % 7 * 0.001)
             killed.add(worker.process.pid)
             worker.process.kill()
 
@@ -175,14 +176,13 @@ def workers(share):
         if number % 10 == 3:
             assert (code := exit_code(start_child(lambda: long_program(-number)))) == 0, f"a child: {code}"
 
-    with meanwhile(kill), ThreadPoolExecutor(2) as pool:
+    _Worker.send, build.usable_cores = send, lambda: 2
+    os.environ["HLOW_THREADS"] = "2"
+    with ThreadPoolExecutor(2) as pool:
         list(pool.map(work, range(count)))
-    long_program(count)
-    assert len(refused) <= count // 4 and len(POOL.all) <= os.cpu_count() + 2
-    assert killed or usable_cores() == 1
-    return (
-        f"{count} long compiles on 2 threads, {len(killed)} workers killed, {len(refused)} compiles refused"
-    )
+    assert killed and len(refused) <= count // 6, f"{len(killed)} killed, {len(refused)} refused"
+    assert len(POOL.all) <= 4, f"{len(POOL.all)} workers are left"
+    return f"{count} long compiles on 2 threads, {len(killed)} workers killed, {len(refused)} refused"
 
 
 def idle(share):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -30,6 +30,13 @@ from hlow.target import cpu
 
 Donation = Literal[True] | list[int]
 _Record = TypeVar("_Record")
+
+
+class Unprinted(NamedTuple):
+    """The content of a `Source` whose text is slow to make, and is not needed for a hit in the cache."""
+
+    digest: str  # of the text
+    text: Callable[[], str]
 
 
 def chosen_target(target: str | None) -> str:
@@ -124,7 +131,8 @@ def cached(
         made.append(make())
         return lent_weights.without_weights(pack(made[0]), stores)
 
-    entry = cache.fetch(whole_key, source.content if isinstance(source, Source) else b"", make_entry)
+    content = source.content if isinstance(source, Source) else b""
+    entry = cache.fetch(whole_key, content.digest if isinstance(content, Unprinted) else content, make_entry)
     return made[0] if made else unpack(lent_weights.with_weights(entry, stores), COMPILED_CLASSES)
 
 
@@ -197,6 +205,8 @@ def runnable(source: object) -> Module:
     from hlow.hlo.verifier import check_runnable
 
     progress.report("reading the program")
+    if isinstance(source, Source) and isinstance(source.content, Unprinted):
+        source = source._replace(content=source.content.text())
     module = parse(source)
     check_runnable(module)
     warn_if_unsharded(module)

@@ -89,6 +89,23 @@ def test_a_whole_life_without_xla_cold_and_then_warm(tmp_path):
         assert (done.returncode, done.stderr, done.stdout.splitlines()) == (0, "", expected)
 
 
+WITH_A_CONSTANT = """
+import sys, jax, numpy as np
+from hlow.frameworks.jax import internals
+if sys.argv[2:]:
+    del internals.bytecode_to_text
+table = np.arange(5000, dtype="f4") * float(sys.argv[1])
+double = lambda x: jax.pure_callback(lambda y: y * 2, x, x)
+print(jax.jit(lambda n: double(jax.numpy.asarray(table)[n]))(7))
+"""
+
+
+def test_a_hit_prints_no_bytecode_and_keeps_its_constants_and_callbacks(tmp_path):
+    runs = ["1"], ["3"], ["1", "unprinted"], ["3", "unprinted"]
+    found = [run("-c", WITH_A_CONSTANT, *each, HLOW_CACHE_DIR=str(tmp_path)).stdout for each in runs]
+    assert found == ["14.0\n", "42.0\n"] * 2
+
+
 INTERRUPTED_COMPILE = """
 import os, signal, time, jax
 from hlow.frameworks.jax.pjrt import programs

@@ -19,6 +19,7 @@ import numpy as np
 from hlow.cli.porting.cases import CASES, KitCase
 from hlow.compiler import entry
 from hlow.compiler.arguments import Array
+from hlow.compiler.dump.request import asking
 from hlow.compiler.executable import program_of
 from hlow.compiler.fallback.runner import SplitRunner
 from hlow.errors import FallbackWarning, HlowError
@@ -86,7 +87,8 @@ def judge(case: KitCase, types: Sequence[str], target: str) -> tuple[str, str]:
     modules = [parse(case.text(type)) for type in types]
     inputs = [[_values(case, parameter) for parameter in module.entry.parameters] for module in modules]
     wanted = [results.as_tuple(entry.compile(m, "reference")(*given)) for m, given in zip(modules, inputs)]
-    executable = entry.compile(_side_by_side(modules), target, relaxed=False)
+    with asking({"fresh": "yes"}):  # It is `compile` that is on trial.
+        executable = entry.compile(_side_by_side(modules), target, relaxed=False)
     arguments = [x for xs in inputs for x in xs]
     copies = [x.copy() for x in arguments]
     returned = executable(*copies)

@@ -60,8 +60,12 @@ def _call(number: Any, *operands: Any) -> Any:
 user_calls.register_custom_call(_TARGET, _call)
 
 
-def named_in(program: str) -> list[object]:
-    return [_functions.get(int(number)) for number in _MENTION.findall(program)]
+def numbers_in(program: str) -> list[int]:
+    return list(map(int, _MENTION.findall(program)))
+
+
+def numbered(numbers: Sequence[int]) -> list[object]:
+    return list(map(_functions.get, numbers))
 
 
 def emit(

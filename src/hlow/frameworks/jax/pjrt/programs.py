@@ -8,10 +8,11 @@ import hashlib
 import re
 from collections.abc import Sequence
 
-from hlow.backends.artifact import Artifact, as_blob
+from hlow.backends.artifact import Artifact
 from hlow.compiler import cache, entry
 from hlow.compiler.dump import request
-from hlow.compiler.executable import Memory, program_of
+from hlow.compiler.executable import Executable, Memory, program_of
+from hlow.compiler.pipeline import Unprinted
 from hlow.frameworks.jax import internals, interrupts
 from hlow.frameworks.jax.pjrt import buffers, callbacks
 from hlow.frameworks.jax.pjrt.abi import ELEMENT_TYPES, PROGRAM_SLOTS, ExecutableRecord
@@ -23,20 +24,30 @@ from hlow.readers.source import Source
 
 MEMORY_KIND = text(forever(b"device"))
 
-_MAX_CACHED_BYTECODE = 1 << 22  # Larger is mostly constants, which would be stored twice.
 _LAYOUT = re.compile(r'mhlo\.layout_mode = "\{([\d,]+)')  # minor to major
 
 
-def _decoded(code: bytes) -> str:
-    """Text without source locations, so that a program hits the cache from any line of any script."""
+def _compiled(code: bytes, fingerprint: str) -> tuple[Executable, list[int]]:
+    """With the numbers of its callbacks.
+
+    A program's key is its text without source locations, so that it hits from any line of any script.
+    Printing large constants is slow, so the cache also keeps a summary of the text of each bytecode.
+    """
     is_dumped = request.bypasses_cache()
-    if is_dumped or len(code) > _MAX_CACHED_BYTECODE:
-        return internals.bytecode_to_text(code, with_locations=is_dumped)
+    print_text = functools.cache(lambda: internals.bytecode_to_text(code, with_locations=is_dumped))
 
-    def decode() -> Artifact:
-        return Artifact({}, [as_blob(internals.bytecode_to_text(code).encode())])
+    def summarise() -> Artifact:
+        content = print_text()
+        _refuse_other_layouts(content)
+        digest = hashlib.sha256(content.encode()).hexdigest()
+        return Artifact({"digest": digest, "callbacks": callbacks.numbers_in(content)}, [])
 
-    return cache.fetch(("decoded", internals.versions()), code, decode).blobs[0].tobytes().decode()
+    key = "summary", internals.versions()
+    summary = (summarise() if is_dumped else cache.fetch(key, fingerprint, summarise)).header
+    source = Source("stablehlo", Unprinted(summary["digest"], print_text), "<jax>")
+    executable = entry.compile(source, donate=True)
+    print_text.cache_clear()  # The executable keeps its source.
+    return executable, summary["callbacks"]
 
 
 def _refuse_other_layouts(content: str) -> None:
@@ -50,10 +61,9 @@ class _LoadedExecutable:
     """Owns all the memory that JAX is told about."""
 
     def __init__(self, code: bytes) -> None:
-        content = _decoded(code)
-        _refuse_other_layouts(content)
-        self.callbacks = callbacks.named_in(content)
-        self.executable = entry.compile(Source("stablehlo", content, "<jax>"), donate=True)
+        digest = hashlib.sha256(code).hexdigest()
+        self.executable, numbers = _compiled(code, digest)
+        self.callbacks = callbacks.numbered(numbers)
         program = program_of(self.executable)
         signature, donated = program.signature, list(program.donated)
         self.run = program.run_unshared
@@ -65,7 +75,7 @@ class _LoadedExecutable:
         types = [ELEMENT_TYPES.index(shape.dtype.name) for shape in results]
         blanks = [buffers.blank(number, shape.dims) for number, shape in zip(types, results)]
         type_array = (ctypes.c_int32 * len(results))(*types)
-        name, fingerprint = signature.name.encode(), hashlib.sha256(code).hexdigest().encode()
+        name, fingerprint = signature.name.encode(), digest.encode()
         dims = self._array([size for shape in results for size in shape.dims])
         answers: dict[str, Sequence[int]] = {
             "Executable_Name": text(name),

@@ -1,4 +1,5 @@
 import dataclasses
+from inspect import signature
 
 import numpy as np
 import pytest
@@ -67,11 +68,9 @@ def mutations(node, computation, random):
             yield "operands", (*node.operands[:n], other, *node.operands[n + 1 :])
 
 
-def test_the_mutations_reach_all_that_a_node_and_a_computation_hold():
-    from_the_shape = {"is_tuple", "array", "dtype", "dims", "rank"}
-    assert set(Node.__slots__) - from_the_shape == {"op", "shape", "operands", "attrs", "name", "metadata"}
-    held = set(vars(Computation("e", [], build.constant(1.0))))
-    assert {"name", "parameters", "root", "nodes"} <= held
+def test_the_digest_knows_all_that_nodes_and_computations_are_made_from():
+    assert list(signature(Node).parameters) == ["op", "shape", "operands", "attrs", "name", "metadata"]
+    assert list(signature(Computation).parameters) == ["name", "parameters", "root", "keep"]
 
 
 @pytest.mark.parametrize("seed", range(25))

@@ -7,6 +7,7 @@ Records are read field by field, and a value of an unknown type is refused, so n
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import struct
 from collections.abc import Mapping
@@ -54,17 +55,21 @@ class _Speller:
         self._shared: dict[int, tuple[object, str]] = {}
 
     def spell(self, x: Any) -> str:
-        kind = type(x)
+        kind: Any = type(x)
         if kind in _PLAIN:
             return repr(x)
-        if isinstance(x, tuple | list):
+        if isinstance(x, (tuple, list)):
             members = map(repr if _PLAIN.issuperset(map(type, x)) else self.spell, x)
             return f"{kind.__name__}({','.join(members)})"
+        if names := _field_names(kind):
+            # A module's callees come first, so that no depth of calls can overflow the stack.
+            definitions = "".join(map(self._definition, x.computations)) if kind is Module else ""
+            return f"{definitions}{kind.__name__}({','.join([self.spell(getattr(x, n)) for n in names])})"
         if kind is DType:
             return f"<{x.name}>"
-        if isinstance(x, Mapping):
-            members = (f"{self.spell(key)}:{self.spell(value)}" for key, value in x.items())
-            return f"{{{','.join(members)}}}"
+        if kind is dict:
+            items = [f"{self.spell(key)}:{self.spell(value)}" for key, value in x.items()]
+            return f"{{{','.join(items)}}}"
         if isinstance(x, np.ndarray | np.generic):
             return f"{kind.__name__}({_spelled_array(np.asarray(x))})"
         if kind is float:
@@ -75,15 +80,9 @@ class _Speller:
             return f"Store({self.stores.setdefault(x, len(self.stores))})"
         if kind is Computation and x in self._computations:
             return f"Computation({self._computations[x]})"
-        if kind is Module:  # Callees come first, so that no depth of calls can overflow the stack.
-            return f"{''.join(map(self._definition, x.computations))}{self._record(x)}"
-        if is_dataclass(kind):
-            return self._record(x)
+        if isinstance(x, Mapping):
+            return self.spell(dict(x))
         raise UnknownValue(kind.__name__)
-
-    def _record(self, x: Any) -> str:
-        members = [self.spell(getattr(x, field.name)) for field in fields(x)]
-        return f"{type(x).__name__}({','.join(members)})"
 
     def _once(self, x: object) -> str:
         if (known := self._shared.get(id(x))) is None:
@@ -101,6 +100,12 @@ class _Speller:
         ends = [numbers[x] for x in (*computation.parameters, computation.root)]
         number = self._computations.setdefault(computation, len(self._computations))
         return f"def {number}{computation.name!r}{ends}[{''.join(lines)}]"
+
+
+@functools.cache
+def _field_names(kind: type) -> list[str]:
+    """Of a record. An element type is told by its name alone."""
+    return [field.name for field in fields(kind)] if is_dataclass(kind) and kind is not DType else []
 
 
 def _spelled_array(array: Array) -> str:

@@ -19,15 +19,16 @@ _SELECTION = "getitem"
 
 def stored(module: fx.GraphModule) -> Artifact:
     """Raises `NotCacheable`."""
-    rows, constants, blobs = [], [], []
+    rows: list[Any] = []
+    constants: dict[str, torch.Tensor] = {}
     for node in module.graph.nodes:
-        if node.op == "get_attr" and node.target not in (name for name, *_ in constants):
-            constant = _constant_array(getattr(module, node.target, None))
-            constants.append([node.target, spelled(getattr(module, node.target).dtype), constant.shape])
-            blobs.append(as_blob(constant))
+        if node.op == "get_attr":
+            constants[node.target] = getattr(module, node.target, None)
         meta = {key: node.meta[key] for key in ("val", "stack_trace") if key in node.meta}
         rows.append([node.op, node.name, _target_name(node), spelled((node.args, node.kwargs, meta))])
-    return Artifact({"nodes": rows, "constants": constants}, blobs)
+    blobs = [as_blob(_constant_array(x)) for x in constants.values()]
+    forms = [[name, spelled(x.dtype), list(x.shape)] for name, x in constants.items()]
+    return Artifact({"nodes": rows, "constants": forms}, blobs)
 
 
 def _constant_array(x: Any) -> Array:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from string import ascii_letters
 from typing import TypeVar
 
 from hlow.errors import HlowError
@@ -26,7 +25,6 @@ STRING = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"'
 WORD = re.compile(r"[A-Za-z_][\w$.]*")
 ALIAS = re.compile(r"[#!][A-Za-z_][\w$.-]*")
 _SPACE = re.compile(r"\s*+(?://[^\n]*+\s*+)*+")
-_ONE_SPACE = {" " + first for first in ascii_letters + '%:([{@"-='}  # as between most tokens
 _STRING = re.compile(STRING)
 _BRACKET = re.compile(STRING + r'|->|[][(){}<>"]')
 PLAIN_TENSOR = re.compile(r"tensor<\w++(?:<\w++>)?>")
@@ -73,9 +71,6 @@ class MlirScanner:
 
     def advance(self, end: int) -> None:
         self.end = end
-        if self.text[end : end + 2] in _ONE_SPACE:
-            self.position = end + 1
-            return
         self.position = _SPACE.match(self.text, end).end()  # type: ignore[union-attr]  # It always matches.
 
     def peek(self) -> str:

@@ -175,6 +175,9 @@ def _source_indices(elements: Elements, node: Node, indices: Indices) -> list[In
     assert node.op is ops.RESHAPE
     inner: dict[int, Index] = {}
     for these, those in reshape_groups(source.dims, node.dims):
+        if len(these) == len(those) == 1:
+            inner[these[0]] = indices[those[0]]
+            continue
         position = ix.ravel([indices[d] for d in those], [node.dims[d] for d in those])
         inner |= zip(these, ix.unravel(position, [source.dims[d] for d in these]))
     return [inner.get(d, ZERO) for d in range(source.rank)]

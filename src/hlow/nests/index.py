@@ -180,6 +180,8 @@ class Index:
             _worked_out_again(atom, replace) if type(atom) in _COMPOUND else replace(atom)
             for atom in self.terms
         ]
+        if len(mapped) == 1 and 1 in self.terms.values():
+            return mapped[0] + self.offset
         return combine(mapped, self.terms.values(), self.offset)
 
     def times(self, size: int) -> Index:

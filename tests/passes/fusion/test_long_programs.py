@@ -1,5 +1,8 @@
 """What Python's loops unroll: kernels stay short, repeats share them, and work grows with the length."""
 
+import cProfile
+import pstats
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +16,11 @@ from hlow.hlo import ops
 from hlow.hlo.iteration import rough_cost
 from hlow.nests.ir import work
 from hlow.passes.fusion import unfused
+from hlow.passes.fusion.fuse import fuse
+from hlow.passes.pipeline import PASSES, run_passes
+from hlow.plan.planner import make_plan
 from hlow.reference import evaluate
+from hlow.schedule.scheduler import Schedules
 
 
 def decisions(function, *shapes):
@@ -125,6 +132,57 @@ def test_a_longer_loop_over_slices_takes_more_work_only_in_proportion(name):
     short, long = (decisions(*LOOPS[name](n)) for n in (48, 144))
     assert run_work(long) <= 5 * run_work(short)  # It would be nine times, if quadratic.
     assert len(long.plan.kernels) <= 30 and len(long.code) <= 4 * len(short.code)
+
+
+WIDE = {
+    "updates of one array": lambda n: (lambda x: [x.at[i].add(1) * x for i in range(n)], array(n + 64)),
+    "loop state": lambda n: (
+        lambda xs: lax.fori_loop(0, 99, lambda i, xs: [x * y for x, y in zip(xs, xs[1:] + xs[:1])], xs),
+        [array(64)] * n,
+    ),
+    "stages in one nest": lambda n: (repeated(lambda xs, i: [*xs, xs[-1] * xs[-2]], n), [array(64)] * 2),
+}
+
+
+@pytest.mark.parametrize("name", WIDE)
+def test_deciding_takes_calls_in_proportion_to_the_length(name):
+    def calls(count):
+        function, *shapes = WIDE[name](count)
+        text, profile = jax.jit(function).lower(*shapes).as_text(), cProfile.Profile()
+        module = run_passes(hlow.parse(text), AVX2, table=PASSES[:-1])
+        profile.runcall(lambda: make_plan(fuse(module, AVX2), Schedules(AVX2).of))
+        return pstats.Stats(profile).total_calls
+
+    calls(4)  # for what is imported on first use
+    assert calls(250) <= 6 * calls(50)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_loop_over_slices_keeps_every_bit(seed):
+    rng = np.random.default_rng(seed)
+    count, rank = 40, int(rng.integers(1, 4))
+    dims = [int(size) for size in rng.permutation([130, 6, 3][:rank])]
+
+    def moving_slice():
+        axes = [
+            (size, int(rng.integers(1, 3)), int(rng.integers(1, 3)), int(rng.integers(4))) for size in dims
+        ]
+        return lambda i: tuple(
+            slice(start := i * pace % (size - (length - 1) * step), start + (length - 1) * step + 1, step)
+            for size, length, step, pace in axes
+        )
+
+    read, written = moving_slice(), moving_slice()
+
+    def step(x, i, y):
+        part = x[read(i)].reshape(-1)[0] * y[written(i)] + i
+        return x.at[written(i)].add(part) if seed % 2 else x.at[written(i)].set(part)
+
+    def function(x, y, weights):
+        return repeated(step, count)(x, y), pulled_back(lambda x, i: x[read(i)], count)(y, weights)
+
+    dtype = [np.float32, np.float16, np.float32][seed % 3]
+    assert_keeps_every_bit(function, *[array(*dims, dtype=dtype)] * 2, array(count, dtype=dtype))
 
 
 def test_a_sum_of_pads_keeps_its_order_its_fills_and_what_else_reads_it():

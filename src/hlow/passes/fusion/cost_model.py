@@ -21,6 +21,7 @@ from hlow.passes.layout.matmuls import as_matmul
 Axes = tuple[int, ...]
 
 LARGE_BYTES = 1 << 20  # An array this large crowds a matmul's panels out of any core's second cache.
+PART_CODE = 2  # instructions for the loop of one part of a concatenation
 FAR_MORE_WORK = 50  # times
 CONVERSION_COST = 0.5  # instructions, as most of one hides in the load or the store beside it
 _CHEAP_IN_A_LOOP = 2  # instructions that are quicker to repeat than to load

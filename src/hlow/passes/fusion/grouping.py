@@ -6,6 +6,8 @@ One group is open at a time, and takes in stages whose inputs are ready, so grou
 from __future__ import annotations
 
 import heapq
+import itertools
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 
 from hlow.hlo.ir import Computation, Node
@@ -128,6 +130,50 @@ def _can_wait(stage: Stage) -> bool:
     return stage.size <= _TINY and not any(is_large_temporary(node) for node, _ in stage.reads)
 
 
+class _Updates:
+    """Holds back an update in place while its target has still to be read, or it would need a copy."""
+
+    def __init__(self, stages: dict[Node, Stage]) -> None:
+        self._targets = {node: [*map(memory_of, x.targets)] for node, x in stages.items() if x.targets}
+        # For each target's memory: the stages that will read it, and the updates that wait for them.
+        self._readers: dict[Node, set[Node]] = {x: set() for each in self._targets.values() for x in each}
+        self._waiting: dict[Node, list[Node]] = {}
+        for stage in stages.values() if self._readers else ():
+            for memory in self._memories_read(stage):
+                self._readers[memory].add(stage.node)
+        self.held: OrderedDict[Node, int] = OrderedDict()  # each with its turn
+        self._turns = itertools.count()
+        self._nearly_free: set[Node] = set()
+
+    def _memories_read(self, stage: Stage) -> set[Node]:
+        return {memory for node, _ in stage.reads if (memory := memory_of(node)) in self._readers}
+
+    def would_spoil(self, node: Node) -> bool:
+        return node in self._targets and any(
+            len(self._readers[memory]) > (node in self._readers[memory]) for memory in self._targets[node]
+        )
+
+    def hold(self, node: Node) -> None:
+        self.held[node] = next(self._turns)
+        for memory in self._targets[node]:
+            self._waiting.setdefault(memory, []).append(node)
+
+    def finish(self, stage: Stage) -> None:
+        for memory in self._memories_read(stage) if self._readers else ():
+            self._readers[memory].remove(stage.node)
+            if len(self._readers[memory]) <= 1:
+                self._nearly_free.update(self._waiting.get(memory, ()))
+
+    def release(self) -> list[Node]:
+        """Those whose targets have been read by now. If there is none, the first goes, with a copy."""
+        free = [node for node in self._nearly_free if node in self.held and not self.would_spoil(node)]
+        released = sorted(free, key=self.held.__getitem__) or [next(iter(self.held))]
+        self._nearly_free.clear()
+        for node in released:
+            del self.held[node]
+        return released
+
+
 class _ReadyList:
     """Which of the stages, and of the nodes that stay outside them, have all their inputs."""
 
@@ -150,11 +196,7 @@ class _ReadyList:
         self.unread = {node: len(followers) for node, followers in self.followers.items()}
         self.done: set[Node] = set()
         self._queue: list[tuple[bool, int, int, Node]] = []
-        self._held_back: list[Node] = []
-        self._readers: dict[Node, list[Node]] = {}  # the stages that read each array's memory
-        for stage in stages.values():
-            for node, _ in stage.reads:
-                self._readers.setdefault(memory_of(node), []).append(stage.node)
+        self.updates = _Updates(stages)
         self._release(nodes)
 
     def _release(self, candidates: Iterable[Node]) -> list[Node]:
@@ -166,26 +208,14 @@ class _ReadyList:
 
     def __iter__(self) -> Iterator[Node]:
         """The next node that is ready, until all are finished."""
-        while self._queue or self._held_back:
+        while self._queue or self.updates.held:
             if not self._queue:
-                yield from (node for node in self._take_held_back() if node not in self.done)
+                yield from (node for node in self.updates.release() if node not in self.done)
             elif (node := heapq.heappop(self._queue)[-1]) not in self.done:
-                if self.would_spoil(node):
-                    self._held_back.append(node)
+                if self.updates.would_spoil(node):
+                    self.updates.hold(node)
                 else:
                     yield node
-
-    def _take_held_back(self) -> list[Node]:
-        """The updates whose targets have been read by now. If there is none, the first goes, with a copy."""
-        taken = dict.fromkeys([x for x in self._held_back if not self.would_spoil(x)] or self._held_back[:1])
-        self._held_back = [node for node in self._held_back if node not in taken]
-        return list(taken)
-
-    def would_spoil(self, node: Node) -> bool:
-        """Whether it is an update whose target has still to be read. Going first, it would need a copy."""
-        targets = self.stages[node].targets if node in self.stages else ()
-        readers = (reader for target in targets for reader in self._readers.get(memory_of(target), ()))
-        return any(reader is not node and reader not in self.done for reader in readers)
 
     def finish(self, node: Node) -> list[Node]:
         """Gives the nodes that were waiting only for this one."""
@@ -198,6 +228,7 @@ class _ReadyList:
 
     def finish_stage(self, stage: Stage) -> list[Node]:
         """Gives the stages that are ready and read either this one or one of its inputs."""
+        self.updates.finish(stage)
         nearby = self.finish(stage.node)
         for read, _ in stage.reads:
             if len(self.followers[read]) <= _MAX_SIBLINGS:
@@ -218,7 +249,7 @@ def _grow_group(seed: Stage, ready: _ReadyList, costs: CostModel, refusals: Refu
         return sum(ready.unread[node] > 0 for node in group.by_node)
 
     def reason_to_leave_out(stage: Stage) -> str | None:
-        if ready.would_spoil(stage.node):
+        if ready.updates.would_spoil(stage.node):
             return "its target has still to be read"
         return group.add(stage) if length.has_room_for(stage) else "the fusion has reached its largest size"
 

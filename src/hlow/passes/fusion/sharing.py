@@ -17,6 +17,7 @@ from hlow.hlo.rewrite import moved
 from hlow.passes.cse import cse_key
 from hlow.passes.decoding import WIDENED_BYTES
 from hlow.passes.fusion.config import FusionConfig
+from hlow.passes.fusion.cost_model import PART_CODE
 from hlow.passes.fusion.in_place import memory_of
 from hlow.passes.fusion.replacing import replace_nodes
 from hlow.passes.fusion.stages import is_scalar_constant
@@ -149,7 +150,9 @@ def _shifted(part: Node, shifts: Sequence[_Shift], operands: Sequence[Node]) -> 
 def _is_worth_sharing(fusion: Node, kernels: int) -> bool:
     if kernels == 1:
         return False
-    code = sum(rough_cost(node) for node in fusion.attrs["to_apply"].nodes if node.operands)
+    body = fusion.attrs["to_apply"]
+    code = sum(map(rough_cost, body.nodes))
+    code += PART_CODE * sum(len(node.operands) for node in body.nodes_of({ops.CONCATENATE}))
     return (kernels - 1) * (_KERNEL_CODE + code) >= _LEAST_SAVING
 
 

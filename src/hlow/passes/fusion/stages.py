@@ -11,6 +11,7 @@ from hlow.hlo.iteration import VIEWS, has_loops, is_pointwise, rough_cost
 from hlow.hlo.shapes import leaves
 from hlow.passes.fusion.cost_model import (
     LARGE_BYTES,
+    PART_CODE,
     Axes,
     Cone,
     CostModel,
@@ -29,7 +30,6 @@ _MOST_SOURCES = 32  # that a cone lists; one with more is far from cheap anyway
 # Instructions in one stage. LLVM's time grows faster than a function's length, and beside this much
 # arithmetic one more store and load cost about nothing.
 _MOST_CODE = 1500
-_PART_CODE = 2  # instructions for the loop of one part of a concatenation
 
 _PARTS = (ops.SLICE, ops.DYNAMIC_SLICE, ops.GATHER)
 _EMBEDDING = (ops.PAD, ops.CONCATENATE, ops.DYNAMIC_UPDATE_SLICE)
@@ -208,7 +208,7 @@ class Stages:
             if op is ops.CONCATENATE:
                 below = below._replace(parts=1 << stage.part_count)
                 stage.part_count += 1
-                stage.code += _PART_CODE
+                stage.code += PART_CODE
             uses = self._uses.setdefault(operand, {})
             known = uses.setdefault(key, below)
             if known != below:

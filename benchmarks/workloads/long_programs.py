@@ -130,6 +130,12 @@ def add_to_elements(n):
 
 
 @kind
+def finite_differences(n):
+    """Every update starts from the same array."""
+    return lambda x: [(x.at[i].add(1e-3) ** 2).sum() for i in range(n)], [array(n + 64)]
+
+
+@kind
 def stack(n):
     return lambda x: jnp.stack([jnp.sin(x * i) for i in range(n)]), [array(512)]
 
@@ -170,6 +176,35 @@ def gradient_of_recurrence(n):
         return (jnp.stack(states) ** 2).sum()
 
     return jax.grad(loss, (0, 1)), [array(32, 32), array(n, 8, 32)]
+
+
+@kind
+def checkpointed_layers(n):
+    layer = jax.checkpoint(lambda x, w: jnp.tanh(x @ w))
+    loss = repeated(lambda x, i, weights: layer(x, weights[i]), n)
+    return jax.grad(lambda x, weights: loss(x, weights).sum(), 1), [array(32, 64), [array(64, 64)] * n]
+
+
+@kind
+def long_attention(n):
+    """Its scores are made in strips."""
+    return repeated(lambda x, i: x + jax.nn.softmax(x @ x.T) @ x, n), [array(16384, 64)]
+
+
+@kind
+def convolutions(n):
+    def step(x, i, filters):
+        return jax.nn.relu(lax.conv(x, filters[i], (1, 1), "SAME"))
+
+    return repeated(step, n), [array(1, 16, 32, 32), [array(16, 16, 3, 3)] * n]
+
+
+@kind
+def random_walk(n):
+    def step(x, i, key):
+        return x + jax.random.uniform(jax.random.fold_in(key, i), x.shape)
+
+    return repeated(step, n), [array(256), jax.ShapeDtypeStruct((2,), np.uint32)]
 
 
 @kind

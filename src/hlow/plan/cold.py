@@ -12,6 +12,7 @@ from hlow.target.widths import launch_width
 
 # Code that LLVM makes in half the time runs about a third as fast, so this costs a run half of one per cent.
 _COLD_SHARE = 1 / 400
+MOST_COLD_CYCLES = 30_000  # of one run
 _STEP_CYCLES = 20  # Even the least kernel has its arguments to fetch.
 
 
@@ -31,7 +32,7 @@ def cold_kernels(plan: Plan, machine: Machine) -> set[Node]:
             if budget < 0:
                 hot.add(kernel)
     runs = (thunk for thunk in plan.all_thunks() if isinstance(thunk, Run))
-    return {run.node for run in runs if id(run.schedule) not in hot and _is_judged(run)}
+    return {run.node for run in runs if id(run.schedule) not in hot and _is_small_fusion(run)}
 
 
 def _stretches(roots: Sequence[Sequence[Thunk]]) -> Iterator[Sequence[Thunk]]:
@@ -44,9 +45,10 @@ def _stretches(roots: Sequence[Sequence[Thunk]]) -> Iterator[Sequence[Thunk]]:
             yield from thunk.branches
 
 
-def _is_judged(run: Run) -> bool:
+def _is_small_fusion(run: Run) -> bool:
     """The library's own estimates are too rough."""
-    return run.node.op is ops.FUSION and run.schedule.inline_cycles is not None
+    cycles = run.schedule.inline_cycles
+    return run.node.op is ops.FUSION and cycles is not None and cycles <= MOST_COLD_CYCLES
 
 
 def _time(run: Run, machine: Machine) -> float:

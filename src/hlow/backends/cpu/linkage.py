@@ -21,6 +21,7 @@ from hlow.toolchain.llvm_driver import LlvmRequest
 
 # An object file costs LLVM as much as 80 lines do, so short kernels share one, of about this many lines.
 _OBJECT_LINES = 700
+_FEWEST_COLD_LINES = 120  # that repay an object file of their own
 _UNNAMED = "unnamed.function"
 
 
@@ -104,6 +105,9 @@ class SeparateUnit(Unit):
 
     def code(self) -> Code:
         """Waits for all of it."""
+        hot, cold = self._unsent[False], self._unsent[True]
+        if hot and sum(part.text.count("\n") for part in cold) < _FEWEST_COLD_LINES:
+            self._unsent = {False: hot + cold}
         for is_cold, parts in self._unsent.items():
             if parts:
                 self._send(parts, is_cold)

@@ -48,6 +48,13 @@ def _number(number: int | float, type: Type) -> str:
     return "0x" + struct.pack(">d", number).hex().upper()
 
 
+def _is_below(start: Value, stop: Value) -> bool:
+    """Then a loop needs no test before its first trip. LLVM's time goes by blocks as well as by lines."""
+    if stop.op == "add" and stop.args[0] is start:
+        return (stop.args[1].constant or 0) > 0
+    return start.op == stop.op == "constant" and start.detail < stop.detail
+
+
 class LlvmRenderer:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
@@ -182,7 +189,7 @@ class LlvmRenderer:
             self.lines.append(f"br label %{head}")
         else:
             start, stop, before = self.name(loop.start), self.name(loop.stop), self.label
-            if loop.start.op == loop.stop.op == "constant" and loop.start.detail < loop.stop.detail:
+            if _is_below(loop.start, loop.stop):
                 self.lines.append(f"br label %{head}")
             else:
                 self.lines.append(

@@ -9,6 +9,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from hlow.hlo.ir import Node
 from hlow.nests.build import adding_shares, build_nests, reusable_operands
@@ -37,7 +38,7 @@ class TiledFusion(Schedule):
     launches: tuple[TiledLaunch, ...]
     tiling: Tiling = field(compare=False)  # along the fusion's own shared axes
 
-    @property
+    @cached_property
     def reads_sizes(self) -> bool:
         forms = (form for nest in self.nests.nests for form in index_forms(nest))
         return any(launch.live for launch in self.launches) or any(map(has_sizes, forms))

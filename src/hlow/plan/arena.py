@@ -55,11 +55,13 @@ def assign_offsets(plan: Plan) -> int:
     for n, buffer in enumerate(buffers):
         size = -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT
         first[n], last[n] = lifetimes.first[buffer], lifetimes.last[buffer]
-        rivals = np.flatnonzero((first[:n] <= last[n]) & (last[:n] >= first[n]))
+        (rivals,) = ((first[:n] <= last[n]) & (last[:n] >= first[n])).nonzero()
         if len(rivals):
-            rivals = rivals[np.argsort(start[rivals])]
-            floors = np.concatenate(([0], np.maximum.accumulate(end[rivals])))
-            fits_below = np.append(start[rivals] - floors[:-1] >= size, True)  # There is room above them all.
-            buffer.number = int(floors[np.argmax(fits_below)])
+            # Buffers of one size mostly lie in the order in which they were placed, which a merge sort finds.
+            rivals = rivals[start[rivals].argsort(kind="stable")]
+            starts, floors = start[rivals], np.maximum.accumulate(end[rivals])
+            if starts[0] < size:
+                (gaps,) = (starts[1:] - floors[:-1] >= size).nonzero()
+                buffer.number = int(floors[gaps[0] if len(gaps) else -1])
         start[n], end[n] = buffer.number, buffer.number + size
     return int(end.max(initial=0))

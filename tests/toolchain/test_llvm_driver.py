@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -41,11 +40,6 @@ def test_a_request_that_fails_leaves_no_flag_set():
     with pytest.raises(RuntimeError):
         llvm_driver.run(lean._replace(text="no IR"))
     assert llvm_driver.run(plain) == in_worker(plain, "cpu") != llvm_driver.run(lean)
-
-
-def test_the_usual_flags_undo_the_lean_ones():
-    lean, usual = (Path(option[1:]).read_text().split() for option in native._LEAN_X86[0])
-    assert usual == [option[:-1] + str(1 - int(option[-1])) for option in lean]
 
 
 def test_a_worker_that_fails_names_the_target():

@@ -10,7 +10,7 @@ from hlow.kernel.ir import Function, Value
 from hlow.kernel.liveness import live_values
 from hlow.kernel.render.scalarise import scalarise
 from hlow.target.machine import Machine
-from hlow.toolchain.llvm_driver import LlvmRequest, flag
+from hlow.toolchain.llvm_driver import LlvmRequest
 from hlow.toolchain.workers import in_worker
 
 _MOVES = {"load", "store", "get", "set", "splat", "shuffle", "extract", "insert", "select"}
@@ -18,16 +18,16 @@ _ARITHMETIC = {"add", "sub", "mul", "and", "or", "xor", "shl", "lshr", "ashr", "
 _LEAST_LANES = 16
 _FLAGS = (
     # These track single bits, which is slow and fails on vectors of predicates.
-    flag("hexagon-bit", False),
-    flag("hexagon-insert", False),
-    flag("hexagon-loop-resched", False),
-    flag("hexagon-vector-combine", False),  # Its search for fixed-point idioms mixes up types.
-    flag("hexagon-masked-vmem", False),  # Its masked load reads the lanes that are off.
+    ("hexagon-bit", False),
+    ("hexagon-insert", False),
+    ("hexagon-loop-resched", False),
+    ("hexagon-vector-combine", False),  # Its search for fixed-point idioms mixes up types.
+    ("hexagon-masked-vmem", False),  # Its masked load reads the lanes that are off.
     # These work out afresh which registers are live, and may miss a pair of vectors. It is then never set.
-    flag("rdf-opt", False),
-    flag("disable-hexagon-amodeopt", True),
+    ("rdf-opt", False),
+    ("disable-hexagon-amodeopt", True),
     # Right on the chip, but qemu 7.2 can give such a load the value from before the store in its packet.
-    flag("slot1-store-slot0-load", False),
+    ("slot1-store-slot0-load", False),
 )
 
 

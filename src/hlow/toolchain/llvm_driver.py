@@ -20,7 +20,7 @@ LOCK = llvm.ffi.lib._lock
 Output = Literal["object", "assembly", "text", "library functions"]  # The last is a list of names, in JSON.
 # Nothing, locals into registers, dropping what nothing reaches, or LLVM's own pipeline.
 Passes = Literal["none", "locals", "prune", "standard"]
-Flag = tuple[str, str]  # one of LLVM's global options as on a command line, and what undoes it
+Flag = tuple[str, bool]  # one of LLVM's global options, and the opposite of its default
 Repair = tuple[str, str]  # a regular expression for a line of IR, and what replaces it
 
 
@@ -43,11 +43,6 @@ class LlvmRequest(NamedTuple):
     flags: tuple[Flag, ...] = ()
     libraries: tuple[str, ...] = ()  # paths of bitcode or text to link in
     repairs: tuple[Repair, ...] = ()  # made after the passes
-
-
-def flag(name: str, value: bool) -> Flag:
-    """`value` is the opposite of its default."""
-    return f"-{name}={int(value)}", f"-{name}={int(not value)}"
 
 
 def run(request: LlvmRequest) -> bytes:
@@ -74,12 +69,12 @@ def run(request: LlvmRequest) -> bytes:
 @contextmanager
 def _flags_set(flags: Sequence[Flag]) -> Iterator[None]:
     try:
-        for option, _ in flags:
-            llvm.set_option("hlow", option)
+        for name, value in flags:
+            llvm.set_option("hlow", f"-{name}={int(value)}")
         yield
     finally:
-        for _, undoing in flags:
-            llvm.set_option("hlow", undoing)
+        for name, value in flags:
+            llvm.set_option("hlow", f"-{name}={int(not value)}")
 
 
 @functools.cache

@@ -7,6 +7,7 @@ that it starts quickly.
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import json
 import os
@@ -27,6 +28,8 @@ def _listen(requests: queue.SimpleQueue[bytes]) -> None:
 def _serve() -> None:
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=[requests], daemon=True).start()
+    with contextlib.suppress(AttributeError, OSError):  # On Linux: never wake up in the parent's place.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # so that nothing else can be taken for a reply
     sys.path.append(os.path.dirname(__file__))

@@ -5,21 +5,15 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 
 import llvmlite.binding as llvm
 
 from hlow.finalisers import Finalised
 from hlow.target.machine import Machine
-from hlow.toolchain.llvm_driver import LOCK, LlvmRequest, Output, Processor, flag, run
+from hlow.toolchain.llvm_driver import LOCK, LlvmRequest, Output, Processor, run
 
 # LLVM's schedulers undo our interleaving, and strength reduction takes a third of the time for no gain.
-_LEAN = flag("disable-lsr", True), flag("disable-post-ra", True), flag("enable-misched", False)
-# On x86, many more passes were found to leave kernels as they are. Setting their flags one by one would take
-# as long as the passes do, so LLVM reads them from a file.
-_LEAN_X86 = (
-    (f"@{Path(__file__).with_name('lean_x86.flags')}", f"@{Path(__file__).with_name('usual_x86.flags')}"),
-)
+_LEAN_CODE_GENERATION = (("disable-lsr", True), ("disable-post-ra", True), ("enable-misched", False))
 
 _LIBRARY_NUMBERS = itertools.count()
 # These wait for the next load, since their own finalisers are Python.
@@ -43,10 +37,11 @@ def processor(machine: Machine) -> Processor:
 
 def request(text: str, machine: Machine, output: Output, is_cold: bool = False) -> LlvmRequest:
     """Kernels arrive vectorised, hoisted and free of repeats, so they need only their locals in registers."""
-    is_x86 = machine.triple.startswith("x86")
-    level = 0 if is_cold and is_x86 else 2  # Elsewhere level 0 may be another code generator, and is untried.
-    flags = _LEAN_X86 if is_x86 else _LEAN
-    return LlvmRequest(processor(machine)._replace(level=level), text, output, "locals", flags)
+    # For other processors, level 0 is another code generator, which has not been tried.
+    level = 0 if is_cold and machine.triple.startswith("x86") else 2
+    return LlvmRequest(
+        processor(machine)._replace(level=level), text, output, "locals", _LEAN_CODE_GENERATION
+    )
 
 
 def to_object(text: str, machine: Machine) -> bytes:

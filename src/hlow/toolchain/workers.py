@@ -24,7 +24,7 @@ from hlow.toolchain import llvm_driver
 from hlow.toolchain.llvm_driver import LlvmRequest
 
 # LLVM compiles about this many lines in the time that a worker takes to start.
-_START_LINES = 3000
+_START_LINES = 2000
 # A worker that ends so was idle for too long, or was stopped from outside. It says nothing about its request.
 _BLAMELESS_ENDS = (0, -signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP)
 _MOST_ATTEMPTS = 3
@@ -42,7 +42,7 @@ class _Worker:
     def __init__(self) -> None:
         paths = os.pathsep.join(map(os.path.abspath, filter(None, sys.path)))
         self.process = subprocess.Popen(
-            [sys.executable, "-P", str(Path(__file__).with_name("llvm_worker.py"))],
+            [sys.executable, "-P", "-S", str(Path(__file__).with_name("llvm_worker.py"))],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -96,7 +96,7 @@ class _Pool:
         self._idle: list[_Worker] = []
         # An application that embeds Python may have no interpreter to start.
         self.can_start = bool(sys.executable) and not getattr(sys, "frozen", False)
-        self.unshared_lines = 0  # that were compiled here, and that a worker could have taken
+        self.own_lines = 0  # that this process has compiled for want of a worker
 
     def borrow(self) -> _Worker | None:
         with self._lock:
@@ -115,7 +115,7 @@ class _Pool:
     def end(self, worker: _Worker) -> None:
         with self._lock:
             self.all.discard(worker)
-            self.unshared_lines = 0
+            self.own_lines = 0
             worker.close()
         worker.process.kill()
         worker.process.wait()
@@ -129,7 +129,7 @@ class _Pool:
         for worker in self.all:
             worker.close()
             worker.process.returncode = 0
-        self.all, self._idle, self.unshared_lines = set(), [], 0
+        self.all, self._idle, self.own_lines = set(), [], 0
         self._lock = threading.RLock()
 
 
@@ -149,12 +149,13 @@ class _Job(NamedTuple):
 class Batch:
     """One thread's requests, for use in a `with` block, at whose end all are done. `target` is for errors.
 
-    Workers start once LLVM has had more work to share than a start takes. Until one is ready, or if there is
-    only one core to use, requests run in this process.
+    Workers start when there is work to share, and the process's work so far is more than a start takes.
+    Until one is ready, or if there is only one core to use, requests run in this process.
     """
 
     def __init__(self, target: str, cores: int = 1) -> None:
         self._target, self._most_workers = target, cores if cores > 1 else 0
+        self._most_busy = max(cores - 1, 1)  # The Python keeps a core, until it has only to wait.
         self._waiting: list[_Job] = []
         self._workers: dict[_Worker, _Job | None] = {}  # One with no job is starting, or was just borrowed.
 
@@ -187,19 +188,18 @@ class Batch:
                     POOL.give_back(worker)
 
     def drain(self) -> None:
-        is_first = True
+        self._most_busy = max(self._most_workers, 1)
         while self._waiting or any(self._workers.values()):
             self.attend()
             if any(self._workers.values()) or self._waiting and self._waiting[-1].needs_worker:
                 self._collect(wait=True)
             elif self._waiting:
                 job = self._waiting.pop()
-                POOL.unshared_lines += 0 if is_first else job.lines
-                is_first = False
+                POOL.own_lines += job.lines
                 job.finish(llvm_driver.run(job.request))
 
     def _hand_out(self) -> None:
-        while self._waiting:
+        while self._waiting and sum(map(bool, self._workers.values())) < self._most_busy:
             free = [worker for worker, job in self._workers.items() if worker.is_ready and job is None]
             if free:
                 job = self._workers[free[0]] = self._waiting.pop()
@@ -215,9 +215,12 @@ class Batch:
             return None
         if worker := POOL.borrow():
             return worker
-        shareable = POOL.unshared_lines + sum(job.lines for job in self._waiting[:-1])
-        # The first does what this process would have done, and each other must repay its start.
-        worthwhile = 1 + shareable // _START_LINES if shareable >= _START_LINES else 0
+        waiting = sum(job.lines for job in self._waiting)
+        can_share = len(self._waiting) + sum(map(bool, self._workers.values())) > 1
+        # Two share what this process would have done alone. Each other must repay its start in this batch.
+        worthwhile = max(2, waiting // _START_LINES) * (
+            can_share and POOL.own_lines + waiting >= _START_LINES
+        )
         if not (is_needed or POOL.can_start and len(POOL.all) < min(worthwhile, self._most_workers)):
             return None
         try:

@@ -171,21 +171,28 @@ class _Microkernel:
         return [self.b.offset(base, self.b.load(I64, table, first + r), type) for r in range(self.tile.rows)]
 
     @contextmanager
-    def _stretches(self, first: Value, along: Variable) -> Iterator[Value]:
-        """Emits a loop over stretches of the depth, which fetches ahead before each. Yields its length."""
-        b = self.b
-        if not self.tile.fetches:
-            yield self.given.depth
-            return
-        left = b.variable(self.given.depth)
+    def _stretches(self, first: Value) -> Iterator[tuple[Variable, Value]]:
+        """Emits a loop over the groups, in stretches if it fetches ahead before each.
+
+        Yields the left factor's offset and the number of steps. It is one loop and not two, because LLVM's
+        time goes into the sums that each loop carries.
+        """
+        b, given = self.b, self.given
+        group, left = b.variable(0), b.variable(given.depth)
+        along = b.variable(b.load(I64, given.groups))
         with b.forever():
-            steps = b.op("smin", left.get(), _STEPS_BETWEEN_FETCHES)
-            left.set(left.get() - steps)
-            self.fetcher.advance(steps)
-            with b.if_(self.given.fetches_rows):
-                self._fetch_rows(first, along.get())
-            yield steps
-            b.leave_if(left.get().eq(0))
+            steps = b.op("smin", left.get(), _STEPS_BETWEEN_FETCHES) if self.tile.fetches else given.depth
+            if self.tile.fetches:
+                left.set(left.get() - steps)
+                self.fetcher.advance(steps)
+                with b.if_(given.fetches_rows):
+                    self._fetch_rows(first, along.get())
+            yield along, steps
+            with b.if_(left.get().eq(0)) if self.tile.fetches else nullcontext():
+                group.set(group.get() + 1)
+                b.leave_if(group.get().eq(given.group_count))
+                along.set(b.load(I64, given.groups, group.get()))
+                left.set(given.depth)
 
     def _fetch_rows(self, first: Value, k: Value) -> None:
         b, given, following = self.b, self.given, first + self.tile.rows
@@ -199,11 +206,7 @@ class _Microkernel:
             for position in range(self.tile.columns * type.scalar.nbytes - 1, -1, -LINE_BYTES):
                 b.prefetch(b.offset(target, position))
         sums = [[*map(b.variable, self.initial[r % self.unit.rows])] for r in range(self.tile.rows)]
-        if self.tile.packs:
-            with b.if_(first.eq(0) & self.unpacked.start.ne(0)):
-                self._accumulate(first, sums, self.unpacked.start, self.unpacked.step, b.variable(given.b))
-        with b.else_() if self.tile.packs else nullcontext():
-            self._accumulate(first, sums, given.b, given.b_step)
+        self._accumulate(first, sums)
         if self.unit.rows > 1:
             self._put_in_rows(sums)
         cells = [
@@ -226,39 +229,45 @@ class _Microkernel:
             b, formats.decode(b, stored, narrow), narrow, dtypes.BY_NAME[self.unit.right]
         )
 
-    def _accumulate(
+    def _accumulate(self, first: Value, sums: list[list[Variable]]) -> None:
+        b, given, unpacked = self.b, self.given, self.unpacked
+        sources = self._rows(given.a, given.a_rows, first, self.words)
+        panel = b.variable(given.b)
+        packs, source = first.eq(0) & unpacked.start.ne(0), b.variable(unpacked.start)
+        with self._stretches(first) as (along, steps):
+            if self.tile.packs:
+                with b.if_(packs):
+                    self._steps(sums, sources, along, steps, source, unpacked.step, copy=panel)
+            with b.else_() if self.tile.packs else nullcontext():
+                self._steps(sums, sources, along, steps, panel, given.b_step)
+
+    def _steps(
         self,
-        first: Value,
         sums: list[list[Variable]],
-        panel: Value,
+        sources: list[Value],
+        along: Variable,
+        count: Value,
+        cursor: Variable,
         step: Value,
         copy: Variable | None = None,
     ) -> None:
+        """The innermost loop. `cursor` moves down the right factor by `step`."""
         b, given, type = self.b, self.given, self.words
-        sources = self._rows(given.a, given.a_rows, first, type)
-        cursor, group = b.variable(panel), b.variable(0)
+        remaining = b.variable(count)
         with b.forever():
-            along = b.variable(b.load(I64, given.groups, group.get()))
-            with self._stretches(first, along) as steps:
-                remaining = b.variable(steps)
-                with b.forever():
-                    here, k = cursor.get(), along.get()
-                    columns = [self._columns(here, n, mask) for n, mask in self.vectors]
-                    if copy:
-                        for column, (n, _) in zip(columns, self.vectors):
-                            b.store(column, copy.get(), n)
-                        copy.set(b.offset(copy.get(), given.b_step, type))
-                    for top in range(0, len(sums), self.unit.rows):
-                        rows = slice(top, top + self.unit.rows)
-                        self._multiply_add(
-                            [b.load(type.scalar, x, k) for x in sources[rows]], columns, sums[rows]
-                        )
-                    cursor.set(b.offset(here, step, self.stored))
-                    along.set(k + given.a_step)
-                    remaining.set(remaining.get() - 1)
-                    b.leave_if(remaining.get().eq(0))
-            group.set(group.get() + 1)
-            b.leave_if(group.get().eq(given.group_count))
+            here, k = cursor.get(), along.get()
+            columns = [self._columns(here, n, mask) for n, mask in self.vectors]
+            if copy:
+                for column, (n, _) in zip(columns, self.vectors):
+                    b.store(column, copy.get(), n)
+                copy.set(b.offset(copy.get(), given.b_step, type))
+            for top in range(0, len(sums), self.unit.rows):
+                rows = slice(top, top + self.unit.rows)
+                self._multiply_add([b.load(type.scalar, x, k) for x in sources[rows]], columns, sums[rows])
+            cursor.set(b.offset(here, step, self.stored))
+            along.set(k + given.a_step)
+            remaining.set(remaining.get() - 1)
+            b.leave_if(remaining.get().eq(0))
 
 
 def microkernel(unit: Unit, tile: Variant) -> Function:

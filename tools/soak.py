@@ -141,7 +141,7 @@ def processes(share):
     return f"multiprocessing by {', '.join(methods)}, while a thread compiles"
 
 
-def long_program(number, count=120):
+def long_program(number, count=200):
     """Its many kernels are worth workers, and no other number's program has them."""
     lines = [f"k = f32[] constant({number})"]
     for n in range(count):

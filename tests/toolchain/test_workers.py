@@ -70,9 +70,9 @@ def test_workers_start_only_for_a_large_program_and_then_last():
     script = """
         check(2)
         print(len(pids()))
-        check(150)
+        check(200)
         print(len(first := pids()))
-        check(150)
+        check(200)
         print(pids() == first)
     """
     assert output_of(script) == ["0", "2", "True"]
@@ -80,11 +80,11 @@ def test_workers_start_only_for_a_large_program_and_then_last():
 
 def test_one_thread_means_no_worker_and_the_same_bits():
     script = """
-        alone = check(150, threads=1)
+        alone = check(200, threads=1)
         print(len(pids()))
         workers.in_worker(request(1), "cpu")
         del llvm_driver.run
-        print(check(150) == alone)
+        print(check(200) == alone)
     """
     assert output_of(script) == ["0", "True"]
 
@@ -108,10 +108,10 @@ def test_a_crash_is_an_error_and_the_next_compile_works():
 
 def test_the_work_of_a_killed_worker_is_done_again():
     script = """
-        expected, killed = check(150, threads=1), []
+        expected, killed = check(200, threads=1), []
         workers.in_worker(request(1), "cpu")
         once_busy(lambda pid: len(killed) < 2 and (killed.append(pid), os.kill(pid, signal.SIGKILL)))
-        print(check(150) == expected, len(killed), set(killed) & set(pids()))
+        print(check(200) == expected, len(killed), set(killed) & set(pids()))
     """
     assert output_of(script) == ["True", "2", "set()"]
 
@@ -176,8 +176,8 @@ def test_a_busy_worker_ends_with_its_killed_parent_though_a_forked_child_lives_o
 def test_with_no_interpreter_to_start_llvm_runs_in_this_process(executable):
     script = f"""
         sys.executable = {executable!r}
-        check(150)
-        check(150)
+        check(200)
+        check(200)
         print(workers.POOL.can_start, pids())
     """
     assert output_of(script) == ["False", "[]"]

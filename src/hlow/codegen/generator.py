@@ -18,6 +18,9 @@ class Generator(Generic[LaunchT]):
         self.unit, self.schedules = unit or Unit(machine), schedules or Schedules(machine)
         self._kernels: dict[int, Kernel[LaunchT]] = {}
 
+    def has_kernel(self, node: Node) -> bool:
+        return id(self.schedules.of(node)) in self._kernels
+
     def kernel(self, node: Node) -> Kernel[LaunchT]:
         schedule = self.schedules.of(node)
         if id(schedule) not in self._kernels:

@@ -23,8 +23,8 @@ from hlow.errors import HlowError
 from hlow.toolchain import llvm_driver
 from hlow.toolchain.llvm_driver import LlvmRequest
 
-# LLVM compiles about this many lines in the time that a worker takes to start.
-_START_LINES = 2000
+# LLVM takes some 0.15 s over these. A worker takes 0.1 s to start, and may slow the Python meanwhile.
+_START_LINES = 5000
 # A worker that ends so was idle for too long, or was stopped from outside. It says nothing about its request.
 _BLAMELESS_ENDS = (0, -signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP)
 _MOST_ATTEMPTS = 3

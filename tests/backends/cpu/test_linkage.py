@@ -1,7 +1,6 @@
 """Which functions LLVM is asked to compile, and that no cache or level of it changes a bit."""
 
 from collections import OrderedDict
-from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ from support.decisions import AVX2, AVX512, MANY_CORES, ZEN_5, Decisions, array
 import hlow
 from hlow.backends.cpu import build, linkage, objects
 from hlow.kernel.math import calls
-from hlow.plan.cold import cold_kernels
+from hlow.plan.cold import cold_kernels, mostly_calls
 from hlow.toolchain import llvm_driver
 
 
@@ -114,16 +113,20 @@ def step(x, rate):
     return jnp.tanh(x) * jnp.sort(jnp.exp(jnp.cos(rate)) / (1 + rate * rate))[0]
 
 
-@pytest.mark.parametrize(("size", "machine", "count"), [(1 << 21, AVX512, 1), (1 << 8, AVX512, 0)])
-def test_only_a_kernel_that_hardly_counts_is_cold(size, machine, count):
+@pytest.mark.parametrize("machine", [AVX512, MANY_CORES], ids=["2 cores", "64 cores"])
+@pytest.mark.parametrize(("size", "count"), [(1 << 23, 1), (1 << 8, 0)])
+def test_only_a_kernel_that_hardly_counts_is_cold(size, count, machine):
     plan = Decisions(step, array(size), array(5), machine=machine).plan
-    assert [node.array.size for node in cold_kernels(plan, machine)] == [5] * count
+    assert [node.array.size for node in cold_kernels(plan)] == [5] * count
 
 
-def test_many_cores_make_a_serial_kernel_count():
-    for machine, count in ((replace(MANY_CORES, cores=2), 1), (MANY_CORES, 0)):
-        plan = Decisions(step, array(1 << 19), array(64), machine=machine).plan
-        assert len(cold_kernels(plan, machine)) == count
+@pytest.mark.parametrize(
+    ("function", "size", "is_cold"),
+    [(jnp.dot, 512, True), (jnp.dot, 16, False), (lambda x, y: jax.nn.softmax(x @ y), 256, False)],
+)
+def test_a_kernel_whose_microkernel_does_the_work_is_cold(function, size, is_cold):
+    (run,) = Decisions(function, array(size, size), array(size, size), machine=AVX512).runs
+    assert mostly_calls(run.schedule, AVX512) == is_cold
 
 
 def test_a_small_kernel_in_a_loop_is_not_cold():
@@ -131,12 +134,13 @@ def test_a_small_kernel_in_a_loop_is_not_cold():
         rate = jax.lax.while_loop(lambda r: r[0] < 9, lambda r: r + jnp.exp(jnp.cos(r)), rate)
         return jnp.tanh(x) * rate[0]
 
-    assert not cold_kernels(Decisions(looped, array(1 << 21), array(5), machine=AVX512).plan, AVX512)
+    assert not cold_kernels(Decisions(looped, array(1 << 23), array(5), machine=AVX512).plan)
 
 
 def test_cold_code_gives_the_bits_of_hot_code(monkeypatch):
     expected = run_network()
-    monkeypatch.setattr(build, "cold_kernels", lambda plan, _: {run.node for run in plan.kernels})
+    monkeypatch.setattr(build, "cold_kernels", lambda plan: {run.node for run in plan.kernels})
+    monkeypatch.setattr(build, "mostly_calls", lambda *_: True)
     assert run_network() == expected
 
 

@@ -13,7 +13,7 @@ from hlow.codegen.kernels import Launch
 from hlow.hlo.ir import Module, Node
 from hlow.kernel.printer import Listing
 from hlow.kernel.render import llvm
-from hlow.plan.cold import MOST_COLD_CYCLES, cold_kernels
+from hlow.plan.cold import cold_kernels, is_small, mostly_calls
 from hlow.plan.planner import make_plan
 from hlow.plan.side_by_side import group_small_kernels
 from hlow.plan.thunks import Plan
@@ -66,14 +66,14 @@ def build_image(module: Module, machine: Machine, options: Options = _DEFAULTS) 
 
         def schedule_of(node: Node) -> Schedule:
             """A large kernel needs nothing from the plan, so LLVM has it while the others are scheduled."""
-            schedule = generator.schedules.of(node)
-            if schedule.inline_cycles is None or schedule.inline_cycles > MOST_COLD_CYCLES:
+            if not generator.has_kernel(node) and not is_small(schedule := generator.schedules.of(node)):
+                is_cold = mostly_calls(schedule, machine)
                 for launch in generator.kernel(node).launches:
-                    unit.symbol(launch.function, is_cold=False)
-            return schedule
+                    unit.symbol(launch.function, is_cold)
+            return generator.schedules.of(node)
 
         plan = _planned(module, machine, schedule_of, options.donated, options)
-        cold = cold_kernels(plan, machine)
+        cold = cold_kernels(plan)
         assembler = Assembler(
             plan, generator, lambda function: unit.symbol(function, function.origin in cold)
         )

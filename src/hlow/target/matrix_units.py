@@ -16,6 +16,8 @@ from hlow.target.machine import Machine
 
 MAX_ROWS = 8  # of a register tile; each row's address takes a general register
 _FEW_PANELS = 16
+# Each height is another microkernel to compile. These saved less on Zen 5 than their rows suggest.
+_RARE_HEIGHTS, _RARE_HEIGHT_COST = (2, 3, 7), 1.06
 _CHAINS = 8  # independent sums that keep two pipes with a latency of four cycles busy
 
 
@@ -84,7 +86,8 @@ class MatrixUnit:
             loading = 0.2 * (rows + vectors) + 0.3 * vectors  # Most of it hides behind the arithmetic.
             loading *= 0.5 if machine.has_wide_second_cache else 1
             tiles = sum(math.ceil(count / rows) for count in row_counts)
-            return (max(rows * vectors, _CHAINS) + loading) * tiles
+            rarity = _RARE_HEIGHT_COST if rows in _RARE_HEIGHTS else 1
+            return (max(rows * vectors, _CHAINS) + loading) * tiles * rarity
 
         return min(range(most - most % self.rows, 0, -self.rows), key=cost)
 

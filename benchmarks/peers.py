@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import race  # first, since it sets the environment
@@ -112,22 +111,6 @@ def from_the_cache():
     report("gpt2_prefill from the cache", "cold", *times)
 
 
-def long_programs():
-    def compile_seconds(instructions):
-        def unrolled(x, w):
-            for step in range(instructions // 10):
-                x = jnp.tanh(x @ w + step / instructions) * x.max() + x
-            return x
-
-        text = jax.jit(unrolled).lower(*[np.ones((32, 32), np.float32)] * 2).as_text()
-        start = time.perf_counter()
-        hlow.compile(text)
-        return time.perf_counter() - start
-
-    short, long = compile_seconds(2_000), compile_seconds(20_000)
-    print(f"2,000 instructions compile in {short:.2f} s and 20,000 in {long:.2f} s: {long / short:.1f} times")
-
-
 if __name__ == "__main__":
     timing.stop_returning_pages()
     against_openblas("matmul_1024", np.matmul)
@@ -135,4 +118,3 @@ if __name__ == "__main__":
     call_overhead()
     jit_overhead()
     from_the_cache()
-    long_programs()

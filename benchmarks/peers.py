@@ -1,4 +1,4 @@
-"""Figures beside the race: OpenBLAS, the cost of a call, the cache, and long programs."""
+"""Figures beside the race: OpenBLAS, the cost of a call, and the cache."""
 
 import functools
 import os

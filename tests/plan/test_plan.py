@@ -9,7 +9,7 @@ from hlow.hlo.ir import Module
 from hlow.hlo.rewrite import inlined
 from hlow.hlo.shapes import ArrayShape, TupleShape
 from hlow.passes.pipeline import run_passes
-from hlow.plan.thunks import Buffer, Copy, Plan, While, walk
+from hlow.plan.thunks import Buffer, Call, Conditional, Copy, Plan, While, walk
 from hlow.plan.verifier import verify_plan
 from hlow.target import cpu
 
@@ -72,6 +72,36 @@ def test_the_verifier_sees_live_buffers_overlap():
         verify_plan(Plan([Copy(source, first), Copy(source, second), Copy(first, result)], [result]))
 
 
+def test_the_verifier_follows_trips_branches_and_routines():
+    source, kept, rival = Buffer(64, "argument"), Buffer(64), Buffer(64, number=32)
+    result = Buffer(64, "result")
+    make, use, spoil = Copy(source, kept), Copy(kept, result), Copy(source, rival)
+
+    def loop(*body, predicate=source):
+        return While(condition=[], predicate=predicate, body=list(body), node=None, state=[])
+
+    def choice(*branches):
+        return Conditional(selector=source, branches=list(branches), node=None)
+
+    def verify(*thunks):
+        verify_plan(Plan(list(thunks), [], routines=[[spoil], [use]]))
+
+    verify(make, loop(use), Call(1))
+    verify(loop(make, use, spoil))
+    verify(choice([make], [spoil, make]), use)
+    for faulty in (
+        [make, loop(use, spoil)],
+        [make, loop(loop(Call(1)), Call(0))],
+        [make, loop(spoil, predicate=kept)],
+        [loop(make), use],
+        [choice([make], []), use],
+        [make, choice([], [spoil]), use],
+        [make, Call(0), use],
+    ):
+        with pytest.raises(AssertionError, match="holds no value"):
+            verify(*faulty)
+
+
 def nest_of_shared_computations(depth, kind):
     """Each level names the one below twice. A run takes one path down, and adds the step to x at its end."""
     state = TupleShape(
@@ -110,4 +140,4 @@ def test_a_nest_of_shared_computations_does_not_explode(kind, turns, added, monk
     left, total, same = hlow.compile(module)(np.int32(turns), x, step)
     assert left == turns - added
     np.testing.assert_array_equal([total, same], [x + added * step, step])
-    verify_plan(plan_of(str(nest_of_shared_computations(4, kind))))
+    verify_plan(plan_of(str(module)))

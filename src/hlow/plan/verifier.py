@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from hlow.plan.thunks import Buffer, Call, Conditional, Plan, Thunk, While, buffers_of, grouped
 
@@ -11,6 +13,10 @@ from hlow.plan.thunks import Buffer, Call, Conditional, Plan, Thunk, While, buff
 def _overlap(a: Buffer, b: Buffer) -> bool:
     share_bytes = max(a.number, b.number) < min(a.number + a.nbytes, b.number + b.nbytes)
     return a.kind == b.kind == "temporary" and a is not b and share_bytes
+
+
+def _is_spoilt(buffer: Buffer, written: Iterable[Buffer]) -> bool:
+    return any(_overlap(buffer, other) for other in written)
 
 
 def _check_apart(group: Sequence[Thunk]) -> None:
@@ -21,38 +27,65 @@ def _check_apart(group: Sequence[Thunk]) -> None:
             )
 
 
-def _check(plan: Plan, thunks: Sequence[Thunk], intact: set[Buffer]) -> set[Buffer]:
-    for group in grouped(thunks):
-        _check_apart(group)
-    for thunk in thunks:
-        if isinstance(thunk, While):
-            for _ in range(2):  # The second round sees what the first one spoiled.
-                intact = _check(plan, thunk.condition, intact)
-                assert thunk.predicate in intact or thunk.predicate.kind != "temporary", (
-                    "the predicate is lost"
-                )
-                intact &= _check(plan, thunk.body, set(intact))
-            continue
-        reads, writes = buffers_of(thunk)
-        for buffer in reads:
-            is_input = buffer.kind in ("argument", "constant") or not buffer.nbytes
-            assert is_input or buffer in intact, f"{buffer} is read, but holds no value"
-        for buffer in writes:
-            assert buffer.kind != "constant", "a constant is written"
-            assert not any(_overlap(buffer, other) for other in reads + writes), (
-                f"{buffer} overlaps a live buffer"
-            )
-            intact = {other for other in intact if not _overlap(buffer, other)} | {buffer}
-        if isinstance(thunk, Conditional):
-            intact = set.intersection(*(_check(plan, branch, set(intact)) for branch in thunk.branches))
-        elif isinstance(thunk, Call):
-            intact = _check(plan, plan.routines[thunk.routine], intact)
-    return intact
+class _Effect(NamedTuple):
+    """Sums up some thunks, so that loops and routines are walked once however deeply they nest."""
+
+    needed: set[Buffer]  # They must hold a value beforehand.
+    written: set[Buffer]  # on any path
+    intact: set[Buffer]  # afterwards, on every path
+
+
+def _in_turn(effects: Iterable[_Effect]) -> _Effect:
+    needed, written, intact = set[Buffer](), set[Buffer](), set[Buffer]()
+    for effect in effects:
+        for buffer in effect.needed - intact:
+            assert not _is_spoilt(buffer, written), f"{buffer} is read, but holds no value"
+            needed.add(buffer)
+        written |= effect.written
+        intact = {each for each in intact if not _is_spoilt(each, effect.written)} | effect.intact
+    return _Effect(needed, written, intact)
+
+
+def _any_of(effects: Iterable[_Effect]) -> _Effect:
+    needed, written, intact = zip(*effects)
+    return _Effect(set.union(*needed), set.union(*written), set.intersection(*intact))
+
+
+def _own_effect(reads: Sequence[Buffer], writes: Sequence[Buffer]) -> _Effect:
+    for buffer in writes:
+        assert buffer.kind != "constant", "a constant is written"
+        assert not _is_spoilt(buffer, (*reads, *writes)), f"{buffer} overlaps a live buffer"
+    needed = {each for each in reads if each.kind not in ("argument", "constant") and each.nbytes}
+    return _Effect(needed, set(writes), set(writes))
 
 
 def verify_plan(plan: Plan) -> None:
     """Raises AssertionError on a fault. Quadratic, so for tests and debugging."""
-    intact = _check(plan, plan.thunks, set())
+
+    @functools.cache
+    def of_routine(number: int) -> _Effect:
+        return of_sequence(plan.routines[number])
+
+    def of_sequence(thunks: Sequence[Thunk]) -> _Effect:
+        for group in grouped(thunks):
+            _check_apart(group)
+        return _in_turn(map(of_thunk, thunks))
+
+    def of_thunk(thunk: Thunk) -> _Effect:
+        own = _own_effect(*buffers_of(thunk))
+        match thunk:
+            case While():
+                test, body = _in_turn([of_sequence(thunk.condition), own]), of_sequence(thunk.body)
+                # The second trip sees what the first one spoiled.
+                return _any_of([test, _in_turn([test, body, test, body, test])])
+            case Conditional():
+                return _in_turn([own, _any_of(map(of_sequence, thunk.branches))])
+            case Call():
+                return of_routine(thunk.routine)
+        return own
+
+    whole = of_sequence(plan.thunks)
+    assert not whole.needed, f"{next(iter(whole.needed))} is read, but holds no value"
     for buffer in plan.results:
         needs_no_write = buffer.kind == "argument" or not buffer.nbytes
-        assert needs_no_write or buffer in intact, f"{buffer} is never written"
+        assert needs_no_write or buffer in whole.intact, f"{buffer} is never written"

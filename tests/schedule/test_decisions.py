@@ -9,7 +9,13 @@ import pytest
 from jax import lax
 from support.decisions import AVX2, AVX512, DESCRIBED, MANY_CORES, ZEN_5, Decisions, array
 
+from hlow.target.widths import launch_width
+
 on_each_cpu = pytest.mark.parametrize("machine", DESCRIBED.values(), ids=DESCRIBED)
+
+
+def is_parallel(launch):
+    return launch_width(AVX512, launch.cycles, launch.tasks) > 1
 
 
 def layer_norm(x, scale):
@@ -51,7 +57,7 @@ ONE_KERNEL = {
 def test_one_kernel_runs_in_parallel_and_stores_nothing_large(name, machine):
     found = Decisions(*ONE_KERNEL[name], machine=machine)
     (launch,) = found.launches
-    assert launch.parallel and found.plan.arena_bytes == 0
+    assert is_parallel(launch) and found.plan.arena_bytes == 0
 
 
 @on_each_cpu
@@ -221,7 +227,7 @@ def test_large_work_has_a_task_for_each_of_64_cores(function, arguments):
 
 @on_each_cpu
 def test_small_work_wakes_no_thread(machine):
-    assert not any(x.parallel for x in Decisions(jax.nn.softmax, array(8, 32), machine=machine).launches)
+    assert not any(map(is_parallel, Decisions(jax.nn.softmax, array(8, 32), machine=machine).launches))
 
 
 @on_each_cpu
@@ -260,4 +266,4 @@ def test_the_outputs_of_a_scan_are_not_filled_first(machine):
 @on_each_cpu
 def test_a_histogram_is_shared_among_threads(machine):
     found = Decisions(lambda i: jnp.zeros(256).at[i].add(1), array(1 << 22, dtype=np.int32), machine=machine)
-    assert any(launch.parallel for launch in found.launches)
+    assert any(map(is_parallel, found.launches))

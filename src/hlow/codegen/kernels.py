@@ -17,7 +17,7 @@ from hlow.hlo.shapes import ceil_div, leaves
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, I64, POINTER, VOID, Function, Type, Unit, Value
 from hlow.schedule.base import MEMO_BYTES, Schedule, Tasks, Workspace
-from hlow.target.machine import MOST_CORES, PARALLEL_CYCLES
+from hlow.target.machine import MOST_CORES
 
 THREAD_BITS = MOST_CORES.bit_length()
 
@@ -62,10 +62,6 @@ class Launch(NamedTuple):
     # real number of tasks, and in the low `THREAD_BITS` the most threads that they pay for.
     counter: Function | None = None
     streams: int | None = None  # an operand that the tasks read from its start to its end
-
-    @property
-    def parallel(self) -> bool:
-        return self.tasks > 1 and self.cycles >= PARALLEL_CYCLES
 
 
 LaunchT = TypeVar("LaunchT")

@@ -28,9 +28,7 @@ class Machine:
     cores: int = 8  # what work is cut up for, where that changes no result; each hardware thread counts
     integer_vector_bytes: int = 0  # of a wider unit that has only integers of up to 32 bits
     # How the cores are arranged. Like their number, this may decide no result.
-    smt_siblings: int = (
-        0  # those of `cores` that are a physical core's second hardware thread, or a later one
-    )
+    smt_siblings: int = 0  # those of `cores` that are not a physical core's first hardware thread
     slow_cores: int = 0  # the efficiency cores of a chip that has several kinds
     numa_nodes: int = 1
     shared_caches: int = 1  # of the last level, each for some of the cores

@@ -75,6 +75,10 @@ class _LaunchEmitter:
     def _threads(self) -> Value:
         return RunRecord(self.b, self.b.resource(Status())).threads
 
+    def _division(self) -> Value:
+        """The number of the task's chunk or owner."""
+        return self.coordinates[self.tiling.order[-1]]
+
     def _part(self, axis: int) -> Span:
         b, size = self.b, self.tiling.sizes[axis]
         whole = whole_span(b, self.nests[0].nest.tiled[axis])
@@ -110,11 +114,9 @@ class _LaunchEmitter:
             case DotProducts():
                 DotProductEmitter(site, strategy).emit(resume)
             case RunningChunk():
-                ChunkEmitter(site, strategy, self.coordinates[self.tiling.order[-1]], self._threads()).emit(
-                    {}
-                )
+                ChunkEmitter(site, strategy, self._division(), self._threads()).emit({})
             case OwnedScatter():
-                emit_owned_scatter(site, strategy, self.coordinates[self.tiling.order[-1]], self._threads())
+                emit_owned_scatter(site, strategy, self._division(), self._threads())
             case _:
                 emit_loops(site, strategy, {}, resume)
 

@@ -25,9 +25,8 @@ from hlow.schedule.simd.tiling import Tiler, Tiling, nest_cycles
 from hlow.target.machine import NOMINAL_CORES, PARALLEL_CYCLES, Machine
 
 _FEWEST_CORES = 2
-_LONG_TASK_CYCLES = (
-    100_000  # Dividing a shorter one does not repay another launch, and storing what it makes.
-)
+# Dividing a shorter one does not repay another launch, and storing what it makes.
+_LONG_TASK_CYCLES = 100_000
 
 
 @dataclass(frozen=True)

@@ -146,6 +146,15 @@ def test_a_run_with_fewer_threads_gives_the_same(name):
         assert_identical(run(*arguments), expected)
 
 
+@pytest.mark.parametrize("scan", [lax.cummax, lax.cummin])
+def test_even_the_nans_of_a_running_extreme_keep_their_bits(scan):
+    x = with_nan(np.random.default_rng(0))
+    text = jax.jit(scan).lower(x).as_text()
+    few, many = (compile_for(replace(MACHINES[0], cores=n), text, threads=3)(x) for n in (2, 64))
+    assert many.tobytes() == few.tobytes()
+    np.testing.assert_array_equal(many, scan(x))
+
+
 @pytest.mark.parametrize("at_end", [False, True])
 @pytest.mark.parametrize(
     "name", ["backwards", "columns", "maximum", "rows", "bags", "elements", "convolution"]

@@ -13,6 +13,8 @@ from hlow.codegen.simd.row_totals import RowTotals
 from hlow.codegen.simd.spans import Span, blocks
 from hlow.codegen.simd.transpose import emit_transpose
 from hlow.codegen.simd.walker import Walker, every_point
+from hlow.hlo import ops
+from hlow.hlo.combiners import plain_ops
 from hlow.kernel.builder import Variable, get_all, set_all
 from hlow.kernel.ir import Value
 from hlow.kernel.matrix_instructions import multiply_add
@@ -29,6 +31,8 @@ from hlow.target.machine import LINE_BYTES
 Totals = list[list[Variable]]  # for each jammed point and reduction, one for each of its values
 Before = Sequence[Value] | None  # a running total up to the start of a block, unless there are no blocks
 
+_EXTREMES = ops.MAXIMUM, ops.MINIMUM
+
 
 def emit_loops(site: Site, schedule: LoopStrategy, outer: Environment, resume: Value | None = None) -> None:
     """`resume`, if given, is true when the reductions' arrays already hold totals to add to."""
@@ -39,6 +43,11 @@ def emit_loops(site: Site, schedule: LoopStrategy, outer: Environment, resume: V
             emit_transpose(site, schedule, outer)
         case ElementScatter():
             emit_element_scatter(site, schedule, outer)
+
+
+def _with_one_nan(x: Value) -> Value:
+    """An extreme mixes other numbers' bits into a NaN, so which NaN it is would depend on a scan's chunks."""
+    return x.builder.select(x.ne(x), math.nan, x) if x.type.is_float else x
 
 
 class LoopEmitter:
@@ -144,6 +153,8 @@ class LoopEmitter:
             before = [point.load(array, reduction.indices, is_fresh=True) for array in reduction.arrays]
             resumed = self._combine(reduction, before, values)
             values = [self.b.select(self.resume, *pair) for pair in zip(resumed, values)]
+        if reduction.is_running and (found := plain_ops(reduction.combiner)):
+            values = [_with_one_nan(x) if op in _EXTREMES else x for op, x in zip(found, values)]
         for array, value in zip(reduction.arrays, values):
             point.store(array, reduction.indices, value)
 

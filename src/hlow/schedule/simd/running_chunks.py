@@ -4,8 +4,8 @@
     second:  chunk c runs on from carries[0] + ... + carries[c - 1]
 
 One core alone takes a sum in blocks in just that way, so with its outermost blocks as chunks the bits are the
-same. Integers and extremes are exact in any chunks, but for which NaN an extreme is. A product of floats
-stays whole: a chunk's could overflow where the running one never does.
+same. Integers and extremes are exact in any chunks. A product of floats stays whole: a chunk's could overflow
+where the running one never does.
 """
 
 from __future__ import annotations

@@ -127,6 +127,48 @@ def test_workers_that_are_always_killed_give_an_error():
     assert " ".join(output_of(script)) == "cannot make code for cpu: LLVM's process ended: Killed"
 
 
+def test_any_number_of_workers_may_end_while_idle():
+    script = """
+        for worker in [workers.POOL.start() for _ in range(4)]:
+            worker.is_ready = bool(worker.receive())
+            workers.POOL.give_back(worker)
+            os.kill(worker.process.pid, signal.SIGTERM)
+            os.waitid(os.P_PID, worker.process.pid, os.WEXITED | os.WNOWAIT)
+        check(2, threads=4)
+        print(pids())
+    """
+    assert output_of(script) == ["[]"]
+
+
+def test_what_is_printed_to_a_closed_stream_reaches_no_worker():
+    script = """
+        import contextlib
+        report = os.dup(1)
+        os.closerange(0, 2)
+        workers.in_worker(request(1), "cpu")
+        with contextlib.suppress(OSError):
+            os.write(1, b"hello")
+        os.write(report, b"%r" % (workers.in_worker(request(2), "cpu") == llvm_driver.run(request(2))))
+    """
+    assert output_of(script) == ["True"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "sys.path.append(b'/no/text')",
+        "import tempfile; os.chdir(gone := tempfile.mkdtemp()); os.rmdir(gone); sys.path.append('lib')",
+        "signal.signal(signal.SIGCHLD, signal.SIG_IGN)",
+    ],
+)
+def test_a_worker_starts_in_an_unusual_process(change):
+    script = f"""
+        {change}
+        print(workers.in_worker(request(1), "cpu") == llvm_driver.run(request(1)))
+    """
+    assert output_of(script) == ["True"]
+
+
 def test_ctrl_c_ends_a_busy_worker():
     script = """
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -172,7 +214,7 @@ def test_a_busy_worker_ends_with_its_killed_parent_though_a_forked_child_lives_o
         assert is_running(child) and not is_running(worker)
 
 
-@pytest.mark.parametrize("executable", ["/no/such/python", "/bin/false", ""])
+@pytest.mark.parametrize("executable", ["/no/such/python", "/bin/false", "/bin/echo", ""])
 def test_with_no_interpreter_to_start_llvm_runs_in_this_process(executable):
     script = f"""
         sys.executable = {executable!r}

@@ -7,8 +7,10 @@ compile. Nothing here has a thread either. A `Batch` hands out work whenever it 
 from __future__ import annotations
 
 import atexit
+import fcntl
 import json
 import os
+import re
 import select
 import signal
 import subprocess
@@ -18,6 +20,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple, cast
+
+import llvmlite
 
 from hlow.errors import HlowError
 from hlow.toolchain import llvm_driver
@@ -29,6 +33,7 @@ _START_LINES = 5000
 _BLAMELESS_ENDS = (0, -signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP)
 _MOST_ATTEMPTS = 3
 _KEPT_COMPLAINT_BYTES = 1 << 14
+_REPLY_HEAD = re.compile(rb"(\w+) (\d+)\n")
 
 
 def cause_in(complaints: str) -> str:
@@ -38,21 +43,34 @@ def cause_in(complaints: str) -> str:
     return " ".join(line.strip() for line in errors[:3])[:600]
 
 
+def _import_path() -> str:
+    """A relative entry is left out, as the working folder may have changed or gone since it was of use."""
+    entries = [*sys.path, str(Path(llvmlite.__file__).parents[1])]
+    return os.pathsep.join(entry for entry in entries if isinstance(entry, str) and os.path.isabs(entry))
+
+
+def _off_standard_streams(pipe: IO[bytes]) -> IO[bytes]:
+    """A pipe that kept the number of a closed stream would get whatever is printed.
+
+    It has no buffer, so that a forked child has nothing to flush.
+    """
+    with pipe:
+        return open(fcntl.fcntl(pipe, fcntl.F_DUPFD_CLOEXEC, 3), pipe.mode, buffering=0)
+
+
 class _Worker:
     def __init__(self) -> None:
-        paths = os.pathsep.join(map(os.path.abspath, filter(None, sys.path)))
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-S", str(Path(__file__).with_name("llvm_worker.py"))],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            bufsize=0,  # so that a forked child has nothing to flush
             cwd="/",
-            env=os.environ | {"PYTHONPATH": paths},
+            env=os.environ | {"PYTHONPATH": _import_path()},
             start_new_session=True,  # Ctrl-C on the terminal is for the parent to act on.
         )
-        pipes = self.process.stdin, self.process.stdout, self.process.stderr
-        self.requests, self.replies, self.complaints = (cast(IO[bytes], pipe) for pipe in pipes)
+        pipes = cast(list[IO[bytes]], [self.process.stdin, self.process.stdout, self.process.stderr])
+        self.requests, self.replies, self.complaints = map(_off_standard_streams, pipes)
         os.set_blocking(self.complaints.fileno(), False)
         self.is_ready = False
         self._said = b""
@@ -66,10 +84,12 @@ class _Worker:
 
     def receive(self) -> tuple[bytes, bytes] | None:
         """The reply's word and its data, or None if the worker has ended."""
-        head = self.replies.readline()
-        if not head.endswith(b"\n"):
+        line = self.replies.readline()
+        if not (head := _REPLY_HEAD.fullmatch(line)):
+            if line:  # `sys.executable` may be an application that embeds Python.
+                self.process.kill()
             return None
-        word, length = head.split()
+        word, length = head.groups()
         data = bytearray()
         while len(data) < int(length):
             if not (part := self.replies.read(int(length) - len(data))):
@@ -100,6 +120,10 @@ class _Pool:
 
     def borrow(self) -> _Worker | None:
         with self._lock:
+            # After a pause all have ended, and would use up a request's attempts between them.
+            for worker in [each for each in self._idle if each.is_ready and each.process.poll() is not None]:
+                self._idle.remove(worker)
+                self.end(worker)
             self._idle.sort(key=lambda worker: worker.is_ready)
             return self._idle.pop() if self._idle else None
 
@@ -260,12 +284,11 @@ class Batch:
         status, said = worker.process.wait(), worker.listen()
         job = self._workers.pop(worker)
         POOL.end(worker)
-        if job is None and status not in _BLAMELESS_ENDS[1:]:
+        if job is None:  # It never got ready.
             POOL.can_start = False
-        if job is None and self._waiting and self._waiting[-1].needs_worker:
+            if not (self._waiting and self._waiting[-1].needs_worker):
+                return
             job = self._waiting.pop()
-        if job is None:
-            return
         if status in _BLAMELESS_ENDS and job.attempts + 1 < _MOST_ATTEMPTS:
             self._waiting.append(job._replace(needs_worker=True, attempts=job.attempts + 1))
             return

@@ -210,6 +210,17 @@ def test_an_op_that_needs_fixed_numbers_compiles_for_each_and_says_so_once(progr
     assert [each.category for each in said].count(hlow.RecompilationWarning) == 1
 
 
+def test_fixed_numbers_are_told_apart_by_their_bits(programs):
+    def function(x, slope):
+        return 1 / F.leaky_relu(x, slope.item())
+
+    fast, x = compiled(function, dynamic=True), -torch.ones(3)
+    with torch._dynamo.config.patch(capture_scalar_outputs=True), pytest.warns(hlow.RecompilationWarning):
+        for slope in torch.tensor([0.0, -0.0, torch.nan, torch.nan]):
+            torch.testing.assert_close(fast(x, slope), function(x, slope), equal_nan=True)
+    assert len(programs) == 3
+
+
 def test_exported_sizes_have_their_names_and_ranges():
     def function(x, y):
         return x.softmax(1).sum(0), y * x.shape[0]

@@ -206,7 +206,7 @@ class Segment:
         self._general: dict[Precision, tuple[_Version, list[int]]] = {}
         self._obstacle = ""  # to one program for all sizes
         # For each of the last sets of sizes, a list that holds its version once that is compiled.
-        self._fixed = functools.lru_cache(KEPT_VERSIONS, typed=True)(lambda *key: [])
+        self._fixed = functools.lru_cache(KEPT_VERSIONS)(lambda *key: [])
         self._recompilations = Recompilations()
 
     def symbol_values(self, values: Sequence[Any]) -> tuple[int, ...]:
@@ -246,7 +246,7 @@ class Segment:
         return version
 
     def _for_these_sizes(self, values: Sequence[Any], known: Sequence[int], cause: str) -> _Version:
-        numbers = map(values.__getitem__, self._numbers)
+        numbers = [repr(values[place]) for place in self._numbers]  # `==` would take -0.0 for 0.0.
         kept: list[_Version] = self._fixed(Precision.current(), *known, *numbers)
         if not kept:
             with compiling():

@@ -93,12 +93,14 @@ def test_the_least_recently_used_entry_goes_and_strangers_stay(folder, builds, m
     assert len(builds) == 3 and len(list(folder.iterdir())) == 3 and (folder / "notes.txt").exists()
 
 
-def test_many_small_writes_list_the_folder_once(folder, monkeypatch):
+def test_the_folder_is_listed_about_once_for_each_256th_of_the_limit(folder, monkeypatch):
     trimmed = []
     monkeypatch.setattr(cache, "_trim", trimmed.append)
-    for n in range(20):
+    monkeypatch.setattr(cache, "_installation", lambda: b"any")  # so that the lots are the same on each run
+    monkeypatch.setattr(cache, "LIMIT_BYTES", 256 * 10 * 4096)
+    for n in range(200):
         cache.fetch(n, b"", lambda: artifact.Artifact({}, []))
-    assert len(trimmed) == 1 and len(list(folder.iterdir())) == 20
+    assert 10 <= len(trimmed) <= 30 and len(list(folder.iterdir())) == 200
 
 
 def test_a_full_disk_is_harmless(folder, monkeypatch):

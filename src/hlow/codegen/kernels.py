@@ -159,7 +159,7 @@ class Task(LaunchBuilder):
         return quotient if isinstance(b, int) else self.select(b.eq(0), 0, quotient)
 
     def shared_function(self, build: Callable[..., Function], *options: Hashable) -> Function:
-        """build(unit, *options), once for all the kernels of a program."""
+        """build(unit, *options), once for all the kernels that a process compiles."""
         return self.unit.shared((build, *options), lambda: build(self.unit, *options))
 
     def scratch(self, offset: int, nbytes: int = 0) -> Value:

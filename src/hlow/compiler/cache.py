@@ -99,7 +99,8 @@ def _write(path: str, artifact: Artifact) -> None:
             with replacing(path, is_private=True) as file:
                 header = {"key": _key_at(path), "header": artifact.header}
                 container.write(file, Artifact(header, artifact.blobs))
-            _note_written(os.path.dirname(path), os.path.getsize(path))
+            if _is_time_to_trim(path):
+                _trim(os.path.dirname(path))
 
 
 def _others_can_write(status: os.stat_result) -> bool:
@@ -137,15 +138,12 @@ def _read(path: str) -> Artifact | None:
     return Artifact(header["header"], blobs) if header.get("key") == _key_at(path) else None
 
 
-_bytes_until_trim: dict[str, int] = {}
+def _is_time_to_trim(path: str) -> bool:
+    """Listing a full cache takes longer than a small compile, so a write does it by lot, drawn from its key.
 
-
-def _note_written(folder: str, nbytes: int) -> None:
-    """Listing a full cache takes longer than a small compile, so only the first write and a few more do."""
-    _bytes_until_trim[folder] = _bytes_until_trim.get(folder, 0) - max(nbytes, _BLOCK_BYTES)
-    if _bytes_until_trim[folder] < 0:
-        _bytes_until_trim[folder] = LIMIT_BYTES // 256
-        _trim(folder)
+    That comes to once for each 256th of the limit, however many processes do the writing.
+    """
+    return int(_key_at(path), 16) % (LIMIT_BYTES // 256 + 1) < max(os.path.getsize(path), _BLOCK_BYTES)
 
 
 def _trim(folder: str) -> None:

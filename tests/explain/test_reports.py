@@ -87,3 +87,15 @@ def test_a_folder_that_xla_and_hlow_dumped_to(cli, tmp_path, monkeypatch):
     for module, name in (("module_", "algsimp"), ("hlow_", "simplify")):
         diff = cli(f"explain d --module {module} --diff {name}").splitlines()
         assert any(line.startswith("-") and " reshape(" in line for line in diff)
+
+
+def test_the_values_that_fusion_makes_of_a_long_loop_have_names_and_kernels():
+    def function(x):
+        pads = sum(jax.lax.pad(x[i], 0.0, [(i, 40 - i, 1)]) for i in range(40))
+        return pads, jax.numpy.concatenate([x[7 * i % 40] * i for i in range(600)])
+
+    text = jax.jit(function).lower(jax.ShapeDtypeStruct((40, 2), "float32")).as_text()
+    record = Record(text, backend_for("cpu"), ["plan"], stops=True)
+    names = {node.name for node in record.stages["optimised"].nodes}
+    assert record.unfused and not any("%," in edge.reason for edge in record.unfused)
+    assert {node.name for edge in record.unfused for node in (edge.value, edge.reader)} <= names

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
+from hlow.hlo import build
 from hlow.hlo.ir import Computation, Node, post_order
 from hlow.hlo.rewrite import moved, successor
 
@@ -21,8 +22,11 @@ def replace_nodes(
     for old in computation.nodes:
         if old in inputs and (better := make(old, [new[x] for x in inputs[old]])):
             labelled: dict[Node, Node] = {}
-            for fresh in post_order([better], known):
-                labelled[fresh] = successor(fresh, old, labelled, takes_name=fresh is better)
+            for number, fresh in enumerate(post_order([better], known)):
+                node = successor(fresh, old, labelled, takes_name=fresh is better)
+                if old.name and not node.name:  # Fusion's reasons quote names before any report gives some.
+                    node = build.labelled(node, f"{old.name}_{node.op.name}{number}", node.metadata)
+                labelled[fresh] = node
             known.update(labelled.values())
             new[old] = labelled.get(better, better)
         else:

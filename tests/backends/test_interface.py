@@ -147,3 +147,24 @@ def test_generated_c_leaves_a_claimed_op_to_the_linker(tmp_path):
         ctypes.byref(given), ctypes.byref(out), data, scratch
     )
     assert (status, result) == (0, 303)
+
+
+def test_fusion_gives_a_back_end_no_op_or_type_that_it_refused(monkeypatch):
+    """A long concatenation would become updates of a blank array, and its slices dynamic."""
+    given = []
+
+    class Picky(CpuBackend):
+        ops, types = {"slice", "concatenate"}, {"f32"}
+
+        def compile(self, module, options):
+            given.extend(module.nodes)
+            return super().compile(module, options)
+
+    starts = [7 * n % 200 for n in range(160)]
+    lines = [f"p{n} = f32[2] slice(x), slice={{[{start}:{start + 2}]}}" for n, start in enumerate(starts)]
+    parts = ", ".join(f"p{n}" for n in range(len(starts)))
+    whole = f"ROOT y = f32[320] concatenate({parts}), dimensions={{0}}"
+    install(monkeypatch, "picky", Picky)
+    run = hlow.compile("\n".join(["x = f32[2048] parameter(0)", *lines, whole]), "picky")
+    assert {node.op.name for node in given} == {"parameter", "fusion", *Picky.ops} and not run.fallbacks
+    np.testing.assert_array_equal(run(X), np.concatenate([X[start : start + 2] for start in starts]))

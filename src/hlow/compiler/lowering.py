@@ -17,6 +17,7 @@ from hlow.hlo.ir import Implicit, Module, Node
 from hlow.hlo.rewrite import rewrite_computations, rewrite_module, rewrite_nodes, with_arrays
 from hlow.hlo.shapes import leaves
 from hlow.passes.fusion import unfused
+from hlow.passes.fusion.fuse import fuse, fuse_without_new_ops
 from hlow.passes.implicit import make_explicit
 from hlow.passes.pipeline import Pass, run_passes, standard_passes
 from hlow.passes.plain import from_plain, plain_kernel, to_plain
@@ -56,6 +57,8 @@ class Lowering:
             if not is_built_in(self.table[n].run):
                 is_read_by_us = self._generates_code or any(is_built_in(x.run) for x in self.table[n + 1 :])
                 self.table[n] = _on_plain_modules(self.table[n], is_read_by_us)
+        if not (self._generates_code or self._takes_everything()):
+            self.table = [x._replace(run=fuse_without_new_ops) if x.run is fuse else x for x in self.table]
         cut = self._position("fuse", len(self.table))
         self._early, self._late = self.table[:cut], self.table[cut:]
 

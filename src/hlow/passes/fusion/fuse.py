@@ -141,6 +141,11 @@ def fuse(module: Module, machine: Machine) -> Module:
     return _fuse_module(module, SimdCosts(machine), machine, shortens=not module.varying)
 
 
+def fuse_without_new_ops(module: Module, machine: Machine) -> Module:
+    """For a back end that has been asked which ops and types it takes: shortening would bring others."""
+    return _fuse_module(module, SimdCosts(machine), machine)
+
+
 def fuse_for_grid(module: Module, gpu: Gpu) -> Module:
     return _fuse_module(module, SimtCosts(gpu), gpu)
 

@@ -29,6 +29,7 @@ from hlow.toolchain.llvm_driver import LlvmRequest
 
 # LLVM takes some 0.15 s over these. A worker takes 0.1 s to start, and may slow the Python meanwhile.
 _START_LINES = 5000
+_LARGE_PROGRAM_LINES = 1500  # A smaller one would be held up by more than all its own time.
 # A worker that ends so was idle for too long, or was stopped from outside. It says nothing about its request.
 _BLAMELESS_ENDS = (0, -signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP)
 _MOST_ATTEMPTS = 3
@@ -173,7 +174,7 @@ class _Job(NamedTuple):
 class Batch:
     """One thread's requests, for use in a `with` block, at whose end all are done. `target` is for errors.
 
-    Workers start when there is work to share, and the process's work so far is more than a start takes.
+    Workers start for a large program, once the process has had more work for LLVM than a start takes.
     Until one is ready, or if there is only one core to use, requests run in this process.
     """
 
@@ -239,13 +240,8 @@ class Batch:
             return None
         if worker := POOL.borrow():
             return worker
-        waiting = sum(job.lines for job in self._waiting)
-        can_share = len(self._waiting) + sum(map(bool, self._workers.values())) > 1
-        # Two share what this process would have done alone. Each other must repay its start in this batch.
-        worthwhile = max(2, waiting // _START_LINES) * (
-            can_share and POOL.own_lines + waiting >= _START_LINES
-        )
-        if not (is_needed or POOL.can_start and len(POOL.all) < min(worthwhile, self._most_workers)):
+        may_start = POOL.can_start and len(POOL.all) < min(self._worthwhile_workers(), self._most_workers)
+        if not (is_needed or may_start):
             return None
         try:
             return POOL.start()
@@ -254,6 +250,14 @@ class Batch:
                 raise HlowError(f"cannot run {sys.executable}: {error.strerror}") from None
             POOL.can_start = False
             return None
+
+    def _worthwhile_workers(self) -> int:
+        """Two share what this process would have done alone. Each other must repay its start in this batch."""
+        waiting = sum(job.lines for job in self._waiting)
+        can_share = len(self._waiting) > 1 and waiting >= _LARGE_PROGRAM_LINES
+        if not can_share or POOL.own_lines + waiting < _START_LINES:
+            return 0
+        return max(2, waiting // _START_LINES)
 
     def _collect(self, wait: bool) -> None:
         watched = [worker for worker, job in self._workers.items() if job or not worker.is_ready]

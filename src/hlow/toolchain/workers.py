@@ -252,7 +252,7 @@ class Batch:
             return None
 
     def _worthwhile_workers(self) -> int:
-        """Two share what this process would have done alone. Each other must repay its start in this batch."""
+        """Two share what this process would have done alone. Any more must repay their start at once."""
         waiting = sum(job.lines for job in self._waiting)
         can_share = len(self._waiting) > 1 and waiting >= _LARGE_PROGRAM_LINES
         if not can_share or POOL.own_lines + waiting < _START_LINES:

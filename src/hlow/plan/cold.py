@@ -1,7 +1,7 @@
 """Finds the kernels whose own code takes too little of a run's time to repay compiling it well.
 
 LLVM's quick level takes half the time. Its loops run up to three times slower, and light ones about half as
-slow again. The number of cores has no say here, since the two levels may give a NaN different signs.
+slow again. The two levels give the same numbers, but may give a NaN different signs.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from hlow.target.machine import PARALLEL_CYCLES, Machine
 _MOST_OWN_SHARE = 0.02  # of a large kernel, in light loops around its microkernel
 _SMALL_CYCLES = 30_000
 _SMALL_SHARE = 1 / 400  # of a run, for all the small kernels that are cold
-_ASSUMED_CORES = 16  # They shorten a large kernel, so that a small one counts for more.
+_ASSUMED_CORES = 16  # on any machine, so that the host does not decide a NaN's sign
 _ASSUMED_TRIPS = 8  # A loop that is known to make fewer is usually unrolled.
 _STEP_CYCLES = 20  # Even the least kernel has its arguments to fetch.
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from hlow.hlo import ops
 from hlow.hlo.ir import Node
-from hlow.plan.thunks import Conditional, Plan, Run, Thunk, While, walk
+from hlow.plan.thunks import Conditional, Plan, Run, Thunk, While
 from hlow.schedule.base import Schedule
 from hlow.schedule.simd.fusion import TiledFusion
 from hlow.schedule.simd.own_share import own_share
@@ -41,7 +41,7 @@ def cold_kernels(plan: Plan) -> set[Node]:
     if plan.sizes is not None:  # The work at the bounds says little about a real call's.
         return set()
     hot: set[int] = set()
-    for thunks in _stretches([plan.thunks, *plan.routines]):
+    for thunks in _stretches(plan):
         # Each is judged against its own stretch, since nobody knows how often that runs.
         times: dict[int, float] = {}
         for run in (thunk for thunk in thunks if isinstance(thunk, Run)):
@@ -56,10 +56,10 @@ def cold_kernels(plan: Plan) -> set[Node]:
     return {run.node for run in runs if id(run.schedule) not in hot and is_small(run.schedule)}
 
 
-def _stretches(roots: Sequence[Sequence[Thunk]]) -> Iterator[Sequence[Thunk]]:
+def _stretches(plan: Plan) -> Iterator[Sequence[Thunk]]:
     """The sequences whose thunks all run equally often."""
-    yield from roots
-    for thunk in walk([thunk for root in roots for thunk in root]):
+    yield from (plan.thunks, *plan.routines)
+    for thunk in plan.all_thunks():
         if isinstance(thunk, While):
             yield thunk.condition + thunk.body
         elif isinstance(thunk, Conditional):

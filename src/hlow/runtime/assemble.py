@@ -120,11 +120,10 @@ class Assembler:
         self._infos[len(self._steps)] = info
         self._cycles += int(launch.cycles)
         width = self._width(launch)
-        opcode = Opcode.PARALLEL if width > 1 else Opcode.SERIAL
+        opcode = Opcode.COUNTED if launch.counter else Opcode.LAUNCH
         if launch.counter:
             self.functions[launch.counter] = None
             self._recipes.append(self._static(self._symbol_of(launch.counter)))
-            opcode = Opcode.COUNTED
         self._is_parallel |= width > 1
         recipes = [self._static(self._symbol_of(launch.function)), *recipes]
         step = self._add(opcode, recipes, count=launch.tasks, width=width)

@@ -29,14 +29,15 @@ class TableHeader(Struct):
 
 
 class Opcode(IntEnum):
-    SERIAL = 0  # runs `count` tasks; the pointer is the function, and its buffers follow it
-    PARALLEL = 1  # the same; unless it is 0, `target` is the recipe of an `Upcoming`
-    COUNTED = 2  # the same, but the pointer before that one is the `counter` of the `Launch`
-    BRANCH = 3  # goes to `target` if the byte at the pointer is zero
-    JUMP = 4  # goes to `target`; `count` is the rough cycles since the last time here
-    SWITCH = 5  # skips as many steps as the i32 at the pointer says, but at most `count`
-    CALL = 6  # goes to `target`, and comes back
-    RETURN = 7
+    # Runs `count` tasks on up to `width` threads. The pointer is the function, and its buffers follow it.
+    # Unless it is 0, `target` is the recipe of an `Upcoming`.
+    LAUNCH = 0
+    COUNTED = 1  # the same, but the pointer before that one is the `counter` of the `Launch`
+    BRANCH = 2  # goes to `target` if the byte at the pointer is zero
+    JUMP = 3  # goes to `target`; `count` is the rough cycles since the last time here
+    SWITCH = 4  # skips as many steps as the i32 at the pointer says, but at most `count`
+    CALL = 5  # goes to `target`, and comes back
+    RETURN = 6
 
 
 class TableStep(Struct):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from pathlib import Path
 
 import llvmlite.binding as llvm
 
@@ -27,17 +26,6 @@ X86_CHIPS = {
     "znver4": _V4_WITH_UNITS | {"sse4a"},
     "sapphirerapids": _V4_WITH_UNITS | {"avxvnni", "avx512fp16", "amx-tile", "amx-int8", "amx-bf16"},
 }
-
-
-def _cache_bytes(level: int, default: int) -> int:
-    for cache in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
-        try:
-            found, kind, size = ((cache / name).read_text().strip() for name in ("level", "type", "size"))
-        except OSError:
-            continue
-        if found == str(level) and kind != "Instruction" and size.endswith("K"):
-            return int(size[:-1]) << 10
-    return default
 
 
 @functools.cache
@@ -70,7 +58,7 @@ def host() -> Machine:
         features = frozenset()
     if "amx-tile" in features and not amx_state.request():
         features = frozenset(name for name in features if not name.startswith("amx"))
-    l1, l2 = _cache_bytes(1, 32 << 10), min(_cache_bytes(2, 512 << 10), 2 << 20)
+    l1, l2 = topology.cache_bytes(1, 32 << 10), min(topology.cache_bytes(2, 512 << 10), 2 << 20)
     return _describe(llvm.get_host_cpu_name(), features, l1, l2)
 
 

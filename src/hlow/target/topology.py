@@ -61,14 +61,27 @@ def _slow(devices: Path, cpus: set[int]) -> set[int]:
     return {cpu for cpu, capacity in capacities.items() if capacity < least}
 
 
+def _cache_size(cache: Path) -> int:
+    size = re.fullmatch(r"(\d+)K", _read(cache / "size"))
+    return int(size[1]) << 10 if size else 0
+
+
+def cache_bytes(level: int, default: int) -> int:
+    """Of the first core's cache for data at this level."""
+    for cache in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
+        is_wanted = _read(cache / "level") == str(level) and _read(cache / "type") != "Instruction"
+        if is_wanted and (nbytes := _cache_size(cache)):
+            return nbytes
+    return default
+
+
 def _shared_caches(root: Path, cpus: set[int], cores: set[int], fast: int) -> tuple[int, int]:
     """How many last-level caches there are, and the bytes of a fast core's, if it is not that core's own."""
     caches = sorted((root / f"cpu{fast}/cache").glob("index*"), key=lambda cache: _read(cache / "level"))
     if not caches or len(_listed(caches[-1] / "shared_cpu_list") & cores) < 2:
         return 1, 0
-    size = re.fullmatch(r"(\d+)K", _read(caches[-1] / "size"))
     count = len(_leaders(root, cpus, f"cache/{caches[-1].name}/shared_cpu_list"))
-    return count, int(size[1]) << 10 if size else 0
+    return count, _cache_size(caches[-1])
 
 
 def from_sysfs(devices: Path = Path("/sys/devices")) -> Topology | None:

@@ -86,5 +86,5 @@ def test_more_cores_still_get_more_tasks(name):
 
 def test_a_named_chip_does_not_take_the_hosts_caches(monkeypatch):
     before = cpu.named("x86-64") if cpu.host().triple.startswith("x86") else pytest.skip("needs x86")
-    monkeypatch.setattr(cpu, "_cache_bytes", lambda level, default: 3 << 10)
+    monkeypatch.setattr(cpu.topology, "cache_bytes", lambda level, default: 3 << 10)
     assert cpu.named.__wrapped__("x86-64") == before != cpu.host.__wrapped__()

@@ -66,11 +66,12 @@ def build_image(module: Module, machine: Machine, options: Options = _DEFAULTS) 
 
         def schedule_of(node: Node) -> Schedule:
             """A large kernel needs nothing from the plan, so LLVM has it while the others are scheduled."""
-            if not generator.has_kernel(node) and not is_small(schedule := generator.schedules.of(node)):
+            schedule = generator.schedules.of(node)
+            if not (generator.has_kernel(node) or is_small(schedule)):
                 is_cold = mostly_calls(schedule, machine)
                 for launch in generator.kernel(node).launches:
                     unit.symbol(launch.function, is_cold)
-            return generator.schedules.of(node)
+            return schedule
 
         plan = _planned(module, machine, schedule_of, options.donated, options)
         cold = cold_kernels(plan)

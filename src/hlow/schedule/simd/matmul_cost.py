@@ -15,7 +15,7 @@ from hlow.target.machine import Machine
 
 # Cycles for each vector of a factor that a tile takes in.
 _STREAMED, _FETCHED, _PACKED, _TRANSPOSED = 0.4, 1.2, 3.5, 7.0
-_CALL_CYCLES = 60
+CALL_CYCLES = 60  # of the microkernel, with working out where its panel lies
 # To start on another row of a factor that comes from memory. A few rows are too little work to hide it.
 _PAGE_CYCLES, _STREAMED_PAGE_CYCLES = 40, 300
 _PAGE_VECTORS = 128  # A longer row gains nothing more.
@@ -97,7 +97,7 @@ class MatmulCost:
         if self.is_right_far:
             page_cycles = _STREAMED_PAGE_CYCLES if all_rows <= STREAMED_ROWS else _PAGE_CYCLES
             cost += page_cycles / (reuse * min(run / self.lanes, _PAGE_VECTORS))
-        cost += _CALL_CYCLES / (rows * block_depth * self.width / self.lanes)
+        cost += CALL_CYCLES / (rows * block_depth * self.width / self.lanes)
         does_left_spill = rows * block_depth * self.word_bytes > 0.6 * machine.l2_bytes
         if does_left_spill:
             cost += _STREAMED / self.width

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from hlow.schedule.simd.axes import full_volume, volume
 from hlow.schedule.simd.launches import ScheduledNest, TiledLaunch
+from hlow.schedule.simd.matmul_cost import CALL_CYCLES
 from hlow.schedule.simd.packing import BlockCopy
 from hlow.schedule.simd.register_tiles import RegisterTiles
 from hlow.schedule.simd.tiling import nest_cycles
 from hlow.schedule.simd.transposes import BlockTranspose
 from hlow.target.machine import Machine
 
-_CALL_CYCLES = 60  # to work out where a panel lies, and pass that on
 _COPY_CYCLES = 4  # for each vector
 
 
@@ -30,7 +30,7 @@ def _own_part(scheduled: ScheduledNest, cycles: float) -> float:
     in_a_call = volume(matmul.rows) * min(volume(matmul.depths), tiles.order.block) * tiles.width
     calls = scheduled.nest.size / in_a_call
     in_a_halo = full_volume(matmul.batch + matmul.rows) * matmul.depths[-1].size if scheduled.halo else 0
-    return calls * _CALL_CYCLES + in_a_halo / tiles.lanes * _COPY_CYCLES
+    return calls * CALL_CYCLES + in_a_halo / tiles.lanes * _COPY_CYCLES
 
 
 def _has_loops(copy: BlockCopy | None) -> bool:

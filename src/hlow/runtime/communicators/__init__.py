@@ -1,0 +1,14 @@
+"""How the devices that run one program reach each other.
+
+    group = Group(places)    # once for an executable
+    ends = group.ends()      # once for a call
+    with ends[rank]:         # on that device's thread
+        program.run_unshared(arguments)
+
+Devices in one process are linked through memory, and those in different ones by a `Transport`.
+"""
+
+from hlow.runtime.communicators.group import End, Group, PeerFailed, current_end
+from hlow.runtime.communicators.transport import Place, Transport, connect
+
+__all__ = ["End", "Group", "PeerFailed", "Place", "Transport", "connect", "current_end"]

@@ -13,7 +13,7 @@ from jax.experimental import checkify, io_callback, layout, sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 from hlow.frameworks.jax import internals
-from hlow.frameworks.jax.pjrt import abi, table
+from hlow.frameworks.jax.pjrt import abi, slot_names, table
 from hlow.hlo import dtypes
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -121,7 +121,7 @@ def table_function(handle, number, result, *parameters):
 
 
 def test_an_error_answers_through_its_own_table():
-    slot = table._library().address(abi.slot_symbol(abi.SLOTS["Client_LookupDevice"]))
+    slot = table._library().address(abi.slot_symbol(slot_names.SLOTS["Client_LookupDevice"]))
     structure = table.Words([0, 0, 0, 7, 0])
     error = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(slot)(structure.address)
     message = table.Words([0, 0])
@@ -279,7 +279,7 @@ def test_a_dump_keeps_the_source_lines(tmp_path, monkeypatch):
 def test_threads_of_jax_drop_programs_without_waiting_for_the_gil():
     """One that waited at exit would be ended by Python, and JAX would wait for it for ever."""
     libc = ctypes.PyDLL(None)  # keeps the GIL during its calls
-    slot = table._library().address(abi.slot_symbol(abi.SLOTS["LoadedExecutable_Destroy"]))
+    slot = table._library().address(abi.slot_symbol(slot_names.SLOTS["LoadedExecutable_Destroy"]))
     owners = [table.forever(np.zeros(1)) for _ in range(50)]
     records = [table.Words([id(owner)]) for owner in owners]
     structures = [table.Words([0, 0, record.address]) for record in records]

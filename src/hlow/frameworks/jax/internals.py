@@ -133,16 +133,23 @@ def platform_is_requested() -> bool:
 
 
 @_private()
+def distributed_state() -> Any:
+    from jax._src.distributed import global_state
+
+    return global_state
+
+
+def is_our_client(client: Any) -> bool:
+    """Its platform may be "cpu", like that of XLA's."""
+    return client is not None and "hlow for " in client.platform_version
+
+
+@_private()
 def start_platform(api: Any, emit_callback: Callable[..., Any]) -> Any:
     """Gives JAX's client for a PJRT_Api, and has JAX lower programs for it as it does for the CPU."""
-    from jax._src import distributed, xla_bridge
+    from jax._src import xla_bridge
     from jax._src.lib import xla_client
 
-    if (count := distributed.global_state.num_processes) > 1:  # Each would take itself for the only one.
-        raise HlowError(
-            f"the plug-in runs in one process, but jax.distributed has {count}; "
-            "for several, use hlow.compile with comm="
-        )
     if not xla_client.pjrt_plugin_loaded(PLATFORM):
         _lower_as_for_cpu()
         _redirect_callbacks(emit_callback)
@@ -179,7 +186,7 @@ def _redirect_callbacks(emit: Callable[..., Any]) -> None:
     def emit_python_callback(
         ctx: Any, function: Any, token: Any, operands: Any, operand_avals: Any, result_avals: Any, **rest: Any
     ) -> Any:
-        if tuple(ctx.module_context.platforms) != (PLATFORM,):
+        if not is_our_client(ctx.module_context.backend):
             return original(ctx, function, token, operands, operand_avals, result_avals, **rest)
         results, token, kept = emit(function, token, operands, result_avals, rest["has_side_effect"])
         ctx.module_context.add_keepalive(kept)

@@ -19,6 +19,7 @@ def _make_client() -> Any:
     if not internals.platform_is_requested():
         raise RuntimeError("hlow is used only on request: set JAX_PLATFORMS=hlow")
     internals.checked_jax()
-    from hlow.frameworks.jax.pjrt import callbacks, client
+    from hlow.frameworks.jax.pjrt import callbacks, client, processes
 
+    processes.joined(1)
     return internals.start_platform(client.api(), callbacks.emit)

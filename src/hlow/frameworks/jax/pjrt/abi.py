@@ -4,51 +4,14 @@ from __future__ import annotations
 
 from enum import IntEnum
 
+from hlow.frameworks.jax.pjrt.slot_names import SLOTS
 from hlow.kernel.ir import I8, I64, POINTER
 from hlow.kernel.structs import Field, Inline, Struct
 
-VERSION = (0, 115)
-API_SLOT_COUNT = 138
-LAYOUTS_EXTENSION = 4  # its PJRT_Extension_Type
-SLOT_COUNT = API_SLOT_COUNT + 7  # We number that extension's slots after the others.
+SLOT_COUNT = len(SLOTS)
 STATE, NEW_BUFFER = "hlow_pjrt_state", "hlow_pjrt_new_buffer"  # symbols
 
 # fmt: off
-SLOTS = {
-    "Error_Destroy": 0, "Error_Message": 1, "Error_GetCode": 2, "Error_ForEachPayload": 132,
-    "Plugin_Initialize": 3, "Plugin_Attributes": 4,
-    "Event_Destroy": 5, "Event_IsReady": 6, "Event_Error": 7, "Event_Await": 8, "Event_OnReady": 9,
-    "Client_Create": 10, "Client_Destroy": 11, "Client_PlatformName": 12, "Client_ProcessIndex": 13,
-    "Client_PlatformVersion": 14, "Client_Devices": 15, "Client_AddressableDevices": 16,
-    "Client_LookupDevice": 17, "Client_LookupAddressableDevice": 18, "Client_AddressableMemories": 19,
-    "Client_Compile": 20, "Client_BufferFromHostBuffer": 22,
-    "DeviceDescription_Id": 23, "DeviceDescription_ProcessIndex": 24, "DeviceDescription_Attributes": 25,
-    "DeviceDescription_Kind": 26, "DeviceDescription_DebugString": 27, "DeviceDescription_ToString": 28,
-    "Device_GetDescription": 29, "Device_IsAddressable": 30, "Device_LocalHardwareId": 31,
-    "Device_AddressableMemories": 32, "Device_DefaultMemory": 33, "Device_GetAttributes": 128,
-    "Memory_Id": 35, "Memory_Kind": 36, "Memory_DebugString": 37, "Memory_ToString": 38,
-    "Memory_AddressableByDevices": 39, "Memory_Kind_Id": 97,
-    "Executable_Destroy": 40, "Executable_Name": 41, "Executable_NumReplicas": 42,
-    "Executable_NumPartitions": 43, "Executable_NumOutputs": 44, "Executable_OutputMemoryKinds": 47,
-    "Executable_SizeOfGeneratedCodeInBytes": 45, "Executable_ParameterMemoryKinds": 134,
-    "Executable_OutputElementTypes": 90, "Executable_OutputDimensions": 91,
-    "Executable_Fingerprint": 94, "Executable_GetCompiledMemoryStats": 96,
-    "LoadedExecutable_Destroy": 50, "LoadedExecutable_GetExecutable": 51,
-    "LoadedExecutable_AddressableDevices": 52, "LoadedExecutable_Delete": 53,
-    "LoadedExecutable_IsDeleted": 54, "LoadedExecutable_Execute": 55,
-    "LoadedExecutable_GetDeviceAssignment": 117, "LoadedExecutable_AddressableDeviceLogicalIds": 130,
-    "Buffer_Destroy": 58, "Buffer_ElementType": 59, "Buffer_Dimensions": 60, "Buffer_UnpaddedDimensions": 61,
-    "Buffer_DynamicDimensionIndices": 62, "Buffer_OnDeviceSizeInBytes": 64, "Buffer_Device": 65,
-    "Buffer_Memory": 66, "Buffer_Delete": 67, "Buffer_IsDeleted": 68, "Buffer_CopyToDevice": 69,
-    "Buffer_ToHostBuffer": 70, "Buffer_IsOnCpu": 71, "Buffer_ReadyEvent": 72, "Buffer_UnsafePointer": 73,
-    "Buffer_IncreaseExternalReferenceCount": 74, "Buffer_DecreaseExternalReferenceCount": 75,
-    "Buffer_OpaqueDeviceMemoryDataPointer": 76, "Buffer_CopyToMemory": 92,
-    "Client_CreateViewOfDeviceBuffer": 93, "Client_UpdateGlobalProcessInfo": 113,
-    "Device_CreateAsyncTrackingEvent": 122,
-    "Layout_Destroy": 138, "Layout_Serialize": 139, "Client_DefaultLayout": 140, "Buffer_Layout": 141,
-    "Executable_OutputLayouts": 143, "Executable_ParameterLayouts": 144,
-}
-
 # The slots to which each program has its own `Reply`.
 PROGRAM_SLOTS = [
     "Executable_Name", "Executable_Fingerprint", "Executable_NumOutputs", "Executable_OutputElementTypes",

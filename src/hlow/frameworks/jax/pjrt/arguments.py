@@ -42,7 +42,9 @@ class DefaultLayoutArgs(HandleArgs):
 
 class CompileArgs(HandleArgs):
     program = Field(POINTER)  # a `ProgramCode`
-    executable = Field(POINTER, word=6)
+    compile_options = Field(POINTER)
+    compile_options_size = Field(I64)
+    executable = Field(POINTER)
 
 
 class ProgramCode(Struct):

@@ -13,6 +13,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from hlow.compiler import pipeline
 from hlow.errors import HlowError
+from hlow.frameworks.jax import internals
 from hlow.frameworks.jax.pjrt import buffers, programs, table
 from hlow.frameworks.jax.pjrt.arguments import (
     CreateClientArgs,
@@ -41,7 +42,7 @@ def _attributes() -> tuple[int, int]:
     return constant(_NAMED_VALUE_BYTES, 0, *name, _INTEGER_LIST, constant(*version), len(version)), 1
 
 
-def _replies(target: str) -> Replies:
+def _replies(target: str, platform: str) -> Replies:
     memory = table.new_memory()
     devices, memories = (constant(_DEVICE), 1), (constant(memory), 1)
     answers: dict[str, tuple[int, ...]] = {
@@ -52,7 +53,7 @@ def _replies(target: str) -> Replies:
         "Event_Error": (),
         "Event_Await": (),
         "Client_Destroy": (),
-        "Client_PlatformName": _text("hlow"),
+        "Client_PlatformName": _text(platform),
         "Client_PlatformVersion": _text(f"hlow for {target}"),
         "Client_ProcessIndex": (0,),
         "Client_UpdateGlobalProcessInfo": (),  # No program waits for another process.
@@ -62,8 +63,8 @@ def _replies(target: str) -> Replies:
         "DeviceDescription_Id": (0,),
         "DeviceDescription_ProcessIndex": (0,),
         "DeviceDescription_Attributes": (0, 0),
-        "DeviceDescription_Kind": _text(f"hlow {target}"),
-        "DeviceDescription_DebugString": _text("hlow:0"),
+        "DeviceDescription_Kind": _text(platform if platform == "cpu" else f"hlow {target}"),
+        "DeviceDescription_DebugString": _text(f"{platform}:0"),
         "DeviceDescription_ToString": _text(f"HlowDevice(id=0, target={target})"),
         "Device_GetDescription": (_DEVICE,),
         "Device_GetAttributes": (0, 0, 0, NO_DELETER),
@@ -111,8 +112,11 @@ def _look_up_device(address: int) -> None:
 @functools.cache
 def api() -> Any:
     """The PJRT_Api, in a capsule."""
-    target = str(pipeline.backend_for(None).target)
+    target = pipeline.backend_for(None).target
+    platform = "cpu" if str(target).partition(":")[0] == "cpu" else internals.PLATFORM
     lookups = dict.fromkeys(["Client_LookupDevice", "Client_LookupAddressableDevice"], _look_up_device)
-    address = table.fill(_replies(target), {**lookups, **buffers.HANDLERS, **programs.HANDLERS})
+    address = table.fill(
+        _replies(str(target), platform), {**lookups, **buffers.HANDLERS, **programs.HANDLERS}
+    )
     signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
     return signature(("PyCapsule_New", ctypes.pythonapi))(address, forever(b"pjrt_c_api"), None)

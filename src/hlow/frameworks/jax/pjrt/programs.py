@@ -4,67 +4,29 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import hashlib
-import re
 from collections.abc import Sequence
 
-from hlow.backends.artifact import Artifact
-from hlow.compiler import cache, entry
-from hlow.compiler.dump import request
-from hlow.compiler.executable import Executable, Memory, program_of
-from hlow.compiler.pipeline import Unprinted
-from hlow.frameworks.jax import internals, interrupts
-from hlow.frameworks.jax.pjrt import buffers, callbacks
+from hlow.compiler.executable import Memory, program_of
+from hlow.frameworks.jax import interrupts
+from hlow.frameworks.jax.pjrt import buffers, callbacks, compiling
 from hlow.frameworks.jax.pjrt.abi import ELEMENT_TYPES, PROGRAM_SLOTS, ExecutableRecord
 from hlow.frameworks.jax.pjrt.arguments import CompileArgs, MemoryStatistics, ProgramCode
 from hlow.frameworks.jax.pjrt.shutdown import stopped_at_exit
 from hlow.frameworks.jax.pjrt.table import Handler, Words, forever, reply, row_major, text
 from hlow.hlo.shapes import ArrayShape
-from hlow.readers.source import Source
+from hlow.runtime.threads import thread_count
 
 MEMORY_KIND = text(forever(b"device"))
 
-_LAYOUT = re.compile(r'mhlo\.layout_mode = "\{([\d,]+)')  # minor to major
 
-
-def _compiled(code: bytes, fingerprint: str) -> tuple[Executable, list[int]]:
-    """With the numbers of its callbacks.
-
-    A program's key is its text without source locations, so that it hits from any line of any script.
-    Printing large constants is slow, so the cache also keeps a summary of the text of each bytecode.
-    """
-    is_dumped = request.bypasses_cache()
-    print_text = functools.cache(lambda: internals.bytecode_to_text(code, with_locations=is_dumped))
-
-    def summarise() -> Artifact:
-        content = print_text()
-        _refuse_other_layouts(content)
-        digest = hashlib.sha256(content.encode()).hexdigest()
-        return Artifact({"digest": digest, "callbacks": callbacks.numbers_in(content)}, [])
-
-    key = "summary", internals.versions()
-    summary = (summarise() if is_dumped else cache.fetch(key, fingerprint, summarise)).header
-    source = Source("stablehlo", Unprinted(summary["digest"], print_text), "<jax>")
-    executable = entry.compile(source, donate=True)
-    print_text.cache_clear()  # The executable keeps its source.
-    return executable, summary["callbacks"]
-
-
-def _refuse_other_layouts(content: str) -> None:
-    for layout in _LAYOUT.findall(content):
-        axes = list(map(int, layout.split(",")))
-        if axes != sorted(axes, reverse=True):
-            raise NotImplementedError(f"arrays are row-major, and cannot have major_to_minor={axes[::-1]}")
-
-
-class _LoadedExecutable:
+class LoadedExecutable:
     """Owns all the memory that JAX is told about."""
 
-    def __init__(self, code: bytes) -> None:
-        digest = hashlib.sha256(code).hexdigest()
-        self.executable, numbers = _compiled(code, digest)
-        self.callbacks = callbacks.numbered(numbers)
-        program = program_of(self.executable)
+    def __init__(self, code: bytes, options: bytes) -> None:
+        self.request = compiling.Request(code, options, 1, thread_count(None))
+        self.compilation = compiling.compiled(self.request)
+        self.callbacks = callbacks.numbered(self.compilation.callbacks)
+        program = program_of(self.compilation.executable)
         signature, donated = program.signature, list(program.donated)
         self.run = program.run_unshared
         if donated:
@@ -75,7 +37,7 @@ class _LoadedExecutable:
         types = [ELEMENT_TYPES.index(shape.dtype.name) for shape in results]
         blanks = [buffers.blank(number, shape.dims) for number, shape in zip(types, results)]
         type_array = (ctypes.c_int32 * len(results))(*types)
-        name, fingerprint = signature.name.encode(), digest.encode()
+        name, fingerprint = signature.name.encode(), self.compilation.fingerprint.encode()
         dims = self._array([size for shape in results for size in shape.dims])
         answers: dict[str, Sequence[int]] = {
             "Executable_Name": text(name),
@@ -87,7 +49,7 @@ class _LoadedExecutable:
             "Executable_ParameterMemoryKinds": self._memory_kinds(parameters),
             "Executable_OutputLayouts": self._layouts(results),
             "Executable_ParameterLayouts": self._layouts(parameters),
-            "Executable_GetCompiledMemoryStats": _memory_statistics(self.executable.memory),
+            "Executable_GetCompiledMemoryStats": _memory_statistics(self.compilation.executable.memory),
         }
         replies = [reply(answers[slot]) for slot in PROGRAM_SLOTS]
         self._kept += [blanks, type_array, name, fingerprint, replies]
@@ -129,7 +91,16 @@ def _compile(address: int) -> None:
     if ctypes.string_at(program.format, program.format_size) != b"mlir":
         raise NotImplementedError("the plug-in takes only MLIR programs")
     code = ctypes.string_at(program.code, program.code_size)
-    args.executable = forever(_LoadedExecutable(code)).record.address  # until JAX destroys it
+    args.executable = load(code, ctypes.string_at(args.compile_options, args.compile_options_size))
+
+
+def load(code: bytes, options: bytes) -> int:
+    """A handle, which lives until JAX destroys it."""
+    return forever(LoadedExecutable(code, options)).record.address
+
+
+def at(handle: int) -> LoadedExecutable:
+    return ctypes.py_object.from_address(handle + ExecutableRecord.owner.offset).value
 
 
 # Executable_OptimizedProgram is left out: given one, jaxlib would parse it twice for every compile.

@@ -16,7 +16,6 @@ from hlow.frameworks.jax.pjrt.abi import (
     PIN,
     PROGRAM_SLOTS,
     SLOT_COUNT,
-    SLOTS,
     STATE,
     BufferRecord,
     Discarded,
@@ -34,6 +33,7 @@ from hlow.frameworks.jax.pjrt.arguments import (
     OnReadyArgs,
     QueryArgs,
 )
+from hlow.frameworks.jax.pjrt.slot_names import SLOTS
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, I64, POINTER, VOID, Function, Type, Unit, Value
 from hlow.kernel.render import llvm

@@ -15,16 +15,12 @@ from hlow.backends.artifact import Artifact, as_blob
 from hlow.compiler import cache
 from hlow.errors import HlowError
 from hlow.frameworks.jax.pjrt.abi import (
-    API_SLOT_COUNT,
     ERROR_FUNCTIONS,
-    LAYOUTS_EXTENSION,
     MAX_RANK,
     MEMORY_FUNCTIONS,
     NEW_BUFFER,
     SLOT_COUNT,
-    SLOTS,
     STATE,
-    VERSION,
     ErrorCode,
     ErrorRecord,
     MemoryRecord,
@@ -33,6 +29,7 @@ from hlow.frameworks.jax.pjrt.abi import (
     slot_symbol,
 )
 from hlow.frameworks.jax.pjrt.arguments import QueryArgs
+from hlow.frameworks.jax.pjrt.slot_names import API_SLOTS, EXTENSION_SLOTS, SLOTS, VERSION
 from hlow.kernel.structs import Field
 from hlow.target import cpu
 from hlow.toolchain import native
@@ -120,8 +117,8 @@ def _describe(failure: BaseException) -> bytes:
     )
 
 
-def _unimplemented(slot: int, args: int) -> None:
-    raise NotImplementedError(f"the plug-in lacks this part of PJRT (slot {slot})")
+def _unimplemented(slot: str, args: int) -> None:
+    raise NotImplementedError(f"the plug-in lacks PJRT_{slot}")
 
 
 _state = forever(PluginState.ctype()())
@@ -161,14 +158,17 @@ def fill(replies: Replies, handlers: Mapping[str, Handler]) -> int:
     _state.rank_error = _lasting_error(f"an array may have at most {MAX_RANK} dimensions")
     _state.cancelled_error = _lasting_error("interrupted", ErrorCode.CANCELLED)
     _state.layouts[:] = [row_major(rank) for rank in range(MAX_RANK + 1)]
-    by_slot = {SLOTS[name]: handler for name, handler in handlers.items()}
-    for slot in range(SLOT_COUNT):
-        _state.handlers[slot] = id(forever(by_slot.get(slot) or functools.partial(_unimplemented, slot)))
+    for name, slot in SLOTS.items():
+        _state.handlers[slot] = id(forever(handlers.get(name) or functools.partial(_unimplemented, name)))
     for name, (first, values) in replies.items():
         _state.replies[SLOTS[name]] = forever(reply(values, first)).address
 
     # Every structure of PJRT starts with its size in bytes. Each of these also points to the next extension.
     version = [24, 0, VERSION[0] | VERSION[1] << 32]
-    slots, layout_slots = _addresses(range(API_SLOT_COUNT)), _addresses(range(API_SLOT_COUNT, SLOT_COUNT))
-    layouts = constant(8 * (3 + len(layout_slots)), LAYOUTS_EXTENSION, 0, *layout_slots)
-    return constant(8 * (2 + len(version) + len(slots)), layouts, *version, *slots)
+    extension = 0
+    for kind, names in EXTENSION_SLOTS.items():
+        extension = constant(
+            8 * (3 + len(names)), kind, extension, *_addresses(map(SLOTS.__getitem__, names))
+        )
+    slots = _addresses(range(len(API_SLOTS)))
+    return constant(8 * (2 + len(version) + len(slots)), extension, *version, *slots)

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache
-from typing import Any
-
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from hlow.readers.proto.messages import Messages
 
 TUPLE, OPAQUE, BUFFER = 13, 14, 34
 PADDING_SAME = 2
@@ -49,8 +46,7 @@ ELEMENT_TYPES = {
 # that is faster, and keeps NaN payloads.
 VARINTS = {"s32": "int32", "s64": "int64", "u32": "uint32", "u64": "uint64"}
 
-# Each field is `name=number:type`. The type is int64 unless given, and `*` makes it repeated. Enumerations
-# are plain numbers. Fields stand in the order of the tuples in `hlo.attributes` that they mirror.
+# Enumerations are plain numbers. Fields stand in the order of the tuples in `hlo.attributes` they mirror.
 _MESSAGES = {
     "Hlo": "hlo_module=1:Module",
     "Module": """name=1:string entry_computation_name=2:string computations=3:*Computation
@@ -128,26 +124,4 @@ _MESSAGES = {
     "Pair": "source=1 target=2",
 }
 
-
-def message_class(name: str) -> Any:
-    return message_factory.GetMessageClass(_pool().FindMessageTypeByName(f"hlow.{name}"))
-
-
-@cache
-def _pool() -> descriptor_pool.DescriptorPool:
-    file = descriptor_pb2.FileDescriptorProto(name="hlow.proto", package="hlow", syntax="proto3")
-    for name, fields in _MESSAGES.items():
-        message = file.message_type.add(name=name)
-        for text in fields.split():
-            field_name, _, rest = text.partition("=")
-            number, _, kind = rest.partition(":")
-            field = message.field.add(name=field_name, number=int(number))
-            field.label = field.LABEL_REPEATED if kind.startswith("*") else field.LABEL_OPTIONAL
-            kind = kind.lstrip("*") or "int64"
-            if kind in _MESSAGES:
-                field.type, field.type_name = field.TYPE_MESSAGE, f".hlow.{kind}"
-            else:
-                field.type = getattr(field, f"TYPE_{kind.upper()}")
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return pool
+message_class = Messages(_MESSAGES).__getitem__

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from hlow.backends.interface import Runner, Signature
 from hlow.compiler.arguments import prepare
+from hlow.compiler.compiled import Program
 from hlow.compiler.state import State, check_alike
 from hlow.compiler.working import compiling
 from hlow.errors import HlowError
@@ -56,8 +57,10 @@ class Executable:
     state = State()  # what its calls update
     _on_state: Callable[[State], Executable] | None = None
 
-    def __init__(self, program: LoadedProgram, save: _Save | None = None) -> None:
-        self._program = program
+    def __init__(
+        self, program: LoadedProgram, save: _Save | None = None, origin: Program | None = None
+    ) -> None:
+        self._program, self._origin = program, origin
         self._runner = program.runner
         self._save = save
         signature = program.signature
@@ -136,3 +139,9 @@ def with_own_state(make: Callable[[State], Executable], state: State) -> Executa
 
 def program_of(executable: Executable) -> LoadedProgram:
     return executable._program
+
+
+def origin_of(executable: Executable) -> Program:
+    """The one function that it runs, with the back end and the settings that it was compiled for."""
+    assert executable._origin
+    return executable._origin

@@ -135,7 +135,7 @@ def executable(program: Program, options: Options, save: Save | None) -> Executa
         function = program.functions[name]
         only = program._replace(functions={"": function})
         return Executable(
-            adapters.with_state(loaded[name], function.state, state), save and partial(save, only)
+            adapters.with_state(loaded[name], function.state, state), save and partial(save, only), only
         )
 
     def together(state: State) -> Executable:

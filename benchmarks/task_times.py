@@ -13,6 +13,7 @@ from hlow.backends.cpu.backend import CpuBackend
 from hlow.backends.cpu.loader import LoadedImage
 from hlow.codegen.kernels import clear_memo
 from hlow.compiler import pipeline
+from hlow.hlo.text.printer import printed_names
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, I64, POINTER, VOID, Unit
 from hlow.kernel.render import llvm
@@ -147,14 +148,15 @@ class Timer:
     """Compiles a program for so many cores. Each `run` may lower the time that is known for a task."""
 
     def __init__(self, text, arguments, cores):
-        backend, plans = backend_with(cores), []
+        backend, stages = backend_with(cores), {}
 
         def observe(stage, make):
-            if stage == "plan":
-                plans.append(make())
+            if stage in ("optimised", "plan"):
+                stages[stage] = make()
 
         options = replace(pipeline.options_for(backend, threads=cores), observe=observe)
-        compiled, (plan,) = pipeline.build(text, backend, options), plans
+        compiled = pipeline.build(text, backend, options)
+        plan, names = stages["plan"], printed_names(stages["optimised"])
         original = unpack(compiled.artifact, STORED_CLASSES)
         image, steps = _on_one_thread(original)
         with mock.patch.object(threads, "worth_starting", int):  # Kernels must believe that they have them.
@@ -163,7 +165,7 @@ class Timer:
         self.results = runner.run(self._arguments)
         profile = np.minimum(*(runner.profile(self._arguments) for _ in range(2)))
         runs = (thunk for thunk in plan.all_thunks() if isinstance(thunk, Run))
-        by_name = {f"{run.node.name or run.node.op.name} {run.node.shape}": run for run in runs}
+        by_name = {f"{names.get(run.node)} {run.node.shape}": run for run in runs}
 
         launches, self._probes, self._tallies, places = [], [], [], []
         for place, (number, tasks, width) in enumerate(steps, len(original.statics)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from hlow.codegen.generator import Generator
 from hlow.codegen.kernels import MEMO_BYTES, External, Launch, Sizes, Table
 from hlow.codegen.simd.whole_loop import loop_kernel
 from hlow.hlo import costs
+from hlow.hlo.ir import Node
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I64, POINTER, Function, Unit
 from hlow.passes.fusion.fuse import copying_fusion
@@ -59,9 +60,14 @@ def _copy_function(unit: Unit) -> Function:
 
 class Assembler:
     def __init__(
-        self, plan: Plan, generator: Generator[Launch], symbol_of: Callable[[Function], str] = _own_name
+        self,
+        plan: Plan,
+        generator: Generator[Launch],
+        symbol_of: Callable[[Function], str] = _own_name,
+        names: Mapping[Node, str] | None = None,
     ) -> None:
         self.plan, self.generator, self._symbol_of = plan, generator, symbol_of
+        self._names = names or {}
         self.functions: dict[Function, None] = {}
         self._steps: list[_Row] = []
         self._recipes: list[_Recipe] = []
@@ -157,6 +163,9 @@ class Assembler:
                 case Call():
                     self._calls.append(self._add(Opcode.CALL, target=thunk.routine))
 
+    def _name(self, node: Node) -> str:
+        return self._names.get(node) or node.name or node.op.name
+
     def _prepared(self, run: Run) -> list[_Prepared]:
         kernel = self.generator.kernel(run.node)
         recipes = [self._recipe(buffer) for buffer in run.operands + run.results + run.workspaces]
@@ -170,9 +179,7 @@ class Assembler:
                 recipes.append((_WORKSPACE, 0))
         self._scratch_bytes = max(self._scratch_bytes, kernel.scratch_bytes)
         node, nbytes = run.node, sum(buffer.nbytes for buffer in {*run.operands, *run.results})
-        info = StepInfo(
-            f"{node.name or node.op.name} {node.shape}", costs.flops(node), nbytes, costs.sources(node)
-        )
+        info = StepInfo(f"{self._name(node)} {node.shape}", costs.flops(node), nbytes, costs.sources(node))
         later = info._replace(flops=0, nbytes=0)
         return [_Prepared(launch, recipes, later if n else info) for n, launch in enumerate(kernel.launches)]
 
@@ -219,7 +226,7 @@ class Assembler:
         if loop.whole:
             whole = loop_kernel(loop, loop.whole, self.generator)
             self._scratch_bytes = max(self._scratch_bytes, whole.scratch_bytes)
-            info = StepInfo(f"{loop.node.name or 'while'} (whole loop)", 0, 0, costs.sources(loop.node))
+            info = StepInfo(f"{self._name(loop.node)} (whole loop)", 0, 0, costs.sources(loop.node))
             self._launch(whole.launch, [*map(self._recipe, whole.buffers), (_WORKSPACE, 0)], info)
             return
         start, cycles = len(self._steps), self._cycles

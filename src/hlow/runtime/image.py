@@ -23,6 +23,11 @@ class StepInfo(NamedTuple):
     nbytes: int
     sources: tuple[str, ...]
 
+    @property
+    def instruction(self) -> str:
+        """Its name in the optimised module, or the first one's if several kernels run side by side."""
+        return self.name.partition(" ")[0]
+
 
 class Code(NamedTuple):
     """Object files."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Collection, Sequence
-from time import CLOCK_MONOTONIC
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from hlow.hlo.shapes import ArrayShape
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I8, I32, I64, POINTER, VOID, Function, Unit, Value
 from hlow.kernel.structs import Field, Inline, Struct
+from hlow.runtime import step_log
 from hlow.runtime.interpreter import RunContext
 
 UNFIT_ARGUMENT = -1
@@ -82,13 +82,7 @@ class _Exports(Struct):
 
 class _PythonContext(RunContext):
     thread_state = Field(POINTER)
-    times = Field(POINTER)  # a `_StepTime` for each step, or null
-    last_time = Field(I64)
-
-
-class _StepTime(Struct):
-    nanoseconds = Field(I64)
-    runs = Field(I64)
+    log = Field(POINTER)  # that of a `StepLog`, or null
 
 
 def call_bytes(argument_count: int, result_count: int) -> int:
@@ -129,19 +123,9 @@ def _is_cancelled(unit: Unit) -> Function:
     return b.function
 
 
-def _nanoseconds(b: Builder) -> Value:
-    time = b.local(I64, 2)
-    b.call_c("clock_gettime", I32, b.constant(CLOCK_MONOTONIC, I32), time)
-    return b.load(I64, time) * 10**9 + b.load(I64, time, 1)
-
-
 def _record_time(unit: Unit) -> Function:
     b = Builder(unit, "record_time", [POINTER, I64])
-    context, step = _PythonContext(b, b.parameters[0]), b.parameters[1]
-    now, spent = _nanoseconds(b), _StepTime(b, context.times, step)
-    spent.nanoseconds += now - context.last_time
-    spent.runs += 1
-    context.last_time = now
+    step_log.emit_after_step(b, _PythonContext(b, b.parameters[0]).log, b.parameters[1])
     return b.function
 
 
@@ -191,17 +175,17 @@ def _take_arguments(unit: Unit) -> Function:
 
 
 def python_entry(unit: Unit, run: Function, parallel_for: Function) -> Function:
-    """The built-in `f(argument tuple, result tuple, workspace or 0, times or 0, exporter) -> status`.
+    """The built-in `f(argument tuple, result tuple, workspace or 0, log or 0, exporter) -> status`.
 
     An argument is an ndarray, or is of the class `exporter` and has the buffer protocol. The caller answers
     for the shape and type of the second kind. It raises what a signal handler or a custom call raised.
     """
     b = Builder(unit, "enter", [POINTER, POINTER, I64], POINTER)
     description, objects, _ = b.parameters
-    arguments, results, workspace_object, times_object, exporter = (
+    arguments, results, workspace_object, log_object, exporter = (
         b.load(POINTER, objects, n) for n in range(5)
     )
-    given, times = (b.call_c("PyLong_AsVoidPtr", POINTER, x) for x in (workspace_object, times_object))
+    given, log = (b.call_c("PyLong_AsVoidPtr", POINTER, x) for x in (workspace_object, log_object))
     program = _LoadedProgram(b, _NumpyArray(b, description).data)
     stack = b.local(I8, STACK_BYTES + 64)
     workspace = b.select(given.ne(0), given, b.offset(stack, -b.cast("ptrtoint", stack, I64) & 63))
@@ -223,10 +207,10 @@ def python_entry(unit: Unit, run: Function, parallel_for: Function) -> Function:
         context.pool = b.load(POINTER, program.pool)
         context.parallel_for = b.address_of(parallel_for)
         context.is_cancelled = b.address_of(_is_cancelled(unit))
-        with b.if_(times.ne(0), unlikely=True):
+        with b.if_(log.ne(0), unlikely=True):
             context.after_step = b.address_of(_record_time(unit))
-            context.times = times
-            context.last_time = _nanoseconds(b)
+            context.log = log
+            step_log.emit_start(b, log)
         status.set(
             b.call(run, program.table, addresses, result_addresses, program.statics, workspace, context.base)
         )

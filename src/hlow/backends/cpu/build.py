@@ -11,6 +11,7 @@ from hlow.backends.interface import Options
 from hlow.codegen.generator import Generator
 from hlow.codegen.kernels import Launch
 from hlow.hlo.ir import Module, Node
+from hlow.hlo.text.printer import printed_names
 from hlow.kernel.printer import Listing
 from hlow.kernel.render import llvm
 from hlow.plan.cold import cold_kernels, is_small, mostly_calls
@@ -76,7 +77,10 @@ def build_image(module: Module, machine: Machine, options: Options = _DEFAULTS) 
         plan = _planned(module, machine, schedule_of, options.donated, options)
         cold = cold_kernels(plan)
         assembler = Assembler(
-            plan, generator, lambda function: unit.symbol(function, function.origin in cold)
+            plan,
+            generator,
+            lambda function: unit.symbol(function, function.origin in cold),
+            printed_names(module),
         )
         image = assembler.image(unit.code())
     if assembler.functions:

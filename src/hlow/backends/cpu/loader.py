@@ -23,11 +23,13 @@ from hlow.runtime.image import Code, Image, Static
 from hlow.runtime.interpreter import interpreter
 from hlow.runtime.pool import parallel_for
 from hlow.runtime.python_entry import ALIGNED, DENSE, STACK_BYTES, UNFIT_ARGUMENT
+from hlow.runtime.step_log import Spans, StepLog
 from hlow.target import cpu
 from hlow.target.machine import allows_unaligned
 from hlow.toolchain import native
 
 _ENTRY = "hlow_enter"
+_LISTED_REPEATS = 10_000  # launches in the loops of a run; a viewer of traces takes about a million in all
 _Binder = Callable[[Array], Callable[..., int]]
 _loaded_runtime: list[_Binder] = []
 _SHARED_LIBRARIES: dict[bytes, native.Library] = {}
@@ -147,7 +149,7 @@ class LoadedImage(Runner):
         return results
 
     def run_unchecked(
-        self, arguments: tuple[Any, ...], exporter: type | None = None, times: int = 0
+        self, arguments: tuple[Any, ...], exporter: type | None = None, log: int = 0
     ) -> tuple[Array, ...] | None:
         """The results, or None unless every argument is an ndarray, fit to read, of its parameter's shape.
 
@@ -162,10 +164,10 @@ class LoadedImage(Runner):
                 made[n] = view(arguments[argument])
             results = tuple(made)
         if self._workspace_bytes <= STACK_BYTES:
-            status = self._enter(arguments, results, 0, times, exporter)
+            status = self._enter(arguments, results, 0, log, exporter)
         else:
             block = memory.spares.take(self._workspace_bytes)
-            status = self._enter(arguments, results, block.address, times, exporter)
+            status = self._enter(arguments, results, block.address, log, exporter)
             memory.spares.give(block)
         if not status:
             return results
@@ -175,6 +177,21 @@ class LoadedImage(Runner):
 
     def profile(self, arguments: tuple[Array, ...]) -> Array:
         """For each step, the nanoseconds that it took in one run of the program, and how often it ran."""
-        times = np.zeros((max(self.image.steps, default=0) + 1, 2), np.int64)
-        self.run_unchecked(arguments, times=times.ctypes.data)
-        return times
+        log = StepLog(max(self.image.steps, default=0) + 1)
+        self.run_unchecked(arguments, log=log.address)
+        return log.totals[:, :2]
+
+    def watch(self, report: Callable[[Spans], None] | None) -> None:
+        """From now on each run tells `report` when its kernels ran, or with None, no run does."""
+        enter = self._entry(frozenset())
+
+        def logged(arguments: Any, results: Any, workspace: int, _: int, exporter: type | None) -> int:
+            step_count = max(self.image.steps, default=0) + 1
+            log = StepLog(step_count, room=step_count + _LISTED_REPEATS)
+            try:
+                return enter(arguments, results, workspace, log.address, exporter)
+            finally:
+                if report and len((spans := log.spans()).steps):
+                    report(spans)
+
+        self._enter = enter if report is None else logged

@@ -89,7 +89,7 @@ def _roofline(profile: Profile | str, links: Links) -> dict[str, Any]:
     total = sum(seconds for _, seconds, _ in profile.kernels)
     points = [
         {
-            "name": (name := info.name.partition(" ")[0]),
+            "name": (name := info.instruction),
             "vertex": links.fused.get(name),
             "seconds": seconds,
             "share": seconds / total,

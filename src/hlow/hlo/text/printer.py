@@ -41,6 +41,12 @@ class Names:
         return name
 
 
+def printed_names(module: Module) -> dict[Node, str]:
+    """What each instruction is called in the module's text, and in its proto."""
+    names = Names()
+    return {node: names.unique(node.name or node.op.name) for node in module.nodes}
+
+
 def print_module(module: Module) -> str:
     header = [f"HloModule {Names().unique(module.name)}"]
     if module.varying or is_symbolic(module):

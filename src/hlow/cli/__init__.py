@@ -16,10 +16,10 @@ from hlow.cli.dump_options import xla_flags
 from hlow.cli.explain import explain
 from hlow.cli.opt import opt
 from hlow.cli.porting.commands import backend
-from hlow.cli.ranks import end_job
 from hlow.cli.reduce import reduce
 from hlow.cli.run import run
 from hlow.errors import HlowError
+from hlow.runtime import job
 
 REFUSED, INTERNAL_ERROR, INTERRUPTED, BROKEN_PIPE = 2, 70, 130, 141
 
@@ -87,7 +87,7 @@ def _warn(message: Warning | str, *place: object, **more: object) -> None:
 
 def _fail(message: str, status: int) -> int:
     click.echo(f"hlow: {message}", err=True)
-    end_job(status)
+    job.end(status)
     return status
 
 

@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 import os
-import sys
 import zlib
 from collections.abc import Sequence
 from typing import Any
 
-_JOB_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
+from hlow.runtime import job
 
 
 def launched_world() -> Any:
     """MPI's world, if a launcher has started several of us."""
-    if not any(os.environ.get(name, "1") != "1" for name in _JOB_SIZES):
-        return None
-    from hlow.runtime import mpi
-
-    return mpi.world()
+    return job.world() if job.launched_size() > 1 else None
 
 
 def output_of_rank(world: Any, output: str, values: Sequence[Any]) -> str | None:
@@ -30,12 +25,3 @@ def output_of_rank(world: Any, output: str, values: Sequence[Any]) -> str | None
         return None if world.rank else output
     stem, suffix = os.path.splitext(output)
     return f"{stem}.rank{world.rank}{suffix}"
-
-
-def end_job(status: int) -> None:
-    """Stops every rank, since the others would wait for this one for ever."""
-    mpi = sys.modules.get("mpi4py.MPI")
-    if mpi and mpi.COMM_WORLD.size > 1:
-        from mpi4py.run import set_abort_status
-
-        set_abort_status(status)

@@ -14,6 +14,8 @@ POOL_ADDRESS = ctypes.c_void_p()
 _POOL_ALIGNMENT = 128  # a pair of cache lines, which processors fetch together
 _MOST_THREADS_A_CORE = 4
 
+_default_limit = [MAX_THREADS]
+
 
 def _new_pool() -> None:
     """Never freed, since workers outlive the interpreter. A forked child has none, so it starts anew."""
@@ -37,11 +39,16 @@ def worth_starting(threads: int) -> int:
     return min(threads, _MOST_THREADS_A_CORE * usable_cores())
 
 
+def limit_default(threads: int) -> None:
+    """For a process that shares its cores with others of its job."""
+    _default_limit[0] = min(_default_limit[0], threads)
+
+
 def thread_count(requested: int | None) -> int:
     name = "HLOW_THREADS" if requested is None else "threads"
     wanted = os.environ.get(name) if requested is None else requested
     if wanted is None or wanted == "":
-        return usable_cores()
+        return min(usable_cores(), _default_limit[0])
     if not str(wanted).strip().isdecimal() or not 1 <= int(wanted) <= MAX_THREADS:
         raise HlowError(f"{name} must be a whole number from 1 to {MAX_THREADS}, not {wanted!r}")
     return int(wanted)

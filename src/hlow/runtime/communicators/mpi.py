@@ -157,6 +157,6 @@ def _close_all(*_: object) -> None:
 
 @functools.cache
 def _close_before_finalising(mpi: Any) -> None:
-    """A script's own `MPI.Finalize` begins by deleting this attribute. mpi4py's comes after Python has gone."""
+    """A script's own `MPI.Finalize` first deletes this attribute. mpi4py's comes after Python has gone."""
     mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=_close_all), True)
     atexit.register(_close_all)

@@ -103,8 +103,13 @@ class _Front(NamedTuple):
     version: int
 
 
+def _size(file: io.BufferedReader) -> int:
+    return file.seek(0, os.SEEK_END)
+
+
 def _read_front(file: io.BufferedReader) -> _Front:
-    path, size = file.name, os.fstat(file.fileno()).st_size
+    path, size = file.name, _size(file)
+    file.seek(0)
     start = file.read(min(size, _PREFIX.size + _END.size))
     if len(start) < _PREFIX.size or not start.startswith(MAGIC):
         raise HlowError(f"{path} is not a file that hlow wrote")
@@ -128,7 +133,7 @@ def read(file: io.BufferedReader, may_map: bool = False) -> Artifact:
     weights = []
     if table and not table["file"]:
         weights = _read_weights(file, data.size, table, version, may_map)
-    elif os.fstat(file.fileno()).st_size != data.size:
+    elif _size(file) != data.size:
         raise _damaged(file.name)
     elif table:
         with open(_find_beside(file.name, table), "rb") as beside:
@@ -142,6 +147,13 @@ def read(file: io.BufferedReader, may_map: bool = False) -> Artifact:
             position = start + entry
             blobs.append(data[start:position])
     return Artifact(header, blobs)
+
+
+def from_bytes(data: bytes, name: str) -> Artifact:
+    """Errors call the data by `name`."""
+    stream = io.BytesIO(data)
+    stream.name = name
+    return read(io.BufferedReader(stream))
 
 
 def weights_path(file: io.BufferedReader) -> str | None:
@@ -186,7 +198,7 @@ def _read_weights(
     file: io.BufferedReader, start: int, table: dict[str, Any], version: int, may_map: bool
 ) -> list[Array]:
     nbytes = table["nbytes"]
-    if os.fstat(file.fileno()).st_size != start + nbytes or not _has_header(file, start, table):
+    if _size(file) != start + nbytes or not _has_header(file, start, table):
         raise _damaged(file.name)
     is_mapped = may_map and nbytes >= MAPPED_FROM_BYTES
     header_bytes, check = table["header"][0], None

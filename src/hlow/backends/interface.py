@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from hlow.backends.artifact import Artifact
@@ -114,6 +115,9 @@ class Runner(ABC):
     """A loaded program. Several threads may call it at once."""
 
     temp_bytes: int = 0  # all the scratch that one run takes
+    donations: Mapping[int, int] = MappingProxyType(
+        {}
+    )  # Internal: result -> the argument whose memory it takes
     reads_unaligned: bool = False  # Internal: `run` takes unaligned arrays too.
 
     @abstractmethod

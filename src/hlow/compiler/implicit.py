@@ -45,6 +45,7 @@ class WithImplicit(Runner):
     def __init__(self, inner: Runner, implicit: Implicit) -> None:
         self.inner, self._takes_seed, self._statuses = inner, implicit.takes_seed, implicit.statuses
         self.temp_bytes, self.reads_unaligned = inner.temp_bytes, inner.reads_unaligned
+        self.donations = inner.donations
 
     def adopt(self, value: Any, shape: ArrayShape) -> Any:
         return self.inner.adopt(value, shape)

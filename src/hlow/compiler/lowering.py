@@ -76,6 +76,11 @@ class Lowering:
             raise HlowError(f"the target {self.backend.target} cannot run {names} without help from the CPU")
         return replace(self._finish(module), implicit=implicit)
 
+    def shown(self, module: Module) -> Module:
+        """What `compile` gives the back end or, if it must split the program, what it splits."""
+        module, refused = self._before_fusion(self._pure(module)[0])
+        return module if refused else self._finish(module)
+
     def compile(self, module: Module) -> Compiled:
         module, implicit = self._pure(module)
         signature, donated = Signature.of(module), list(self.options.donated)

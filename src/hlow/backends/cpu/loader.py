@@ -87,7 +87,7 @@ def _viewer(argument: ArrayShape, result: ArrayShape) -> Callable[[Array], Array
 
 class LoadedImage(Runner):
     def __init__(self, image: Image, signature: Signature, options: Options) -> None:
-        self.image = image
+        self.image, self.donations = image, image.donations
         arguments, results = signature.parameters, signature.results
         thread_count = threads.worth_starting(options.threads) if image.is_parallel else 1
         self.temp_bytes = image.arena_bytes + thread_count * image.scratch_bytes

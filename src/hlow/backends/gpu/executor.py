@@ -64,7 +64,7 @@ class Executor(Runner, StepRunner[GpuStep, MemoryRange]):
     ) -> None:
         self.device, self._pool = device, pool_of(device)
         self.temp_bytes = program.arena_bytes
-        self._entries, self._donations = program.entries, program.donations
+        self._entries, self.donations = program.entries, program.donations
         self._results, self._donated = signature.results, donated
         self._steps = in_stretches(_unrolled(program.steps))
         self._routines = [in_stretches(_unrolled(routine)) for routine in program.routines]
@@ -92,7 +92,7 @@ class Executor(Runner, StepRunner[GpuStep, MemoryRange]):
             shared = self._shared(arguments) if self._donated else ()
             inputs = [self._input(x, n in shared) for n, x in enumerate(arguments)]
             outputs = [
-                inputs[self._donations[n]] if n in self._donations else self._fresh(shape.nbytes)
+                inputs[self.donations[n]] if n in self.donations else self._fresh(shape.nbytes)
                 for n, shape in enumerate(self._results)
             ]
             arena = self._pool.take(self.temp_bytes)

@@ -12,6 +12,7 @@ from hlow.hlo.text.notation import BOOL, INT, INTS, STRING, read_ints, show_ints
 from hlow.hlo.text.printer import show_shape
 from hlow.hlo.text.syntax import Spelling
 from hlow.readers import hlo_text
+from hlow.readers.proto.meshes import groups_over_mesh
 from hlow.readers.proto.values import read_field, read_row, read_shape, write_field, write_row, write_shape
 
 _FIELDS = {
@@ -37,7 +38,7 @@ def read_attributes(instruction: Any) -> tuple[tuple[str, str], ...]:
         if (value := read_field(instruction, field))
     }
     if instruction.mesh_axes_replica_group_list:
-        raise HlowError("replica groups over the axes of a mesh are not supported in a proto")
+        found["replica_groups"] = show_groups(groups_over_mesh(instruction.mesh_axes_replica_group_list))
     devices = instruction.collective_device_list
     if groups := instruction.replica_groups or devices.replica_groups:
         found["replica_groups"] = show_groups([group.replica_ids for group in groups])

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import hashlib
+from collections.abc import Callable
 from typing import NamedTuple
 
 from hlow.backends.artifact import Artifact
 from hlow.compiler import cache, entry
 from hlow.compiler.dump import request
 from hlow.compiler.executable import Executable
+from hlow.compiler.partitioning import cached
+from hlow.compiler.partitioning.records import Partitioned
 from hlow.compiler.pipeline import Unprinted
 from hlow.frameworks.jax import internals
 from hlow.frameworks.jax.pjrt import callbacks, traits
@@ -48,14 +51,30 @@ def compiled(asked: Request) -> Compilation:
             "digest": hashlib.sha256(content.encode()).hexdigest(),
             "callbacks": callbacks.numbers_in(content),
             "traits": list(traits.of(content)),
+            "partitions_in_python": asked.device_count > 1 and cached.calls_python(content),
         }
         return Artifact(header, [])
 
-    key = "summary", internals.versions()
+    key = "summary", internals.versions(), asked.device_count
     summary = (summarise() if is_dumped else cache.fetch(key, fingerprint, summarise)).header
     source = Source("stablehlo", Unprinted(summary["digest"], print_text), "<jax>")
+    shardings: tuple[list[bytes], ...] = ()
+    if asked.device_count > 1:
+        digest = None if summary["partitions_in_python"] else summary["digest"]
+        if local := _partitioned(print_text, digest, asked.options):
+            source = Source("proto", local.proto, "<jax>")
+            shardings = local.parameter_shardings, local.result_shardings
     executable = entry.compile(source, threads=asked.threads, donate=True)
     print_text.cache_clear()  # The executable keeps its source.
-    return Compilation(
-        executable, source, fingerprint, traits.Traits(*summary["traits"]), summary["callbacks"]
-    )
+    known = traits.Traits(*summary["traits"])
+    return Compilation(executable, source, fingerprint, known, summary["callbacks"], *shardings)
+
+
+def _partitioned(print_text: Callable[[], str], digest: str | None, options: bytes) -> Partitioned | None:
+    """None if the devices are replicas, which each run the program as it is."""
+    from hlow.compiler.partitioning import xla
+
+    settings = xla.settings_in(options)
+    if settings.partitions == 1:
+        return None
+    return cached.fetch(digest, settings, lambda: xla.partition(print_text(), settings))

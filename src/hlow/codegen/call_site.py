@@ -3,35 +3,81 @@
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hlow.codegen.kernels import External
 from hlow.hlo import dtypes
+from hlow.hlo.custom_calls import aliased_results
 from hlow.hlo.ir import Node
-from hlow.hlo.shapes import ArrayShape, Shape, TupleShape
+from hlow.hlo.shapes import ArrayShape, Shape, TupleShape, leaves
 from hlow.hlo.text.notation import to_bytes
+from hlow.kernel.ir import POINTER
+from hlow.kernel.structs import Field, Struct
 
-# void report(const char *call_site, int status), for a user's function that returned a nonzero status.
+# void report(operands, int status), for a user's function that returned a nonzero status.
 REPORT_FAILURE = External("user-failure", "report")
 
 
+class CallHeader(Struct):
+    """It lies just before the list of a call's operands."""
+
+    site = Field(POINTER)
+    run = Field(POINTER)  # a `RunRecord`
+    failure = Field(POINTER)  # the function's to set, if it has more to say than a status
+
+
 class CallSite(NamedTuple):
-    """What the run time must know of a user's call. Its text is in the slot before the first operand's."""
+    """What the run time must know of a user's call."""
 
     target: str
     instruction: str
     operands: tuple[Shape, ...]
     result: Shape
     config: str
-    is_typed: bool  # The config holds attributes, and is not just text.
+    api_version: str
+    layouts: tuple[tuple[int, ...], ...]  # minor to major, for the operands' arrays and then the results'
+    aliases: tuple[tuple[int, ...], ...]  # each a result and its operand, counting arrays
 
     @staticmethod
     def of(node: Node) -> CallSite:
         attrs, operands = node.attrs, tuple(x.shape for x in node.operands)
-        is_typed = attrs["api_version"] == "API_VERSION_TYPED_FFI"
-        return CallSite(attrs["target"], node.name, operands, node.shape, attrs["backend_config"], is_typed)
+        layouts = []
+        for shape, given in zip(operands, attrs["operand_layouts"] or [()] * len(operands)):
+            layout = given if isinstance(shape, ArrayShape) else None
+            layouts += [replace(leaf, layout=layout).minor_to_major for leaf in leaves(shape)]
+        # Without constraints, a result's layout is only what some compiler chose.
+        is_constrained = attrs["operand_layouts"] is not None
+        results = [leaf if is_constrained else replace(leaf, layout=None) for leaf in leaves(node.shape)]
+        layouts += [leaf.minor_to_major for leaf in results]
+        return CallSite(
+            attrs["target"],
+            node.name,
+            operands,
+            node.shape,
+            attrs["backend_config"],
+            attrs["api_version"],
+            tuple(layouts),
+            tuple(aliased_results(node).items()),
+        )
+
+    @property
+    def is_typed(self) -> bool:
+        """Whether the config holds attributes, and is not just text."""
+        return self.api_version == "API_VERSION_TYPED_FFI"
+
+    @property
+    def operand_arrays(self) -> list[ArrayShape]:
+        return leaves(TupleShape(self.operands))
+
+    @property
+    def result_arrays(self) -> list[ArrayShape]:
+        return leaves(self.result)
+
+    def describe(self) -> str:
+        return f"the custom call {self.target!r}" + (f" at {self.instruction}" if self.instruction else "")
 
     def attributes(self) -> dict[str, Any]:
         if self.is_typed:
@@ -45,15 +91,16 @@ class CallSite(NamedTuple):
         """What the pointers after the operands' point to."""
         return _flattened(self.attributes())
 
-    def encode(self) -> bytes:
-        fields = [self.target, self.instruction, [*map(_shape_to_json, self.operands)]]
-        return json.dumps([*fields, _shape_to_json(self.result), self.config, self.is_typed]).encode() + b"\0"
+    def encode(self) -> str:
+        shapes = _shape_to_json(TupleShape(self.operands)), _shape_to_json(self.result)
+        return json.dumps([self.target, self.instruction, *shapes, *self[4:]])
 
     @staticmethod
-    def decode(text: bytes) -> CallSite:
-        target, instruction, operands, result, *config = json.loads(text)
-        shapes = tuple(map(_shape_from_json, operands))
-        return CallSite(target, instruction, shapes, _shape_from_json(result), *config)
+    def decode(text: str) -> CallSite:
+        target, instruction, operands, result, config, api_version, layouts, aliases = json.loads(text)
+        shapes = tuple(map(_shape_from_json, operands)), _shape_from_json(result)
+        tables = tuple(map(tuple, layouts)), tuple(map(tuple, aliases))
+        return CallSite(target, instruction, *shapes, config, api_version, *tables)
 
 
 def _flattened(value: Any) -> list[bytes]:

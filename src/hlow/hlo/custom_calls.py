@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container
 
 from hlow.errors import HlowError
 from hlow.hlo import build, dtypes, lapack, ops
@@ -38,11 +37,11 @@ ANNOTATIONS = (
 BUILT_IN_TARGETS = frozenset({*lapack.TARGETS, UNINITIALISED, EXCHANGE})
 
 
-def unsupported_targets(module: Module, registered: Container[str]) -> list[str]:
-    """The targets that are neither built in nor registered, in a module that has been expanded."""
+def user_targets(module: Module) -> list[str]:
+    """The targets that are not built in, in a module that has been expanded."""
     calls = (node for node in module.nodes if node.op is ops.CUSTOM_CALL)
     targets = dict.fromkeys(node.attrs["target"] for node in calls)
-    return [target for target in targets if target not in BUILT_IN_TARGETS and target not in registered]
+    return [target for target in targets if target not in BUILT_IN_TARGETS]
 
 
 def eigh_options(node: Node) -> tuple[bool, bool]:

@@ -1,4 +1,4 @@
-"""Finds the functions that kernels call by address. Each stays valid for the life of the process."""
+"""Finds the functions that kernels call by address. Each stays valid for as long as the program's links."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import threading
 from pathlib import Path
 from types import ModuleType
 
+from hlow.codegen.call_site import CallSite
 from hlow.codegen.kernels import External
 from hlow.errors import HlowError
 from hlow.runtime import callbacks, mpi, user_calls
@@ -25,7 +26,13 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def resolve(external: External) -> int:
+def capsule_address(capsule: object) -> int:
+    """It raises a ValueError for any other object."""
+    address: int = _capsule_pointer(capsule, _capsule_name(capsule))
+    return address
+
+
+def resolve(external: External, links: user_calls.Links) -> int:
     match external.provider:
         case "lapack":
             return _lapack_routine(external.name)
@@ -34,7 +41,9 @@ def resolve(external: External) -> int:
         case "mpi":
             return mpi.resolve(external.name)
         case "user":
-            return user_calls.address_of(external.name)
+            return links.target(external.name).address()
+        case "user-site":
+            return links.binding(CallSite.decode(external.name)).record
         case "user-failure":
             return callbacks.address_of(user_calls.report_failure)
     raise HlowError(f"nothing provides the external function {external.provider}:{external.name}")

@@ -4,52 +4,91 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import importlib
 import inspect
+import sys
 from _ctypes import CFuncPtr
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from hlow.codegen.call_site import CallSite
+from hlow.codegen.call_site import CallHeader, CallSite
+from hlow.codegen.stopwatch import RunRecord
 from hlow.errors import HlowError
 from hlow.hlo import dtypes
-from hlow.hlo.custom_calls import BUILT_IN_TARGETS, aliased_results
+from hlow.hlo.custom_calls import BUILT_IN_TARGETS
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import ArrayShape, Shape, leaves
 from hlow.reference.values import Array, Value, flatten, nested
-from hlow.runtime import callbacks
+from hlow.runtime import callbacks, threads
+from hlow.runtime.binding import Binding, Target
 
-_Addresses = ctypes.POINTER(ctypes.c_void_p)
-_Signature = ctypes.CFUNCTYPE(ctypes.c_int, _Addresses, _Addresses)
+_Signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 
 
-class _PythonFunction:
+# A framework's module -> the module of hlow that finds the targets registered there, with `find` and `names`.
+_FRAMEWORKS = {"jaxlib.xla_client": "hlow.frameworks.jax.handlers"}
+
+
+class _CFunction:
+    def __init__(self, address: int) -> None:
+        self._address = address
+
+    def address(self) -> int:
+        return self._address
+
+    def bind(self, site: CallSite, threads: int) -> Binding:
+        return Binding(site)
+
+
+class PythonTarget:
+    """A function of the call site and the program's own arrays, which fills the results' in place."""
+
+    def fill(self, site: CallSite, operands: list[Array], results: list[Array]) -> None:
+        raise NotImplementedError
+
+    def address(self) -> int:
+        return callbacks.address_of(self._enter)
+
+    def bind(self, site: CallSite, threads: int) -> Binding:
+        return Binding(site)
+
+    def _enter(self, operand_list: int, result_list: int) -> None:
+        site = Binding.of(operand_list).site
+        self.fill(
+            site, _arrays_at(operand_list, site.operand_arrays), _arrays_at(result_list, site.result_arrays)
+        )
+
+
+def called(site: CallSite, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    try:
+        return function(*arguments, **keywords)
+    except Exception as error:
+        raise HlowError(f"{site.describe()} raised {type(error).__name__}: {error}") from error
+
+
+def fill_by_value(
+    site: CallSite, function: Callable[..., Any], operands: list[Array], results: list[Array]
+) -> None:
+    """The function gets copies, since it may keep them after the program has reused the memory."""
+    copies = (_read_only(array.copy()) for array in operands)
+    returned = called(site, function, *(nested(copies, shape) for shape in site.operands))
+    for result, value in zip(results, _checked(site, returned, site.result)):
+        result[...] = value
+
+
+class _PythonFunction(PythonTarget):
     """Passes a call's attributes as keywords."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._keywords = functools.lru_cache(maxsize=1024)(self._keywords_at)
 
-    def call(self, site: CallSite, arrays: list[Array]) -> list[Array]:
-        """From the operands' arrays, which become read-only, to the result's."""
-        pending = map(_read_only, arrays)
-        operands = [nested(pending, shape) for shape in site.operands]
-        try:
-            result = self._function(*operands, **self._keywords(site))
-        except Exception as error:
-            raise HlowError(f"{_describe(site)} raised {type(error).__name__}: {error}") from error
-        return _checked(site, result, site.result)
-
-    def enter(self, operand_list: int, result_list: int) -> None:
-        """Compiled code calls this."""
-        operands, results = ctypes.cast(operand_list, _Addresses), ctypes.cast(result_list, _Addresses)
-        site = _site_at(operands[-1])
-        shapes = [leaf for shape in site.operands for leaf in leaves(shape)]
-        # The function gets copies, since it may keep them after the program has reused the memory.
-        arrays = [_array_at(operands[n], shape).copy() for n, shape in enumerate(shapes)]
-        for n, (shape, value) in enumerate(zip(leaves(site.result), self.call(site, arrays))):
-            _array_at(results[n], shape)[...] = value
+    def fill(self, site: CallSite, operands: list[Array], results: list[Array]) -> None:
+        fill_by_value(site, functools.partial(self._function, **self._keywords(site)), operands, results)
 
     def _keywords_at(self, site: CallSite) -> dict[str, Any]:
         """A function that takes nothing but its operands has no use for any, so it gets none."""
@@ -69,8 +108,7 @@ class _PythonFunction:
         return attributes if others else {}
 
 
-_Entry = _PythonFunction | CFuncPtr
-_CURRENT: dict[str, _Entry] = {}
+_CURRENT: dict[str, Target] = {}
 # A program that is already loaded still calls the function that its target had then.
 _EVER_REGISTERED: list[object] = []
 
@@ -91,7 +129,7 @@ def register_custom_call(name: str, function: Callable[..., Any] | int) -> None:
         address = function if isinstance(function, int) else pointer_value(function)
         if not 0 < address < 1 << 8 * ctypes.sizeof(ctypes.c_void_p):
             raise HlowError(f"the custom call {name!r} cannot have the address {address}")
-        _CURRENT[name] = _Signature(address)
+        _CURRENT[name] = _CFunction(address)
     elif callable(function):
         _CURRENT[name] = _PythonFunction(function)
     else:
@@ -99,8 +137,39 @@ def register_custom_call(name: str, function: Callable[..., Any] | int) -> None:
     _EVER_REGISTERED.append(function)
 
 
+def register_target(name: str, target: Target) -> None:
+    _CURRENT[name] = target
+
+
+def _finders() -> list[ModuleType]:
+    return [importlib.import_module(own) for theirs, own in _FRAMEWORKS.items() if theirs in sys.modules]
+
+
+def _find(name: str) -> Target | None:
+    return _CURRENT.get(name) or next(filter(None, (each.find(name) for each in _finders())), None)
+
+
+def _usable_targets() -> dict[str, Target]:
+    usable = dict(_CURRENT)
+    for name in {name for each in _finders() for name in each.names()} - BUILT_IN_TARGETS:
+        with suppress(HlowError):
+            if target := _find(name):
+                usable[name] = target
+    return usable
+
+
 def registered_targets() -> frozenset[str]:
-    return frozenset(_CURRENT)
+    return frozenset(_usable_targets())
+
+
+def require(names: Iterable[str]) -> list[Target]:
+    found = {name: _find(name) for name in names}
+    if unknown := [name for name, target in found.items() if target is None]:
+        raise HlowError(
+            f"unknown custom calls: {', '.join(map(repr, unknown))}; "
+            "see hlow.register_custom_call, or jax.ffi.register_ffi_target for the platform 'cpu'"
+        )
+    return [target for target in found.values() if target]
 
 
 def pointer_value(function: Any) -> int:
@@ -110,28 +179,37 @@ def pointer_value(function: Any) -> int:
 # For compiled code
 
 
-def address_of(target: str) -> int:
-    if target not in _CURRENT:
-        raise HlowError(f"the custom call {target!r} is unknown: see hlow.register_custom_call")
-    entry = _CURRENT[target]
-    return callbacks.address_of(entry.enter) if isinstance(entry, _PythonFunction) else pointer_value(entry)
+class Links:
+    """The targets and call sites of one loaded program, which must keep this."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._targets: dict[str, Target] = {}
+        self._bindings: dict[CallSite, Binding] = {}
+
+    def target(self, name: str) -> Target:
+        if name not in self._targets:
+            (self._targets[name],) = require([name])
+        return self._targets[name]
+
+    def binding(self, site: CallSite) -> Binding:
+        if site not in self._bindings:
+            self._bindings[site] = self.target(site.target).bind(site, self._threads)
+        return self._bindings[site]
 
 
-def report_failure(site: int, status: int) -> None:
-    """Compiled code calls this for a C function's nonzero status, which is the low half of its word."""
-    raise _status_error(_site_at(site), ctypes.c_int(status).value)
+def report_failure(operand_list: int, status: int) -> None:
+    """Compiled code calls this for a function's nonzero status, which is the low half of its word."""
+    failure = CallHeader.at(operand_list - CallHeader.SIZE).failure
+    raise Binding.of(operand_list).error(ctypes.c_int(status).value, failure)
 
 
-_decode_site = functools.lru_cache(maxsize=1024)(CallSite.decode)
-
-
-def _site_at(address: int) -> CallSite:
-    return _decode_site(ctypes.string_at(address))
-
-
-def _array_at(address: int | None, shape: ArrayShape) -> Array:
-    memory = (ctypes.c_char * shape.nbytes).from_address(address or 0)
-    return np.ndarray(shape.dims, shape.dtype.numpy, memoryview(memory) if shape.nbytes else None)
+def _arrays_at(pointers: int, shapes: list[ArrayShape]) -> list[Array]:
+    arrays = []
+    for address, shape in zip((ctypes.c_size_t * len(shapes)).from_address(pointers), shapes):
+        memory = (ctypes.c_char * shape.nbytes).from_address(address)
+        arrays.append(np.ndarray(shape.dims, shape.dtype.numpy, memoryview(memory) if shape.nbytes else None))
+    return arrays
 
 
 # For the reference evaluator
@@ -139,37 +217,33 @@ def _array_at(address: int | None, shape: ArrayShape) -> Array:
 
 def python_functions() -> Mapping[str, Callable[..., Value]]:
     """Every registered target, as a function from the node and its operands to the result."""
-    return {name: functools.partial(_evaluate, entry) for name, entry in _CURRENT.items()}
+    bind = functools.cache(lambda target, node: target.bind(CallSite.of(node), threads.thread_count(None)))
+
+    def evaluate(target: Target, node: Node, *operands: Value) -> Value:
+        return _evaluate(target, bind(target, node), operands)
+
+    return {name: functools.partial(evaluate, target) for name, target in _usable_targets().items()}
 
 
-def _evaluate(entry: _Entry, node: Node, *operands: Value) -> Value:
-    site = CallSite.of(node)
-    arrays = [np.array(array, order="C") for array in flatten(operands)]
-    if isinstance(entry, _PythonFunction):
-        results = [np.array(result) for result in entry.call(site, arrays)]
+def _evaluate(target: Target, binding: Binding, operands: tuple[Value, ...]) -> Value:
+    site, arrays = binding.site, [np.array(array, order="C") for array in flatten(operands)]
+    results = [np.zeros(shape.dims, shape.dtype.numpy) for shape in site.result_arrays]
+    for result, operand in site.aliases:
+        results[result] = arrays[operand]
+    if isinstance(target, PythonTarget):
+        target.fill(site, arrays, results)
     else:
-        results = [np.zeros(shape.dims, shape.dtype.numpy) for shape in leaves(site.result)]
-        for result, operand in aliased_results(node).items():
-            results[result] = arrays[operand]
-        attributes = [np.frombuffer(data, np.uint8).copy() for data in site.attributes_for_c()]
-        if status := entry(_addresses(arrays + attributes), _addresses(results)):
-            raise _status_error(site, status)
+        inputs = arrays + [np.frombuffer(data, np.uint8).copy() for data in site.attributes_for_c()]
+        run = RunRecord.ctype()()
+        header = CallHeader.words(site=binding.record, run=ctypes.addressof(run))
+        slots = np.array([*header, *(array.ctypes.data for array in inputs + results)], np.int64)
+        operand_list = slots.ctypes.data + CallHeader.SIZE
+        if status := _Signature(target.address())(operand_list, operand_list + 8 * len(inputs)):
+            report_failure(operand_list, status)
     return nested(map(_read_only, results), site.result)
 
 
-def _addresses(arrays: list[Array]) -> Any:
-    return (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
-
-
 # For both
-
-
-def _describe(site: CallSite) -> str:
-    return f"the custom call {site.target!r}" + (f" at {site.instruction}" if site.instruction else "")
-
-
-def _status_error(site: CallSite, status: int) -> HlowError:
-    return HlowError(f"{_describe(site)} failed with status {status}")
 
 
 def _read_only(array: Array) -> Array:
@@ -185,9 +259,9 @@ def _checked(site: CallSite, value: Any, shape: Shape) -> list[Array]:
         if isinstance(value, np.ndarray | np.generic) and not np.ma.is_masked(value):
             if (value.dtype, value.shape) == (shape.dtype.numpy, shape.dims):
                 return [np.asarray(value)]
-            raise HlowError(f"{_describe(site)} returned {value.dtype}{list(value.shape)} for {shape}")
+            raise HlowError(f"{site.describe()} returned {value.dtype}{list(value.shape)} for {shape}")
     elif isinstance(value, tuple | list):
         if len(value) == len(shape.elements):
             return [array for part in zip(value, shape.elements) for array in _checked(site, *part)]
-        raise HlowError(f"{_describe(site)} returned {len(value)} values for {shape}")
-    raise HlowError(f"{_describe(site)} returned a {type(value).__name__} for {shape}")
+        raise HlowError(f"{site.describe()} returned {len(value)} values for {shape}")
+    raise HlowError(f"{site.describe()} returned a {type(value).__name__} for {shape}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hlow.codegen.call_site import REPORT_FAILURE, CallSite
+from hlow.codegen.call_site import REPORT_FAILURE, CallHeader, CallSite
 from hlow.codegen.kernels import CpuKernel, External, Status, Task
 from hlow.codegen.simd.library import exchange
 from hlow.hlo.custom_calls import EXCHANGE, UNINITIALISED
@@ -27,16 +27,18 @@ def emit(kernel: CpuKernel, schedule: Schedule) -> None:
 def _call_user(task: Task, node: Node) -> None:
     """Calls int f(const void *const *operands, void *const *results) on the caller's thread."""
     call = CallSite.of(node)
-    site = task.table(call.encode())
     inputs = [*map(task.operand, range(task.kernel.operand_count)), *map(task.table, call.attributes_for_c())]
     results = [task.result(n) for n in range(len(leaves(node.shape)))]
-    slots = task.local(POINTER, 1 + len(inputs) + len(results))
-    for position, address in enumerate([site, *inputs, *results]):
-        task.store(address, slots, position)
-    function = task.resource(External("user", node.attrs["target"]))
-    lists = task.offset(slots, 1, POINTER), task.offset(slots, 1 + len(inputs), POINTER)
-    status = task.call_pointer(function, I32, *lists)
+    header = CallHeader(task, task.local(POINTER, CallHeader.SIZE // 8 + len(inputs) + len(results)))
+    header.site = task.resource(External("user-site", call.encode()))
+    header.run = task.resource(Status())
+    header.failure = 0
+    operands = task.offset(header.base, CallHeader.SIZE)
+    for position, address in enumerate([*inputs, *results]):
+        task.store(address, operands, position)
+    function = task.resource(External("user", call.target))
+    status = task.call_pointer(function, I32, operands, task.offset(operands, len(inputs), POINTER))
     with task.if_(status.ne(0), unlikely=True):
-        task.call_pointer(task.resource(REPORT_FAILURE), VOID, site, status)
+        task.call_pointer(task.resource(REPORT_FAILURE), VOID, operands, status)
         task.store(task.constant(1, I32), task.resource(Status()))
     task.launch()

@@ -18,6 +18,14 @@ class FailedCheck(HlowError, RuntimeError):
         self.results = results  # They mean nothing, but for those that are state.
 
 
+class HandlerError(HlowError):
+    """A handler for XLA's FFI failed. `code` is the number that XLA has for the kind of error."""
+
+    def __init__(self, message: str, code: int = 2) -> None:
+        super().__init__(message)
+        self.code = code
+
+
 class RecompilationWarning(UserWarning):
     """A program is compiled again for each new size. The message says why."""
 

@@ -15,10 +15,12 @@ class RunRecord(Struct):
     is_cancelled = Field(POINTER)  # null, or i32 f(context)
     context = Field(POINTER)
     threads = Field(I64)  # that the run may use; a kernel may do less spare work for fewer
+    id = Field(I64)  # zero until the run calls one of XLA's handlers
 
     def start(self, is_cancelled: Value, context: Value, threads: Value) -> None:
         self.threads = self.b.op("smax", threads, 1)
         self.status = 0
+        self.id = 0
         self.cycles_left = _CYCLES_BETWEEN_POLLS
         self.is_cancelled = is_cancelled
         self.context = context

@@ -8,8 +8,7 @@ from hlow.backends.artifact import Artifact, pack, unpack
 from hlow.backends.cpu.loader import LoadedImage
 from hlow.backends.cpu.standalone.backend import LibraryBackend
 from hlow.backends.interface import Availability, Options, Runner, Signature
-from hlow.errors import HlowError
-from hlow.hlo.custom_calls import unsupported_targets
+from hlow.hlo.custom_calls import user_targets
 from hlow.hlo.ir import Module
 from hlow.runtime import user_calls
 from hlow.runtime.image import STORED_CLASSES
@@ -35,10 +34,7 @@ class CpuBackend(LibraryBackend):
     def compile(self, module: Module, options: Options) -> Artifact:
         from hlow.backends.cpu.build import build_image
 
-        if unknown := unsupported_targets(module, user_calls.registered_targets()):
-            raise HlowError(
-                f"unknown custom calls: {', '.join(map(repr, unknown))}; see hlow.register_custom_call"
-            )
+        user_calls.require(user_targets(module))
         if options.tune and not module.varying:  # A time at the bounds says nothing about real sizes.
             from hlow.backends.cpu.tuning import tuned
 

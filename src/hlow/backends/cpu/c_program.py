@@ -11,7 +11,6 @@ from hlow.backends.c.data import Data
 from hlow.backends.c.names import custom_call_symbol
 from hlow.backends.cpu.build import lower
 from hlow.backends.interface import Options
-from hlow.codegen.call_site import REPORT_FAILURE
 from hlow.codegen.kernels import External
 from hlow.errors import HlowError
 from hlow.hlo.ir import Module
@@ -26,7 +25,7 @@ from hlow.target.machine import Machine
 def _external(external: External, unit: Unit, symbols: dict[str, str]) -> Function | str:
     if external.provider == "user":
         return custom_call_symbol(external.name, symbols)
-    if external == REPORT_FAILURE:  # The status says enough.
+    if external.provider in ("user-failure", "user-site"):  # The status says enough, and no site is read.
         return Builder(unit, "ignore_failure", [POINTER, I32]).function
     raise HlowError(
         f"this program calls {external.provider} ({external.name}), which generated C cannot reach"

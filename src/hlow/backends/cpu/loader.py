@@ -18,7 +18,7 @@ from hlow.errors import HlowError
 from hlow.hlo.shapes import ArrayShape
 from hlow.kernel.ir import Unit
 from hlow.kernel.render import llvm
-from hlow.runtime import externals, memory, python_entry, threads
+from hlow.runtime import externals, memory, python_entry, threads, user_calls
 from hlow.runtime.image import Code, Image, Static
 from hlow.runtime.interpreter import interpreter
 from hlow.runtime.pool import parallel_for
@@ -107,6 +107,7 @@ class LoadedImage(Runner):
         names = [x for x in image.statics if isinstance(x, str) and x not in self._shared]
         self._library = native.Library(image.code.own, names, self._shared) if names else None
         image.align_constants()
+        self._links = user_calls.Links(options.threads)
         self._statics = np.array([self._address(static) for static in image.statics], np.uint64)
         # Weights that are mapped from a file are often unaligned. Only other people's code could mind.
         calls_out = any(isinstance(static, External) for static in image.statics)
@@ -141,7 +142,7 @@ class LoadedImage(Runner):
         if isinstance(static, str):
             assert self._library
             return self._library.address(static)
-        return externals.resolve(static) if isinstance(static, External) else static.ctypes.data
+        return externals.resolve(static, self._links) if isinstance(static, External) else static.ctypes.data
 
     def run(self, arguments: tuple[Any, ...]) -> tuple[Array, ...]:
         results = self.run_unchecked(arguments)

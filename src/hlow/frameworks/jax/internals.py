@@ -74,6 +74,54 @@ def join_caches() -> None:
         register_cache(_spare_memory, "hlow's spare memory")
 
 
+# For jax.ffi
+
+_ffi_calls: list[
+    tuple[Any, ...]
+] = []  # as in jaxlib's queue of them: the name, the function, the API version
+_ffi_types: list[tuple[str, Any]] = []
+
+
+def watch_ffi() -> None:
+    """jaxlib queues registrations until XLA's client starts. XLA cannot list all of them after that."""
+    with suppress(ImportError, AttributeError):
+        from jaxlib import _jax
+
+        register_call, register_type = _jax.register_custom_call_target, _jax.register_custom_type
+
+        def note_call(
+            name: Any, fn: Any, platform: str, api_version: int = 0, *rest: Any, **more: Any
+        ) -> None:
+            register_call(name, fn, platform, api_version, *rest, **more)
+            if platform.lower() in ("cpu", "host"):
+                _ffi_calls.append((name, fn, api_version))
+
+        def note_type(type_name: str, type_id: Any) -> None:
+            register_type(type_name, type_id)
+            _ffi_types.append((type_name, type_id))
+
+        vars(_jax).update(register_custom_call_target=note_call, register_custom_type=note_type)
+
+
+@_private()
+def ffi_targets() -> dict[str, dict[int, Any]]:
+    """For the CPU: by name and then by API version, a capsule or a dictionary of them."""
+    from jaxlib import xla_client
+
+    listed = xla_client.custom_call_targets("Host")  # Only this has those that C++ registers by itself.
+    found = {name: {int(isinstance(function, dict)): function} for name, function in listed.items()}
+    for name, function, api_version, *_ in (*_ffi_calls, *xla_client._custom_callback.get("Host", ())):
+        found.setdefault(name.decode() if isinstance(name, bytes) else name, {})[api_version] = function
+    return found
+
+
+@_private()
+def ffi_types() -> dict[str, Any]:
+    from jaxlib import xla_client
+
+    return dict([*_ffi_types, *xla_client._custom_type_id.get("Host", ())])
+
+
 # For hlow.jit
 
 

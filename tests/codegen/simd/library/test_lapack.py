@@ -383,7 +383,7 @@ def test_finding_lapack_leaves_scipy_linalg_unimported_and_intact():
 import sys
 from hlow.runtime import externals
 from hlow.codegen.kernels import External
-assert externals.resolve(External("lapack", "dtrsm")) and "scipy.linalg" not in sys.modules
+assert externals.resolve(External("lapack", "dtrsm"), None) and "scipy.linalg" not in sys.modules
 import scipy.linalg.cython_lapack
 assert scipy.linalg.cython_lapack.__pyx_capi__ and scipy.linalg.expm([[0.0, 1.0], [0.0, 0.0]])[0, 1] == 1
 """

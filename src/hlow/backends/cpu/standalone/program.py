@@ -118,7 +118,7 @@ class Standalone:
                 symbol = self._include(b.function)
             case ("lapack-threads", name):
                 symbol = self._include(Builder(self.unit, name, [I32]).function)
-            case ("user-failure", _):  # A failed custom call shows in the status alone.
+            case ("user-failure" | "user-site", _):  # A failure shows in the status alone; no site is read.
                 symbol = self._include(Builder(self.unit, "ignore_failure", [POINTER, I32]).function)
             case (provider, name):
                 raise HlowError(f"this program calls {provider} ({name}), which a library cannot reach")

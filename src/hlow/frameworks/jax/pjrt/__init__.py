@@ -13,6 +13,7 @@ from hlow.frameworks.jax import internals
 def initialize() -> None:
     internals.offer_platform(_make_client)
     internals.join_caches()
+    internals.watch_ffi()
 
 
 def _make_client() -> Any:

@@ -10,6 +10,10 @@ class HlowError(Exception):
     __module__ = "hlow"
 
 
+class OutOfMemory(HlowError):
+    """The host or a device has no room for a program's arrays."""
+
+
 class FailedCheck(HlowError, RuntimeError):
     """A program's own check of its data failed. Code written for eager torch catches a RuntimeError."""
 

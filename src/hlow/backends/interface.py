@@ -143,6 +143,14 @@ class Runner(ABC):
         """A short cut: runs on the caller's own values if they need no preparing, or else gives None."""
         return None
 
+    def new_results(self, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """Internal: the arrays that `run_into` would fill, for a caller that needs them before the run."""
+        return None
+
+    def run_into(self, arguments: tuple[Any, ...], results: tuple[Any, ...]) -> bool:
+        """Internal: like `run_unchecked`, and says whether it ran."""
+        return False
+
 
 class Backend(ABC):
     """Compiles and loads programs for one target. It is found in the entry point group `hlow.backends`.

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hlow.errors import HlowError
+from hlow.errors import OutOfMemory
 from hlow.finalisers import Finalised
 from hlow.hlo.shapes import ArrayShape
 from hlow.runtime import limits
@@ -42,7 +42,7 @@ def physical_bytes() -> int:
 
 def check_fits(nbytes: int, purpose: str) -> None:
     if nbytes > physical_bytes():
-        raise HlowError(
+        raise OutOfMemory(
             f"this program needs {nbytes:,} bytes for {purpose}, but the process may use only "
             f"{physical_bytes():,}"
         )
@@ -142,7 +142,7 @@ class _Spares(Recycler):
         try:
             owner = np.empty(nbytes + _ALIGNMENT, np.uint8)
         except MemoryError:
-            raise HlowError(f"out of memory: could not allocate {nbytes:,} bytes") from None
+            raise OutOfMemory(f"out of memory: could not allocate {nbytes:,} bytes") from None
         address = -(-owner.ctypes.data // _ALIGNMENT) * _ALIGNMENT
         forget = functools.partial(self._owned.pop, address)  # a built-in: see `finalisers`
         self._owned[address] = nbytes, weakref.ref(owner, forget)

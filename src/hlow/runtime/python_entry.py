@@ -13,6 +13,7 @@ from hlow.kernel.ir import I8, I32, I64, POINTER, VOID, Function, Unit, Value
 from hlow.kernel.structs import Field, Inline, Struct
 from hlow.runtime import step_log
 from hlow.runtime.interpreter import RunContext
+from hlow.runtime.stopping import FLAG_KEY
 
 UNFIT_ARGUMENT = -1
 STACK_BYTES = 1 << 15  # a workspace this small need not be allocated
@@ -32,6 +33,7 @@ class _LoadedProgram(Struct):
     result_count = Field(I64)
     argument_count = Field(I64)
     array_type = Field(POINTER)
+    flag_key = Field(I64)  # of `stopping`
     array_flags = Field(I32)  # those that every argument must have
     parameters = Inline(I64, 0)  # a `_Parameter` for each argument
 
@@ -82,6 +84,7 @@ class _Exports(Struct):
 
 class _PythonContext(RunContext):
     thread_state = Field(POINTER)
+    flag_key = Field(I64)
     log = Field(POINTER)  # that of a `StepLog`, or null
 
 
@@ -106,6 +109,7 @@ def binder(address: int) -> Callable[[np.ndarray], Callable[..., int]]:
 
 def describe(shapes: Sequence[ArrayShape], unchecked: Collection[int], **fields: int) -> np.ndarray:
     """A `_LoadedProgram` that takes arguments of these shapes, or of any at the `unchecked` places."""
+    fields["flag_key"] = FLAG_KEY
     words = _LoadedProgram.words(argument_count=len(shapes), array_type=id(np.ndarray), **fields)
     for n, shape in enumerate(shapes):
         nbytes, dims = (-1, ()) if n in unchecked else (shape.nbytes, shape.dims)
@@ -114,9 +118,13 @@ def describe(shapes: Sequence[ArrayShape], unchecked: Collection[int], **fields:
 
 
 def _is_cancelled(unit: Unit) -> Function:
-    """Runs Python's signal handlers. What one of them raises reaches the caller."""
+    """Reads the thread's `StopFlag`, or else runs Python's signal handlers, whose errors reach the caller."""
     b = Builder(unit, "is_cancelled", [POINTER], I32)
-    b.call_c("PyEval_RestoreThread", VOID, _PythonContext(b, b.parameters[0]).thread_state)
+    context = _PythonContext(b, b.parameters[0])
+    flag = b.call_c("pthread_getspecific", POINTER, context.flag_key)
+    with b.if_(flag.ne(0)):
+        b.return_(b.resize(b.atomic_load(I64, flag), I32, False))
+    b.call_c("PyEval_RestoreThread", VOID, context.thread_state)
     status = b.call_c("PyErr_CheckSignals", I32)
     b.call_c("PyEval_SaveThread", POINTER)
     b.return_(status & 1)
@@ -129,12 +137,11 @@ def _record_time(unit: Unit) -> Function:
     return b.function
 
 
-def dense_data(b: Builder, value: Value, array_type: Value) -> Value:
-    """The address of a Python object's elements if it is a dense, aligned ndarray, or else null."""
+def array_data(b: Builder, value: Value, array_type: Value) -> Value:
+    """The address of a Python object's elements if it is an ndarray, or else null."""
     array, data = _NumpyArray(b, value), b.variable(0, POINTER)
     with b.if_(array.type.eq(array_type)):
-        is_dense = (array.flags & (DENSE | ALIGNED)).eq(DENSE | ALIGNED)
-        data.set(b.select(is_dense, array.data, 0))
+        data.set(array.data)
     return data.get()
 
 
@@ -203,7 +210,7 @@ def python_entry(unit: Unit, run: Function, parallel_for: Function) -> Function:
     with b.if_(status.get().eq(0)):
         context = _PythonContext.local(b)
         context.thread_state = b.call_c("PyEval_SaveThread", POINTER)
-        context.threads = program.threads
+        context.threads, context.flag_key = program.threads, program.flag_key
         context.pool = b.load(POINTER, program.pool)
         context.parallel_for = b.address_of(parallel_for)
         context.is_cancelled = b.address_of(_is_cancelled(unit))

@@ -13,7 +13,7 @@ from jax.experimental import checkify, io_callback, layout, sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 from hlow.frameworks.jax import internals
-from hlow.frameworks.jax.pjrt import abi, slot_names, table
+from hlow.frameworks.jax.pjrt import abi, client, slot_names, table
 from hlow.hlo import dtypes
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -108,10 +108,18 @@ def test_layouts_are_those_of_xla():
     assert layouts(jnp.ones(1).device) == layouts(jax.devices("cpu")[0])
 
 
-def test_another_layout_is_refused():
-    x = jnp.ones((2, 3))
-    with pytest.raises(jax.errors.JaxRuntimeError, match=r"row-major.*major_to_minor=\[1, 0\]"):
-        jax.device_put(x, layout.Format(layout.Layout((1, 0)), x.sharding))
+@pytest.mark.parametrize("order", [(2, 1, 0), (1, 2, 0), (0, 1, 2)])
+def test_an_array_may_lie_in_another_order(order):
+    values = np.arange(24, dtype="f").reshape(2, 3, 4)
+    wanted = layout.Format(layout.Layout(order), jnp.ones(1).sharding)
+    x = jax.device_put(values, wanted)
+    y = jax.jit(lambda x: x * 2, out_shardings=wanted, donate_argnums=0)(jax.device_put(values, wanted))
+    for array, expected in (x, values), (y, values * 2):
+        assert array.format.layout.major_to_minor == order
+        stored = np.ctypeslib.as_array((ctypes.c_float * 24).from_address(array.unsafe_buffer_pointer()))
+        assert_array_equal(stored, expected.transpose(order).ravel())
+        for seen in np.asarray(array), jax.device_get(array), array + 0, np.from_dlpack(array):
+            assert_array_equal(seen, expected)
 
 
 def table_function(handle, number, result, *parameters):
@@ -122,18 +130,18 @@ def table_function(handle, number, result, *parameters):
 
 def test_an_error_answers_through_its_own_table():
     slot = table._library().address(abi.slot_symbol(slot_names.SLOTS["Client_LookupDevice"]))
-    structure = table.Words([0, 0, 0, 7, 0])
+    structure = table.Words([0, 0, client.Client().handle, 7, 0])
     error = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(slot)(structure.address)
     message = table.Words([0, 0])
     table_function(error, 1, None, message.address, message.address + 8)
-    assert ctypes.string_at(*message.values) == b"hlow: there is no device 7: the plug-in has one"
+    assert ctypes.string_at(*message.values) == b"hlow: there is no device 7: the plug-in has 1"
     assert table_function(error, 2, ctypes.c_int) == 3  # PJRT_Error_Code_INVALID_ARGUMENT
     table_function(error, 3, None, None, None)
     table_function(error, 0, None)
 
 
 def test_the_memory_keeps_user_data():
-    memory = table.new_memory()
+    memory = client.Client().local_devices[0].default_memory
     for key, data in (8, 1), (16, 2), (8, 3):
         table_function(memory, 1, None, key, data, None)
     assert [table_function(memory, 0, ctypes.c_void_p, key) for key in (8, 16, 24)] == [3, 2, None]

@@ -66,7 +66,7 @@ WHOLE_LIFE = """
 import atexit, signal, sys, threading, numpy as np, jax, jax.numpy as jnp
 atexit.register(lambda: print("at exit", kept + 1))
 kept = jnp.arange(2.0)
-assert jax.devices("cpu") == jax.devices() and kept.device.platform == "hlow"
+assert jax.devices("cpu") == jax.devices() and repr(kept.device).startswith("HlowDevice")
 print(jax.jit(lambda x: jax.pure_callback(jnp.negative, x, x + 1))(kept))
 print(jnp.from_dlpack(np.arange(6, dtype="i").reshape(2, 3).T).tolist())
 forever = jax.jit(lambda x: jax.lax.while_loop(lambda x: x[0] < 2, jnp.sin, x)).lower(kept).compile()
@@ -109,11 +109,11 @@ def test_a_hit_prints_no_bytecode_and_keeps_its_constants_and_callbacks(tmp_path
 INTERRUPTED_COMPILE = """
 import os, signal, time, jax
 from hlow.frameworks.jax.pjrt import programs
-def endless(code):
+def endless(*arguments):
     os.kill(os.getpid(), signal.SIGINT)
     while True:
         time.sleep(0.01)
-programs._LoadedExecutable = endless
+programs.LoadedExecutable = endless
 signal.signal(signal.SIGINT, signal.default_int_handler)
 try:
     jax.jit(lambda x: -x).lower(1.0).compile()

@@ -187,6 +187,36 @@ def distributed_state() -> Any:
     return global_state
 
 
+@_private()
+def cpu_device_count() -> int:
+    """From JAX's option, or else from XLA's flag, as XLA itself reads it."""
+    from jax._src.lib import xla_client
+    from jax._src.xla_bridge import num_cpu_devices
+
+    if num_cpu_devices.value >= 0:
+        return num_cpu_devices.value
+    flags = xla_client.CompileOptions().executable_build_options.debug_options
+    return max(flags.xla_force_host_platform_device_count, 1)
+
+
+@_private()
+def assignment_in(options: bytes) -> tuple[int, int, bytes | None]:
+    """The numbers of replicas and partitions in a CompileOptionsProto, and its DeviceAssignmentProto."""
+    from jax._src.lib import xla_client
+
+    parsed = xla_client.CompileOptions.ParseFromString(options)
+    assignment = parsed.device_assignment
+    return parsed.num_replicas, parsed.num_partitions, assignment and assignment.serialize()
+
+
+@_private()
+def serialised_assignment(ids: list[int], replicas: int) -> bytes:
+    import numpy as np
+    from jax._src.lib import xla_client
+
+    return xla_client.DeviceAssignment.create(np.array(ids, np.int32).reshape(replicas, -1)).serialize()
+
+
 def is_our_client(client: Any) -> bool:
     """Its platform may be "cpu", like that of XLA's."""
     return client is not None and "hlow for " in client.platform_version
@@ -245,7 +275,7 @@ def _redirect_callbacks(emit: Callable[..., Any]) -> None:
 
 
 def _export_through_numpy() -> None:
-    """jaxlib knows no DLPack device for our platform."""
+    """jaxlib knows no DLPack device for the platform "hlow", and its tensors do not outlive a plug-in's array."""
     import numpy as np
 
     from hlow.backends.gpu import dlpack
@@ -255,7 +285,8 @@ def _export_through_numpy() -> None:
 
         @functools.wraps(original)
         def method(array: Any, **options: Any) -> Any:
-            if all(device.platform == PLATFORM for device in array.sharding.device_set):
+            device, *others = array.sharding.device_set
+            if is_our_client(device.client) and not others:
                 return replacement(np.asarray(array), **options)
             return original(array, **options)
 

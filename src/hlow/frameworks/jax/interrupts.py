@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeVar
 
-Argument = TypeVar("Argument")
 Result = TypeVar("Result")
 Handler = Callable[[int, FrameType | None], object]
 
@@ -25,10 +24,10 @@ _SignalAction = ctypes.c_uint64 * 32  # room for any system's struct sigaction
 _sigaction = ctypes.PyDLL(None).sigaction
 
 
-def held_back(function: Callable[[Argument], Result], argument: Argument) -> Result:
+def held_back(function: Callable[..., Result], *arguments: Any) -> Result:
     """Calls `function`. The same signal a second time is handled at once, so an endless loop can be ended."""
     if threading.get_ident() != threading.main_thread().ident:  # Only that one handles signals.
-        return function(argument)
+        return function(*arguments)
     # A loop in C, such as `functools.reduce`, has no assignment to wait for.
     for delivery in list(_scheduled):
         delivery.deliver()
@@ -47,7 +46,7 @@ def held_back(function: Callable[[Argument], Result], argument: Argument) -> Res
             if callable(handler := _signal.getsignal(number)):
                 handlers[number] = handler
                 _swap_handler(number, note)
-        return function(argument)
+        return function(*arguments)
     finally:
         for number, handler in handlers.items():
             if (replaced := _swap_handler(number, handler)) is not note:  # `function` set its own

@@ -20,7 +20,6 @@ def _make_client() -> Any:
     if not internals.platform_is_requested():
         raise RuntimeError("hlow is used only on request: set JAX_PLATFORMS=hlow")
     internals.checked_jax()
-    from hlow.frameworks.jax.pjrt import callbacks, client, processes
+    from hlow.frameworks.jax.pjrt import api, callbacks
 
-    processes.joined(1)
-    return internals.start_platform(client.api(), callbacks.emit)
+    return internals.start_platform(api.with_new_client(), callbacks.emit)

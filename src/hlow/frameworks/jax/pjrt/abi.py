@@ -9,16 +9,15 @@ from hlow.kernel.ir import I8, I64, POINTER
 from hlow.kernel.structs import Field, Inline, Struct
 
 SLOT_COUNT = len(SLOTS)
-STATE, NEW_BUFFER = "hlow_pjrt_state", "hlow_pjrt_new_buffer"  # symbols
+# Symbols
+STATE, NEW_BUFFER = "hlow_pjrt_state", "hlow_pjrt_new_buffer"
+WHEN_READY, FINISH_EVENT, DROP_EVENT = (
+    "hlow_pjrt_when_ready",
+    "hlow_pjrt_finish_event",
+    "hlow_pjrt_drop_event",
+)
 
 # fmt: off
-# The slots to which each program has its own `Reply`.
-PROGRAM_SLOTS = [
-    "Executable_Name", "Executable_Fingerprint", "Executable_NumOutputs", "Executable_OutputElementTypes",
-    "Executable_OutputDimensions", "Executable_OutputMemoryKinds", "Executable_ParameterMemoryKinds",
-    "Executable_OutputLayouts", "Executable_ParameterLayouts", "Executable_GetCompiledMemoryStats",
-]
-
 # PJRT_Buffer_Type, by hlow's names.
 ELEMENT_TYPES = [
     "invalid", "pred", "s8", "s16", "s32", "s64", "u8", "u16", "u32", "u64", "f16", "f32", "f64", "bf16",
@@ -47,9 +46,34 @@ class ErrorRecord(Struct):
     message = Inline(I8, 0)
 
 
-class MemoryRecord(Struct):
-    functions = Field(POINTER)  # a PJRT_Memory_FunctionTable
+class EventRecord(Struct):
+    """It starts as zeros, but for its references."""
+
+    references = Inline(I64)
+    lock = Inline(I64)  # for the next two
+    is_ready = Inline(I64)
+    waiters = Field(POINTER)  # a list of `Waiter`
+    error = Field(POINTER)  # null if it succeeded
+
+
+class Waiter(Struct):
+    callback = Field(POINTER)
+    argument = Field(POINTER)
+    next = Field(POINTER)
+
+
+class Replying(Struct):
+    """A client, a device, a memory or an executable, which has its own answers to some slots."""
+
+    owner = Field(POINTER)  # the Python object that keeps all this alive
+    replies = Field(POINTER)  # points to a `Reply`, or null, for each slot
+
+
+class MemoryRecord(Replying):
+    """In place of an owner it has a PJRT_Memory_FunctionTable."""
+
     user_data = Field(POINTER)  # a list of `UserData`, the newest first
+    device = Field(POINTER)
 
 
 class UserData(Struct):
@@ -68,34 +92,38 @@ DELETED, PIN = 1, 2
 
 class BufferRecord(Struct):
     array = Field(POINTER)  # a NumPy array or a back end's device array; null once released
-    data = Field(POINTER)  # null unless the array is dense host memory
+    data = Field(POINTER)  # null unless the array is on the host
     uses = Inline(I64)  # DELETED or not, plus a PIN for each. One atomic word, since Python may have no GIL.
-    # The memory is the caller's, and the buffer doubles as the event of its release.
-    is_borrowed = Field(I64)
-    on_release = Field(POINTER)
-    on_release_argument = Field(POINTER)
+    filled = Field(POINTER)  # an event
+    released = Field(POINTER)  # an event if the array's memory is borrowed, or else null
+    memory = Field(POINTER)
+    layout = Field(POINTER)
     element_type = Field(I64)
     nbytes = Field(I64)
     rank = Field(I64)
     dims = Inline(I64, 0)
 
 
-class ExecutableRecord(Struct):
-    owner = Field(POINTER)  # the Python object that keeps all this alive
-    run = Field(POINTER)  # a Python function from a tuple of arrays to another
+class ExecutableRecord(Replying):
+    start = Field(POINTER)  # a Python function like `Dispatcher.start`
+    run = Field(POINTER)  # one from a tuple of arrays to another, or null if every call must use `start`
+    device_count = Field(I64)  # in this process
     parameter_count = Field(I64)
     donated = Field(POINTER)  # points to the numbers of arguments
     donated_count = Field(I64)
-    results = Field(POINTER)  # points to the address of a blank buffer for each result
+    results = Field(POINTER)  # points to the address of a blank buffer for each device and result
     result_count = Field(I64)
-    replies = Field(POINTER)  # points to the address of a `Reply` for each of PROGRAM_SLOTS
 
 
 class PluginState(Struct):
     """What native code shares with Python."""
 
     describe_error = Field(POINTER)  # a Python function from an exception to the bytes of an `ErrorRecord`
-    copy_array = Field(POINTER)
+    spare = Field(POINTER)  # one from an array and the address of its event to a copy
+    jobs = Field(POINTER)  # the dict of those that are unfinished
+    ready = Inline(
+        I64, EventRecord.SIZE // 8
+    )  # the event of all that is done by the time that a slot returns
     array_type = Field(POINTER)
     main_thread = Field(I64)
     stopped_error = Field(POINTER)

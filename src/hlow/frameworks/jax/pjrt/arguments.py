@@ -35,6 +35,13 @@ class LookupDeviceArgs(HandleArgs):
     device = Field(POINTER)
 
 
+class DefaultAssignmentArgs(HandleArgs):
+    num_replicas = Field(I32)
+    num_partitions = Field(I32)
+    default_assignment_size = Field(I64)
+    default_assignment = Field(POINTER)
+
+
 class DefaultLayoutArgs(HandleArgs):
     num_dims = Field(I64, word=5)
     layout = Field(POINTER)
@@ -66,7 +73,8 @@ class MemoryStatistics(Struct):
 class ExecuteArgs(HandleArgs):
     options = Field(POINTER)
     argument_lists = Field(POINTER)  # one for each device
-    num_args = Field(I64, word=6)
+    num_devices = Field(I64)
+    num_args = Field(I64)
     output_lists = Field(POINTER)
     device_complete_events = Field(POINTER)
 
@@ -84,7 +92,10 @@ class FromHostArgs(HandleArgs):
     byte_strides = Field(POINTER)
     num_byte_strides = Field(I64)
     host_buffer_semantics = Field(I32)
-    done_with_host_buffer = Field(POINTER, word=13)  # an event
+    device = Field(POINTER)
+    memory = Field(POINTER)
+    device_layout = Field(POINTER)  # a `MemoryLayout`, or null
+    done_with_host_buffer = Field(POINTER)  # an event
     buffer = Field(POINTER)
 
 
@@ -94,20 +105,31 @@ class CreateViewArgs(HandleArgs):
     num_dims = Field(I64)
     element_type = Field(I32)
     layout = Field(POINTER)  # a `MemoryLayout`, or null
-    on_delete_callback = Field(POINTER, word=9)
+    device = Field(POINTER)
+    on_delete_callback = Field(POINTER)
     on_delete_callback_arg = Field(POINTER)
     buffer = Field(POINTER, word=12)
+    memory = Field(POINTER)
 
 
 class MemoryLayout(Struct):
     minor_to_major = Field(POINTER, word=4)
+    num_tiles = Field(I64, word=8)
+    type = Field(I32)  # 0 for this form, and 1 for one with strides
 
 
 class ToHostArgs(HandleArgs):
-    dst = Field(POINTER, word=4)
+    host_layout = Field(POINTER)  # a `MemoryLayout`, or null
+    dst = Field(POINTER)
     dst_size = Field(I64)
     event = Field(POINTER)
 
 
-class CopyArgs(HandleArgs):
-    dst_buffer = Field(POINTER, word=4)
+class CopyToDeviceArgs(HandleArgs):
+    dst_device = Field(POINTER)
+    dst_buffer = Field(POINTER)
+
+
+class CopyToMemoryArgs(HandleArgs):
+    dst_memory = Field(POINTER)
+    dst_buffer = Field(POINTER)

@@ -1,122 +1,120 @@
-"""The client, which has one device with one memory, and so answers most questions the same way every time.
+"""The client, which lists the devices.
 
-jaxlib aborts the process if one of these slots fails, so none of them runs Python code.
+jaxlib aborts the process if a question about a client, a device or a memory fails, so those have fixed replies
+and run no Python code.
 """
 
 from __future__ import annotations
 
 import ctypes
 import functools
-from typing import Any
-
-from jaxlib.mlir.dialects import stablehlo
 
 from hlow.compiler import pipeline
 from hlow.errors import HlowError
 from hlow.frameworks.jax import internals
-from hlow.frameworks.jax.pjrt import buffers, programs, table
-from hlow.frameworks.jax.pjrt.arguments import (
-    CreateClientArgs,
-    HandleArgs,
-    LookupDeviceArgs,
-    QueryArgs,
-    TrackingEventArgs,
-)
-from hlow.frameworks.jax.pjrt.table import NO_DELETER, READY_EVENT, Replies, constant, forever
-
-_NAMED_VALUE_BYTES = 56
-_INTEGER_LIST = 2  # a PJRT_NamedValue_Type
-_ONE_DEVICE_ASSIGNED = b"\x08\x01\x10\x01\x1a\x03\x0a\x01\x00"  # a DeviceAssignmentProto
-
-_CLIENT, _DEVICE = constant(0), constant(0)
+from hlow.frameworks.jax.pjrt import processes
+from hlow.frameworks.jax.pjrt.arguments import DefaultAssignmentArgs, LookupDeviceArgs
+from hlow.frameworks.jax.pjrt.devices import Device
+from hlow.frameworks.jax.pjrt.table import Handler, Replier, constant, forever, lasting_text, owner_of
+from hlow.runtime.communicators import Place
 
 
-def _text(value: str | bytes) -> tuple[int, int]:
-    return table.text(forever(value.encode() if isinstance(value, str) else value))
+class Client:
+    """JAX makes a new one after its back ends are cleared. Arrays may outlive the old, so none is freed."""
+
+    def __init__(self) -> None:
+        target = str(pipeline.backend_for(None).target)
+        # Libraries, checkpoints and exported artifacts know the CPU by this name.
+        self.platform = "cpu" if target.partition(":")[0] == "cpu" else internals.PLATFORM
+        self.version = f"hlow for {target}"
+        self.job = job = processes.joined(internals.cpu_device_count())
+        self.is_alone = len(job.device_counts) == 1
+        places = [Place(process, n) for process, count in enumerate(job.device_counts) for n in range(count)]
+        devices = [Device(place, place.process == job.process, self.platform, target) for place in places]
+        self.devices = {device.id: device for device in devices}
+        self.local_devices = [device for device in devices if device.place.process == job.process]
+        memories = [memory for device in self.local_devices for memory in device.memories.values()]
+        answers = {
+            "Client_PlatformName": lasting_text(self.platform),
+            "Client_PlatformVersion": lasting_text(self.version),
+            "Client_ProcessIndex": (job.process,),
+            "Client_Devices": _listed([device.handle for device in devices]),
+            "Client_AddressableDevices": _listed([device.handle for device in self.local_devices]),
+            "Client_AddressableMemories": _listed(memories),
+        }
+        self.handle: int = forever(Replier(owner=id(forever(self))).reply(answers)).address
+
+    def device(self, number: int) -> Device:
+        if number not in self.devices:
+            raise HlowError(f"there is no device {number}: the plug-in has {len(self.devices)}")
+        return self.devices[number]
+
+    def assigned(self, options: bytes) -> Assignment:
+        return _assigned(self, options)
 
 
-def _attributes() -> tuple[int, int]:
-    """Without our version of StableHLO, JAX would write an old one, which lacks some of its ops."""
-    version = [int(part) for part in stablehlo.get_current_version().split(".")]
-    name = _text("stablehlo_current_version")
-    return constant(_NAMED_VALUE_BYTES, 0, *name, _INTEGER_LIST, constant(*version), len(version)), 1
+def _listed(handles: list[int]) -> tuple[int, int]:
+    return constant(*handles), len(handles)
 
 
-def _replies(target: str, platform: str) -> Replies:
-    memory = table.new_memory()
-    devices, memories = (constant(_DEVICE), 1), (constant(memory), 1)
-    answers: dict[str, tuple[int, ...]] = {
-        "Error_ForEachPayload": (),
-        "Plugin_Initialize": (),
-        "Event_Destroy": (),
-        "Event_IsReady": (True,),
-        "Event_Error": (),
-        "Event_Await": (),
-        "Client_Destroy": (),
-        "Client_PlatformName": _text(platform),
-        "Client_PlatformVersion": _text(f"hlow for {target}"),
-        "Client_ProcessIndex": (0,),
-        "Client_UpdateGlobalProcessInfo": (),  # No program waits for another process.
-        "Client_Devices": devices,
-        "Client_AddressableDevices": devices,
-        "Client_AddressableMemories": memories,
-        "DeviceDescription_Id": (0,),
-        "DeviceDescription_ProcessIndex": (0,),
-        "DeviceDescription_Attributes": (0, 0),
-        "DeviceDescription_Kind": _text(platform if platform == "cpu" else f"hlow {target}"),
-        "DeviceDescription_DebugString": _text(f"{platform}:0"),
-        "DeviceDescription_ToString": _text(f"HlowDevice(id=0, target={target})"),
-        "Device_GetDescription": (_DEVICE,),
-        "Device_GetAttributes": (0, 0, 0, NO_DELETER),
-        "Device_IsAddressable": (True,),
-        "Device_LocalHardwareId": (0,),
-        "Device_AddressableMemories": memories,
-        "Device_DefaultMemory": (memory,),
-        "Memory_Id": (0,),
-        "Memory_Kind": programs.MEMORY_KIND,
-        "Memory_Kind_Id": (0,),
-        "Memory_DebugString": _text("hlow:0"),
-        "Memory_ToString": _text("HlowMemory(id=0)"),
-        "Memory_AddressableByDevices": devices,
-        "Executable_Destroy": (),  # It is the loaded executable under another name.
-        "Executable_NumReplicas": (1,),
-        "Executable_NumPartitions": (1,),
-        "Executable_SizeOfGeneratedCodeInBytes": (0,),  # The code is not in the device's memory.
-        "LoadedExecutable_Delete": (),  # Destroying it frees all.
-        "LoadedExecutable_IsDeleted": (False,),
-        "LoadedExecutable_AddressableDevices": devices,
-        "LoadedExecutable_AddressableDeviceLogicalIds": (constant(0), 1),
-        "LoadedExecutable_GetDeviceAssignment": (*_text(_ONE_DEVICE_ASSIGNED), 0, NO_DELETER),
-        "Buffer_Device": (_DEVICE,),
-        "Buffer_Memory": (memory,),
-        "Buffer_DynamicDimensionIndices": (0, 0),
-        "Buffer_ReadyEvent": (READY_EVENT,),
-        "Layout_Destroy": (),
-    }
-    return {
-        **{name: (QueryArgs.answer, words) for name, words in answers.items()},
-        # It is about nothing, so its answer comes first.
-        "Plugin_Attributes": (HandleArgs.handle, _attributes()),
-        "Client_Create": (CreateClientArgs.client, (_CLIENT,)),
-        "Device_CreateAsyncTrackingEvent": (TrackingEventArgs.event, (0,)),  # Null means that none is kept.
-    }
+def at(handle: int) -> Client:
+    client: Client = owner_of(handle)
+    return client
+
+
+class Assignment:
+    """The devices that a program is compiled for, in the order of their ranks."""
+
+    def __init__(self, replicas: int, devices: list[Device]) -> None:
+        self.replicas, self.partitions, self.devices = replicas, len(devices) // replicas, devices
+        self.serialised = internals.serialised_assignment([device.id for device in devices], replicas)
+
+
+@functools.lru_cache(maxsize=64)
+def _assigned(client: Client, options: bytes) -> Assignment:
+    replicas, partitions, serialised = internals.assignment_in(options)
+    if serialised is None:
+        return Assignment(replicas, [*map(client.device, _first_ids(client, replicas * partitions))])
+    if replicas * partitions == 1:  # This spares a short script the import of protobuf.
+        for device in client.devices.values():
+            if (alone := Assignment(1, [device])).serialised == serialised:
+                return alone
+    from hlow.readers.proto.schema import message_class
+
+    columns = message_class("DeviceAssignment").FromString(serialised).computation_devices
+    rows = list(zip(*(column.replica_ids for column in columns)))
+    return Assignment(len(rows), [client.device(number) for row in rows for number in row])
+
+
+def _first_ids(client: Client, count: int) -> list[int]:
+    devices = client.local_devices if count <= len(client.local_devices) else client.devices.values()
+    if count > len(devices):
+        raise HlowError(f"this program is for {count} devices, but the plug-in has {len(devices)}")
+    return [device.id for device in devices][:count]
+
+
+def _default_assignment(address: int) -> None:
+    args = DefaultAssignmentArgs.at(address)
+    numbers = _first_ids(at(args.handle), args.num_replicas * args.num_partitions)
+    assignment = (ctypes.c_int32 * args.default_assignment_size).from_address(args.default_assignment)
+    assignment[: len(numbers)] = numbers
 
 
 def _look_up_device(address: int) -> None:
     args = LookupDeviceArgs.at(address)
-    if args.id:
-        raise HlowError(f"there is no device {args.id}: the plug-in has one")
-    args.device = _DEVICE
+    args.device = at(args.handle).device(args.id).handle
 
 
-@functools.cache
-def api() -> Any:
-    """The PJRT_Api, in a capsule."""
-    target = pipeline.backend_for(None).target
-    platform = "cpu" if str(target).partition(":")[0] == "cpu" else internals.PLATFORM
-    lookups = dict.fromkeys(["Client_LookupDevice", "Client_LookupAddressableDevice"], _look_up_device)
-    address = table.fill(
-        _replies(str(target), platform), {**lookups, **buffers.HANDLERS, **programs.HANDLERS}
-    )
-    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
-    return signature(("PyCapsule_New", ctypes.pythonapi))(address, forever(b"pjrt_c_api"), None)
+def _look_up_local_device(address: int) -> None:
+    args = LookupDeviceArgs.at(address)
+    devices = at(args.handle).local_devices
+    if not 0 <= args.id < len(devices):
+        raise HlowError(f"there is no local device {args.id}: this process has {len(devices)}")
+    args.device = devices[args.id].handle
+
+
+HANDLERS: dict[str, Handler] = {
+    "Client_LookupDevice": _look_up_device,
+    "Client_LookupAddressableDevice": _look_up_local_device,
+    "Client_DefaultDeviceAssignment": _default_assignment,
+}

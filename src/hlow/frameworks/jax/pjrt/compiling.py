@@ -50,7 +50,7 @@ def compiled(asked: Request) -> Compilation:
         header = {
             "digest": hashlib.sha256(content.encode()).hexdigest(),
             "callbacks": callbacks.numbers_in(content),
-            "traits": list(traits.of(content)),
+            "traits": traits.of(content),
             "partitions_in_python": asked.device_count > 1 and cached.calls_python(content),
         }
         return Artifact(header, [])
@@ -66,7 +66,7 @@ def compiled(asked: Request) -> Compilation:
             shardings = local.parameter_shardings, local.result_shardings
     executable = entry.compile(source, threads=asked.threads, donate=True)
     print_text.cache_clear()  # The executable keeps its source.
-    known = traits.Traits(*summary["traits"])
+    known = traits.from_stored(summary["traits"])
     return Compilation(executable, source, fingerprint, known, summary["callbacks"], *shardings)
 
 

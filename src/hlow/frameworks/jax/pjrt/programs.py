@@ -1,79 +1,130 @@
-"""Compiles what JAX sends, and answers its questions about the result."""
+"""A compiled program as JAX sees it: on its devices, with a reply to each question about its arrays."""
 
 from __future__ import annotations
 
 import ctypes
-import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from hlow.compiler.executable import Memory, program_of
-from hlow.frameworks.jax import interrupts
-from hlow.frameworks.jax.pjrt import buffers, callbacks, compiling
-from hlow.frameworks.jax.pjrt.abi import ELEMENT_TYPES, PROGRAM_SLOTS, ExecutableRecord
+from hlow.frameworks.jax.pjrt import buffers, callbacks, client, compiling, layouts
+from hlow.frameworks.jax.pjrt.abi import ELEMENT_TYPES, ExecutableRecord
 from hlow.frameworks.jax.pjrt.arguments import CompileArgs, MemoryStatistics, ProgramCode
+from hlow.frameworks.jax.pjrt.devices import MEMORY_KINDS
+from hlow.frameworks.jax.pjrt.dispatch import Dispatcher, guarded
 from hlow.frameworks.jax.pjrt.shutdown import stopped_at_exit
-from hlow.frameworks.jax.pjrt.table import Handler, Words, forever, reply, row_major, text
+from hlow.frameworks.jax.pjrt.table import NO_DELETER, Handler, Replier, Words, forever, owner_of, text
 from hlow.hlo.shapes import ArrayShape
-from hlow.runtime.threads import thread_count
-
-MEMORY_KIND = text(forever(b"device"))
 
 
 class LoadedExecutable:
     """Owns all the memory that JAX is told about."""
 
-    def __init__(self, code: bytes, options: bytes) -> None:
-        self.request = compiling.Request(code, options, 1, thread_count(None))
+    def __init__(self, owner: client.Client, code: bytes, options: bytes) -> None:
+        self.client, self.assignment = owner, owner.assigned(options)
+        devices, process = self.assignment.devices, owner.job.process
+        self._ranks = [rank for rank, device in enumerate(devices) if device.place.process == process]
+        threads = max(owner.job.threads // max(len(self._ranks), 1), 1)
+        self.request = compiling.Request(code, options, len(devices), threads)
         self.compilation = compiling.compiled(self.request)
         self.callbacks = callbacks.numbered(self.compilation.callbacks)
-        program = program_of(self.compilation.executable)
-        signature, donated = program.signature, list(program.donated)
-        self.run = program.run_unshared
-        if donated:
-            self.run = functools.partial(interrupts.held_back, self.run)
+        program, traits = program_of(self.compilation.executable), self.compilation.traits
+        if unknown := {*traits.parameter_memories.values(), *traits.result_memories.values()} - {
+            *MEMORY_KINDS
+        }:
+            raise NotImplementedError(f"the plug-in has no memory of the kind {unknown.pop()}")
         self._kept: list[object] = []
 
-        parameters, results = signature.parameters, signature.results
-        types = [ELEMENT_TYPES.index(shape.dtype.name) for shape in results]
-        blanks = [buffers.blank(number, shape.dims) for number, shape in zip(types, results)]
-        type_array = (ctypes.c_int32 * len(results))(*types)
-        name, fingerprint = signature.name.encode(), self.compilation.fingerprint.encode()
-        dims = self._array([size for shape in results for size in shape.dims])
-        answers: dict[str, Sequence[int]] = {
-            "Executable_Name": text(name),
-            "Executable_Fingerprint": text(fingerprint),
-            "Executable_NumOutputs": (len(results),),
-            "Executable_OutputElementTypes": (ctypes.addressof(type_array), len(results)),
-            "Executable_OutputDimensions": (len(results), dims, self._array([x.rank for x in results])),
-            "Executable_OutputMemoryKinds": self._memory_kinds(results),
-            "Executable_ParameterMemoryKinds": self._memory_kinds(parameters),
-            "Executable_OutputLayouts": self._layouts(results),
-            "Executable_ParameterLayouts": self._layouts(parameters),
-            "Executable_GetCompiledMemoryStats": _memory_statistics(self.compilation.executable.memory),
-        }
-        replies = [reply(answers[slot]) for slot in PROGRAM_SLOTS]
-        self._kept += [blanks, type_array, name, fingerprint, replies]
-        fields = ExecutableRecord.words(
+        results = program.signature.results
+        blanks = [
+            buffers.blank(
+                _element_type(shape),
+                shape.dims,
+                devices[rank].memories[traits.result_memories.get(n, "device")],
+                traits.result_layouts.get(n),
+            )
+            for rank in self._ranks
+            for n, shape in enumerate(results)
+        ]
+        self.record = record = Replier(
+            ExecutableRecord,
             owner=id(self),
-            run=id(self.run),
-            parameter_count=len(parameters),
-            donated=self._array(donated),
-            donated_count=len(donated),
+            device_count=len(self._ranks),
+            parameter_count=len(program.signature.parameters),
+            donated=self._array(list(program.donated)),
+            donated_count=len(program.donated),
             results=self._array([blank.address for blank in blanks]),
             result_count=len(results),
-            replies=self._array([each.address for each in replies]),
         )
-        self.record = Words(fields)
+        record.reply(self._about_devices() | self._about_arrays())
+        places = [device.place for device in devices]
+        dispatcher = Dispatcher(program, traits, places, process, owner.platform == "cpu", record)
+        start = guarded(dispatcher.start, program)
+        record.fields.start = id(start)
+        self._kept += [blanks, start]
+
+    def _about_devices(self) -> dict[str, Sequence[int]]:
+        assignment, ranks = self.assignment, self._ranks
+        logical_ids = [rank // assignment.partitions | rank % assignment.partitions << 32 for rank in ranks]
+        handles = [assignment.devices[rank].handle for rank in ranks]
+        return {
+            "Executable_NumReplicas": (assignment.replicas,),
+            "Executable_NumPartitions": (assignment.partitions,),
+            "LoadedExecutable_AddressableDevices": (self._array(handles), len(ranks)),
+            "LoadedExecutable_AddressableDeviceLogicalIds": (self._array(logical_ids), len(ranks)),
+            "LoadedExecutable_GetDeviceAssignment": (*text(assignment.serialised), 0, NO_DELETER),
+        }
+
+    def _about_arrays(self) -> dict[str, Sequence[int]]:
+        compilation, traits = self.compilation, self.compilation.traits
+        name, _, parameters, results = program_of(compilation.executable).signature
+        types = (ctypes.c_int32 * len(results))(*map(_element_type, results))
+        self._kept.append(types)
+        dims = self._array([size for shape in results for size in shape.dims])
+        return {
+            "Executable_Name": self._text(name.encode()),
+            "Executable_Fingerprint": self._text(compilation.fingerprint.encode()),
+            "Executable_NumOutputs": (len(results),),
+            "Executable_OutputElementTypes": (ctypes.addressof(types), len(results)),
+            "Executable_OutputDimensions": (len(results), dims, self._array([x.rank for x in results])),
+            "Executable_ParameterMemoryKinds": self._memory_kinds(parameters, traits.parameter_memories),
+            "Executable_OutputMemoryKinds": self._memory_kinds(results, traits.result_memories),
+            "Executable_ParameterLayouts": self._layouts(parameters, traits.parameter_layouts),
+            "Executable_OutputLayouts": self._layouts(results, traits.result_layouts),
+            "Executable_ParameterShardings": self._shardings(compilation.parameter_shardings),
+            "Executable_OutputShardings": self._shardings(compilation.result_shardings),
+            "Executable_GetCompiledMemoryStats": _memory_statistics(compilation.executable.memory),
+        }
 
     def _array(self, values: Sequence[int]) -> int:
         self._kept.append(words := Words(values))
         return words.address
 
-    def _memory_kinds(self, shapes: Sequence[ArrayShape]) -> tuple[int, ...]:
-        return len(shapes), *(self._array([word] * len(shapes)) for word in MEMORY_KIND)
+    def _text(self, value: bytes) -> tuple[int, int]:
+        self._kept.append(value)
+        return text(value)
 
-    def _layouts(self, shapes: Sequence[ArrayShape]) -> tuple[int, ...]:
-        return len(shapes), self._array([row_major(shape.rank) for shape in shapes])
+    def _texts(self, texts: Sequence[tuple[int, int]]) -> tuple[int, ...]:
+        return (
+            len(texts),
+            self._array([start for start, _ in texts]),
+            self._array([size for _, size in texts]),
+        )
+
+    def _memory_kinds(self, shapes: Sequence[ArrayShape], kinds: Mapping[int, str]) -> tuple[int, ...]:
+        return self._texts([MEMORY_KINDS[kinds.get(n, "device")] for n in range(len(shapes))])
+
+    def _layouts(
+        self, shapes: Sequence[ArrayShape], unusual: Mapping[int, layouts.Layout]
+    ) -> tuple[int, ...]:
+        each = (unusual.get(n) or layouts.row_major(shape.rank) for n, shape in enumerate(shapes))
+        return len(shapes), self._array([*map(layouts.handle, each)])
+
+    def _shardings(self, shardings: Sequence[bytes] | None) -> tuple[int, ...]:
+        return (0, 0, 0) if shardings is None else self._texts([*map(self._text, shardings)])
+
+
+def _element_type(shape: ArrayShape) -> int:
+    return ELEMENT_TYPES.index(shape.dtype.name)
 
 
 def _memory_statistics(memory: Memory) -> list[int]:
@@ -91,17 +142,18 @@ def _compile(address: int) -> None:
     if ctypes.string_at(program.format, program.format_size) != b"mlir":
         raise NotImplementedError("the plug-in takes only MLIR programs")
     code = ctypes.string_at(program.code, program.code_size)
-    args.executable = load(code, ctypes.string_at(args.compile_options, args.compile_options_size))
+    options = ctypes.string_at(args.compile_options, args.compile_options_size)
+    args.executable = load(args.handle, code, options)
 
 
-def load(code: bytes, options: bytes) -> int:
-    """A handle, which lives until JAX destroys it."""
-    return forever(LoadedExecutable(code, options)).record.address
+def load(owner: int, code: bytes, options: bytes) -> int:
+    """From a client's handle to an executable's, which lives until JAX destroys it."""
+    return forever(LoadedExecutable(client.at(owner), code, options)).record.address
 
 
 def at(handle: int) -> LoadedExecutable:
-    return ctypes.py_object.from_address(handle + ExecutableRecord.owner.offset).value
+    executable: LoadedExecutable = owner_of(handle)
+    return executable
 
 
-# Executable_OptimizedProgram is left out: given one, jaxlib would parse it twice for every compile.
 HANDLERS: dict[str, Handler] = {"Client_Compile": stopped_at_exit(_compile)}

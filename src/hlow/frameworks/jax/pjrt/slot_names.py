@@ -55,7 +55,15 @@ EXTENSION_SLOTS = {
         "Executable_OutputLayouts",
         "Executable_ParameterLayouts",
     ],
+    19: ["Executable_ParameterShardings", "Executable_OutputShardings"],
 }
 
 # We number the extensions' slots after the others.
 SLOTS = {name: number for number, name in enumerate(sum(EXTENSION_SLOTS.values(), API_SLOTS))}
+
+_REPLIERS = ("Client", "Device", "DeviceDescription", "Memory", "Executable", "LoadedExecutable")
+
+
+def is_about_a_replier(slot: str) -> bool:
+    """Whether its first argument is an `abi.Replying`."""
+    return slot.partition("_")[0] in _REPLIERS and slot != "Client_Create"

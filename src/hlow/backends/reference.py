@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from hlow.backends.artifact import Array, Artifact
 from hlow.backends.interface import Backend, Options, Runner, Signature
-from hlow.errors import HlowError
+from hlow.errors import HlowError, OutOfMemory
 from hlow.hlo.ir import Module
 from hlow.reference import evaluate
 from hlow.reference.values import flatten, nested
@@ -29,7 +29,7 @@ class Interpreted(Runner):
         try:
             return tuple(flatten(evaluate(self._entry, values, self._custom_calls)))
         except MemoryError as error:
-            raise HlowError(f"the reference evaluator ran out of memory. {error}".strip()) from None
+            raise OutOfMemory(f"the reference evaluator ran out of memory. {error}".strip()) from None
 
 
 class ReferenceBackend(Backend):

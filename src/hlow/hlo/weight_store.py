@@ -16,7 +16,7 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from hlow.errors import HlowError
+from hlow.errors import OutOfMemory
 from hlow.finalisers import WeakValues
 from hlow.hlo import dtypes, orders, sub_byte
 from hlow.hlo.dtypes import DType
@@ -159,7 +159,7 @@ def aligned_bytes(nbytes: int) -> Array:
     try:
         owner = np.empty(nbytes + ALIGNMENT, np.uint8)
     except MemoryError:
-        raise HlowError(f"out of memory: could not allocate {nbytes:,} bytes") from None
+        raise OutOfMemory(f"out of memory: could not allocate {nbytes:,} bytes") from None
     return owner[-owner.ctypes.data % ALIGNMENT :][:nbytes]
 
 

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from hlow.errors import HlowError
+from hlow.errors import HlowError, OutOfMemory
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]  # one dense dimension
 Address = int  # in the device's memory; adding n gives the address n bytes further on
 
 
-class OutOfDeviceMemory(HlowError):
+class OutOfDeviceMemory(OutOfMemory):
     pass
 
 

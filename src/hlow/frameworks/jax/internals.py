@@ -275,7 +275,7 @@ def _redirect_callbacks(emit: Callable[..., Any]) -> None:
 
 
 def _export_through_numpy() -> None:
-    """jaxlib knows no DLPack device for the platform "hlow", and its tensors do not outlive a plug-in's array."""
+    """jaxlib knows no DLPack device for "hlow", and its own tensors cannot outlive a plug-in's array."""
     import numpy as np
 
     from hlow.backends.gpu import dlpack

@@ -1,7 +1,7 @@
 """The client, which lists the devices.
 
-jaxlib aborts the process if a question about a client, a device or a memory fails, so those have fixed replies
-and run no Python code.
+jaxlib aborts the process if a question about a client, a device or a memory fails, so those have fixed
+replies and run no Python code.
 """
 
 from __future__ import annotations

@@ -73,9 +73,8 @@ class Dispatcher:
         if self._group:
             return self._start_together(arrays, inputs, has_borrowed)
         readers = jobs.on(self._devices) if self._program.donated else []
-        if self._least_seconds is not None and not (has_borrowed or self._must_wait()):
-            if self._least_seconds > _LONG_SECONDS or readers or jobs.jobs_of(inputs):
-                return self._in_background(arrays, inputs)
+        if self._may_go_on(has_borrowed) and (self._is_long() or readers or jobs.jobs_of(inputs)):
+            return self._in_background(arrays, inputs)
         jobs.wait_for(inputs)
         if readers and jobs.is_device_thread():
             arrays = tuple(np.array(x) if n in self._program.donated else x for n, x in enumerate(arrays))
@@ -87,8 +86,13 @@ class Dispatcher:
         self._note_run(began)
         return results, READY_EVENT
 
-    def _must_wait(self) -> bool:
-        return self._needs_caller or jobs.is_exiting() or jobs.is_device_thread()
+    def _may_go_on(self, has_borrowed: bool) -> bool:
+        """The first call is waited for, since nothing is known of its length."""
+        must_wait = has_borrowed or self._needs_caller or jobs.is_exiting() or jobs.is_device_thread()
+        return self._least_seconds is not None and not must_wait
+
+    def _is_long(self) -> bool:
+        return (self._least_seconds or 0) > _LONG_SECONDS
 
     def _start_together(self, arrays: Arrays, inputs: set[int], has_borrowed: bool) -> tuple[Arrays, int]:
         if jobs.is_device_thread():
@@ -136,7 +140,7 @@ class Dispatcher:
     def _note_run(self, began: float) -> None:
         seconds = time.perf_counter() - began
         self._least_seconds = min(seconds, self._least_seconds or seconds)
-        if not self._group and (self._needs_caller or seconds <= _LONG_SECONDS):
+        if not self._group and (self._needs_caller or not self._is_long()):
             self._record.fields.run = id(self._guarded_run)
 
     def _blank_results(self) -> Arrays:

@@ -18,7 +18,7 @@ def execute(python: IntoPython, buffers: NativeBuffers) -> Writer:
 
 
 class _Call:
-    """Python gets the arrays of all the devices in one tuple, the first device's first, and so returns them."""
+    """Python takes and returns the arrays of all the devices in one tuple, device by device."""
 
     def __init__(
         self, b: Code, python: IntoPython, buffers: NativeBuffers, args: Value, handle: Value

@@ -89,7 +89,7 @@ def test_a_tensorflow_argument_is_explained(cli):
 
 def test_every_part_of_an_instruction_of_xla_is_explained():
     (found,) = explain_text(
-        "ROOT %f.1 = bf16[8,128]{0,1:T(8,128)} all-reduce-start(%p), channel_id=1, novel={1}, "
+        "ROOT %f.1 = bf16[8,128]{0,1:T(8,128)} ragged-all-to-all-start(%p), channel_id=1, novel={1}, "
         "sharding={devices=[2,1]<=[2]}, metadata={stack_frame_id=3}"
     )
     parts = dict(found.parts)
@@ -99,7 +99,8 @@ def test_every_part_of_an_instruction_of_xla_is_explained():
         and "tiling" in parts[":T(8,128)"]
     )
     assert (
-        "asynchronous all-reduce" in parts["all-reduce-start"] and "does not interpret" in parts["novel={1}"]
+        "asynchronous ragged-all-to-all" in parts["ragged-all-to-all-start"]
+        and "does not interpret" in parts["novel={1}"]
     )
     assert {"ROOT", "%p", "channel_id=1", "sharding={devices=[2,1]<=[2]}", "  stack_frame_id"} <= parts.keys()
 

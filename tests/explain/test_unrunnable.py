@@ -19,10 +19,6 @@ ENTRY e {{
   ROOT after = f32[2] slice(f32[4] tanh(y)), slice={{[1:3]}}
 }}"""
 MIDDLES = {
-    "all-reduce": "y = f32[4] all-reduce(before), channel_id=1, replica_groups={{0}}, to_apply=sum",
-    "all-gather": """half = f32[2] slice(before), slice={[0:2]}
-        started = (f32[2], f32[4]) all-gather-start(half), channel_id=1, dimensions={0}
-        y = f32[4] all-gather-done(started)""",
     "__cublas$gemm": """pair = (f32[4], s8[64]) custom-call(before), custom_call_target="__cublas$gemm",
         backend_config={"gemm_backend_config":{"alpha_real":1,"epilogue":"DEFAULT"}}
         y = f32[4] get-tuple-element(pair), index=0""",
@@ -45,11 +41,21 @@ def test_all_but_running(cli, name):
     assert name in cli("run p.hlo", 2)
 
 
+def test_collectives_are_explained_without_their_devices(cli):
+    middle = """half = f32[2] slice(before), slice={[0:2]}
+        started = (f32[2], f32[4]) all-gather-start(half), channel_id=1, dimensions={0}
+        y = f32[4] all-gather-done(started)"""
+    Path("p.hlo").write_text(PROGRAM.format(middle))
+    report = cli("explain p.hlo")
+    assert all(word in report for word in ("exponential", "all-gather", "tanh"))
+    assert cli("explain p.hlo --html page.html") and "was not run" in Path("page.html").read_text()
+
+
 def test_stablehlo_that_does_not_say_how_many_devices_it_has(cli):
     line = '"s.all_gather"(%a) {replica_groups = [[0, 1, 2]], all_gather_dim = 0} : (<1xf32>) -> <3xf32>'
     Path("p.mlir").write_text(spell_out(one_op(line, "<1xf32>")))
     assert "replica_count=3" in cli("opt p.mlir") and "all-gather" in cli("explain p.mlir")
-    assert "ops: all-gather. Collectives need 3 MPI ranks" in cli("run p.mlir", 2)
+    assert "mpiexec -n 3" in cli("run p.mlir", 2)
 
 
 @pytest.mark.filterwarnings("ignore::hlow.FallbackWarning")

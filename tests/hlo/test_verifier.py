@@ -113,9 +113,7 @@ def test_bad_aliases(aliases):
 
 def test_all_that_cannot_run_is_listed():
     module = hlow.parse(module_of(BODIES["devices"] + "big = f32[99] constant({...})"))
-    with pytest.raises(
-        HlowError, match=r"(?s)all-reduce.*all-gather.*outfeed.*%big.*xla_dump_large_constants"
-    ):
+    with pytest.raises(HlowError, match=r"(?s)outfeed.*%big.*xla_dump_large_constants"):
         check_runnable(module)
 
 

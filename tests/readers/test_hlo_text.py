@@ -11,7 +11,6 @@ from support.oracle import assert_close, assert_identical
 import hlow
 from hlow import HlowError
 from hlow.hlo import ops
-from hlow.hlo.verifier import check_runnable
 from hlow.reference import evaluate
 
 X = np.array([1, -2, 3, 4], np.float32)
@@ -111,8 +110,7 @@ def test_collectives_of_several_devices_stay_collectives():
     body = "x = f32[4] parameter(0)\nr = f32[4] all-reduce(x), replica_groups={}, to_apply=add"
     printed = str(hlow.parse(module_of(body, "HloModule m, replica_count=2")))
     _hlo.hlo_module_from_text(printed)
-    with pytest.raises(HlowError, match="cannot run these ops: all-reduce"):
-        check_runnable(hlow.parse(printed))
+    assert hlow.parse(printed).entry.root.op.name == "all-reduce"
 
 
 def test_elided_constants_have_no_value():

@@ -17,8 +17,16 @@ from __future__ import annotations
 
 from enum import IntEnum
 
+from hlow.codegen.kernels import External
 from hlow.kernel.ir import I32, I64, POINTER, VOID, Value
 from hlow.kernel.structs import Field, Inline, Struct
+
+PROVIDER = "communicator"
+
+
+def thread_key(devices: int) -> External:
+    """Under this, `pthread_getspecific` gives a thread's `Communicator`, which must be this large."""
+    return External(PROVIDER, str(devices))
 
 
 class Outcome(IntEnum):

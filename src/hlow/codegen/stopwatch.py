@@ -16,11 +16,14 @@ class RunRecord(Struct):
     context = Field(POINTER)
     threads = Field(I64)  # that the run may use; a kernel may do less spare work for fewer
     id = Field(I64)  # zero until the run calls one of XLA's handlers
+    clean_up = Field(POINTER)  # null, or void f(to_clean), which is called if the run stops early
+    to_clean = Field(POINTER)
 
     def start(self, is_cancelled: Value, context: Value, threads: Value) -> None:
         self.threads = self.b.op("smax", threads, 1)
         self.status = 0
         self.id = 0
+        self.clean_up = 0
         self.cycles_left = _CYCLES_BETWEEN_POLLS
         self.is_cancelled = is_cancelled
         self.context = context

@@ -6,6 +6,7 @@ import operator
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from hlow.compiler import forks, pipeline, programs
@@ -17,7 +18,6 @@ from hlow.errors import HlowError
 from hlow.readers import parse
 from hlow.readers.functions import load_any
 from hlow.readers.source import Source
-from hlow.runtime import mpi
 
 if TYPE_CHECKING:
     from hlow.compiler.saved import Saved
@@ -49,14 +49,15 @@ def compile(
     `dump` names a folder in which to write every stage; the default is `HLOW_DUMP`.
     Any other keyword is an option of the target's back end.
     """
+    adapt = None
     if comm is not None:
-        from hlow.compiler import distributed
+        from hlow.compiler import distributed, ranks
 
-        threads = distributed.threads_for(comm, threads)
+        adapt = partial(ranks.as_rank, group=ranks.group_for(comm))
         if isinstance(source := load_any(source), Source) and source.state:
             raise HlowError("a program with state cannot run on several ranks")
         source = distributed.for_ranks(parse(source), comm)
-    with compiling(), request.asking({"dump": dump}), mpi.using(comm):
+    with compiling(), request.asking({"dump": dump}):
         backend = pipeline.backend_for(target, **settings)
         options = pipeline.options_for(backend, threads, tune, pipeline.chosen_relaxed(relaxed))
         donate = _donation(donate)
@@ -64,7 +65,7 @@ def compile(
         program = programs.declared(source, backend, settings, {}, options.relaxed)
         program = program._replace(bounds=programs.check_bounds(program, bounds))
         program = programs.built(program, options, donate)
-        return programs.executable(program, options, _save if comm is None else None)
+        return programs.executable(program, options, _save if comm is None else None, adapt)
 
 
 def load(

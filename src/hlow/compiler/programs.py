@@ -128,8 +128,15 @@ def _loaded(function: Function, program: Program, options: Options) -> LoadedPro
     return adapters.with_captures(loaded, captures) if captures else loaded
 
 
-def executable(program: Program, options: Options, save: Save | None) -> Executable:
+def executable(
+    program: Program,
+    options: Options,
+    save: Save | None,
+    adapt: Callable[[LoadedProgram], LoadedProgram] | None = None,
+) -> Executable:
     loaded = {name: _loaded(function, program, options) for name, function in program.functions.items()}
+    if adapt:
+        loaded = {name: adapt(each) for name, each in loaded.items()}
 
     def alone(name: str, state: State) -> Executable:
         function = program.functions[name]

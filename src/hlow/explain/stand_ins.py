@@ -13,6 +13,7 @@ from hlow.errors import HlowError
 from hlow.explain.words import some
 from hlow.hlo import build, ops
 from hlow.hlo.custom_calls import BUILT_IN_TARGETS, is_check
+from hlow.hlo.exchanges import needs_devices
 from hlow.hlo.ir import Devices, Module, Node
 from hlow.hlo.rewrite import rewrite_module
 from hlow.passes.expand import custom_calls
@@ -51,6 +52,9 @@ def with_stand_ins(module: Module, backend: Backend) -> tuple[Module, list[str]]
     if unrunnable:
         names = some(list(dict.fromkeys(unrunnable)), 6)
         notes.append(f"hlow cannot run {names} here: showing each as a call that fuses with nothing")
+    if needs_devices(module):
+        notes.append(f"it needs {module.devices.count} devices: showing one's part, and not running it")
+    elif unrunnable:
         result = replace(result, devices=Devices())
     return result, notes
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from hlow.hlo.sizes import Size, maximum
 
 Dims = tuple[int, ...]
+Groups = tuple[tuple[int, ...], ...]  # of devices
 
 DIRECTIONS = ("EQ", "NE", "LT", "LE", "GT", "GE")
 COMPARISONS = {direction: getattr(operator, direction.lower()) for direction in DIRECTIONS}

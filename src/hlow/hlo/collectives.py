@@ -1,4 +1,4 @@
-"""Collectives keep their attributes as XLA's text. This reads them, and works out which devices take part.
+"""Which devices take part in a collective, and XLA's ways to write that.
 
 A device's rank is its replica's number times the number of partitions, plus its partition's number.
 """
@@ -7,25 +7,24 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from hlow.hlo import ops
+from hlow.hlo.attributes import Groups
 from hlow.hlo.inference.arrays import ShapeError, require
-from hlow.hlo.ir import Devices
+from hlow.hlo.ir import Attrs, Devices
 
 # Given a channel, a group of these spans all partitions of its replicas; the others' groups list partitions.
 _SPANNING = ("all-reduce", "all-gather", "reduce-scatter")
-GROUPED = (*_SPANNING, "all-to-all", "collective-broadcast")
-COLLECTIVES = (*GROUPED, "collective-permute")
-DEVICE_NUMBERS = ("replica-id", "partition-id")
+COLLECTIVES = tuple(op.name for op in ops.COLLECTIVES)
+DEVICE_NUMBERS = tuple(op.name for op in ops.DEVICE_NUMBERS)
 MAX_DEVICES = 1 << 20
-
-Groups = list[list[int]]
 
 _NUMBERS = r"(\d{1,9}(?:,\d{1,9})*)"
 _IOTA = rf"\[{_NUMBERS}\](?:T\({_NUMBERS}\))?"
-_IOTA_GROUPS = re.compile(rf"\[(\d{{1,9}}),\d+\]<={_IOTA}")
+_IOTA_GROUPS = re.compile(rf"\[(\d{{1,9}}),(\d{{1,9}})\]<={_IOTA}")
 _MESH_GROUPS = re.compile(rf"mesh\[([^]]*)\](?:,device_ids=\((?:{_IOTA}|{_NUMBERS})\))?\{{([^}}]*)\}}")
 _MESH_AXIS = re.compile(r"'([^']*)'=(\d{1,9})")
 _AXIS_USE = re.compile(r"'([^']*)'(?::\((\d{1,9})\)(\d{1,9}))?")
@@ -61,7 +60,11 @@ class Mesh:
         place, count = self.coordinates(axes)
         require(np.ptp(np.bincount(place, minlength=count)) == 0, "an axis of the mesh is used twice")
         rows = np.lexsort((self._positions, place)).reshape(count, -1)
-        return rows.T.tolist()
+        return as_groups(rows.T.tolist())
+
+
+def as_groups(rows: Iterable[Iterable[int]]) -> Groups:
+    return tuple(map(tuple, rows))
 
 
 def show_groups(groups: Groups) -> str:
@@ -72,10 +75,15 @@ def _numbers(text: str | None) -> list[int]:
     return [int(word) for word in re.findall(r"\d{1,9}", text or "")]
 
 
+def iota_order(dims: Sequence[int], order: Sequence[int] = ()) -> np.ndarray:
+    """The numbers from zero in an array of these dimensions, transposed and flattened."""
+    require(0 < math.prod(dims) <= MAX_DEVICES, f"there must be from 1 to {MAX_DEVICES} devices")
+    grid = np.arange(math.prod(dims)).reshape(dims)
+    return (grid.transpose(order) if order else grid).ravel()
+
+
 def _iota(dims: str, order: str | None) -> np.ndarray:
-    require(math.prod(_numbers(dims)) <= MAX_DEVICES, f"there may be at most {MAX_DEVICES} devices")
-    grid = np.arange(math.prod(_numbers(dims))).reshape(_numbers(dims))
-    return (grid.transpose(_numbers(order)) if order else grid).ravel()
+    return iota_order(_numbers(dims), _numbers(order))
 
 
 def device_order(text: str) -> list[int]:
@@ -87,62 +95,54 @@ def device_order(text: str) -> list[int]:
         raise ShapeError(f"cannot read the devices {text[:100]}") from None
 
 
-def written_groups(attributes: Sequence[tuple[str, str]]) -> Groups:
-    """The replica groups, or the pairs of a permute, as the instruction numbers them."""
-    stated = dict(attributes)
-    text = "".join(stated.get("source_target_pairs", stated.get("replica_groups", "{}")).split())
-    try:
-        if iota := _IOTA_GROUPS.fullmatch(text):
-            return _iota(iota[2], iota[3]).reshape(int(iota[1]), -1).tolist()
-        if mesh := _MESH_GROUPS.fullmatch(text):
-            devices = _iota(mesh[2], mesh[3]).tolist() if mesh[2] else _numbers(mesh[4]) or None
-            axes = [
-                (name, int(before or 1), int(size or 0)) for name, before, size in _AXIS_USE.findall(mesh[5])
-            ]
-            return Mesh({name: int(size) for name, size in _MESH_AXIS.findall(mesh[1])}, devices).groups(axes)
-        if re.fullmatch(r"\{[\d,{}]*\}", text):
-            return [_numbers(group) for group in re.findall(r"\{[\d,]+\}", text)]
-    except ValueError:
-        pass
-    raise ShapeError(f"cannot read the groups {text[:100]}")
+def read_groups(written: str) -> Groups:
+    """A plain list, `[2,2]<=[4]`, or axes of a mesh. Raises ValueError on anything else."""
+    text = "".join(written.split())
+    if iota := _IOTA_GROUPS.fullmatch(text):
+        return as_groups(_iota(iota[3], iota[4]).reshape(int(iota[1]), int(iota[2])).tolist())
+    if mesh := _MESH_GROUPS.fullmatch(text):
+        devices = _iota(mesh[2], mesh[3]).tolist() if mesh[2] else _numbers(mesh[4]) or None
+        axes = [(name, int(before or 1), int(size or 0)) for name, before, size in _AXIS_USE.findall(mesh[5])]
+        return Mesh({name: int(size) for name, size in _MESH_AXIS.findall(mesh[1])}, devices).groups(axes)
+    if not re.fullmatch(r"\{[\d,{}]*\}", text):
+        raise ValueError("expected groups such as {{0,1},{2,3}}")
+    return as_groups(map(_numbers, re.findall(r"\{[\d,]+\}", text)))
 
 
-def has_channel(attributes: Sequence[tuple[str, str]]) -> bool:
-    """Whether the collective crosses partitions, and not only replicas."""
-    text = dict(attributes).get("channel_id", "0")
-    require(re.fullmatch(r"-?[0-9]{1,19}", text), f"cannot read channel_id={text[:100]}")
-    return int(text) > 0
-
-
-def devices_named(opcode: str, attributes: Sequence[tuple[str, str]]) -> Devices:
+def devices_named(opcode: str, attrs: Attrs) -> Devices:
     """The fewest on which a collective can run, for a module that does not say how many it has."""
-    count = 1 + max((n for group in written_groups(attributes) for n in group), default=0)
-    is_global = dict(attributes).get("use_global_device_ids") == "true"
-    names_partitions = has_channel(attributes) and (is_global or opcode not in _SPANNING)
+    count = 1 + max((n for group in attrs["groups"] for n in group), default=0)
+    is_global = attrs.get("use_global_device_ids")
+    names_partitions = attrs["channel_id"] > 0 and (is_global or opcode not in _SPANNING)
     return Devices(1, count) if names_partitions else Devices(count, 1)
 
 
-def rank_groups(opcode: str, attributes: Sequence[tuple[str, str]], devices: Devices) -> Groups:
-    """The same, as ranks."""
-    stated, groups = dict(attributes), written_groups(attributes)
-    ranks = np.arange(devices.count).reshape(devices)
+def rank_groups(opcode: str, attrs: Attrs, devices: Devices) -> Groups:
+    """The instruction's groups, or the pairs of a permute, as ranks."""
+    groups, ranks = attrs["groups"], np.arange(devices.count).reshape(devices)
     # Each view is a set of devices that talk only to each other, with a row of ranks for each written number.
-    if stated.get("use_global_device_ids") == "true":
+    if attrs.get("use_global_device_ids"):
         views = [ranks.reshape(-1, 1)]
-    elif not has_channel(attributes):
+    elif attrs["channel_id"] <= 0:
         views = [column[:, None] for column in ranks.T]
     elif opcode in _SPANNING:
         views = [ranks]
     else:
         views = [row[:, None] for row in ranks]
     count, listed = len(views[0]), [number for group in groups for number in group]
-    require(max(listed, default=0) < count, f"{opcode} names device {max(listed, default=0)} of {count}")
-    if opcode in GROUPED:
-        groups, listed = (groups, listed) if groups else ([list(range(count))], list(range(count)))
-        is_whole = len(listed) == count and len(set(map(len, groups))) == 1
+    for number in listed:
+        require(0 <= number < count, f"{opcode} names device {number} of {count}")
+    if opcode == "collective-permute":
+        are_pairs = all(len(pair) == 2 for pair in groups)
+        require(
+            are_pairs and len({pair[1] for pair in groups}) == len(groups),
+            "it needs pairs with distinct targets",
+        )
+    elif groups:
         require(len(set(listed)) == len(listed), f"{opcode} names a device twice")
-        require(is_whole or opcode == "collective-broadcast", f"{opcode} needs equal groups of all devices")
+        require(len(listed) == count or opcode == "collective-broadcast", f"{opcode} leaves out a device")
+        may_differ = opcode in ("all-reduce", "collective-broadcast")
+        require(may_differ or len(set(map(len, groups))) == 1, f"{opcode} needs groups of one size")
     else:
-        is_one_to_one = all(len({*side}) == len(groups) for side in zip(*groups))
-        require(is_one_to_one and all(len(pair) == 2 for pair in groups), f"{opcode} needs distinct pairs")
-    return [view[group].T.ravel().tolist() for view in views for group in groups]
+        groups = (tuple(range(count)),)
+    return as_groups(view[list(group)].T.ravel().tolist() for view in views for group in groups if group)

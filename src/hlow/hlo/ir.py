@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, TypedDict, TypeVar, Unpack, cast
 
 import numpy as np
 
-from hlow.hlo.attributes import ConvDims, Dims, DotDims, IndexingDims, Padding, WindowDim
+from hlow.hlo.attributes import ConvDims, Dims, DotDims, Groups, IndexingDims, Padding, WindowDim
 from hlow.hlo.dtypes import DType
 from hlow.hlo.shapes import ArrayShape, Shape
 from hlow.hlo.weights import Weight
@@ -38,6 +38,7 @@ class Attrs(Limits, total=False):
     body: Computation
     branches: tuple[Computation, ...]
     called_computations: tuple[Computation, ...]
+    channel_id: int
     condition: Computation
     delta: int
     dimension: int
@@ -49,6 +50,7 @@ class Attrs(Limits, total=False):
     exponent_bits: int
     feature_group_count: int
     feature_index: int
+    groups: Groups  # as the instruction numbers devices; for a permute, pairs of a source and a target
     has_side_effect: bool
     index: int
     indices_are_sorted: bool
@@ -78,6 +80,7 @@ class Attrs(Limits, total=False):
     transpose_a: str
     unique_indices: bool
     unit_diagonal: bool
+    use_global_device_ids: bool
     value: np.ndarray[Any, Any] | Weight | None  # None where a dump left it out
     window: tuple[WindowDim, ...]
 

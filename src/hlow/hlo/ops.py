@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Unpack
 
 from hlow.hlo.attributes import DEFAULT_PRECISION
-from hlow.hlo.inference import algorithms, control, windows
+from hlow.hlo.inference import algorithms, collectives, control, windows
 from hlow.hlo.inference import arrays as infer
 from hlow.hlo.ir import Attrs, Node, Op
 
@@ -225,6 +225,24 @@ CUSTOM_CALL = _op(
     called_computations=(),
 )
 
+# Several devices. `hlo.collectives` says which take part, and `passes.spmd` lowers them all.
+_GROUPED: Attrs = {"groups": (), "channel_id": 0}
+_SPANNING: Attrs = {**_GROUPED, "use_global_device_ids": False}
+REPLICA_ID = _op("replica-id", 0, collectives.device_number)
+PARTITION_ID = _op("partition-id", 0, collectives.device_number)
+ALL_REDUCE = _op("all-reduce", None, collectives.all_reduce, "to_apply", (CALLS,), **_SPANNING)
+ALL_GATHER = _op("all-gather", None, collectives.all_gather, "dimension", **_SPANNING)
+REDUCE_SCATTER = _op(
+    "reduce-scatter", None, collectives.reduce_scatter, "dimension to_apply", (CALLS,), **_SPANNING
+)
+# It splits and joins each operand along one dimension. With none, it has an operand for each device.
+ALL_TO_ALL = _op("all-to-all", None, collectives.all_to_all, dimensions=(), groups=(), channel_id=0)
+COLLECTIVE_BROADCAST = _op("collective-broadcast", None, collectives.unchanged, **_GROUPED)
+COLLECTIVE_PERMUTE = _op("collective-permute", None, collectives.unchanged, **_GROUPED)
+DEVICE_NUMBERS = (REPLICA_ID, PARTITION_ID)
+COLLECTIVES = (ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, COLLECTIVE_BROADCAST, COLLECTIVE_PERMUTE)
+OF_SEVERAL_DEVICES = frozenset({*DEVICE_NUMBERS, *COLLECTIVES})
+
 
 def is_elementwise(node: Node) -> bool:
     """Whether each element comes from the operands' elements at the same index."""
@@ -235,12 +253,7 @@ def is_elementwise(node: Node) -> bool:
 
 MAYBE_ELEMENTWISE = (*(op for op in BY_NAME.values() if ELEMENTWISE in op.traits), BITCAST_CONVERT)
 
-# Ops that need other devices or the host. They are read and printed, and `verifier.check_runnable`
-# refuses them unless `passes.collectives` has lowered them. `attributes` holds (name, text) pairs as written.
-for _name in (
-    *("replica-id", "partition-id"),
-    *("all-gather", "all-reduce", "all-to-all", "reduce-scatter", "ragged-all-to-all"),
-    *("collective-broadcast", "collective-permute", "infeed", "outfeed", "send", "send-done", "recv"),
-    "recv-done",
-):
+# `verifier.check_runnable` refuses these, which are only read and printed.
+# `attributes` holds (name, text) pairs.
+for _name in ("ragged-all-to-all", "infeed", "outfeed", "send", "send-done", "recv", "recv-done"):
     _op(_name, None, infer.declared, "", (OPAQUE, CALLS, TUPLES), attributes=(), to_apply=None)  # type: ignore[arg-type]

@@ -14,7 +14,6 @@ from collections.abc import Iterable, Sequence
 
 from hlow.errors import HlowError
 from hlow.hlo import dtypes, limits, ops
-from hlow.hlo.collectives import COLLECTIVES, DEVICE_NUMBERS
 from hlow.hlo.inference.arrays import ShapeError, require
 from hlow.hlo.ir import Attrs, Computation, Module, Node, Op
 from hlow.hlo.layouts import JOINED
@@ -151,11 +150,6 @@ def check_runnable(module: Module) -> None:
     problems = []
     if opaque := module.nodes_of([op for op in module.ops if ops.OPAQUE in op.traits]):
         problems.append(f"hlow cannot run these ops: {_list_by_op(opaque)}")
-        if any(node.op.name in COLLECTIVES + DEVICE_NUMBERS for node in opaque):
-            count = module.devices.count
-            problems[-1] += (
-                f". Collectives need {count} MPI ranks: use `mpiexec -n {count} hlow run`, or comm="
-            )
     if not module.varying and any(map(_needs_real_sizes, module.nodes_of(_OF_PADDED_MODULES))):
         problems.append(
             "this dump is of a program padded to its bounds: compile the program that it came from"

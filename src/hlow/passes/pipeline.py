@@ -35,6 +35,7 @@ from hlow.passes.precompute import precompute
 from hlow.passes.relaxed import relax
 from hlow.passes.simplify import simplify
 from hlow.passes.sparse.updates import update_in_place
+from hlow.passes.spmd.collectives import lower_collectives
 from hlow.passes.strips.mine import strip_mine
 from hlow.target.machine import Machine
 
@@ -54,6 +55,7 @@ RELAXED = "relaxed"  # For both, but only if the user allows values to change.
 # A pass that finds nothing to do returns its argument, and `simplify` skips what it has already seen.
 TABLE = [
     (BOTH, Pass("inline", inline_calls)),
+    (BOTH, Pass("collectives", lower_collectives)),
     (BOTH, Pass("expand", expand)),
     (BOTH, Pass("inline", inline_calls)),
     (SIMD, Pass("split-complex", split_complex_arrays)),
@@ -124,6 +126,8 @@ _KINDS = {
 
 # Each rule holds for every run of the pass that it starts with.
 ORDER = [
+    ("collectives", Order.AFTER, "inline", "only those of one computation can share a message"),
+    ("collectives", Order.BEFORE, "expand", "it applies combiners with `map`"),
     ("expand", Order.AFTER, "inline", "a fusion hides the ops that need expanding"),
     ("expand", Order.BEFORE, "inline", "expansion may emit calls"),
     ("simplify", Order.AFTER, "expand", "a bitcast needs its layouts, and a narrow constant its dot"),

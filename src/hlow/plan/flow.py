@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from hlow.hlo import build, ops
 from hlow.hlo.ir import Computation, Node
 from hlow.hlo.shapes import ArrayShape, Shape, TupleShape, leaves
+from hlow.plan.overlap import InFlight
 from hlow.plan.thunks import Part
 from hlow.schedule.base import Schedule
 
@@ -24,6 +25,11 @@ class FlowValue:
     readers: list[Step] = field(default_factory=list)
     is_result: bool = False
 
+    @property
+    def finisher(self) -> Step | None:
+        """The step after which it can be read."""
+        return self.maker and (self.maker.wait or self.maker)
+
 
 @dataclass(eq=False)
 class Step:
@@ -33,6 +39,8 @@ class Step:
     # Result -> the operand that it is best computed on top of.
     updates: dict[int, int] = field(default_factory=dict)
     follows: list[Step] = field(default_factory=list)  # besides the makers of its operands
+    # If it only starts its work: the step that waits for that, and so reads all that it still uses.
+    wait: Step | None = None
     places: dict[FlowValue, list[int]] = field(init=False)  # of each value among the operands
 
     def __post_init__(self) -> None:
@@ -58,6 +66,21 @@ def _element_starts(shape: Shape) -> list[int]:
     return [0, *itertools.accumulate(len(leaves(element)) for element in shape.elements)]
 
 
+def _as_needed(steps: list[Step], before: dict[Step, set[Step]], goals: list[Step]) -> list[Step]:
+    """Each step as late as can be, the longest chain first. So a weight is gathered just before its use."""
+    position, depth = {step: n for n, step in enumerate(steps)}, dict.fromkeys(steps, 0)
+    for step in steps:
+        depth[step] = 1 + max(map(depth.__getitem__, before[step]), default=0)
+    order: dict[Step, None] = {}
+    stack = [*goals, *steps][::-1]
+    while stack:
+        if missing := [each for each in before[stack[-1]] if each not in order]:
+            stack += sorted(missing, key=lambda each: (depth[each], -position[each]))
+        else:
+            order.setdefault(stack.pop())
+    return list(order)
+
+
 class Flow:
     inputs: list[FlowValue]
     results: list[FlowValue]
@@ -78,7 +101,7 @@ class Flow:
             through = [each for x in node.operands for each in behind.get(x, ())] if behind else []
             barriers = list(dict.fromkeys(through))
             if node.op is ops.OPT_BARRIER:
-                makers = [value.maker for value in values[node.operands[0]] if value.maker]
+                makers = [value.finisher for value in values[node.operands[0]] if value.finisher]
                 self._barriers.append(Step(node, [], follows=barriers + makers))
                 behind[node] = self._barriers[-1:]
             elif barriers and node.op in (ops.TUPLE, ops.GET_TUPLE_ELEMENT, *_SAME_MEMORY):
@@ -109,13 +132,20 @@ class Flow:
                             step.updates[n] = n
                 elif node.op is not ops.CONDITIONAL:
                     step.updates = dict(schedule_of(node).updates)
-                for value in step.places:
-                    value.readers.append(step)
-                self.steps.append(step)
+                self._add(step)
+                if node.op is ops.CUSTOM_CALL and schedule_of(node).is_asynchronous:
+                    read = [x for n, x in enumerate(step.operands) if n not in step.updates.values()]
+                    step.wait = Step(node, read + step.results, follows=[step])
+                    self._add(step.wait)
         self.inputs = [value for parameter in computation.parameters for value in values[parameter]]
         self.results = values[computation.root]
         for value in self.results:
             value.is_result = True
+
+    def _add(self, step: Step) -> None:
+        for value in step.places:
+            value.readers.append(step)
+        self.steps.append(step)
 
     def schedule(self, replaces: dict[FlowValue, FlowValue]) -> list[Step]:
         """An order that keeps little memory live, and reads a value before anything overwrites it.
@@ -123,11 +153,17 @@ class Flow:
         `replaces` maps a result to the input whose memory it should end up in.
         """
         steps = self._barriers + self.steps
-        position = {step: n for n, step in enumerate(steps)}
-        effects = [step for step in self.steps if step.node.has_effect]
-        before = {step: {*step.follows, *(v.maker for v in step.operands if v.maker)} for step in steps}
+        waits = {step.wait for step in self.steps if step.wait}
+        # Exchanges may come in any order, since every device follows this one.
+        effects = [x for x in self.steps if x.node.has_effect and not x.wait and x not in waits]
+        before = {step: {*step.follows, *(v.finisher for v in step.operands if v.finisher)} for step in steps}
+        for wait in waits:
+            before[wait].discard(wait)
         for earlier, later in zip(effects, effects[1:]):
             before[later].add(earlier)
+        if waits:
+            steps = _as_needed(steps, before, [*effects, *(v.finisher for v in self.results if v.finisher)])
+        position = {step: n for n, step in enumerate(steps)}
         after: dict[Step, list[Step]] = {step: [] for step in steps}
         overwrites: dict[Step, list[FlowValue]] = {}
         watchers: dict[FlowValue, list[Step]] = {}
@@ -142,20 +178,30 @@ class Flow:
         ready: list[tuple[int, bool, int]] = []
 
         def offer(step: Step) -> None:
-            if not before[step]:
+            if not before[step] and step not in waits:
                 spoiled = [v for v in overwrites[step] if any(x is not step for x in unread.get(v, ()))]
                 freed = {v for v in step.operands if v.maker and len(unread[v]) == 1 and not v.is_result}
                 made = [v for v in step.results if v.maker is step and not v.is_result]
                 grows = sum(v.shape.nbytes for v in made) > sum(v.shape.nbytes for v in freed)
+                if step.wait and all(v.maker for v in step.operands):
+                    grows = False  # What has been computed to be sent leaves at once.
                 heapq.heappush(ready, (sum(v.shape.nbytes for v in spoiled), grows, position[step]))
 
         for step in steps:
             offer(step)
         order: dict[Step, None] = {}
-        while ready:
-            step = steps[heapq.heappop(ready)[-1]]
-            if step in order:
+        in_flight = InFlight[Step]()
+        while ready or in_flight:
+            if ready and steps[ready[0][-1]] in order:
+                heapq.heappop(ready)
                 continue
+            has_other_work = ready and not ready[0][0]  # that spoils nothing
+            if in_flight and (in_flight.is_due() or not has_other_work):
+                step = in_flight.take()
+            elif (step := steps[heapq.heappop(ready)[-1]]).wait:
+                in_flight.post(step.wait, step.node)
+            else:
+                in_flight.run(step.node)
             order[step] = None
             changed = set(after[step])
             for later in after[step]:

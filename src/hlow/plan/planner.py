@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -158,6 +159,7 @@ class _Scope:
         owned = set(owned)
         # The value in each buffer that this scope may write.
         self.tenant = {buffer: value for value, buffer in self.buffers.items() if buffer in owned}
+        self._posted: dict[Step, Run] = {}  # by the step that waits for it
         self.unread: dict[FlowValue, int] = {}
         self.wanted = dict(zip(reversed(flow.results), reversed(targets)))
         order = flow.schedule({v: self.tenant[b] for v, b in self.wanted.items() if b in self.tenant})
@@ -170,12 +172,15 @@ class _Scope:
         for step in order:
             for value in step.places:
                 self.unread[value] = self.unread.get(value, len(value.readers)) - 1
-            _RULES.get(step.node.op, _Scope.run)(self, step)
+            if step in self._posted:
+                self.thunks.append(replace(self._posted.pop(step), phase="wait"))
+            else:
+                _RULES.get(step.node.op, _Scope.run)(self, step)
         self.thunks += _copies(zip(map(self.buffer, flow.results), targets), zip(targets, parts))
 
     def _best_reused(self, step: Step, last_reader: dict[FlowValue, Step]) -> dict[int, int]:
         """Result -> an operand that could be made in the result's memory, and so take none of the arena."""
-        if step.node.op in _RULES:
+        if step.node.op in _RULES or not step.results:
             return {}
         dying = {
             operand: old.shape.nbytes
@@ -247,7 +252,13 @@ class _Scope:
         if moves := [(operands[operand], results[result]) for result, operand in step.updates.items()]:
             self.thunks += _copies(moves, zip(results, step.parts))
         workspaces = [Buffer(each.nbytes) for each in schedule.workspaces]
-        self.thunks.append(Run(step.node, operands, results, workspaces, schedule))
+        run = Run(step.node, operands, results, workspaces, schedule)
+        self.thunks.append(run)
+        if step.wait:
+            # What a result had to start as may be a copy, and the original need not last.
+            for result, operand in step.updates.items():
+                operands[operand] = results[result]
+            run.phase, self._posted[step.wait] = "post", run
 
     def loop(self, step: Step) -> None:
         initial = [self.buffer(value) for value in step.operands]

@@ -44,11 +44,13 @@ class Run:
     workspaces: list[Buffer]
     schedule: Schedule
     is_beside_previous: bool = False  # It may run at the same time as the group of runs just before it.
+    # An asynchronous kernel is two runs on the same buffers, which nothing between them may change.
+    phase: Literal["post", "wait"] | None = None
 
     def __str__(self) -> str:
         name = self.node.name or self.node.op.name
         text = f"{', '.join(map(str, self.results))} = {name}({', '.join(map(str, self.operands))})"
-        return text + BESIDE * self.is_beside_previous
+        return text + (f", {self.phase}" if self.phase else "") + BESIDE * self.is_beside_previous
 
 
 class Part(NamedTuple):
@@ -124,6 +126,8 @@ def grouped(thunks: Sequence[Thunk]) -> list[list[Any]]:
 
 def buffers_of(thunk: Thunk) -> tuple[list[Buffer], list[Buffer]]:
     """What the thunk itself reads, and what it writes."""
+    if isinstance(thunk, Run) and thunk.phase == "wait":
+        return thunk.operands + thunk.results + thunk.workspaces, thunk.results
     if isinstance(thunk, Run):
         return thunk.operands, thunk.results + thunk.workspaces
     if isinstance(thunk, Copy):

@@ -126,7 +126,7 @@ class ModuleAssembler(ABC):
             opcode = instruction.opcode.removesuffix("-start")
             try:
                 if opcode in COLLECTIVES:
-                    counts.append(devices_named(opcode, instruction.attrs.get("attributes", ())))
+                    counts.append(devices_named(opcode, cast(Attrs, instruction.attrs)))
                 elif instruction.attrs.get("target") == SHARD_TO_FULL and (
                     mesh := tiles_of(instruction.sharding)
                 ):

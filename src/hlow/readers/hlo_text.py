@@ -44,7 +44,7 @@ _HINTS = {
     *("metadata", "frontend_attributes", "control-predecessors", "backend_config"),
     *("parameter_replication", "origin", "statistics", "operand_precision", "precision_config"),
     *("algorithm", "result_accuracy", "is_composite", "schedule", "inferred_dimension"),
-    *("is_stable", "output_to_operand_aliasing", "convolution_kind"),
+    *("is_stable", "output_to_operand_aliasing", "convolution_kind", "constrain_layout"),
     *("async_execution_thread", "cross_program_prefetch_index", "is_cross_program_prefetch"),
 }
 _OLD_COMPARISONS = {

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from hlow.hlo import build, dtypes, ops, sizes
-from hlow.hlo.collectives import COLLECTIVES, written_groups
+from hlow.hlo.collectives import COLLECTIVES
 from hlow.hlo.custom_calls import FULL_TO_SHARD, SHARD_TO_FULL
 from hlow.hlo.formulas import block_scales, special, special_arrays
 from hlow.hlo.inference.arrays import ShapeError, as_array, check_axes, require
@@ -236,8 +236,7 @@ def _unchanged(written: Written) -> Node:
 @_rule(*COLLECTIVES)
 def _collective(written: Written) -> Node | None:
     """On one device, each collective returns its operands. A permute that sends nothing gives zeros."""
-    attributes = written.attrs.get("attributes", ())
-    is_unpaired = written.opcode == "collective-permute" and not written_groups(attributes)
+    is_unpaired = written.opcode == "collective-permute" and not written.attrs["groups"]
     for same in (build.tuple_(written.operands), *written.operands[:1]):
         if written.devices.count == 1 and same.shape == written.shape:
             return written.node(ops.COPY, build.zeros(same.shape) if is_unpaired else same)

@@ -10,10 +10,10 @@ import re
 from typing import NamedTuple
 
 from hlow.hlo import build, dtypes, ops
-from hlow.hlo.collectives import Mesh, device_order, show_groups
+from hlow.hlo.collectives import Mesh, device_order
 from hlow.hlo.custom_calls import SHARD_TO_FULL
 from hlow.hlo.inference.arrays import ShapeError, require
-from hlow.hlo.ir import Devices, Node
+from hlow.hlo.ir import Attrs, Devices, Node
 from hlow.hlo.shapes import ArrayShape, Shape
 from hlow.hlo.text.notation import read_ints
 
@@ -46,14 +46,10 @@ def whole(x: Node, sharding: Sharding) -> Node:
     for dimension, groups in enumerate(map(mesh.groups, axes)):
         if len(groups[0]) > 1:
             dims = tuple(size * (len(groups[0]) if d == dimension else 1) for d, size in enumerate(x.dims))
-            stated = {
-                "channel_id": "1",
-                "replica_groups": show_groups(groups),
-                "dimensions": f"{{{dimension}}}",
-                "use_global_device_ids": "true",
-            }
-            shape = ArrayShape(x.dtype, dims)
-            x = build.instruction("all-gather", x, shape=shape, attributes=tuple(stated.items()))
+            among: Attrs = {"groups": groups, "channel_id": 1, "use_global_device_ids": True}
+            x = build.instruction(
+                "all-gather", x, shape=ArrayShape(x.dtype, dims), dimension=dimension, **among
+            )
     return x
 
 

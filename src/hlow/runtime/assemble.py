@@ -181,6 +181,10 @@ class Assembler:
         node, nbytes = run.node, sum(buffer.nbytes for buffer in {*run.operands, *run.results})
         info = StepInfo(f"{self._name(node)} {node.shape}", costs.flops(node), nbytes, costs.sources(node))
         later = info._replace(flops=0, nbytes=0)
+        if run.phase:
+            post, wait = kernel.launches
+            info = (info if run.phase == "post" else later)._replace(name=f"{info.name}, {run.phase}")
+            return [_Prepared(post if run.phase == "post" else wait, recipes, info)]
         return [_Prepared(launch, recipes, later if n else info) for n, launch in enumerate(kernel.launches)]
 
     def _run(self, run: Run) -> None:

@@ -13,10 +13,11 @@ import threading
 from pathlib import Path
 from types import ModuleType
 
+from hlow.codegen import communicator
 from hlow.codegen.call_site import CallSite
 from hlow.codegen.kernels import External
 from hlow.errors import HlowError
-from hlow.runtime import callbacks, mpi, user_calls
+from hlow.runtime import callbacks, communicators, user_calls
 
 _LOCK = threading.Lock()
 
@@ -38,8 +39,8 @@ def resolve(external: External, links: user_calls.Links) -> int:
             return _lapack_routine(external.name)
         case "lapack-threads":
             return _thread_count_function(external.name)
-        case "mpi":
-            return mpi.resolve(external.name)
+        case communicator.PROVIDER:
+            return communicators.THREAD_KEY
         case "user":
             return links.target(external.name).address()
         case "user-site":

@@ -159,5 +159,7 @@ def interpreter(unit: Unit) -> Function:
                 depth.set(depth.get() - 1)
                 position.set(b.load(I64, stack, depth.get()))
         b.leave_if(record.status.ne(0))
+    with b.if_(record.status.ne(0) & record.clean_up.ne(0), unlikely=True):
+        b.call_pointer(record.clean_up, VOID, record.to_clean)
     b.return_(record.status)
     return b.function

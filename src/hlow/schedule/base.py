@@ -79,6 +79,11 @@ class Schedule:
         return None
 
     @property
+    def is_asynchronous(self) -> bool:
+        """Whether its first launch starts the work, and its second waits for it. Others may run between."""
+        return False
+
+    @property
     def reusable(self) -> dict[int, Sequence[int]]:
         """Result -> every operand whose memory it may take over."""
         return {result: (operand,) for result, operand in self.updates.items()} | dict(self.may_overwrite)

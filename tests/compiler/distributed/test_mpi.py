@@ -9,10 +9,6 @@ import numpy as np
 import pytest
 
 import hlow
-from hlow.hlo.collectives import rank_groups
-from hlow.hlo.custom_calls import EXCHANGE
-from hlow.hlo.ir import Devices
-from hlow.passes.spmd.collectives import lower_collectives
 
 HERE = Path(__file__).parent
 LOOPBACK = ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1", "-iface", "lo"]
@@ -58,9 +54,6 @@ def test_programs_on_four_ranks(tmp_path):
                     "strict": True,
                 }
                 np.testing.assert_allclose(array, want[f"out{n}"][rank], **close)
-    assert (
-        str(lower_collectives(hlow.parse(tmp_path / "training.program"))).count(EXCHANGE) == 2
-    )  # and the rank
 
 
 def test_the_command_takes_and_writes_a_file_for_each_rank(tmp_path):
@@ -107,34 +100,10 @@ hlow.compile({REPLICATED!r}, comm=comm)(numpy.ones(2 + (comm.rank == 2), "f"))
 
 def test_without_ranks_the_error_says_how_to_get_them():
     with pytest.raises(hlow.HlowError, match="mpiexec -n 4"):
-        hlow.compile(REPLICATED)
+        hlow.compile(REPLICATED)(np.ones(2, np.float32))
 
 
 def test_annotations_alone_run_unsharded():
     text = "HloModule m, num_partitions=2\nENTRY e {\n x = f32[4] parameter(0), sharding={devices=[2]0,1}\n}"
     with pytest.warns(UserWarning, match="unsharded"):
         assert hlow.compile(text)(np.ones(4, np.float32)).sum() == 4
-
-
-@pytest.mark.parametrize(
-    "opcode, attributes, want",
-    [
-        ("all-reduce", {}, [[0, 3], [1, 4], [2, 5]]),
-        ("all-reduce", {"channel_id": "1", "replica_groups": "{{1},{0}}"}, [[3, 4, 5], [0, 1, 2]]),
-        ("all-gather", {"channel_id": "1", "replica_groups": "{{0,1}}"}, [[0, 3, 1, 4, 2, 5]]),
-        ("all-to-all", {"channel_id": "1", "replica_groups": "{{2,1,0}}"}, [[2, 1, 0], [5, 4, 3]]),
-        ("collective-permute", {"source_target_pairs": "{{1,0}}"}, [[3, 0], [4, 1], [5, 2]]),
-        (
-            "all-reduce",
-            {"use_global_device_ids": "true", "replica_groups": "[2,3]<=[3,2]T(1,0)"},
-            [[0, 2, 4], [1, 3, 5]],
-        ),
-        (
-            "all-reduce",
-            {"use_global_device_ids": "true", "replica_groups": "mesh['x'=6] {'x':(2)3}"},
-            [[0, 1, 2], [3, 4, 5]],
-        ),
-    ],
-)
-def test_groups_of_two_replicas_of_three_partitions(opcode, attributes, want):
-    assert rank_groups(opcode, tuple(attributes.items()), Devices(2, 3)) == want

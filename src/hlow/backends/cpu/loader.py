@@ -13,12 +13,13 @@ import numpy as np
 
 from hlow.backends.artifact import Array, Artifact, as_blob
 from hlow.backends.interface import Options, Runner, Signature
+from hlow.codegen import communicator
 from hlow.codegen.kernels import External
 from hlow.errors import HlowError
 from hlow.hlo.shapes import ArrayShape
 from hlow.kernel.ir import Unit
 from hlow.kernel.render import llvm
-from hlow.runtime import externals, memory, python_entry, threads, user_calls
+from hlow.runtime import communicators, externals, memory, python_entry, threads, user_calls
 from hlow.runtime.image import Code, Image, Static
 from hlow.runtime.interpreter import interpreter
 from hlow.runtime.pool import parallel_for
@@ -110,7 +111,8 @@ class LoadedImage(Runner):
         self._links = user_calls.Links(options.threads)
         self._statics = np.array([self._address(static) for static in image.statics], np.uint64)
         # Weights that are mapped from a file are often unaligned. Only other people's code could mind.
-        calls_out = any(isinstance(static, External) for static in image.statics)
+        outside = [static for static in image.statics if isinstance(static, External)]
+        calls_out = any(provider != communicator.PROVIDER for provider, _ in outside)
         self.reads_unaligned = allows_unaligned(cpu.host()) and not calls_out
         describe = functools.partial(
             python_entry.describe,
@@ -124,7 +126,15 @@ class LoadedImage(Runner):
             array_flags=DENSE if self.reads_unaligned else DENSE | ALIGNED,
         )
         bind = _runtime(options)
-        self._entry = functools.cache(lambda unchecked: bind(describe(unchecked)))
+        devices = {int(name) for provider, name in outside if provider == communicator.PROVIDER}
+
+        def entry(unchecked: frozenset[int]) -> Callable[..., int]:
+            enter = bind(describe(unchecked))
+            for count in devices:
+                enter = communicators.among(count, signature.name, enter)
+            return enter
+
+        self._entry = functools.cache(entry)
         self._enter = self._entry(frozenset())
 
     def sized(self, arguments: frozenset[int], results: Mapping[int, ArrayShape]) -> Runner:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from hlow.hlo.attributes import ConvDims, Dims, Padding, WindowDim, precision_of
+from hlow.hlo.collectives import read_groups, show_groups
 from hlow.hlo.ir import Alias
 from hlow.hlo.text.size_table import read_size
 
@@ -225,6 +226,7 @@ PADDING = Notation(
 )
 WINDOW = Notation(_read_window, _show_window)
 LABELS = Notation(_read_labels, _show_labels)
+GROUPS = Notation(read_groups, show_groups)
 ALIASES = Notation(_read_aliases, show_aliases)
 # These two convert names; the printer and the readers map between names and computations.
 CALLEE = Notation(lambda text: text.lstrip("%"), str)

@@ -128,7 +128,7 @@ def _attributes(node: Node, callees: Mapping[Computation, str]) -> Iterator[tupl
     yield from node.attrs.get("attributes", ())
     for field, value in field_values(node):
         shown: Any = value
-        if field.key not in _ALWAYS_PRINTED and value == field.absent:
+        if value == field.absent and (field.key not in _ALWAYS_PRINTED or node.op is ops.ALL_TO_ALL):
             continue
         if field.notation is notation.CALLEE:
             shown = callees[value]

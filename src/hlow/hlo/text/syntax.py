@@ -84,6 +84,9 @@ _CONFIG = _plain("backend_config", CONFIG, "")
 _BATCH_NORM = [_plain("epsilon", FLOAT), _plain("feature_index", INT)]
 _COMPARISON = notation.choice({"SIGNED": False, "UNSIGNED": False, "FLOAT": False, "TOTALORDER": True})
 _API_VERSION = notation.choice({"API_VERSION_UNSPECIFIED": API_VERSIONS[0]} | {v: v for v in API_VERSIONS})
+_CHANNEL = _plain("channel_id", INT, 0)
+_GROUPED = [_CHANNEL, Spelling("replica_groups", "groups", notation.GROUPS, "replica_groups", ())]
+_SPANNING = [*_GROUPED, _plain("use_global_device_ids", BOOL, False)]
 _SOLVE = "triangular_solve_options."
 
 # By opcode. Callees stand in the order of the proto's `called_computation_ids`.
@@ -174,6 +177,15 @@ FIELDS: dict[str, list[Spelling]] = {
         Spelling("called_computations", "called_computations", CALLEES, "called_computation_ids", ()),
         Spelling("api_version", "api_version", _API_VERSION, "custom_call_api_version", API_VERSIONS[1]),
         _CONFIG,
+    ],
+    "all-reduce": [*_SPANNING, _TO_APPLY],
+    "all-gather": [*_SPANNING, _AXIS],
+    "reduce-scatter": [*_SPANNING, _AXIS, _TO_APPLY],
+    "all-to-all": [*_GROUPED, _DIMENSIONS._replace(absent=())],
+    "collective-broadcast": _GROUPED,
+    "collective-permute": [
+        _CHANNEL,
+        Spelling("source_target_pairs", "groups", notation.GROUPS, "source_target_pairs"),
     ],
     # The readers turn these into the ops above.
     "get-dimension-size": [_AXIS],

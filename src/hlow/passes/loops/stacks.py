@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from hlow.hlo import build, ops
 from hlow.hlo.custom_calls import UNINITIALISED
+from hlow.hlo.exchanges import Exchange, is_exchange
 from hlow.hlo.ir import Module, Node, post_order
-from hlow.hlo.rewrite import Code
+from hlow.hlo.rewrite import Code, rewrite_ops
 from hlow.passes.loops.all_trips import AllTrips, runs_backwards
 from hlow.passes.loops.control import code_of, rewrite_control
 from hlow.passes.loops.loop_form import OpenLoop
@@ -49,8 +50,27 @@ def drop_needless_stacks(loop: OpenLoop, trips: int) -> None:
 
 
 def skip_fills(module: Module) -> Module:
-    """Leaves stacks unfilled before their loops."""
-    return rewrite_control(module, (ops.WHILE,), _skip)
+    """Leaves stacks unfilled before their loops, and before the exchanges that complete them."""
+    return rewrite_ops(
+        rewrite_control(module, (ops.WHILE,), _skip), (ops.CUSTOM_CALL,), _skip_before_exchange
+    )
+
+
+def _blank(like: Node) -> Node:
+    return build.make(ops.CUSTOM_CALL, shape=like.shape, target=UNINITIALISED)
+
+
+def _skip_before_exchange(node: Node) -> Node | None:
+    """The other devices fill in all but the row that this one has written."""
+    if not is_exchange(node) or not node.attrs["output_aliases"]:
+        return None
+    *sent, stack = node.operands
+    if stack.op is not ops.DYNAMIC_UPDATE_SLICE or stack.operands[0].op is not ops.BROADCAST:
+        return None
+    filled, own, *_ = stack.operands
+    if own.array.size * Exchange.of(node).width != stack.array.size:
+        return None
+    return node.with_operands([*sent, stack.with_operands([_blank(filled), *stack.operands[1:]])])
 
 
 def _skip(node: Node, read: set[int] | None) -> Code | None:
@@ -60,8 +80,5 @@ def _skip(node: Node, read: set[int] | None) -> Code | None:
         return None
     if not (stacks := _stacks(loop, trips)):
         return None
-    values = [
-        build.make(ops.CUSTOM_CALL, shape=x.shape, target=UNINITIALISED) if variable in stacks else x
-        for variable, x in zip(loop.variables, start.operands)
-    ]
+    values = [_blank(x) if variable in stacks else x for variable, x in zip(loop.variables, start.operands)]
     return code_of(node.with_operands([build.tuple_(values)]))

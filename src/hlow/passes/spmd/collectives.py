@@ -1,182 +1,193 @@
-"""Lowers collectives to a few exchanges of whole blocks, which are custom calls, and plain HLO around them.
+"""Lowers collectives to exchanges of whole blocks (`hlo/exchanges.py`), with plain HLO around them.
 
-Every rank runs the same program, and the exchanges count as effects, so all ranks reach them in one order.
-Small all-reduces that do not depend on each other travel together.
+    all-reduce(x), two devices       ->    x + share(x)[0]
+    all-gather(x), dimensions={1}    ->    merge_axes(gather(a stack that holds x), 0, 1)
+
+Every device runs the same plan, so all post their messages in one order. Small arrays that go the same way,
+and do not depend on each other, travel as one.
 """
 
 from __future__ import annotations
 
-import json
-from collections.abc import Hashable, Sequence
-from dataclasses import replace
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
+from typing import NamedTuple
 
 from hlow.errors import HlowError
 from hlow.hlo import build, dtypes, ops
-from hlow.hlo.collectives import COLLECTIVES, DEVICE_NUMBERS, Groups, rank_groups
-from hlow.hlo.combiners import plain_ops
-from hlow.hlo.custom_calls import EXCHANGE
-from hlow.hlo.formulas.expression import Term
+from hlow.hlo.collectives import rank_groups
+from hlow.hlo.exchanges import is_exchange
 from hlow.hlo.inference.arrays import ShapeError, require
 from hlow.hlo.ir import Computation, Devices, Module, Node, post_order
-from hlow.hlo.rewrite import rewrite_computations
-from hlow.hlo.shapes import ArrayShape
-from hlow.hlo.text.notation import read_ints
-from hlow.passes.inline import inline_calls
-from hlow.passes.scalar_functions import map_over
+from hlow.hlo.rewrite import moved, rewrite_computations, successor
+from hlow.passes.cse import structure
+from hlow.passes.spmd.blocks import Blocks, rank_of, rows
 
-_SUMMED_TYPES = (dtypes.F32, dtypes.F64, dtypes.S32, dtypes.S64, dtypes.U32, dtypes.U64)
-_SMALL_BYTES = 1 << 18  # copying more into one message takes longer than sending it apart
-_MESSAGE_BYTES = 1 << 22
+# Copying a larger array into a shared message, and out again, takes longer than sending it apart.
+_SMALL_BYTES = 1 << 14
+_MESSAGE_BYTES = 1 << 18
 
 
-def _exchange(kind: str, groups: Groups, dims: Sequence[int], x: Node | None = None) -> Node:
-    shape = ArrayShape(x.dtype if x else dtypes.U32, tuple(dims))
-    require(shape.nbytes < 2**31, f"{shape} is more than the 2 GiB that one MPI message holds")
-    config, operands = json.dumps({"kind": kind, "groups": groups}), [x] if x else []
-    return build.make(
-        ops.CUSTOM_CALL,
-        *operands,
-        shape=shape,
-        target=EXCHANGE,
-        backend_config=config,
-        has_side_effect=bool(x),
-    )
+class _Transfer(NamedTuple):
+    """One array's part in a collective."""
 
-
-def _combined(stack: Node, combiner: Computation | None) -> Node:
-    """In the order of the ranks, so that each gets the same bits."""
-    parts = _unstacked(stack)
-    signature = [x.shape for x in (*combiner.parameters, combiner.root)] if combiner else []
-    fits = signature == [ArrayShape(stack.dtype)] * 3
-    while len(parts) > 1:
-        neighbours = zip(parts[::2], parts[1::2])
-        pairs = [map_over(combiner, pair) if combiner and fits else None for pair in neighbours]
-        require(all(pairs), "it needs an elementwise combiner of its operand's type")
-        parts = [pair[0] for pair in pairs if pair] + parts[len(pairs) * 2 :]
-    return parts[0]
+    way: Hashable  # equal for those that may share a message
+    array: Node
+    is_stack: bool  # Its first axis counts the group's devices.
+    send: Callable[[Node], Node]  # takes a block or a stack of any shape
 
 
 def _split(x: Node, axis: int, count: int) -> Node:
-    require(0 <= axis < x.rank and x.dims[axis] % count == 0, f"it cannot split {x.shape} in {count}")
+    require(x.dims[axis] % count == 0, f"it cannot split dimension {axis} of {x.shape} in {count}")
     parts = build.split_axis(x, axis, count)
     return build.transpose(parts, [axis, *(d for d in range(parts.rank) if d != axis)])
 
 
-def _joined(stack: Node, axis: int) -> Node:
-    require(0 <= axis < stack.rank - 1, f"it has no dimension {axis}")
-    return build.merge_axes(stack, 0, axis)
+def _axis(node: Node) -> int | None:
+    return node.attrs.get("dimension", next(iter(node.attrs.get("dimensions", ())), None))
 
 
-def _unstacked(stack: Node) -> list[Node]:
-    return [Term(stack).at(0, n).node for n in range(stack.dims[0])]
+def _transfers(node: Node, devices: Devices) -> list[_Transfer]:
+    op, arrays, axis = node.op, list(node.operands), _axis(node)
+    groups = rank_groups(op.name, node.attrs, devices)
+    if op is ops.COLLECTIVE_BROADCAST:
+        groups = tuple((group[0], rank) for group in groups for rank in group)
+    blocks, combiner = Blocks(devices.count, groups), node.attrs.get("to_apply")
+    send: Callable[[Node], Node]
+    if combiner:
+        send = partial(
+            blocks.all_reduce if op is ops.ALL_REDUCE else blocks.reduce_scatter, combiner=combiner
+        )
+    else:
+        send = {ops.ALL_GATHER: blocks.gather, ops.ALL_TO_ALL: blocks.all_to_all}.get(op, blocks.permute)
+    is_stack = op in (ops.REDUCE_SCATTER, ops.ALL_TO_ALL)
+    if is_stack and axis is None:
+        require(len(arrays) == blocks.width, "it needs one operand for each device of a group")
+        arrays = [build.concatenate([build.reshape(x, (1, *x.dims)) for x in arrays], 0)]
+    elif is_stack and axis is not None:
+        arrays = [_split(x, axis, blocks.width) for x in arrays]
+    way = op, groups, combiner and structure(combiner)
+    return [_Transfer((way, x.dtype), x, is_stack, send) for x in arrays]
 
 
-class _Lowering:
-    def __init__(self, devices: Devices) -> None:
-        self.devices = devices
-
-    def groups(self, node: Node) -> Groups:
-        return rank_groups(node.op.name, node.attrs["attributes"], self.devices)
-
-    def sum_key(self, node: Node) -> Hashable | None:
-        """Equal for the all-reduces that MPI can add up in one message."""
-        combiner, types = node.attrs["to_apply"], {x.dtype for x in node.operands}
-        is_sum = node.op.name == "all-reduce" and combiner and plain_ops(combiner) == [ops.ADD]
-        is_native = is_sum and types == {combiner.root.dtype} and combiner.root.dtype in _SUMMED_TYPES
-        return (str(self.groups(node)), *types) if is_native else None
-
-    def sums(self, arrays: list[Node], groups: Groups) -> list[Node]:
-        messages: list[list[int]] = [[]]
-        size = 0
-        for n, x in enumerate(arrays):
-            if x.array.nbytes > _SMALL_BYTES:
-                messages.insert(0, [n])
-                continue
-            if (size := size + x.array.nbytes) > _MESSAGE_BYTES:
-                messages, size = [*messages, []], x.array.nbytes
-            messages[-1].append(n)
-        results = {}
-        for message in filter(None, messages):
-            flat = build.concatenate([build.reshape(arrays[n], (arrays[n].array.size,)) for n in message], 0)
-            total, start = _exchange("sum", groups, flat.dims, flat), 0
-            for n in message:
-                stop = start + arrays[n].array.size
-                results[n] = build.reshape(build.slice_along(total, 0, start, stop), arrays[n].dims)
-                start = stop
-        return [results[n] for n in range(len(arrays))]
-
-    def device_number(self, node: Node) -> Node:
-        op = ops.DIVIDE if node.op.name == "replica-id" else ops.REMAINDER
-        return build.make(op, _exchange("rank", [], ()), build.constant(self.devices.partitions, dtypes.U32))
-
-    def results(self, node: Node) -> list[Node]:
-        name, groups, stated = node.op.name, self.groups(node), dict(node.attrs["attributes"])
-        if name in ("collective-permute", "collective-broadcast"):
-            return [_exchange(name.removeprefix("collective-"), groups, x.dims, x) for x in node.operands]
-        count, combiner = len(groups[0]), node.attrs["to_apply"]
-        axes = read_ints(stated.get("dimensions", "{}"))
-        if name == "all-to-all" and not axes:
-            require(
-                len(node.operands) == count and len({x.shape for x in node.operands}) == 1,
-                "it needs one equal operand for each device",
-            )
-            stack = build.concatenate([build.reshape(x, (1, *x.dims)) for x in node.operands], 0)
-            return _unstacked(_exchange("all-to-all", groups, stack.dims, stack))
-        require(len(axes) == 1 or name == "all-reduce", "it needs one dimension")
-        if name in ("all-gather", "all-reduce"):
-            stacks = [_exchange("all-gather", groups, (count, *x.dims), x) for x in node.operands]
-        else:
-            parts = [_split(x, axes[0], count) for x in node.operands]
-            stacks = [_exchange("all-to-all", groups, x.dims, x) for x in parts]
-        return [_combined(x, combiner) if "reduce" in name else _joined(x, axes[0]) for x in stacks]
-
-    def computation(self, old: Computation) -> Computation:
-        """Runs in rounds: all the local work that can be done, then the collectives that are ready."""
-        if not any(node.op.name in COLLECTIVES + DEVICE_NUMBERS for node in old.nodes):
-            return old
-        rounds: dict[int, list[Node]] = {}
-        ready: dict[Node, int] = {}
-        previous_effect = dict(zip(old.effects[1:], old.effects))
-        for node in old.nodes:
-            inputs = [*node.operands, *([previous_effect[node]] if node in previous_effect else [])]
-            when, is_collective = max(map(ready.__getitem__, inputs), default=0), node.op.name in COLLECTIVES
-            rounds.setdefault(when + is_collective, []).append(node)
-            ready[node] = when + 2 * is_collective
-        new: dict[Node, Node] = {}
-        for when in sorted(rounds):
-            self._round(rounds[when], new)
-        effects = [node for node in post_order(new.values()) if node.has_effect]
-        return Computation(old.name, [new[x] for x in old.parameters], new[old.root], effects)
-
-    def _round(self, nodes: list[Node], new: dict[Node, Node]) -> None:
-        sums: dict[Hashable, list[tuple[Node, Node]]] = {}
-        try:
-            for old in nodes:
-                node = old.with_operands([new[operand] for operand in old.operands])
-                if node.op.name not in COLLECTIVES:
-                    new[old] = self.device_number(node) if node.op.name in DEVICE_NUMBERS else node
-                    continue
-                require(node.operands and not any(x.is_tuple for x in node.operands), "it takes arrays")
-                if key := self.sum_key(node):
-                    sums.setdefault(key, []).append((old, node))
-                else:
-                    new[old] = _as(node, self.results(node))
-            for pairs in sums.values():
-                totals = iter(
-                    self.sums([x for _, node in pairs for x in node.operands], self.groups(pairs[0][1]))
-                )
-                for old, node in pairs:
-                    new[old] = _as(node, [next(totals) for _ in node.operands])
-        except (ShapeError, ValueError) as error:
-            raise HlowError(f"{old}: {error}") from None
-
-
-def _as(node: Node, results: list[Node]) -> Node:
-    value = build.tuple_(results) if node.is_tuple or len(results) > 1 else results[0]
+def _value(node: Node, arrived: list[Node]) -> Node:
+    """The collective's, from what its transfers gave."""
+    if node.op in (ops.ALL_GATHER, ops.ALL_TO_ALL):
+        axis = _axis(node)
+        arrived = rows(arrived[0]) if axis is None else [build.merge_axes(x, 0, axis) for x in arrived]
+    value = build.tuple_(arrived) if node.is_tuple else arrived[0]
     require(value.shape == node.shape, f"it gives {value.shape} on these devices")
     return value
 
 
+def _messages(transfers: list[_Transfer]) -> Iterator[list[_Transfer]]:
+    small: dict[Hashable, list[_Transfer]] = {}
+    for transfer in transfers:
+        if 0 < transfer.array.array.nbytes <= _SMALL_BYTES:
+            small.setdefault(transfer.way, []).append(transfer)
+        else:
+            yield [transfer]
+    for alike in small.values():
+        ends = itertools.accumulate(each.array.array.nbytes for each in alike)
+        for _, run in itertools.groupby(zip(ends, alike), lambda pair: pair[0] // _MESSAGE_BYTES):
+            yield [transfer for _, transfer in run]
+
+
+def _sent_together(message: list[_Transfer]) -> list[Node]:
+    """Each block is flattened, and they are laid end to end."""
+    first = message[0]
+    if len(message) == 1:
+        return [first.send(first.array)]
+    lead = int(first.is_stack)
+    blocks = [each.array.dims[lead:] for each in message]
+    sizes = list(map(math.prod, blocks))
+    flat = [build.reshape(each.array, (*each.array.dims[:lead], size)) for each, size in zip(message, sizes)]
+    whole = first.send(build.concatenate(flat, lead))
+    return [
+        build.reshape(build.slice_along(whole, whole.rank - 1, end - size, end), (*whole.dims[:-1], *dims))
+        for dims, size, end in zip(blocks, sizes, itertools.accumulate(sizes))
+    ]
+
+
+def _device_number(node: Node, devices: Devices) -> Node:
+    rank = rank_of(devices.count)
+    if node.op is ops.PARTITION_ID and devices.replicas == 1:
+        return rank
+    op = ops.DIVIDE if node.op is ops.REPLICA_ID else ops.REMAINDER
+    return build.make(op, rank, build.constant(devices.partitions, dtypes.U32))
+
+
+def _rounds(computation: Computation) -> list[list[Node]]:
+    """By turns, all the local work that can be done, and the collectives that are then ready."""
+    rounds: dict[int, list[Node]] = {}
+    ready: dict[Node, int] = {}
+    previous_effect = dict(zip(computation.effects[1:], computation.effects))
+    for node in computation.nodes:
+        inputs = [*node.operands, *([previous_effect[node]] if node in previous_effect else [])]
+        when, is_collective = max(map(ready.__getitem__, inputs), default=0), node.op in ops.COLLECTIVES
+        rounds.setdefault(when + is_collective, []).append(node)
+        ready[node] = when + 2 * is_collective
+    return [rounds[when] for when in sorted(rounds)]
+
+
+class _Lowering:
+    """Of one computation."""
+
+    def __init__(self, old: Computation, devices: Devices) -> None:
+        self.devices = devices
+        self.new: dict[Node, Node] = {}
+        self._labelled: dict[Node, Node] = {}
+        self._known: set[Node] = set()
+        for nodes in _rounds(old):
+            if nodes[0].op in ops.COLLECTIVES:
+                self._collectives(nodes)
+            else:
+                self._local(nodes)
+        effects = [node for node in post_order(self.new.values()) if node.has_effect]
+        self.result = Computation(old.name, old.parameters, self.new[old.root], effects)
+
+    def _local(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            if node.op in ops.DEVICE_NUMBERS:
+                self._replace(node, _device_number(node, self.devices))
+            else:
+                self.new[node] = moved(node, self.new)
+                self._known.add(self.new[node])
+
+    def _collectives(self, nodes: list[Node]) -> None:
+        node = nodes[0]
+        try:
+            transfers: dict[Node, list[_Transfer]] = {}
+            for node in nodes:
+                transfers[node] = _transfers(moved(node, self.new), self.devices)
+            arrived: dict[int, Node] = {}
+            for message in _messages([each for own in transfers.values() for each in own]):
+                arrived.update(zip(map(id, message), _sent_together(message)))
+            for node, own in transfers.items():
+                self._replace(node, _value(node, [arrived[id(each)] for each in own]))
+        except ShapeError as error:
+            raise HlowError(f"{node}: {error}") from None
+
+    def _replace(self, old: Node, value: Node) -> None:
+        """New nodes take its place in the source, and an exchange its opcode as a name."""
+        for fresh in post_order([value], self._known):
+            made = successor(fresh, old, self._labelled, takes_name=False)
+            if is_exchange(made):
+                made = build.labelled(made, old.op.name if made.has_effect else "rank", made.metadata)
+            self._labelled[fresh] = made
+            self._known.add(made)
+        self.new[old] = self._labelled.get(value, value)
+
+
 def lower_collectives(module: Module) -> Module:
-    lowered = rewrite_computations(inline_calls(module), _Lowering(module.devices).computation)
-    return replace(lowered, devices=Devices())
+    if module.ops.isdisjoint(ops.OF_SEVERAL_DEVICES):
+        return module
+
+    def lower(computation: Computation) -> Computation:
+        if computation.ops.isdisjoint(ops.OF_SEVERAL_DEVICES):
+            return computation
+        return _Lowering(computation, module.devices).result
+
+    return rewrite_computations(module, lower)

@@ -19,7 +19,7 @@ from hlow.hlo.verifier import check_shape
 from hlow.readers.assembly import ELEMENT_TYPES
 from hlow.readers.bounded import markers
 from hlow.readers.normalise import Bounded
-from hlow.readers.proto import schema
+from hlow.readers.proto import groups, schema
 
 _DTYPES = {number: ELEMENT_TYPES[name] for name, (number, _) in schema.ELEMENT_TYPES.items()}
 _DTYPES[schema.OPAQUE] = ELEMENT_TYPES["opaque"]
@@ -159,6 +159,8 @@ def read_field(instruction: Any, field: Spelling) -> Any:
         return _ENUMERATIONS[field.key][value]
     if spelling in _ROWS:
         return tuple(_ROWS[spelling](*read_row(row)) for row in value)
+    if spelling is notation.GROUPS:
+        return groups.read_groups(instruction, field.key)
     if spelling is notation.SLICE:
         return tuple(zip(*map(read_row, value))) or ((), (), ())
     if spelling is notation.PRECISION:
@@ -193,6 +195,8 @@ def write_field(instruction: Any, field: Spelling, value: Any) -> None:
     elif spelling in _ROWS or spelling is notation.SLICE:
         for row in zip(*value) if spelling is notation.SLICE else value:
             write_row(target.add(), row)
+    elif spelling is notation.GROUPS:
+        groups.write_groups(instruction, field.key, value)
     elif spelling is notation.PRECISION:
         target.extend(map(attributes.PRECISIONS.index, value))
     elif spelling is notation.LABELS:

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from hlow.hlo import build, dtypes, ops
-from hlow.hlo.collectives import COLLECTIVES, Groups, Mesh, devices_named, show_groups, written_groups
+from hlow.hlo.attributes import Groups
+from hlow.hlo.collectives import COLLECTIVES, Mesh, as_groups, devices_named
 from hlow.hlo.inference.arrays import ShapeError, require
-from hlow.hlo.ir import Devices, Node
+from hlow.hlo.ir import Attrs, Devices, Node
 from hlow.hlo.shapes import ArrayShape, Shape
 from hlow.readers.shards import Axes, Sharding, shard, whole
 from hlow.readers.stablehlo.attributes import Attributes
@@ -51,21 +52,19 @@ def _groups(context: ModuleScope, attrs: Attributes, key: str) -> Groups:
         return _mesh(context, value.string("mesh")).groups(axes)
     flat = attrs.integers(key, default=())
     if not flat:
-        return []
+        return ()
     height = len(value) if isinstance(value, list) else (attrs.literal(key).shape.dims or (1,))[0]
     require(len(flat) % height == 0, f"the rows of '{key}' differ in length")
     rows = np.reshape(flat, (height, -1)).tolist()
-    return [[number for number in row if number >= 0] for row in rows]  # Short groups are padded with -1.
+    return as_groups([n for n in row if n >= 0] for row in rows)  # Short groups are padded with -1.
 
 
-def _participants(context: ModuleScope, opcode: str, attrs: Attributes) -> dict[str, str]:
-    """The attributes that say which devices take part, as HLO writes them."""
+def _participants(context: ModuleScope, opcode: str, attrs: Attributes) -> Attrs:
     key = "source_target_pairs" if opcode == "collective-permute" else "replica_groups"
-    stated = {key: show_groups(_groups(context, attrs, key))}
-    if channel := attrs.record("channel_handle").integer("handle", default=0):
-        stated["channel_id"] = str(channel)
-    if attrs.flag("use_global_device_ids"):
-        stated["use_global_device_ids"] = "true"
+    channel = attrs.record("channel_handle").integer("handle", default=0)
+    stated: Attrs = {"groups": _groups(context, attrs, key), "channel_id": channel}
+    if "use_global_device_ids" in ops.BY_NAME[opcode].defaults:
+        stated["use_global_device_ids"] = attrs.flag("use_global_device_ids")
     return stated
 
 
@@ -77,35 +76,30 @@ def devices_named_in(context: ModuleScope, operations: list[Operation]) -> Devic
         counts += [devices_named_in(context, region.operations) for region in form.regions]
         if (opcode := form.name.replace("_", "-")) in COLLECTIVES:
             try:
-                stated = _participants(context, opcode, form.attrs)
-                counts.append(devices_named(opcode, tuple(stated.items())))
+                counts.append(devices_named(opcode, _participants(context, opcode, form.attrs)))
             except ShapeError as problem:
                 raise context.blame(operation, problem) from None
     return Devices(*map(max, zip(*counts)))
 
 
-def _collective(
-    site: OpSite, opcode: str, x: Node, shape: Shape, axis: int | None = None, **attrs: Any
-) -> Node:
+def _collective(site: OpSite, opcode: str, x: Node, shape: Shape, **attrs: Any) -> Node:
     stated = _participants(site.context, opcode, site.attrs)
     if not isinstance(shape, ArrayShape):
         raise ShapeError("its results must be tensors")
     if site.context.devices.count == 1:
-        groups = written_groups(tuple(stated.items()))
+        groups = stated["groups"]
         require(all(not any(group) for group in groups), "it names other devices, but the module has one")
         sends_nothing = opcode == "collective-permute" and not groups
         return build.full_like(x, 0) if sends_nothing else build.convert(x, shape.dtype)
-    if axis is not None:
-        stated["dimensions"] = f"{{{axis}}}"
     x = build.convert(x, shape.dtype)
-    return checked(ops.BY_NAME[opcode], shape, x, attributes=tuple(stated.items()), **attrs)
+    return checked(ops.BY_NAME[opcode], shape, x, **stated, **attrs)
 
 
-def _each(site: OpSite, opcode: str, axis: int | None = None, **attrs: Any) -> list[Node]:
+def _each(site: OpSite, opcode: str, **attrs: Any) -> list[Node]:
     count = len(site.arrays()) - site.attrs.flag("has_dynamic_root")
     require(len(site.types) == count, "it must have one result for each operand")
     require(count == len(site.operands) or site.context.devices.count == 1, "its root must be fixed")
-    return [_collective(site, opcode, x, shape, axis, **attrs) for x, shape in zip(site.operands, site.types)]
+    return [_collective(site, opcode, x, shape, **attrs) for x, shape in zip(site.operands, site.types)]
 
 
 @handles("all_reduce")
@@ -116,7 +110,9 @@ def _all_reduce(site: OpSite) -> list[Node]:
 
 @handles("reduce_scatter")
 def _reduce_scatter(site: OpSite) -> list[Node]:
-    return _each(site, "reduce-scatter", site.attrs.integer("scatter_dimension"), to_apply=combiner_of(site))
+    return _each(
+        site, "reduce-scatter", dimension=site.attrs.integer("scatter_dimension"), to_apply=combiner_of(site)
+    )
 
 
 @handles("collective_reduce", "cross-replica-sum")
@@ -127,7 +123,7 @@ def _rare_reduction(site: OpSite) -> list[Node]:
 
 @handles("all_gather")
 def _all_gather(site: OpSite) -> list[Node]:
-    return _each(site, "all-gather", site.attrs.integer("all_gather_dim"))
+    return _each(site, "all-gather", dimension=site.attrs.integer("all_gather_dim"))
 
 
 @handles("collective_broadcast", "collective_permute")
@@ -144,7 +140,7 @@ def _all_to_all(site: OpSite) -> list[Node]:
     for x in site.arrays():
         fits = 0 <= split < x.rank and 0 <= concat < x.rank and count > 0 and x.dims[split] % count == 0
         require(fits, f"it cannot split dimension {split} of {x.shape} in {count}")
-        exchanged = _collective(site, "all-to-all", x, x.shape, split)
+        exchanged = _collective(site, "all-to-all", x, x.shape, dimensions=(split,))
         results.append(build.merge_axes(build.split_axis(exchanged, split, count), split, concat))
     return results
 

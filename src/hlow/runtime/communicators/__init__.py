@@ -8,7 +8,17 @@
 Devices in one process are linked through memory, and those in different ones by a `Transport`.
 """
 
-from hlow.runtime.communicators.group import End, Group, PeerFailed, current_end
+from hlow.runtime.communicators.group import THREAD_KEY, End, Group, PeerFailed, among, current_end
 from hlow.runtime.communicators.transport import Place, Transport, connect
 
-__all__ = ["End", "Group", "PeerFailed", "Place", "Transport", "connect", "current_end"]
+__all__ = [
+    "THREAD_KEY",
+    "End",
+    "Group",
+    "PeerFailed",
+    "Place",
+    "Transport",
+    "among",
+    "connect",
+    "current_end",
+]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import TracebackType
 
 import numpy as np
@@ -46,6 +46,26 @@ def current_end() -> End | None:
 def _make_current(end: End | None) -> None:
     _current.end = end
     _set_thread_value(THREAD_KEY, end and end.address)
+
+
+def among(devices: int, program: str, enter: Callable[..., int]) -> Callable[..., int]:
+    """Guards the native entry of a program for so many devices, and raises what its links report."""
+
+    def guarded(*arguments: object) -> int:
+        if (end := _current.end) is None:
+            raise HlowError(
+                f"{program} is written for {devices} devices, and was called on one alone: "
+                f"use `mpiexec -n {devices} hlow run`, or compile it with comm="
+            )
+        if end.group.size != devices:
+            raise HlowError(
+                f"{program} is written for {devices} devices, but {end.group.size} are running it"
+            )
+        if (status := enter(*arguments)) and (error := end.error(status)):
+            raise error
+        return status
+
+    return guarded
 
 
 class PeerFailed(HlowError):

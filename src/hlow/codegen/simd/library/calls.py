@@ -5,21 +5,22 @@ from __future__ import annotations
 from hlow.codegen.call_site import REPORT_FAILURE, CallHeader, CallSite
 from hlow.codegen.kernels import CpuKernel, External, Status, Task
 from hlow.codegen.simd.library import exchange
-from hlow.hlo.custom_calls import EXCHANGE, UNINITIALISED
+from hlow.hlo.custom_calls import UNINITIALISED
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import leaves
 from hlow.kernel.ir import I32, POINTER, VOID
 from hlow.schedule.base import Schedule
 from hlow.schedule.simd.library.calls import CustomCall
+from hlow.schedule.simd.library.exchange import Messages
 
 
 def emit(kernel: CpuKernel, schedule: Schedule) -> None:
-    if not isinstance(schedule, CustomCall):
+    if isinstance(schedule, Messages):
+        exchange.emit(kernel, schedule)
+    elif not isinstance(schedule, CustomCall):
         from hlow.codegen.simd.library import lapack  # Only when needed, as with its schedules.
 
         lapack.emit(kernel, schedule)
-    elif schedule.target == EXCHANGE:
-        exchange.emit(Task(kernel, "exchange"), kernel.node)
     elif schedule.target != UNINITIALISED:
         _call_user(Task(kernel, "custom_call"), kernel.node)
 

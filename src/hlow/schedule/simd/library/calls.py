@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from hlow.hlo.custom_calls import BUILT_IN_TARGETS, UNINITIALISED, aliased_results
+from hlow.hlo.custom_calls import BUILT_IN_TARGETS, EXCHANGE, UNINITIALISED, aliased_results
 from hlow.hlo.ir import Node
 from hlow.hlo.lapack import TARGETS as LAPACK_TARGETS
 from hlow.schedule.base import Schedule
+from hlow.schedule.simd.library import exchange
 from hlow.target.machine import Machine
 
 
@@ -24,6 +25,8 @@ class CustomCall(Schedule):
 
 def schedule(call: Node, machine: Machine) -> Schedule:
     target = call.attrs["target"]
+    if target == EXCHANGE:
+        return exchange.schedule(call)
     if target in LAPACK_TARGETS:
         # Not at the top: most loops that stack their results have a custom call, and few need LAPACK.
         from hlow.schedule.simd.library.lapack import schedule_lapack

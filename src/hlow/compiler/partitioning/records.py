@@ -10,7 +10,7 @@ from hlow.backends.artifact import Artifact, as_blob
 class Settings(NamedTuple):
     partitions: int
     uses_shardy: bool  # If not, GSPMD propagates the shardings.
-    # Whose shardings propagation may choose: a flag for each, or one for all. By default they are replicated.
+    # Whose shardings GSPMD may choose: a flag for each, or one for all. Shardy goes by the annotations.
     free_parameters: tuple[bool, ...] = ()
     free_results: tuple[bool, ...] = ()
 

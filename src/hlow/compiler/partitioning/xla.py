@@ -85,12 +85,15 @@ def _dump_of(text: str, settings: Settings, folder: str) -> tuple[str, bytes]:
     from jaxlib import xla_client
     from jaxlib.mlir import ir
 
+    from hlow.compiler.partitioning.unfolded import hide_constants
+
     client, complaint = _client(), "XLA did not partition it"
     with make_ir_context():
         try:
             module = ir.Module.parse(text)
         except ir.MLIRError as error:
             raise HlowError(f"JAX cannot read the program, to partition it: {error}") from None
+        hide_constants(module)
         attributes = module.operation.attributes
         name = ir.StringAttr(attributes["sym_name"]).value if "sym_name" in attributes else "main"
         attributes["sym_name"] = ir.StringAttr.get(_OUR_NAME)

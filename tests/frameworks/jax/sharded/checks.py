@@ -131,7 +131,16 @@ def bits_are_those_of_one_device():
     def function(x, key):
         y = x / 7 + jax.random.normal(key, x.shape)
         z = jnp.sqrt(lax.complex(x, y))
-        return lax.erf(y), jnp.sinh(y), lax.lgamma(y), jnp.arcsin(y / 9), y * y + x, z.real, z.imag
+        return (
+            lax.erf(y),
+            jnp.sinh(y),
+            lax.lgamma(y),
+            jnp.arcsin(y / 9),
+            y * y + x,
+            1 / (-x + 0),
+            z.real,
+            z.imag,
+        )
 
     same(function(put(X, "a", "b"), jax.random.key(3)), function(X, jax.random.key(3)))
 

@@ -86,10 +86,10 @@ def test_a_device_holds_its_shards_and_sends_what_it_must(function, arguments, s
 
 def test_gspmd_chooses_only_the_free_shardings():
     with jax._src.config.use_shardy_partitioner(False):
-        text = text_of(lambda x, y: (x + y, x * y), ROWS, jax.ShapeDtypeStruct((16, 32), np.float32))
+        text = text_of(lambda x, y: (x + y, x - 1), ROWS, jax.ShapeDtypeStruct((16, 32), np.float32))
     for is_free, rows in [(True, 8), (False, 16)]:
-        _, parameters, results = xla.partition(text, Settings(8, False, (False, is_free), (True, is_free)))
-        assert [tiles(each, (16, 32))[0] for each in parameters + results] == [8, rows, 8, rows]
+        _, parameters, results = xla.partition(text, Settings(8, False, (False, is_free), (is_free,)))
+        assert [tiles(each, (16, 32))[0] for each in parameters + results] == [8, rows, rows, rows]
 
 
 def test_a_mesh_may_be_far_larger_than_the_machine():
@@ -101,10 +101,10 @@ def test_a_mesh_may_be_far_larger_than_the_machine():
 def test_the_arithmetic_stays_as_written():
     def function(x):
         narrow = lax.optimization_barrier(x / 3 + 0).astype(jnp.bfloat16)
-        return jnp.log(jnp.exp(narrow.astype(np.float32))) * 2 * 5 + lax.erf(x)
+        return jnp.log(jnp.exp(narrow.astype(np.float32))) * 1 * lax.sin(np.float32(3)) + lax.erf(x)
 
     written, kept = op_counts(hlow.parse(text_of(function, ROWS))), op_counts(local(function, ROWS))
-    for name in ["divide", "add", "multiply", "convert", "log", "exponential", "erf", "opt-barrier"]:
+    for name in ["divide", "add", "multiply", "convert", "log", "sine", "exponential", "erf", "opt-barrier"]:
         assert kept[name] == written[name] > 0, name
 
 

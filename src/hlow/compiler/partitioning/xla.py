@@ -59,6 +59,8 @@ def settings_in(options: bytes) -> Settings:
 def partition(text: str, settings: Settings) -> Partitioned:
     """Takes StableHLO. XLA may abort on a program that JAX has not made."""
     try:
+        from hlow.compiler.partitioning import disguises
+
         with tempfile.TemporaryDirectory(prefix="hlow-") as folder:
             name, dump = _dump_of(text, settings, folder)
     except OSError as error:
@@ -71,6 +73,7 @@ def partition(text: str, settings: Settings) -> Partitioned:
 
     module = message_class("Hlo").FromString(dump).hlo_module
     module.DiscardUnknownFields()  # Some differ from run to run, and these bytes are a key of the cache.
+    disguises.take_off(module)
     module.name = name
     module.ClearField("device_assignment")
     module.device_assignment.replica_count = 1
@@ -85,7 +88,7 @@ def _dump_of(text: str, settings: Settings, folder: str) -> tuple[str, bytes]:
     from jaxlib import xla_client
     from jaxlib.mlir import ir
 
-    from hlow.compiler.partitioning.unfolded import hide_constants
+    from hlow.compiler.partitioning import disguises
 
     client, complaint = _client(), "XLA did not partition it"
     with make_ir_context():
@@ -93,7 +96,7 @@ def _dump_of(text: str, settings: Settings, folder: str) -> tuple[str, bytes]:
             module = ir.Module.parse(text)
         except ir.MLIRError as error:
             raise HlowError(f"JAX cannot read the program, to partition it: {error}") from None
-        hide_constants(module)
+        disguises.put_on(module)
         attributes = module.operation.attributes
         name = ir.StringAttr(attributes["sym_name"]).value if "sym_name" in attributes else "main"
         attributes["sym_name"] = ir.StringAttr.get(_OUR_NAME)

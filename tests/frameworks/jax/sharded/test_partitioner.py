@@ -73,6 +73,7 @@ ROWS = array((16, 32), "a")
             [(1, 2, 4, 16), (3, 2, 3, 3), (1, 3, 4, 16)],
             {"collective-permute": 2},  # the halos
         ),
+        (lax.erf, [ROWS], [(8, 32), (8, 32)], {}),
         (jnp.linalg.cholesky, [array((8, 5, 5), "b")], [(2, 5, 5), (2, 5, 5)], {}),
         (lambda x: x + jax.random.uniform(jax.random.key(0), x.shape), [ROWS], [(8, 32), (8, 32)], {}),
     ],
@@ -101,10 +102,21 @@ def test_a_mesh_may_be_far_larger_than_the_machine():
 def test_the_arithmetic_stays_as_written():
     def function(x):
         narrow = lax.optimization_barrier(x / 3 + 0).astype(jnp.bfloat16)
-        return jnp.log(jnp.exp(narrow.astype(np.float32))) * 1 * lax.sin(np.float32(3)) + lax.erf(x)
+        return jnp.log(jnp.exp(narrow.astype(np.float32))) * 1 * lax.sin(np.float32(3)) + lax.erf(lax.sinh(x))
 
     written, kept = op_counts(hlow.parse(text_of(function, ROWS))), op_counts(local(function, ROWS))
-    for name in ["divide", "add", "multiply", "convert", "log", "sine", "exponential", "erf", "opt-barrier"]:
+    for name in [
+        "divide",
+        "add",
+        "multiply",
+        "convert",
+        "log",
+        "sine",
+        "sinh",
+        "exponential",
+        "erf",
+        "opt-barrier",
+    ]:
         assert kept[name] == written[name] > 0, name
 
 

@@ -15,7 +15,6 @@ from hlow.compiler.dump import request
 from hlow.compiler.executable import Executable
 from hlow.compiler.working import compiling
 from hlow.errors import HlowError
-from hlow.readers import parse
 from hlow.readers.functions import load_any
 from hlow.readers.source import Source
 
@@ -56,7 +55,7 @@ def compile(
         adapt = partial(ranks.as_rank, group=ranks.group_for(comm))
         if isinstance(source := load_any(source), Source) and source.state:
             raise HlowError("a program with state cannot run on several ranks")
-        source = distributed.for_ranks(parse(source), comm)
+        source = distributed.for_ranks(source, comm)
     with compiling(), request.asking({"dump": dump}):
         backend = pipeline.backend_for(target, **settings)
         options = pipeline.options_for(backend, threads, tune, pipeline.chosen_relaxed(relaxed))

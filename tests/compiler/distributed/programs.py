@@ -46,8 +46,7 @@ def both_forms(name, function, *inputs):
     compiled = lowered.compile()
     placed = jax.device_put(inputs, compiled.input_shardings[0])
     outputs = compiled(*placed)
-    if name != "automatic":
-        save(name, lowered.as_text(), everywhere(inputs), everywhere(outputs))
+    save(name, lowered.as_text(), everywhere(inputs), everywhere(outputs))
     save(f"{name}_partitioned", compiled.as_text(), shards(placed), shards(outputs))
 
 
@@ -97,6 +96,9 @@ both_forms(
     "automatic", lambda x: (x @ x.T).sum(0), jax.device_put(whole(8, 6), NamedSharding(MESH, P("a", "b")))
 )
 with jax._src.config.use_shardy_partitioner(False):
+    x = jax.device_put(whole(8, 6), NamedSharding(MESH, P(("b", "a"))))
+    gram = jax.jit(lambda x: (x.T @ x, -x), out_shardings=(NamedSharding(MESH, P(None, "b")), x.sharding))
+    save("automatic_before_shardy", gram.lower(x).as_text(), everywhere(x), everywhere(gram(x)))
     old, x = jax.jit(sharded(every_collective, P("a", "b"), specs)), whole(8, 12)
     lowered = old.lower(x)
     assert "SPMDFullToShardShape" in lowered.as_text()

@@ -58,4 +58,4 @@ def _around(local: Partitioned, module: Module) -> Module:
     results = list(map(whole, build.elements(call) if call.is_tuple else [call], local.result_shardings))
     root = build.tuple_(results) if module.entry.root.is_tuple else build.one_or_tuple(results)
     require(root.shape == module.entry.root.shape, "a result's shards are uneven")
-    return replace(module, entry=Computation(module.entry.name, parameters, root, [call]))
+    return replace(module, entry=Computation(body.name, parameters, root, [call]))

@@ -44,6 +44,10 @@ def decode_config(node: Node) -> dict[str, Any]:
 
 
 class _TypedParser(AttributeParser):
+    def _entry(self) -> tuple[str, Any]:
+        """Without the shortcut for plain integers, which forgets their width."""
+        return self.name(), self.attribute() if self.accept("=") else True
+
     def attribute(self) -> Any:
         if found := self.match(_ARRAY):
             count = found[2].count(",") + bool(found[2].strip())

@@ -19,6 +19,8 @@ CHECK = "hlow_check"
 # XLA's own factorisations, which it expands for any device.
 QR, HOUSEHOLDER_PRODUCT = "Qr", "ProductOfElementaryHouseholderReflectors"
 LU, EIGH = "LuDecomposition", "Eigh"
+# JAX's product of a sparse matrix and a dense array. The matrix is its values, row starts and columns.
+SPARSE_PRODUCT = "cpu_csr_sparse_dense_ffi"
 # Before Shardy, these marked the borders of a manual computation. The way in follows a `Sharding` call that
 # says how the array is cut, and the way out says so itself.
 FULL_TO_SHARD, SHARD_TO_FULL = "SPMDFullToShardShape", "SPMDShardToFullShape"
@@ -50,6 +52,21 @@ def eigh_options(node: Node) -> tuple[bool, bool]:
     if not (options := re.fullmatch(r"([01]), *([01]),[^,]+,[^,]+", text)):
         raise HlowError(f"expected the options lower,sort,sweeps,tolerance, not {text[:100]!r}")
     return options[1] == "1", options[2] == "1"
+
+
+def check_sparse_product(node: Node) -> None:
+    if len(node.operands) != 4 or any(x.is_tuple for x in (node, *node.operands)):
+        raise HlowError("it takes values, row starts, columns and a dense array, and gives an array")
+    values, row_starts, columns, dense = node.operands
+    if not (values.dtype is dense.dtype is node.dtype and columns.dtype is row_starts.dtype):
+        raise HlowError("its values must be of one type, and so must its indices")
+    if columns.dtype not in (dtypes.S32, dtypes.S64):
+        raise HlowError(f"its indices must be s32 or s64, not {columns.dtype}")
+    is_product = dense.rank == node.rank in (1, 2) and dense.dims[1:] == node.dims[1:]
+    if not (is_product and values.rank == 1 and columns.dims == values.dims):
+        raise HlowError(f"{values.shape} at {columns.shape}, times {dense.shape}, cannot give {node.shape}")
+    if row_starts.dims != (node.dims[0] + 1,):
+        raise HlowError(f"{node.dims[0]} rows need one more start than that, not {row_starts.shape}")
 
 
 def aliased_results(node: Node) -> dict[int, int]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from hlow.errors import HlowError
 from hlow.hlo import ops
-from hlow.hlo.custom_calls import ANNOTATIONS, DCE_SINK, UNINITIALISED
+from hlow.hlo.custom_calls import ANNOTATIONS, DCE_SINK, SPARSE_PRODUCT, UNINITIALISED, check_sparse_product
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import leaves
 from hlow.readers.stablehlo.call_attributes import decode_config
@@ -27,6 +27,17 @@ def _approximate_top_k(apply: Apply, node: Node, *operands: Array) -> Value:
     return one_or_tuple([np.take(x, np.arange(results[0].dims[axis]), axis) for x in ordered])
 
 
+def _sparse_product(apply: Apply, node: Node, *operands: Array) -> Value:
+    check_sparse_product(node)
+    values, row_starts, columns, dense = operands
+    result = np.zeros(node.dims, node.dtype.numpy)
+    for row in range(len(result)):
+        entries = slice(*np.maximum(row_starts[row : row + 2], 0))
+        is_inside = (columns[entries] >= 0) & (columns[entries] < len(dense))
+        result[row] = values[entries][is_inside] @ dense[columns[entries][is_inside]]
+    return result
+
+
 def _special(name: str) -> Callable[..., Value]:
     def rule(apply: Apply, node: Node, x: Array) -> Value:
         from scipy import special
@@ -41,6 +52,7 @@ _RULES: dict[str, Callable[..., Value]] = {
     **dict.fromkeys(lapack.TARGETS, lambda apply, node, *operands: lapack.run(node, *operands)),
     UNINITIALISED: lambda apply, node: np.zeros(node.dims, node.dtype.numpy),
     DCE_SINK: lambda apply, node, *operands: (),
+    SPARSE_PRODUCT: _sparse_product,
     "TopK": _top_k,
     "mhlo.topk": _top_k,
     "ApproxTopK": _approximate_top_k,

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from hlow.errors import HlowError
 from hlow.hlo import build, ops
-from hlow.hlo.custom_calls import ANNOTATIONS, DCE_SINK, SHARD_BORDERS, UNINITIALISED
+from hlow.hlo.custom_calls import ANNOTATIONS, DCE_SINK, SHARD_BORDERS, SPARSE_PRODUCT, UNINITIALISED
 from hlow.hlo.formulas import special
 from hlow.hlo.ir import Node, Op
 from hlow.hlo.rewrite import Rule
 from hlow.hlo.shapes import leaves
 from hlow.passes.expand import factorisations
+from hlow.passes.expand.sparse_products import sparse_product
 from hlow.passes.expand.tiny_lapack import expand_tiny_lapack
 from hlow.readers.stablehlo.call_attributes import decode_config
 
@@ -55,6 +56,7 @@ _BY_TARGET: dict[str, Rule] = {
     **factorisations.BY_TARGET,
     UNINITIALISED: lambda node: build.zeros(node.shape),  # so that reading it always gives the same
     DCE_SINK: lambda node: build.tuple_([]),
+    SPARSE_PRODUCT: sparse_product,
     "TopK": _top_k,
     "mhlo.topk": _top_k,
     "ApproxTopK": _approximate_top_k,

@@ -40,9 +40,10 @@ class CallSite(NamedTuple):
     api_version: str
     layouts: tuple[tuple[int, ...], ...]  # minor to major, for the operands' arrays and then the results'
     aliases: tuple[tuple[int, ...], ...]  # each a result and its operand, counting arrays
+    kernel: str  # tells apart calls that are alike and have no names, since each may have a state
 
     @staticmethod
-    def of(node: Node) -> CallSite:
+    def of(node: Node, kernel: str = "") -> CallSite:
         attrs, operands = node.attrs, tuple(x.shape for x in node.operands)
         layouts = []
         for shape, given in zip(operands, attrs["operand_layouts"] or [()] * len(operands)):
@@ -61,6 +62,7 @@ class CallSite(NamedTuple):
             attrs["api_version"],
             tuple(layouts),
             tuple(aliased_results(node).items()),
+            kernel,
         )
 
     @property
@@ -97,10 +99,12 @@ class CallSite(NamedTuple):
 
     @staticmethod
     def decode(text: str) -> CallSite:
-        target, instruction, operands, result, config, api_version, layouts, aliases = json.loads(text)
+        target, instruction, operands, result, config, api_version, layouts, aliases, kernel = json.loads(
+            text
+        )
         shapes = tuple(map(_shape_from_json, operands)), _shape_from_json(result)
         tables = tuple(map(tuple, layouts)), tuple(map(tuple, aliases))
-        return CallSite(target, instruction, *shapes, config, api_version, *tables)
+        return CallSite(target, instruction, *shapes, config, api_version, *tables, kernel)
 
 
 def _flattened(value: Any) -> list[bytes]:

@@ -111,6 +111,7 @@ class _PythonFunction(PythonTarget):
 _CURRENT: dict[str, Target] = {}
 # A program that is already loaded still calls the function that its target had then.
 _EVER_REGISTERED: list[object] = []
+_EVER_LINKED: set[str] = set()
 
 
 def register_custom_call(name: str, function: Callable[..., Any] | int) -> None:
@@ -162,6 +163,16 @@ def registered_targets() -> frozenset[str]:
     return frozenset(_usable_targets())
 
 
+def is_registered_here(name: str) -> bool:
+    """Such a function is promised its caller's thread."""
+    return name in _CURRENT
+
+
+def is_linked_handler(name: str) -> bool:
+    """Whether a program that has been loaded calls a framework's target of this name."""
+    return name in _EVER_LINKED and name not in _CURRENT
+
+
 def require(names: Iterable[str]) -> list[Target]:
     found = {name: _find(name) for name in names}
     if unknown := [name for name, target in found.items() if target is None]:
@@ -190,6 +201,7 @@ class Links:
     def target(self, name: str) -> Target:
         if name not in self._targets:
             (self._targets[name],) = require([name])
+            _EVER_LINKED.add(name)
         return self._targets[name]
 
     def binding(self, site: CallSite) -> Binding:

@@ -223,8 +223,8 @@ def test_each_program_calls_its_own_function_for_as_long_as_it_lives():
     ("function", "message"),
     [
         (lambda x: 1 // 0, "ZeroDivisionError"),
-        (lambda x: np.zeros(3, "f"), r"shape \(3,\), not \(2,\)"),
-        (lambda x: np.zeros(2, "i"), "dtype int32, not float32"),
+        (lambda x: np.zeros(3, "f"), r"Expected: \(2,\), Actual: \(3,\)"),
+        (lambda x: np.zeros(2, "i"), "Expected: float32, Actual: int32"),
     ],
 )
 def test_a_failed_callback_reaches_the_caller(function, message):

@@ -3,35 +3,50 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator
-from contextlib import contextmanager
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 from hlow.runtime.ffi.records import Caller
 
 _LIBC = ctypes.PyDLL(None)
 _get = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(("pthread_getspecific", _LIBC))
 _set = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_void_p)(("pthread_setspecific", _LIBC))
+_run_ids = itertools.count(1)
 
 THREAD_KEY = ctypes.c_size_t()
 _LIBC.pthread_key_create(ctypes.byref(THREAD_KEY), None)
 
 
-@contextmanager
-def running(
-    run_id: int, ordinal: int, rank: int = 0, replicas: int = 1, partitions: int = 1
-) -> Iterator[None]:
-    """The devices of one run share its id, which is positive. Ranks count partitions within replicas."""
-    caller = Caller.ctype()(
-        run_id=run_id,
-        device_ordinal=ordinal,
-        replica_id=rank // partitions,
-        partition_id=rank % partitions,
-        replica_count=replicas,
-        partition_count=partitions,
-    )
-    outer = _get(THREAD_KEY)
-    try:
-        _set(THREAD_KEY, ctypes.addressof(caller))
-        yield
-    finally:
-        _set(THREAD_KEY, outer)
+class Callers:
+    """A program's devices. `ordinals` has each one's number in its process, by replica and then partition."""
+
+    def __init__(self, ordinals: Sequence[int], partitions: int) -> None:
+        self._ordinals, self._partitions = ordinals, partitions
+
+    def of_new_run(self) -> dict[int, AbstractContextManager[None]]:
+        """By rank. Each device runs its part inside its own."""
+        run_id = next(_run_ids)
+        return {rank: self._running(run_id, rank) for rank in range(len(self._ordinals))}
+
+    def run_alone(self, run: Callable[[Any], Any], arguments: Any) -> Any:
+        with self._running(next(_run_ids), 0):
+            return run(arguments)
+
+    @contextmanager
+    def _running(self, run_id: int, rank: int) -> Iterator[None]:
+        caller = Caller.ctype()(
+            run_id=run_id,
+            device_ordinal=self._ordinals[rank],
+            replica_id=rank // self._partitions,
+            partition_id=rank % self._partitions,
+            replica_count=len(self._ordinals) // self._partitions,
+            partition_count=self._partitions,
+        )
+        outer = _get(THREAD_KEY)
+        try:
+            _set(THREAD_KEY, ctypes.addressof(caller))
+            yield
+        finally:
+            _set(THREAD_KEY, outer)

@@ -27,7 +27,7 @@ def emit(kernel: CpuKernel, schedule: Schedule) -> None:
 
 def _call_user(task: Task, node: Node) -> None:
     """Calls int f(const void *const *operands, void *const *results) on the caller's thread."""
-    call = CallSite.of(node)
+    call = CallSite.of(node, task.function.name)
     inputs = [*map(task.operand, range(task.kernel.operand_count)), *map(task.table, call.attributes_for_c())]
     results = [task.result(n) for n in range(len(leaves(node.shape)))]
     header = CallHeader(task, task.local(POINTER, CallHeader.SIZE // 8 + len(inputs) + len(results)))

@@ -154,6 +154,13 @@ def closed_over(traced: Any) -> list[Any]:
 
 
 @_private()
+def has_effects_but_of_ffi(traced: Any) -> bool:
+    from jax._src.ffi import FfiEffect
+
+    return any(not isinstance(effect, FfiEffect) for effect in traced.jaxpr.effects)
+
+
+@_private()
 def calls_python(lowered: Any) -> bool:
     return bool(lowered._lowering.compile_args.get("host_callbacks"))
 
@@ -223,14 +230,14 @@ def is_our_client(client: Any) -> bool:
 
 
 @_private()
-def start_platform(api: Any, emit_callback: Callable[..., Any]) -> Any:
+def start_platform(api: Any, renumber: Callable[..., Any]) -> Any:
     """Gives JAX's client for a PJRT_Api, and has JAX lower programs for it as it does for the CPU."""
     from jax._src import xla_bridge
     from jax._src.lib import xla_client
 
     if not xla_client.pjrt_plugin_loaded(PLATFORM):
         _lower_as_for_cpu()
-        _redirect_callbacks(emit_callback)
+        _redirect_callbacks(renumber)
         _export_through_numpy()
         xla_client.load_pjrt_plugin_with_c_api(PLATFORM, api)
     client = xla_bridge.make_pjrt_c_api_client(PLATFORM)
@@ -239,39 +246,61 @@ def start_platform(api: Any, emit_callback: Callable[..., Any]) -> Any:
     return client
 
 
-class _Rules(ChainMap[Any, Any]):
-    """Lowering rules by primitive, less the CPU's sparse product, which calls into jaxlib."""
-
-    def __contains__(self, primitive: Any) -> bool:
-        return primitive.name != "bcsr_dot_general" and super().__contains__(primitive)
-
-
 def _lower_as_for_cpu() -> None:
     from jax._src.interpreters import mlir
 
     rules: Any = mlir._platform_specific_lowerings
-    rules[PLATFORM] = _Rules(rules[PLATFORM], rules["cpu"])  # Modules that load later add rules too.
+    rules[PLATFORM] = ChainMap(rules[PLATFORM], rules["cpu"])  # Modules that load later add rules too.
     mlir._platforms_with_donation.append(PLATFORM)
 
 
-def _redirect_callbacks(emit: Callable[..., Any]) -> None:
-    from jax._src import callback
+class _SeenAsCpu:
+    """A module's context. A copy with another platform would refuse to give its client."""
+
+    platforms = ("cpu",)
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+
+def _redirect_callbacks(renumber: Callable[..., Any]) -> None:
+    """JAX's own rules make the calls. Only in programs for hlow, a function's index becomes its number."""
+    from jax._src import buffer_callback, callback, ffi
     from jax.interpreters import mlir
 
-    original = callback.emit_python_callback
+    build_rule = ffi.build_ffi_lowering_function
 
-    @functools.wraps(original)
-    def emit_python_callback(
-        ctx: Any, function: Any, token: Any, operands: Any, operand_avals: Any, result_avals: Any, **rest: Any
-    ) -> Any:
-        if not is_our_client(ctx.module_context.backend):
-            return original(ctx, function, token, operands, operand_avals, result_avals, **rest)
-        results, token, kept = emit(function, token, operands, result_avals, rest["has_side_effect"])
-        ctx.module_context.add_keepalive(kept)
-        return results, token, kept
+    @functools.wraps(build_rule)
+    def build_numbering_rule(call_target_name: str, **options: Any) -> Any:
+        rule = build_rule(call_target_name, **options)
 
+        def numbering(ctx: Any, /, *operands: Any, **attributes: Any) -> Any:
+            if is_our_client(ctx.module_context.backend):
+                attributes = renumber(call_target_name, attributes, ctx.module_context.host_callbacks)
+            return rule(ctx, *operands, **attributes)
+
+        return numbering
+
+    def as_for_cpu(rule: Callable[..., Any]) -> Callable[..., Any]:
+        """These rules refuse a platform that they do not know."""
+
+        @functools.wraps(rule)
+        def lower(ctx: Any, *operands: Any, **options: Any) -> Any:
+            if tuple(ctx.module_context.platforms) == (PLATFORM,):
+                ctx = ctx.replace(module_context=_SeenAsCpu(ctx.module_context))
+            return rule(ctx, *operands, **options)
+
+        return lower
+
+    vars(ffi)["build_ffi_lowering_function"] = build_numbering_rule
+    emit = as_for_cpu(callback.emit_python_callback)
     for module in (callback, mlir):
-        vars(module)["emit_python_callback"] = emit_python_callback
+        vars(module)["emit_python_callback"] = emit
+    buffer_rule = as_for_cpu(buffer_callback._buffer_callback_lowering)
+    mlir.register_lowering(buffer_callback.buffer_callback_p, buffer_rule)
 
 
 def _export_through_numpy() -> None:

@@ -118,7 +118,7 @@ def _lowered(function: Callable[..., Any], specs: Sequence[Any]) -> tuple[Any, A
     traced = jax.jit(function, keep_unused=True).trace(*specs)
     _refuse_tracers(internals.closed_over(traced))
     lowered = traced.lower(lowering_platforms=("cpu",))
-    if traced.jaxpr.effects or internals.calls_python(lowered):
+    if internals.has_effects_but_of_ffi(traced) or internals.calls_python(lowered):
         raise HlowError(
             f"hlow.jit cannot compile {function.__name__}: it has side effects or callbacks, "
             "such as jax.debug.print or pure_callback; use jax.jit with JAX_PLATFORMS=hlow"
@@ -132,7 +132,7 @@ def _exported(function: Callable[..., Any], specs: Sequence[Any]) -> tuple[Any, 
     try:
         traced = jitted.trace(*specs)
         _refuse_tracers(internals.closed_over(traced))
-        if traced.jaxpr.effects:
+        if internals.has_effects_but_of_ffi(traced):
             raise HlowError("it has side effects")
         return traced, jax.export.export(jitted, platforms=["cpu"], disabled_checks=[any_call])(*specs)
     except Exception as error:  # Code that needs a number fails in any way at all.

@@ -22,4 +22,4 @@ def _make_client() -> Any:
     internals.checked_jax()
     from hlow.frameworks.jax.pjrt import api, callbacks
 
-    return internals.start_platform(api.with_new_client(), callbacks.emit)
+    return internals.start_platform(api.with_new_client(), callbacks.renumbered)

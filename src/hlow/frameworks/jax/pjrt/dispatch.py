@@ -16,6 +16,7 @@ from hlow.frameworks.jax.pjrt import jobs, layouts
 from hlow.frameworks.jax.pjrt.table import READY_EVENT, Replier
 from hlow.frameworks.jax.pjrt.traits import Traits
 from hlow.runtime import communicators, user_calls
+from hlow.runtime.ffi.callers import Callers
 
 Arrays = tuple[Any, ...]
 
@@ -43,6 +44,7 @@ class Dispatcher:
         program: LoadedProgram,
         traits: Traits,
         places: Sequence[communicators.Place],
+        partitions: int,
         process: int,
         is_on_host: bool,
         record: Replier,
@@ -57,11 +59,15 @@ class Dispatcher:
         self._is_row_major = not traits.parameter_layouts and not traits.result_layouts
         self._has_loop = traits.has_loop
         # A callback's effects and errors belong to its call, and Ctrl-C must be able to end an open loop.
-        calls_python = any("python" in x or x in user_calls.registered_targets() for x in traits.custom_calls)
+        calls_python = any(map(user_calls.is_registered_here, traits.custom_calls))
         self._needs_caller = calls_python or traits.has_open_loop or not is_on_host
         self._least_seconds: float | None = None
         in_layouts = functools.partial(_run_in_layouts, program, traits.result_layouts)
         self._run = program.run_unshared if self._is_row_major else in_layouts
+        self._callers: Callers | None = None
+        if any(map(user_calls.is_linked_handler, traits.custom_calls)):
+            self._callers = Callers([place.device for place in places], partitions)
+            self._run = functools.partial(self._callers.run_alone, self._run)
         self._guarded_run = guarded(self._run, program)
 
     def start(self, arrays: Arrays, inputs: set[int], has_borrowed: bool) -> tuple[Arrays, int]:
@@ -115,21 +121,30 @@ class Dispatcher:
     def _prepared(self, arrays: Arrays, inputs: set[int]) -> tuple[Arrays, jobs.Job]:
         """The results get their memory now, so that JAX can have their addresses, and do its own waiting."""
         count, ends = len(self._program.signature.parameters), self._group.ends() if self._group else {}
+        callers = self._callers.of_new_run() if self._callers else {}
         parts: dict[int, jobs.Part] = {}
         all_results: Arrays = ()
         for n, (rank, device) in enumerate(zip(self._ranks, self._devices)):
             arguments = arrays[n * count : (n + 1) * count]
             direct = self._program.runner.new_results(arguments) if self._is_row_major else None
             results = self._blank_results() if direct is None else direct
-            end = ends.get(rank) or nullcontext()
-            parts[device] = functools.partial(self._do_part, end, arguments, results, direct is not None)
+            end, caller = ends.get(rank) or nullcontext(), callers.get(rank) or nullcontext()
+            parts[device] = functools.partial(
+                self._do_part, end, caller, arguments, results, direct is not None
+            )
             all_results += results
         return all_results, jobs.Job(parts, inputs, self._result_bytes)
 
     def _do_part(
-        self, end: Any, arguments: Arrays, results: Arrays, is_direct: bool, error: BaseException | None
+        self,
+        end: Any,
+        caller: Any,
+        arguments: Arrays,
+        results: Arrays,
+        is_direct: bool,
+        error: BaseException | None,
     ) -> None:
-        with end:
+        with end, caller:
             if error:
                 raise error
             began = time.perf_counter()

@@ -57,7 +57,9 @@ class LoadedExecutable:
         )
         record.reply(self._about_devices() | self._about_arrays())
         places = [device.place for device in devices]
-        dispatcher = Dispatcher(program, traits, places, process, owner.platform == "cpu", record)
+        dispatcher = Dispatcher(
+            program, traits, places, self.assignment.partitions, process, owner.platform == "cpu", record
+        )
         start = guarded(dispatcher.start, program)
         record.fields.start = id(start)
         self._kept += [blanks, start]

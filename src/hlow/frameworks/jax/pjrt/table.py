@@ -13,7 +13,7 @@ import numpy as np
 
 from hlow.backends.artifact import Artifact, as_blob
 from hlow.compiler import cache
-from hlow.errors import HlowError, OutOfMemory
+from hlow.errors import HandlerError, HlowError, OutOfMemory
 from hlow.frameworks.jax.pjrt.abi import (
     DROP_EVENT,
     ERROR_FUNCTIONS,
@@ -113,7 +113,7 @@ def memory_functions() -> int:
     return constant(8 * (3 + len(MEMORY_FUNCTIONS)), 0, 8, *_addresses(MEMORY_FUNCTIONS))
 
 
-def _error(code: ErrorCode, message: str) -> bytes:
+def _error(code: int, message: str) -> bytes:
     encoded = message.encode(errors="replace")
     return bytes(ErrorRecord.ctype()(functions=_error_functions(), code=code, length=len(encoded))) + encoded
 
@@ -137,6 +137,8 @@ def _describe(failure: BaseException) -> bytes:
         return _error(ErrorCode.UNIMPLEMENTED, f"hlow: {failure}")
     if isinstance(failure, MemoryError):
         return _error(ErrorCode.RESOURCE_EXHAUSTED, f"hlow: out of memory. {failure}")
+    if isinstance(failure, HandlerError):
+        return _error(failure.code, f"hlow: {failure}")
     if isinstance(failure, HlowError) and failure.__cause__ is None:
         return _error(ErrorCode.INVALID_ARGUMENT, f"hlow: {failure}")
     # As from XLA, a callback's exception arrives as the text of its traceback, which Equinox relies on.

@@ -76,7 +76,7 @@ def test_functions_are_accurate_over_the_whole_range(op, dtype):
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("op", [op for op, (function, _) in FUNCTIONS.items() if function], ids=str)
 def test_special_values_and_branch_cuts_follow_c(op, dtype):
-    z = grid([0.0, -0.0, 0.5, -0.5, 1, -1, 2, -2, np.inf, -np.inf, np.nan], dtype)
+    z = grid([0.0, -0.0, 0.5, -0.5, 1, -1, 2, -2, 30, -30, np.inf, -np.inf, np.nan], dtype)
     got, want = run(op, z), FUNCTIONS[op][0](z)
     finite = np.isfinite(z)
     for part in (np.real, np.imag):

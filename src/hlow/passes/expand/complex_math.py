@@ -233,7 +233,8 @@ def tanh(z: Complex) -> Complex:
     saturated = abs(z.re) > 1 - 0.5 * math.log(z.re.limits.eps)
     tail = 4 * tangent / secant_squared * apply(ops.EXPONENTIAL, -2 * abs(z.re))
     tail = where(_is_infinite(z.re) & tail.differs(tail), 0, tail)
-    re, im = choose(saturated, (copy_sign(1, z.re), tail), Complex(re, tangent / denominator))
+    limit = where(tail.differs(tail), tail, copy_sign(1, z.re))  # With no angle, only an infinity has one.
+    re, im = choose(saturated, (limit, tail), Complex(re, tangent / denominator))
     return Complex(where(z.re.equals(0), z.re, re), where(z.im.equals(0), z.im, im))
 
 

@@ -106,26 +106,34 @@ def _references(region: Region) -> Iterator[tuple[str, int]]:
 
 
 def _callees_first(parser: Parser, functions: dict[str, Operation], entry: str) -> list[str]:
-    heights: dict[str, int] = {}  # of finished functions: the longest chain of calls from each
-    active: dict[str, int] = {}
-
-    def visit(name: str) -> None:
-        active[name] = 1
-        for callee, position in _references(functions[name].form.regions[0]):
-            if callee not in functions:
-                raise parser.error(f"function @{callee} is not defined", position)
-            if callee in active:
-                raise parser.error(f"function @{callee} is recursive, which is not supported", position)
-            if len(active) + heights.get(callee, 1) > MAX_CALL_DEPTH:
-                raise parser.error(f"calls nest more than {MAX_CALL_DEPTH} levels deep", position)
-            if callee not in heights:
-                visit(callee)
-            active[name] = max(active[name], heights[callee] + 1)
-        heights[name] = active.pop(name)
-
-    visit(entry)
-    functions = {}  # `visit` names itself, and that cycle would keep every operation for the collector.
+    heights: dict[str, int] = {}
+    _visit_callees(parser, functions, entry, heights, {})
     return list(heights)
+
+
+def _visit_callees(
+    parser: Parser,
+    functions: dict[str, Operation],
+    name: str,
+    heights: dict[str, int],
+    active: dict[str, int],
+) -> None:
+    """`heights` gets the longest chain of calls from each finished function.
+
+    A closure that named itself would be a cycle, and keep the whole text until the collector ran.
+    """
+    active[name] = 1
+    for callee, position in _references(functions[name].form.regions[0]):
+        if callee not in functions:
+            raise parser.error(f"function @{callee} is not defined", position)
+        if callee in active:
+            raise parser.error(f"function @{callee} is recursive, which is not supported", position)
+        if len(active) + heights.get(callee, 1) > MAX_CALL_DEPTH:
+            raise parser.error(f"calls nest more than {MAX_CALL_DEPTH} levels deep", position)
+        if callee not in heights:
+            _visit_callees(parser, functions, callee, heights, active)
+        active[name] = max(active[name], heights[callee] + 1)
+    heights[name] = active.pop(name)
 
 
 def _static_entry(context: ModuleScope, order: list[str]) -> Computation:

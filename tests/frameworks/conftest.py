@@ -1,4 +1,5 @@
 import importlib.util
+from unittest import mock
 
 import pytest
 
@@ -8,14 +9,15 @@ collect_ignore_glob = [] if importlib.util.find_spec("tensorflow") else ["test_t
 
 @pytest.fixture(scope="session")
 def plugin_device():
-    """Starts the plug-in beside XLA, which stays the default for all other tests."""
+    """Starts the plug-in with four devices, beside XLA, which stays the default for all other tests."""
     import jax
     from jax._src import xla_bridge
 
     jax.devices()
     jax.config.update("jax_platforms", "cpu,hlow")
     try:
-        xla_bridge._backends["hlow"] = xla_bridge._init_backend("hlow")
+        with mock.patch("hlow.frameworks.jax.internals.cpu_device_count", return_value=4):
+            xla_bridge._backends["hlow"] = xla_bridge._init_backend("hlow")
     finally:
         jax.config.update("jax_platforms", "cpu")
     return jax.devices("hlow")[0]

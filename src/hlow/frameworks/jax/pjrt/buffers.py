@@ -129,7 +129,7 @@ def _contents(buffer: int) -> Array:
 def _once_filled(buffer: int, action: Callable[[], None]) -> int:
     """Does what reads a buffer, now or as a job of its device. Gives a reference to the event of that."""
     record = BufferRecord.at(buffer)
-    if not jobs.jobs_of([record.filled]) or jobs.is_device_thread() or jobs.is_exiting():
+    if record.filled not in jobs.UNFINISHED or jobs.is_device_thread() or jobs.is_exiting():
         jobs.wait_for([record.filled])
         action()
         return READY_EVENT

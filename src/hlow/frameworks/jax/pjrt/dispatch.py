@@ -79,7 +79,7 @@ class Dispatcher:
         if self._group:
             return self._start_together(arrays, inputs, has_borrowed)
         readers = jobs.on(self._devices) if self._program.donated else []
-        if self._may_go_on(has_borrowed) and (self._is_long() or readers or jobs.jobs_of(inputs)):
+        if self._may_go_on(has_borrowed) and (self._is_long() or readers or inputs):
             return self._in_background(arrays, inputs)
         jobs.wait_for(inputs)
         if readers and jobs.is_device_thread():

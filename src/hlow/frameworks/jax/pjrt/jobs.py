@@ -39,7 +39,7 @@ class Job:
     """Work for some of this process's devices, by their numbers. It starts after the events of its inputs."""
 
     def __init__(self, parts: Mapping[int, Part], inputs: Iterable[int], nbytes: int = 0) -> None:
-        self._inputs = jobs_of(inputs)
+        self._inputs = [UNFINISHED.get(event) or table.error_of(event) for event in inputs]
         self.devices, self.nbytes = frozenset(parts), nbytes
         self.error: BaseException | None = None
         self._parts = dict(parts)
@@ -56,12 +56,13 @@ class Job:
             # A loop in C, since Ctrl-C must not leave some devices waiting for others that never start.
             list(map(operator.call, steps))
 
-    def wait(self, seconds: float = -1) -> None:
+    def wait(self, seconds: float = -1) -> Job:
         if seconds < 0:
             with self._running:
                 pass
         elif self._running.acquire(timeout=seconds):
             self._running.release()
+        return self
 
     def complete(self) -> None:
         """Starts the job and waits for it. Ctrl-C stops it."""
@@ -81,11 +82,10 @@ class Job:
         self._stop.set()
 
     def do_part(self, device: int) -> None:
-        for job in self._inputs:
-            job.wait()
+        errors = [each.wait().error if isinstance(each, Job) else each for each in self._inputs]
         try:
             with self._stop:
-                self._parts.pop(device)(next((job.error for job in self._inputs if job.error), None))
+                self._parts.pop(device)(next(filter(None, errors), None))
         except BaseException as error:
             if self.error is None or isinstance(self.error, PeerFailed) and not self._stop.is_set():
                 self.error = error
@@ -99,22 +99,13 @@ class Job:
             table.drop_event(self.event)
 
 
-def jobs_of(events: Iterable[int]) -> list[Job]:
-    """Those that are unfinished. The error of one that has failed is raised."""
-    jobs = []
+def wait_for(events: Iterable[int]) -> None:
+    """Raises the error of one that has failed. The caller holds a reference to each."""
     for event in events:
         if job := UNFINISHED.get(event):
-            jobs.append(job)
-        else:
-            table.raise_error_of(event)
-    return jobs
-
-
-def wait_for(events: Iterable[int]) -> None:
-    """The caller holds a reference to each."""
-    for job in jobs_of(events):
-        job.wait()
-        table.raise_error_of(job.event)
+            job.wait()
+        if error := table.error_of(event):
+            raise error
 
 
 def on(devices: Collection[int]) -> list[Job]:

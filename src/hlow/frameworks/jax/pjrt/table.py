@@ -205,10 +205,11 @@ def drop_event(event: int) -> None:
     _event_function(DROP_EVENT, 1)(event)
 
 
-def raise_error_of(event: int) -> None:
+def error_of(event: int) -> Exception | None:
     """For an event that is ready."""
-    if error := EventRecord.at(event).error:
-        raise _EarlierFailure(ctypes.string_at(error, ErrorRecord.SIZE + ErrorRecord.at(error).length))
+    if not (error := EventRecord.at(event).error):
+        return None
+    return _EarlierFailure(ctypes.string_at(error, ErrorRecord.SIZE + ErrorRecord.at(error).length))
 
 
 def set_replies(replies: Replies) -> None:

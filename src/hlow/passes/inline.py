@@ -62,6 +62,14 @@ def _distinct_callees(nodes: list[Node]) -> list[Computation]:
     return list(distinct.values())
 
 
+def _within(call: Metadata, own: Metadata | None) -> Metadata:
+    """JAX names an op from the start of its own function, so the call has the rest of its name scope."""
+    outermost = call.op_name.partition("/")[0]
+    if own and own.op_name and outermost.startswith("jit(") and not own.op_name.startswith(outermost):
+        return own._replace(op_name=f"{call.op_name}/{own.op_name}")
+    return own or call
+
+
 class _Flattener:
     """Copies from the top down, so that a node is copied once however deeply it is nested."""
 
@@ -79,7 +87,7 @@ class _Flattener:
         """It recurses only on calls, whose depth the verifier bounds."""
         copies = dict(zip(body.parameters, arguments))
         for node in body.nodes[len(arguments) :]:
-            op, metadata = node.op, node.metadata or of_call
+            op, metadata = node.op, _within(of_call, node.metadata) if of_call else node.metadata
             operands = images(node.operands, copies)
             if op in _CALLS and (callee := node.attrs["to_apply"]) in self._inlined:
                 if callee.effects or (callee, operands) not in self._results:

@@ -41,7 +41,7 @@ VERSION = 2
 SUFFIX = ".hlow"
 
 
-def _made_for(backend: Backend, uses_host: bool) -> list[Any]:
+def made_for(backend: Backend, uses_host: bool) -> list[Any]:
     """Caches and cores are left out: code that was shaped for others is still right."""
     machines = [backend.machine, *[cpu.host()] * uses_host]
     processors = [[machine.triple, machine.chip, sorted(machine.features)] for machine in machines]
@@ -86,7 +86,7 @@ def _content(program: Program) -> Artifact:
         "target": str(backend.target),
         "settings": settings,
         "uses_host": uses_host,
-        "made_for": _made_for(backend, uses_host) if backend.storable else None,
+        "made_for": made_for(backend, uses_host) if backend.storable else None,
         "relaxed": program.relaxed,
         "bounds": program.bounds,
         "state": [_state_entry(array, blobs) for array in program.state],
@@ -196,7 +196,7 @@ class Saved(NamedTuple):
         """Its functions have their saved code, unless that is from another hlow or for another chip."""
         header, blobs = self.content
         functions = self._functions()
-        if header["made_for"] == _made_for(backend, header["uses_host"]):
+        if header["made_for"] == made_for(backend, header["uses_host"]):
             built, runtimes = artifact.unpack(Artifact(header["compiled"], blobs), COMPILED_CLASSES)
             loader.RUNTIME_CODE.update(runtimes)
             for name, (compiled, outline, variants) in zip(functions, built):

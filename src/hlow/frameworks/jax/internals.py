@@ -325,6 +325,50 @@ def _export_through_numpy() -> None:
     redirect("__dlpack_device__", np.ndarray.__dlpack_device__)
 
 
+@_private()
+def join_tools(api: Any, costs_of: Callable[[str], dict[str, float]]) -> None:
+    """Connects the profiler, `Lowered.cost_analysis`, which PJRT has no slot for, and JAX's disk cache."""
+    from jax._src import compilation_cache, compiler
+    from jax._src.interpreters import pxla
+    from jax._src.lib import _profiler
+
+    _profiler.register_plugin_profiler(api)
+    analyse, is_used = pxla.MeshComputation.cost_analysis, compilation_cache.is_cache_used
+    look_up, open_cache = compiler.compile_or_get_cached, compilation_cache._get_cache
+    place = look_up.__code__.co_varnames.index("host_callbacks")
+
+    @functools.wraps(analyse)
+    def cost_analysis(lowered: Any) -> dict[str, float]:
+        is_ours = is_our_client(lowered.compile_args["backend"])
+        return costs_of(str(lowered.stablehlo())) if is_ours else analyse(lowered)
+
+    @functools.wraps(is_used)
+    def is_cache_used(backend: Any) -> bool:
+        """JAX goes by the platform's name, and would work out a key for each compile even with no cache."""
+        answer = is_used(backend)
+        return open_cache(backend) is not None if is_our_client(backend) else answer
+
+    @functools.wraps(look_up)
+    def compile_or_get_cached(*arguments: Any, **named: Any) -> Any:
+        _lookups[key := object()] = arguments[place] if place < len(arguments) else named["host_callbacks"]
+        try:
+            return look_up(*arguments, **named)
+        finally:
+            del _lookups[key]
+
+    pxla.MeshComputation.cost_analysis = cost_analysis  # type: ignore[assignment, method-assign]
+    vars(compilation_cache)["is_cache_used"] = is_cache_used
+    vars(compiler)["compile_or_get_cached"] = compile_or_get_cached
+
+
+_lookups: dict[object, Any] = {}
+
+
+def callbacks_looked_up() -> list[Any]:
+    """Those of the programs that JAX is compiling or finding in its cache now. PJRT passes none on."""
+    return [function for functions in list(_lookups.values()) for function in functions]
+
+
 _spare_contexts: list[tuple[Any, int]] = []
 _BYTES_PER_CONTEXT = 1 << 22
 

@@ -8,7 +8,19 @@ from typing import Any
 
 from jaxlib.mlir.dialects import stablehlo
 
-from hlow.frameworks.jax.pjrt import buffers, client, jobs, layouts, programs, table
+from hlow.frameworks.jax import internals
+from hlow.frameworks.jax.pjrt import (
+    analysis,
+    buffers,
+    client,
+    jobs,
+    layouts,
+    profiler,
+    programs,
+    serialisation,
+    table,
+    topology,
+)
 from hlow.frameworks.jax.pjrt.abi import MAX_RANK
 from hlow.frameworks.jax.pjrt.arguments import CreateClientArgs, HandleArgs, QueryArgs, TrackingEventArgs
 from hlow.frameworks.jax.pjrt.table import Replies, constant, forever, lasting_text
@@ -32,7 +44,6 @@ def _replies() -> Replies:
         "Client_Destroy": (),
         "Client_UpdateGlobalProcessInfo": (),
         "Executable_Destroy": (),  # It is the loaded executable under another name.
-        "Executable_SizeOfGeneratedCodeInBytes": (0,),  # The code is not in the device's memory.
         "LoadedExecutable_Delete": (),  # Destroying it frees all.
         "LoadedExecutable_IsDeleted": (False,),
         "Buffer_DynamicDimensionIndices": (0, 0),
@@ -49,6 +60,7 @@ def _replies() -> Replies:
 @functools.cache
 def _capsule() -> Any:
     handlers = {**client.HANDLERS, **buffers.HANDLERS, **programs.HANDLERS}
+    handlers |= analysis.HANDLERS | profiler.HANDLERS | serialisation.HANDLERS | topology.HANDLERS
     address = table.fill(
         _replies(),
         handlers,
@@ -57,7 +69,9 @@ def _capsule() -> Any:
         layouts=[layouts.handle(layouts.row_major(rank)) for rank in range(MAX_RANK + 1)],
     )
     signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
-    return signature(("PyCapsule_New", ctypes.pythonapi))(address, forever(b"pjrt_c_api"), None)
+    capsule = signature(("PyCapsule_New", ctypes.pythonapi))(address, forever(b"pjrt_c_api"), None)
+    internals.join_tools(capsule, analysis.costs_of_lowered)
+    return capsule
 
 
 def with_new_client() -> Any:

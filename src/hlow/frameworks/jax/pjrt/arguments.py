@@ -61,15 +61,6 @@ class ProgramCode(Struct):
     format_size = Field(I64)
 
 
-class MemoryStatistics(Struct):
-    """The answer of Executable_GetCompiledMemoryStats."""
-
-    argument_size_in_bytes = Field(I64, word=1)
-    output_size_in_bytes = Field(I64)
-    temp_size_in_bytes = Field(I64, word=4)
-    peak_memory_in_bytes = Field(I64, word=10)
-
-
 class ExecuteArgs(HandleArgs):
     options = Field(POINTER)
     argument_lists = Field(POINTER)  # one for each device

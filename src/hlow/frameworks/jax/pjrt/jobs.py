@@ -28,7 +28,7 @@ _lock = threading.Lock()
 
 
 class _ThisThread(threading.local):
-    is_device = False
+    device: int | None = None
 
 
 _this_thread = _ThisThread()
@@ -121,7 +121,11 @@ def make_room(devices: Collection[int]) -> None:
 
 def is_device_thread() -> bool:
     """Then a callback is calling, and any job that it waited for might be waiting for it."""
-    return _this_thread.is_device
+    return _this_thread.device is not None
+
+
+def device_of_this_thread() -> int | None:
+    return _this_thread.device
 
 
 def is_exiting() -> bool:
@@ -139,7 +143,7 @@ def _queue_of(device: int) -> queue.SimpleQueue[Job]:
 
 
 def _serve(device: int, jobs: queue.SimpleQueue[Job]) -> None:
-    _this_thread.is_device = True
+    _this_thread.device = device
     while True:
         jobs.get().do_part(device)
 

@@ -3,29 +3,36 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping, Sequence
+import functools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 
-from hlow.compiler.executable import Memory, program_of
+from hlow.compiler.executable import program_of
 from hlow.frameworks.jax.pjrt import buffers, callbacks, client, compiling, layouts
 from hlow.frameworks.jax.pjrt.abi import ELEMENT_TYPES, ExecutableRecord
-from hlow.frameworks.jax.pjrt.arguments import CompileArgs, MemoryStatistics, ProgramCode
+from hlow.frameworks.jax.pjrt.arguments import CompileArgs, ProgramCode
 from hlow.frameworks.jax.pjrt.devices import MEMORY_KINDS
 from hlow.frameworks.jax.pjrt.dispatch import Dispatcher, guarded
 from hlow.frameworks.jax.pjrt.shutdown import stopped_at_exit
 from hlow.frameworks.jax.pjrt.table import NO_DELETER, Handler, Replier, Words, forever, owner_of, text
 from hlow.hlo.shapes import ArrayShape
 
+Compiler = Callable[[compiling.Request], compiling.Compilation]
+
+LIVE: dict[int, weakref.ref[LoadedExecutable]] = forever({})
+LISTENERS: list[Callable[[LoadedExecutable], None]] = []  # Each hears of every new one.
+
 
 class LoadedExecutable:
     """Owns all the memory that JAX is told about."""
 
-    def __init__(self, owner: client.Client, code: bytes, options: bytes) -> None:
+    def __init__(self, owner: client.Client, code: bytes, options: bytes, compile: Compiler) -> None:
         self.client, self.assignment = owner, owner.assigned(options)
         devices, process = self.assignment.devices, owner.job.process
         self._ranks = [rank for rank, device in enumerate(devices) if device.place.process == process]
         threads = max(owner.job.threads // max(len(self._ranks), 1), 1)
         self.request = compiling.Request(code, options, len(devices), threads)
-        self.compilation = compiling.compiled(self.request)
+        self.compilation = compile(self.request)
         self.callbacks = callbacks.numbered(self.compilation.callbacks)
         program, traits = program_of(self.compilation.executable), self.compilation.traits
         if unknown := {*traits.parameter_memories.values(), *traits.result_memories.values()} - {
@@ -94,7 +101,6 @@ class LoadedExecutable:
             "Executable_OutputLayouts": self._layouts(results, traits.result_layouts),
             "Executable_ParameterShardings": self._shardings(compilation.parameter_shardings),
             "Executable_OutputShardings": self._shardings(compilation.result_shardings),
-            "Executable_GetCompiledMemoryStats": _memory_statistics(compilation.executable.memory),
         }
 
     def _array(self, values: Sequence[int]) -> int:
@@ -129,15 +135,6 @@ def _element_type(shape: ArrayShape) -> int:
     return ELEMENT_TYPES.index(shape.dtype.name)
 
 
-def _memory_statistics(memory: Memory) -> list[int]:
-    return MemoryStatistics.words(
-        argument_size_in_bytes=memory.argument_bytes,
-        output_size_in_bytes=memory.result_bytes,
-        temp_size_in_bytes=memory.temp_bytes,
-        peak_memory_in_bytes=sum(memory),
-    )
-
-
 def _compile(address: int) -> None:
     args = CompileArgs.at(address)
     program = ProgramCode.at(args.program)
@@ -148,9 +145,13 @@ def _compile(address: int) -> None:
     args.executable = load(args.handle, code, options)
 
 
-def load(owner: int, code: bytes, options: bytes) -> int:
+def load(owner: int, code: bytes, options: bytes, compile: Compiler = compiling.compiled) -> int:
     """From a client's handle to an executable's, which lives until JAX destroys it."""
-    return forever(LoadedExecutable(client.at(owner), code, options)).record.address
+    loaded = LoadedExecutable(client.at(owner), code, options, compile)
+    LIVE[id(loaded)] = weakref.ref(loaded, functools.partial(LIVE.pop, id(loaded)))
+    for listener in LISTENERS.copy():
+        listener(loaded)
+    return forever(loaded).record.address
 
 
 def at(handle: int) -> LoadedExecutable:

@@ -58,12 +58,29 @@ EXTENSION_SLOTS = {
     19: ["Executable_ParameterShardings", "Executable_OutputShardings"],
 }
 
-# We number the extensions' slots after the others.
-SLOTS = {name: number for number, name in enumerate(sum(EXTENSION_SLOTS.values(), API_SLOTS))}
+# The profiler's extension points to a table of its own, whose first slots take the same errors as PJRT's.
+PROFILER_EXTENSION = 1
+PROFILER_SLOTS = [
+    *API_SLOTS[:3],
+    *("Profiler_Create", "Profiler_Destroy", "Profiler_Start", "Profiler_Stop", "Profiler_CollectData"),
+]
 
-_REPLIERS = ("Client", "Device", "DeviceDescription", "Memory", "Executable", "LoadedExecutable")
+# We number the extensions' slots after the others.
+_ALL_SLOTS = dict.fromkeys(sum([*EXTENSION_SLOTS.values(), PROFILER_SLOTS], API_SLOTS))
+SLOTS = {name: number for number, name in enumerate(_ALL_SLOTS)}
+
+_REPLIERS = (
+    "Client",
+    "Device",
+    "DeviceDescription",
+    "Memory",
+    "Executable",
+    "LoadedExecutable",
+    "TopologyDescription",
+)
+_WITHOUT_HANDLE = ("Client_Create", "TopologyDescription_Create", "TopologyDescription_Deserialize")
 
 
 def is_about_a_replier(slot: str) -> bool:
     """Whether its first argument is an `abi.Replying`."""
-    return slot.partition("_")[0] in _REPLIERS and slot != "Client_Create"
+    return slot.partition("_")[0] in _REPLIERS and slot not in _WITHOUT_HANDLE

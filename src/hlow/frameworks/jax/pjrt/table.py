@@ -33,7 +33,14 @@ from hlow.frameworks.jax.pjrt.abi import (
     slot_symbol,
 )
 from hlow.frameworks.jax.pjrt.arguments import QueryArgs
-from hlow.frameworks.jax.pjrt.slot_names import API_SLOTS, EXTENSION_SLOTS, SLOTS, VERSION
+from hlow.frameworks.jax.pjrt.slot_names import (
+    API_SLOTS,
+    EXTENSION_SLOTS,
+    PROFILER_EXTENSION,
+    PROFILER_SLOTS,
+    SLOTS,
+    VERSION,
+)
 from hlow.kernel.structs import Field
 from hlow.target import cpu
 from hlow.toolchain import native
@@ -237,7 +244,8 @@ def fill(
 
     # Every structure of PJRT starts with its size in bytes. Each of these also points to the next extension.
     version = [24, 0, VERSION[0] | VERSION[1] << 32]
-    extension = 0
+    profiler = constant(8 * (2 + len(PROFILER_SLOTS)), 0, *_addresses(map(SLOTS.__getitem__, PROFILER_SLOTS)))
+    extension = constant(8 * 5, PROFILER_EXTENSION, 0, profiler, 0)
     for kind, names in EXTENSION_SLOTS.items():
         extension = constant(
             8 * (3 + len(names)), kind, extension, *_addresses(map(SLOTS.__getitem__, names))

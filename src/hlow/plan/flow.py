@@ -66,13 +66,19 @@ def _element_starts(shape: Shape) -> list[int]:
     return [0, *itertools.accumulate(len(leaves(element)) for element in shape.elements)]
 
 
-def _as_needed(steps: list[Step], before: dict[Step, set[Step]], goals: list[Step]) -> list[Step]:
+def _as_needed(
+    steps: list[Step], before: dict[Step, set[Step]], effects: list[Step], ends: list[Step]
+) -> list[Step]:
     """Each step as late as can be, the longest chain first. So a weight is gathered just before its use."""
     position, depth = {step: n for n, step in enumerate(steps)}, dict.fromkeys(steps, 0)
+    communicating: set[Step] = set()
     for step in steps:
+        if step.wait or not communicating.isdisjoint(before[step]):
+            communicating.add(step)
         depth[step] = 1 + max(map(depth.__getitem__, before[step]), default=0)
     order: dict[Step, None] = {}
-    stack = [*goals, *steps][::-1]
+    # Results that need no message are left for last, or to fill a wait.
+    stack = [*effects, *sorted(ends, key=lambda end: end not in communicating), *steps][::-1]
     while stack:
         if missing := [each for each in before[stack[-1]] if each not in order]:
             stack += sorted(missing, key=lambda each: (depth[each], -position[each]))
@@ -162,7 +168,7 @@ class Flow:
         for earlier, later in zip(effects, effects[1:]):
             before[later].add(earlier)
         if waits:
-            steps = _as_needed(steps, before, [*effects, *(v.finisher for v in self.results if v.finisher)])
+            steps = _as_needed(steps, before, effects, [v.finisher for v in self.results if v.finisher])
         position = {step: n for n, step in enumerate(steps)}
         after: dict[Step, list[Step]] = {step: [] for step in steps}
         overwrites: dict[Step, list[FlowValue]] = {}
@@ -175,17 +181,20 @@ class Flow:
             for value in overwrites[step]:
                 watchers.setdefault(value, []).append(step)
         unread = {value: set(value.readers) for step in self.steps for value in step.operands}
-        ready: list[tuple[int, bool, int]] = []
+        ready: list[tuple[int, int, int]] = []
 
         def offer(step: Step) -> None:
             if not before[step] and step not in waits:
                 spoiled = [v for v in overwrites[step] if any(x is not step for x in unread.get(v, ()))]
                 freed = {v for v in step.operands if v.maker and len(unread[v]) == 1 and not v.is_result}
                 made = [v for v in step.results if v.maker is step and not v.is_result]
-                grows = sum(v.shape.nbytes for v in made) > sum(v.shape.nbytes for v in freed)
+                # Steps that need no more memory go before those that do.
+                turn = int(sum(v.shape.nbytes for v in made) > sum(v.shape.nbytes for v in freed))
+                if waits and not freed:
+                    turn = 1  # There is no hurry, and it may yet fill a wait.
                 if step.wait and all(v.maker for v in step.operands):
-                    grows = False  # What has been computed to be sent leaves at once.
-                heapq.heappush(ready, (sum(v.shape.nbytes for v in spoiled), grows, position[step]))
+                    turn = -1  # What has been computed to be sent leaves at once.
+                heapq.heappush(ready, (sum(v.shape.nbytes for v in spoiled), turn, position[step]))
 
         for step in steps:
             offer(step)

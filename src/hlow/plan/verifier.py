@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from hlow.plan.thunks import Buffer, Call, Conditional, Plan, Thunk, While, buffers_of, grouped
+from hlow.plan.thunks import Buffer, Call, Conditional, Plan, Run, Thunk, While, buffers_of, grouped, walk
 
 
 def _overlap(a: Buffer, b: Buffer) -> bool:
@@ -25,6 +25,24 @@ def _check_apart(group: Sequence[Thunk]) -> None:
             assert written is not touched and not _overlap(written, touched), (
                 f"{written} is written beside a kernel that uses it"
             )
+
+
+def _check_in_flight(thunks: Sequence[Thunk]) -> None:
+    """Between a post and its wait, nothing may change what is sent, or touch what is received."""
+    posts: list[Run] = []
+    for thunk in thunks:
+        if isinstance(thunk, Run) and thunk.phase == "wait":
+            posts.remove(next(post for post in posts if post.workspaces == thunk.workspaces))
+        for post, (reads, writes) in itertools.product(posts, map(buffers_of, walk([thunk]))):
+            owned = post.results + post.workspaces
+            for used, touched in [
+                *itertools.product(owned, reads),
+                *itertools.product(owned + post.operands, writes),
+            ]:
+                assert used is not touched and not _overlap(used, touched), f"{used} is used while in flight"
+        if isinstance(thunk, Run) and thunk.phase == "post":
+            posts.append(thunk)
+    assert not posts, f"nothing waits for {posts[0]}"
 
 
 class _Effect(NamedTuple):
@@ -67,6 +85,7 @@ def verify_plan(plan: Plan) -> None:
         return of_sequence(plan.routines[number])
 
     def of_sequence(thunks: Sequence[Thunk]) -> _Effect:
+        _check_in_flight(thunks)
         for group in grouped(thunks):
             _check_apart(group)
         return _in_turn(map(of_thunk, thunks))

@@ -38,6 +38,7 @@ class Partition:
 
     def __init__(self, module: Module, refused: Collection[Node]) -> None:
         self.name = module.name
+        self.devices = module.devices
         self.pieces: list[Piece] = []
         self.routines: list[SplitRoutine] = []
         self.refused = set(refused)  # and whatever calls them
@@ -175,5 +176,6 @@ class _Cutter:
         effects = [copies[node] for node in nodes if node.has_effect]
         root, pieces = build.tuple_(map(array, results)), self.partition.pieces
         name = f"{self.partition.name}.{len(pieces)}"
-        pieces.append(Piece(Module(name, Computation(name, [*parameters.values()], root, effects)), on_cpu))
+        entry = Computation(name, [*parameters.values()], root, effects)
+        pieces.append(Piece(Module(name, entry, devices=self.partition.devices), on_cpu))
         return len(pieces) - 1, list(parameters)

@@ -24,6 +24,8 @@ from hlow.hlo.ir import Computation, Devices, Module, Node, post_order
 from hlow.hlo.rewrite import moved, rewrite_computations, successor
 from hlow.passes.cse import structure
 from hlow.passes.spmd.blocks import Blocks, rank_of, rows
+from hlow.passes.spmd.own_parts import scatter_own_parts
+from hlow.passes.spmd.transposes import transpose_before_sending
 
 # Copying a larger array into a shared message, and out again, takes longer than sending it apart.
 _SMALL_BYTES = 1 << 14
@@ -188,6 +190,7 @@ def lower_collectives(module: Module) -> Module:
     def lower(computation: Computation) -> Computation:
         if computation.ops.isdisjoint(ops.OF_SEVERAL_DEVICES):
             return computation
-        return _Lowering(computation, module.devices).result
+        prepared = transpose_before_sending(scatter_own_parts(computation, module.devices))
+        return _Lowering(prepared, module.devices).result
 
     return rewrite_computations(module, lower)

@@ -35,8 +35,8 @@ def matmul(x, y, size=256):
     [
         (2, 1 << 20, [("share", 4 << 20)]),
         (4, 100, [("share", 400)]),
-        (4, 1 << 20, [("scatter", 1 << 20), ("gather", 1 << 20)]),
-        (4, 1 << 32, [("scatter", 1 << 32), ("gather", 1 << 32)]),
+        (4, 1 << 20, [("scatter", 1 << 20), ("complete", 1 << 20)]),
+        (4, 1 << 32, [("scatter", 1 << 32), ("complete", 1 << 32)]),
     ],
 )
 def test_an_all_reduce_copies_nothing_and_fuses_its_sum(devices, size, want):
@@ -79,7 +79,7 @@ def test_each_weight_is_gathered_only_a_little_ahead_of_its_use():
         lines.append(f"h{n} = {matmul(f'w{n}', f'h{n - 1}', 2048)}")
     decisions = decide("\n".join(lines))
     assert decisions.plan.arena_bytes <= 5.5 * 4 * 2048**2
-    assert outline(decisions).count("post wait dot") < 2
+    assert outline(decisions) == "post " + "post wait dot " * 11 + "wait dot"
 
 
 @pytest.mark.parametrize(

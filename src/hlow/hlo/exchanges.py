@@ -1,15 +1,16 @@
 """The custom call that collectives are lowered to. It only moves blocks of bytes between devices.
 
-| Kind       | Operands                    | Result, in a group of n                                       |
-|------------|-----------------------------|---------------------------------------------------------------|
-| share      | a block                     | the n - 1 blocks of the others, in their order                |
-| scatter    | a block for each device     | the n - 1 that the others have for this one                   |
-| gather     | n blocks, of which its own  | the operand, in place, with the others' own blocks            |
-| all-to-all | a block for each, n blocks  | the second operand, in place, with what the others have for it |
-| permute    | a block                     | that of the device which is paired with this one              |
-| rank       |                             | this device's rank, as a u32[]                                |
+| Kind       | Operand                   | Result, in a group of n                                |
+|------------|---------------------------|--------------------------------------------------------|
+| share      | a block                   | the n - 1 blocks of the others, in their order         |
+| scatter    | a block for each device   | the n - 1 that the others have for this one            |
+| gather     | a block                   | all n                                                  |
+| complete   | n blocks, its own written | the same, in place, so that its own is not even copied |
+| all-to-all | a block for each device   | all n that are for this one                            |
+| permute    | a block                   | that of the device which is paired with this one       |
+| rank       |                           | this device's rank, as a u32[]                         |
 
-No device sends to itself. What nobody sends is undefined, or stays as it was in an operand.
+No device sends to itself, and a block that nobody sends is undefined.
 """
 
 from __future__ import annotations
@@ -26,14 +27,8 @@ from hlow.hlo.inference.arrays import require
 from hlow.hlo.ir import Alias, Module, Node
 from hlow.hlo.shapes import ArrayShape
 
-SHARE, SCATTER, GATHER, ALL_TO_ALL, PERMUTE, RANK = (
-    "share",
-    "scatter",
-    "gather",
-    "all-to-all",
-    "permute",
-    "rank",
-)
+SHARE, SCATTER, GATHER, COMPLETE = "share", "scatter", "gather", "complete"
+ALL_TO_ALL, PERMUTE, RANK = "all-to-all", "permute", "rank"
 
 
 def is_exchange(node: Node) -> bool:
@@ -56,21 +51,17 @@ class Exchange(NamedTuple):
         """The size of the largest group."""
         return max(map(len, self.groups), default=1)
 
-    @property
-    def is_in_place(self) -> bool:
-        return self.kind in (GATHER, ALL_TO_ALL)
-
-    def _block_counts(self) -> list[int]:
-        """Of each operand, and then of the result."""
+    def _block_counts(self) -> tuple[int, int]:
+        """Of the operand and of the result."""
         n = self.width
-        counts = {
-            SHARE: [1, n - 1],
-            SCATTER: [n, n - 1],
-            GATHER: [n, n],
-            ALL_TO_ALL: [n] * 3,
-            PERMUTE: [1, 1],
-        }
-        return counts[self.kind]
+        return {
+            SHARE: (1, n - 1),
+            SCATTER: (n, n - 1),
+            GATHER: (1, n),
+            COMPLETE: (n, n),
+            ALL_TO_ALL: (n, n),
+            PERMUTE: (1, 1),
+        }[self.kind]
 
     def block_bytes(self, node: Node) -> int:
         return node.operands[0].array.nbytes // self._block_counts()[0]
@@ -84,7 +75,7 @@ class Exchange(NamedTuple):
             target=EXCHANGE,
             backend_config=json.dumps(self._asdict()),
             has_side_effect=self.kind != RANK,
-            output_aliases=(Alias((), len(operands) - 1),) if self.is_in_place else (),
+            output_aliases=(Alias((), 0),) if self.kind == COMPLETE else (),
         )
 
     @staticmethod
@@ -107,6 +98,6 @@ class Exchange(NamedTuple):
         listed = [target for _, target in self.groups] if self.kind == PERMUTE else ranks
         require(len(set(listed)) == len(listed), "")
         arrays = [*node.operands, node]
-        require(node.operands and node.has_effect and not any(x.is_tuple for x in arrays), "")
+        require(len(node.operands) == 1 and node.has_effect and not any(x.is_tuple for x in arrays), "")
         block = self.block_bytes(node)
         require(block and [x.array.nbytes for x in arrays] == [n * block for n in self._block_counts()], "")

@@ -204,8 +204,9 @@ class Flow:
             if ready and steps[ready[0][-1]] in order:
                 heapq.heappop(ready)
                 continue
-            has_other_work = ready and not ready[0][0]  # that spoils nothing
-            if in_flight and (in_flight.is_due() or not has_other_work):
+            # A wait is put off only for work that spoils nothing. The next message may always leave first.
+            other = steps[ready[0][-1]] if ready and not ready[0][0] else None
+            if in_flight and (not other or in_flight.is_crowded() or in_flight.is_due() and not other.wait):
                 step = in_flight.take()
             elif (step := steps[heapq.heappop(ready)[-1]]).wait:
                 in_flight.post(step.wait, step.node)
@@ -219,6 +220,6 @@ class Flow:
                 unread[value].discard(step)
                 if len(unread[value]) <= 1:
                     changed.update(unread[value], watchers.get(value, ()))
-            for other in changed:
-                offer(other)
+            for each in changed:
+                offer(each)
         return [step for step in order if step.node.op is not ops.OPT_BARRIER]

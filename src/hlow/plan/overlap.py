@@ -26,8 +26,6 @@ def _nbytes(node: Node) -> int:
 def _rough_cycles(node: Node) -> float:
     if node.op in (ops.WHILE, ops.CONDITIONAL):
         return _LATENCY_CYCLES + _CYCLES_A_BYTE * _MOST_BYTES
-    if node.op is ops.CUSTOM_CALL and not node.operands:
-        return 0
     return costs.flops(node) / _FLOPS_A_CYCLE + _nbytes(node) / _BYTES_A_CYCLE
 
 
@@ -51,12 +49,12 @@ class InFlight(Generic[WaitT]):
         if self._arrivals:
             self._now += _rough_cycles(node)
 
+    def is_crowded(self) -> bool:
+        return len(self._arrivals) > 1 and self._nbytes > _MOST_BYTES
+
     def is_due(self) -> bool:
-        """Whether the oldest should be waited for, even though there is other work."""
-        if not self._arrivals:
-            return False
-        is_crowded = len(self._arrivals) > 1 and self._nbytes > _MOST_BYTES
-        return is_crowded or next(iter(self._arrivals.values()))[0] <= self._now
+        """Whether the oldest has had the time that it needs."""
+        return next(iter(self._arrivals.values()))[0] <= self._now
 
     def take(self) -> WaitT:
         wait = next(iter(self._arrivals))

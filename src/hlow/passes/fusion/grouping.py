@@ -10,6 +10,7 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 
+from hlow.hlo.exchanges import is_exchange
 from hlow.hlo.ir import Computation, Node
 from hlow.hlo.shapes import leaves
 from hlow.passes.fusion.cost_model import Axes, CostModel, Group, Stage, Trial
@@ -23,6 +24,9 @@ _MAX_GROUP_COST = 1200
 _ENOUGH_CODE, _MOST_CODE = 2400, 4000
 _MAX_SIBLINGS = 24  # stages that are tried for sharing no more than an input
 _TINY = 16  # elements
+# A fusion cannot start until all that it reads has come from other devices. So exchanges count as done
+# only this many bytes at a time, or one fusion could wait for every layer's weights, and hold them all.
+_RECEIVED_BYTES = 1 << 22
 
 
 class _Length:
@@ -196,20 +200,30 @@ class _ReadyList:
         self.unread = {node: len(followers) for node, followers in self.followers.items()}
         self.done: set[Node] = set()
         self._queue: list[tuple[bool, int, int, Node]] = []
+        self._received_bytes = 0
+        self._held_exchanges: list[Node] = []
         self.updates = _Updates(stages)
         self._release(nodes)
 
     def _release(self, candidates: Iterable[Node]) -> list[Node]:
         released = [node for node in candidates if not self.waiting[node]]
         for node in released:
+            if is_exchange(node) and not node.is_tuple and node.has_effect:
+                self._received_bytes += node.array.nbytes
+                if self._received_bytes > _RECEIVED_BYTES:
+                    self._held_exchanges.append(node)
+                    continue
             # Shallow work goes first, so that the side inputs of a chain are ready when its group is open.
             heapq.heappush(self._queue, (node in self.stages, self._depth[node], self.position[node], node))
         return released
 
     def __iter__(self) -> Iterator[Node]:
         """The next node that is ready, until all are finished."""
-        while self._queue or self.updates.held:
-            if not self._queue:
+        while self._queue or self._held_exchanges or self.updates.held:
+            if not self._queue and self._held_exchanges:
+                self._received_bytes = self._held_exchanges[-1].array.nbytes
+                yield self._held_exchanges.pop()
+            elif not self._queue:
                 yield from (node for node in self.updates.release() if node not in self.done)
             elif (node := heapq.heappop(self._queue)[-1]) not in self.done:
                 if self.updates.would_spoil(node):

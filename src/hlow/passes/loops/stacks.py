@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from hlow.hlo import build, ops
 from hlow.hlo.custom_calls import UNINITIALISED
-from hlow.hlo.exchanges import Exchange, is_exchange
+from hlow.hlo.exchanges import COMPLETE, Exchange, is_exchange
 from hlow.hlo.ir import Module, Node, post_order
 from hlow.hlo.rewrite import Code, rewrite_ops
 from hlow.passes.loops.all_trips import AllTrips, runs_backwards
@@ -62,15 +62,15 @@ def _blank(like: Node) -> Node:
 
 def _skip_before_exchange(node: Node) -> Node | None:
     """The other devices fill in all but the row that this one has written."""
-    if not is_exchange(node) or not node.attrs["output_aliases"]:
+    if not is_exchange(node) or (exchange := Exchange.of(node)).kind != COMPLETE:
         return None
-    *sent, stack = node.operands
+    (stack,) = node.operands
     if stack.op is not ops.DYNAMIC_UPDATE_SLICE or stack.operands[0].op is not ops.BROADCAST:
         return None
-    filled, own, *_ = stack.operands
-    if own.array.size * Exchange.of(node).width != stack.array.size:
+    filled, own, *starts = stack.operands
+    if own.array.size * exchange.width != stack.array.size:
         return None
-    return node.with_operands([*sent, stack.with_operands([_blank(filled), *stack.operands[1:]])])
+    return node.with_operands([stack.with_operands([_blank(filled), own, *starts])])
 
 
 def _skip(node: Node, read: set[int] | None) -> Code | None:

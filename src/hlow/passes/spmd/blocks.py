@@ -53,27 +53,17 @@ class Blocks:
         positions = {rank: n for group in self.groups for n, rank in enumerate(group)}
         return self._own([positions[rank] for rank in range(self.devices)], dtypes.S32)
 
-    def _exchange(self, kind: str, dims: Sequence[int], *operands: Node) -> Node:
-        shape = ArrayShape(operands[0].dtype, tuple(dims))
-        if not shape.size:
-            return build.zeros(shape)
-        return Exchange(kind, self.devices, self.groups).call(shape, *operands)
-
-    def _stack_with_own(self, block: Node) -> Node:
-        """What makes the block writes it straight into its place. `skip-fills` drops the zeros."""
-        return build.with_row(build.full((self.width, *block.dims), 0, block.dtype), self._position(), block)
+    def _exchange(self, kind: str, dims: Sequence[int], x: Node) -> Node:
+        shape = ArrayShape(x.dtype, tuple(dims))
+        return Exchange(kind, self.devices, self.groups).call(shape, x) if shape.size else build.zeros(shape)
 
     def gather(self, block: Node) -> Node:
         if self.width == 1:
             return build.reshape(block, (1, *block.dims))
-        stack = self._stack_with_own(block)
-        return self._exchange(exchanges.GATHER, stack.dims, stack)
+        return self._exchange(exchanges.GATHER, (self.width, *block.dims), block)
 
     def all_to_all(self, stack: Node) -> Node:
-        if self.width == 1:
-            return stack
-        kept = self._stack_with_own(build.row_at(stack, self._position()))
-        return self._exchange(exchanges.ALL_TO_ALL, stack.dims, stack, kept)
+        return stack if self.width == 1 else self._exchange(exchanges.ALL_TO_ALL, stack.dims, stack)
 
     def reduce_scatter(self, stack: Node, combiner: Computation) -> Node:
         others = self._exchange(exchanges.SCATTER, (self.width - 1, *stack.dims[1:]), stack)
@@ -87,7 +77,10 @@ class Blocks:
         length = ceil_div(size, width)
         filled = [Padding(high=width * length - size)]
         flat = build.pad(build.reshape(x, (size,)), build.constant(0, x.dtype), filled)
-        totals = self.gather(self.reduce_scatter(build.reshape(flat, (width, length)), combiner))
+        own = self.reduce_scatter(build.reshape(flat, (width, length)), combiner)
+        # Its own total is computed straight into its place. `skip-fills` drops the zeros.
+        stack = build.with_row(build.full((width, length), 0, x.dtype), self._position(), own)
+        totals = self._exchange(exchanges.COMPLETE, stack.dims, stack)
         return build.reshape(build.slice_along(build.reshape(totals, flat.dims), 0, 0, size), x.dims)
 
     def _combined(self, own: Node, others: Node, combiner: Computation) -> Node:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from hlow.hlo.collectives import COLLECTIVES, Mesh, as_groups, devices_named
 from hlow.hlo.inference.arrays import ShapeError, require
 from hlow.hlo.ir import Attrs, Devices, Node
 from hlow.hlo.shapes import ArrayShape, Shape
+from hlow.hlo.verifier import infer_shape
 from hlow.readers.shards import Axes, Sharding, shard, whole
 from hlow.readers.stablehlo.attributes import Attributes
 from hlow.readers.stablehlo.region_ops import combiner_of, run_region
@@ -92,7 +93,8 @@ def _collective(site: OpSite, opcode: str, x: Node, shape: Shape, **attrs: Any) 
         sends_nothing = opcode == "collective-permute" and not groups
         return build.full_like(x, 0) if sends_nothing else build.convert(x, shape.dtype)
     x = build.convert(x, shape.dtype)
-    return checked(ops.BY_NAME[opcode], shape, x, **stated, **attrs)
+    op, attrs = ops.BY_NAME[opcode], {**stated, **attrs}
+    return checked(op, infer_shape(op, [x], cast(Attrs, attrs), shape), x, **attrs)
 
 
 def _each(site: OpSite, opcode: str, **attrs: Any) -> list[Node]:

@@ -100,21 +100,26 @@ def _post(unit: Unit, kind: str) -> Function:
         _stop_unless_done(record, outcome(how.read(link), link, message))
         count.set(count.get() + 1)
 
+    def sent_to(position: Value) -> Value | int:
+        """The number of the block."""
+        if kind in (exchanges.SCATTER, exchanges.ALL_TO_ALL):
+            return position
+        return route.position if kind == exchanges.COMPLETE else 0
+
+    copies_own = kind in (exchanges.GATHER, exchanges.ALL_TO_ALL)
+    has_room_for_own = copies_own or kind == exchanges.COMPLETE
     # Receives go first, so that what arrives has somewhere to go.
     with b.loop(0, route.source_count) as n, b.if_((peer := b.load(I64, table, route.sources + n)).ne(rank)):
-        post(
-            Link.receive,
-            peer,
-            received,
-            n if kind in (exchanges.GATHER, exchanges.ALL_TO_ALL) else count.get(),
-        )
+        post(Link.receive, peer, received, n if has_room_for_own else count.get())
     # Each device starts with the one after it, so that they do not all send to the same one at once.
     with b.loop(0, route.target_count) as turn:
         n = b.op("urem", route.position + turn, route.target_count)
-        numbers = {exchanges.SCATTER: n, exchanges.ALL_TO_ALL: n, exchanges.GATHER: route.position}
         with b.if_((peer := b.load(I64, table, route.targets + n)).ne(rank)):
-            post(Link.send, peer, sent, numbers.get(kind, 0))
+            post(Link.send, peer, sent, sent_to(n))
     posted.count = count.get()
+    if copies_own:
+        own = route.position
+        b.copy(b.offset(received, block * own), b.offset(sent, block * sent_to(own)), block)
     return b.function
 
 
@@ -146,7 +151,7 @@ def emit(kernel: CpuKernel, schedule: Messages) -> None:
         b.store(b.resize(_communicator(b, b.resource(key)).rank, I32, False), b.result())
         return b.launch()
     b = Task(kernel, "post")
-    sent = b.result() if exchange.kind == exchanges.GATHER else b.operand(0)
+    sent = b.result() if exchange.kind == exchanges.COMPLETE else b.operand(0)
     context = b.resource(Status()), b.resource(key), b.resource(Table(_routes(exchange))), b.named(MESSAGES)
     b.call(b.shared_function(_post, exchange.kind), *context, sent, b.result(), schedule.block_bytes)
     b.launch()

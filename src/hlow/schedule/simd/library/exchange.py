@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 
-from hlow.hlo.exchanges import PERMUTE, RANK, Exchange
+from hlow.hlo.exchanges import COMPLETE, PERMUTE, RANK, Exchange
 from hlow.hlo.ir import Node
 from hlow.schedule.base import Schedule, Workspace
 
@@ -35,6 +35,6 @@ def schedule(call: Node) -> Schedule:
     return Messages(
         exchange.kind,
         exchange.block_bytes(call),
-        updates={0: len(call.operands) - 1} if exchange.is_in_place else {},
+        updates={0: 0} if exchange.kind == COMPLETE else {},
         workspaces=(Workspace(MESSAGES, ROOM_BYTES * (1 + most)),),
     )

@@ -148,7 +148,7 @@ def _serve(device: int, jobs: queue.SimpleQueue[Job]) -> None:
         jobs.get().do_part(device)
 
 
-def _drain() -> None:
+def drain() -> None:
     for job in [] if is_device_thread() else list(UNFINISHED.values()):
         job.wait()
 
@@ -165,7 +165,7 @@ def _finish_all() -> None:
     finally:
         for job in list(UNFINISHED.values()):
             job.stop()
-        _drain()
+        drain()
 
 
 def _forget_threads() -> None:
@@ -176,4 +176,4 @@ def _forget_threads() -> None:
 
 
 # A child has none of the threads, so it must get its arrays finished.
-os.register_at_fork(before=_drain, after_in_child=_forget_threads)
+os.register_at_fork(before=drain, after_in_child=_forget_threads)

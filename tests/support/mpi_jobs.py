@@ -3,6 +3,7 @@
 import functools
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -50,12 +51,13 @@ def run(command, **environment):
     names = ["JAX_COORDINATOR_ADDRESS", "JAX_COORDINATOR_BIND_ADDRESS"]
     environment = os.environ | dict.fromkeys(names, coordinator) | environment
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(list(map(str, command)), env=environment, text=True, **pipes) as job:
+    command = list(map(str, command))
+    with subprocess.Popen(command, env=environment, text=True, start_new_session=True, **pipes) as job:
         try:
             output = job.communicate(timeout=_SECONDS)
         except subprocess.TimeoutExpired:
-            job.terminate()  # A launcher that is killed leaves its ranks running.
-            pytest.fail("the job hangs:\n" + "".join(job.communicate()))
+            os.killpg(job.pid, signal.SIGTERM)  # A launcher that is killed outright leaves its ranks running.
+            pytest.fail("the job hangs:\n" + "".join(job.communicate(timeout=_SECONDS)))
     return subprocess.CompletedProcess(command, job.returncode, *output)
 
 

@@ -17,7 +17,9 @@ import math
 import os
 import sys
 import threading
+import time
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -31,6 +33,7 @@ from hlow.runtime.communicators.transport import Place, Transport
 
 _BLOCK_BYTES = 1 << 30
 _UNKNOWN = 1 << 62  # the counts of a process that has not left
+_GATHERING_NAP_SECONDS = 1e-3
 
 _open: list[MpiTransport] = []
 os.register_at_fork(after_in_child=_open.clear)
@@ -42,7 +45,8 @@ def transport_for(comm: Any) -> MpiTransport:
     if not isinstance(comm, mpi.Intracomm) or not comm:
         raise HlowError(f"comm must be an mpi4py communicator, such as MPI.COMM_WORLD, not {comm!r}")
     if (known := comm.Get_attr(_attribute_key(mpi))) is None:
-        comm.Set_attr(_attribute_key(mpi), known := MpiTransport(mpi, comm))
+        comm.Set_attr(_attribute_key(mpi), known := MpiTransport(comm))
+        atexit.register(_close_all)
     return known
 
 
@@ -52,7 +56,10 @@ def _attribute_key(mpi: Any) -> int:
 
 
 class MpiTransport(Transport):
-    def __init__(self, mpi: Any, comm: Any) -> None:
+    """Whoever makes one must close it before Python ends. `drain` waits for programs in the background."""
+
+    def __init__(self, comm: Any, drain: Callable[[], None] = lambda: None) -> None:
+        mpi, self._drain = job.library(), drain
         job.end_on_uncaught_errors()
         if mpi.Query_thread() < mpi.THREAD_MULTIPLE:
             raise HlowError("hlow needs MPI_THREAD_MULTIPLE: leave mpi4py.rc.thread_level at 'multiple'")
@@ -71,6 +78,8 @@ class MpiTransport(Transport):
         }
         self._links: dict[tuple[Place, Place], Any] = {}
         self._most_devices = math.isqrt(mpi.COMM_WORLD.Get_attr(mpi.TAG_UB))
+        self._gatherings = 0
+        self._last_gatherings: dict[int, int] = {}  # of the processes that have left
         self._farewells: list[Any] | None = None  # the requests that send this process's
         self._listener = threading.Thread(target=self._listen, name="hlow MPI", daemon=True)
         self._listener.start()
@@ -94,6 +103,17 @@ class MpiTransport(Transport):
         """MPI keeps the order of the messages that have one tag."""
         return FAREWELL_TAG + 1 + sender.device * self._most_devices + receiver.device
 
+    def allgather(self, value: object) -> list[Any]:
+        """As mpi4py's, but it raises if a process has left."""
+        self._gatherings += 1
+        arrivals = self._comm.Ibarrier()
+        while not arrivals.Test():
+            for process, last in self._last_gatherings.copy().items():
+                if last < self._gatherings:
+                    raise HlowError(f"process {process} has exited, and the others cannot go on without it")
+            time.sleep(_GATHERING_NAP_SECONDS)
+        return self._comm.allgather(value)
+
     def fail(self, own: Place, error: BaseException | None) -> None:
         """Catching the error could not help: the others' messages would meet those of the next program."""
         if error is None or isinstance(error, HlowError):
@@ -109,6 +129,8 @@ class MpiTransport(Transport):
         for process, counts in self._traffic.items():
             if counts.sends > counts.its_receives or counts.receives > counts.its_sends:
                 return f"process {process} has exited, and will take no part in this collective"
+        if self._farewells is not None:
+            return "this process has already left the job"
         if code := self._network.error:
             if self._mpi.Get_error_class(code) == self._mpi.ERR_TRUNCATE:
                 return "a message has the wrong length, so the processes are not running the same collectives"
@@ -121,42 +143,46 @@ class MpiTransport(Transport):
 
     def _listen(self) -> None:
         """Keeps messages moving, until all the others have left. Then none can be on its way."""
-        counts, status = np.zeros(2, np.int64), self._mpi.Status()
+        counts, status = np.zeros(3, np.int64), self._mpi.Status()
         for _ in self._others:
             if (outcome := self._call("progress")) != Outcome.DONE:
                 if outcome == Outcome.BROKEN:
                     own = Place(self.process, 0)
                     self.fail(own, HlowError(f"MPI has failed: {self.complaint(own)}"))
                 return
-            self._comm.Recv(counts, self._mpi.ANY_SOURCE, FAREWELL_TAG, status)
+            # Over UCX's TCP, MPICH 5.0 has hung in a receive from any source that a probe had matched.
+            self._comm.Probe(self._mpi.ANY_SOURCE, FAREWELL_TAG, status)
+            self._comm.Recv(counts, status.source, FAREWELL_TAG)
             traffic = self._traffic[status.source]
-            traffic.its_sends, traffic.its_receives = counts.tolist()
+            traffic.its_sends, traffic.its_receives, self._last_gatherings[status.source] = counts.tolist()
 
     def say_farewell(self) -> None:
         """No program of this process may post a message after this."""
-        if self._farewells is None:
-            self._farewells = [
-                self._comm.Isend(np.array([counts.sends, counts.receives], np.int64), process, FAREWELL_TAG)
-                for process, counts in self._traffic.items()
-            ]
+        if self in _open and self._farewells is None:
+            self._drain()
+            self._farewells = []
+            for process, traffic in self._traffic.items():
+                counts = np.array([traffic.sends, traffic.receives, self._gatherings], np.int64)
+                self._farewells.append(self._comm.Isend(counts, process, FAREWELL_TAG))
 
     def close(self) -> None:
         """Waits for the others' farewells, as MPI_Finalize would wait for them."""
-        self.say_farewell()
-        self._listener.join()
-        self._call("close")
-        self._mpi.Request.Waitall(self._farewells)
+        if self in _open:
+            self.say_farewell()
+            self._listener.join()
+            self._call("close")
+            self._mpi.Request.Waitall(self._farewells)
+            _open.remove(self)
 
 
 def _close_all(*_: object) -> None:
     for transport in _open:
         transport.say_farewell()  # All come first, as another rank may close them in another order.
-    while _open:
-        _open.pop().close()
+    for transport in list(_open):
+        transport.close()
 
 
 @functools.cache
 def _close_before_finalising(mpi: Any) -> None:
     """A script's own `MPI.Finalize` first deletes this attribute. mpi4py's comes after Python has gone."""
     mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=_close_all), True)
-    atexit.register(_close_all)

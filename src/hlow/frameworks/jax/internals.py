@@ -240,7 +240,9 @@ def start_platform(api: Any, renumber: Callable[..., Any]) -> Any:
         _redirect_callbacks(renumber)
         _export_through_numpy()
         xla_client.load_pjrt_plugin_with_c_api(PLATFORM, api)
-    client = xla_bridge.make_pjrt_c_api_client(PLATFORM)
+        xla_client.initialize_pjrt_plugin(PLATFORM)
+    # Given the coordinator's client, jaxlib would watch the job on a thread, which complains at every exit.
+    client = xla_client.make_c_api_client(PLATFORM, {}, None)
     # Callbacks and many libraries ask for the CPU by name. If the user lists it too, XLA's replaces this.
     xla_bridge._backends.setdefault("cpu", client)
     return client

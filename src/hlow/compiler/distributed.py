@@ -30,7 +30,7 @@ def warn_if_unsharded(module: Module) -> None:
 
 
 def for_ranks(source: Source | Module, comm: Any) -> Module:
-    """What every rank runs. They must all ask together."""
+    """What every rank runs. They must all ask together. `comm` needs only a `size` and an `allgather`."""
     if isinstance(source, Source) and source.form == "bytecode":
         from hlow.readers.bytecode import decode_bytecode
 

@@ -52,10 +52,10 @@ def compile(
     if comm is not None:
         from hlow.compiler import distributed, ranks
 
-        adapt = partial(ranks.as_rank, group=ranks.group_for(comm))
+        adapt = partial(ranks.as_rank, group=(group := ranks.group_for(comm)))
         if isinstance(source := load_any(source), Source) and source.state:
             raise HlowError("a program with state cannot run on several ranks")
-        source = distributed.for_ranks(source, comm)
+        source = distributed.for_ranks(source, group.transport)
     with compiling(), request.asking({"dump": dump}):
         backend = pipeline.backend_for(target, **settings)
         options = pipeline.options_for(backend, threads, tune, pipeline.chosen_relaxed(relaxed))

@@ -18,8 +18,9 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_array_equal
 
+import hlow
 from hlow.backends.cpu.loader import LoadedImage
-from hlow.frameworks.jax.pjrt import dispatch, jobs, traits
+from hlow.frameworks.jax.pjrt import jobs, pace, traits
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -29,7 +30,7 @@ PATIENCE = 60  # seconds, for what would otherwise be a hang
 
 @pytest.fixture(autouse=True)
 def devices(plugin_device, monkeypatch):
-    monkeypatch.setattr(dispatch, "_LONG_SECONDS", -1)
+    monkeypatch.setattr(pace, "_LONG_SECONDS", -1)
     with jax.default_device(plugin_device):
         yield jax.devices("hlow")
 
@@ -64,7 +65,7 @@ def warmed(function, *arguments, **options):
 
 
 def found_short(function, **options):
-    with mock.patch.object(dispatch, "_LONG_SECONDS", PATIENCE):
+    with mock.patch.object(pace, "_LONG_SECONDS", PATIENCE):
         return warmed(function, **options)
 
 
@@ -79,13 +80,13 @@ def test_a_long_program_runs_behind_its_caller(gate):
     assert y.is_ready() and np.asarray(y).ctypes.data == y.unsafe_buffer_pointer()
 
 
-def test_a_short_program_skips_python_s_planning_unless_its_argument_is_unfinished(gate, monkeypatch):
+def test_a_short_program_skips_python_s_planning_unless_its_argument_is_unfinished(gate):
     long, x = warmed(lambda x: x * 2), put()
     short = found_short(lambda x: x + 1)
     gate.clear()
     unfinished = short(long(x))
-    monkeypatch.delattr(dispatch.Dispatcher, "_may_go_on")
-    assert_array_equal(short(x), VALUES + 1)
+    with mock.patch.object(jobs, "wait_for", side_effect=AssertionError):
+        assert_array_equal(short(x), VALUES + 1)
     assert not unfinished.is_ready()
     gate.set()
     assert_array_equal(unfinished, VALUES * 2 + 1)
@@ -191,12 +192,29 @@ def test_a_device_that_fails_does_not_leave_the_others_waiting(gate, devices):
     assert total(x) == 28
 
 
-@pytest.mark.parametrize("count", [1, 4])
-def test_ctrl_c_ends_an_open_loop_even_after_a_call_that_finished(devices, count):
+def test_a_first_call_goes_by_the_work_in_the_program(gate, monkeypatch):
+    monkeypatch.setattr(pace, "_LONG_SECONDS", 1e-3)
+    small, large = put(np.ones((8, 8), "f")), put(np.ones((600, 600), "f"))
+    gate.clear()
+    squares = [jax.jit(lambda x: x @ x)(x) for x in (small, large)]
+    assert [x.is_ready() for x in squares] == [True, False]
+    gate.set()
+    assert np.asarray(squares[1]).min() == 600
+
+
+def test_hlow_jit_waits_for_an_unfinished_argument(gate):
+    double, negate, x = warmed(lambda x: x * 2), hlow.jit(jnp.negative), put()
+    negate(x)
+    gate.clear()
+    threading.Timer(0.05, gate.set).start()
+    assert_array_equal(negate(double(x)), VALUES * -2)
+
+
+def test_ctrl_c_ends_an_open_loop_even_after_a_call_that_finished(devices):
     def climb(x):
         return jax.lax.while_loop(lambda x: x[0] < 2, lambda x: x * 2, x)
 
-    mesh = Mesh(devices[:count], "d")
+    mesh = Mesh(devices, "d")
     ones, zeros = (put(np.full(8, n, "f"), NamedSharding(mesh, P("d"))) for n in (1, 0))
     looped = warmed(jax.shard_map(climb, mesh=mesh, in_specs=P("d"), out_specs=P("d")), ones)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.

@@ -70,6 +70,7 @@ assert jax.devices("cpu") == jax.devices() and repr(kept.device).startswith("Hlo
 print(jax.jit(lambda x: jax.pure_callback(jnp.negative, x, x + 1))(kept))
 print(jnp.from_dlpack(np.arange(6, dtype="i").reshape(2, 3).T).tolist())
 forever = jax.jit(lambda x: jax.lax.while_loop(lambda x: x[0] < 2, jnp.sin, x)).lower(kept).compile()
+forever(kept + 2)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 try:
     threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
@@ -212,3 +213,52 @@ def test_training_on_another_back_end(target, losses_on_xla):
 def test_an_example_agrees_with_xla(name, count, tolerance):
     ours, theirs = (numbers(output(EXAMPLES / f"{name}.py", str(count), platform=x)) for x in ("hlow", "cpu"))
     np.testing.assert_allclose(ours, theirs, atol=tolerance)
+
+
+def test_a_sharded_transformer_trains_on_four_devices_as_on_one():
+    script = EXAMPLES / "train_sharded.py"
+    one = numbers(output(script, "10", platform="cpu"))
+    four = numbers(output("-W", "error::UserWarning", script, "10", JAX_NUM_CPU_DEVICES="4"))
+    assert one[-1] < one[0] - 1
+    np.testing.assert_allclose(four, one, atol=1e-3)
+
+
+PARALLEL_CHAINS = """
+import jax, numpy as np, numpyro, numpyro.distributions as dist
+from numpyro.infer import MCMC, NUTS
+numpyro.set_host_device_count(4)
+def model():
+    numpyro.sample("x", dist.Normal(np.float32([1, -2]), 0.5))
+def chains(way):
+    kernel = NUTS(model, step_size=0.4, adapt_step_size=False, adapt_mass_matrix=False)
+    sampler = MCMC(kernel, num_warmup=0, num_samples=20, num_chains=4, chain_method=way, progress_bar=False)
+    sampler.run(jax.random.key(0))
+    return sampler.get_samples(group_by_chain=True)["x"]
+parallel = chains("parallel")
+np.testing.assert_allclose(parallel, chains("sequential"), atol=1e-3)
+print(sorted(map(repr, parallel.devices()))[-1], len(np.unique(np.asarray(parallel)[:, -1, 0])))
+"""
+
+
+def test_parallel_chains_draw_what_they_do_on_one_device():
+    assert output("-W", "error::UserWarning", "-c", PARALLEL_CHAINS) == "HlowDevice(id=3, target=cpu) 4\n"
+
+
+LEAVES_WORK = """
+import atexit, os, sys, warnings, jax, jax.numpy as jnp, numpy as np
+atexit.register(lambda: print(np.asarray(last).min(), np.asarray(square(last)).max()))
+square = jax.jit(lambda x: x @ x / len(x))
+last = square(square(jnp.ones((512, 512))))
+warnings.simplefilter("ignore")  # JAX's and Python's, of forks
+if not os.fork():
+    os._exit(int(np.asarray(square(last))[0, 0]))
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+for _ in range(8):
+    last = square(last)
+sys.exit(3)
+"""
+
+
+def test_unfinished_programs_survive_a_fork_and_the_end_of_a_script():
+    done = run("-c", LEAVES_WORK, HLOW_THREADS="1")
+    assert (done.returncode, done.stdout, done.stderr) == (3, "1\n1.0 1.0\n", "")

@@ -13,15 +13,13 @@ import numpy as np
 from hlow.compiler.executable import LoadedProgram
 from hlow.frameworks.jax import interrupts
 from hlow.frameworks.jax.pjrt import jobs, layouts
+from hlow.frameworks.jax.pjrt.pace import Pace
 from hlow.frameworks.jax.pjrt.table import READY_EVENT, Replier
 from hlow.frameworks.jax.pjrt.traits import Traits
 from hlow.runtime import communicators, user_calls
 from hlow.runtime.ffi.callers import Callers
 
 Arrays = tuple[Any, ...]
-
-# Handing a program to another thread and waking its caller takes some tens of microseconds.
-_LONG_SECONDS = 1e-3
 
 
 def guarded(function: Callable[..., Any], program: LoadedProgram) -> Callable[..., Any]:
@@ -46,10 +44,10 @@ class Dispatcher:
         places: Sequence[communicators.Place],
         partitions: int,
         process: int,
-        is_on_host: bool,
+        pace: Pace,
         record: Replier,
     ) -> None:
-        self._program, self._record = program, record
+        self._program, self._pace, self._record = program, pace, record
         self._ranks = [rank for rank, place in enumerate(places) if place.process == process]
         self._devices = [places[rank].device for rank in self._ranks]
         self._group = communicators.Group(places) if len(places) > 1 else None
@@ -57,11 +55,6 @@ class Dispatcher:
         self._result_bytes = len(self._ranks) * sum(shape.nbytes for shape in program.signature.results)
         self._layouts = traits.result_layouts
         self._is_row_major = not traits.parameter_layouts and not traits.result_layouts
-        self._has_loop = traits.has_loop
-        # A callback's effects and errors belong to its call, and Ctrl-C must be able to end an open loop.
-        calls_python = any(map(user_calls.is_registered_here, traits.custom_calls))
-        self._needs_caller = calls_python or traits.has_open_loop or not is_on_host
-        self._least_seconds: float | None = None
         in_layouts = functools.partial(_run_in_layouts, program, traits.result_layouts)
         self._run = program.run_unshared if self._is_row_major else in_layouts
         self._callers: Callers | None = None
@@ -79,7 +72,10 @@ class Dispatcher:
         if self._group:
             return self._start_together(arrays, inputs, has_borrowed)
         readers = jobs.on(self._devices) if self._program.donated else []
-        if self._may_go_on(has_borrowed) and (self._is_long() or readers or inputs):
+        waits = (
+            has_borrowed or self._pace.must_be_waited_for() or jobs.is_exiting() or jobs.is_device_thread()
+        )
+        if not waits and (self._pace.is_long() or readers or inputs):
             return self._in_background(arrays, inputs)
         jobs.wait_for(inputs)
         if readers and jobs.is_device_thread():
@@ -92,20 +88,11 @@ class Dispatcher:
         self._note_run(began)
         return results, READY_EVENT
 
-    def _may_go_on(self, has_borrowed: bool) -> bool:
-        """The first call is waited for, since nothing is known of its length."""
-        must_wait = has_borrowed or self._needs_caller or jobs.is_exiting() or jobs.is_device_thread()
-        return self._least_seconds is not None and not must_wait
-
-    def _is_long(self) -> bool:
-        return (self._least_seconds or 0) > _LONG_SECONDS
-
     def _start_together(self, arrays: Arrays, inputs: set[int], has_borrowed: bool) -> tuple[Arrays, int]:
         if jobs.is_device_thread():
             raise NotImplementedError("a callback of a program for several devices cannot run another")
-        may_be_endless = self._has_loop and self._least_seconds is None
         # Another process may not make its call until this one has done something else.
-        waits = (has_borrowed or may_be_endless or self._needs_caller) and not self._has_other_processes
+        waits = (has_borrowed or self._pace.must_be_waited_for()) and not self._has_other_processes
         if not (waits or jobs.is_exiting()):
             return self._in_background(arrays, inputs)
         results, job = self._prepared(arrays, inputs)
@@ -153,9 +140,8 @@ class Dispatcher:
         self._note_run(began)
 
     def _note_run(self, began: float) -> None:
-        seconds = time.perf_counter() - began
-        self._least_seconds = min(seconds, self._least_seconds or seconds)
-        if not self._group and (self._needs_caller or not self._is_long()):
+        self._pace.note_run(time.perf_counter() - began)
+        if not self._group and not self._pace.is_long():
             self._record.fields.run = id(self._guarded_run)
 
     def _blank_results(self) -> Arrays:

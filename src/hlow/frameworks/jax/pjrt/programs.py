@@ -13,6 +13,7 @@ from hlow.frameworks.jax.pjrt.abi import ELEMENT_TYPES, ExecutableRecord
 from hlow.frameworks.jax.pjrt.arguments import CompileArgs, ProgramCode
 from hlow.frameworks.jax.pjrt.devices import MEMORY_KINDS
 from hlow.frameworks.jax.pjrt.dispatch import Dispatcher, guarded
+from hlow.frameworks.jax.pjrt.pace import Pace
 from hlow.frameworks.jax.pjrt.shutdown import stopped_at_exit
 from hlow.frameworks.jax.pjrt.table import NO_DELETER, Handler, Replier, Words, forever, owner_of, text
 from hlow.hlo.shapes import ArrayShape
@@ -64,9 +65,9 @@ class LoadedExecutable:
         )
         record.reply(self._about_devices() | self._about_arrays())
         places = [device.place for device in devices]
-        dispatcher = Dispatcher(
-            program, traits, places, self.assignment.partitions, process, owner.platform == "cpu", record
-        )
+        shares_process = len(devices) == 1 and len(owner.local_devices) > 1
+        pace = Pace(program.runner, traits, owner.platform == "cpu", shares_process)
+        dispatcher = Dispatcher(program, traits, places, self.assignment.partitions, process, pace, record)
         start = guarded(dispatcher.start, program)
         record.fields.start = id(start)
         self._kept += [blanks, start]

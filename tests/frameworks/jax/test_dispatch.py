@@ -138,7 +138,7 @@ def test_a_failure_reaches_all_that_depends_on_it_and_nothing_else(gate, devices
         later.tolist,
         moved.tolist,
         lambda: double(failed).tolist(),
-        lambda: failed - 7,
+        lambda: float(failed.max()),
     ]
     for use in uses:
         with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED.*no room"):

@@ -35,7 +35,8 @@ _SHOWN_CONSTANT_BYTES = 1 << 10
 _MESSAGES = Messages(
     {
         "WithConfig": "hlo_module=1:Module config=2:Config",
-        "Config": "entry_computation_layout=1:bytes replica_count=4 num_partitions=5",
+        "Config": """entry_computation_layout=1:bytes replica_count=4 num_partitions=5
+            propagates_to_results=27:bool propagates_to_parameters=33:bool""",
         "Module": """computations=3:*Computation host_program_shape=4:bytes spmd_output_sharding=12:bytes
             spmd_parameters_shardings=14:*bytes""",
         "Computation": "instructions=2:*Instruction",
@@ -94,6 +95,7 @@ def with_config(loaded: LoadedExecutable) -> bytes:
     whole = _MESSAGES["WithConfig"].FromString(write_proto(module, as_hlo_proto=True))
     whole.config.entry_computation_layout = whole.hlo_module.host_program_shape
     whole.config.replica_count, whole.config.num_partitions = module.devices
+    whole.config.propagates_to_results = whole.config.propagates_to_parameters = False
     _add_shardings(whole.hlo_module, loaded.compilation, module.entry.root.is_tuple)
     return whole.SerializeToString()
 

@@ -5,6 +5,7 @@ Programs are watched only while a trace runs, so at other times a call does noth
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import functools
 
@@ -13,7 +14,7 @@ from hlow.compiler.executable import program_of
 from hlow.compiler.implicit import WithImplicit
 from hlow.frameworks.jax.pjrt import programs
 from hlow.frameworks.jax.pjrt.programs import LoadedExecutable
-from hlow.frameworks.jax.pjrt.table import Handler, text
+from hlow.frameworks.jax.pjrt.table import Handler, set_replies, text
 from hlow.kernel.ir import I64, POINTER
 from hlow.kernel.structs import Field, Struct
 
@@ -78,6 +79,12 @@ def _collect(address: int) -> None:
     trace = _traces[args.profiler]
     trace.data = trace.recording.serialised()
     args.buffer, args.buffer_size_in_bytes = text(trace.data)
+
+
+@atexit.register
+def _let_go() -> None:
+    """JAX destroys a trace that was never stopped after Python has ended, and would log our failure."""
+    set_replies({"Profiler_Destroy": (ProfilerStartArgs.profiler, ())})
 
 
 HANDLERS: dict[str, Handler] = {

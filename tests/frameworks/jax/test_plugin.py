@@ -78,6 +78,13 @@ def test_numpy_shares_memory_as_it_does_with_xla():
     assert_array_equal(view, [1, 2, 3, 4])
 
 
+def test_dlpack_imports_copy_only_if_they_may(plugin_device):
+    odd = aligned(np.arange(4, dtype=np.float32), offset=2)
+    assert_array_equal(jnp.from_dlpack(odd, device=plugin_device), odd)
+    with pytest.raises(ValueError, match="requires a copy"):
+        jnp.from_dlpack(odd, device=plugin_device, copy=False)
+
+
 def test_dlpack_exports_without_a_copy():
     x = jnp.arange(6.0).reshape(2, 3)
     assert np.from_dlpack(x).ctypes.data == x.unsafe_buffer_pointer()

@@ -112,8 +112,10 @@ def _from_dlpack(address: int) -> None:
     dims = _numbers(args.dims, args.num_dims)
     layout = _layout_at(args.layout, len(dims))
     array = _view_in(layout, args.device_buffer_ptr, _numpy_type(args.element_type), dims)
+    if not array.flags.aligned:  # JAX then copies it, or by these words tells a caller who forbade that.
+        raise HlowError(f"this buffer is not aligned to {array.dtype.alignment} bytes.")
     may_borrow = client.at(args.handle).is_alone
-    array = np.require(array, requirements=["C", "A"]) if may_borrow else array.copy()
+    array = np.require(array, requirements=["C"]) if may_borrow else array.copy()
     record = blank(args.element_type, dims, _memory_for(args))
     args.buffer = buffer_maker()(record.address, array, READY_EVENT)
     BufferRecord.at(args.buffer).released = released = table.new_event(references=1)

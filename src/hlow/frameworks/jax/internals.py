@@ -337,6 +337,7 @@ def join_tools(api: Any, costs_of: Callable[[str], dict[str, float]]) -> None:
     _profiler.register_plugin_profiler(api)
     analyse, is_used = pxla.MeshComputation.cost_analysis, compilation_cache.is_cache_used
     look_up, open_cache = compiler.compile_or_get_cached, compilation_cache._get_cache
+    is_enabled = compilation_cache.is_persistent_cache_enabled
     place = look_up.__code__.co_varnames.index("host_callbacks")
 
     @functools.wraps(analyse)
@@ -347,8 +348,9 @@ def join_tools(api: Any, costs_of: Callable[[str], dict[str, float]]) -> None:
     @functools.wraps(is_used)
     def is_cache_used(backend: Any) -> bool:
         """JAX goes by the platform's name, and would work out a key for each compile even with no cache."""
-        answer = is_used(backend)
-        return open_cache(backend) is not None if is_our_client(backend) else answer
+        if backend.platform == PLATFORM:
+            return is_enabled() and open_cache(backend) is not None
+        return is_used(backend) and (not is_our_client(backend) or open_cache(backend) is not None)
 
     @functools.wraps(look_up)
     def compile_or_get_cached(*arguments: Any, **named: Any) -> Any:

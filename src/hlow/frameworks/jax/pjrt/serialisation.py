@@ -20,6 +20,7 @@ from hlow.backends.interface import Backend
 from hlow.compiler import pipeline
 from hlow.compiler import programs as functions
 from hlow.compiler.compiled import COMPILED_CLASSES, Compiled, Function, Program
+from hlow.compiler.dump import request
 from hlow.compiler.executable import origin_of
 from hlow.compiler.partitioning.cached import calls_python
 from hlow.compiler.working import compiling as working
@@ -103,17 +104,21 @@ def _restored(stored: Artifact, asked: Request) -> Compilation:
     if header["devices"] != asked.device_count:
         raise HlowError(f"{_NAME} is for {header['devices']} devices, not for {asked.device_count}")
     backend, relaxed = pipeline.backend_for(None), pipeline.chosen_relaxed(None)
-    if header["made_for"] == made_for(backend, relaxed):
+    if header["made_for"] == made_for(backend, relaxed) and not (request.wanted() and _can_compile(asked)):
         built = unpack(Artifact(header["built"], blobs), [*COMPILED_CLASSES, _Built, Compilation, Traits])
         compilation = _loaded(built, asked, backend, relaxed)
-    elif asked.device_count > 1 and calls_python(internals.bytecode_to_text(asked.code)):
-        # The bytecode has those functions' addresses, which may mean nothing now.
+    elif not _can_compile(asked):
         raise HlowError(f"{_NAME} is for another hlow, chip or setting, and Python functions partitioned it")
     else:
         compilation = compiling.compiled(asked)
     if compilation.callbacks and header["process"] != _this_process():
         _check_callbacks(compilation.callbacks)
     return compilation
+
+
+def _can_compile(asked: Request) -> bool:
+    """The bytecode knows a partitioning function by its address, which may mean nothing now."""
+    return asked.device_count == 1 or not calls_python(internals.bytecode_to_text(asked.code))
 
 
 def _loaded(built: _Built, asked: Request, backend: Backend, relaxed: bool) -> Compilation:

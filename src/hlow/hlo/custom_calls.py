@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
+from typing import NamedTuple
 
 from hlow.errors import HlowError
 from hlow.hlo import build, dtypes, lapack, ops
 from hlow.hlo.ir import Module, Node
-from hlow.hlo.shapes import ArrayShape, TupleShape, leaf_paths
+from hlow.hlo.shapes import ArrayShape, TupleShape, leaf_paths, leaves
 
 EXCHANGE = "hlow_exchange"  # the target that collectives are lowered to
 CLAIMED = "hlow_claimed"  # the backend_config of a call to one of a back end's own routines
@@ -52,6 +53,28 @@ def eigh_options(node: Node) -> tuple[bool, bool]:
     if not (options := re.fullmatch(r"([01]), *([01]),[^,]+,[^,]+", text)):
         raise HlowError(f"expected the options lower,sort,sweeps,tolerance, not {text[:100]!r}")
     return options[1] == "1", options[2] == "1"
+
+
+class Reordering(NamedTuple):
+    """An array's layout in a call, and the one that LAPACK takes it to have. Both are minor to major."""
+
+    named: tuple[int, ...]
+    usual: tuple[int, ...]
+
+
+def lapack_reorderings(node: Node) -> list[Reordering] | None:
+    """For each operand and then each result, if this is a LAPACK call that names any unusual layout."""
+    layouts = node.attrs["operand_layouts"]
+    if node.attrs["target"] not in lapack.TARGETS or not layouts or any(x.is_tuple for x in node.operands):
+        return None
+    results, matrix_rank = leaves(node.shape), max(2, *(x.rank for x in node.operands))
+    orders = []
+    for array, named in (*zip(node.operands, layouts), *((x, x.layout) for x in results)):
+        usual = tuple(reversed(range(len(array.dims))))
+        if len(usual) == matrix_rank:
+            usual = (usual[1], usual[0], *usual[2:])
+        orders.append(Reordering(tuple(named or usual), usual))
+    return orders if any(order.named != order.usual for order in orders) else None
 
 
 def check_sparse_product(node: Node) -> None:

@@ -8,12 +8,19 @@ import numpy as np
 
 from hlow.errors import HlowError
 from hlow.hlo import ops
-from hlow.hlo.custom_calls import ANNOTATIONS, DCE_SINK, SPARSE_PRODUCT, UNINITIALISED, check_sparse_product
+from hlow.hlo.custom_calls import (
+    ANNOTATIONS,
+    DCE_SINK,
+    SPARSE_PRODUCT,
+    UNINITIALISED,
+    check_sparse_product,
+    lapack_reorderings,
+)
 from hlow.hlo.ir import Node
 from hlow.hlo.shapes import leaves
 from hlow.readers.stablehlo.call_attributes import decode_config
 from hlow.reference import elementwise, lapack, sorting
-from hlow.reference.values import Apply, Array, Value, one_or_tuple
+from hlow.reference.values import Apply, Array, Value, flatten, one_or_tuple
 
 
 def _top_k(apply: Apply, node: Node, x: Array) -> Value:
@@ -25,6 +32,19 @@ def _approximate_top_k(apply: Apply, node: Node, *operands: Array) -> Value:
     axis, results = decode_config(node)["reduction_dim"], leaves(node.shape)
     ordered = sorting.sort_along(apply, node.called[0], operands[: len(results)], axis)
     return one_or_tuple([np.take(x, np.arange(results[0].dims[axis]), axis) for x in ordered])
+
+
+def _reordered(x: Array, written: tuple[int, ...], read: tuple[int, ...]) -> Array:
+    result = np.empty_like(x)
+    result.transpose(read[::-1]).flat = x.transpose(written[::-1]).ravel()
+    return result
+
+
+def _lapack(apply: Apply, node: Node, *operands: Array) -> Value:
+    if (orders := lapack_reorderings(node)) is None:
+        return lapack.run(node, *operands)
+    results = flatten(lapack.run(node, *(_reordered(x, *order) for x, order in zip(operands, orders))))
+    return one_or_tuple([_reordered(x, *order[::-1]) for x, order in zip(results, orders[len(operands) :])])
 
 
 def _sparse_product(apply: Apply, node: Node, *operands: Array) -> Value:
@@ -49,7 +69,7 @@ def _special(name: str) -> Callable[..., Value]:
 
 _RULES: dict[str, Callable[..., Value]] = {
     **dict.fromkeys(ANNOTATIONS, lambda apply, node, *operands: one_or_tuple(operands)),
-    **dict.fromkeys(lapack.TARGETS, lambda apply, node, *operands: lapack.run(node, *operands)),
+    **dict.fromkeys(lapack.TARGETS, _lapack),
     UNINITIALISED: lambda apply, node: np.zeros(node.dims, node.dtype.numpy),
     DCE_SINK: lambda apply, node, *operands: (),
     SPARSE_PRODUCT: _sparse_product,

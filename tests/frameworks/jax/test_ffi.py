@@ -267,6 +267,18 @@ def test_a_sparse_product(run, dtype, columns):
         )
 
 
+@pytest.mark.parametrize("size", [3, 9])  # The smaller is expanded.
+@pytest.mark.parametrize("orders", [((0, 1, 2), (0, 1, 2)), ((0, 2, 1), (2, 0, 1))])
+def test_lapack_is_called_on_memory_in_the_layouts_that_are_named(run, size, orders):
+    x = np.random.default_rng(0).normal(size=(2, size, size)).astype(np.float32)
+    jax.lax.linalg.lu(x)  # XLA finds its LAPACK only when it lowers such a call.
+    types = x, jax.ShapeDtypeStruct((2, size), np.int32), jax.ShapeDtypeStruct((2,), np.int32)
+    layouts = {"input_layouts": orders[:1], "output_layouts": [orders[1], None, None]}
+    factor = jax.ffi.ffi_call("lapack_sgetrf_ffi", types, **layouts)
+    for found, expected in zip(run(factor, x), factor(x), strict=True):
+        assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
+
+
 def test_a_malformed_sparse_product_is_refused():
     product = jax.ffi.ffi_call("cpu_csr_sparse_dense_ffi", jax.ShapeDtypeStruct((4,), np.float32))
     with pytest.raises(hlow.HlowError, match="4 rows need one more start"):

@@ -10,6 +10,7 @@ from hlow.hlo.ir import Node, Op
 from hlow.hlo.rewrite import Rule
 from hlow.hlo.shapes import leaves
 from hlow.passes.expand import factorisations
+from hlow.passes.expand.lapack_layouts import with_usual_layouts
 from hlow.passes.expand.sparse_products import sparse_product
 from hlow.passes.expand.tiny_lapack import expand_tiny_lapack
 from hlow.readers.stablehlo.call_attributes import decode_config
@@ -68,4 +69,4 @@ _BY_TARGET: dict[str, Rule] = {
 
 
 def custom_call(node: Node) -> Node | None:
-    return _BY_TARGET.get(node.attrs["target"], expand_tiny_lapack)(node)
+    return with_usual_layouts(node) or _BY_TARGET.get(node.attrs["target"], expand_tiny_lapack)(node)

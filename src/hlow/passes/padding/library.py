@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hlow.hlo import build, dtypes, lapack, ops
+from hlow.hlo.custom_calls import lapack_reorderings
 from hlow.hlo.dtypes import DType
 from hlow.hlo.formulas.expression import Term, counting_type, iota
 from hlow.hlo.ir import Computation, Node
@@ -97,7 +98,7 @@ def triangular_solve(p: Padder, node: Node, *operands: Node) -> Node:
 def custom_call(p: Padder, node: Node, *operands: Node) -> Node:
     if not any(varying_axes(leaf.dims) for x in (node, *node.operands) for leaf in leaves(x.shape)):
         return p.same(node, *operands)
-    if (target := node.attrs["target"]) in lapack.TARGETS:
+    if (target := node.attrs["target"]) in lapack.TARGETS and not lapack_reorderings(node):
         return (triangular_solve if "trsm" in target else on_matrices)(p, node, *operands)
     if (plain := as_plain_ops(node)) is None or plain.op is ops.CUSTOM_CALL and plain.attrs == node.attrs:
         raise NeedsFixedSize("hlow cannot tell what it would make of padding")

@@ -1,17 +1,17 @@
 """What is sent between devices, and when. Nothing here runs."""
 
 import pytest
-from support.decisions import AVX512, Decisions
+from support.decisions import AVX512, DESCRIBED, Decisions
 
 from hlow.hlo import ops
 from hlow.plan.verifier import verify_plan
 
 
-def decide(body, devices=2):
+def decide(body, devices=2, machine=AVX512):
     text = f"""HloModule m, replica_count={devices}
     add {{ a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] add(a, b) }}
     ENTRY main {{ {body} }}"""
-    decisions = Decisions(text, machine=AVX512)
+    decisions = Decisions(text, machine=machine)
     verify_plan(decisions.plan)
     return decisions
 
@@ -97,3 +97,15 @@ def test_a_sharded_gradient_is_scattered_from_where_its_dot_wrote_it(starts, kin
         ROOT r = f32[128,256] transpose(own), dimensions={{1,0}}""")
     assert [each for each, _ in sent(decisions)] == [kind]
     assert kind == "share" or not any(ops.TRANSPOSE in each.ops for each in decisions.module.computations)
+
+
+def test_gradients_leave_as_they_are_made_and_in_one_order_on_every_machine():
+    """The root lists them the other way round, and their sizes tell them apart."""
+    lines = ["g0 = f32[256,256] parameter(0)"]
+    for n in range(1, 6):
+        lines.append(f"g{n} = {matmul(f'g{n - 1}', f'f32[256,256] parameter({n})')}")
+        lines.append(f"p{n} = f32[{40 * n},256] slice(g{n}), slice={{[0:{40 * n}], [0:256]}}")
+        lines.append(f"s{n} = f32[{40 * n},256] all-reduce(p{n}), to_apply=add")
+    for machine in DESCRIBED.values():
+        decisions = decide("\n".join([*lines, "ROOT all = tuple(s5, s4, s3, s2, s1)"]), machine=machine)
+        assert sent(decisions) == [("share", 40 * n * 1024) for n in range(1, 6)]

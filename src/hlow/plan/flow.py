@@ -66,8 +66,12 @@ def _element_starts(shape: Shape) -> list[int]:
     return [0, *itertools.accumulate(len(leaves(element)) for element in shape.elements)]
 
 
+def _receives_more(post: Step) -> bool:
+    return sum(v.shape.nbytes for v in post.results) > sum(v.shape.nbytes for v in post.operands)
+
+
 def _as_needed(
-    steps: list[Step], before: dict[Step, set[Step]], effects: list[Step], ends: list[Step]
+    steps: list[Step], before: dict[Step, set[Step]], urgent: list[Step], ends: list[Step]
 ) -> list[Step]:
     """Each step as late as can be, the longest chain first. So a weight is gathered just before its use."""
     position, depth = {step: n for n, step in enumerate(steps)}, dict.fromkeys(steps, 0)
@@ -78,7 +82,7 @@ def _as_needed(
         depth[step] = 1 + max(map(depth.__getitem__, before[step]), default=0)
     order: dict[Step, None] = {}
     # Results that need no message are left for last, or to fill a wait.
-    stack = [*effects, *sorted(ends, key=lambda end: end not in communicating), *steps][::-1]
+    stack = [*urgent, *sorted(ends, key=lambda end: end not in communicating), *steps][::-1]
     while stack:
         if missing := [each for each in before[stack[-1]] if each not in order]:
             stack += sorted(missing, key=lambda each: (depth[each], -position[each]))
@@ -160,15 +164,15 @@ class Flow:
         """
         steps = self._barriers + self.steps
         waits = {step.wait for step in self.steps if step.wait}
-        # Exchanges may come in any order, since every device follows this one.
-        effects = [x for x in self.steps if x.node.has_effect and not x.wait and x not in waits]
+        effects = [step for step in self.steps if step.node.has_effect and step not in waits]
         before = {step: {*step.follows, *(v.finisher for v in step.operands if v.finisher)} for step in steps}
         for wait in waits:
             before[wait].discard(wait)
+        if waits:
+            urgent = [step for step in effects if not (step.wait and _receives_more(step))]
+            steps = _as_needed(steps, before, urgent, [v.finisher for v in self.results if v.finisher])
         for earlier, later in zip(effects, effects[1:]):
             before[later].add(earlier)
-        if waits:
-            steps = _as_needed(steps, before, effects, [v.finisher for v in self.results if v.finisher])
         position = {step: n for n, step in enumerate(steps)}
         after: dict[Step, list[Step]] = {step: [] for step in steps}
         overwrites: dict[Step, list[FlowValue]] = {}

@@ -3,8 +3,7 @@
     all-reduce(x), two devices       ->    x + share(x)[0]
     all-gather(x), dimensions={1}    ->    merge_axes(gather(a stack that holds x), 0, 1)
 
-Every device runs the same plan, so all post their messages in one order. Small arrays that go the same way,
-and do not depend on each other, travel as one.
+Small arrays that go the same way, and do not depend on each other, travel as one.
 """
 
 from __future__ import annotations
@@ -24,6 +23,7 @@ from hlow.hlo.ir import Computation, Devices, Module, Node, post_order
 from hlow.hlo.rewrite import moved, rewrite_computations, successor
 from hlow.passes.cse import structure
 from hlow.passes.spmd.blocks import Blocks, rank_of, rows
+from hlow.passes.spmd.order import ordered_effects
 from hlow.passes.spmd.own_parts import scatter_own_parts
 from hlow.passes.spmd.transposes import transpose_before_sending
 
@@ -147,7 +147,7 @@ class _Lowering:
                 self._collectives(nodes)
             else:
                 self._local(nodes)
-        effects = [node for node in post_order(self.new.values()) if node.has_effect]
+        effects = ordered_effects(post_order(self.new.values()))
         self.result = Computation(old.name, old.parameters, self.new[old.root], effects)
 
     def _local(self, nodes: list[Node]) -> None:

@@ -111,8 +111,9 @@ class Group:
                 assert self.transport
                 link = self.transport.link(self.places[own], self.places[peer])
                 self._template[start + len(header) + peer] = link
-        self._code, functions = shared_memory.functions() if pairs else (None, {})
-        blank = MemoryLink.words(**functions)
+        if pairs:
+            self._code, functions = shared_memory.functions()
+            blank = MemoryLink.words(**functions)
         for (own, peer), link in links.items():
             self._template[link : link + len(blank)] = blank
             point(self._starts[own], Communicator.links.offset + 8 * peer, 8 * link)

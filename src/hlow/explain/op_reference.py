@@ -343,12 +343,16 @@ _GROUPS: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "Several devices, and the host": {
         "all-gather": ("Gives each device the operands of all devices, joined along a dimension.",),
-        "all-reduce": ("Gives each device the operands of all devices, combined element by element.",),
+        "all-reduce": (
+            "Gives each device the operands of all devices, combined element by element, in the order of its group.",
+        ),
         "all-to-all": ("Each device cuts its operand into pieces, and sends one piece to each device.",),
         "reduce-scatter": ("Combines the operands of all devices, and gives each device one piece.",),
         "ragged-all-to-all": ("An all-to-all whose pieces have sizes that are known only at run time.",),
         "collective-broadcast": ("Gives each device of a group the first device's operand.",),
-        "collective-permute": ("Sends the operand from device to device, along fixed pairs.",),
+        "collective-permute": (
+            "Sends the operand from device to device, along fixed pairs. The rest get zeros.",
+        ),
         "replica-id": ("The number of this copy of the program.",),
         "partition-id": ("The number of this device's share of a partitioned program.",),
         "infeed": ("Reads a value from the host's queue.",),

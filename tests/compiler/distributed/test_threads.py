@@ -192,6 +192,11 @@ def test_calls_without_the_right_devices_are_refused():
     assert all("3 devices, but 2 are running it" in str(x) for x in each_rank(2, lambda _: total_of(4)()))
 
 
+def test_a_library_is_refused(tmp_path):
+    with pytest.raises(hlow.HlowError, match="needs 3 devices, and a library runs on one"):
+        total_of(4).func.save(tmp_path / "m.o")
+
+
 def test_the_others_notice_a_rank_that_raises_or_leaves():
     total = total_of(4)
     assert kinds(each_rank(3, lambda rank: total() if rank else 1 / 0)) == [

@@ -16,6 +16,7 @@ from hlow.backends.c.names import custom_call_symbol
 from hlow.backends.cpu.build import lower
 from hlow.backends.interface import Options, Signature
 from hlow.backends.weights_file import WeightsFile
+from hlow.codegen import communicator
 from hlow.codegen.generator import Generator
 from hlow.codegen.kernels import External, Launch
 from hlow.errors import HlowError
@@ -120,6 +121,8 @@ class Standalone:
                 symbol = self._include(Builder(self.unit, name, [I32]).function)
             case ("user-failure" | "user-site", _):  # A failure shows in the status alone; no site is read.
                 symbol = self._include(Builder(self.unit, "ignore_failure", [POINTER, I32]).function)
+            case (communicator.PROVIDER, count):
+                raise HlowError(f"this program needs {count} devices, and a library runs on one")
             case (provider, name):
                 raise HlowError(f"this program calls {provider} ({name}), which a library cannot reach")
         return symbol

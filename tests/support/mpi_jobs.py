@@ -26,7 +26,7 @@ def has_namespaces():
     return has_tools and not subprocess.run([*NEW_NETWORK, "true"], capture_output=True).returncode
 
 
-def _launcher(library):
+def launcher(library):
     """Its command and environment. HLOW_TEST_OPENMPI names the prefix of an Open MPI other than Debian's."""
     if library == "mpich":
         return MPICH, {"UCX_TLS": "self,sm", "FI_PROVIDER": "shm"}
@@ -63,7 +63,7 @@ def run(command, **environment):
 
 def launch(ranks, *arguments, library="mpich", **environment):
     """Runs Python with these arguments on each rank."""
-    command, settings = _launcher(library)
+    command, settings = launcher(library)
     return run([*command, "-n", ranks, sys.executable, *arguments], **settings | environment)
 
 

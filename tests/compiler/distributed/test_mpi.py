@@ -1,36 +1,22 @@
 """Jobs of four ranks on this machine, against XLA on four devices and against NumPy."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from support.mpi_jobs import launch
 
 import hlow
 
 HERE = Path(__file__).parent
-LOOPBACK = ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1", "-iface", "lo"]
 REPLICATED = """HloModule m, replica_count=4
 ENTRY main {
   x = f32[2] parameter(0)
   copied = f32[2] collective-broadcast(x), replica_groups={{2,0,3}}
   ROOT both = (f32[2], u32[]) tuple(copied, u32[] replica-id())
 }"""
-
-
-def launch(ranks, *arguments):
-    command = [
-        Path(sys.executable).with_name("mpiexec"),
-        *LOOPBACK,
-        "-n",
-        str(ranks),
-        sys.executable,
-        *arguments,
-    ]
-    environment = os.environ | {"UCX_TLS": "self,sm", "FI_PROVIDER": "shm"}
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
 
 
 def test_programs_on_four_ranks(tmp_path):

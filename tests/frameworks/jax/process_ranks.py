@@ -43,7 +43,9 @@ def by_hand():
 
 
 def spread(array, mesh, spec):
-    return jax.make_array_from_callback(array.shape, NamedSharding(mesh, spec), array.__getitem__)
+    return jax.make_array_from_callback(
+        array.shape, NamedSharding(mesh, spec), array.__getitem__, array.dtype
+    )
 
 
 def expect(array, want):
@@ -114,10 +116,16 @@ def manual():
 
 
 def subset():
-    """One device of the last process and one of the first. Any other process has no part."""
-    mesh, x = Mesh(np.array([jax.devices()[-1], jax.devices()[0]]), ("i",)), np.float32([1, 2, 3, 4])
-    if mesh.local_devices:
-        expect(jax.jit(jnp.cumsum)(spread(x, mesh, P("i"))), np.cumsum(x))
+    """One device of the last process and one of the first, and then only that. Others call with no part."""
+    x = np.float32([1, 2, 3, 4])
+    for mesh in (
+        Mesh(np.array([jax.devices()[-1], jax.devices()[0]]), ("i",)),
+        Mesh(jax.devices()[:1], ("i",)),
+    ):
+        totals = jax.jit(jnp.cumsum)(spread(x, mesh, P("i"))).block_until_ready()
+        assert len(totals.addressable_shards) == len(mesh.local_devices)
+        if mesh.local_devices:
+            expect(totals, np.cumsum(x))
     multihost_utils.sync_global_devices("after")
 
 

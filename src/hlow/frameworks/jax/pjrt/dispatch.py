@@ -69,6 +69,8 @@ class Dispatcher:
         `inputs` are the events of arguments that may not be filled yet. The caller may refill one that is
         borrowed as soon as this returns.
         """
+        if not self._ranks:
+            return (), READY_EVENT
         if self._group:
             return self._start_together(arrays, inputs, has_borrowed)
         readers = jobs.on(self._devices) if self._program.donated else []

@@ -29,7 +29,9 @@ class _Call:
 
     def write(self) -> None:
         b, args, loaded = self.b, self.args, self.loaded
-        with b.if_(args.num_args.ne(loaded.parameter_count) | args.num_devices.ne(loaded.device_count)):
+        # A process may call a program in which none of its devices has a part, and then passes nothing.
+        has_wrong_count = args.num_args.ne(loaded.parameter_count) & args.num_devices.ne(0)
+        with b.if_(has_wrong_count | args.num_devices.ne(loaded.device_count)):
             b.return_(b.copied_error(b.state.count_error))
         uses = b.variable(0)
         with self._arguments() as (_, buffer):

@@ -344,7 +344,7 @@ _GROUPS: dict[str, dict[str, tuple[str, ...]]] = {
     "Several devices, and the host": {
         "all-gather": ("Gives each device the operands of all devices, joined along a dimension.",),
         "all-reduce": (
-            "Gives each device the operands of all devices, combined element by element, in the order of its group.",
+            "Gives each device the operands of all devices, combined element by element in their order.",
         ),
         "all-to-all": ("Each device cuts its operand into pieces, and sends one piece to each device.",),
         "reduce-scatter": ("Combines the operands of all devices, and gives each device one piece.",),

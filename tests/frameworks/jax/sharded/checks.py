@@ -71,6 +71,13 @@ def explicit_shardings_and_unreduced_axes():
 
 
 @check
+def an_unreduced_gradient_counts_a_constant_once():
+    with jax.set_mesh(mesh(AxisType.Explicit)):
+        x = jax.device_put(X, P(reduced={"a"}))
+        same(jax.reshard(jax.jit(jax.grad(lambda x: (x + x).sum()))(x), P()), np.full(X.shape, 2))
+
+
+@check
 def gspmd_annotations():
     jax.config.update("jax_use_shardy_partitioner", False)
     try:

@@ -78,6 +78,7 @@ class MpiTransport(Transport):
         }
         self._links: dict[tuple[Place, Place], Any] = {}
         self._most_devices = math.isqrt(mpi.COMM_WORLD.Get_attr(mpi.TAG_UB))
+        self._reported: dict[str, Place] = {}
         self._gatherings = 0
         self._last_gatherings: dict[int, int] = {}  # of the processes that have left
         self._farewells: list[Any] | None = None  # the requests that send this process's
@@ -116,12 +117,13 @@ class MpiTransport(Transport):
 
     def fail(self, own: Place, error: BaseException | None) -> None:
         """Catching the error could not help: the others' messages would meet those of the next program."""
-        if error is None or isinstance(error, HlowError):
-            cause = f"{error or 'it was stopped'}\n"
-        else:
-            cause = "\n" + "".join(traceback.format_exception(error))
         try:
-            sys.stderr.write(f"hlow: process {self.process} ends the job, as its program has failed: {cause}")
+            if error is None or isinstance(error, HlowError):
+                cause = f"{self.complaint(own) or error or 'its program was stopped'}\n"
+            else:
+                cause = "".join(traceback.format_exception(error))
+            if self._reported.setdefault(cause, own) is own:  # Its devices often fail alike.
+                sys.stderr.write(f"hlow: process {self.process} ends the job: {cause}")
         finally:
             job.end(1)
 
@@ -134,7 +136,7 @@ class MpiTransport(Transport):
         if code := self._network.error:
             if self._mpi.Get_error_class(code) == self._mpi.ERR_TRUNCATE:
                 return "a message has the wrong length, so the processes are not running the same collectives"
-            return self._mpi.Get_error_string(code)
+            return f"MPI has failed: {self._mpi.Get_error_string(code)}"
         return None
 
     def _call(self, name: str) -> int:
@@ -147,8 +149,7 @@ class MpiTransport(Transport):
         for _ in self._others:
             if (outcome := self._call("progress")) != Outcome.DONE:
                 if outcome == Outcome.BROKEN:
-                    own = Place(self.process, 0)
-                    self.fail(own, HlowError(f"MPI has failed: {self.complaint(own)}"))
+                    self.fail(Place(self.process, 0), None)
                 return
             # Over UCX's TCP, MPICH 5.0 has hung in a receive from any source that a probe had matched.
             self._comm.Probe(self._mpi.ANY_SOURCE, FAREWELL_TAG, status)

@@ -13,14 +13,17 @@ import functools
 import glob
 import os
 import tempfile
+from collections import Counter
 from typing import Any
 
 import numpy as np
 
 from hlow.compiler.partitioning.records import Partitioned, Settings
 from hlow.errors import HlowError
+from hlow.hlo.shapes import leaves
 from hlow.readers.proto.messages import Messages
 from hlow.readers.proto.schema import message_class
+from hlow.readers.proto.values import read_shape
 
 _PARTITIONING = "spmd-partitioner"
 # The first two rewrite ops that the partitioner does not take, and the last holds the hook.
@@ -74,11 +77,25 @@ def partition(text: str, settings: Settings) -> Partitioned:
     module = message_class("Hlo").FromString(dump).hlo_module
     module.DiscardUnknownFields()  # Some differ from run to run, and these bytes are a key of the cache.
     disguises.take_off(module)
+    _drop_useless_donors(module)
     module.name = name
     module.ClearField("device_assignment")
     module.device_assignment.replica_count = 1
     module.device_assignment.computation_count = settings.partitions
     return Partitioned(module.SerializeToString(), list(chosen.parameter_shardings), results)
+
+
+def _drop_useless_donors(module: Any) -> None:
+    """JAX offers arguments before it knows the results' shards. As with XLA, one that fits none survives."""
+    (entry,) = (each for each in module.computations if each.id == module.entry_computation_id)
+    parameters, results = entry.program_shape.parameters, leaves(read_shape(entry.program_shape.result))
+    taken = {(*alias.output_shape_index, 0)[0] for alias in module.input_output_alias.entries}
+    wanted = Counter(result.nbytes for number, result in enumerate(results) if number not in taken)
+    for donor in list(module.buffer_donor.entries):
+        nbytes = sum(leaf.nbytes for leaf in leaves(read_shape(parameters[donor.parameter_number])))
+        wanted[nbytes] -= 1
+        if wanted[nbytes] < 0:
+            module.buffer_donor.entries.remove(donor)
 
 
 def _dump_of(text: str, settings: Settings, folder: str) -> tuple[str, bytes]:

@@ -120,8 +120,8 @@ def test_the_arithmetic_stays_as_written():
         assert kept[name] == written[name] > 0, name
 
 
-def test_a_donation_is_kept():
-    module = local(lambda x, y: x + y, ROWS, ROWS, donate_argnums=1)
+def test_a_donation_is_kept_if_a_result_can_take_it():
+    module = local(lambda w, x, y: x + y + w, array((32,)), ROWS, ROWS, donate_argnums=(0, 1, 2))
     assert {*module.donors, *(alias.parameter for alias in module.aliases)} == {1}
 
 

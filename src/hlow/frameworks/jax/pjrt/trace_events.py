@@ -100,8 +100,8 @@ class _ProgramEvents:
 
     def events(self, run: _Run, number: int, trace_start: int) -> Iterator[bytes]:
         plane, bounds = self._plane, (run.spans.bounds - trace_start).tolist()
-        stats = {"hlo_module": self._name, "program_id": self._number, "run_id": number}
-        common = plane.stats(stats | {"device_ordinal": run.line.device})
+        numbers = {"program_id": self._number, "run_id": number, "device_ordinal": run.line.device}
+        common = plane.stats({"hlo_module": self._name, **numbers})
         yield plane.name(self._name) + common + plane.time(bounds[0], bounds[-1])
         for step, count, times in zip(
             run.spans.steps.tolist(), run.spans.runs.tolist(), itertools.pairwise(bounds)

@@ -85,6 +85,25 @@ def test_the_hlo_has_the_settings_that_it_was_compiled_with(monkeypatch):
     assert "convolution(" in exact.as_text()
 
 
+def test_compiler_options_can_ask_for_a_dump(tmp_path):
+    compiled(layer, X, compiler_options={"xla_dump_to": str(tmp_path), "xla_dump_hlo_as_proto": True})
+    assert list(tmp_path.glob("*/*.pb"))
+
+
+def test_ctrl_c_stops_the_passes(monkeypatch):
+    program, runs = compiled(layer, X), []
+
+    def interrupted(*_):
+        runs.append(None)
+        assert len(runs) == 1
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Lowering, "shown", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        program.as_text()
+    assert len(runs) == 1
+
+
 def test_costs_are_near_those_of_xla():
     lowered = jax.jit(layer).lower(X)
     with jax.default_device(jax.devices("cpu")[0]):

@@ -5,6 +5,8 @@ A bare ctypes callback will not do. JAX drops buffers with an exception pending,
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable
 
 from hlow.frameworks.jax.pjrt.abi import Discarded
@@ -13,6 +15,13 @@ from hlow.frameworks.jax.pjrt.slot_names import SLOTS
 from hlow.kernel.ir import I32, I64, POINTER, VOID, Function, Type, Unit, Value
 
 Writer = Callable[[Code, Value, Value], object]  # gets a slot's structure, and the handle in it
+
+_COMPILING = (
+    "Client_Compile",
+    "Executable_DeserializeAndLoad",
+    "Executable_OptimizedProgram",
+    "Executable_GetCostAnalysis",
+)
 
 
 class IntoPython:
@@ -131,7 +140,7 @@ class IntoPython:
             with b.if_(b.is_interrupted()):
                 b.call_c("Py_DecRef", VOID, interrupt.get())
                 interrupt.set(b.call(self.take_exception))
-                with b.if_(slot.eq(SLOTS["Client_Compile"])):
+                with b.if_(functools.reduce(operator.or_, (slot.eq(SLOTS[name]) for name in _COMPILING))):
                     error.set(b.copied_error(b.state.cancelled_error))
             with b.else_():
                 error.set(b.call(self.take_error))

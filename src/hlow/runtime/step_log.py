@@ -36,7 +36,7 @@ class _Total(Struct):
     last_end = Field(I64)
 
 
-def _now(b: Builder) -> Value:
+def monotonic_time(b: Builder) -> Value:
     time = b.local(I64, 2)
     b.call_c("clock_gettime", I32, b.constant(CLOCK_MONOTONIC, I32), time)
     return b.load(I64, time) * 10**9 + b.load(I64, time, 1)
@@ -44,11 +44,11 @@ def _now(b: Builder) -> Value:
 
 def emit_start(b: Builder, address: Value) -> None:
     log = _Header(b, address)
-    log.start = log.latest = _now(b)
+    log.start = log.latest = monotonic_time(b)
 
 
 def emit_after_step(b: Builder, address: Value, step: Value) -> None:
-    log, now = _Header(b, address), _now(b)
+    log, now = _Header(b, address), monotonic_time(b)
     with b.if_(log.count < log.room):
         entry = _Listed(b, log.listed, log.count)
         entry.step, entry.end = step, now

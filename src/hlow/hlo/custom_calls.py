@@ -69,9 +69,10 @@ def lapack_reorderings(node: Node) -> list[Reordering] | None:
         return None
     results, matrix_rank = leaves(node.shape), max(2, *(x.rank for x in node.operands))
     orders = []
-    for array, named in (*zip(node.operands, layouts), *((x, x.layout) for x in results)):
-        usual = tuple(reversed(range(len(array.dims))))
-        if len(usual) == matrix_rank:
+    arrays = [x.array for x in node.operands] + results
+    for array, named in zip(arrays, [*layouts, *(x.layout for x in results)]):
+        usual = tuple(reversed(range(array.rank)))
+        if array.rank == matrix_rank:
             usual = (usual[1], usual[0], *usual[2:])
         orders.append(Reordering(tuple(named or usual), usual))
     return orders if any(order.named != order.usual for order in orders) else None

@@ -36,7 +36,7 @@ def _approximate_top_k(apply: Apply, node: Node, *operands: Array) -> Value:
 
 def _reordered(x: Array, written: tuple[int, ...], read: tuple[int, ...]) -> Array:
     result = np.empty_like(x)
-    result.transpose(read[::-1]).flat = x.transpose(written[::-1]).ravel()
+    result.transpose(read[::-1]).flat[:] = x.transpose(written[::-1]).ravel()
     return result
 
 

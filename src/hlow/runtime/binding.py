@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-from typing import Protocol
+from typing import Any, Protocol
 
 from hlow.codegen.call_site import CallHeader, CallSite
 from hlow.errors import HlowError
 from hlow.finalisers import Finalised
+
+_Reference: Any = ctypes.py_object
 
 
 class Binding(Finalised):
@@ -20,9 +22,7 @@ class Binding(Finalised):
     @staticmethod
     def of(operand_list: int) -> Binding:
         """That of a call which is running."""
-        binding: Binding = ctypes.py_object.from_address(
-            CallHeader.at(operand_list - CallHeader.SIZE).site
-        ).value
+        binding: Binding = _Reference.from_address(CallHeader.at(operand_list - CallHeader.SIZE).site).value
         return binding
 
     def error(self, status: int, failure: int) -> HlowError:

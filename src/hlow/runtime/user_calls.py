@@ -229,10 +229,12 @@ def _arrays_at(pointers: int, shapes: list[ArrayShape]) -> list[Array]:
 
 def python_functions() -> Mapping[str, Callable[..., Value]]:
     """Every registered target, as a function from the node and its operands to the result."""
-    bind = functools.cache(lambda target, node: target.bind(CallSite.of(node), threads.thread_count(None)))
+    bindings: dict[Node, Binding] = {}
 
     def evaluate(target: Target, node: Node, *operands: Value) -> Value:
-        return _evaluate(target, bind(target, node), operands)
+        if node not in bindings:
+            bindings[node] = target.bind(CallSite.of(node), threads.thread_count(None))
+        return _evaluate(target, bindings[node], operands)
 
     return {name: functools.partial(evaluate, target) for name, target in _usable_targets().items()}
 

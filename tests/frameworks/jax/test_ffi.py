@@ -3,8 +3,10 @@
 import ctypes
 import gc
 import os
+import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -194,6 +196,35 @@ def test_threads_share_a_program_and_hold_no_gil():
         for n, (squares, met) in enumerate(pool.map(lambda n: program(X + n, np.int32(4)), range(40))):
             assert_array_equal(squares, (X + n) ** 2)
             assert met == 4
+
+
+def test_a_signal_stops_a_loop_of_slow_handlers():
+    def trip(n, state):
+        return call("counter", INT, has_side_effect=True)(start=np.int32(0)), call("square", x)(state[1])
+
+    def stop(*_):
+        raise InterruptedError
+
+    x = np.ones(100, np.float32)  # Each element takes 50 microseconds.
+    program = compiled(lambda trips: jax.lax.fori_loop(0, trips, trip, (0, x)), np.int32(0))
+    usual = signal.signal(signal.SIGUSR1, stop)
+    try:
+        with pytest.raises(InterruptedError):
+            threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+            program(np.int32(5000))
+    finally:
+        signal.signal(signal.SIGUSR1, usual)
+    assert program(np.int32(1))[0] < 5000
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_starts_its_own_workers():
+    program = compiled(call("square", X), X)
+    program(X)
+    if not (child := os.fork()):
+        signal.alarm(60)
+        os._exit(not np.array_equal(program(X), X * X))
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_a_run_has_one_id_and_its_threads():

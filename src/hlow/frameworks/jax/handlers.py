@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,9 @@ def _handler(name: str, functions: dict[int, Any]) -> Handler:
 
 
 def names() -> list[str]:
-    return list(internals.ffi_targets())
+    with suppress(HlowError):  # A jax that does not fit must not trouble programs that do not use it.
+        return list(internals.ffi_targets())
+    return []
 
 
 def find(name: str) -> Handler | None:

@@ -46,8 +46,9 @@ class Memory:
 
 def words(kind: type[Struct], **fields: Any) -> list[int]:
     """As `Struct.words`, but it fills in a record's own size, and takes a list for a record inside it."""
-    size = {"struct_size": kind.SIZE} if "struct_size" in kind.FIELDS else {}
-    return kind.words(**size | {name: tuple(x) if isinstance(x, list) else x for name, x in fields.items()})
+    size: dict[str, Any] = {"struct_size": kind.SIZE} if "struct_size" in kind.FIELDS else {}
+    given: dict[str, Any] = {name: tuple(x) if isinstance(x, list) else x for name, x in fields.items()}
+    return kind.words(**size | given)
 
 
 def _type_number(dtype: DType) -> int:

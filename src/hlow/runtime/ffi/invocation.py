@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from hlow.codegen.call_site import CallHeader
+from hlow.codegen.stopwatch import RunRecord
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I8, I32, I64, POINTER, VOID, Function, Value
 from hlow.kernel.structs import Field, Struct
@@ -10,6 +11,9 @@ from hlow.runtime.ffi import abi, staging, tasks
 from hlow.runtime.ffi.abi import Code, Stage
 from hlow.runtime.ffi.records import ALIGNMENT, Context, Convention, Future, Passage, Site, State
 from hlow.runtime.ffi.services import Services, identify_run
+from hlow.runtime.step_log import monotonic_time
+
+_CYCLES_IN_A_NANOSECOND = 3
 
 
 class _OldStatus(Struct):
@@ -140,10 +144,13 @@ def invoker(services: Services, call_stage: Function) -> Function:
         b.store(data, elements, n)
         b.store(buffer.base, buffers, n)
 
+    began = monotonic_time(b)
     with b.if_(site.convention.eq(Convention.TYPED)):
         header.failure = b.call(_call_typed(services, call_stage), site.base, buffers, header.run)
     with b.else_():
         header.failure = b.call(_call_untyped(services), site.base, elements)
+    # A loop looks for Ctrl-C by the work that it has done, and the plan knows nothing of a handler's.
+    RunRecord(b, header.run).cycles_left -= (monotonic_time(b) - began) * _CYCLES_IN_A_NANOSECOND
 
     with b.loop(operand_count, count) as n:
         passage, own, is_staged = array(n)

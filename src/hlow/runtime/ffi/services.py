@@ -135,7 +135,7 @@ class Services:
 
     def _schedule(self, b: Builder, at: Value) -> None:
         args = abi.ThreadPoolSchedule(b, at)
-        tasks.schedule(b, _site(args), args.task, args.data)
+        tasks.schedule(b, Context(b, args.ctx), args.task, args.data)
 
     def _count_threads(self, b: Builder, at: Value) -> None:
         args = abi.ThreadPoolNumThreads(b, at)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from hlow.kernel.builder import Builder
 from hlow.kernel.ir import I32, I64, POINTER, VOID, Function, Unit, Value
-from hlow.runtime.ffi.records import Future, Shared, Site, Task
+from hlow.runtime.ffi.records import Caller, Context, Future, Shared, Site, Task
 
 
 def _worker(unit: Unit) -> Function:
@@ -31,11 +31,15 @@ def _worker(unit: Unit) -> Function:
     return b.function
 
 
-def schedule(b: Builder, site: Site, function: Value, data: Value) -> None:
+def schedule(b: Builder, context: Context, function: Value, data: Value) -> None:
     """Threads start as they are needed. With no memory or no thread, the task runs here and now."""
+    site, caller, devices = Site(b, context.site), Caller(b, context.caller), b.variable(1, I32)
+    with b.if_(caller.base.ne(0)):
+        devices.set(caller.replica_count * caller.partition_count)
+    most_workers = site.threads * b.resize(devices.get(), I64, False)
     queue, task = Shared(b, site.shared), Task(b, b.call_c("malloc", POINTER, b.constant(Task.SIZE)))
     queue.acquire()
-    with b.if_((queue.queued >= queue.idle) & (queue.workers < site.threads)):
+    with b.if_((queue.queued >= queue.idle) & (queue.workers < most_workers)):
         start = b.address_of(_worker(b.unit))
         refusal = b.call_c("pthread_create", I32, b.local(I64), b.constant(0, POINTER), start, queue.base)
         queue.workers += b.cast("zext", refusal.eq(0), I64)

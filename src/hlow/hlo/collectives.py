@@ -19,7 +19,6 @@ from hlow.hlo.ir import Attrs, Devices
 # Given a channel, a group of these spans all partitions of its replicas; the others' groups list partitions.
 _SPANNING = ("all-reduce", "all-gather", "reduce-scatter")
 COLLECTIVES = tuple(op.name for op in ops.COLLECTIVES)
-DEVICE_NUMBERS = tuple(op.name for op in ops.DEVICE_NUMBERS)
 MAX_DEVICES = 1 << 20
 
 _NUMBERS = r"(\d{1,9}(?:,\d{1,9})*)"

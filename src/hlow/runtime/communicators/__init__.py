@@ -8,7 +8,7 @@
 Devices in one process are linked through memory, and those in different ones by a `Transport`.
 """
 
-from hlow.runtime.communicators.group import THREAD_KEY, End, Group, PeerFailed, among, current_end
+from hlow.runtime.communicators.group import THREAD_KEY, End, Group, PeerFailed, among
 from hlow.runtime.communicators.transport import Place, Transport, connect
 
 __all__ = [
@@ -20,5 +20,4 @@ __all__ = [
     "Transport",
     "among",
     "connect",
-    "current_end",
 ]

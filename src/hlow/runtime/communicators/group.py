@@ -38,11 +38,6 @@ class _Current(threading.local):
 _current = _Current()
 
 
-def current_end() -> End | None:
-    """That of the innermost `with` block on this thread."""
-    return _current.end
-
-
 def _make_current(end: End | None) -> None:
     _current.end = end
     _set_thread_value(THREAD_KEY, end and end.address)

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 
 import hlow
 from hlow.compiler.lowering import Lowering
+from hlow.readers.proto.messages import Messages
 
 pytestmark = pytest.mark.filterwarnings("error")
 X = np.linspace(0, 1, 48 * 32, dtype=np.float32).reshape(48, 32)
@@ -32,6 +33,11 @@ def compiled(function, *arguments, **options):
     return jax.jit(lambda *x: function(*x), **options).lower(*arguments).compile()
 
 
+def with_constants(function, x):
+    """A newer jax would pass them as arguments."""
+    return compiled(jax.export.export(jax.jit(function))(x).call, x)
+
+
 PROGRAMS = {
     "fusions": layer,
     "packed weights": lambda x: jnp.tanh(x @ np.tile(X.T, 8)),
@@ -50,7 +56,7 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_optimised_hlo_is_the_program(name):
-    program = compiled(PROGRAMS[name], X)
+    program = with_constants(PROGRAMS[name], X)
     assert "fusion(" in program.as_text()
     xla_client.hlo.hlo_module_from_text(program.as_text())
     (module,) = program.runtime_executable().hlo_modules()
@@ -134,12 +140,12 @@ def test_memory_counts_only_the_donations_that_were_taken():
 
 def test_the_size_of_the_code_includes_its_constants():
     weights = np.random.default_rng(0).random((256, 256), np.float32)
-    size = compiled(lambda x: x * weights, 1.0).memory_analysis().generated_code_size_in_bytes
+    size = with_constants(lambda x: x * weights, 1.0).memory_analysis().generated_code_size_in_bytes
     assert weights.nbytes < size < 1.2 * weights.nbytes
 
 
-def test_host_memory_is_counted_apart(plugin_device):
-    pinned = jax.sharding.SingleDeviceSharding(plugin_device, memory_kind="pinned_host")
+def test_host_memory_is_counted_apart():
+    pinned = jnp.ones(1).sharding.with_memory_kind("pinned_host")
     program = compiled(lambda x: x[:8] * 2, X, out_shardings=pinned)
     memory = program.memory_analysis()
     assert (memory.argument_size_in_bytes, memory.host_argument_size_in_bytes) == (X.nbytes, 0)
@@ -147,8 +153,6 @@ def test_host_memory_is_counted_apart(plugin_device):
 
 
 def test_live_arrays_and_the_memory_profile_follow_an_array(plugin_device):
-    from hlow.readers.proto.messages import Messages
-
     def profiled_sizes():
         profile = Messages({"Profile": "samples=2:*Sample", "Sample": "values=2:*"})["Profile"]
         return [x.values[1] for x in profile.FromString(plugin_device.client.heap_profile()).samples]

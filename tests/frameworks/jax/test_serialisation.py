@@ -39,13 +39,17 @@ def program(plugin_device):
         return jax.jit(lambda x: (x + 1, jnp.tanh(x @ WEIGHTS)), donate_argnums=0).lower(X).compile()
 
 
+def loaded_on(platform, stored):
+    return deserialize_and_load(*stored, backend=platform, execution_devices=jax.devices(platform)[:1])
+
+
 def load(data, device, options=None):
     return device.client.deserialize_executable(data, xla_client.DeviceList((device,)), options)
 
 
 def test_loading_compiles_nothing_and_keeps_everything(program, plugin_device, compiles):
-    again = deserialize_and_load(*serialize(program), backend="hlow")
-    twice = deserialize_and_load(*serialize(again), backend="hlow")
+    again = loaded_on("hlow", serialize(program))
+    twice = loaded_on("hlow", serialize(again))
     assert not compiles
     donated = jnp.array(X)
     assert_array_equal(twice(donated)[1], program(X)[1])
@@ -66,7 +70,7 @@ def test_what_was_made_for_something_else_is_compiled_again(change, plugin_devic
     key = xla_client.get_topology_for_devices([plugin_device]).fingerprint()
     compiles.clear()
     CHANGES[change](monkeypatch)
-    again = deserialize_and_load(*stored, backend="hlow")
+    again = loaded_on("hlow", stored)
     assert len(compiles) == 1 and xla_client.get_topology_for_devices([plugin_device]).fingerprint() != key
     assert_allclose(again(X), 2 * np.sin(X), rtol=1e-6)
 
@@ -85,9 +89,9 @@ def test_neither_compiler_takes_the_executables_of_the_other(program, plugin_dev
     with jax.default_device(jax.devices("cpu")[0]):
         of_xla = jax.jit(jnp.sin).lower(X).compile()
     with pytest.raises(jax.errors.JaxRuntimeError, match="or XLA made it"):
-        deserialize_and_load(*serialize(of_xla), backend="hlow")
+        loaded_on("hlow", serialize(of_xla))
     with pytest.raises(jax.errors.JaxRuntimeError):
-        deserialize_and_load(*serialize(program), backend="cpu")
+        loaded_on("cpu", serialize(program))
 
 
 def test_callbacks_are_not_taken_from_another_process(plugin_device, monkeypatch):
@@ -143,7 +147,7 @@ print(compiles.count("jit_model"))
 
 if jax.devices()[0].client.platform_version != "cpu":
     text = loaded.as_text()
-    assert re.search(r"f32.2,8.* parameter.0., sharding=.devices=.4,1.<=.4.", text), text
+    assert re.search(r"f32.2,8.* parameter.0., sharding=.(devices=.4,1|mesh..rows.=4)", text), text
     assert re.search(r"%all-reduce.*gram/dot_general", text) and "num_partitions=4" in text, text
     assert loaded.memory_analysis().argument_size_in_bytes == x.nbytes // 4
     assert jax.jit(model).lower(rows).cost_analysis()["flops"] == 2 * 8**3

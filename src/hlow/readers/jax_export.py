@@ -88,8 +88,12 @@ def _as_called(exported: Any, shapes: Sequence[Dims]) -> str:
         return exported.call(*args, **kwargs)
 
     call.__name__ = exported.fun_name
+    everywhere = None
+    if exported.nr_devices > 1:  # JAX calls it only on as many devices. Each is given whole arrays.
+        everywhere = jax.NamedSharding(jax.sharding.AbstractMesh((exported.nr_devices,), ("ranks",)), jax.P())
     specs = [
-        jax.ShapeDtypeStruct(shape[: aval.ndim], aval.dtype) for shape, aval in zip(shapes, exported.in_avals)
+        jax.ShapeDtypeStruct(shape[: aval.ndim], aval.dtype, sharding=everywhere)
+        for shape, aval in zip(shapes, exported.in_avals)
     ]
     try:
         with jax.enable_x64(True):  # or else 64-bit arguments would narrow

@@ -16,11 +16,11 @@ from hlow.hlo import ops
 from hlow.readers.source import load
 
 MESH = AbstractMesh((2,), ("d",))
+ROWS = jax.ShapeDtypeStruct((6, 4), np.float32, sharding=NamedSharding(MESH, P("d")))
 
 
 def lowered(function):
-    x = jax.ShapeDtypeStruct((6, 4), np.float32, sharding=NamedSharding(MESH, P("d")))
-    return jax.jit(function).trace(x).lower(lowering_platforms=("cpu",))
+    return jax.jit(function).trace(ROWS).lower(lowering_platforms=("cpu",))
 
 
 def gram(x):
@@ -40,6 +40,11 @@ def test_a_rank_takes_whole_arrays_and_computes_on_its_shard():
     module = for_ranks(load(lowered(gram)), job())
     assert [(x.name, x.dims) for x in module.entry.parameters] == [("x", (6, 4))]
     assert factor_of(module) == (3, 4)
+
+
+def test_an_exported_function_is_partitioned():
+    exported = jax.export.export(jax.jit(gram), platforms=["cpu"])(ROWS)
+    assert factor_of(for_ranks(load(exported), job())) == (3, 4)
 
 
 def test_no_rank_partitions_unless_all_can():

@@ -122,9 +122,11 @@ def plugin():
         if not importlib.util.find_spec("jax"):
             for name in "jax", "jaxlib", "jaxlib.mlir", "jaxlib.mlir.dialects":
                 patch.setitem(sys.modules, name, mock.MagicMock())
-            patch.setattr("hlow.frameworks.jax.internals.join_tools", lambda *_: None)
-        names = [each.name for each in pkgutil.iter_modules(importlib.import_module(PACKAGE).__path__)]
-        modules = SimpleNamespace(**{name: importlib.import_module(f"{PACKAGE}.{name}") for name in names})
+            patch.setattr(f"{PACKAGE}.patches.join_tools", lambda *_: None)
+        folder = importlib.import_module(PACKAGE).__path__
+        names = [each.name for each in pkgutil.walk_packages(folder, f"{PACKAGE}.")]
+        found = {name.removeprefix(f"{PACKAGE}.").replace(".", "_"): name for name in names}
+        modules = SimpleNamespace(**{key: importlib.import_module(name) for key, name in found.items()})
         modules.api._capsule()
     return modules
 
@@ -221,7 +223,7 @@ def test_numbers(header, plugin):
         *range(len(plugin.abi.ELEMENT_TYPES))
     ]
     assert all(numbers[f"Error_Code_{code.name}"] == code for code in plugin.abi.ErrorCode)
-    assert numbers["NamedValue_kFloat"] == plugin.analysis._FLOAT
+    assert numbers["NamedValue_kFloat"] == plugin.tools_analysis._FLOAT
     assert numbers["NamedValue_kInt64List"] == plugin.api._INTEGER_LIST
     assert sum(header.structs["NamedValue"]["value_size"][:2]) == plugin.api._NAMED_VALUE_BYTES
     assert numbers["Buffer_MemoryLayout_Type_Tiled"] == 0
@@ -250,8 +252,8 @@ def test_every_fixed_reply_fills_the_end_of_its_structure(header, plugin, monkey
         monkeypatch.setattr(plugin.client.internals, name, lambda *_, value=value: value)
     client = plugin.client.Client().handle
     plugin.programs.load(client, b"", b"", compiled)
-    asking = plugin.topology.ClientTopologyDescriptionArgs.ctype()(handle=client)
-    plugin.topology.HANDLERS["Client_TopologyDescription"](ctypes.addressof(asking))
+    asking = plugin.tools_topology.ClientTopologyDescriptionArgs.ctype()(handle=client)
+    plugin.tools_topology.HANDLERS["Client_TopologyDescription"](ctypes.addressof(asking))
     layout = plugin.layouts.handle((0, 1))
     values = plugin.table.words_at(layout + plugin.abi.Reply.values.offset)
     replies["Layout_Serialize"] = start, values[: plugin.abi.Reply.at(layout).length]
@@ -269,7 +271,7 @@ def test_native_slots_answer_after_a_handle(header, plugin):
     query, names = plugin.arguments.QueryArgs, plugin.slot_names
     for slot in filter(names.is_about_a_replier, names.SLOTS):
         assert list(arguments_of(header, slot).values())[2] == (query.handle.offset, 8, True), slot
-    native = plugin.slots._writers(*[mock.MagicMock()] * 3)
+    native = plugin.native_slots._writers(*[mock.MagicMock()] * 3)
     with_own_class = {name for names in STANDS_FOR.values() for name in names}
     for slot in native:
         if f"{FULL_NAMES.get(slot, slot)}_Args" not in with_own_class and slot != "Layout_Serialize":

@@ -40,7 +40,7 @@ def resolve(external: External, links: user_calls.Links) -> int:
         case "lapack-threads":
             return _thread_count_function(external.name)
         case communicator.PROVIDER:
-            return communicators.THREAD_KEY
+            return communicators.COMMUNICATOR.key
         case "user":
             return links.target(external.name).address()
         case "user-site":

@@ -13,7 +13,7 @@ from hlow.kernel.ir import I8, I32, I64, POINTER, VOID, Function, Unit, Value
 from hlow.kernel.structs import Field, Inline, Struct
 from hlow.runtime import step_log
 from hlow.runtime.interpreter import RunContext
-from hlow.runtime.stopping import FLAG_KEY
+from hlow.runtime.stopping import FLAG
 
 UNFIT_ARGUMENT = -1
 STACK_BYTES = 1 << 15  # a workspace this small need not be allocated
@@ -109,7 +109,7 @@ def binder(address: int) -> Callable[[np.ndarray], Callable[..., int]]:
 
 def describe(shapes: Sequence[ArrayShape], unchecked: Collection[int], **fields: int) -> np.ndarray:
     """A `_LoadedProgram` that takes arguments of these shapes, or of any at the `unchecked` places."""
-    fields["flag_key"] = FLAG_KEY
+    fields["flag_key"] = FLAG.key
     words = _LoadedProgram.words(argument_count=len(shapes), array_type=id(np.ndarray), **fields)
     for n, shape in enumerate(shapes):
         nbytes, dims = (-1, ()) if n in unchecked else (shape.nbytes, shape.dims)

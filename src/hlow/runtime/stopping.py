@@ -4,24 +4,9 @@ from __future__ import annotations
 
 import ctypes
 
-_LIBC = ctypes.PyDLL(None)
-_set_thread_value = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_void_p)(
-    ("pthread_setspecific", _LIBC)
-)
+from hlow.runtime.thread_pointers import ThreadPointer
 
-
-def new_thread_key() -> int:
-    """Native code finds what `set_for_thread` put under it, with `pthread_getspecific`."""
-    key = ctypes.c_size_t()
-    _LIBC.pthread_key_create(ctypes.byref(key), None)
-    return key.value
-
-
-def set_for_thread(key: int, address: int | None) -> None:
-    _set_thread_value(key, address)
-
-
-FLAG_KEY = new_thread_key()
+FLAG = ThreadPointer()
 
 
 class StopFlag:
@@ -31,10 +16,10 @@ class StopFlag:
         self._word = ctypes.c_int64()
 
     def __enter__(self) -> None:
-        set_for_thread(FLAG_KEY, ctypes.addressof(self._word))
+        FLAG.set(ctypes.addressof(self._word))
 
     def __exit__(self, *exception: object) -> None:
-        set_for_thread(FLAG_KEY, None)
+        FLAG.set(None)
 
     def set(self) -> None:
         self._word.value = 1

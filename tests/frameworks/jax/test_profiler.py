@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from hlow.backends.cpu import loader
-from hlow.frameworks.jax.pjrt import trace_events
+from hlow.frameworks.jax.pjrt.tools import trace_events
 
 X = np.linspace(0, 1, 64 * 64, dtype=np.float32).reshape(64, 64)
 

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from hlow.compiler import cache
 from hlow.compiler.lowering import Lowering
-from hlow.frameworks.jax.pjrt import serialisation
+from hlow.frameworks.jax.pjrt.tools import serialisation
 
 X = np.linspace(0, 1, 32 * 32, dtype=np.float32).reshape(32, 32)
 WEIGHTS = np.random.default_rng(0).standard_normal((32, 4096), np.float32)

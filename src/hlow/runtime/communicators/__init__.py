@@ -8,11 +8,11 @@
 Devices in one process are linked through memory, and those in different ones by a `Transport`.
 """
 
-from hlow.runtime.communicators.group import THREAD_KEY, End, Group, PeerFailed, among
+from hlow.runtime.communicators.group import COMMUNICATOR, End, Group, PeerFailed, among
 from hlow.runtime.communicators.transport import Place, Transport, connect
 
 __all__ = [
-    "THREAD_KEY",
+    "COMMUNICATOR",
     "End",
     "Group",
     "PeerFailed",

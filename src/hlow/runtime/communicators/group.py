@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import threading
 from collections.abc import Callable, Sequence
 from types import TracebackType
@@ -14,21 +13,10 @@ from hlow.errors import HlowError
 from hlow.runtime.communicators import shared_memory
 from hlow.runtime.communicators.shared_memory import Channel, MemoryLink
 from hlow.runtime.communicators.transport import Place, Transport, connected
+from hlow.runtime.thread_pointers import ThreadPointer
 
-_LIBC = ctypes.PyDLL(None)
-_set_thread_value = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_void_p)(
-    ("pthread_setspecific", _LIBC)
-)
+COMMUNICATOR = ThreadPointer()  # where kernels find theirs
 _ALIGNMENT = 128  # a pair of cache lines, which processors fetch together
-
-
-def _new_thread_key() -> int:
-    key = ctypes.c_size_t()
-    _LIBC.pthread_key_create(ctypes.byref(key), None)
-    return key.value
-
-
-THREAD_KEY = _new_thread_key()  # Kernels find their `Communicator` under it, with `pthread_getspecific`.
 
 
 class _Current(threading.local):
@@ -40,7 +28,7 @@ _current = _Current()
 
 def _make_current(end: End | None) -> None:
     _current.end = end
-    _set_thread_value(THREAD_KEY, end and end.address)
+    COMMUNICATOR.set(end.address if end else None)
 
 
 def among(devices: int, program: str, enter: Callable[..., int]) -> Callable[..., int]:

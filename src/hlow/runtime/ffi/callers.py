@@ -9,14 +9,10 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from hlow.runtime.ffi.records import Caller
+from hlow.runtime.thread_pointers import ThreadPointer
 
-_LIBC = ctypes.PyDLL(None)
-_get = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(("pthread_getspecific", _LIBC))
-_set = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_void_p)(("pthread_setspecific", _LIBC))
+CALLER = ThreadPointer()
 _run_ids = itertools.count(1)
-
-THREAD_KEY = ctypes.c_size_t()
-_LIBC.pthread_key_create(ctypes.byref(THREAD_KEY), None)
 
 
 class Callers:
@@ -44,9 +40,9 @@ class Callers:
             replica_count=len(self._ordinals) // self._partitions,
             partition_count=self._partitions,
         )
-        outer = _get(THREAD_KEY)
+        outer = CALLER.get()
         try:
-            _set(THREAD_KEY, ctypes.addressof(caller))
+            CALLER.set(ctypes.addressof(caller))
             yield
         finally:
-            _set(THREAD_KEY, outer)
+            CALLER.set(outer)

@@ -140,7 +140,7 @@ class _BoundHandler(Binding):
             no_options=runtime.no_options,
             threads=threads,
             shared=runtime.shared,
-            caller_key=callers.THREAD_KEY.value,
+            caller_key=callers.CALLER.key,
         )
         super().__init__(site, record)
         if convention == Convention.TYPED:

@@ -20,6 +20,6 @@ def _make_client() -> Any:
     if not internals.platform_is_requested():
         raise RuntimeError("hlow is used only on request: set JAX_PLATFORMS=hlow")
     internals.checked_jax()
-    from hlow.frameworks.jax.pjrt import api, callbacks
+    from hlow.frameworks.jax.pjrt import api, callbacks, patches
 
-    return internals.start_platform(api.with_new_client(), callbacks.renumbered)
+    return patches.start_platform(api.with_new_client(), callbacks.renumbered)

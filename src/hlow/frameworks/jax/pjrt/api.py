@@ -8,22 +8,11 @@ from typing import Any
 
 from jaxlib.mlir.dialects import stablehlo
 
-from hlow.frameworks.jax import internals
-from hlow.frameworks.jax.pjrt import (
-    analysis,
-    buffers,
-    client,
-    jobs,
-    layouts,
-    profiler,
-    programs,
-    serialisation,
-    table,
-    topology,
-)
+from hlow.frameworks.jax.pjrt import buffers, client, jobs, layouts, patches, programs, table
 from hlow.frameworks.jax.pjrt.abi import MAX_RANK
 from hlow.frameworks.jax.pjrt.arguments import CreateClientArgs, HandleArgs, QueryArgs, TrackingEventArgs
 from hlow.frameworks.jax.pjrt.table import Replies, constant, forever, lasting_text
+from hlow.frameworks.jax.pjrt.tools import analysis, profiler, serialisation, topology
 
 _NAMED_VALUE_BYTES = 56
 _INTEGER_LIST = 2  # a PJRT_NamedValue_Type
@@ -70,7 +59,7 @@ def _capsule() -> Any:
     )
     signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
     capsule = signature(("PyCapsule_New", ctypes.pythonapi))(address, forever(b"pjrt_c_api"), None)
-    internals.join_tools(capsule, analysis.costs_of_lowered)
+    patches.join_tools(capsule, analysis.costs_of_lowered)
     return capsule
 
 

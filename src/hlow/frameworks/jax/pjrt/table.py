@@ -166,7 +166,7 @@ EventRecord.at(READY_EVENT).is_ready = True
 
 
 def _build() -> Artifact:
-    from hlow.frameworks.jax.pjrt.slots import object_code
+    from hlow.frameworks.jax.pjrt.native.slots import object_code
 
     return Artifact({}, [as_blob(object_code())])
 

@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable
 
 from hlow.frameworks.jax.pjrt.abi import Discarded
-from hlow.frameworks.jax.pjrt.code import Code
+from hlow.frameworks.jax.pjrt.native.code import Code
 from hlow.frameworks.jax.pjrt.slot_names import SLOTS
 from hlow.kernel.ir import I32, I64, POINTER, VOID, Function, Type, Unit, Value
 

@@ -38,7 +38,7 @@ class ProfilerCollectDataArgs(ProfilerStartArgs):
 
 class _Trace:
     def __init__(self, options: bytes) -> None:
-        from hlow.frameworks.jax.pjrt.trace_events import Recording
+        from hlow.frameworks.jax.pjrt.tools.trace_events import Recording
 
         self.recording = Recording(options)
         self._watched: list[LoadedImage] = []

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 from hlow.frameworks.jax.pjrt.abi import DELETED, PIN, BufferRecord, ExecutableRecord
 from hlow.frameworks.jax.pjrt.arguments import ExecuteArgs, ExecuteOptions
-from hlow.frameworks.jax.pjrt.code import Code
-from hlow.frameworks.jax.pjrt.into_python import IntoPython, Writer
-from hlow.frameworks.jax.pjrt.native_buffers import NativeBuffers
+from hlow.frameworks.jax.pjrt.native.buffers import NativeBuffers
+from hlow.frameworks.jax.pjrt.native.code import Code
+from hlow.frameworks.jax.pjrt.native.into_python import IntoPython, Writer
 from hlow.kernel.ir import I32, I64, POINTER, VOID, Value
 
 

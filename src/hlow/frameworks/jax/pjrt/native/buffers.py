@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from hlow.frameworks.jax.pjrt import events
 from hlow.frameworks.jax.pjrt.abi import DELETED, NEW_BUFFER, PIN, BufferRecord
-from hlow.frameworks.jax.pjrt.code import Code
-from hlow.frameworks.jax.pjrt.into_python import IntoPython, Writer
+from hlow.frameworks.jax.pjrt.native import events
+from hlow.frameworks.jax.pjrt.native.code import Code
+from hlow.frameworks.jax.pjrt.native.into_python import IntoPython, Writer
 from hlow.frameworks.jax.pjrt.slot_names import SLOTS
 from hlow.kernel.ir import POINTER, VOID, Function, Value
 from hlow.runtime import python_entry

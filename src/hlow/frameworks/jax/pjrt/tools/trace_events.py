@@ -14,8 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from hlow.compiler.executable import program_of
-from hlow.frameworks.jax.pjrt import jobs, optimised, xspace
+from hlow.frameworks.jax.pjrt import jobs
 from hlow.frameworks.jax.pjrt.programs import LoadedExecutable
+from hlow.frameworks.jax.pjrt.tools import optimised, xspace
 from hlow.hlo.ir import Metadata
 from hlow.hlo.text.printer import Names, printed_names
 from hlow.readers.proto.messages import Messages

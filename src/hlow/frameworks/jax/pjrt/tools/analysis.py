@@ -60,7 +60,7 @@ class ExecutableGetCompiledMemoryStatsArgs(HandleArgs):
 
 def _optimised_program(address: int) -> None:
     """JAX asks twice: for the size, and then with room for the code."""
-    from hlow.frameworks.jax.pjrt import optimised
+    from hlow.frameworks.jax.pjrt.tools import optimised
 
     args = ExecutableOptimizedProgramArgs.at(address)
     program, code = ProgramCode.at(args.program), optimised.with_config(programs.at(args.handle))
@@ -86,7 +86,7 @@ _properties: WeakKeyDictionary[LoadedExecutable, _Properties] = WeakKeyDictionar
 
 
 def _cost_analysis(address: int) -> None:
-    from hlow.frameworks.jax.pjrt import optimised
+    from hlow.frameworks.jax.pjrt.tools import optimised
     from hlow.hlo.cost_analysis import cost_analysis
 
     args = ExecutableGetCostAnalysisArgs.at(address)

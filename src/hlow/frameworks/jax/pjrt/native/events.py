@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hlow.frameworks.jax.pjrt.abi import DROP_EVENT, FINISH_EVENT, WHEN_READY, EventRecord, Waiter
-from hlow.frameworks.jax.pjrt.code import Code
+from hlow.frameworks.jax.pjrt.native.code import Code
 from hlow.kernel.ir import I32, POINTER, VOID, Function, Unit
 
 

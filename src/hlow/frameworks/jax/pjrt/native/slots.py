@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from hlow.frameworks.jax.pjrt import events, records
 from hlow.frameworks.jax.pjrt.abi import (
     DELETED,
     DROP_EVENT,
@@ -18,10 +17,11 @@ from hlow.frameworks.jax.pjrt.abi import (
     slot_symbol,
 )
 from hlow.frameworks.jax.pjrt.arguments import DefaultLayoutArgs, HandleArgs, OnReadyArgs, QueryArgs
-from hlow.frameworks.jax.pjrt.code import Code
-from hlow.frameworks.jax.pjrt.into_python import IntoPython, Writer
-from hlow.frameworks.jax.pjrt.native_buffers import NativeBuffers
-from hlow.frameworks.jax.pjrt.native_execute import execute
+from hlow.frameworks.jax.pjrt.native import events, records
+from hlow.frameworks.jax.pjrt.native.buffers import NativeBuffers
+from hlow.frameworks.jax.pjrt.native.code import Code
+from hlow.frameworks.jax.pjrt.native.execute import execute
+from hlow.frameworks.jax.pjrt.native.into_python import IntoPython, Writer
 from hlow.frameworks.jax.pjrt.slot_names import SLOTS, is_about_a_replier
 from hlow.kernel.ir import I32, I64, POINTER, VOID, Function, Unit, Value
 from hlow.kernel.render import llvm

@@ -26,7 +26,7 @@ from hlow.compiler.partitioning.cached import calls_python
 from hlow.compiler.working import compiling as working
 from hlow.errors import HlowError
 from hlow.frameworks.jax import internals
-from hlow.frameworks.jax.pjrt import callbacks, compiling, programs
+from hlow.frameworks.jax.pjrt import callbacks, compiling, patches, programs
 from hlow.frameworks.jax.pjrt.arguments import HandleArgs
 from hlow.frameworks.jax.pjrt.compiling import Compilation, Request
 from hlow.frameworks.jax.pjrt.programs import LoadedExecutable
@@ -136,7 +136,7 @@ def _loaded(built: _Built, asked: Request, backend: Backend, relaxed: bool) -> C
 
 def _check_callbacks(numbers: list[int]) -> None:
     """Another process's numbers are this one's only if JAX has just lowered the same program here."""
-    offered = {id(function) for function in internals.callbacks_looked_up()}
+    offered = {id(function) for function in patches.callbacks_looked_up()}
     if not all(id(function) in offered for function in callbacks.numbered(numbers)):
         raise HlowError(f"{_NAME} calls Python functions of another process. Compile the function again")
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import hashlib
 
 from hlow.compiler import pipeline
-from hlow.frameworks.jax.pjrt import client, serialisation
+from hlow.frameworks.jax.pjrt import client
 from hlow.frameworks.jax.pjrt.arguments import HandleArgs
 from hlow.frameworks.jax.pjrt.table import Handler, Replier, constant, forever, lasting_text, owner_of
+from hlow.frameworks.jax.pjrt.tools import serialisation
 from hlow.kernel.ir import I64, POINTER
 from hlow.kernel.structs import Field
 

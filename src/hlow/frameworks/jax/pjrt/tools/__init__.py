@@ -1,0 +1,1 @@
+"""What JAX's tools ask of the plug-in: text, costs, memory, traces and serialised executables."""

@@ -93,7 +93,23 @@ def test_the_hlo_has_the_settings_that_it_was_compiled_with(monkeypatch):
 
 def test_compiler_options_can_ask_for_a_dump(tmp_path):
     compiled(layer, X, compiler_options={"xla_dump_to": str(tmp_path), "xla_dump_hlo_as_proto": True})
-    assert list(tmp_path.glob("*/*.pb"))
+    assert list(tmp_path.glob("*/*.pb")) and all(
+        each.is_dir() for each in tmp_path.iterdir()
+    )  # none of XLA's
+
+
+@pytest.mark.parametrize(
+    "wrong, complaint",
+    [
+        ({"xla_dump_too": "."}, "No such compile option: 'xla_dump_too'"),
+        ({"xla_dump_hlo_as_text": "so"}, "bool"),
+    ],
+)
+def test_compiler_options_that_xla_would_refuse_are_refused(wrong, complaint):
+    right = {"xla_cpu_enable_fast_math": False, "xla_backend_optimization_level": 1}
+    assert_allclose(compiled(jnp.negative, X, compiler_options=right)(X), -X)
+    with pytest.raises(jax.errors.JaxRuntimeError, match=complaint):
+        compiled(jnp.negative, X, compiler_options=right | wrong)
 
 
 def test_ctrl_c_stops_the_passes(monkeypatch):

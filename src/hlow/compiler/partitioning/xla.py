@@ -107,7 +107,8 @@ def _dump_of(text: str, settings: Settings, folder: str) -> tuple[str, bytes]:
 
     from hlow.compiler.partitioning import disguises
 
-    client, complaint = _client(), "XLA did not partition it"
+    _install_hook()
+    client, complaint = private_client(), "XLA did not partition it"
     with make_ir_context():
         try:
             module = ir.Module.parse(text)
@@ -130,13 +131,19 @@ def _dump_of(text: str, settings: Settings, folder: str) -> tuple[str, bytes]:
 
 
 @functools.cache
-def _client() -> Any:
+def private_client() -> Any:
     """JAX does not know of it. Nothing runs on it, so its one device stands for them all."""
-    from jaxlib import _jax, _xla
+    from jaxlib import _jax
 
-    # It stays for good: cleared during another thread's compile, it would be freed without the GIL.
-    _xla.register_xla_transform(_OUR_NAME, _AFTER_SCHEDULING, _stop_if_ours)
     return _jax.get_tfrt_cpu_client(asynchronous=False, num_devices=1)
+
+
+@functools.cache
+def _install_hook() -> None:
+    """It stays for good: cleared during another thread's compile, it would be freed without the GIL."""
+    from jaxlib import _xla
+
+    _xla.register_xla_transform(_OUR_NAME, _AFTER_SCHEDULING, _stop_if_ours)
 
 
 def _stop_if_ours(proto: bytes) -> None:

@@ -214,17 +214,6 @@ def assignment_in(options: bytes) -> tuple[int, int, bytes | None]:
     return parsed.num_replicas, parsed.num_partitions, assignment and assignment.serialize()
 
 
-def dump_flags_in(options: bytes) -> dict[str, str]:
-    """Those among the `compiler_options` in a CompileOptionsProto."""
-    if b"xla_dump" not in options:
-        return {}
-    with private():
-        from jax._src.lib import xla_client
-
-        given = xla_client.CompileOptions.ParseFromString(options).env_option_overrides
-    return {name: str(value) for name, value in given if name.startswith("xla_dump")}
-
-
 @private()
 def serialised_assignment(ids: list[int], replicas: int) -> bytes:
     import numpy as np

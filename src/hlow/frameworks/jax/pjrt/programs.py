@@ -9,8 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from hlow.compiler.dump import request
 from hlow.compiler.executable import program_of
-from hlow.frameworks.jax import internals
-from hlow.frameworks.jax.pjrt import buffers, callbacks, client, compiling, layouts
+from hlow.frameworks.jax.pjrt import buffers, callbacks, client, compiler_options, compiling, layouts
 from hlow.frameworks.jax.pjrt.abi import ELEMENT_TYPES, ExecutableRecord
 from hlow.frameworks.jax.pjrt.arguments import CompileArgs, ProgramCode
 from hlow.frameworks.jax.pjrt.devices import MEMORY_KINDS
@@ -150,7 +149,7 @@ def _compile(address: int) -> None:
 
 def load(owner: int, code: bytes, options: bytes, compile: Compiler = compiling.compiled) -> int:
     """From a client's handle to an executable's, which lives until JAX destroys it."""
-    with request.asking(internals.dump_flags_in(options)):
+    with request.asking(compiler_options.dump_flags_in(options)):
         loaded = LoadedExecutable(client.at(owner), code, options, compile)
     LIVE[id(loaded)] = weakref.ref(loaded, functools.partial(LIVE.pop, id(loaded)))
     for listener in LISTENERS.copy():

@@ -73,7 +73,10 @@ _MESSAGES = {
         output_operand_aliasing=74:*OperandAlias padding_type=75 custom_call_api_version=77 k=81
         largest=85:bool collective_device_list=87:DeviceList ragged_dot_dimension_numbers=90:RaggedDims
         iota_collective_device_list=92:IotaGroups mesh_axes_replica_group_list=93:bytes is_reverse=94:bool
-        num_carries=95 is_associative=96 backend_config_payload=99:Payload comparison_order=102:string""",
+        num_carries=95 is_associative=96 backend_config_payload=99:Payload comparison_order=102:string
+        result_accuracy=91:Accuracy""",
+    "Accuracy": "tolerance=2:Tolerance",
+    "Tolerance": "ulps=3",
     "Shape": """element_type=2 dimensions=3:* tuple_shapes=4:*Shape layout=5:Layout
         is_dynamic_dimension=6:*bool""",
     "Layout": "minor_to_major=1:* tiles=6:*Tile",

@@ -153,6 +153,36 @@ def bits_are_those_of_one_device():
 
 
 @check
+def constants_are_not_folded_by_xla():
+    @jax.jit
+    def function(x, trips):
+        def full(value):
+            return lax.full(x.shape, value)
+
+        carried = lax.fori_loop(0, trips, lambda _, c: (c[0] + c[1], c[1]), (-x, full(0.0)))[0]
+        pairs = [(full(5), full(0)), (full(-(2**31)), full(-1))]
+        trapping = [x + divide(*pair) for divide in (lax.div, lax.rem) for pair in pairs]
+        return 1 / carried, x + 1 / lax.sign(full(-0.0)), trapping
+
+    same(function(put(X, "a", "b"), 1), function(X, 1))
+
+
+@check
+def complex_functions_are_those_of_one_device():
+    functions = lax.exp, lax.sinh, lax.cosh, lax.asin, lax.acos, lax.asinh, lax.acosh, lax.atanh
+    function, z = jax.jit(lambda z: [each(z) for each in functions]), X / 7 + 1e-5j * X[::-1]
+    same(function(put(z, "a", "b")), function(z))
+
+
+@check
+def a_dots_algorithm_rounds_its_factors():
+    def function(x, y):
+        return jnp.dot(x, y, precision=lax.DotAlgorithmPreset.BF16_BF16_F32)
+
+    same(jax.jit(function)(put(X * 1.001, "a", "b"), put(X.T, "b")), X @ X.T)
+
+
+@check
 def factorisations_of_a_sharded_batch():
     matrices = X.reshape(4, 4, 6) @ X.reshape(4, 4, 6).mT + np.eye(4, dtype=np.float32)
     values = jax.jit(jnp.linalg.eigvalsh)(put(matrices, ("a", "b")))

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +26,7 @@ _NUMBERS = r"(\d{1,9}(?:,\d{1,9})*)"
 _IOTA = rf"\[{_NUMBERS}\](?:T\({_NUMBERS}\))?"
 _IOTA_GROUPS = re.compile(rf"\[(\d{{1,9}}),(\d{{1,9}})\]<={_IOTA}")
 _MESH_GROUPS = re.compile(rf"mesh\[([^]]*)\](?:,device_ids=\((?:{_IOTA}|{_NUMBERS})\))?\{{([^}}]*)\}}")
+_GROUP = re.compile(r"\{((?:\d{1,9}\b,?)*+)\}")
 _MESH_AXIS = re.compile(r"'([^']*)'=(\d{1,9})")
 _AXIS_USE = re.compile(r"'([^']*)'(?::\((\d{1,9})\)(\d{1,9}))?")
 
@@ -32,8 +34,9 @@ _AXIS_USE = re.compile(r"'([^']*)'(?::\((\d{1,9})\)(\d{1,9}))?")
 class Mesh:
     """Device numbers laid out along named axes."""
 
-    def __init__(self, axes: Mapping[str, int], devices: Sequence[int] | None = None) -> None:
-        self.axes, count = dict(axes), math.prod(axes.values())
+    def __init__(self, axes: Sequence[tuple[str, int]], devices: Sequence[int] | None = None) -> None:
+        self.axes, count = dict(axes), math.prod(size for _, size in axes)
+        require(len(self.axes) == len(axes), "a mesh must name each axis once")
         require(0 < count <= MAX_DEVICES, f"a mesh must have from 1 to {MAX_DEVICES} devices")
         require(devices is None or sorted(devices) == list(range(count)), "a mesh must list each device once")
         self.size = count
@@ -74,6 +77,13 @@ def _numbers(text: str | None) -> list[int]:
     return [int(word) for word in re.findall(r"\d{1,9}", text or "")]
 
 
+def _items(pattern: re.Pattern[str], text: str, example: str) -> list[Any]:
+    """Those of a list with commas, which must hold nothing else."""
+    if pattern.sub("", text).strip(","):
+        raise ValueError(f"expected {example}")
+    return pattern.findall(text)
+
+
 def iota_order(dims: Sequence[int], order: Sequence[int] = ()) -> np.ndarray:
     """The numbers from zero in an array of these dimensions, transposed and flattened."""
     require(0 < math.prod(dims) <= MAX_DEVICES, f"there must be from 1 to {MAX_DEVICES} devices")
@@ -101,11 +111,13 @@ def read_groups(written: str) -> Groups:
         return as_groups(_iota(iota[3], iota[4]).reshape(int(iota[1]), int(iota[2])).tolist())
     if mesh := _MESH_GROUPS.fullmatch(text):
         devices = _iota(mesh[2], mesh[3]).tolist() if mesh[2] else _numbers(mesh[4]) or None
-        axes = [(name, int(before or 1), int(size or 0)) for name, before, size in _AXIS_USE.findall(mesh[5])]
-        return Mesh({name: int(size) for name, size in _MESH_AXIS.findall(mesh[1])}, devices).groups(axes)
-    if not re.fullmatch(r"\{[\d,{}]*\}", text):
-        raise ValueError("expected groups such as {{0,1},{2,3}}")
-    return as_groups(map(_numbers, re.findall(r"\{[\d,]+\}", text)))
+        sizes = [(name, int(size)) for name, size in _items(_MESH_AXIS, mesh[1], "axes such as ['x'=2]")]
+        uses = _items(_AXIS_USE, mesh[5], "axes such as {'x'}")
+        return Mesh(sizes, devices).groups(
+            [(name, int(before or 1), int(size or 0)) for name, before, size in uses]
+        )
+    inside = text[1:-1] if text.startswith("{") and text.endswith("}") else text
+    return as_groups(filter(None, map(_numbers, _items(_GROUP, inside, "groups such as {{0,1},{2,3}}"))))
 
 
 def devices_named(opcode: str, attrs: Attrs) -> Devices:

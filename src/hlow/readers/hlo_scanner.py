@@ -25,9 +25,10 @@ _RESULT = re.compile(rf"\s*+->\s*+(?:{_ARRAY}|\w*(?=\())")
 _DEFINITION = re.compile(rf"\s*+(ROOT\s+)?(%?{NAME})\s*+=\s*+({_ARRAY})?")
 _OPCODE = re.compile(r"\s*+([a-z][\w-]*+)\s*+(?:\(([^()]*+)\)|(?=\())")
 _ATTRIBUTE = re.compile(rf"\s*+,\s*+([\w-]++)\s*+=\s*+(?:({_BRACES}|{_WORD}|{STRING_PATTERN})(?![^\s,}}]))?")
-# A value such as `[2,4]<=[8]T(1,0)`, `mesh['a'=2] {'a'}` or `s32[2] {1, 2}` comes in pieces.
+# Values such as `[2,4]<=[8]T(1,0)`, `mesh['a'=2], device_ids=(1,0) {'a'}` and `s32[2] {1, 2}` come in pieces.
 _PIECE = re.compile(
     rf"{_WORD}|{STRING_PATTERN}|'[^']*+'|(?:(?<=[\])}}]) *)?([({{\[])|(?<=\]) [-\d][\w.+-]*+(?! *=)"
+    r"|(?<=\]),\s*+device_ids="
 )
 _BRACKETS = {
     pair[0]: re.compile(rf'(?:[^\{pair[0]}\{pair[1]}"]++|{STRING_PATTERN})*+([\{pair[0]}\{pair[1]}])')

@@ -58,7 +58,7 @@ def tiles_of(text: str) -> Mesh | None:
     if not (tiles := _TILES.fullmatch("".join(text.split()))):
         return None
     counts = read_ints(f"{{{tiles[1]}}}")
-    return Mesh({str(axis): count for axis, count in enumerate(counts)}, device_order(tiles[2]))
+    return Mesh([(str(axis), count) for axis, count in enumerate(counts)], device_order(tiles[2]))
 
 
 def across_border(target: str, x: Node, shape: Shape, whole_sharding: str, devices: Devices) -> Node | None:

@@ -34,7 +34,7 @@ def _mesh(sizes: Sequence[int], devices: Sequence[int], iota: Any) -> Mesh:
     if iota.dims:
         dims, order = (",".join(map(str, row)) for row in (iota.dims, iota.order))
         devices = device_order(f"[{dims}]T({order})" if order else f"[{dims}]")
-    return Mesh({str(number): size for number, size in enumerate(sizes)}, list(devices) or None)
+    return Mesh([(str(number), size) for number, size in enumerate(sizes)], list(devices) or None)
 
 
 def _named_mesh(message: Any) -> Mesh:

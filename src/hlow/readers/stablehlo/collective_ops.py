@@ -9,7 +9,7 @@ import numpy as np
 
 from hlow.hlo import build, dtypes, ops
 from hlow.hlo.attributes import Groups
-from hlow.hlo.collectives import COLLECTIVES, Mesh, as_groups, devices_named
+from hlow.hlo.collectives import COLLECTIVES, Mesh, as_groups, devices_named, rank_groups
 from hlow.hlo.inference.arrays import ShapeError, require
 from hlow.hlo.ir import Attrs, Devices, Node
 from hlow.hlo.shapes import ArrayShape, Shape
@@ -32,7 +32,7 @@ def _mesh(context: ModuleScope, name: str) -> Mesh:
         raise ShapeError(f"the mesh @{name} is not defined")
     axes, _, devices = text.partition("device_ids")
     order = [int(word) for word in re.findall(r"\d{1,9}", devices)] or None
-    return Mesh({axis: int(size) for axis, size in _MESH_AXIS.findall(axes)}, order)
+    return Mesh([(axis, int(size)) for axis, size in _MESH_AXIS.findall(axes)], order)
 
 
 def _device_number(context: ModuleScope, opcode: str) -> Node:
@@ -92,6 +92,7 @@ def _collective(site: OpSite, opcode: str, x: Node, shape: Shape, **attrs: Any) 
         require(all(not any(group) for group in groups), "it names other devices, but the module has one")
         sends_nothing = opcode == "collective-permute" and not groups
         return build.full_like(x, 0) if sends_nothing else build.convert(x, shape.dtype)
+    rank_groups(opcode, stated, site.context.devices)  # Lowering would refuse them too, but knows no line.
     x = build.convert(x, shape.dtype)
     op, attrs = ops.BY_NAME[opcode], {**stated, **attrs}
     return checked(op, infer_shape(op, [x], cast(Attrs, attrs), shape), x, **attrs)
@@ -165,6 +166,13 @@ def _shardings(site: OpSite, key: str, count: int) -> list[Sharding]:
         for mesh, dimensions in _SHARDING.findall(text)
     ]
     require(len(found) == count, f"'{key}' must have one sharding for each array")
+    devices = site.context.devices.count
+    for mesh, axes in found:
+        is_empty = not mesh.axes  # It stands for any mesh.
+        require(
+            is_empty or mesh.size == devices, f"its mesh has {mesh.size} devices, and the module {devices}"
+        )
+        mesh.groups([axis for each in axes for axis in each])  # None may cut two dimensions.
     return found
 
 

@@ -1,10 +1,12 @@
 """Ctrl-C under the plug-in and `hlow.jit`. Each signal is sent from a known place, not by a timer."""
 
 import contextlib
+import ctypes
 import functools
 import signal
 import subprocess
 import sys
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +15,7 @@ import pytest
 
 import hlow
 from hlow.backends.cpu.loader import LoadedImage
-from hlow.frameworks.jax.pjrt import buffers
+from hlow.frameworks.jax.pjrt import buffers, dispatch, jobs, pace
 
 pytestmark = pytest.mark.filterwarnings("error")  # so an exception that a finaliser drops is a failure
 
@@ -139,6 +141,49 @@ def test_a_handler_of_sigterm_sees_donated_state_whole(jit, interrupt):
     finally:
         signal.signal(signal.SIGTERM, previous)
     assert saved == [3]
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_step_that_runs_in_the_background_is_assigned(loop, is_late, monkeypatch):
+    monkeypatch.setattr(pace, "_LONG_SECONDS", -1)
+    (step, state), references = warmed(jax.jit, donate_argnums=0), []
+    in_background = dispatch.Dispatcher._in_background
+
+    class Signal(weakref.ref):
+        _as_parameter_ = signal.SIGINT
+
+    def signalling(dispatcher, arrays, inputs):
+        # Native code drops this set once Python has returned. A callback in C runs no handler.
+        is_due = len(references) == 2
+        references.append(
+            Signal(inputs, ctypes.pythonapi.PyErr_SetInterruptEx if is_due and is_late else None)
+        )
+        if is_due and not is_late:
+            signal.raise_signal(signal.SIGINT)
+        return in_background(dispatcher, arrays, set(inputs))
+
+    monkeypatch.setattr(dispatch.Dispatcher, "_in_background", signalling)
+    np.testing.assert_array_equal(loop(step, state), np.full(SIZE, 3))
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_nothing_is_donated_until_what_numpy_can_see_is_copied(interrupt):
+    step = jax.jit(lambda x, y: (x + 1, y + 1), donate_argnums=(0, 1))
+    state = step(*step(jnp.zeros(SIZE), jnp.zeros(SIZE)))
+    view = np.asarray(state[1])
+    interrupt(jobs, "wait_for")
+    with pytest.raises(KeyboardInterrupt):
+        state = step(*state)
+    np.testing.assert_array_equal([*state, view], np.full((3, SIZE), 2))
+
+
+def test_a_handler_may_start_a_program_while_another_is_being_started(interrupt, monkeypatch):
+    monkeypatch.setattr(pace, "_LONG_SECONDS", -1)
+    (step, state), saved = warmed(jax.jit), []
+    signal.signal(signal.SIGINT, lambda *_: saved.append(np.asarray(step(state))))
+    interrupt(jobs, "_queue_of")
+    np.testing.assert_array_equal([step(state), *saved], np.ones((2, SIZE)))
 
 
 def test_an_interrupted_transfer_reaches_the_handler(interrupt):

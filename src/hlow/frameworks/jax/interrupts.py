@@ -24,35 +24,79 @@ _SignalAction = ctypes.c_uint64 * 32  # room for any system's struct sigaction
 _sigaction = ctypes.PyDLL(None).sigaction
 
 
-def held_back(function: Callable[..., Result], *arguments: Any) -> Result:
-    """Calls `function`. The same signal a second time is handled at once, so an endless loop can be ended."""
+def held_back(function: Callable[..., Result], *arguments: Any, lingers: bool = False) -> Result:
+    """Calls `function`. The same signal a second time is handled at once, so an endless loop can be ended.
+
+    If it `lingers`, signals are held until the native caller's pending call of `END_OF_CALL`. That is for a
+    function that wakes other threads, behind which its caller may wait for milliseconds on the way back.
+    """
     if threading.get_ident() != threading.main_thread().ident:  # Only that one handles signals.
         return function(*arguments)
     # A loop in C, such as `functools.reduce`, has no assignment to wait for.
+    if _lingering:
+        bool(END_OF_CALL)
     for delivery in list(_scheduled):
         delivery.deliver()
-    handlers: dict[int, Handler] = {}
-    waiting: list[int] = []
-
-    def note(number: int, frame: FrameType | None) -> None:
-        if number in waiting:
-            waiting.remove(number)
-            handlers[number](number, frame)
-        else:
-            waiting.append(number)
-
+    hold = _Hold()
     try:
+        hold.begin()
+        result = function(*arguments)
+    except BaseException:
+        hold.end()
+        raise
+    if lingers:
+        _lingering.append(hold)
+    else:
+        hold.end()
+    return result
+
+
+class _Hold:
+    def __init__(self) -> None:
+        self._handlers: dict[int, Handler] = {}
+        self._waiting: list[int] = []
+        self._has_ended = False
+
+    def begin(self) -> None:
         for number in _SIGNALS:
             if callable(handler := _signal.getsignal(number)):
-                handlers[number] = handler
-                _swap_handler(number, note)
-        return function(*arguments)
-    finally:
-        for number, handler in handlers.items():
-            if (replaced := _swap_handler(number, handler)) is not note:  # `function` set its own
+                self._handlers[number] = handler
+                _swap_handler(number, self)
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if number in self._waiting:
+            self._waiting.remove(number)
+            self._handlers[number](number, frame)
+        else:
+            self._waiting.append(number)
+            if self._has_ended:  # Python runs pending calls inside a handler too.
+                self._pass_on()
+
+    def end(self) -> None:
+        self._has_ended = True
+        for number, handler in self._handlers.items():
+            if (replaced := _swap_handler(number, handler)) is not self:  # The function set its own.
                 _swap_handler(number, replaced)
-        for number in waiting:
-            _handle_after_assignment(number, handlers[number])
+        if self._waiting:
+            self._pass_on()
+
+    def _pass_on(self) -> None:
+        while self._waiting:
+            number = self._waiting.pop(0)
+            _handle_after_assignment(number, self._handlers[number])
+
+
+class _EndOfCall:
+    """A pending call, as `_Delivery` is."""
+
+    def __bool__(self) -> bool:
+        while _lingering:
+            _lingering.pop().end()
+        return False
+
+
+END_OF_CALL = _EndOfCall()
+_lingering: list[_Hold] = []
 
 
 def _swap_handler(number: int, handler: Any) -> Any:

@@ -121,9 +121,8 @@ class PluginState(Struct):
     describe_error = Field(POINTER)  # a Python function from an exception to the bytes of an `ErrorRecord`
     spare = Field(POINTER)  # one from an array and the address of its event to a copy
     jobs = Field(POINTER)  # the dict of those that are unfinished
-    ready = Inline(
-        I64, EventRecord.SIZE // 8
-    )  # the event of all that is done by the time that a slot returns
+    end_of_call = Field(POINTER)  # `interrupts.END_OF_CALL`
+    ready = Inline(I64, EventRecord.SIZE // 8)  # the event of whatever is done when its slot returns
     array_type = Field(POINTER)
     main_thread = Field(I64)
     stopped_error = Field(POINTER)

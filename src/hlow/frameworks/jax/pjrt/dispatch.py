@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -20,10 +20,6 @@ from hlow.runtime import communicators, user_calls
 from hlow.runtime.ffi.callers import Callers
 
 Arrays = tuple[Any, ...]
-
-
-def guarded(function: Callable[..., Any], program: LoadedProgram) -> Callable[..., Any]:
-    return functools.partial(interrupts.held_back, function) if program.donated else function
 
 
 def _run_in_layouts(
@@ -61,7 +57,9 @@ class Dispatcher:
         if any(map(user_calls.is_linked_handler, traits.custom_calls)):
             self._callers = Callers([place.device for place in places], partitions)
             self._run = functools.partial(self._callers.run_alone, self._run)
-        self._guarded_run = guarded(self._run, program)
+        self._direct_run = self._run
+        if program.donated:
+            self._direct_run = functools.partial(interrupts.held_back, self._run)
 
     def start(self, arrays: Arrays, inputs: set[int], has_borrowed: bool) -> tuple[Arrays, int]:
         """Gives the results, and a reference to the event of their filling.
@@ -144,7 +142,7 @@ class Dispatcher:
     def _note_run(self, began: float) -> None:
         self._pace.note_run(time.perf_counter() - began)
         if not self._group and not self._pace.is_long():
-            self._record.fields.run = id(self._guarded_run)
+            self._record.fields.run = id(self._direct_run)
 
     def _blank_results(self) -> Arrays:
         shapes = enumerate(self._program.signature.results)

@@ -24,7 +24,7 @@ Part = Callable[[BaseException | None], None]  # It gets the error of an input, 
 
 UNFINISHED: dict[int, Job] = table.forever({})  # by event, oldest first. Native code reads its size.
 _queues: dict[int, queue.SimpleQueue[Job]] = {}
-_lock = threading.Lock()
+_lock = threading.RLock()  # A signal handler or a finaliser may start a job too.
 
 
 class _ThisThread(threading.local):
@@ -138,7 +138,7 @@ def _queue_of(device: int) -> queue.SimpleQueue[Job]:
         threading.Thread(
             target=_serve, args=(device, jobs), name=f"hlow device {device}", daemon=True
         ).start()
-        _queues[device] = jobs
+        _queues.setdefault(device, jobs)  # A handler may have made one while the thread was starting.
     return _queues[device]
 
 
@@ -170,7 +170,7 @@ def _finish_all() -> None:
 
 def _forget_threads() -> None:
     global _lock
-    _lock = threading.Lock()
+    _lock = threading.RLock()
     _queues.clear()
     UNFINISHED.clear()
 

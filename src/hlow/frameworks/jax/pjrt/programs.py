@@ -9,11 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 from hlow.compiler.dump import request
 from hlow.compiler.executable import program_of
+from hlow.frameworks.jax import interrupts
 from hlow.frameworks.jax.pjrt import buffers, callbacks, client, compiler_options, compiling, layouts
 from hlow.frameworks.jax.pjrt.abi import ELEMENT_TYPES, ExecutableRecord
 from hlow.frameworks.jax.pjrt.arguments import CompileArgs, ProgramCode
 from hlow.frameworks.jax.pjrt.devices import MEMORY_KINDS
-from hlow.frameworks.jax.pjrt.dispatch import Dispatcher, guarded
+from hlow.frameworks.jax.pjrt.dispatch import Dispatcher
 from hlow.frameworks.jax.pjrt.pace import Pace
 from hlow.frameworks.jax.pjrt.shutdown import stopped_at_exit
 from hlow.frameworks.jax.pjrt.table import NO_DELETER, Handler, Replier, Words, forever, owner_of, text
@@ -69,7 +70,9 @@ class LoadedExecutable:
         shares_process = len(devices) == 1 and len(owner.local_devices) > 1
         pace = Pace(program.runner, traits, owner.platform == "cpu", shares_process)
         dispatcher = Dispatcher(program, traits, places, self.assignment.partitions, process, pace, record)
-        start = guarded(dispatcher.start, program)
+        start: object = dispatcher.start
+        if program.donated:
+            start = functools.partial(interrupts.held_back, dispatcher.start, lingers=True)
         record.fields.start = id(start)
         self._kept += [blanks, start]
 

@@ -14,6 +14,7 @@ import numpy as np
 from hlow.backends.artifact import Artifact, as_blob
 from hlow.compiler import cache
 from hlow.errors import HandlerError, HlowError, OutOfMemory
+from hlow.frameworks.jax import interrupts
 from hlow.frameworks.jax.pjrt.abi import (
     DROP_EVENT,
     ERROR_FUNCTIONS,
@@ -230,6 +231,7 @@ def fill(
     """The address of a PJRT_Api."""
     _state.describe_error = id(forever(_describe))
     _state.spare, _state.jobs = id(forever(spare)), id(jobs)
+    _state.end_of_call = id(forever(interrupts.END_OF_CALL))
     _state.array_type = id(np.ndarray)
     _state.main_thread = threading.main_thread().ident
     _state.stopped_error = _lasting_error("Python is shutting down or out of resources", ErrorCode.INTERNAL)

@@ -76,7 +76,10 @@ class Code(Builder):
         """Whether the pending exception is one that JAX must not turn into an error, such as Ctrl-C."""
         exception_type = self.load(POINTER, self.address_of("PyExc_Exception"))
         is_error = self.call_c("PyErr_ExceptionMatches", I32, exception_type)
-        return is_error.eq(0) & self.call_c("PyThread_get_thread_ident", I64).eq(self.state.main_thread)
+        return is_error.eq(0) & self.is_main_thread()
+
+    def is_main_thread(self) -> Value:
+        return self.call_c("PyThread_get_thread_ident", I64).eq(self.state.main_thread)
 
     @contextmanager
     def each(self, numbers: Value, count: Value) -> Iterator[Value]:

@@ -69,9 +69,8 @@ class _Call:
             b.call_c("Py_IncRef", VOID, buffer.array)
             b.call_c("PyTuple_SetItem", I32, arrays, place, buffer.array)
             must_plan.set(must_plan.get() | ~b.has_succeeded(buffer.filled))
-        # A signal that has come already is handled while the donated arguments are still whole.
         is_called = b.variable(0)
-        with b.if_(b.call_c("PyErr_CheckSignals", I32).eq(0)), b.if_(self._donate(arrays)):
+        with b.if_(self._donate(arrays)):
             with b.if_(loaded.donated_count.ne(0)):  # An unfinished job may be reading what was donated.
                 must_plan.set(must_plan.get() | b.call_c("PyDict_Size", I64, b.state.jobs).ne(0))
             with b.if_(must_plan.get(), unlikely=True):
@@ -110,6 +109,8 @@ class _Call:
             event = b.call_c("PyLong_AsVoidPtr", POINTER, address)
             self._give(results, event)
             b.call(self.buffers.drop_event, event)
+            with b.if_(self.loaded.donated_count.ne(0) & b.is_main_thread()):
+                b.call_c("Py_AddPendingCall", I32, b.address_of("PyObject_IsTrue"), b.state.end_of_call)
         for value in (pair, awaited, has_borrowed):
             b.call_c("Py_DecRef", VOID, value)
         return b.resize(pair.ne(0), I64, False)
@@ -132,30 +133,48 @@ class _Call:
         b.call_c("Py_DecRef", VOID, nothing)
 
     def _donate(self, arrays: Value) -> Value:
-        """Deletes the donated buffers. One that is in use elsewhere lives on, and the program gets a copy."""
-        b, loaded, options = self.b, self.loaded, ExecuteOptions(self.b, self.args.options)
+        """Deletes the donated buffers. One that is in use elsewhere lives on, and the program gets a copy.
+
+        Copies take time, so they and any signal that has come are dealt with before anything is deleted.
+        """
+        b = self.b
         succeeded = b.variable(1)
-        kept = options.non_donatable_input_indices, options.num_non_donatable_input_indices
-        with self._devices() as (first, buffers):
-            with b.each(*kept) as n:
-                b.change_uses(b.load(POINTER, buffers, n), "add", PIN)
-            with b.each(loaded.donated, loaded.donated_count) as n:
-                buffer = BufferRecord(b, b.load(POINTER, buffers, n))
-                uses = b.variable(b.uses(buffer.base))
-                with b.if_(uses.get().eq(PIN)):
-                    # Another thread may just have pinned it.
-                    uses.set(b.change_uses(buffer.base, "or", DELETED))
-                with b.if_(uses.get().ne(PIN) | buffer.released.ne(0), unlikely=True):
+
+        def spare_if_used(place: Value, buffer: BufferRecord, uses: Value) -> None:
+            with b.if_(uses.ne(PIN) | buffer.released.ne(0), unlikely=True):
+                is_original = b.call_c("PyTuple_GetItem", POINTER, arrays, place).eq(buffer.array)
+                with b.if_(is_original & succeeded.get().ne(0)):
                     event = b.call_c("PyLong_FromVoidPtr", POINTER, buffer.filled)
                     spared = b.call_python(b.state.spare, buffer.array, event)
                     b.call_c("Py_DecRef", VOID, event)
-                    b.call_c("PyTuple_SetItem", I32, arrays, first + n, spared)
+                    b.call_c("PyTuple_SetItem", I32, arrays, place, spared)
                     succeeded.set(b.resize(spared.ne(0), I64, False))
-                b.leave_if(succeeded.get().eq(0))
-            with b.each(*kept) as n:
-                b.change_uses(b.load(POINTER, buffers, n), "sub", PIN)
-            b.leave_if(succeeded.get().eq(0))
+
+        self._change_kept("add")
+        with self._donated() as (place, buffer):
+            spare_if_used(place, buffer, b.uses(buffer.base))
+        with b.if_(succeeded.get().ne(0)):
+            succeeded.set(b.resize(b.call_c("PyErr_CheckSignals", I32).eq(0), I64, False))
+        with self._donated() as (place, buffer), b.if_(succeeded.get().ne(0)):
+            uses = b.variable(b.uses(buffer.base))
+            with b.if_(uses.get().eq(PIN)):
+                uses.set(b.change_uses(buffer.base, "or", DELETED))
+            spare_if_used(place, buffer, uses.get())  # Another thread may just have pinned it.
+        self._change_kept("sub")
         return succeeded.get().ne(0)
+
+    @contextmanager
+    def _donated(self) -> Iterator[tuple[Value, BufferRecord]]:
+        b, loaded = self.b, self.loaded
+        with self._devices() as (first, buffers), b.each(loaded.donated, loaded.donated_count) as n:
+            yield first + n, BufferRecord(b, b.load(POINTER, buffers, n))
+
+    def _change_kept(self, how: str) -> None:
+        """Pins or unpins the arguments that JAX does not donate in this call."""
+        b, options = self.b, ExecuteOptions(self.b, self.args.options)
+        kept = options.non_donatable_input_indices, options.num_non_donatable_input_indices
+        with self._devices() as (_, buffers), b.each(*kept) as n:
+            b.change_uses(b.load(POINTER, buffers, n), how, PIN)
 
     @contextmanager
     def _outputs(self, event: Value) -> Iterator[tuple[Value, Value, Value]]:

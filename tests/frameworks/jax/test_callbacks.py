@@ -46,8 +46,17 @@ def test_programs_for_xla_keep_their_own_calls(plugin_device):
         x = jax.device_put(X, device)
         assert ("hlow" in f.lower(x).as_text()) == (device == plugin_device)
         assert_array_equal(f(x), 2 * X)
-    with pytest.raises(hlow.HlowError, match="lowered for XLA"):
-        hlow.compile(f.lower(X))
+        with pytest.raises(hlow.HlowError, match="lowered for XLA|JAX_PLATFORMS=hlow"):
+            hlow.compile(f.lower(x))  # It could be saved, and would then call another process's function.
+
+
+def test_without_the_plugin_a_callback_asks_for_it():
+    script = """if True:
+        import hlow, jax, pytest
+        with pytest.raises(hlow.HlowError, match="Python callback.*JAX_PLATFORMS=hlow"):
+            hlow.compile(jax.jit(lambda x: jax.pure_callback(abs, x, x)).lower(1.0))
+    """
+    run(script, JAX_PLATFORMS="cpu")
 
 
 def run(script, **settings):

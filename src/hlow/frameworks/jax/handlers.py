@@ -41,6 +41,8 @@ def _handler(name: str, functions: dict[int, Any]) -> Handler:
     stages = tuple(_address(name, bundle.get(stage.name.lower())) for stage in Stage)
     untyped = _address(name, functions.get(0))
     if any(map(_is_jaxlibs, filter(None, (*stages, untyped)))):
+        if name.endswith("python_cpu_callback"):
+            raise HlowError(internals.CALLBACKS_NEED_THE_PLUGIN)
         raise HlowError(f"{name!r} is a routine of jaxlib, which hlow never calls, and hlow has none like it")
     types = {
         _address(type_name, each["type_id"]): _address(type_name, each.get("type_info"))

@@ -12,6 +12,9 @@ from hlow.errors import HlowError
 
 PLATFORM = "hlow"
 OLDEST, NEWEST_TESTED = (0, 10, 2), (0, 12, 2)
+CALLBACKS_NEED_THE_PLUGIN = (
+    "this program has a Python callback, so run it with jax.jit and JAX_PLATFORMS=hlow"
+)
 
 
 def _dotted(version: tuple[int, ...]) -> str:

@@ -11,7 +11,9 @@ import functools
 import itertools
 import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -20,6 +22,7 @@ import numpy as np
 from hlow.backends.gpu import dlpack
 from hlow.codegen.call_site import CallSite
 from hlow.errors import HlowError
+from hlow.frameworks.jax import internals
 from hlow.hlo.shapes import ArrayShape
 from hlow.reference.values import Array
 from hlow.runtime import user_calls
@@ -31,6 +34,17 @@ _MENTION = re.compile(rf"{_NUMBER} = (\d+)")
 _numbers = itertools.count()
 # JAX's lowered program keeps each alive, and then its executable does.
 _functions: weakref.WeakValueDictionary[int, Callable[..., Any]] = weakref.WeakValueDictionary()
+_is_for_jax = ContextVar("the plug-in is loading a program", default=False)
+
+
+@contextmanager
+def allowed() -> Iterator[None]:
+    """Only the plug-in knows whose numbers a program has. A .hlow file's would name other functions."""
+    token = _is_for_jax.set(True)
+    try:
+        yield
+    finally:
+        _is_for_jax.reset(token)
 
 
 def renumbered(target: str, attributes: dict[str, Any], listed: list[Callable[..., Any]]) -> dict[str, Any]:
@@ -57,6 +71,11 @@ def _number_at(site: CallSite) -> int:
 
 
 class _Callback(user_calls.PythonTarget):
+    def address(self) -> int:
+        if not _is_for_jax.get():
+            raise HlowError(internals.CALLBACKS_NEED_THE_PLUGIN)
+        return super().address()
+
     def bind(self, site: CallSite, threads: int) -> Binding:
         _number_at(site)
         return super().bind(site, threads)

@@ -152,7 +152,7 @@ def _compile(address: int) -> None:
 
 def load(owner: int, code: bytes, options: bytes, compile: Compiler = compiling.compiled) -> int:
     """From a client's handle to an executable's, which lives until JAX destroys it."""
-    with request.asking(compiler_options.dump_flags_in(options)):
+    with request.asking(compiler_options.dump_flags_in(options)), callbacks.allowed():
         loaded = LoadedExecutable(client.at(owner), code, options, compile)
     LIVE[id(loaded)] = weakref.ref(loaded, functools.partial(LIVE.pop, id(loaded)))
     for listener in LISTENERS.copy():

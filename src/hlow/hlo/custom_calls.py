@@ -35,6 +35,8 @@ ANNOTATIONS = (
     "LayoutConstraint",
     "MoveToDevice",
     "MoveToHost",
+    "Pin",
+    "Unpin",
 )
 # What is left after expansion, and has a kernel on the CPU.
 BUILT_IN_TARGETS = frozenset({*lapack.TARGETS, UNINITIALISED, EXCHANGE})

@@ -43,6 +43,17 @@ CASES = [
     ("s.dynamic_reshape %a, %b", A.reshape(3, 2), A, np.int32([3, 2])),
     ("s.cholesky %a, lower = true", np.float32([[2]]), np.float32([[4]])),
     ('s.custom_call @Sharding(%a) {mhlo.sharding = "{replicated}"}', A, A),
+    ('s.custom_call @"reduce-scatter-start"(%a)', A, A),
+    ('s.custom_call @"all-gather-done"(%a)', A, A),
+    *(
+        (
+            's.custom_call @"collective-permute-start"(%a) {mhlo.frontend_attributes = '
+            f'{{async_collective_config = "{{\\22permutation\\22: {pairs}}}"}}}}',
+            want,
+            A,
+        )
+        for pairs, want in (([[0, 0]], A), ([], 0 * A))
+    ),
     ('"s.cross-replica-sum"(%a) {replica_groups = dense<0> : <1x1xi64>}', A, A),
     ('"s.collective_permute"(%a) {source_target_pairs = dense<> : <0x2xi64>}', A * 0, A),
     ("chlo.broadcast_add %a, %b", A + A[1], A, A[1]),
@@ -158,3 +169,12 @@ def test_the_random_state_advances(op):
       return %step : <2xui64>
     }}"""
     assert run(text).tolist() == [5, 0]
+
+
+def test_a_pinned_array_is_a_value():
+    text = """func.func @main(%a: tensor<2x3xf32>) -> tensor<2x3xf32> {
+      %pinned = stablehlo.custom_call @Pin(%a) : (tensor<2x3xf32>) -> memref<2x3xf32, 1 : i32>
+      %b = stablehlo.custom_call @Unpin(%pinned) : (memref<2x3xf32, 1 : i32>) -> tensor<2x3xf32>
+      return %b : tensor<2x3xf32>
+    }"""
+    assert_identical(run(text, A), A)

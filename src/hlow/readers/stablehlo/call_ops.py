@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 
-from hlow.hlo import ops
+from hlow.hlo import build, ops
 from hlow.hlo.attributes import API_VERSIONS
 from hlow.hlo.custom_calls import ANNOTATIONS, FULL_TO_SHARD, SHARD_BORDERS, SHARD_TO_FULL
 from hlow.hlo.inference.arrays import require
@@ -19,6 +20,10 @@ from hlow.readers.stablehlo.syntax import RNG_STATE
 from hlow.readers.stablehlo.translate import HANDLERS, OpSite, checked, handles
 
 _FFI_FUNCTIONS = {"cpu_lgamma_ffi": "chlo.lgamma", "cpu_digamma_ffi": "chlo.digamma"}
+# JAX writes each half of an asynchronous collective as a custom call. For several devices, XLA rewrites them.
+_COLLECTIVE_HALF = re.compile(
+    r"(all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)-(start|done)"
+)
 
 
 def _as_op(site: OpSite, name: str, attrs: Attributes) -> Node | list[Node] | None:
@@ -91,6 +96,14 @@ def _annotated(site: OpSite, target: str) -> list[Node] | None:
     return [crossed] if crossed else None
 
 
+def _collective_on_one_device(site: OpSite) -> Node:
+    (x,) = site.arrays(1)
+    require(_keeps_shapes(site), "it names other devices, but the module has one")
+    config = site.attrs.record("mhlo.frontend_attributes").string("async_collective_config", default="")
+    sends_nothing = re.search(r'"permutation":\s*\[\s*\]', config)
+    return build.full_like(x, 0) if sends_nothing else x
+
+
 @handles("custom_call")
 def _custom_call(site: OpSite) -> Node | list[Node]:
     attrs = site.attrs
@@ -101,6 +114,8 @@ def _custom_call(site: OpSite) -> Node | list[Node]:
         return DYNAMIC_TARGETS[target](site)
     if target == "stablehlo.dynamic_approx_top_k":  # The results' shapes tell its last operand, k.
         target, site.operands = "ApproxTopK", site.operands[:-1]
+    if site.context.devices.count == 1 and _COLLECTIVE_HALF.fullmatch(target):
+        return _collective_on_one_device(site)
     if target in ANNOTATIONS and (annotated := _annotated(site, target)) is not None:
         return annotated
     if unwrapped := _as_op(site, _FFI_FUNCTIONS.get(target, target), attrs.record("mhlo.attributes")):

@@ -146,6 +146,8 @@ class MlirScanner:
         start = self.position
         if (plain := self.match(PLAIN_TENSOR)) or self.accept("tensor"):
             return self.tensor(plain[0] if plain else f"tensor<{self.bracketed()}>", start)
+        if self.accept("memref"):  # A pinned array is a value like any other. Its memory's number may follow.
+            return self.tensor(f"tensor<{self.bracketed().partition(',')[0]}>", start)
         if self.accept("tuple"):
             return self._within_limits(TupleShape(tuple(self.sequence("<", self.type, ">"))), start)
         if scalar := self.match(_SCALAR):

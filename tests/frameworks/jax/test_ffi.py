@@ -198,6 +198,28 @@ def test_threads_share_a_program_and_hold_no_gil():
             assert met == 4
 
 
+def test_long_programs_with_handlers_run_beside_each_other(plugin_device):
+    @jax.jit
+    def f(x, party):
+        return x @ x, call("meet", INT)(party)
+
+    # A call waits if it reads memory that is borrowed from NumPy or XLA.
+    make = jax.jit(lambda n: (jnp.full((512, 512), n, "f"), n + 3))
+    arguments = [make(jax.device_put(1, device)) for device in jax.devices("hlow")]
+    programs = [f.lower(*each).compile() for each in arguments]
+    results = [program(*each) for program, each in zip(programs, arguments)]
+    assert [int(met) for _, met in results] == [4] * 4
+
+
+def test_an_aliased_operand_may_be_donated(plugin_device):
+    add, places = call("add_place", X, input_output_aliases={0: 0}), np.arange(6).reshape(X.shape)
+    f = jax.jit(lambda x, y: (add(x), x + 1, add(y)), donate_argnums=0)
+    with jax.default_device(plugin_device):
+        x, y = jnp.array(X), jnp.array(X)
+        assert_array_equal([*f(x, y), y], [X + places, X + 1, X + places, X])
+    assert x.is_deleted()
+
+
 def test_a_signal_stops_a_loop_of_slow_handlers():
     def trip(n, state):
         return call("counter", INT, has_side_effect=True)(start=np.int32(0)), call("square", x)(state[1])

@@ -20,8 +20,7 @@ class Pace:
     def __init__(self, runner: Runner, traits: Traits, is_on_host: bool, shares_process: bool) -> None:
         self._traits, self._shares_process = traits, shares_process
         # A callback's effects and errors belong to its call.
-        calls_python = any("python" in x or x in user_calls.registered_targets() for x in traits.custom_calls)
-        self._needs_caller = calls_python or not is_on_host
+        self._needs_caller = any(map(user_calls.is_registered_here, traits.custom_calls)) or not is_on_host
         steps = runner.image.steps.values() if isinstance(runner, LoadedImage) else ()
         self._seconds = sum(x.flops / _FLOPS_A_SECOND + x.nbytes / _BYTES_A_SECOND for x in steps)
         self._has_run = False

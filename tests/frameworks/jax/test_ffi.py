@@ -290,6 +290,14 @@ def test_a_call_of_the_wrong_version_is_refused(run):
         run(call("scale", X, custom_call_api_version=2), X)
 
 
+def test_jaxlib_s_own_way_to_register_keeps_its_keywords(library, run):
+    from jaxlib import _jax
+
+    handler = jax.ffi.pycapsule(library.fail)
+    _jax.register_custom_call_target(fn_name="test_by_keyword", fn=handler, platform="cpu", api_version=1)
+    assert run(call("by_keyword", INT), np.int32(0)) == 7
+
+
 def test_no_routine_of_jaxlib_is_called():
     from jaxlib.cpu import _sparse
 

@@ -88,20 +88,25 @@ def watch_ffi() -> None:
     with suppress(ImportError, AttributeError):
         from jaxlib import _jax
 
-        register_call, register_type = _jax.register_custom_call_target, _jax.register_custom_type
+        for name, note in ("register_custom_call_target", _note_call), ("register_custom_type", _note_type):
+            setattr(_jax, name, functools.partial(_register_and_note, getattr(_jax, name), note))
 
-        def note_call(
-            name: Any, fn: Any, platform: str, api_version: int = 0, *rest: Any, **more: Any
-        ) -> None:
-            register_call(name, fn, platform, api_version, *rest, **more)
-            if platform.lower() in ("cpu", "host"):
-                _ffi_calls.append((name, fn, api_version))
 
-        def note_type(type_name: str, type_id: Any) -> None:
-            register_type(type_name, type_id)
-            _ffi_types.append((type_name, type_id))
+def _register_and_note(register: Any, note: Any, /, *arguments: Any, **named: Any) -> Any:
+    """XLA's programs come this way too, so a signature that hlow does not know must not fail."""
+    result = register(*arguments, **named)
+    with suppress(TypeError, AttributeError):
+        note(*arguments, **named)
+    return result
 
-        vars(_jax).update(register_custom_call_target=note_call, register_custom_type=note_type)
+
+def _note_call(fn_name: Any, fn: Any, platform: str, api_version: int = 0, *_: Any, **__: Any) -> None:
+    if platform.lower() in ("cpu", "host"):
+        _ffi_calls.append((fn_name, fn, api_version))
+
+
+def _note_type(type_name: str, type_id: Any, *_: Any, **__: Any) -> None:
+    _ffi_types.append((type_name, type_id))
 
 
 @private()

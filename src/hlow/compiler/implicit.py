@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 import operator
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from hlow.backends.interface import SEED_STEP, Runner
+from hlow.compiler.wrapping import WrappingRunner
 from hlow.errors import FailedCheck, HlowError
 from hlow.hlo.ir import Implicit
-from hlow.hlo.shapes import ArrayShape
 
 
 def _unpredictable() -> int:
@@ -39,21 +38,12 @@ def seed(number: int | None) -> None:
         raise HlowError(f"a seed must be an integer or None, not {number!r}") from None
 
 
-class WithImplicit(Runner):
+class WithImplicit(WrappingRunner):
     """Runs a program that `passes.implicit` has made a pure function, as the user wrote it."""
 
     def __init__(self, inner: Runner, implicit: Implicit) -> None:
-        self.inner, self._takes_seed, self._statuses = inner, implicit.takes_seed, implicit.statuses
-        self.temp_bytes, self.reads_unaligned = inner.temp_bytes, inner.reads_unaligned
-        self.donations = inner.donations
-
-    def adopt(self, value: Any, shape: ArrayShape) -> Any:
-        return self.inner.adopt(value, shape)
-
-    def sized(self, arguments: frozenset[int], results: Mapping[int, ArrayShape]) -> Runner | None:
-        twin, inner = copy.copy(self), self.inner.sized(arguments, results)
-        twin.inner = inner or self.inner
-        return inner and twin
+        super().__init__(inner)
+        self._takes_seed, self._statuses = implicit.takes_seed, implicit.statuses
 
     def run(self, arguments: tuple[Any, ...]) -> Sequence[Any]:
         return self._checked(self.inner.run(self.completed(arguments)))

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from hlow.backends.interface import Runner
 from hlow.compiler.executable import LoadedProgram
-from hlow.hlo.shapes import ArrayShape
+from hlow.compiler.wrapping import WrappingRunner
 from hlow.runtime.communicators import Group, Place
 from hlow.runtime.communicators.mpi import transport_for
 
@@ -24,20 +23,11 @@ def as_rank(program: LoadedProgram, group: Group) -> LoadedProgram:
     return replace(program, runner=AsRank(program.runner, group))
 
 
-class AsRank(Runner):
+class AsRank(WrappingRunner):
     def __init__(self, inner: Runner, group: Group) -> None:
-        self.inner, self._group = inner, group
+        super().__init__(inner)
+        self._group = group
         (self._rank,) = group.local_ranks
-        self.temp_bytes, self.reads_unaligned = inner.temp_bytes, inner.reads_unaligned
-        self.donations = inner.donations
-
-    def adopt(self, value: Any, shape: ArrayShape) -> Any:
-        return self.inner.adopt(value, shape)
-
-    def sized(self, arguments: frozenset[int], results: Mapping[int, ArrayShape]) -> Runner | None:
-        twin, inner = copy.copy(self), self.inner.sized(arguments, results)
-        twin.inner = inner or self.inner
-        return inner and twin
 
     def run(self, arguments: tuple[Any, ...]) -> Sequence[Any]:
         with self._group.ends()[self._rank]:

@@ -37,6 +37,7 @@ def compile_cxx(source, output, *flags):
 @pytest.fixture(scope="module", autouse=True)
 def library(tmp_path_factory):
     compile_cxx(SOURCE, path := tmp_path_factory.mktemp("ffi") / "handlers.so", "-shared", "-fPIC")
+    jax.devices()  # Started later, XLA would get the handlers before their types, and refuse them.
     library = ctypes.CDLL(path)
     library.type_part.restype = ctypes.c_void_p
 

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import weakref
 
 import ml_dtypes
 import numpy as np
@@ -263,3 +264,13 @@ def test_a_rank_that_fails_with_messages_in_flight_is_left_alone():
 def test_bad_collectives(line, complaint):
     with pytest.raises(hlow.HlowError, match=complaint):
         hlow.compile(program(f"x = f32[4] parameter(0)\nROOT r = {line}", 2))
+
+
+def test_programs_on_the_same_devices_share_a_group_while_any_lasts():
+    places = [Place(0, device) for device in (7, 5, 6)]
+    group = Group.of(places)
+    assert Group.of(list(places)) is group
+    assert Group.of(places[::-1]).places == tuple(places[::-1])
+    gone = weakref.ref(group)
+    del group
+    assert gone() is None

@@ -1,8 +1,8 @@
 """How the devices that run one program reach each other.
 
-    group = Group(places)    # once for an executable
-    ends = group.ends()      # once for a call
-    with ends[rank]:         # on that device's thread
+    group = Group.of(places)  # once for an executable
+    ends = group.ends()       # once for a call
+    with ends[rank]:          # on that device's thread
         program.run_unshared(arguments)
 
 Devices in one process are linked through memory, and those in different ones by a `Transport`.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from types import TracebackType
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -69,6 +70,12 @@ class Group:
         self.local_ranks = [rank for rank, place in enumerate(places) if place.process == process]
         self._lay_out()
 
+    @staticmethod
+    def of(places: Sequence[Place]) -> Group:
+        """Programs on the same devices share one, since its size grows with the square of their number."""
+        key = tuple(places), connected()
+        return _in_use.get(key) or _in_use.setdefault(key, Group(places))
+
     def _lay_out(self) -> None:
         """Makes the native records once, with offsets for pointers. Each call gets a copy."""
         local, words = self.local_ranks, 0
@@ -116,6 +123,9 @@ class Group:
             rank: End(self, rank, records[start:], address + padding + 8 * start)
             for rank, start in self._starts.items()
         }
+
+
+_in_use: WeakValueDictionary[tuple[tuple[Place, ...], Transport | None], Group] = WeakValueDictionary()
 
 
 class End:

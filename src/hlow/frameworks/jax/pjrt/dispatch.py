@@ -46,7 +46,7 @@ class Dispatcher:
         self._program, self._pace, self._record = program, pace, record
         self._ranks = [rank for rank, place in enumerate(places) if place.process == process]
         self._devices = [places[rank].device for rank in self._ranks]
-        self._group = communicators.Group(places) if len(places) > 1 else None
+        self._group = communicators.Group.of(places) if len(places) > 1 else None
         self._has_other_processes = len(self._ranks) < len(places)
         self._result_bytes = len(self._ranks) * sum(shape.nbytes for shape in program.signature.results)
         self._layouts = traits.result_layouts

@@ -14,7 +14,7 @@ Each disguise is an elementwise op, so shardings pass through it as they would h
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -43,11 +43,8 @@ def put_on(module: ir.Module) -> None:
             changes.append((operation, partial(_hide_constants, foldable)))
             if name in _ULPS:
                 changes.append((operation, partial(_as_exponential, _ULPS[name])))
-        elif name == "stablehlo.while":  # XLA moves a constant that no trip changes into the loop.
-            for region in operation.regions:
-                foldable.update(
-                    x for x, start in zip(region.blocks[0].arguments, operands) if start in foldable
-                )
+        elif name == "stablehlo.while":
+            foldable.update(_constants_carried(operation, foldable))
         elif name == "stablehlo.dot_general" and "algorithm" in operation.attributes:
             changes.append((operation, _spell_out_algorithm))
         elif name.startswith("stablehlo.") and foldable.issuperset(operands):
@@ -69,6 +66,15 @@ def take_off(module: Any) -> None:
             if opcode := _OPCODES.get(instruction.result_accuracy.tolerance.ulps):
                 instruction.opcode = opcode
                 instruction.ClearField("result_accuracy")
+
+
+def _constants_carried(loop: Any, foldable: set[Any]) -> Iterator[Any]:
+    """Its regions' arguments that start as constants, and that no trip changes."""
+    condition, body = (region.blocks[0] for region in loop.regions)
+    ends = body.operations[len(body.operations) - 1].operands
+    for start, tested, argument, end in zip(loop.operands, condition.arguments, body.arguments, ends):
+        if start in foldable and end == argument:
+            yield from (tested, argument)
 
 
 def _hide_constants(foldable: set[Any], operation: Any) -> None:

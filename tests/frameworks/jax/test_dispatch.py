@@ -20,7 +20,7 @@ from numpy.testing import assert_array_equal
 
 import hlow
 from hlow.backends.cpu.loader import LoadedImage
-from hlow.frameworks.jax.pjrt import jobs, pace, traits
+from hlow.frameworks.jax.pjrt import jobs, pace, programs
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -78,6 +78,15 @@ def test_a_long_program_runs_behind_its_caller(gate):
     gate.set()
     assert_array_equal(y, VALUES * 4)
     assert y.is_ready() and np.asarray(y).ctypes.data == y.unsafe_buffer_pointer()
+
+
+def test_a_counted_loop_runs_behind_its_caller_once_it_has_run(gate):
+    total, x = warmed(lambda x: jax.lax.fori_loop(0, 3, lambda n, x: x * 2, x)), put()
+    gate.clear()
+    y = total(x)
+    assert not y.is_ready()
+    gate.set()
+    assert_array_equal(y, VALUES * 8)
 
 
 def test_a_short_program_skips_python_s_planning_unless_its_argument_is_unfinished(gate):
@@ -236,10 +245,16 @@ def test_ctrl_c_ends_an_open_loop_even_after_a_call_that_finished(devices):
         (lambda x: jax.lax.scan(lambda total, y: (total + y, total), 0.0, x), True, False),
         (lambda x: jax.lax.fori_loop(0, x[0].astype(int), lambda n, x: x * 2, x), True, True),
         (lambda x: jax.lax.while_loop(lambda y: y < 3, jnp.sin, x[0]), True, True),
+        (lambda x: jax.lax.while_loop(lambda n: n < 3, lambda n: n * n, x[0].astype(int)), True, True),
+        (lambda x: jax.lax.fori_loop(0, 9, lambda n, x: jnp.sort(jax.lax.map(jnp.sin, x)), x), True, False),
+        (lambda x: jax.random.normal(jax.random.key(x[0].astype(int))), True, False),
     ],
 )
-def test_counted_loops_are_told_from_open_ones(function, has_loop, is_open):
-    found = traits.from_stored(traits.of(jax.jit(function).lower(VALUES).as_text()))
+def test_counted_loops_are_told_from_open_ones(function, has_loop, is_open, monkeypatch):
+    loaded = []  # What the plug-in receives is not the text that JAX prints.
+    monkeypatch.setattr(programs, "LISTENERS", [loaded.append])
+    jax.jit(lambda x: function(x)).lower(VALUES).compile()
+    found = loaded[-1].compilation.traits
     assert (found.has_loop, found.has_open_loop) == (has_loop, is_open)
 
 

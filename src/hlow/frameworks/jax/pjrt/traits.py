@@ -5,10 +5,13 @@ from __future__ import annotations
 import re
 from typing import Any, NamedTuple
 
-# JAX writes a `scan` so, and a `fori_loop` of fixed bounds.
+# JAX writes a `scan` so, and a `fori_loop` of fixed bounds. MLIR names each integer constant %c or %c_N.
 _COUNTED_LOOP = re.compile(
-    r"cond \{\n(?:.* = stablehlo\.constant dense<\d+> : tensor<i\d+>.*\n)"
-    r".* = stablehlo\.compare +LT, %iterArg.*\n *stablehlo\.return"
+    r"cond \{\n(?:.* = stablehlo\.constant .*\n)?"
+    r"(?P<indent> *)%\w+ = stablehlo\.compare +LT, (?P<counter>%iterArg\w*), %c(?:_\d+)?,.*\n"
+    r" *stablehlo\.return .*\n *\} do \{\n"
+    # The body adds a constant to the counter. This only looks ahead, since other loops may be inside.
+    r"(?=(?:(?P=indent).*\n)*?(?P=indent)%\w+ = stablehlo\.add (?P=counter), %c(?:_\d+)? )"
 )
 _CUSTOM_CALL = re.compile(r'stablehlo\.custom_call @"?([^"(]+)')
 _SIGNATURE = re.compile(r"func\.func public @main\((.*)")

@@ -151,21 +151,18 @@ address, count, number = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 jax.distributed.initialize(
     address, count, number, cluster_detection_method="deactivate", coordinator_bind_address=address
 )
-try:
-    print(jax.numpy.arange(3) + jax.process_count())
-except RuntimeError as error:
-    print(error)
+print(jax.numpy.arange(3) + jax.process_count())
 jax.distributed.shutdown()
 """
 
 
-@pytest.mark.parametrize("count, expected", [(1, "[1 2 3]"), (2, "one process, but jax.distributed has 2")])
-def test_jax_distributed_works_alone_and_is_refused_for_several(count, expected):
+@pytest.mark.parametrize("count, expected", [(1, "[1 2 3]"), (2, "[2 3 4]")])
+def test_jax_distributed_needs_no_mpi_for_a_process_s_own_programs(count, expected):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     with ThreadPoolExecutor(count) as pool:
         for text in pool.map(lambda n: output("-c", DISTRIBUTED, address, str(count), str(n)), range(count)):
-            assert expected in text
+            assert text.strip() == expected
 
 
 def test_an_unknown_target_is_named():

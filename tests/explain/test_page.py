@@ -89,7 +89,7 @@ def test_search_and_the_keyboard(page):
     page.keyboard.press("4")
     assert page.inner_text("#pass").startswith("inline +") and "call(" in page.inner_text("#passes .lines")
     page.keyboard.press("ArrowRight")
-    assert page.inner_text("#pass").startswith("expand changed nothing")
+    assert page.inner_text("#pass").startswith("collectives changed nothing")
 
 
 def test_the_pictures_share_the_choice(page):

@@ -141,7 +141,7 @@ def test_clearing_jaxs_caches_frees_it_at_once(platform, fill):
         import jax, jax.numpy as jnp
 
         recycling.SWEEP_SECONDS = 1000
-        results = list(map({fill}, [1.0, 2.0, 3.0, 4.0]))
+        results = jax.block_until_ready(list(map({fill}, [1.0, 2.0, 3.0, 4.0])))
         held = resident()
         del results
         jax.clear_caches()

@@ -159,28 +159,36 @@ class LoadedImage(Runner):
         assert results is not None
         return results
 
-    def new_results(self, arguments: tuple[Any, ...]) -> tuple[Array, ...]:
-        if not self._fits:
-            memory.check_fits(self._needed_bytes, "its results and scratch")
-        results: tuple[Any, ...] = (*map(operator.call, self._allocators),)
-        if not self._donations:
-            return results
-        made = list(results)
-        for n, argument, view in self._donations:
-            made[n] = view(arguments[argument])
-        return tuple(made)
+    def new_results(self, arguments: tuple[Any, ...]) -> tuple[Array, ...] | None:
+        return self.run_unchecked(arguments, only_allocates=True)
 
     def run_into(self, arguments: tuple[Any, ...], results: tuple[Array, ...]) -> bool:
         return self.run_unchecked(arguments, results=results) is not None
 
     def run_unchecked(
-        self, arguments: tuple[Any, ...], exporter: type | None = None, log: int = 0, results: Any = ()
+        self,
+        arguments: tuple[Any, ...],
+        exporter: type | None = None,
+        log: int = 0,
+        results: Any = None,
+        only_allocates: bool = False,
     ) -> tuple[Array, ...] | None:
         """The results, or None unless every argument is an ndarray, fit to read, of its parameter's shape.
 
         One of the class `exporter` will do too, if it has a dense buffer. The caller has checked its shape.
+        Allocating and running are one function, since a small program takes about as long as a Python call.
         """
-        results = results or self.new_results(arguments)
+        if results is None:
+            if not self._fits:
+                memory.check_fits(self._needed_bytes, "its results and scratch")
+            results = (*map(operator.call, self._allocators),)
+            if self._donations:
+                made = list(results)
+                for n, argument, view in self._donations:
+                    made[n] = view(arguments[argument])
+                results = tuple(made)
+            if only_allocates:
+                return results
         if self._workspace_bytes <= STACK_BYTES:
             status = self._enter(arguments, results, 0, log, exporter)
         else:

@@ -11,6 +11,13 @@ from hlow.readers.proto.meshes import groups_over_mesh
 
 
 def read_groups(instruction: Any, key: str) -> Groups:
+    groups = _stated_groups(instruction, key)
+    if (least := min((number for group in groups for number in group), default=0)) < 0:
+        raise HlowError(f"its {key} name the device {least}")
+    return groups
+
+
+def _stated_groups(instruction: Any, key: str) -> Groups:
     if key == "source_target_pairs":
         return tuple((pair.source, pair.target) for pair in instruction.source_target_pairs)
     devices = instruction.collective_device_list

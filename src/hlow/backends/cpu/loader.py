@@ -181,7 +181,8 @@ class LoadedImage(Runner):
         if results is None:
             if not self._fits:
                 memory.check_fits(self._needed_bytes, "its results and scratch")
-            results = (*map(operator.call, self._allocators),)
+            allocators = self._allocators
+            results = (allocators[0](),) if len(allocators) == 1 else (*map(operator.call, allocators),)
             if self._donations:
                 made = list(results)
                 for n, argument, view in self._donations:

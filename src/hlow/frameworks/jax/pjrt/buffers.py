@@ -84,8 +84,8 @@ def _view_in(layout: Layout | None, address: int, dtype: np.dtype[Any], dims: tu
     return layouts.as_seen(_view(address, dtype, layouts.stored_dims(dims, layout)), layout)
 
 
-def _memory_for(args: Any) -> int:
-    return args.memory or table.owner_of(args.device).default_memory
+def _default_memory(device: int) -> int:
+    return table.owner_of(device).default_memory
 
 
 def _from_host(address: int) -> None:
@@ -93,10 +93,10 @@ def _from_host(address: int) -> None:
     data, element_type = args.data, args.type
     dims = _numbers(args.dims, args.num_dims)
     strides = _numbers(args.byte_strides, args.num_byte_strides) or None
-    layout = _layout_at(args.device_layout, len(dims))
+    layout = _layout_at(args.device_layout, len(dims)) if args.device_layout else None
     array = _view(data, _numpy_type(element_type), dims, strides)
-    record = blank(element_type, dims, _memory_for(args), layout)
-    may_borrow = args.host_buffer_semantics >= _ZERO_COPY and data % _BORROWED_ALIGNMENT == 0
+    record = blank(element_type, dims, args.memory or _default_memory(args.device), layout)
+    may_borrow = data % _BORROWED_ALIGNMENT == 0 and args.host_buffer_semantics >= _ZERO_COPY
     # A call must wait for a program that reads borrowed memory, and one for several processes cannot.
     if may_borrow and array.flags.c_contiguous and not layout and client.at(args.handle).is_alone:
         args.buffer = buffer_maker()(record.address, array, READY_EVENT)
@@ -116,7 +116,7 @@ def _from_dlpack(address: int) -> None:
         raise HlowError(f"this buffer is not aligned to {array.dtype.alignment} bytes.")
     may_borrow = client.at(args.handle).is_alone
     array = np.require(array, requirements=["C"]) if may_borrow else array.copy()
-    record = blank(args.element_type, dims, _memory_for(args))
+    record = blank(args.element_type, dims, args.memory or _default_memory(args.device))
     args.buffer = buffer_maker()(record.address, array, READY_EVENT)
     BufferRecord.at(args.buffer).released = released = table.new_event(references=1)
     if args.on_delete_callback:
@@ -173,7 +173,7 @@ def _copied(buffer: int, memory: int) -> int:
 
 def _copy_to_device(address: int) -> None:
     args = CopyToDeviceArgs.at(address)
-    args.dst_buffer = _copied(args.handle, table.owner_of(args.dst_device).default_memory)
+    args.dst_buffer = _copied(args.handle, _default_memory(args.dst_device))
 
 
 def _copy_to_memory(address: int) -> None:

@@ -247,7 +247,7 @@ def test_every_fixed_reply_fills_the_end_of_its_structure(header, plugin, monkey
 
     monkeypatch.setattr(plugin.table.Replier, "reply", recorded)
     jax_says = {"cpu_device_count": 1, "assignment_in": (1, 1, None), "serialised_assignment": b"devices"}
-    monkeypatch.setattr(plugin.processes, "joined", lambda *_: plugin.processes.Job(0, [1], 1))
+    monkeypatch.setattr(plugin.processes, "joined", lambda *_: plugin.processes.World(0, [1], 1))
     for name, value in jax_says.items():
         monkeypatch.setattr(plugin.client.internals, name, lambda *_, value=value: value)
     client = plugin.client.Client().handle

@@ -115,9 +115,8 @@ class Runner(ABC):
     """A loaded program. Several threads may call it at once."""
 
     temp_bytes: int = 0  # all the scratch that one run takes
-    donations: Mapping[int, int] = MappingProxyType(
-        {}
-    )  # Internal: result -> the argument whose memory it takes
+    # Internal: result -> the argument whose memory it takes.
+    donations: Mapping[int, int] = MappingProxyType({})
     reads_unaligned: bool = False  # Internal: `run` takes unaligned arrays too.
 
     @abstractmethod

@@ -10,12 +10,11 @@ from hlow.kernel.structs import Field, Inline, Struct
 
 SLOT_COUNT = len(SLOTS)
 # Symbols
-STATE, NEW_BUFFER = "hlow_pjrt_state", "hlow_pjrt_new_buffer"
-WHEN_READY, FINISH_EVENT, DROP_EVENT = (
-    "hlow_pjrt_when_ready",
-    "hlow_pjrt_finish_event",
-    "hlow_pjrt_drop_event",
-)
+STATE = "hlow_pjrt_state"
+NEW_BUFFER = "hlow_pjrt_new_buffer"
+WHEN_READY = "hlow_pjrt_when_ready"
+FINISH_EVENT = "hlow_pjrt_finish_event"
+DROP_EVENT = "hlow_pjrt_drop_event"
 
 # fmt: off
 # PJRT_Buffer_Type, by hlow's names.

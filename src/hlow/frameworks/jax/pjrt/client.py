@@ -27,17 +27,19 @@ class Client:
         # Libraries, checkpoints and exported artifacts know the CPU by this name.
         self.platform = "cpu" if target.partition(":")[0] == "cpu" else internals.PLATFORM
         self.version = f"hlow for {target}"
-        self.job = job = processes.joined(internals.cpu_device_count())
-        self.is_alone = len(job.device_counts) == 1
-        places = [Place(process, n) for process, count in enumerate(job.device_counts) for n in range(count)]
-        devices = [Device(place, place.process == job.process, self.platform, target) for place in places]
+        self.world = world = processes.joined(internals.cpu_device_count())
+        self.is_alone = len(world.device_counts) == 1
+        places = [
+            Place(process, n) for process, count in enumerate(world.device_counts) for n in range(count)
+        ]
+        devices = [Device(place, place.process == world.process, self.platform, target) for place in places]
         self.devices = {device.id: device for device in devices}
-        self.local_devices = [device for device in devices if device.place.process == job.process]
+        self.local_devices = [device for device in devices if device.place.process == world.process]
         memories = [memory for device in self.local_devices for memory in device.memories.values()]
         answers = {
             "Client_PlatformName": lasting_text(self.platform),
             "Client_PlatformVersion": lasting_text(self.version),
-            "Client_ProcessIndex": (job.process,),
+            "Client_ProcessIndex": (world.process,),
             "Client_Devices": _listed([device.handle for device in devices]),
             "Client_AddressableDevices": _listed([device.handle for device in self.local_devices]),
             "Client_AddressableMemories": _listed(memories),

@@ -9,7 +9,7 @@ from hlow.runtime import user_calls
 
 # Handing a program to another thread and waking its caller takes some tens of microseconds.
 _LONG_SECONDS = 1e-3
-_BORING_SECONDS = 5  # Someone may well want to stop a loop that takes longer.
+_TEDIOUS_SECONDS = 5  # Someone may well want to stop a loop that takes longer.
 # Those of a few cores. They need be right only within a factor of ten, and only until the first run.
 _FLOPS_A_SECOND, _BYTES_A_SECOND = 1e11, 2e10
 
@@ -34,5 +34,5 @@ class Pace:
 
     def must_be_waited_for(self) -> bool:
         """Ctrl-C can stop only a program that its caller is waiting for."""
-        is_boring = self._traits.has_loop and (not self._has_run or self._seconds > _BORING_SECONDS)
-        return self._needs_caller or (self._traits.has_open_loop or is_boring) and not self._shares_process
+        is_tedious = self._traits.has_loop and (not self._has_run or self._seconds > _TEDIOUS_SECONDS)
+        return self._needs_caller or (self._traits.has_open_loop or is_tedious) and not self._shares_process

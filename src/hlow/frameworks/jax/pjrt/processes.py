@@ -24,22 +24,22 @@ from hlow.runtime.communicators import Place, Transport, neighbours
 _ROUNDS = itertools.count()  # The coordinator takes each key once, and JAX may start a client again.
 
 
-class Job(NamedTuple):
+class World(NamedTuple):
     process: int  # this one's index
     device_counts: list[int]  # of each process
     threads: int  # that this process's devices share
 
 
-def joined(device_count: int) -> Job:
+def joined(device_count: int) -> World:
     """Called when the client starts, with the number of this process's devices."""
     state = internals.distributed_state()
     if state.num_processes == 1:
-        return Job(0, [device_count], threads.thread_count(None))
+        return World(0, [device_count], threads.thread_count(None))
     seat = neighbours.own_seat()
     counts, seats = zip(*_from_everyone([device_count, seat]))
     threads.limit_default(neighbours.share(seat, [neighbours.Seat(*each) for each in seats]))
     communicators.connect(_transport())
-    return Job(state.process_id, list(counts), threads.thread_count(None))
+    return World(state.process_id, list(counts), threads.thread_count(None))
 
 
 def _from_everyone(own: object) -> list[Any]:

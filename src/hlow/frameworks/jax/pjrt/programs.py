@@ -31,16 +31,15 @@ class LoadedExecutable:
 
     def __init__(self, owner: client.Client, code: bytes, options: bytes, compile: Compiler) -> None:
         self.client, self.assignment = owner, owner.assigned(options)
-        devices, process = self.assignment.devices, owner.job.process
+        devices, process = self.assignment.devices, owner.world.process
         self._ranks = [rank for rank, device in enumerate(devices) if device.place.process == process]
-        threads = max(owner.job.threads // max(len(self._ranks), 1), 1)
+        threads = max(owner.world.threads // max(len(self._ranks), 1), 1)
         self.request = compiling.Request(code, options, len(devices), threads)
         self.compilation = compile(self.request)
         self.callbacks = callbacks.numbered(self.compilation.callbacks)
         program, traits = program_of(self.compilation.executable), self.compilation.traits
-        if unknown := {*traits.parameter_memories.values(), *traits.result_memories.values()} - {
-            *MEMORY_KINDS
-        }:
+        kinds = {*traits.parameter_memories.values(), *traits.result_memories.values()}
+        if unknown := kinds - MEMORY_KINDS.keys():
             raise NotImplementedError(f"the plug-in has no memory of the kind {unknown.pop()}")
         self._kept: list[object] = []
 

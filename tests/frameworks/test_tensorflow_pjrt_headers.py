@@ -250,6 +250,7 @@ def test_every_fixed_reply_fills_the_end_of_its_structure(header, plugin, monkey
     monkeypatch.setattr(plugin.processes, "joined", lambda *_: plugin.processes.World(0, [1], 1))
     for name, value in jax_says.items():
         monkeypatch.setattr(plugin.client.internals, name, lambda *_, value=value: value)
+    monkeypatch.setattr(plugin.compiler_options, "dump_flags_in", lambda options: {})
     client = plugin.client.Client().handle
     plugin.programs.load(client, b"", b"", compiled)
     asking = plugin.tools_topology.ClientTopologyDescriptionArgs.ctype()(handle=client)

@@ -16,7 +16,7 @@ from hlow.explain.words import count, operations, size, some
 from hlow.hlo import costs, ops
 from hlow.hlo.costs import inside
 from hlow.hlo.ir import Module, Node
-from hlow.hlo.shapes import leaves
+from hlow.hlo.shapes import total_bytes
 from hlow.passes.fusion.unfused import Edge
 from hlow.plan.thunks import Plan, Run
 from hlow.schedule.scheduler import identity
@@ -26,7 +26,7 @@ _WIDTH = 110
 
 
 def nbytes(node: Node) -> int:
-    return sum(leaf.nbytes for leaf in leaves(node.shape))
+    return total_bytes(node.shape)
 
 
 class KernelReport(NamedTuple):

@@ -17,7 +17,7 @@ from hlow.hlo import ops
 from hlow.hlo.attributes import WindowDim
 from hlow.hlo.ir import Computation, Module, Node
 from hlow.hlo.iteration import UPDATES, iteration
-from hlow.hlo.shapes import leaves
+from hlow.hlo.shapes import leaves, total_bytes
 
 Costs = Counter[str]
 
@@ -109,10 +109,6 @@ def _real_taps(window: WindowDim, length: int) -> int:
     return count
 
 
-def _nbytes(node: Node) -> int:
-    return sum(leaf.nbytes for leaf in leaves(node.shape))
-
-
 def _traffic(node: Node) -> Costs:
     written = _written_bytes(node)
     costs = Costs({"bytes accessed": written, "bytes accessedout{}": written})
@@ -120,7 +116,7 @@ def _traffic(node: Node) -> Costs:
         read = _read_bytes(node, number)
         costs["bytes accessed"] += read
         costs[f"bytes accessed{number}{{}}"] = read
-        costs[f"utilization{number}{{}}"] = read / max(_nbytes(operand), 1)  # type: ignore[assignment]
+        costs[f"utilization{number}{{}}"] = read / max(total_bytes(operand.shape), 1)  # type: ignore[assignment]
     return costs
 
 
@@ -129,12 +125,12 @@ def _written_bytes(node: Node) -> int:
         root = node.attrs["to_apply"].root
         return sum(map(_written_bytes, root.operands if root.op is ops.TUPLE else [root]))
     if node.op is ops.SCATTER:
-        return sum(map(_nbytes, node.operands[len(node.operands) // 2 + 1 :]))
-    return _nbytes(node.operands[1] if node.op is ops.DYNAMIC_UPDATE_SLICE else node)
+        return sum(total_bytes(update.shape) for update in node.operands[len(node.operands) // 2 + 1 :])
+    return total_bytes(node.operands[1].shape if node.op is ops.DYNAMIC_UPDATE_SLICE else node.shape)
 
 
 def _read_bytes(node: Node, number: int) -> int:
-    whole = _nbytes(node.operands[number])
+    whole = total_bytes(node.operands[number].shape)
     if node.op is ops.FUSION:
         body = node.attrs["to_apply"]
         parameter = body.parameters[number]
@@ -144,4 +140,4 @@ def _read_bytes(node: Node, number: int) -> int:
         return whole if parameter is body.root else min(whole, sum(_read_bytes(*use) for use in uses))
     if number == 0 and node.op in UPDATES:
         return _written_bytes(node) if node.op is ops.SCATTER else 0
-    return _nbytes(node) if number == 0 and node.op in _PARTIAL_READS else whole
+    return total_bytes(node.shape) if number == 0 and node.op in _PARTIAL_READS else whole

@@ -59,6 +59,10 @@ def leaves(shape: Shape) -> list[ArrayShape]:
     return [leaf for element in shape.elements for leaf in leaves(element)]
 
 
+def total_bytes(shape: Shape) -> int:
+    return sum(leaf.nbytes for leaf in leaves(shape))
+
+
 def leaf_paths(shape: Shape) -> list[tuple[int, ...]]:
     """The tuple indices that lead to each of `leaves`."""
     if isinstance(shape, ArrayShape):

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from hlow.hlo import costs, ops
 from hlow.hlo.ir import Node
-from hlow.hlo.shapes import leaves
+from hlow.hlo.shapes import total_bytes
 
 WaitT = TypeVar("WaitT", bound=Hashable)
 
@@ -19,14 +19,10 @@ _MOST_BYTES = 1 << 23
 _FLOPS_A_CYCLE, _BYTES_A_CYCLE = 32, 16
 
 
-def _nbytes(node: Node) -> int:
-    return sum(leaf.nbytes for leaf in leaves(node.shape))
-
-
 def _rough_cycles(node: Node) -> float:
     if node.op in (ops.WHILE, ops.CONDITIONAL):
         return _LATENCY_CYCLES + _CYCLES_A_BYTE * _MOST_BYTES
-    return costs.flops(node) / _FLOPS_A_CYCLE + _nbytes(node) / _BYTES_A_CYCLE
+    return costs.flops(node) / _FLOPS_A_CYCLE + total_bytes(node.shape) / _BYTES_A_CYCLE
 
 
 class InFlight(Generic[WaitT]):
@@ -41,7 +37,7 @@ class InFlight(Generic[WaitT]):
         return bool(self._arrivals)
 
     def post(self, wait: WaitT, node: Node) -> None:
-        nbytes = _nbytes(node)
+        nbytes = total_bytes(node.shape)
         self._arrivals[wait] = self._now + _LATENCY_CYCLES + _CYCLES_A_BYTE * nbytes, nbytes
         self._nbytes += nbytes
 

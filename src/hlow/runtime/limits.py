@@ -62,3 +62,7 @@ def memory_limit(process: Path = _OWN) -> float:
     folders = _cgroups(process, "memory")
     limits = (n for folder in folders for n in _numbers(folder, "memory.max", "memory.limit_in_bytes"))
     return min(limits, default=math.inf)
+
+
+def allowed_cores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))

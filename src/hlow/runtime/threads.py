@@ -30,8 +30,7 @@ os.register_at_fork(after_in_child=_new_pool)
 
 
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return int(min(cores, limits.cpu_quota(), MAX_THREADS))
+    return int(min(len(limits.allowed_cores()), limits.cpu_quota(), MAX_THREADS))
 
 
 def worth_starting(threads: int) -> int:

@@ -20,7 +20,7 @@ import numpy as np
 
 from hlow.compiler.partitioning.records import Partitioned, Settings
 from hlow.errors import HlowError
-from hlow.hlo.shapes import leaves
+from hlow.hlo.shapes import leaves, total_bytes
 from hlow.readers.proto.messages import Messages
 from hlow.readers.proto.schema import message_class
 from hlow.readers.proto.values import read_shape
@@ -92,7 +92,7 @@ def _drop_useless_donors(module: Any) -> None:
     taken = {(*alias.output_shape_index, 0)[0] for alias in module.input_output_alias.entries}
     wanted = Counter(result.nbytes for number, result in enumerate(results) if number not in taken)
     for donor in list(module.buffer_donor.entries):
-        nbytes = sum(leaf.nbytes for leaf in leaves(read_shape(parameters[donor.parameter_number])))
+        nbytes = total_bytes(read_shape(parameters[donor.parameter_number]))
         wanted[nbytes] -= 1
         if wanted[nbytes] < 0:
             module.buffer_donor.entries.remove(donor)

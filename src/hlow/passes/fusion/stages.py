@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from hlow.hlo import dtypes, ops
 from hlow.hlo.ir import Computation, Node
 from hlow.hlo.iteration import VIEWS, has_loops, is_pointwise, rough_cost
-from hlow.hlo.shapes import leaves
+from hlow.hlo.shapes import leaves, total_bytes
 from hlow.passes.fusion.cost_model import (
     LARGE_BYTES,
     PART_CODE,
@@ -45,7 +45,7 @@ def is_large_temporary(node: Node) -> bool:
     while source.op is ops.GET_TUPLE_ELEMENT:
         source = source.operands[0]
     is_given = source.op in (ops.PARAMETER, ops.CONSTANT)
-    return not is_given and sum(leaf.nbytes for leaf in leaves(node.shape)) >= LARGE_BYTES
+    return not is_given and total_bytes(node.shape) >= LARGE_BYTES
 
 
 def _is_fusible(node: Node) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from hlow.hlo import ops
 from hlow.hlo.ir import Module, Node, post_order
 from hlow.hlo.rewrite import Code, copy_nodes
-from hlow.hlo.shapes import leaves
+from hlow.hlo.shapes import total_bytes
 from hlow.passes.decoding import decoders_in
 from hlow.passes.loops.control import rewrite_control
 from hlow.passes.loops.loop_form import OpenLoop
@@ -61,7 +61,7 @@ def _invariants(loop: OpenLoop, nodes: list[Node]) -> dict[Node, int]:
         if node.op in (ops.BROADCAST, ops.IOTA, ops.RESHAPE) or ops.is_elementwise(node):
             found[node] = max((found[operand] for operand in node.operands), default=0)
         else:
-            found[node] = sum(leaf.nbytes for leaf in leaves(node.shape))
+            found[node] = total_bytes(node.shape)
     return found
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import socket
 from collections import Counter
 from collections.abc import Sequence
@@ -20,8 +19,7 @@ class Seat(NamedTuple):
 
 
 def own_seat() -> Seat:
-    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    return Seat(socket.gethostname(), sorted(cores))
+    return Seat(socket.gethostname(), sorted(limits.allowed_cores()))
 
 
 def share(own: Seat, everyone: Sequence[Seat]) -> int:

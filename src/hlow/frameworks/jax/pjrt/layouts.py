@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from hlow.frameworks.jax.pjrt.table import NO_DELETER, forever, reply, text
+from hlow.hlo.shapes import argsort
 
 Array = np.ndarray[Any, Any]
 Layout = tuple[int, ...]
@@ -36,7 +37,7 @@ def stored_dims(dims: Sequence[int], layout: Layout) -> tuple[int, ...]:
 
 def as_seen(stored: Array, layout: Layout) -> Array:
     """From an array of `stored_dims`."""
-    return stored.transpose(sorted(range(len(layout)), key=layout[::-1].__getitem__))
+    return stored.transpose(argsort(layout[::-1]))
 
 
 def empty(dims: Sequence[int], dtype: np.dtype[Any], layout: Layout | None) -> Array:
